@@ -1,0 +1,70 @@
+"""Messages and progress on standard error."""
+
+import re
+import time
+from datetime import timedelta
+
+from rich.console import Console
+from rich.progress import BarColumn, Progress, TextColumn
+
+from rlhf_core.reporter import Reporter
+
+SECONDS_BETWEEN_LINES = 15
+_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+
+
+def printable(text: str) -> str:
+    """Text with its control characters spelled out, so that a model's answer cannot drive the terminal."""
+    return _CONTROL.sub(lambda match: f"\\x{ord(match[0]):02x}", text)
+
+
+def plain_console(*, stderr: bool) -> Console:
+    console = Console(stderr=stderr, markup=False, highlight=False, emoji=False)
+    if not console.is_terminal:
+        console.width = 160
+    return console
+
+
+class ConsoleReporter(Reporter):
+    """A live bar on a terminal; in a log, a line now and then."""
+
+    def __init__(self) -> None:
+        self._console = plain_console(stderr=True)
+        self._bar: Progress | None = None
+        self._label = ""
+        self._started = self._printed = 0.0
+        self._first = 0
+
+    def say(self, message: str) -> None:
+        self._console.print(printable(message), soft_wrap=True)
+
+    def progress(self, label: str, done: int, total: int, detail: str = "") -> None:
+        now = time.monotonic()
+        if label != self._label:
+            self.close()
+            self._label, self._first, self._started, self._printed = label, done, now, now
+        status = f"{done}/{total}"
+        if done > self._first:
+            left = (now - self._started) / (done - self._first) * (total - done)
+            status += f", {timedelta(seconds=round(left))} left"
+        status = f"{status}  {detail}".rstrip()
+        if done >= total:
+            self.close()
+        elif self._console.is_terminal:
+            self._draw(label, done, total, status)
+        elif now - self._printed >= SECONDS_BETWEEN_LINES:
+            self._printed = now
+            self.say(f"  {label} {status}")
+
+    def _draw(self, label: str, done: int, total: int, status: str) -> None:
+        if self._bar is None:
+            columns = TextColumn(f"  {label}"), BarColumn(20), TextColumn("{task.description}", markup=False)
+            self._bar = Progress(*columns, console=self._console, transient=True)
+            self._bar.add_task("", total=total)
+            self._bar.start()
+        self._bar.update(self._bar.task_ids[0], completed=done, description=status)
+
+    def close(self) -> None:
+        if self._bar is not None:
+            self._bar.stop()
+        self._bar, self._label = None, ""

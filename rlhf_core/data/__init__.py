@@ -1,0 +1,1 @@
+"""Records, the files they come from, and splits. Loads no torch."""

@@ -1,0 +1,1 @@
+"""Evidence: the reward report and its gate, gold evaluation, guards and promotion."""

@@ -1,0 +1,60 @@
+"""A policy's answers to fixed prompts, as the gold judge and the guards see them."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from rlhf_core.data.splits import SplitPrompt
+from rlhf_core.evaluation.guards import Traits, guard_failures, measure_traits
+from rlhf_core.evaluation.intervals import Estimate, win_rate
+from rlhf_core.evaluation.settings import GuardSettings
+from rlhf_core.hashing import derive_seed
+from rlhf_core.judges.base import Scorer, score_each
+from rlhf_core.models.policy import Answer, Policy
+from rlhf_core.reporter import SILENT, Reporter
+
+
+@dataclass(frozen=True)
+class Assessment:
+    texts: list[str]
+    scores: list[float]
+    kl: float  # to the original policy, in nats an answer
+    traits: Traits
+
+
+@dataclass(frozen=True)
+class Examiner:
+    prompts: Sequence[SplitPrompt]
+    judge: Scorer
+    original: Policy
+    guards: GuardSettings
+    max_kl: float | None = None
+
+    def assess(self, policy: Policy, seed: int, reporter: Reporter = SILENT, label: str = "Judging") -> Assessment:
+        answers: list[Answer] = []
+        scores: list[float] = []
+        own = under_original = 0.0
+        size = policy.hardware.settings.sampling_rows
+        for start in range(0, len(self.prompts), size):
+            reporter.progress(label, start, len(self.prompts))
+            rows = self.prompts[start : start + size]
+            part = policy.answer([row.prompt for row in rows], derive_seed(seed, start))
+            scores += score_each(self.judge, rows, [answer.text for answer in part])
+            answers += part
+            own += sum(float(answer.log_probs.sum()) for answer in part)
+            if policy is self.original:
+                under_original = own
+            else:
+                under_original += float(self.original.decoder.log_probs([answer.episode for answer in part]).sum())
+        reporter.progress(label, len(self.prompts), len(self.prompts))
+        traits = measure_traits([a.episode.response for a in answers], [a.finished for a in answers], under_original)
+        return Assessment([answer.text for answer in answers], scores, (own - under_original) / len(answers), traits)
+
+    def win_rate(self, own: Assessment, rival: Assessment, alpha: float = 0.05) -> Estimate:
+        """The two must have been sampled with different seeds: shared noise would flatter a small change."""
+        return win_rate(own.scores, rival.scores, [row.family for row in self.prompts], alpha)
+
+    def failures(self, own: Assessment, original: Assessment) -> list[str]:
+        failures = guard_failures(own.traits, original.traits, self.guards)
+        if self.max_kl is not None and own.kl > self.max_kl:
+            failures.append(f"KL is {own.kl:.1f} and `optimize.max_kl` is {self.max_kl:g}")
+        return failures

@@ -1,0 +1,63 @@
+"""Rates with intervals that respect prompt families."""
+
+import math
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass
+from statistics import NormalDist
+
+import numpy as np
+
+FEW_FAMILIES = 30
+RESAMPLES = 4000
+
+
+@dataclass(frozen=True)
+class Estimate:
+    value: float
+    low: float
+    high: float
+    count: int
+    families: int
+
+    def __str__(self) -> str:
+        return f"{self.value:.1%} ({self.low:.1%} to {self.high:.1%})"
+
+
+def estimate_rate(
+    outcomes: Sequence[float], families: Sequence[Hashable], alpha: float = 0.05, weights: Sequence[float] | None = None
+) -> Estimate:
+    """The weighted mean of outcomes in [0, 1], with a two-sided interval at level 1 - alpha.
+
+    The interval is a percentile bootstrap over families, widened to Wilson's where that is wider: five wins
+    out of five resample to an interval of no width.
+    """
+    w = np.ones(len(outcomes)) if weights is None else np.asarray(weights, dtype=float)
+    codes: dict[Hashable, int] = {}
+    index = [codes.setdefault(family, len(codes)) for family in families]
+    sums, totals = np.bincount(index, w * np.asarray(outcomes, dtype=float)), np.bincount(index, w)
+    value = float(sums.sum() / totals.sum())
+    random = np.random.default_rng(0)
+    draws = (random.integers(len(sums), size=len(sums)) for _ in range(RESAMPLES))
+    low, high = np.quantile([sums[draw].sum() / totals[draw].sum() for draw in draws], [alpha / 2, 1 - alpha / 2])
+    floor, ceiling = wilson(value, w.sum() ** 2 / (w**2).sum(), alpha)
+    return Estimate(value, float(min(low, floor)), float(max(high, ceiling)), len(outcomes), len(codes))
+
+
+def wilson(rate: float, count: float, alpha: float) -> tuple[float, float]:
+    k = NormalDist().inv_cdf(1 - alpha / 2) ** 2 / count
+    half = math.sqrt(max(0.0, k * rate * (1 - rate)) + k * k / 4)
+    return max(0.0, (rate + k / 2 - half) / (1 + k)), min(1.0, (rate + k / 2 + half) / (1 + k))
+
+
+def win_rate(
+    scores: Sequence[float], rivals: Sequence[float], families: Sequence[Hashable], alpha: float = 0.05
+) -> Estimate:
+    """A tie counts as half a win."""
+    outcomes = [0.5 if own == rival else float(own > rival) for own, rival in zip(scores, rivals, strict=True)]
+    return estimate_rate(outcomes, families, alpha)
+
+
+def prompts_to_tell(rate: float, alpha: float) -> int:
+    """Prompts with which a true win rate above one half is detected four times in five."""
+    z = NormalDist().inv_cdf(1 - alpha / 2) + NormalDist().inv_cdf(0.8)
+    return math.ceil((z * 0.5 / (rate - 0.5)) ** 2)

@@ -1,0 +1,35 @@
+"""Content hashes, and the seeds derived from them."""
+
+import hashlib
+import json
+from pathlib import Path
+
+import numpy as np
+
+
+def digest(*parts: object) -> str:
+    """SHA-256 of JSON-serialisable values."""
+    return hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()
+
+
+def hash_file(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def hash_folder(folder: Path) -> str:
+    """SHA-256 over the names and contents of the files directly in a folder."""
+    return digest({path.name: hash_file(path) for path in folder.iterdir() if path.is_file()})
+
+
+def derive_seed(*parts: object) -> int:
+    """A seed for one purpose.
+
+    All randomness is derived from where it is used (seed, round, step…), so there is no random state to
+    save, and a resumed run draws what an unbroken one would.
+    """
+    return int(digest(*parts)[:15], 16)
+
+
+def generator(*parts: object) -> np.random.Generator:
+    return np.random.default_rng(derive_seed(*parts))

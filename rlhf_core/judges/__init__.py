@@ -1,0 +1,1 @@
+"""Whoever says which answer is better."""

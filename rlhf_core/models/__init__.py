@@ -1,0 +1,1 @@
+"""Text encoding, loading, sampling and log-probabilities."""

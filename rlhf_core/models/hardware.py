@@ -1,0 +1,90 @@
+"""The device, and the precision that it is fast in."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
+from functools import partial
+from typing import Any
+
+import torch
+from accelerate import Accelerator
+from torch import Tensor, nn
+from transformers.pytorch_utils import Conv1D
+
+from rlhf_core.errors import InputError
+from rlhf_core.models.settings import HardwareSettings
+
+
+class Hardware:
+    """Trained weights are always fp32, and so are their own master copy; bf16 is applied by autocast."""
+
+    def __init__(self, settings: HardwareSettings | None = None) -> None:
+        self.settings = settings or HardwareSettings()
+        self.accelerator = Accelerator(mixed_precision="no")
+        if self.accelerator.num_processes > 1:
+            raise InputError("Training runs in one process. Start `rlhf` directly, without a launcher.")
+        self.device: torch.device = self.accelerator.device
+        precision = self.settings.precision
+        bf16 = has_fast_bf16(self.device) if precision == "auto" else precision == "bf16"
+        self.dtype = torch.bfloat16 if bf16 else torch.float32
+
+    def autocast(self) -> AbstractContextManager[Any]:
+        return torch.autocast(self.device.type, torch.bfloat16, enabled=self.dtype == torch.bfloat16)
+
+    def place(self, model: nn.Module, *, trainable: bool) -> None:
+        """Move a model to the device, with dropout off.
+
+        A frozen model keeps its projections in the compute type. That is the rounding that autocast applies,
+        so a frozen copy gives the same numbers as the trainable one, in about half the memory.
+        """
+        model.eval().requires_grad_(trainable)
+        if not trainable:
+            embeddings = {id(module.weight) for module in model.modules() if isinstance(module, nn.Embedding)}
+            for module in _projections(model):
+                if id(module.weight) not in embeddings and min(module.weight.shape) > 64:
+                    module.to(self.dtype)
+        model.to(self.device)
+
+    def micro_batches(self, sizes: Sequence[int]) -> Iterator[slice]:
+        """Consecutive items, as many as fit the token budget and at least one."""
+        start = used = 0
+        for index, size in enumerate(sizes):
+            if used and used + size > self.settings.micro_batch_tokens:
+                yield slice(start, index)
+                start, used = index, 0
+            used += size
+        if sizes:
+            yield slice(start, len(sizes))
+
+    @contextmanager
+    def prepared_for_decoding(self, model: nn.Module, rows: int) -> Iterator[None]:
+        """On a CPU, lay the weights out once for the many thin products of decoding.
+
+        With few rows, the library's rearranging of the weights at each call costs as much as the product.
+        """
+        onednn = self.device.type == "cpu" and torch.backends.mkldnn.is_available()
+        usable = onednn and rows > 1 and (self.dtype == torch.float32 or has_fast_bf16(self.device))
+        modules = _projections(model) if usable else []
+        try:
+            for module in modules:
+                weight = module.weight.t() if isinstance(module, Conv1D) else module.weight
+                packed = torch.ops.mkldnn._reorder_linear_weight(weight.detach().to(self.dtype), rows)
+                bias = None if module.bias is None else module.bias.detach().to(self.dtype)
+                module.forward = partial(_packed_linear, packed, bias)
+            yield
+        finally:
+            for module in modules:
+                vars(module).pop("forward", None)
+
+
+def has_fast_bf16(device: torch.device) -> bool:
+    if device.type == "cuda":
+        return torch.cuda.is_bf16_supported(including_emulation=False)
+    return device.type == "cpu" and (torch.cpu._is_avx512_bf16_supported() or torch.cpu._is_amx_tile_supported())
+
+
+def _projections(model: nn.Module) -> list[Any]:
+    return [module for module in model.modules() if type(module) in (nn.Linear, Conv1D)]
+
+
+def _packed_linear(weight: Tensor, bias: Tensor | None, inputs: Tensor) -> Tensor:
+    return torch.ops.mkldnn._linear_pointwise(inputs.to(weight.dtype), weight, bias, "none", [], "")

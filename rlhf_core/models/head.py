@@ -1,0 +1,109 @@
+"""From hidden states to log-probabilities, a chunk of tokens at a time.
+
+Logits are the largest tensor of training. Here they exist for one chunk only: the loss and its gradient are
+taken while the chunk is at hand, so nothing is kept for the backward pass and nothing is computed twice.
+
+Shapes: R response tokens, C tokens of a chunk, V vocabulary, d hidden size.
+"""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from rlhf_core.models.hardware import Hardware
+
+CHUNK_LOGITS = 2**24
+
+
+@dataclass(frozen=True)
+class TokenLoss:
+    """A loss that is a sum over tokens: `of(which tokens, their log-probabilities, their entropies)`."""
+
+    of: Callable[[slice, Tensor, Tensor], Tensor]
+    uses_entropy: bool = False
+
+
+@dataclass(frozen=True)
+class Head:
+    linear: nn.Linear
+    softcap: float | None
+    temperature: float
+    hardware: Hardware
+
+    def logits(self, hidden: Tensor) -> Tensor:
+        """[C, V] in fp32, of the distribution that is both sampled and scored."""
+        with self.hardware.autocast():
+            logits = self.linear(hidden).float()
+        if self.softcap is not None:
+            logits = logits.div_(self.softcap).tanh_().mul_(self.softcap)
+        return logits if self.temperature == 1 else logits.div_(self.temperature)
+
+    def chunks(self, count: int) -> Iterator[slice]:
+        pieces = -(-count * self.linear.out_features // CHUNK_LOGITS)
+        size = -(-count // pieces)
+        return (slice(start, start + size) for start in range(0, count, size))
+
+    @torch.no_grad()
+    def log_probs(self, hidden: Tensor, tokens: Tensor) -> Tensor:
+        parts = [self.logits(hidden[c]).log_softmax(-1).gather(1, tokens[c, None]) for c in self.chunks(len(tokens))]
+        return torch.cat(parts)[:, 0]
+
+    def loss(self, hidden: Tensor, tokens: Tensor, loss: TokenLoss) -> tuple[Tensor, Tensor]:
+        """The loss, and the log-probabilities [R] without gradient."""
+        return _FusedLoss.apply(hidden, self.linear.weight, self.linear.bias, self, tokens, loss)
+
+    def chunk_gradient(self, hidden: Tensor, tokens: Tensor, chunk: slice, loss: TokenLoss) -> tuple[Tensor, ...]:
+        """The chunk's loss, its log-probabilities, and the gradient [C, V] at the linear layer's output.
+
+        With p = softmax(z):  ∂log p[t]/∂z = onehot(t) - p  and  ∂H/∂z = -p·(log p + H).
+        """
+        logits = self.logits(hidden)
+        log_p = logits.log_softmax(-1)
+        slope = None if self.softcap is None else 1 - (logits * (self.temperature / self.softcap)).square_()
+        chosen = log_p.gather(1, tokens[:, None])[:, 0]
+        p = torch.exp(log_p, out=logits)
+        entropy = -torch.linalg.vecdot(p, log_p) if loss.uses_entropy else torch.zeros_like(chosen)
+        with torch.enable_grad():
+            value = loss.of(chunk, chosen.requires_grad_(), entropy.requires_grad_())
+            d_chosen, d_entropy = torch.autograd.grad(value, (chosen, entropy), materialize_grads=True)
+        d_chosen, d_entropy = d_chosen[:, None] / self.temperature, d_entropy[:, None] / self.temperature
+        factor = log_p.add_(entropy[:, None]).mul_(-d_entropy).sub_(d_chosen) if loss.uses_entropy else -d_chosen
+        gradient = p.mul_(factor).scatter_add_(1, tokens[:, None], d_chosen)
+        return value.detach(), chosen.detach(), gradient if slope is None else gradient.mul_(slope)
+
+
+class _FusedLoss(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any, hidden: Tensor, weight: Tensor, bias: Tensor | None, head: Head, tokens: Tensor, loss: TokenLoss
+    ) -> tuple[Tensor, Tensor]:
+        dtype = head.hardware.dtype
+        cast_weight = weight.to(dtype)
+        d_hidden = torch.empty_like(hidden)
+        d_weight = torch.zeros_like(weight) if weight.requires_grad else None
+        d_bias = torch.zeros_like(bias) if bias is not None and bias.requires_grad else None
+        values, log_probs = [], []
+        for chunk in head.chunks(len(tokens)):
+            value, chosen, gradient = head.chunk_gradient(hidden[chunk], tokens[chunk], chunk, loss)
+            values.append(value)
+            log_probs.append(chosen)
+            if d_bias is not None:
+                d_bias += gradient.sum(0)
+            gradient = gradient.to(dtype)
+            d_hidden[chunk] = gradient @ cast_weight
+            if d_weight is not None and dtype == d_weight.dtype:
+                d_weight.addmm_(gradient.T, hidden[chunk])
+            elif d_weight is not None:
+                d_weight += gradient.T @ hidden[chunk].to(dtype)
+        ctx.gradients = [d_hidden, d_weight, d_bias]
+        all_log_probs = torch.cat(log_probs)
+        ctx.mark_non_differentiable(all_log_probs)
+        return torch.stack(values).sum(), all_log_probs
+
+    @staticmethod
+    def backward(ctx: Any, *upstream: Tensor) -> tuple[Tensor | None, ...]:
+        gradients, ctx.gradients = ctx.gradients, None
+        return (*(None if gradient is None else gradient.mul_(upstream[0]) for gradient in gradients), None, None, None)

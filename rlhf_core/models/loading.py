@@ -1,0 +1,53 @@
+"""Hugging Face folders in and out."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+
+from rlhf_core.errors import InputError, brief
+from rlhf_core.models.source import ModelSource
+
+
+@dataclass(frozen=True)
+class Loaded:
+    model: Any
+    tokenizer: Any
+    untrained: list[str]  # weights that the checkpoint lacked, now random
+
+
+def load(kind: Any, source: ModelSource, **options: Any) -> Loaded:
+    """Load in fp32, from safetensors only, and without running any code that came with the model."""
+    verbosity = transformers.logging.get_verbosity()
+    transformers.logging.set_verbosity_error()  # its report of missing weights is ours to act on
+    try:
+        model, info = kind.from_pretrained(
+            source.folder,
+            dtype=torch.float32,
+            use_safetensors=True,
+            trust_remote_code=False,
+            output_loading_info=True,
+            **options,
+        )
+        tokenizer = transformers.AutoTokenizer.from_pretrained(source.folder, trust_remote_code=False)
+    except Exception as error:
+        raise InputError(f"'{source.name}' does not load as {kind.__name__} ({brief(error)}).") from error
+    finally:
+        transformers.logging.set_verbosity(verbosity)
+    if len(tokenizer) <= len(tokenizer.all_special_tokens):
+        raise InputError(f"'{source.name}' has no tokenizer files. Save its tokenizer in the same folder.")
+    untrained = [*info["missing_keys"], *(mismatch[0] for mismatch in info["mismatched_keys"])]
+    return Loaded(model, tokenizer, sorted(untrained))
+
+
+def save(model: Any, tokenizer: Any, folder: Path) -> None:
+    model.save_pretrained(folder)
+    tokenizer.save_pretrained(folder)
+
+
+def context_length(model: Any, tokenizer: Any) -> int:
+    positions = getattr(model.config, "max_position_embeddings", None) or 2**20
+    # RoBERTa's family spends two positions on padding, and only its tokenizer says so.
+    return tokenizer.model_max_length if 0 < positions - tokenizer.model_max_length <= 2 else positions

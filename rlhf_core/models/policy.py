@@ -1,0 +1,99 @@
+"""A language model that answers prompts: text in, text out."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any, Self
+
+import torch
+from transformers import AutoModelForCausalLM
+
+from rlhf_core.data.records import Prompt
+from rlhf_core.errors import InputError
+from rlhf_core.hashing import derive_seed
+from rlhf_core.models.decoder import Decoder
+from rlhf_core.models.encoding import Encoder
+from rlhf_core.models.hardware import Hardware
+from rlhf_core.models.loading import context_length, load, save
+from rlhf_core.models.sampler import Sample, sample
+from rlhf_core.models.settings import Sampling
+from rlhf_core.models.source import ModelSource, write_notes
+
+
+@dataclass(frozen=True)
+class Answer(Sample):
+    text: str
+
+
+class Policy:
+    def __init__(
+        self, model: Any, tokenizer: Any, sampling: Sampling, hardware: Hardware, *, trainable: bool = False
+    ) -> None:
+        hardware.place(model, trainable=trainable)
+        self.model = model
+        self.sampling = sampling
+        self.hardware = hardware
+        self.encoder = Encoder(tokenizer, sampling.format)
+        self.decoder = Decoder(model, hardware, sampling.temperature)
+        context = context_length(model, tokenizer)
+        self._prompt_limit = min(sampling.max_prompt_tokens, context - sampling.max_new_tokens)
+        if self._prompt_limit < 1:
+            raise InputError(
+                f"The policy reads {context} tokens, so answers of {sampling.max_new_tokens} leave no room for a "
+                "prompt. Lower `optimize.max_new_tokens`."
+            )
+
+    @classmethod
+    def load(cls, source: ModelSource, sampling: Sampling, hardware: Hardware, *, trainable: bool = False) -> Self:
+        loaded = load(AutoModelForCausalLM, source)
+        saved_as = loaded.model.config.architectures or [""]
+        if loaded.untrained or saved_as[0].endswith(("Classification", "MaskedLM")):
+            raise InputError(f"'{source.name}' is not a trained causal language model, so it cannot be a policy.")
+        return cls(loaded.model, loaded.tokenizer, sampling, hardware, trainable=trainable)
+
+    def save(self, folder: Path) -> None:
+        # transformers loads sampling options without `do_sample`, but refuses to save them.
+        generation = self.model.generation_config
+        if any(getattr(generation, key, None) not in (None, 1) for key in ("temperature", "top_p", "top_k", "min_p")):
+            generation.do_sample = True
+        save(self.model, self.encoder.tokenizer, folder)
+        write_notes(folder, "policy", self.sampling.model_dump(mode="json"))
+
+    def answer(self, prompts: Sequence[Prompt], seed: int, value_head: torch.nn.Module | None = None) -> list[Answer]:
+        encoded = {prompt: self.encoder.prompt(prompt, self._prompt_limit) for prompt in dict.fromkeys(prompts)}
+        seeds = [derive_seed(seed, row) for row in range(len(prompts))]
+        tokens = [encoded[prompt] for prompt in prompts]
+        samples = sample(self.decoder, tokens, seeds, self.sampling.max_new_tokens, self.stop_tokens, value_head)
+        return [Answer(**vars(drawn), text=self._text(drawn)) for drawn in samples]
+
+    def _text(self, drawn: Sample) -> str:
+        response = drawn.episode.response
+        ended = response[-1] in self._end_tokens
+        return self.encoder.continuation(drawn.episode.prompt, response[:-1] if ended else response)
+
+    @cached_property
+    def _end_tokens(self) -> set[int]:
+        """Tokenizer, config and generation config may each name different ones."""
+        owners = self.encoder.tokenizer, self.model.config, self.model.generation_config
+        named = [getattr(owner, "eos_token_id", None) for owner in owners]
+        ends = {token for ids in named if ids is not None for token in ([ids] if isinstance(ids, int) else ids)}
+        if self.encoder.format == "chat":
+            # Some models, such as Gemma 2, name their end of turn only in the template.
+            closing = self.encoder.answer("Hello", "Hi", 2**20)[-2:]
+            added = self.encoder.tokenizer.added_tokens_decoder
+            ends |= {token for token in closing if token in added and added[token].special}
+        return ends
+
+    @cached_property
+    def stop_tokens(self) -> list[int]:
+        stops = set(self._end_tokens)
+        if self.sampling.stop_after:
+            tokenizer = self.encoder.tokenizer
+            pieces = tokenizer.batch_decode([[token] for token in range(len(tokenizer))], skip_special_tokens=True)
+            for text in self.sampling.stop_after:
+                found = {token for token, piece in enumerate(pieces) if text in piece}
+                if not found:
+                    raise InputError(f"No single token contains {text!r}. Shorten it in `policy.stop_after`.")
+                stops |= found
+        return sorted(stops)

@@ -1,0 +1,34 @@
+"""The `policy` and `hardware` sections of a recipe."""
+
+from typing import Annotated, Literal
+
+from pydantic import Field
+
+from rlhf_core.settings import Location, Section
+
+PolicyFormat = Literal["auto", "chat", "plain"]
+TextFormat = Literal["auto", "chat", "plain", "pair", "response"]
+StopText = Annotated[str, Field(min_length=1)]
+
+
+class PolicySettings(Section):
+    model: Location = Field(description="A Hub id, a folder or a reference.")
+    format: PolicyFormat = Field("auto", description="`chat` uses the chat template; `auto` does if there is one.")
+    max_prompt_tokens: int = Field(512, gt=0, description="Longer prompts lose their oldest turns.")
+    stop_after: tuple[StopText, ...] = Field((), description="A token that contains one of these ends the answer.")
+
+
+class HardwareSettings(Section):
+    precision: Literal["auto", "fp32", "bf16"] = Field("auto", description="`auto` is bf16 where hardware has it.")
+    micro_batch_tokens: int = Field(2048, gt=0, description="Tokens in one pass; gradients accumulate over passes.")
+    sampling_rows: int = Field(128, gt=0, description="Answers sampled at once.")
+
+
+class Sampling(Section):
+    """All that decides how a policy answers. It is stored with the policy."""
+
+    format: PolicyFormat = "auto"
+    max_prompt_tokens: int = 512
+    stop_after: tuple[str, ...] = ()
+    max_new_tokens: int = Field(256, gt=0)
+    temperature: float = Field(1.0, gt=0)

@@ -1,0 +1,66 @@
+"""Where a model's files are, and exactly which they are."""
+
+import json
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from rlhf_core.errors import InputError, brief, require_format
+from rlhf_core.hashing import digest, hash_file
+
+NOTES_FILE = "rlhf.json"
+NOTES_FORMAT = 1
+MODEL_FILES = ("*.json", "*.safetensors", "*.txt", "*.jinja", "*.model", "*.tiktoken")
+
+
+@dataclass(frozen=True)
+class ModelSource:
+    name: str  # as the user wrote it
+    folder: Path
+    identity: str  # `HUB-ID@COMMIT`, or a hash of the files
+    commit: str | None = None
+
+
+def model_files(folder: Path) -> list[Path]:
+    return sorted(path for pattern in MODEL_FILES for path in folder.glob(pattern) if path.is_file())
+
+
+def find_model(name: str, commit: str | None = None) -> ModelSource:
+    """A local folder, or a Hub model, downloaded and pinned to its commit."""
+    folder = Path(name).expanduser()
+    local = commit is None and folder.is_dir()
+    if not local:
+        folder = _download(name, commit)
+    if not (folder / "config.json").is_file() or not any(folder.glob("*.safetensors")):
+        raise InputError(f"'{name}' lacks config.json or safetensors weights. Save the model with `save_pretrained`.")
+    if local:
+        return ModelSource(name, folder, "sha256:" + digest({p.name: hash_file(p) for p in model_files(folder)}))
+    return ModelSource(name, folder, f"{name}@{folder.name}", folder.name)
+
+
+def _download(name: str, commit: str | None) -> Path:
+    from huggingface_hub import snapshot_download
+
+    if name.startswith(("/", ".", "~")) or name.count("/") > 1 or Path(name).is_file():
+        raise InputError(f"There is no model folder at {name}. Give a folder, a Hub id or a reference.")
+    try:
+        return Path(snapshot_download(name, revision=commit, allow_patterns=list(MODEL_FILES), ignore_patterns="*/*"))
+    except Exception as error:
+        raise InputError(
+            f"The model '{name}' is not a folder, and the Hugging Face Hub did not serve it ({brief(error)}). "
+            "Check the name and the network; a gated model needs `hf auth login`."
+        ) from error
+
+
+def write_notes(folder: Path, kind: str, notes: dict[str, Any]) -> None:
+    """Store beside the weights what a consumer needs to use them as they were trained."""
+    (folder / NOTES_FILE).write_text(json.dumps({"format": NOTES_FORMAT, kind: notes}, indent=2) + "\n")
+
+
+def read_notes(folder: Path, kind: str) -> dict[str, Any]:
+    path = folder / NOTES_FILE
+    if not path.exists():
+        return {}
+    notes = json.loads(path.read_text())
+    require_format(notes["format"], NOTES_FORMAT, str(path))
+    return notes.get(kind, {})

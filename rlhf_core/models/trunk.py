@@ -1,0 +1,99 @@
+"""A decoder's layers, from tokens to hidden states."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from itertools import chain
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from rlhf_core.models.attention import IMPLEMENTATION, KVCache, Packed
+from rlhf_core.models.encoding import Tokens
+from rlhf_core.models.hardware import Hardware
+
+# The tests hold these to the plain forward, in values and gradients. Others are checked as they load.
+VERIFIED = frozenset({"gpt2", "llama", "qwen2", "qwen3", "gemma2"})
+
+
+@dataclass(frozen=True)
+class Episode:
+    """A prompt and its response, which has at least one token: an empty answer is its stop token."""
+
+    prompt: Tokens
+    response: Tokens
+
+    @property
+    def inputs(self) -> Tokens:
+        """The last token is predicted but never read."""
+        return self.prompt + self.response[:-1]
+
+
+class Trunk:
+    """Starts on the model's plain forward, one sequence at a time; `speed_up` switches to packed sequences."""
+
+    def __init__(self, model: Any, hardware: Hardware) -> None:
+        self.layers = model.base_model
+        self.hardware = hardware
+        self._windows: set[int | None] = set()
+
+    @property
+    def fast(self) -> bool:
+        return self.layers.config._attn_implementation == IMPLEMENTATION
+
+    def hidden(self, sequences: Sequence[Tokens], cache: KVCache | None = None, first: int = 0) -> Tensor:
+        """[T, d] for the sequences' tokens, end to end."""
+        if not self.fast:
+            return torch.cat([self._run(self.tensor(sequence)[None])[0] for sequence in sequences])
+        layout = Packed([len(sequence) for sequence in sequences], cache, first, self._windows)
+        tokens = self.tensor(list(chain(*sequences)))
+        positions = self.tensor([position for sequence in sequences for position in range(len(sequence))])
+        return self._run(tokens[None], position_ids=positions[None], layout=layout)[0]
+
+    def response_hidden(self, episodes: Sequence[Episode]) -> Tensor:
+        """[R, d]: for each response token, the state from which it was chosen."""
+        wanted = [index >= len(e.prompt) - 1 for e in episodes for index in range(len(e.inputs))]
+        return self.hidden([episode.inputs for episode in episodes])[self.tensor(wanted)]
+
+    def step(self, tokens: Tensor, cache: KVCache) -> Tensor:
+        """[N, d] after one more token in each live row."""
+        hidden = self._run(tokens[:, None], position_ids=cache.positions[:, None], layout=cache)[:, 0]
+        cache.column += 1
+        return hidden
+
+    def tensor(self, values: Sequence[int]) -> Tensor:
+        return torch.tensor(values, device=self.hardware.device)
+
+    def _run(self, tokens: Tensor, **options: Any) -> Tensor:
+        with self.hardware.autocast():
+            return self.layers(input_ids=tokens, use_cache=False, **options).last_hidden_state
+
+    def speed_up(self, probe: Callable[[Sequence[Episode]], Tensor]) -> None:
+        """Take the fast path if this architecture is verified, or if `probe` gives the same on both paths."""
+        config = self.layers.config
+        if config.model_type in VERIFIED:
+            config._attn_implementation = IMPLEMENTATION
+            if getattr(config, "activation_function", None) == "gelu_new":
+                for block in self.layers.h:
+                    block.mlp.act = nn.GELU("tanh")  # the same function in one kernel
+            return
+        plain = config._attn_implementation
+        size = self.layers.get_input_embeddings().num_embeddings
+        tokens = tuple((7 + 37 * index) % size for index in range(19))
+        episodes = [Episode(tokens[:3], tokens[3:7]), Episode(tokens[7:15], tokens[15:])]
+        tolerance = 1e-4 if self.hardware.dtype == torch.float32 else 3e-2
+        with torch.no_grad():
+            expected = probe(episodes).float()
+            try:
+                config._attn_implementation = IMPLEMENTATION
+                same = bool((probe(episodes).float() - expected).norm() <= tolerance * expected.norm())
+            except Exception:  # an architecture that cannot be packed may fail in any way
+                same = False
+        if not same or self._has_unseen_limits(config):
+            config._attn_implementation = plain
+
+    def _has_unseen_limits(self, config: Any) -> bool:
+        """Limits on attention that only texts longer than the probe would reveal."""
+        kinds = set(getattr(config, "layer_types", None) or ()) - {"full_attention", "sliding_attention"}
+        window_withheld = getattr(config, "sliding_window", None) and not any(self._windows)
+        return bool(kinds or window_withheld or getattr(config, "attention_chunk_size", None))

@@ -1,0 +1,1 @@
+"""Objectives, KL control and the training loop."""

@@ -1,0 +1,155 @@
+"""PPO with its four roles: policy, reference, reward and critic."""
+
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
+
+from rlhf_core.errors import RlhfError
+from rlhf_core.hashing import generator
+from rlhf_core.models.head import TokenLoss
+from rlhf_core.models.optimiser import Optimiser
+from rlhf_core.models.trunk import Episode
+from rlhf_core.policy.advantages import explained_variance, gae, token_rewards, whiten
+from rlhf_core.policy.critic import Critic
+from rlhf_core.policy.kl import next_beta
+from rlhf_core.policy.losses import clipped_objective, clipped_value_loss, token_weights
+from rlhf_core.policy.objective import Step, freeze_first_layers
+from rlhf_core.policy.rollout import Rollout, RolloutSource, spread, timed
+
+# Sampler and trainer compute the same log-probabilities by different routes. A mean gap above this is a fault.
+MAX_SAMPLER_GAP = {torch.float32: 1e-2, torch.bfloat16: 0.25}
+
+
+@dataclass(frozen=True)
+class Targets:
+    """What an update aims at, [B, T] for a rollout or [R] for a micro-batch."""
+
+    log_probs: Tensor
+    values: Tensor
+    advantages: Tensor
+    returns: Tensor
+
+    def select(self, rows: Sequence[int], mask: Tensor) -> "Targets":
+        return Targets(**{name: tensor[list(rows)][mask] for name, tensor in vars(self).items()})
+
+
+class PPO:
+    def __init__(self, source: RolloutSource, critic: Critic, versions: Mapping[str, str] | None = None) -> None:
+        self.source, self.critic, self.versions = source, critic, versions or {}
+        self.policy, self.settings = source.policy, source.settings
+        settings, hardware = self.settings, self.policy.hardware
+        if settings.frozen_layers is not None:
+            for model in [self.policy.model, *([critic.trunk.layers] if critic.trunk else [])]:
+                freeze_first_layers(model, settings.frozen_layers)
+        rate, norm = settings.learning_rate, settings.max_grad_norm
+        self.policy_optimiser = Optimiser("policy", self.policy.model.parameters(), hardware, rate, norm)
+        critic_rate = settings.critic.learning_rate or rate
+        self.critic_optimiser = Optimiser("critic", critic.parameters(), hardware, critic_rate, norm)
+        self.beta = settings.kl.beta
+
+    def step(self, number: int) -> Step:
+        rollout = self.source.roll(number, None if self.critic.trunk else self.critic.head)
+        metrics = rollout.metrics | {"policy/beta": self.beta}
+        with timed(metrics, "critic"):
+            targets = self.estimate(rollout)
+        with timed(metrics, "update"):
+            metrics |= self._update(rollout, targets, number)
+        real = rollout.mask
+        metrics["critic/explained_variance"] = explained_variance(targets.values[real], targets.returns[real])
+        self.beta = next_beta(self.beta, metrics["policy/kl_to_reference"], len(real), self.settings.kl)
+        return Step(metrics, rollout.audit({**self.versions, "policy_step": str(number - 1)}))
+
+    def estimate(self, rollout: Rollout) -> Targets:
+        mask = rollout.mask
+        if self.critic.trunk is None:
+            values = pad_sequence([answer.values for answer in rollout.answers], batch_first=True)
+        else:
+            values = spread(self.critic.evaluate(self.critic.trunk, rollout.episodes), mask)
+        rewards = token_rewards(rollout.log_probs, rollout.reference_log_probs, rollout.scores, mask, self.beta)
+        advantages = gae(rewards, values, mask, self.settings.gamma, self.settings.gae_lambda)
+        return Targets(rollout.log_probs, values, whiten(advantages, mask), advantages + values)
+
+    def _update(self, rollout: Rollout, targets: Targets, number: int) -> dict[str, float]:
+        settings = self.settings
+        warming_up = number <= settings.critic.warmup_steps
+        schedule = 1 - (number - 1) / settings.steps if settings.schedule == "linear" else 1.0
+        updates = []
+        for epoch in range(settings.epochs):
+            order = generator(self.source.seed, "minibatches", number, epoch).permutation(len(rollout.mask))
+            for rows in np.array_split(order, settings.minibatches):
+                measured = self.accumulate_gradients(rollout, targets, sorted(rows.tolist()), warming_up)
+                if not updates:
+                    self._require_same_distribution(measured["policy/sampler_gap"])
+                measured["critic/grad_norm"] = self.critic_optimiser.step(schedule)
+                measured["policy/grad_norm"] = 0.0 if warming_up else self.policy_optimiser.step(schedule)
+                updates.append(measured)
+        means = {name: float(np.mean([update[name] for update in updates])) for name in updates[0]}
+        return means | {"policy/sampler_gap": updates[0]["policy/sampler_gap"]}
+
+    def accumulate_gradients(
+        self, rollout: Rollout, targets: Targets, rows: Sequence[int], warming_up: bool = False
+    ) -> dict[str, float]:
+        """Add one minibatch's gradients, a micro-batch at a time."""
+        mask, episodes = rollout.mask[list(rows)], [rollout.answers[row].episode for row in rows]
+        weights = token_weights(mask, per_sequence=self.settings.average == "sequence")
+        totals: Counter[str] = Counter()
+        for part in self.policy.hardware.micro_batches([len(episode.inputs) for episode in episodes]):
+            selected = targets.select(rows[part], mask[part])
+            totals.update(self._backward(episodes[part], selected, weights[part][mask[part]], warming_up))
+        return dict(totals)
+
+    def _backward(
+        self, episodes: Sequence[Episode], targets: Targets, weights: Tensor, warming_up: bool
+    ) -> dict[str, float]:
+        settings, decoder = self.settings, self.policy.decoder
+
+        def policy_loss(tokens: slice, log_probs: Tensor, entropy: Tensor) -> Tensor:
+            gain = clipped_objective(log_probs, targets.log_probs[tokens], targets.advantages[tokens], settings.clip)
+            return -(weights[tokens] * (gain + settings.entropy_bonus * entropy)).sum()
+
+        if warming_up:
+            loss, log_probs = weights.new_zeros(()), targets.log_probs
+            with torch.no_grad():
+                hidden = None if self.critic.trunk else decoder.trunk.response_hidden(episodes)
+        else:
+            scored = decoder.loss(episodes, TokenLoss(policy_loss, uses_entropy=settings.entropy_bonus > 0))
+            loss, log_probs, hidden = scored.loss, scored.log_probs, scored.hidden
+        if self.critic.trunk is not None:
+            if not warming_up:
+                self.policy_optimiser.backward(loss)  # frees the policy's activations before the critic's are made
+            loss, hidden = loss.detach(), self.critic.trunk.response_hidden(episodes)
+        assert hidden is not None
+        errors = clipped_value_loss(self.critic.values(hidden), targets.values, targets.returns, settings.critic.clip)
+        value_loss = (weights * errors).sum()
+        optimiser = self.critic_optimiser if loss.isfinite() else self.policy_optimiser
+        optimiser.backward(loss + settings.critic.coefficient * value_loss)
+
+        log_ratio = log_probs - targets.log_probs
+        return {
+            "policy/loss": float(loss.detach()),
+            "critic/loss": float(value_loss.detach()),
+            "policy/clip_fraction": float((weights * (log_ratio.expm1().abs() > settings.clip)).sum()),
+            "policy/approx_kl": float((weights * (log_ratio.expm1() - log_ratio)).sum()),
+            "policy/sampler_gap": float((weights * log_ratio.abs()).sum()),
+        }
+
+    def _require_same_distribution(self, gap: float) -> None:
+        if gap > MAX_SAMPLER_GAP[self.policy.hardware.dtype]:
+            raise RlhfError(
+                f"Before any update, training and sampling disagree by {gap:.3f} nats a token, so PPO's ratios "
+                "would be wrong. Set `hardware.precision` to fp32; if that fails too, the architecture is unsupported."
+            )
+
+    def state(self) -> dict[str, Tensor]:
+        beta = {"kl/0/beta": torch.tensor(self.beta, dtype=torch.float64)}
+        return self.policy_optimiser.state(weights=False) | self.critic_optimiser.state(weights=True) | beta
+
+    def restore(self, state: Mapping[str, Tensor]) -> None:
+        self.policy_optimiser.restore(state)
+        self.critic_optimiser.restore(state)
+        self.beta = float(state["kl/0/beta"])

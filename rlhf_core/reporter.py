@@ -1,0 +1,21 @@
+"""What the core calls with its results."""
+
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+
+class Reporter:
+    """Discards everything. After a resume a call may be repeated, and must then change nothing."""
+
+    def say(self, message: str) -> None: ...
+
+    def progress(self, label: str, done: int, total: int, detail: str = "") -> None: ...
+
+    def metrics(self, values: Mapping[str, float], step: int = 0) -> None: ...
+
+    def table(self, name: str, rows: Sequence[Mapping[str, object]]) -> None: ...
+
+    def checkpoint(self, step: int, folder: Path) -> None: ...
+
+
+SILENT = Reporter()

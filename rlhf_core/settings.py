@@ -1,0 +1,41 @@
+"""What all sections of a recipe share."""
+
+import difflib
+from pathlib import Path
+from typing import Annotated, Any
+
+from pydantic import AfterValidator, BaseModel, ConfigDict, Field, ValidationInfo, model_validator
+
+
+class Section(BaseModel):
+    model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False, serialize_by_alias=True)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _refuse_unknown_keys(cls, values: Any) -> Any:
+        known = [field.alias or name for name, field in cls.model_fields.items()]
+        for key in values if isinstance(values, dict) else ():
+            if key not in known:
+                nearest = difflib.get_close_matches(str(key), known, n=1, cutoff=0.5)
+                hint = f"Did you mean '{nearest[0]}'?" if nearest else f"The keys here are {', '.join(known)}."
+                raise ValueError(f"unknown key '{key}'. {hint}")
+        return values
+
+
+def locate(value: str, info: ValidationInfo) -> str:
+    """Make a path absolute. What is not on disk stays as it is: it may be a Hub id or a reference."""
+    if not info.context:
+        return value
+    folders = [info.context["folder"]]
+    if any(value in override for override in info.context["overrides"]):
+        folders.insert(0, Path.cwd())
+    for folder in folders:
+        path = folder / Path(value).expanduser()
+        if path.exists():
+            return str(path.resolve())
+    # A path that happens to exist under the working directory must not stand in for a missing one.
+    return str(folders[-1] / value) if Path(value).exists() else value
+
+
+Location = Annotated[str, Field(min_length=1), AfterValidator(locate)]
+Share = Annotated[float, Field(ge=0, le=1)]
