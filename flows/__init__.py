@@ -1,0 +1,8 @@
+"""Prefect flows, the `rlhf` command, and bundled recipes.
+
+The names in `__all__` are the public API. Everything else may change between releases.
+"""
+
+from rlhf_pipeline.flows.api import run
+
+__all__ = ["run"]

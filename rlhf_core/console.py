@@ -25,6 +25,10 @@ def plain_console(*, stderr: bool) -> Console:
     return console
 
 
+def say(message: str) -> None:
+    plain_console(stderr=True).print(printable(message), soft_wrap=True)
+
+
 class ConsoleReporter(Reporter):
     """A live bar on a terminal; in a log, a line now and then."""
 

@@ -1,6 +1,7 @@
 """What all sections of a recipe share."""
 
 import difflib
+import re
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -8,7 +9,9 @@ from pydantic import AfterValidator, BaseModel, ConfigDict, Field, ValidationInf
 
 
 class Section(BaseModel):
-    model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False, serialize_by_alias=True)
+    model_config = ConfigDict(
+        frozen=True, extra="forbid", allow_inf_nan=False, serialize_by_alias=True, coerce_numbers_to_str=True
+    )
 
     @model_validator(mode="before")
     @classmethod
@@ -20,6 +23,12 @@ class Section(BaseModel):
                 hint = f"Did you mean '{nearest[0]}'?" if nearest else f"The keys here are {', '.join(known)}."
                 raise ValueError(f"unknown key '{key}'. {hint}")
         return values
+
+
+def require_name(name: str) -> str:
+    if not re.fullmatch(r"[A-Za-z0-9][A-Za-z0-9_.-]{0,79}", name):
+        raise ValueError(f"{name!r:.90} cannot be a name. Use up to 80 letters, digits, '-', '_' and '.'.")
+    return name
 
 
 def locate(value: str, info: ValidationInfo) -> str:

@@ -44,6 +44,11 @@ def find_families(rows: Sequence[PromptRow], similarity: float = 0.8, by: str | 
     return sorted(sorted(group) for group in groups.subsets())
 
 
+def family_of_each(rows: Sequence[PromptRow]) -> list[int]:
+    labels = {index: number for number, family in enumerate(find_families(rows)) for index in family}
+    return [labels[index] for index in range(len(rows))]
+
+
 def _near_duplicates(prompts: dict[int, tuple[str, ...]], similarity: float) -> Iterator[tuple[int, int]]:
     """MinHash proposes; the exact Jaccard overlap of word pairs decides."""
     from datasketch import MinHash, MinHashLSH

@@ -57,7 +57,7 @@ def _from_messages(given: object, chosen: object, rejected: object) -> tuple[Pro
 
 def _from_transcripts(chosen: str, rejected: str) -> tuple[Prompt, list[str]]:
     # A reply may itself contain the marker, so the split is at the last one that the two share.
-    start = commonprefix([chosen, rejected]).rfind(_REPLY)
+    start = commonprefix([chosen, rejected]).rfind(_REPLY)  # noqa: RUF071 (text, not paths)
     if start < 0:
         raise BadRow("the two transcripts differ before the first reply")
     start += len(_REPLY)

@@ -1,6 +1,7 @@
 """Prompts, as text, chat messages or hh-rlhf transcripts."""
 
 import re
+from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
@@ -29,6 +30,25 @@ def read_prompts(settings: PromptSettings) -> Reading[PromptRow]:
     else:
         rows = file_rows(Path(source))
     return parse_rows(source, rows, partial(parse_prompt_row, column=settings.column))
+
+
+@dataclass(frozen=True, kw_only=True)
+class AnsweredPrompt(PromptRow):
+    response: str
+
+
+def read_answers(path: Path) -> Reading[AnsweredPrompt]:
+    return parse_rows(str(path), file_rows(path), _parse_answer)
+
+
+def _parse_answer(row: object) -> AnsweredPrompt:
+    if isinstance(row, str):
+        return AnsweredPrompt("", response=row)
+    columns = as_columns(row)
+    if (response := take_column(columns, "response", "completion", "answer")) is None:
+        raise BadRow(f"it has no response (its columns: {', '.join(columns)})")
+    asked = parse_prompt_row(columns)
+    return AnsweredPrompt(asked.prompt, asked.extra, response=parse_text(response, "the response"))
 
 
 def parse_prompt_row(row: object, column: str | None = None) -> PromptRow:

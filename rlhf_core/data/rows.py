@@ -101,10 +101,15 @@ def hub_rows(name: str, subset: str | None, split: str) -> Placed:
     return _numbered(rows)
 
 
-def file_rows(path: Path) -> Placed:
+def require_file(path: Path) -> Path:
     if not path.is_file():
         problem = "is a folder" if path.is_dir() else "does not exist"
         raise InputError(f"{path} {problem}. Give a file's path; in a recipe, it is relative to the recipe.")
+    return path
+
+
+def file_rows(path: Path) -> Placed:
+    require_file(path)
     suffix = Path(path.name.lower().removesuffix(".gz")).suffix
     if suffix not in SUFFIXES:
         raise InputError(f"{path} is of no known type. Save it as one of {', '.join(SUFFIXES)}.")

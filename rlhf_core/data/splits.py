@@ -36,6 +36,9 @@ class Split:
     def pool(self, side: Side) -> list[SplitPrompt]:
         return [row for row in self.prompts if row.side == side and row.in_pool]
 
+    def __contains__(self, prompt: Prompt) -> bool:
+        return prompt in self._by_prompt
+
     def select(self, comparisons: Iterable[Comparison], *sides: Side) -> list[Comparison]:
         return [comparison for comparison in comparisons if self[comparison.prompt].side in sides]
 

@@ -7,7 +7,6 @@ from rlhf_core.data.splits import SplitPrompt
 from rlhf_core.evaluation.guards import Traits, guard_failures, measure_traits
 from rlhf_core.evaluation.intervals import Estimate, win_rate
 from rlhf_core.evaluation.settings import GuardSettings
-from rlhf_core.hashing import derive_seed
 from rlhf_core.judges.base import Scorer, score_each
 from rlhf_core.models.policy import Answer, Policy
 from rlhf_core.reporter import SILENT, Reporter
@@ -37,7 +36,7 @@ class Examiner:
         for start in range(0, len(self.prompts), size):
             reporter.progress(label, start, len(self.prompts))
             rows = self.prompts[start : start + size]
-            part = policy.answer([row.prompt for row in rows], derive_seed(seed, start))
+            part = policy.answer([row.prompt for row in rows], seed, first=start)
             scores += score_each(self.judge, rows, [answer.text for answer in part])
             answers += part
             own += sum(float(answer.log_probs.sum()) for answer in part)

@@ -51,7 +51,9 @@ def decide(over_champion: Estimate, alpha: float, guards: Sequence[str], judge_f
     if over_champion.families < FEW_FAMILIES:
         evidence += f" With only {over_champion.families} prompt families, the interval is rough."
     if judge_failures:
-        return Verdict("gold_unreliable", f"{evidence} But the gold judge failed the gate: {'; '.join(judge_failures)}.")
+        return Verdict(
+            "gold_unreliable", f"{evidence} But the gold judge failed the gate: {'; '.join(judge_failures)}."
+        )
     if guards:
         return Verdict("guard_failed", f"{evidence} A guard failed: {'; '.join(guards)}.")
     if over_champion.low > 0.5:

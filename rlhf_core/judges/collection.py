@@ -22,7 +22,9 @@ def prompts_to_collect(split: Split, count: int, round_number: int, seed: int) -
     chosen: list[PromptRow] = []
     for rows, wanted in ((train, count - held), (heldout, held)):
         order = generator(seed, "collect").permutation(len(rows))
-        chosen += [rows[order[index % len(rows)]] for index in range((round_number - 1) * wanted, round_number * wanted)]
+        chosen += [
+            rows[order[index % len(rows)]] for index in range((round_number - 1) * wanted, round_number * wanted)
+        ]
     return chosen
 
 

@@ -6,6 +6,7 @@ import math
 import sys
 import traceback
 from collections.abc import Callable, Mapping, Sequence
+from functools import cache
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -16,16 +17,27 @@ from rlhf_core.hashing import hash_file
 from rlhf_core.judges.base import Request
 
 
+def load_function(target: str) -> "FunctionScorer":
+    """Imported once for each content of the file: a judge may load a model of its own."""
+    file = Path(target.rpartition(":")[0])
+    if not file.is_file():
+        raise InputError(f"The judge's file {file} does not exist. In a recipe, it is relative to the recipe.")
+    return _imported(target, hash_file(file))
+
+
+@cache
+def _imported(target: str, sha256: str) -> "FunctionScorer":
+    return FunctionScorer(target, sha256)
+
+
 class FunctionScorer:
     """`FILE.py:NAME`, called as `NAME(prompts, responses)`, with `messages` and `rows` if it declares them."""
 
-    def __init__(self, target: str) -> None:
+    def __init__(self, target: str, sha256: str) -> None:
         file, _, name = target.rpartition(":")
         self._path = Path(file)
-        if not self._path.is_file():
-            raise InputError(f"The judge's file {file} does not exist. In a recipe, it is relative to the recipe.")
         self.name = f"{self._path.name}:{name}"
-        self.identity = f"{name}@sha256:{hash_file(self._path)}"
+        self.identity = f"{name}@sha256:{sha256}"
         self._function = self._import(name)
         signature = inspect.signature(self._function)
         self._wants = [option for option in ("messages", "rows") if option in signature.parameters]

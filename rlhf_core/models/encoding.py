@@ -37,7 +37,9 @@ class Encoder:
         if len(tokens) > limit:
             tokens = self._encode(_shorten(prompt, lambda short: len(self._encode(short, None)) <= limit), None)
         if len(tokens) > limit:
-            raise InputError(f"The chat template alone is longer than {limit} tokens. Raise `policy.max_prompt_tokens`.")
+            raise InputError(
+                f"The chat template alone is longer than {limit} tokens. Raise `policy.max_prompt_tokens`."
+            )
         return tokens
 
     def answer(self, prompt: Prompt, response: str, limit: int) -> Tokens:

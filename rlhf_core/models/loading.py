@@ -1,5 +1,7 @@
 """Hugging Face folders in and out."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -11,6 +13,23 @@ from rlhf_core.errors import InputError, brief
 from rlhf_core.models.source import ModelSource
 
 
+@contextmanager
+def quietly() -> Iterator[None]:
+    """Without transformers' progress bars, or its report of missing weights, which is ours to act on."""
+    logging = transformers.logging
+    verbosity, hook = logging.get_verbosity(), logging.set_tqdm_hook(_no_bar)
+    logging.set_verbosity_error()
+    try:
+        yield
+    finally:
+        logging.set_verbosity(verbosity)
+        logging.set_tqdm_hook(hook)
+
+
+def _no_bar(factory: Any, args: Any, options: dict[str, Any]) -> Any:
+    return factory(*args, **options | {"disable": True})
+
+
 @dataclass(frozen=True)
 class Loaded:
     model: Any
@@ -18,10 +37,9 @@ class Loaded:
     untrained: list[str]  # weights that the checkpoint lacked, now random
 
 
+@quietly()
 def load(kind: Any, source: ModelSource, **options: Any) -> Loaded:
     """Load in fp32, from safetensors only, and without running any code that came with the model."""
-    verbosity = transformers.logging.get_verbosity()
-    transformers.logging.set_verbosity_error()  # its report of missing weights is ours to act on
     try:
         model, info = kind.from_pretrained(
             source.folder,
@@ -34,14 +52,13 @@ def load(kind: Any, source: ModelSource, **options: Any) -> Loaded:
         tokenizer = transformers.AutoTokenizer.from_pretrained(source.folder, trust_remote_code=False)
     except Exception as error:
         raise InputError(f"'{source.name}' does not load as {kind.__name__} ({brief(error)}).") from error
-    finally:
-        transformers.logging.set_verbosity(verbosity)
     if len(tokenizer) <= len(tokenizer.all_special_tokens):
         raise InputError(f"'{source.name}' has no tokenizer files. Save its tokenizer in the same folder.")
     untrained = [*info["missing_keys"], *(mismatch[0] for mismatch in info["mismatched_keys"])]
     return Loaded(model, tokenizer, sorted(untrained))
 
 
+@quietly()
 def save(model: Any, tokenizer: Any, folder: Path) -> None:
     model.save_pretrained(folder)
     tokenizer.save_pretrained(folder)

@@ -60,9 +60,12 @@ class Policy:
         save(self.model, self.encoder.tokenizer, folder)
         write_notes(folder, "policy", self.sampling.model_dump(mode="json"))
 
-    def answer(self, prompts: Sequence[Prompt], seed: int, value_head: torch.nn.Module | None = None) -> list[Answer]:
+    def answer(
+        self, prompts: Sequence[Prompt], seed: int, value_head: torch.nn.Module | None = None, first: int = 0
+    ) -> list[Answer]:
+        """`first` numbers the first prompt, so that a list answered in parts gets the answers that it would whole."""
         encoded = {prompt: self.encoder.prompt(prompt, self._prompt_limit) for prompt in dict.fromkeys(prompts)}
-        seeds = [derive_seed(seed, row) for row in range(len(prompts))]
+        seeds = [derive_seed(seed, first + row) for row in range(len(prompts))]
         tokens = [encoded[prompt] for prompt in prompts]
         samples = sample(self.decoder, tokens, seeds, self.sampling.max_new_tokens, self.stop_tokens, value_head)
         return [Answer(**vars(drawn), text=self._text(drawn)) for drawn in samples]

@@ -34,6 +34,8 @@ class Trunk:
 
     def __init__(self, model: Any, hardware: Hardware) -> None:
         self.layers = model.base_model
+        # Nothing here is padded: a pad token in the input is a real one, such as an EOS that doubles as it.
+        self.layers.warn_if_padding_and_no_attention_mask = lambda *inputs: None
         self.hardware = hardware
         self._windows: set[int | None] = set()
 

@@ -31,7 +31,7 @@ class Anchors:
     """The frozen policies from which KL is measured. In a first round they are one object."""
 
     original: Policy
-    start: Policy
+    start: Policy | None  # None when neither the KL budget nor the reference needs it
 
 
 @dataclass(frozen=True)
@@ -119,9 +119,9 @@ class RolloutSource:
     def _measure_kl(self, answers: Sequence[Answer], metrics: dict[str, float]) -> Tensor:
         """Add each KL that is needed, running every distinct anchor once. Returns the reference's log-probabilities."""
         original, start = self.anchors.original, self.anchors.start
-        reference = original if self.settings.kl.reference == "original" else start
+        reference = start if start and self.settings.kl.reference == "start" else original
         wanted = {"policy/kl": original, "policy/kl_to_reference": reference}
-        if self.settings.kl_budget is not None or start in (original, reference):
+        if start is not None:
             wanted["policy/kl_to_start"] = start
         episodes = [answer.episode for answer in answers]
         own = torch.cat([answer.log_probs for answer in answers])

@@ -42,7 +42,9 @@ def encode_examples(model: RewardModel, comparisons: Sequence[Comparison], repor
             examples.append(Example(sequences, usable))
     reporter.metrics({"reward_model/identical_pairs": dropped, "reward_model/comparisons": len(examples)})
     if dropped:
-        reporter.say(f"  Dropped {dropped} pair(s) whose answers are identical within {model.scoring.max_length} tokens.")
+        reporter.say(
+            f"  Dropped {dropped} pair(s) whose answers are identical within {model.scoring.max_length} tokens."
+        )
     if not examples:
         raise InputError("No training comparison has two different answers. Add data, or raise `reward.max_length`.")
     return examples

@@ -1,0 +1,35 @@
+# Every target sets up what it needs in .venv.
+PYTHON ?= python3
+BIN := .venv/bin
+READY := .venv/.installed
+
+.PHONY: demo test check install lock
+
+demo: $(READY)
+	$(BIN)/rlhf run demo
+
+test: $(READY)
+	$(BIN)/pytest
+
+# mypy and import-linter cannot follow the mapping of folders to packages, so they read a tree of links.
+check: $(READY)
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	rm -rf build/tree && mkdir -p build/tree/rlhf_pipeline && touch build/tree/rlhf_pipeline/__init__.py
+	ln -s ../../rlhf_core build/tree/
+	for part in artifacts flows tasks; do ln -s ../../../$$part build/tree/rlhf_pipeline/; done
+	cd build/tree && PYTHONPATH=. ../../$(BIN)/lint-imports --config ../../pyproject.toml --no-cache
+	cd build/tree && ../../$(BIN)/mypy --config-file ../../pyproject.toml --cache-dir ../../.mypy_cache -p rlhf_core -p rlhf_pipeline
+
+install: $(READY)
+
+# torch goes first: asked for by another package, pip may pick a different build.
+$(READY): pyproject.toml requirements.lock
+	$(PYTHON) -m venv .venv
+	$(BIN)/pip install --quiet --constraint requirements.lock torch==2.13.0
+	$(BIN)/pip install --quiet --constraint requirements.lock --editable '.[dev]'
+	touch $@
+
+lock:
+	{ echo "# The versions that CI tests. \`make lock\` writes it from .venv."; \
+	  $(BIN)/pip freeze --exclude-editable | sed -E 's/^(torch==[0-9.]+)\+.*/\1/'; } > requirements.lock

@@ -1,0 +1,48 @@
+"""A MODEL, whether it is a reference, a folder or a Hub id."""
+
+import json
+import shutil
+from dataclasses import replace
+from functools import cache
+from pathlib import Path
+
+from rlhf_core.errors import InputError, require_format
+from rlhf_core.models.source import ModelSource, find_model, model_files
+from rlhf_pipeline.artifacts.references import Reference, is_reference
+from rlhf_pipeline.artifacts.registry import Registry
+
+POINTER_FILE = "hub.json"
+POINTER_FORMAT = 1
+
+# A Hub name keeps the commit that it first had, so that it cannot change between the stages of one command.
+_find_on_hub = cache(find_model)
+
+
+def resolve_model(registry: Registry, name: str) -> ModelSource:
+    """A stored model's identity is its reference, with the alias resolved."""
+    if not is_reference(name):
+        return find_model(name) if Path(name).expanduser().exists() else _find_on_hub(name)
+    if (kind := Reference.parse(name).kind) not in ("policy", "reward"):
+        raise InputError(f"{name} holds {kind}, and a model is needed here.")
+    version = registry.get(name)
+    folder = registry.fetch(version)
+    if not (folder / POINTER_FILE).exists():
+        return ModelSource(name, folder, version.ref)
+    pointer = json.loads((folder / POINTER_FILE).read_text())
+    require_format(pointer["format"], POINTER_FORMAT, version.ref)
+    return replace(_find_on_hub(pointer["model"], pointer["commit"]), name=name, identity=version.ref, commit=None)
+
+
+def copy_model(source: ModelSource, folder: Path) -> None:
+    folder.mkdir(parents=True, exist_ok=True)
+    for path in model_files(source.folder):
+        shutil.copyfile(path, folder / path.name)
+
+
+def pin_model(source: ModelSource, folder: Path) -> None:
+    """What is needed to get exactly this model again: a Hub model's commit, or any other's files."""
+    if source.commit is None:
+        copy_model(source, folder)
+    else:
+        pointer = {"format": POINTER_FORMAT, "model": source.name, "commit": source.commit}
+        (folder / POINTER_FILE).write_text(json.dumps(pointer) + "\n")

@@ -1,0 +1,26 @@
+"""The core's reporter on MLflow."""
+
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+from rlhf_core.console import ConsoleReporter
+from rlhf_pipeline.artifacts.runs import Run
+
+
+class RunReporter(ConsoleReporter):
+    def __init__(self, run: Run) -> None:
+        super().__init__()
+        self._run = run
+
+    def metrics(self, values: Mapping[str, float], step: int = 0) -> None:
+        self._run.metrics(values, step)
+
+    def table(self, name: str, rows: Sequence[Mapping[str, object]]) -> None:
+        self._run.table(name, rows)
+
+    def checkpoint(self, step: int, folder: Path) -> None:
+        self._run.store_model(checkpoint_name(step), folder, step)
+
+
+def checkpoint_name(step: int) -> str:
+    return f"policy-step-{step}"

@@ -1,0 +1,70 @@
+"""The folder that holds everything when no server is configured."""
+
+import json
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Self
+
+from filelock import FileLock, Timeout
+
+from rlhf_core.atomic import atomic_path
+from rlhf_core.errors import InputError, RlhfError, brief, require_format
+
+FORMAT = 1
+
+
+@dataclass(frozen=True)
+class Workspace:
+    root: Path
+
+    @classmethod
+    def at(cls, folder: str | Path | None = None) -> Self:
+        return cls(Path(folder or os.environ.get("RLHF_WORKSPACE") or "rlhf-workspace").expanduser().resolve())
+
+    @property
+    def database(self) -> Path:
+        return self.root / "mlflow.db"
+
+    @property
+    def prefect_home(self) -> Path:
+        return self.root / "prefect"
+
+    def work(self, name: str) -> Path:
+        """Checkpoints of a recipe's unfinished stages."""
+        return self.root / "work" / name
+
+    def reports(self, name: str) -> Path:
+        return self.root / "reports" / name
+
+    def plot(self, name: str) -> Path:
+        return self.reports(name) / "proxy_and_gold.png"
+
+    def prepare(self) -> None:
+        marker = self.root / "workspace.json"
+        try:
+            with self.lock("workspace"):
+                if not marker.exists():
+                    with atomic_path(marker) as draft:
+                        draft.write_text(json.dumps({"format": FORMAT}) + "\n")
+            found = json.loads(marker.read_text())["format"]
+        except (OSError, ValueError, KeyError) as error:
+            raise InputError(f"{self.root} cannot be a workspace ({brief(error)}). Choose another folder.") from error
+        require_format(found, FORMAT, f"The workspace {self.root}")
+
+    def lock(self, what: str) -> FileLock:
+        """Held by the operating system, so that it ends with its process. A thread may take it again."""
+        return FileLock(self.root / "locks" / f"{what}.lock", is_singleton=True)
+
+    @contextmanager
+    def exclusive(self, name: str) -> Iterator[None]:
+        """One command at a time changes a recipe name's versions and ledger."""
+        self.prepare()
+        try:
+            held = self.lock(f"recipe-{name}").acquire(blocking=False)
+        except Timeout:
+            raise RlhfError(f"Another command is working on '{name}' in {self.root}. Wait for it to end.") from None
+        with held:
+            yield

@@ -1,0 +1,87 @@
+"""Results for people to read."""
+
+import shlex
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+from rich import box
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
+
+from rlhf_core.console import printable
+from rlhf_pipeline.artifacts.workspace import Workspace
+
+
+def table(columns: Sequence[str], rows: Iterable[Sequence[object]]) -> Table:
+    """Cells are `Text`, so that nothing in them is read as markup."""
+    shown = Table(box=box.SIMPLE_HEAD, pad_edge=False)
+    for column in columns:
+        shown.add_column(Text(printable(column)), overflow="fold")
+    for row in rows:
+        shown.add_row(*(Text("-" if cell is None else printable(str(cell))) for cell in row))
+    return shown
+
+
+def line(console: Console, text: str = "") -> None:
+    console.print(printable(text), soft_wrap=True)
+
+
+def percent(rate: float | None) -> str | None:
+    return None if rate is None else f"{rate:.1%}"
+
+
+def excerpt(text: str, limit: int = 300) -> str:
+    text = " ".join(text.split())
+    return text if len(text) <= limit else f"{text[:limit]}…"
+
+
+def show_rounds(console: Console, summary: dict[str, Any]) -> None:
+    def win_rate(entry: dict[str, Any]) -> str | None:
+        if entry["win_rate"] is None:
+            return None
+        low, high = entry["win_rate_interval"]
+        return f"{entry['win_rate']:.1%} ({low:.0%} to {high:.0%})"
+
+    rows = [
+        (
+            e["round"],
+            percent(e["reward_accuracy"]),
+            e["policy"],
+            win_rate(e),
+            e["kl"] and f"{e['kl']:.1f}",
+            e["outcome"],
+        )
+        for e in summary["rounds"]
+    ]
+    console.print(table(["Round", "Reward accuracy", "Policy", "Wins over original", "KL", "Outcome"], rows))
+    for entry in summary["rounds"]:
+        if entry["reason"]:
+            line(console, f"Round {entry['round']}: {entry['reason']}")
+    if gold := next((entry["gold"] for entry in reversed(summary["rounds"]) if entry["gold"]), None):
+        line(console, f"Gold: {gold}")
+    still = "" if any(entry["promoted"] for entry in summary["rounds"]) else " (still the original policy)"
+    line(console, f"Champion: {summary['champion']}{still}")
+
+
+def show_samples(console: Console, policy: str, samples: Sequence[dict[str, Any]]) -> None:
+    rows = [[excerpt(sample[column]) for column in ("prompt", "original", "candidate")] for sample in samples]
+    console.print(table(["Test prompt", "Before", f"After ({policy})"], rows))
+
+
+def show_next_steps(console: Console, summary: dict[str, Any], again: Sequence[str], workspace: Workspace) -> None:
+    from rlhf_pipeline.artifacts.connection import browse_hint
+
+    where = [] if workspace == Workspace.at() else ["--workspace", str(workspace.root)]
+    name, rounds = summary["name"], summary["rounds"]
+    policy = f"{name}/policy@champion" if any(entry["promoted"] for entry in rounds) else rounds[-1]["policy"]
+    steps = {
+        "Try it": shlex.join(["rlhf", "generate", policy, "Your prompt", *where]),
+        "Take it away": shlex.join(["rlhf", "export", policy, f"{name}-policy", *where]),
+        "Another round": shlex.join(["rlhf", "run", *again, "--more", "1", *where]),
+        "Compare runs": browse_hint(workspace),
+    }
+    if workspace.plot(name).exists():
+        steps["Proxy and gold"] = str(workspace.plot(name))
+    for label, step in steps.items():
+        line(console, f"{label + ':':<16}{step}")

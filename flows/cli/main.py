@@ -1,0 +1,72 @@
+"""Parsing, output and exit codes."""
+
+import json
+import os
+import sys
+from collections.abc import Sequence
+from contextlib import redirect_stdout
+from importlib.metadata import version
+
+from cyclopts import App, CycloptsError, Parameter
+
+from rlhf_core.console import plain_console, say
+from rlhf_core.errors import InputError, RlhfError
+from rlhf_pipeline.flows.cli import data, inspect, loop, models
+from rlhf_pipeline.flows.cli.options import Output
+
+INTERRUPTED = 130
+
+
+def build_app() -> App:
+    app = App(
+        "rlhf",
+        "Run the whole RLHF loop, and learn whether it worked.",
+        version=lambda: version("rlhf-pipeline"),
+        default_parameter=Parameter(negative=(), show_default=False),
+    )
+    groups = {
+        "The loop": [loop.run, loop.collect, loop.train_reward, loop.optimize],
+        "Models": [models.eval_reward, models.score, models.generate],
+        "What is stored": [inspect.status, inspect.lineage, inspect.export],
+    }
+    for group, commands in groups.items():
+        for order, command in enumerate(commands):
+            app.command(command, group=group, sort_key=order)
+    files = App("data", "Check and import preference files.", group="Data")
+    files.command(data.check)
+    files.command(data.import_file, name="import")
+    app.command(files)
+    return app
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    arguments = sys.argv[1:] if arguments is None else arguments
+    as_json = "--json" in arguments
+    os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
+    try:
+        output = _execute(arguments)
+    except RlhfError as error:
+        output = Output({}, lambda console: None, error)
+    except KeyboardInterrupt:
+        say("\nInterrupted. The same command continues from the last checkpoint.")
+        return INTERRUPTED
+    if output is None:
+        return 0
+    if as_json:
+        print(json.dumps(output.data | ({"error": str(output.error)} if output.error else {}), indent=2))
+    else:
+        output.show(plain_console(stderr=False))
+    if output.error:
+        say(f"Error: {output.error}")
+    return output.error.exit_code if output.error else 0
+
+
+def _execute(arguments: Sequence[str]) -> Output | None:
+    try:
+        command, bound, _ = build_app().parse_args(arguments, print_error=False, exit_on_error=False)
+    except CycloptsError as error:
+        raise InputError(f"{error} See `rlhf --help`.") from None
+    if not command.__module__.startswith("rlhf_pipeline"):
+        return command(*bound.args, **bound.kwargs)  # --help or --version
+    with redirect_stdout(sys.stderr):  # a judge that prints must not spoil the output
+        return command(*bound.args, **bound.kwargs)

@@ -1,0 +1,29 @@
+"""Options that several commands share, and what a command returns."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Annotated, Any
+
+from cyclopts import Parameter
+from rich.console import Console
+
+from rlhf_core.errors import RlhfError
+
+WorkspaceOption = Annotated[
+    Path | None, Parameter(help="Where everything is stored. Default: $RLHF_WORKSPACE, else ./rlhf-workspace.")
+]
+JsonOption = Annotated[bool, Parameter(help="Print one JSON object; progress goes to standard error.")]
+RecipeArgument = Annotated[str, Parameter(help="A YAML file, or a bundled name such as `demo`.")]
+Overrides = Annotated[
+    tuple[str, ...], Parameter(name="--set", help="`a.b=c`: a recipe key for this command. May be repeated.")
+]
+ScorerArgument = Annotated[str, Parameter(help="A reference, a folder, a Hub id or `FILE.py:FUNCTION`.")]
+LabelOption = Annotated[str | None, Parameter(help="For a classifier with several classes, the one to score.")]
+
+
+@dataclass(frozen=True)
+class Output:
+    data: dict[str, Any]  # under --json
+    show: Callable[[Console], None]  # otherwise
+    error: RlhfError | None = None  # a stop that still has results to show

@@ -1,0 +1,38 @@
+"""Prefect's API on a free loopback port, for as long as the process that started it lives.
+
+Prefect's own temporary server is left behind by a kill -9. This one ends when its standard input closes,
+which the operating system does however the parent dies.
+"""
+
+import asyncio
+import socket
+import sys
+from pathlib import Path
+
+import uvicorn
+
+from rlhf_pipeline.artifacts.workspace import Workspace
+
+
+async def serve(workspace: Workspace) -> None:
+    from prefect.server.api.server import create_app
+
+    listener = socket.create_server(("127.0.0.1", 0))
+    config = uvicorn.Config(create_app(ephemeral=True), log_level="warning", timeout_graceful_shutdown=2)
+    server = uvicorn.Server(config)
+    with workspace.lock("prefect"):  # starting migrates the database, which two servers must not do at once
+        serving = asyncio.create_task(server.serve([listener]))
+        while not server.started:
+            if serving.done():
+                return await serving
+            await asyncio.sleep(0.02)
+    try:
+        print(f"http://127.0.0.1:{listener.getsockname()[1]}/api", flush=True)
+        await asyncio.to_thread(sys.stdin.read)
+    finally:
+        server.should_exit = True
+        await serving
+
+
+if __name__ == "__main__":
+    asyncio.run(serve(Workspace(Path(sys.argv[1]))))

@@ -1,0 +1,91 @@
+"""One round, from prompts to promotion, and the pieces that single stages share with it."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+
+from prefect.runtime import flow_run
+
+from rlhf_core.console import say
+from rlhf_core.hashing import digest
+from rlhf_core.judges.settings import HoldoutJudge
+from rlhf_core.recipe import Recipe
+from rlhf_pipeline.artifacts.ledger import Ledger, Round
+from rlhf_pipeline.artifacts.runs import Runs
+from rlhf_pipeline.artifacts.workspace import Workspace
+from rlhf_pipeline.tasks.collect import collect_preferences, collected_this_round
+from rlhf_pipeline.tasks.finish import finish_round
+from rlhf_pipeline.tasks.job import Basis, Job
+from rlhf_pipeline.tasks.optimize import optimize_policy
+from rlhf_pipeline.tasks.policies import check_start, store_original
+from rlhf_pipeline.tasks.preferences import gather_preferences, import_preferences
+from rlhf_pipeline.tasks.promote import judge_candidate
+from rlhf_pipeline.tasks.prompts import describe_split, require_prompts_for_rl, split_prompts
+from rlhf_pipeline.tasks.reward import adopt_reward, gate, stored_report, train_gold_judge, train_reward
+
+
+def play_round(job: Job, fingerprint: str) -> Round:
+    imported = import_preferences(job)
+    basis = prepare(job, imported)
+    require_prompts_for_rl(job, basis.prompts)
+    check_start(job, basis)
+    if job.recipe.collect:
+        collect_preferences(job, basis, basis.champion)
+    preferences = gather(job, imported)
+    reward = make_reward(job, basis, preferences)
+    candidate, holdout = train_candidate(job, basis, reward, preferences)
+    verdict = judge_candidate(job, basis, candidate, holdout)
+    return finish_round(job, verdict | {"fingerprint": fingerprint})
+
+
+@contextmanager
+def open_round(recipe: Recipe, workspace: Workspace) -> Iterator[Job]:
+    """The first round that is not finished, with its MLflow run open."""
+    name, experiment = recipe.name, recipe.experiment or recipe.name
+    with workspace.exclusive(name):
+        number, runs = len(Ledger(workspace, name).finished()) + 1, Runs(workspace, name, experiment)
+        runs.close_abandoned()
+        tags = {"rlhf.round": str(number), "prefect.flow_run_id": flow_run.id or ""}
+        with runs.open(digest("round", number), f"{name} round {number}", tags) as run:
+            say(f"\nRound {number}")
+            yield Job(workspace, name, experiment, number, run.id, recipe)
+
+
+def prepare(job: Job, imported: list[str], others: Sequence[str] = ()) -> Basis:
+    prompts = split_prompts(job, imported, [*collected_this_round(job), *others])
+    describe_split(job, prompts)
+    original = store_original(job)
+    job.ledger.record(job.round, original=original, prompts=prompts, run_id=job.run_id)
+    champion = job.ledger.champion() or original
+    return Basis(prompts, original, champion, start=champion if job.recipe.optimize.start == "champion" else original)
+
+
+def gather(job: Job, imported: list[str]) -> str | None:
+    preferences = gather_preferences(job, imported + collected_this_round(job))
+    job.ledger.record(job.round, preferences=preferences)
+    return preferences
+
+
+def make_reward(job: Job, basis: Basis, preferences: str | None) -> str | None:
+    settings, reward = job.recipe.reward, None
+    if settings.existing:
+        reward = adopt_reward(job, basis, settings.existing, preferences)
+    elif settings.is_trained and preferences:
+        reward = train_reward(job, basis, preferences)
+    record_reward(job, reward)
+    return reward
+
+
+def record_reward(job: Job, reward: str | None) -> None:
+    report = stored_report(job, reward) if reward else None
+    job.ledger.record(job.round, reward=reward, reward_accuracy=report.accuracy.value if report else None)
+
+
+def train_candidate(job: Job, basis: Basis, reward: str | None, preferences: str | None) -> tuple[str, str | None]:
+    """The candidate, and the `holdout` judge if one was trained to watch it."""
+    if reward:
+        gate(job, reward)
+    needs_judge = isinstance(job.recipe.gold_judge, HoldoutJudge)
+    holdout = train_gold_judge(job, basis, preferences) if needs_judge and preferences else None
+    candidate = optimize_policy(job, basis, reward, holdout)
+    job.ledger.record(job.round, policy=candidate)
+    return candidate, holdout

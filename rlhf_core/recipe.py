@@ -1,0 +1,152 @@
+"""The recipe: one YAML file, validated before anything loads."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, Literal, Self
+
+import yaml
+from pydantic import Field, ValidationError, field_validator, model_validator
+
+from rlhf_core.data.settings import PreferenceSettings, PromptSettings, SplitSettings
+from rlhf_core.errors import InputError, brief, require_format
+from rlhf_core.evaluation.settings import GateSettings, GoldSettings
+from rlhf_core.judges.settings import CollectSettings, GoldJudge, HoldoutJudge, ScorerSettings
+from rlhf_core.models.settings import HardwareSettings, PolicySettings, Sampling
+from rlhf_core.policy.settings import OptimizeSettings
+from rlhf_core.reward.settings import RewardTraining
+from rlhf_core.settings import Location, Section, require_name
+
+FORMAT = 1
+
+
+class RewardSettings(RewardTraining):
+    existing: Location | None = Field(None, alias="from", description="A trained reward model, used and not trained.")
+    label: str | None = Field(None, description="With `from` and several classes, the one to reward.")
+    judge: ScorerSettings | None = Field(None, description="A scorer that is the reward, with no reward model.")
+    ensemble: Literal[1] = Field(1, description="Reward models trained.")
+    gate: GateSettings = GateSettings()
+
+    @model_validator(mode="after")
+    def _one_origin(self) -> Self:
+        if sum(origin is not None for origin in (self.model, self.existing, self.judge)) > 1:
+            raise ValueError("give one of `model` (a base to train), `from` (a trained model) and `judge`.")
+        return self
+
+    @property
+    def is_trained(self) -> bool:
+        return self.existing is None and self.judge is None
+
+    def training(self) -> RewardTraining:
+        return RewardTraining(**{name: getattr(self, name) for name in RewardTraining.model_fields})
+
+
+class Recipe(Section):
+    version: int = Field(FORMAT, ge=1, description="The recipe format.")
+    name: str = Field(description="Names the versions and the ledger.")
+    experiment: str | None = Field(None, min_length=1, max_length=250, description="In MLflow. Default: `name`.")
+    seed: int = Field(0, description="Of sampling and training.")
+    split_seed: int = Field(0, description="Of the split alone, so that seeds share their test prompts.")
+    rounds: int = Field(1, gt=0, description="Rounds that `rlhf run` finishes.")
+    policy: PolicySettings
+    prompts: PromptSettings | None = None
+    preferences: PreferenceSettings = PreferenceSettings()
+    split: SplitSettings = SplitSettings()
+    collect: CollectSettings | None = None
+    reward: RewardSettings = RewardSettings()
+    optimize: OptimizeSettings = OptimizeSettings()
+    gold: GoldSettings = GoldSettings()
+    hardware: HardwareSettings = HardwareSettings()
+
+    _name = field_validator("name")(require_name)
+
+    @model_validator(mode="after")
+    def _complete(self) -> Self:
+        has_votes = bool(self.preferences.sources or self.collect)
+        if self.reward.is_trained and not has_votes:
+            raise ValueError(
+                "there is no source of reward. Give `preferences.sources`, `collect`, `reward.from` or `reward.judge`."
+            )
+        if self.prompts is None and not self.preferences.sources:
+            raise ValueError("there are no prompts. Give `prompts.source`, or `preferences.sources` to take them from.")
+        if self.collect and self.reward.judge:
+            raise ValueError("`reward.judge` learns nothing from `collect`. Remove it, or make its judge `gold.judge`.")
+        if isinstance(self.gold.judge, HoldoutJudge) and not has_votes:
+            raise ValueError("a `holdout` judge is trained on preferences. Give `preferences.sources` or `collect`.")
+        return self
+
+    @property
+    def gold_judge(self) -> GoldJudge | None:
+        if self.gold.judge or self.collect:
+            return self.gold.judge or (self.collect.judge if self.collect else None)
+        return HoldoutJudge() if self.preferences.sources else None
+
+    @property
+    def sampling(self) -> Sampling:
+        own = self.policy.model_dump(exclude={"model"})
+        return Sampling(**own, max_new_tokens=self.optimize.max_new_tokens, temperature=self.optimize.temperature)
+
+
+def load_recipe(path: Path, overrides: Sequence[str] = ()) -> Recipe:
+    """`overrides` are `a.b=value`, with the value in YAML."""
+    try:
+        values = _parse(path.read_text(encoding="utf-8-sig"), str(path))
+    except (OSError, UnicodeError) as error:
+        raise InputError(f"The recipe {path} cannot be read ({brief(error)}). Give a UTF-8 YAML file.") from error
+    if not isinstance(values, dict):
+        raise InputError(f"{path} is not a recipe. It needs keys such as `name` and `policy`.")
+    for override in overrides:
+        values = _overridden(values, override)
+    if isinstance(values.get("version"), int):
+        require_format(values["version"], FORMAT, str(path))
+    try:
+        return Recipe.model_validate(values, context={"folder": path.resolve().parent, "overrides": overrides})
+    except ValidationError as error:
+        raise InputError(f"{path}: {' '.join(map(_describe, error.errors()))}") from None
+
+
+def _describe(error: Any) -> str:
+    key = ".".join(map(str, error["loc"]))
+    if error["type"] == "missing":
+        return f"`{key}` is required."
+    if error["type"] == "value_error":
+        return (f"in `{key}`, " if key else "") + str(error["ctx"]["error"])
+    wanted = {"model_type": "Input should be a section with keys", "tuple_type": "Input should be a list"}
+    return f"`{key}` is {error['input']!r:.60}. {wanted.get(error['type'], error['msg']).replace('Input', 'It')}."
+
+
+def _overridden(values: dict[str, Any], override: str) -> dict[str, Any]:
+    """Sections on the way are copied: through a YAML anchor, one may stand in two places."""
+    key, equals, text = override.partition("=")
+    *sections, last = key.strip().split(".")
+    if not equals or not all([*sections, last]):
+        raise InputError(f"--set {override} is not of the form a.b=value.")
+    section = values = dict(values)
+    for name in sections:
+        if not isinstance(inner := section.get(name) or {}, dict):
+            raise InputError(f"--set {override}: `{name}` is a value and has no keys.")
+        section[name] = dict(inner)
+        section = section[name]
+    section[last] = _parse(text, f"--set {override}")
+    return values
+
+
+class _Loader(yaml.SafeLoader):
+    """Refuses a repeated key, where PyYAML would silently keep the last."""
+
+    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
+        seen = set()
+        for key, _ in node.value:
+            if isinstance(key, yaml.ScalarNode) and key.value in seen:
+                raise yaml.MarkedYAMLError(problem=f"the key '{key.value}' is given twice", problem_mark=key.start_mark)
+            seen.add(str(key.value))
+        return super().construct_mapping(node, deep)
+
+
+def _parse(text: str, where: str) -> Any:
+    try:
+        return yaml.load(text, _Loader)
+    except yaml.MarkedYAMLError as error:
+        line = f", line {error.problem_mark.line + 1}," if error.problem_mark else ""
+        raise InputError(f"{where}{line} is not valid YAML: {error.problem}.") from error
+    except (yaml.YAMLError, ValueError, RecursionError) as error:
+        raise InputError(f"{where} is not valid YAML ({brief(error)}).") from error

@@ -1,0 +1,37 @@
+"""The round's gold judge, and how far it can be trusted."""
+
+from dataclasses import dataclass
+
+from rlhf_core.judges.settings import HoldoutJudge, ModelJudge
+from rlhf_pipeline.artifacts.models import resolve_model
+from rlhf_pipeline.tasks.job import Job
+from rlhf_pipeline.tasks.judges import Judge, resolve_judge
+from rlhf_pipeline.tasks.reward import failures_at_gate
+
+
+@dataclass(frozen=True)
+class Gold:
+    judge: Judge
+    failures: list[str]  # a `holdout` judge's, at the gate
+    description: str
+
+
+def resolve_gold(job: Job, holdout: str | None) -> Gold | None:
+    """`holdout` is the judge that the round trained, if its recipe asks for one."""
+    recipe, settings = job.recipe, job.recipe.gold_judge
+    if settings is None:
+        return None
+    if isinstance(settings, HoldoutJudge):
+        assert holdout is not None
+        description = f"{holdout}, trained on other prompts of the same preferences: it shares their labellers' biases."
+        return Gold(resolve_judge(job.registry, ModelJudge(model=holdout)), failures_at_gate(job, holdout), description)
+    judge = resolve_judge(job.registry, settings)
+    rewards = [resolve_judge(job.registry, recipe.reward.judge).identity] if recipe.reward.judge else []
+    rewards += [resolve_model(job.registry, recipe.reward.existing).identity] if recipe.reward.existing else []
+    if any(judge.identity.startswith(identity) for identity in rewards):
+        relation = "which is also the reward: it shows a gain on unseen prompts, and cannot show reward hacking"
+    elif recipe.collect and resolve_judge(job.registry, recipe.collect.judge).identity == judge.identity:
+        relation = "which also labelled the preferences: it shares their biases, and not the reward model's errors"
+    else:
+        relation = "which is neither the reward nor the collection judge"
+    return Gold(judge, [], f"{judge.name}, {relation}.")

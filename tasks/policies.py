@@ -1,0 +1,90 @@
+"""The original policy, and a first look at how the round's starting policy answers."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from statistics import fmean
+
+from rlhf_core.data.splits import SplitPrompt
+from rlhf_core.errors import InputError
+from rlhf_core.hashing import generator
+from rlhf_core.judges.base import score_each
+from rlhf_core.judges.settings import HoldoutJudge
+from rlhf_core.models.hardware import Hardware
+from rlhf_core.models.policy import Policy
+from rlhf_pipeline.artifacts.models import pin_model, resolve_model
+from rlhf_pipeline.tasks.job import Basis, Job
+from rlhf_pipeline.tasks.judges import resolve_judge
+from rlhf_pipeline.tasks.prompts import load_split
+from rlhf_pipeline.tasks.stage import Stage, stage_task
+
+PROBE_ANSWERS = 128
+
+
+def load_policy(job: Job, model: str, hardware: Hardware, *, trainable: bool = False) -> Policy:
+    return Policy.load(resolve_model(job.registry, model), job.recipe.sampling, hardware, trainable=trainable)
+
+
+@stage_task
+def store_original(job: Job) -> str:
+    model, finished = job.recipe.policy.model, job.ledger.finished()
+    stored = job.registry.get(finished[0].original) if finished and finished[0].original else None
+    # A Hub name or an alias may have moved on since; the stored version is what the rounds were measured against.
+    if stored and stored.origin.settings["model"] == model and not Path(model).is_dir():
+        return stored.ref
+    source = resolve_model(job.registry, model)
+    stage = Stage(job, "store the original policy", {"model": model}, {"model": source.identity}, "policy", None, False)
+    if stored and stored.origin.key != stage.key:
+        raise InputError(
+            f"`policy.model` is not the model that '{job.name}' started from ({stored.origin.settings['model']}, "
+            f"stored as {stored.ref}). Restore it, or give the recipe a new `name`."
+        )
+    if ref := stage.reusable():
+        return ref
+    load_policy(job, model, Hardware(job.recipe.hardware))  # what cannot be a policy is refused before it is stored
+    with stage.open() as work:
+        pin_model(source, work.output)
+        return work.publish({})
+
+
+@dataclass(frozen=True)
+class Probe:
+    """The starting policy's answers to training prompts."""
+
+    prompts: list[SplitPrompt]
+    answers: list[str]
+    unfinished: float
+    format: str
+
+
+def probe(job: Job, basis: Basis) -> Probe:
+    """Sampled once in a round, and then read back."""
+    pool = load_split(job.registry, basis.prompts).pool("train")
+    order = generator(job.seed("probe")).permutation(len(pool))
+    rows = [pool[order[index % len(pool)]] for index in range(PROBE_ANSWERS)]
+    settings = {"sampling": job.recipe.sampling.model_dump(mode="json"), "seed": job.recipe.seed}
+    stage = Stage(job, "sample the starting policy", settings, {"policy": basis.start, "prompts": basis.prompts})
+    if (run := stage.reusable_run()) and (result := run.result()):
+        return Probe(rows, **result)
+    with stage.open() as work:
+        policy = load_policy(job, basis.start, Hardware(job.recipe.hardware))
+        answers = policy.answer([row.prompt for row in rows], job.seed("probe"))
+        found = Probe(rows, [a.text for a in answers], fmean(not a.finished for a in answers), policy.encoder.format)
+        work.reporter.metrics({"policy/unfinished": found.unfinished})
+        work.reporter.say(f"  {found.unfinished:.0%} of {len(answers)} answers hit the length cap.")
+        work.run.store_result({name: value for name, value in vars(found).items() if name != "prompts"})
+    return found
+
+
+@stage_task
+def check_start(job: Job, basis: Basis) -> None:
+    """Find what would ruin the round before time is spent on it: too low a cap, or a judge that does not work."""
+    recipe, found, hardware = job.recipe, probe(job, basis), Hardware(job.recipe.hardware)
+    if recipe.optimize.penalty_for_unfinished(found.format) and found.unfinished > recipe.optimize.max_unfinished:
+        raise InputError(
+            f"{found.unfinished:.0%} of the starting policy's answers hit the cap of {recipe.optimize.max_new_tokens} "
+            "tokens, and unfinished answers are penalised, so training would only teach terseness. Raise "
+            "`optimize.max_new_tokens`, or set `optimize.unfinished_penalty` to 0."
+        )
+    for settings in dict.fromkeys([recipe.reward.judge, recipe.gold_judge]):
+        if settings and not isinstance(settings, HoldoutJudge):
+            score_each(resolve_judge(job.registry, settings).load(hardware), found.prompts[:4], found.answers[:4])

@@ -1,0 +1,91 @@
+"""The stored split: which side each prompt is on."""
+
+from collections import Counter
+from dataclasses import asdict
+
+from rlhf_core.console import say
+from rlhf_core.data.parquet import read_split, write_split
+from rlhf_core.data.prompts import read_prompts
+from rlhf_core.data.records import PromptRow
+from rlhf_core.data.settings import PromptSettings
+from rlhf_core.data.splits import Split, extend_split
+from rlhf_core.errors import InputError
+from rlhf_core.evaluation.intervals import FEW_FAMILIES
+from rlhf_core.hashing import digest
+from rlhf_pipeline.artifacts.references import is_reference
+from rlhf_pipeline.artifacts.registry import Registry
+from rlhf_pipeline.tasks.job import Job
+from rlhf_pipeline.tasks.preferences import load_comparisons
+from rlhf_pipeline.tasks.stage import Stage, stage_task
+
+FILE = "prompts.parquet"
+_PURPOSES = {"heldout": "measure the reward model", "validation": "pick a checkpoint", "test": "decide a promotion"}
+
+
+def load_split(registry: Registry, ref: str) -> Split:
+    return read_split(registry.fetch(registry.get(ref, "prompts")) / FILE)
+
+
+def prompts_identity(settings: PromptSettings) -> str:
+    if is_reference(settings.source):
+        raise InputError(f"`prompts.source` is {settings.source}. Give a file or a Hub data set.")
+    return "sha256:" + digest([repr(row) for row in read_prompts(settings).records])
+
+
+@stage_task
+def split_prompts(job: Job, imported: list[str], others: list[str]) -> str:
+    """Give every prompt a side. `others` are preferences whose prompts need one but are not answered."""
+    recipe, registry = job.recipe, job.registry
+    rules = {"split": recipe.split.model_dump(), "split_seed": recipe.split_seed}
+    newest = next(reversed(registry.versions(job.name, "prompts")), None)
+    # Until a round has finished nothing depends on the sides, so new shares may still redraw them.
+    kept = newest if newest and (job.ledger.finished() or rules.items() <= newest.origin.settings.items()) else None
+    earlier = load_split(registry, kept.ref) if kept else Split()
+
+    reading = read_prompts(recipe.prompts) if recipe.prompts else None
+    own = [PromptRow(c.prompt, c.extra) for ref in imported for c in load_comparisons(registry, ref)]
+    rest = [PromptRow(c.prompt, c.extra) for ref in others for c in load_comparisons(registry, ref)]
+    pool = reading.records if reading else own
+    inputs = {"pool": "sha256:" + digest([repr(row) for row in pool])}
+    if kept and kept.origin.inputs["pool"] == inputs["pool"] and all(row.prompt in earlier for row in own + rest):
+        return kept.ref
+
+    inputs |= {"earlier": kept.ref} if kept else {}
+    inputs |= {f"preferences_{number}": ref for number, ref in enumerate(imported + others, 1)}
+    settings = rules | {"prompts": recipe.prompts and recipe.prompts.model_dump()}
+    with Stage(job, "split prompts", settings, inputs, "prompts").open() as work:
+        if reading and reading.skipped:
+            work.reporter.say(f"  {reading.describe_skipped()}")
+            work.reporter.table("skipped", [asdict(row) for row in reading.skipped])
+        split = extend_split(earlier, pool, own + rest, recipe.split, recipe.split_seed)
+        write_split(work.output / FILE, split)
+        return work.publish({"sides": Counter(row.side for row in split.prompts)})
+
+
+def describe_split(job: Job, ref: str) -> None:
+    """Print every share's size, and warn of those too small for their purpose."""
+    split = load_split(job.registry, ref)
+    sizes = Counter(row.side for row in split.prompts)
+    aside = f", {sizes['aside']:,} set aside" if sizes["aside"] else ""
+    say(
+        f"Prompts in {ref}: {sizes['train']:,} to train on, {sizes['heldout']:,} held out, "
+        f"{sizes['validation']:,} for validation, {sizes['test']:,} for the test{aside}."
+    )
+    for side, purpose in _PURPOSES.items():
+        families = len({row.family for row in split.prompts if row.side == side})
+        if families < FEW_FAMILIES:
+            say(f"  Warning: {families} prompt families are few to {purpose}. Add prompts, or raise `split.{side}`.")
+    if job.recipe.gold_judge and sizes["test"] < job.recipe.gold.prompts:
+        say(f"  Warning: `gold.prompts` is {job.recipe.gold.prompts}, and only {sizes['test']} test prompts exist.")
+
+
+def require_prompts_for_rl(job: Job, ref: str) -> None:
+    split = load_split(job.registry, ref)
+    for side in ("train", "validation", "test") if job.recipe.gold_judge else ("train",):
+        if not split.pool(side):
+            families = len({row.family for row in split.prompts if row.in_pool})
+            raise InputError(
+                f"No prompt is on the {side} side: the prompts form {families} famil{'y' if families == 1 else 'ies'}. "
+                "Add different prompts or change the shares in `split`. If a shared template makes them "
+                "near-duplicates, set `split.similarity` to 1."
+            )

@@ -1,0 +1,110 @@
+"""What all stages share: reuse when nothing changed, a child run, a folder for checkpoints."""
+
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import closing, contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, ParamSpec, TypeVar
+
+from prefect import Task, task
+from prefect.cache_policies import NO_CACHE
+from prefect.runtime import flow_run
+
+from rlhf_core.atomic import remove
+from rlhf_core.console import say
+from rlhf_core.hashing import digest
+from rlhf_pipeline.artifacts.references import is_reference
+from rlhf_pipeline.artifacts.registry import Files, Origin
+from rlhf_pipeline.artifacts.reporter import RunReporter
+from rlhf_pipeline.artifacts.runs import Run
+from rlhf_pipeline.tasks.job import Place
+
+P = ParamSpec("P")
+R = TypeVar("R")
+
+# Where something lies is left out of keys: `inputs` says what it is, so moving a folder reruns nothing.
+_LOCATIONS = frozenset({"model", "function", "source", "sources", "from"})
+
+
+def stage_task(function: Callable[P, R]) -> Task[P, R]:
+    """Reuse is decided by the registry, so Prefect's own cache stays off."""
+    name = function.__name__.replace("_", "-")
+    return task(function, name=name, task_run_name=name, cache_policy=NO_CACHE, persist_result=False)
+
+
+def without_locations(settings: Any) -> Any:
+    if not isinstance(settings, dict):
+        return settings
+    return {key: without_locations(value) for key, value in settings.items() if key not in _LOCATIONS}
+
+
+@dataclass(frozen=True)
+class Stage:
+    place: Place
+    title: str
+    settings: dict[str, Any]
+    inputs: dict[str, str]
+    kind: str | None = None  # of the version that it makes, if it makes one
+    part: str | None = None  # a by-product is stored under `NAME+PART`
+    every_round: bool = True
+
+    @property
+    def key(self) -> str:
+        number = self.place.round if self.every_round else None
+        return digest(self.title, self.part, number, without_locations(self.settings), self.inputs)
+
+    @property
+    def name(self) -> str:
+        return f"{self.place.name}+{self.part}" if self.part else self.place.name
+
+    def reusable(self) -> str | None:
+        """The version that this stage has already made."""
+        assert self.kind is not None
+        version = self.place.registry.find(self.name, self.kind, self.key)
+        if version and self.every_round:
+            say(f"{self.title.capitalize()}: unchanged, using {version.ref}")
+        return version.ref if version else None
+
+    def reusable_run(self) -> Run | None:
+        """For a stage that makes no version: the run that already holds its result."""
+        run = self.place.runs.find(self.key)
+        return run if run and run.result() is not None else None
+
+    @contextmanager
+    def open(self) -> Iterator["OpenStage"]:
+        place = self.place
+        say(self.title.capitalize())
+        tags = {"rlhf.stage": self.title, "rlhf.round": str(place.round), "prefect.flow_run_id": flow_run.id or ""}
+        folder = place.workspace.work(place.name) / self.key[:16]
+        with place.runs.open(self.key, self.title, tags, place.run_id) as run, closing(RunReporter(run)) as reporter:
+            run.params(self.settings | {"inputs": self.inputs})
+            run.inputs({role: place.registry.get(ref) for role, ref in self.inputs.items() if is_reference(ref)})
+            remove(folder / "output")
+            (folder / "output").mkdir(parents=True)
+            yield OpenStage(self, run, reporter, folder)
+        remove(folder)
+
+
+@dataclass(frozen=True)
+class OpenStage:
+    stage: Stage
+    run: Run
+    reporter: RunReporter
+    folder: Path  # survives an interruption
+
+    @property
+    def output(self) -> Path:
+        return self.folder / "output"
+
+    def publish(self, details: Mapping[str, Any], files: Files | None = None) -> str:
+        """Make a version of `files` or, by default, of the `output` folder."""
+        stage = self.stage
+        assert stage.kind is not None
+        if files is None:
+            is_model = stage.kind in ("policy", "reward")
+            files = self.run.store_model(stage.kind, self.output) if is_model else self.run.store_data(self.output)
+        origin = Origin(stage.key, stage.settings, stage.inputs, {"round": stage.place.round, **details}, self.run.id)
+        ref = stage.place.registry.publish(stage.name, stage.kind, files, origin).ref
+        self.run.tags({"rlhf.output": ref})
+        self.reporter.say(f"  Stored {ref}")
+        return ref

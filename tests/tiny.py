@@ -1,0 +1,119 @@
+"""Real transformers models, a few thousand parameters each, and a recipe that they can learn in seconds."""
+
+import itertools
+import json
+from pathlib import Path
+
+import torch
+import transformers as hf
+import yaml
+from tokenizers import Tokenizer, models, pre_tokenizers, processors
+
+from rlhf_core.models.hardware import Hardware
+from rlhf_core.models.policy import Policy
+from rlhf_core.models.settings import HardwareSettings, Sampling
+
+SPECIAL = ["<pad>", "<s>", "</s>", "<unk>", "<end>", "<sep>"]
+WORDS = "good bad the a film book play song meal is was very so and user assistant system red blue old new".split()
+TEMPLATE = (
+    "{{ bos_token }}{% for m in messages %} {{ m.role }} {{ m.content }} <end>{% endfor %}"
+    "{% if add_generation_prompt %} assistant{% endif %}"
+)
+SIZES = {"hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 2, "num_attention_heads": 4}
+GROUPED = SIZES | {"num_key_value_heads": 2, "max_position_embeddings": 128}
+ARCHITECTURES = {
+    "gpt2": (hf.GPT2Config, {"n_embd": 32, "n_layer": 2, "n_head": 4, "n_positions": 128}),
+    "llama": (hf.LlamaConfig, GROUPED),
+    "qwen2": (hf.Qwen2Config, GROUPED | {"use_sliding_window": True, "sliding_window": 5, "max_window_layers": 1}),
+    "qwen3": (hf.Qwen3Config, GROUPED | {"head_dim": 8}),
+    "gemma2": (
+        hf.Gemma2Config,
+        GROUPED | {"head_dim": 8, "sliding_window": 4, "attn_logit_softcapping": 0.5, "final_logit_softcapping": 2.0},
+    ),
+    "granite": (hf.GraniteConfig, GROUPED | {"logits_scaling": 4.0}),
+    "gpt_neox": (hf.GPTNeoXConfig, SIZES | {"max_position_embeddings": 128}),
+    "bloom": (hf.BloomConfig, {"hidden_size": 32, "n_layer": 2, "n_head": 4}),
+    "bert": (hf.BertConfig, SIZES | {"max_position_embeddings": 128}),
+}
+
+
+def cpu(**settings):
+    return Hardware(HardwareSettings(**{"precision": "fp32"} | settings))
+
+
+def tokenizer(words=WORDS, *, chat=False, pad="<pad>", padding_side="right"):
+    inner = Tokenizer(models.WordLevel({word: i for i, word in enumerate([*SPECIAL, *words])}, unk_token="<unk>"))
+    inner.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
+    inner.post_processor = processors.TemplateProcessing(
+        single="<s> $A", pair="<s> $A <sep> $B:1", special_tokens=[("<s>", 1), ("<sep>", 5)]
+    )
+    named = {"bos_token": "<s>", "eos_token": "</s>", "unk_token": "<unk>", "sep_token": "<sep>", "pad_token": pad}
+    made = hf.PreTrainedTokenizerFast(tokenizer_object=inner, padding_side=padding_side, **named)
+    made.add_special_tokens({"additional_special_tokens": ["<end>"]})
+    made.chat_template = TEMPLATE if chat else None
+    return made
+
+
+def model(architecture="gpt2", kind=hf.AutoModelForCausalLM, seed=0, **options):
+    config, sizes = ARCHITECTURES[architecture]
+    ids = {"vocab_size": len(SPECIAL) + len(WORDS), "pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 2}
+    torch.manual_seed(seed)
+    settings = config(**sizes | ids | {"initializer_range": 0.2} | options)
+    return kind.from_config(settings, attn_implementation="eager").eval()
+
+
+def classifier(architecture="gpt2", **options):
+    return model(architecture, hf.AutoModelForSequenceClassification, **{"num_labels": 1} | options)
+
+
+def policy(architecture="gpt2", *, hardware=None, trainable=False, chat=False, seed=0, **sampling):
+    sampling = Sampling(**{"max_new_tokens": 8} | sampling)
+    return Policy(model(architecture, seed=seed), tokenizer(chat=chat), sampling, hardware or cpu(), trainable=trainable)
+
+
+def save(folder, network, words=None):
+    network.save_pretrained(folder)
+    (words or tokenizer()).save_pretrained(folder)
+    return folder
+
+
+def prompts(count):
+    return [" ".join(words) for words in itertools.islice(itertools.product(WORDS[2:11], repeat=3), count)]
+
+
+JUDGE = """
+def score(prompts, responses):
+    return [text.split().count("good") - text.split().count("bad") for text in responses]
+"""
+
+
+def write_pairs(path, count, *, chosen="good", rejected="bad"):
+    """Half are won by the longer answer."""
+    rows = [
+        {"prompt": prompt, "chosen": f" {'so ' * (i % 2)}{chosen}", "rejected": f" {'very ' * (1 - i % 2)}{rejected}"}
+        for i, prompt in enumerate(prompts(count))
+    ]
+    path.write_text("".join(json.dumps(row) + "\n" for row in rows))
+    return path
+
+
+def write_project(folder, **changes):
+    """A policy, prompts, a judge that likes the word "good", and a recipe. Returns the recipe's path."""
+    folder = Path(folder)
+    save(folder / "policy", model(initializer_range=0.05))
+    (folder / "prompts.txt").write_text("\n".join(prompts(500)))
+    (folder / "judge.py").write_text(JUDGE)
+    recipe = {
+        "name": "tiny",
+        "policy": {"model": "policy"},
+        "prompts": {"source": "prompts.txt"},
+        "split": {"heldout": 0.2, "test": 0.3},
+        "collect": {"prompts": 256, "responses": 4, "judge": {"kind": "function", "function": "judge.py:score"}},
+        "reward": {"learning_rate": 0.003, "epochs": 3},
+        "optimize": {"steps": 8, "max_new_tokens": 6, "learning_rate": 0.003, "checkpoint_every": 2},
+        "gold": {"every": 4, "prompts": 64, "guards": {"min_diversity_ratio": None, "max_repetition_increase": None}},
+        "hardware": {"precision": "fp32"},
+    }
+    path = folder / "recipe.yaml"
+    path.write_text(yaml.safe_dump({key: value for key, value in (recipe | changes).items() if value is not None}))
+    return path
