@@ -3,7 +3,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/.installed
 
-.PHONY: demo test check install lock
+.PHONY: demo test check benchmark install lock
 
 demo: $(READY)
 	$(BIN)/rlhf run demo
@@ -20,6 +20,11 @@ check: $(READY)
 	for part in artifacts flows tasks; do ln -s ../../../$$part build/tree/rlhf_pipeline/; done
 	cd build/tree && PYTHONPATH=. ../../$(BIN)/lint-imports --config ../../pyproject.toml --no-cache
 	cd build/tree && ../../$(BIN)/mypy --config-file ../../pyproject.toml --cache-dir ../../.mypy_cache -p rlhf_core -p rlhf_pipeline
+
+# TRL is kept out of .venv, and runs on the same torch and transformers.
+benchmark: $(READY)
+	test -d build/trl || $(BIN)/pip install --quiet --no-deps --target build/trl trl==1.12.0
+	PYTHONPATH=build/trl $(BIN)/python benchmarks/ppo_iteration.py $(WORK)
 
 install: $(READY)
 

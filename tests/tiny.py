@@ -9,6 +9,7 @@ import transformers as hf
 import yaml
 from tokenizers import Tokenizer, models, pre_tokenizers, processors
 
+from rlhf_core.evaluation.settings import GuardSettings
 from rlhf_core.models.hardware import Hardware
 from rlhf_core.models.policy import Policy
 from rlhf_core.models.settings import HardwareSettings, Sampling
@@ -68,7 +69,9 @@ def classifier(architecture="gpt2", **options):
 
 def policy(architecture="gpt2", *, hardware=None, trainable=False, chat=False, seed=0, **sampling):
     sampling = Sampling(**{"max_new_tokens": 8} | sampling)
-    return Policy(model(architecture, seed=seed), tokenizer(chat=chat), sampling, hardware or cpu(), trainable=trainable)
+    return Policy(
+        model(architecture, seed=seed), tokenizer(chat=chat), sampling, hardware or cpu(), trainable=trainable
+    )
 
 
 def save(folder, network, words=None):
@@ -111,7 +114,7 @@ def write_project(folder, **changes):
         "collect": {"prompts": 256, "responses": 4, "judge": {"kind": "function", "function": "judge.py:score"}},
         "reward": {"learning_rate": 0.003, "epochs": 3},
         "optimize": {"steps": 8, "max_new_tokens": 6, "learning_rate": 0.003, "checkpoint_every": 2},
-        "gold": {"every": 4, "prompts": 64, "guards": {"min_diversity_ratio": None, "max_repetition_increase": None}},
+        "gold": {"every": 4, "prompts": 64, "guards": dict.fromkeys(GuardSettings.model_fields)},
         "hardware": {"precision": "fp32"},
     }
     path = folder / "recipe.yaml"

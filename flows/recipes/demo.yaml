@@ -25,7 +25,7 @@ optimize:
   epochs: 1
   learning_rate: 1.0e-4
   frozen_layers: 3
-  kl: {beta: 0.3}   # at 0.05 nearly every answer becomes "is great.", and the guards refuse it
+  kl: {beta: 0.2}   # at 0.05 nearly every answer becomes "is great.", and the guards refuse it
   max_kl: 20
   critic: {kind: shared, learning_rate: 1.0e-3}
 gold: {every: 8, prompts: 256, validation_prompts: 96}

@@ -1,6 +1,7 @@
 """Where a model's files are, and exactly which they are."""
 
 import json
+from contextlib import nullcontext
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -39,12 +40,15 @@ def find_model(name: str, commit: str | None = None) -> ModelSource:
 
 
 def _download(name: str, commit: str | None) -> Path:
-    from huggingface_hub import snapshot_download
+    from huggingface_hub import snapshot_download, try_to_load_from_cache
+    from huggingface_hub.utils import disable_progress_bars
 
     if name.startswith(("/", ".", "~")) or name.count("/") > 1 or Path(name).is_file():
         raise InputError(f"There is no model folder at {name}. Give a folder, a Hub id or a reference.")
     try:
-        return Path(snapshot_download(name, revision=commit, allow_patterns=list(MODEL_FILES), ignore_patterns="*/*"))
+        with disable_progress_bars() if try_to_load_from_cache(name, "config.json") else nullcontext():
+            folder = snapshot_download(name, revision=commit, allow_patterns=list(MODEL_FILES), ignore_patterns="*/*")
+        return Path(folder)
     except Exception as error:
         raise InputError(
             f"The model '{name}' is not a folder, and the Hugging Face Hub did not serve it ({brief(error)}). "

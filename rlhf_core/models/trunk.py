@@ -77,7 +77,7 @@ class Trunk:
             config._attn_implementation = IMPLEMENTATION
             if getattr(config, "activation_function", None) == "gelu_new":
                 for block in self.layers.h:
-                    block.mlp.act = nn.GELU("tanh")  # the same function in one kernel
+                    block.mlp.act = nn.GELU("tanh").eval()  # the same function in one kernel
             return
         plain = config._attn_implementation
         size = self.layers.get_input_embeddings().num_embeddings

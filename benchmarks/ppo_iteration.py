@@ -1,0 +1,172 @@
+"""Time one PPO iteration here and in TRL 1.12, the last TRL with PPO, on the same work and the same machine.
+
+    make benchmark
+
+Both sides get the same weights, prompts, precision, torch, transformers and allocator settings. Each run is a
+process of its own; its first iteration warms up and is not counted. TRL is tried at several micro-batch sizes,
+and its best is the one compared.
+"""
+
+import argparse
+import json
+import os
+import random
+import resource
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from dataclasses import dataclass
+from itertools import pairwise
+from pathlib import Path
+
+import torch
+from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification, AutoTokenizer, TrainerCallback
+
+from rlhf_core.data.records import PromptRow
+from rlhf_core.judges.model import ModelScorer
+from rlhf_core.models.hardware import Hardware
+from rlhf_core.models.policy import Policy
+from rlhf_core.models.settings import Sampling
+from rlhf_core.models.source import find_model
+from rlhf_core.policy.critic import Critic
+from rlhf_core.policy.ppo import PPO
+from rlhf_core.policy.rollout import Anchors, RolloutSource
+from rlhf_core.policy.settings import OptimizeSettings
+from rlhf_core.reward.model import RewardModel, Scoring
+
+
+@dataclass(frozen=True)
+class Work:
+    """A reward model and a separate critic of the policy's size, two epochs, and every answer at full length."""
+
+    model: str
+    prompts: int
+    prompt_tokens: tuple[int, int]
+    new_tokens: int
+
+
+WORKS = {
+    "A": Work("distilbert/distilgpt2", 32, (4, 16), 24),
+    "B": Work("HuggingFaceTB/SmolLM2-135M-Instruct", 16, (24, 96), 32),
+}
+WORDS = ["the", "film", "was", "a", "long", "story", "about", "two", "people", "and", "their", "old", "house"]
+EPOCHS, LEARNING_RATE = 2, 1e-6
+# glibc otherwise returns each large tensor to the system and faults it in again, which costs TRL the most.
+ALLOCATOR = {"MALLOC_MMAP_THRESHOLD_": str(2**32), "MALLOC_TRIM_THRESHOLD_": str(2**33)}
+
+
+def make_prompts(work: Work) -> list[str]:
+    """Each word is one token."""
+    draw = random.Random(0)
+    return [" ".join(draw.choices(WORDS, k=draw.randint(*work.prompt_tokens))) for _ in range(work.prompts)]
+
+
+def time_ours(work: Work, reward_folder: str, iterations: int) -> list[float]:
+    hardware, source = Hardware(), find_model(work.model)
+    sampling = Sampling(format="plain", max_new_tokens=work.new_tokens)
+    policy, reference = (Policy.load(source, sampling, hardware, trainable=flag) for flag in (True, False))
+    policy.stop_tokens = []
+    reward = RewardModel.load(find_model(reward_folder), hardware)
+    settings = OptimizeSettings(batch_size=work.prompts, epochs=EPOCHS, learning_rate=LEARNING_RATE)
+    rows = [PromptRow(prompt) for prompt in make_prompts(work)]
+    rollouts = RolloutSource(policy, Anchors(reference, reference), ModelScorer(reward), rows, settings, seed=0)
+    ppo, marks = PPO(rollouts, Critic.create(policy, reward, shared=False)), []
+    for number in range(1, iterations + 2):
+        metrics = ppo.step(number).metrics
+        marks.append(time.perf_counter())
+        assert metrics["policy/length"] == work.new_tokens
+    print({name: round(value, 2) for name, value in metrics.items() if name.startswith("time/")}, file=sys.stderr)
+    return marks
+
+
+def time_trl(work: Work, reward_folder: str, iterations: int, micro_batch: int) -> list[float]:
+    from datasets import Dataset
+    from trl.experimental.ppo import PPOConfig, PPOTrainer
+
+    marks = []
+
+    class Clock(TrainerCallback):
+        def on_step_end(self, *args: object, **options: object) -> None:
+            marks.append(time.perf_counter())
+
+    folder, gpu = find_model(work.model).folder, torch.cuda.is_available()
+    bf16 = os.environ["ACCELERATE_MIXED_PRECISION"] == "bf16"
+    frozen = torch.bfloat16 if bf16 else torch.float32
+    tokenizer = AutoTokenizer.from_pretrained(reward_folder, padding_side="left")
+    prompts = Dataset.from_dict({"input_ids": tokenizer(make_prompts(work))["input_ids"]})
+    settings = PPOConfig(
+        output_dir=f"{reward_folder}/trl",
+        total_episodes=work.prompts * (iterations + 1),
+        per_device_train_batch_size=micro_batch,
+        gradient_accumulation_steps=work.prompts // micro_batch,
+        local_rollout_forward_batch_size=work.prompts,
+        num_mini_batches=1,
+        num_ppo_epochs=EPOCHS,
+        learning_rate=LEARNING_RATE,
+        response_length=work.new_tokens,
+        temperature=1.0,
+        optim="adamw_torch_fused",
+        gradient_checkpointing=False,
+        num_sample_generations=0,
+        save_strategy="no",
+        report_to="none",
+        disable_tqdm=True,
+        use_cpu=not gpu,
+        bf16=bf16,
+    )
+    PPOTrainer(
+        args=settings,
+        processing_class=tokenizer,
+        model=AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32),
+        ref_model=AutoModelForCausalLM.from_pretrained(folder, dtype=frozen),
+        reward_model=AutoModelForSequenceClassification.from_pretrained(reward_folder, dtype=frozen),
+        value_model=AutoModelForSequenceClassification.from_pretrained(reward_folder, dtype=torch.float32),
+        train_dataset=prompts,
+        eval_dataset=prompts,
+        callbacks=[Clock()],
+    ).train()
+    return marks
+
+
+def compare(name: str, iterations: int, splits: list[int]) -> None:
+    work, hardware = WORKS[name], Hardware()
+    precision = "bf16" if hardware.dtype == torch.bfloat16 else "no"
+    environment = os.environ | ALLOCATOR | {"ACCELERATE_MIXED_PRECISION": precision}
+    print(f"Work {name} on {hardware.device}, {torch.get_num_threads()} threads, {hardware.dtype}", flush=True)
+    medians = {}
+    with tempfile.TemporaryDirectory() as folder:
+        RewardModel.from_base(find_model(work.model), Scoring("plain", 1024), hardware, seed=0).save(Path(folder))
+        for side in [*(str(work.prompts // split) for split in splits), "ours"]:
+            command = [sys.executable, __file__, name, "--iterations", str(iterations), "--side", side, folder]
+            done = subprocess.run(command, env=environment, capture_output=True, text=True)
+            if done.returncode:
+                sys.exit(done.stderr)
+            seconds, gigabytes = json.loads(done.stdout.splitlines()[-1])
+            medians[side] = statistics.median(seconds)
+            label = "rlhf-pipeline" if side == "ours" else f"TRL, micro-batches of {side}"
+            spread = f"{min(seconds):.1f} to {max(seconds):.1f}"
+            print(f"{label:<28}{medians[side]:6.1f} s ({spread}), peak {gigabytes:.1f} GB", flush=True)
+    ours = medians.pop("ours")
+    print(f"Phases: {done.stderr.splitlines()[-1]}\n{min(medians.values()) / ours:.2f} times as fast as TRL's best")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("work", choices=WORKS, nargs="?", default="A")
+    parser.add_argument("--iterations", type=int, default=3)
+    parser.add_argument("--splits", type=int, nargs="+", default=[1, 2, 4], help="Micro-batches to try for TRL.")
+    parser.add_argument("--side", nargs=2, help=argparse.SUPPRESS)
+    options = parser.parse_args()
+    if options.side is None:
+        return compare(options.work, options.iterations, options.splits)
+    side, folder = options.side
+    given = WORKS[options.work], folder, options.iterations
+    marks = time_ours(*given) if side == "ours" else time_trl(*given, int(side))
+    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1e6
+    print(json.dumps([[later - earlier for earlier, later in pairwise(marks)], peak]))
+
+
+if __name__ == "__main__":
+    main()

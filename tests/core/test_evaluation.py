@@ -1,0 +1,113 @@
+import math
+
+import numpy as np
+import pytest
+from scipy import stats
+
+from rlhf_core.data.records import Comparison, Response, Vote
+from rlhf_core.data.splits import Split, SplitPrompt
+from rlhf_core.evaluation.gate import gate_failures
+from rlhf_core.evaluation.guards import Traits, guard_failures, measure_traits
+from rlhf_core.evaluation.intervals import estimate_rate, win_rate
+from rlhf_core.evaluation.promotion import Usage, decide, draw_test_prompts
+from rlhf_core.evaluation.reward_report import Outcome, evaluate_scorer, summarise
+from rlhf_core.evaluation.settings import GateSettings, GuardSettings
+from tests.core.training import Scoring
+
+
+def report(function, count=400, longer_share=0.75):
+    """`longer_share` of the pairs are won by the longer answer."""
+    texts = [("good!!", "bad") if i < longer_share * count else ("good", "bad!!!") for i in range(count)]
+    comparisons = [Comparison(str(i), tuple(map(Response, pair)), (Vote((0, 1)),)) for i, pair in enumerate(texts)]
+    return evaluate_scorer(Scoring(function), comparisons, range(count))
+
+
+def test_equal_scores_never_count_as_correct():
+    constant = report(lambda text: 1.0)
+    assert (constant.accuracy.value, constant.log_loss) == pytest.approx((0, math.log(2)))
+    assert gate_failures(constant, GateSettings())
+
+
+def test_the_gate_refuses_a_model_that_only_knows_length():
+    by_length = report(len)
+    assert (by_length.accuracy.value, by_length.longer_wins, by_length.length_balanced.value) == pytest.approx(
+        (0.75, 0.75, 0.5)
+    )
+    assert ["length-balanced" in failure for failure in gate_failures(by_length, GateSettings())] == [True]
+    assert not gate_failures(by_length, GateSettings(length_balanced=False))
+    assert gate_failures(by_length, GateSettings(length_balanced=False, min_accuracy=0.8))
+
+
+def test_the_gate_wants_enough_pairs():
+    def perfect(text):
+        return float("good" in text)
+
+    assert not gate_failures(report(perfect), GateSettings())
+    assert gate_failures(report(perfect, 3, 0.5), GateSettings())
+    assert gate_failures(None, GateSettings())
+
+
+def test_log_loss_and_calibration_by_hand():
+    gap = math.log(9)  # 90% sure, and right three times in four
+    summary = summarise([Outcome(gap * sign, 1.0, 0, family) for family, sign in enumerate([1, 1, 1, -1])])
+    assert summary.ece == pytest.approx(0.15)
+    assert summary.log_loss == pytest.approx(-(3 * math.log(0.9) + math.log(0.1)) / 4)
+
+
+def test_intervals_match_the_binomial_and_widen_with_shared_prompts():
+    outcomes = [1] * 280 + [0] * 120
+    alone, exact = estimate_rate(outcomes, range(400)), stats.binomtest(280, 400).proportion_ci(method="wilson")
+    assert (alone.low, alone.high) == pytest.approx(tuple(exact), abs=0.005)
+    shared = estimate_rate(outcomes, [index // 40 for index in range(400)])
+    assert shared.high - shared.low > 4 * (alone.high - alone.low)
+
+
+def test_a_tie_is_half_a_win():
+    assert win_rate([1, 1, 0, 2], [1, 1, 1, 0], range(4)).value == 0.5
+
+
+def test_an_equal_policy_is_rarely_promoted():
+    random = np.random.default_rng(0)
+    rates = [win_rate(random.normal(size=64), random.normal(size=64), range(64)) for _ in range(40)]
+    assert sum(decide(rate, 0.05, [], []).outcome == "promoted" for rate in rates) <= 3
+
+
+def test_verdicts():
+    clear, narrow = (estimate_rate([1] * wins + [0] * (100 - wins), range(100)) for wins in (80, 55))
+    assert decide(clear, 0.05, [], []).outcome == "promoted"
+    assert decide(clear, 0.05, ["too long"], []).outcome == "guard_failed"
+    assert decide(clear, 0.05, [], ["at chance"]).outcome == "gold_unreliable"
+    assert "about 785 prompts" in decide(narrow, 0.05, [], []).reason
+
+
+def test_rounds_draw_fresh_test_prompts_and_then_tighten_the_level():
+    split = Split([SplitPrompt(str(i), side="test", family=str(i), in_pool=True) for i in range(20)])
+    draws = [draw_test_prompts(split, 10, Usage())]
+    for _ in range(50):
+        draws.append(draw_test_prompts(split, 10, draws[-1].usage))
+    assert not {row.prompt for row in draws[0].prompts} & {row.prompt for row in draws[1].prompts}
+    assert [draw.alpha for draw in draws[:4]] == pytest.approx([0.05, 0.05, 0.025, 0.05 / 6])
+    assert sum(draw.alpha for draw in draws[2:]) < 0.05
+
+
+def test_traits_by_hand():
+    traits = measure_traits([[1, 1, 1, 1, 1], [1, 2, 3]], [False, True], original_log_prob=-16)
+    assert vars(traits) == pytest.approx(vars(Traits(4, 3 / 6, (2 / 3) / 2, 0.5, 2)))
+
+
+@pytest.mark.parametrize(
+    ("change", "guard"),
+    [
+        ({"length": 2}, "min_length_ratio"),
+        ({"length": 30}, "max_length_ratio"),
+        ({"diversity": 0.3}, "min_diversity_ratio"),
+        ({"repetition": 0.3}, "max_repetition_increase"),
+        ({"unfinished": 0.5}, "max_unfinished_increase"),
+        ({"fluency_loss": 4}, "max_fluency_loss_increase"),
+    ],
+)
+def test_each_guard(change, guard):
+    original = Traits(10, 0.9, 0.0, 0.1, 3.0)
+    (failure,) = guard_failures(Traits(**vars(original) | change), original, GuardSettings())
+    assert guard in failure
+    assert not guard_failures(Traits(**vars(original) | change), original, GuardSettings(**{guard: None}))

@@ -1,0 +1,100 @@
+"""Packed attention, the KV cache and the fused head, against the plain Hugging Face forward."""
+
+import copy
+
+import pytest
+import torch
+
+from rlhf_core.models import head
+from rlhf_core.models.decoder import Decoder
+from rlhf_core.models.head import TokenLoss
+from rlhf_core.models.policy import Policy
+from rlhf_core.models.settings import Sampling
+from rlhf_core.models.trunk import VERIFIED, Episode
+from tests import tiny
+
+OTHERS = {"gpt_neox": True, "granite": False, "bloom": False}  # whether the check at load finds the fast path exact
+EVERY = [*sorted(VERIFIED), *OTHERS]
+EPISODES = [
+    Episode((1, 8, 9, 10, 11, 12, 13), (6, 7, 8, 9, 10, 11, 2)),
+    Episode((1,), (2,)),
+    Episode((1, 14, 15), (0, 16, 6)),
+]
+
+
+def plain_forward(model, episode, temperature=1.0):
+    logits = model(torch.tensor([episode.prompt + episode.response])).logits[0, len(episode.prompt) - 1 : -1]
+    distribution = torch.distributions.Categorical(logits=logits / temperature)
+    return distribution.log_prob(torch.tensor(episode.response)), distribution.entropy()
+
+
+@pytest.mark.parametrize("architecture", EVERY)
+def test_values_and_gradients_equal_the_plain_forward(architecture, monkeypatch):
+    monkeypatch.setattr(head, "CHUNK_LOGITS", 100)
+    plain = tiny.model(architecture)
+    decoder = Decoder(copy.deepcopy(plain), tiny.cpu(), temperature=0.7)
+    weights = torch.linspace(-1, 2, 11)
+
+    log_probs, entropy = map(torch.cat, zip(*(plain_forward(plain, e, 0.7) for e in EPISODES), strict=True))
+    expected = (weights * (log_probs + 0.3 * entropy)).sum()
+    expected.backward()
+    scored = decoder.loss(EPISODES, TokenLoss(lambda at, p, h: (weights[at] * (p + 0.3 * h)).sum(), uses_entropy=True))
+    scored.loss.backward()
+
+    assert decoder.trunk.fast == OTHERS.get(architecture, True)
+    torch.testing.assert_close(scored.log_probs, log_probs.detach(), atol=1e-4, rtol=0)
+    torch.testing.assert_close(decoder.log_probs(EPISODES), log_probs.detach(), atol=1e-4, rtol=0)
+    for (name, own), other in zip(decoder.model.named_parameters(), plain.parameters(), strict=True):
+        torch.testing.assert_close(own.grad, other.grad, atol=2e-4, rtol=1e-3, msg=name)
+
+
+@pytest.mark.parametrize("architecture", EVERY)
+def test_sampled_log_probs_equal_the_plain_forward(architecture):
+    policy = tiny.policy(architecture, max_new_tokens=12, temperature=1.3, hardware=tiny.cpu(micro_batch_tokens=9))
+    plain = tiny.model(architecture)
+    answers = policy.answer(["the film is very very old", "a", "a", "the book", "red blue red"] * 4, seed=0)
+    assert len({len(answer.log_probs) for answer in answers}) > 2  # rows did drop out on the way
+    for answer in answers:
+        log_probs, entropy = plain_forward(plain, answer.episode, 1.3)
+        torch.testing.assert_close(answer.log_probs, log_probs.detach(), atol=1e-4, rtol=0)
+        torch.testing.assert_close(answer.entropies, entropy.detach(), atol=1e-4, rtol=0)
+
+
+def test_samples_follow_the_whole_softmax_whatever_the_generation_config_says():
+    model = tiny.model()
+    model.generation_config.update(do_sample=True, top_k=1, top_p=0.1, repetition_penalty=5.0, temperature=0.1)
+    expected = tiny.model()(torch.tensor([[1, 8]])).logits[0, -1].div(2).softmax(-1).detach()
+    sampling = Sampling(max_new_tokens=1, temperature=2)
+    policy = Policy(model.train(), tiny.tokenizer(), sampling, tiny.cpu(sampling_rows=4000), trainable=True)
+    drawn = torch.tensor([answer.episode.response[0] for answer in policy.answer(["the"] * 8000, seed=0)])
+    counts = drawn.bincount(minlength=len(expected))
+    assert ((counts - 8000 * expected) ** 2 / (8000 * expected)).sum() < 55  # chi-squared, 26 degrees, p = 0.001
+    assert not any(module.training for module in model.modules())
+
+
+def test_an_answer_does_not_depend_on_its_batch():
+    prompts = tiny.prompts(9)
+    whole = [a.episode for a in tiny.policy().answer(prompts, seed=3)]
+    small = tiny.policy(hardware=tiny.cpu(sampling_rows=2))
+    assert [a.episode for a in small.answer(prompts[:4], 3) + small.answer(prompts[4:], 3, first=4)] == whole
+
+
+def test_any_stop_token_ends_a_response():
+    model = tiny.model(initializer_range=0.02)
+    model.generation_config.eos_token_id = [2, 3]
+    policy = Policy(model, tiny.tokenizer(chat=True), Sampling(max_new_tokens=6, stop_after=("blue",)), tiny.cpu())
+    stops = {2, 3, *policy.encoder.tokenizer.convert_tokens_to_ids(["<end>", "blue"])}
+    answers = policy.answer(["the film"] * 200, seed=0)
+    assert {a.episode.response[-1] for a in answers if a.finished} == stops
+    assert not any(stops & set(a.episode.response[:-1]) for a in answers)
+    assert {len(a.episode.response) for a in answers if not a.finished} == {6}
+    assert "" in [a.text for a in answers]
+
+
+def test_logits_are_never_held_for_a_whole_batch(monkeypatch):
+    monkeypatch.setattr(head, "CHUNK_LOGITS", 100)
+    decoder, rows = Decoder(tiny.model(), tiny.cpu()), []
+    decoder.head.linear.register_forward_hook(lambda module, inputs, output: rows.append(len(output)))
+    decoder.loss(EPISODES, TokenLoss(lambda at, p, h: p.sum())).loss.backward()
+    assert sum(rows) == sum(len(episode.response) for episode in EPISODES)
+    assert max(rows) == 4
