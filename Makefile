@@ -3,7 +3,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/.installed
 
-.PHONY: demo test check benchmark install lock
+.PHONY: demo test check benchmark docs install lock
 
 demo: $(READY)
 	$(BIN)/rlhf run demo
@@ -18,13 +18,16 @@ check: $(READY)
 	rm -rf build/tree && mkdir -p build/tree/rlhf_pipeline && touch build/tree/rlhf_pipeline/__init__.py
 	ln -s ../../rlhf_core build/tree/
 	for part in artifacts flows tasks; do ln -s ../../../$$part build/tree/rlhf_pipeline/; done
-	cd build/tree && PYTHONPATH=. ../../$(BIN)/lint-imports --config ../../pyproject.toml --no-cache
+	cd build/tree && PYTHONPATH=. ../../$(BIN)/lint-imports ../../pyproject.toml --no-cache --no-logo
 	cd build/tree && ../../$(BIN)/mypy --config-file ../../pyproject.toml --cache-dir ../../.mypy_cache -p rlhf_core -p rlhf_pipeline
 
 # TRL is kept out of .venv, and runs on the same torch and transformers.
 benchmark: $(READY)
 	test -d build/trl || $(BIN)/pip install --quiet --no-deps --target build/trl trl==1.12.0
 	PYTHONPATH=build/trl $(BIN)/python benchmarks/ppo_iteration.py $(WORK)
+
+docs: $(READY)
+	$(BIN)/python docs/write_recipe_keys.py
 
 install: $(READY)
 

@@ -4,7 +4,7 @@
 
 Both sides get the same weights, prompts, precision, torch, transformers and allocator settings. Each run is a
 process of its own; its first iteration warms up and is not counted. TRL is tried at several micro-batch sizes,
-and its best is the one compared.
+and its best is the one compared. The sides take turns, so that drift in the machine's speed hits both.
 """
 
 import argparse
@@ -77,7 +77,6 @@ def time_ours(work: Work, reward_folder: str, iterations: int) -> list[float]:
         metrics = ppo.step(number).metrics
         marks.append(time.perf_counter())
         assert metrics["policy/length"] == work.new_tokens
-    print({name: round(value, 2) for name, value in metrics.items() if name.startswith("time/")}, file=sys.stderr)
     return marks
 
 
@@ -130,33 +129,37 @@ def time_trl(work: Work, reward_folder: str, iterations: int, micro_batch: int) 
     return marks
 
 
+def measure(name: str, side: str, folder: str, iterations: int, precision: str) -> list[float]:
+    environment = os.environ | ALLOCATOR | {"ACCELERATE_MIXED_PRECISION": precision}
+    command = [sys.executable, __file__, name, "--iterations", str(iterations), "--side", side, folder]
+    done = subprocess.run(command, env=environment, capture_output=True, text=True)
+    if done.returncode:
+        sys.exit(done.stderr)
+    seconds, gigabytes = json.loads(done.stdout.splitlines()[-1])
+    label = "rlhf-pipeline" if side == "ours" else f"TRL, micro-batches of {side}"
+    print(f"{label:<28}{', '.join(f'{value:.1f}' for value in seconds)} s; peak {gigabytes:.1f} GB", flush=True)
+    return seconds
+
+
 def compare(name: str, iterations: int, splits: list[int]) -> None:
     work, hardware = WORKS[name], Hardware()
     precision = "bf16" if hardware.dtype == torch.bfloat16 else "no"
-    environment = os.environ | ALLOCATOR | {"ACCELERATE_MIXED_PRECISION": precision}
     print(f"Work {name} on {hardware.device}, {torch.get_num_threads()} threads, {hardware.dtype}", flush=True)
-    medians = {}
+    ours, theirs = [], []
     with tempfile.TemporaryDirectory() as folder:
         RewardModel.from_base(find_model(work.model), Scoring("plain", 1024), hardware, seed=0).save(Path(folder))
-        for side in [*(str(work.prompts // split) for split in splits), "ours"]:
-            command = [sys.executable, __file__, name, "--iterations", str(iterations), "--side", side, folder]
-            done = subprocess.run(command, env=environment, capture_output=True, text=True)
-            if done.returncode:
-                sys.exit(done.stderr)
-            seconds, gigabytes = json.loads(done.stdout.splitlines()[-1])
-            medians[side] = statistics.median(seconds)
-            label = "rlhf-pipeline" if side == "ours" else f"TRL, micro-batches of {side}"
-            spread = f"{min(seconds):.1f} to {max(seconds):.1f}"
-            print(f"{label:<28}{medians[side]:6.1f} s ({spread}), peak {gigabytes:.1f} GB", flush=True)
-    ours = medians.pop("ours")
-    print(f"Phases: {done.stderr.splitlines()[-1]}\n{min(medians.values()) / ours:.2f} times as fast as TRL's best")
+        for split in splits:
+            theirs.append(statistics.median(measure(name, str(work.prompts // split), folder, iterations, precision)))
+            ours += measure(name, "ours", folder, iterations, precision)
+    own, best = statistics.median(ours), min(theirs)
+    print(f"Medians: {own:.1f} s against TRL's best, {best:.1f} s: {best / own:.2f} times as fast")
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("work", choices=WORKS, nargs="?", default="A")
     parser.add_argument("--iterations", type=int, default=3)
-    parser.add_argument("--splits", type=int, nargs="+", default=[1, 2, 4], help="Micro-batches to try for TRL.")
+    parser.add_argument("--splits", type=int, nargs="+", default=[1, 2], help="Micro-batches to try for TRL.")
     parser.add_argument("--side", nargs=2, help=argparse.SUPPRESS)
     options = parser.parse_args()
     if options.side is None:

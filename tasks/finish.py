@@ -40,8 +40,8 @@ def _plot(job: Job, rounds: list[Round]) -> Path | None:
         run = Run(job.workspace, origin.run_id)
         kl, proxy, gold = (run.history(key) for key in ("gold/kl", "proxy/validation", "gold/score"))
         if origin.details["step"] in gold:
-            series = ([values[step] for step in gold] for values in (kl, proxy, gold))
-            curves.append(Curve(f"Round {entry.round}", *series, chosen=list(gold).index(origin.details["step"])))
+            x, left, right = ([values[step] for step in gold] for values in (kl, proxy, gold))
+            curves.append(Curve(f"Round {entry.round}", x, left, right, list(gold).index(origin.details["step"])))
     if not curves:
         return None
     path = job.workspace.plot(job.name)

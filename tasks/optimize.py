@@ -41,7 +41,8 @@ def optimize_policy(job: Job, basis: Basis, reward: str | None, holdout: str | N
         if gold and gold.failures:
             work.reporter.say("  The gold judge failed the gate: it is logged, but stops, picks and promotes nothing.")
         checkpoints = Checkpoints(work.folder)
-        progress = train(ppo, recipe.optimize, gold and _validator(job, ppo, split, gold), checkpoints, work.reporter)
+        validator = _validator(job, ppo, split, gold) if gold else None
+        progress = train(ppo, recipe.optimize, validator, checkpoints, work.reporter)
         best = progress.best_step
         work.reporter.say(f"  Stopped after step {progress.step}: {progress.stopped}. The candidate is step {best}.")
         kl = next((e.kl for e in progress.evaluations if e.step == best), work.run.history("policy/kl")[best])

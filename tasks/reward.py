@@ -92,7 +92,7 @@ def _stage(
 ) -> Stage:
     probe(job, basis)  # a stage of its own, so it comes before this one opens
     recipe = job.recipe
-    shared = {"seed": recipe.seed, "precision": recipe.hardware.precision}
+    shared: dict[str, Any] = {"seed": recipe.seed, "precision": recipe.hardware.precision}
     shared["sampling"] = recipe.sampling.model_dump(mode="json")
     inputs = inputs | {"prompts": basis.prompts, "normalised_on": basis.start}
     return Stage(job, title, settings | shared, inputs, "reward", part)

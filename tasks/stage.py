@@ -29,7 +29,7 @@ _LOCATIONS = frozenset({"model", "function", "source", "sources", "from"})
 def stage_task(function: Callable[P, R]) -> Task[P, R]:
     """Reuse is decided by the registry, so Prefect's own cache stays off."""
     name = function.__name__.replace("_", "-")
-    return task(function, name=name, task_run_name=name, cache_policy=NO_CACHE, persist_result=False)
+    return task(name=name, task_run_name=name, cache_policy=NO_CACHE, persist_result=False)(function)
 
 
 def without_locations(settings: Any) -> Any:

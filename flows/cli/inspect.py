@@ -33,7 +33,7 @@ def status(
     names = registry.names()
     if name is not None and name not in names:
         raise InputError(f"Nothing is stored as '{name}' in {place.root}. It holds: {', '.join(names) or 'nothing'}.")
-    recipes = [
+    recipes: list[dict[str, Any]] = [
         summarise(place, each) | {"newest": [v.ref for kind in KINDS for v in registry.versions(each, kind)[-1:]]}
         for each in ([name] if name else names)
     ]

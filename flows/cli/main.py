@@ -3,7 +3,7 @@
 import json
 import os
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import redirect_stdout
 from importlib.metadata import version
 
@@ -24,7 +24,7 @@ def build_app() -> App:
         version=lambda: version("rlhf-pipeline"),
         default_parameter=Parameter(negative=(), show_default=False),
     )
-    groups = {
+    groups: dict[str, list[Callable[..., Output]]] = {
         "The loop": [loop.run, loop.collect, loop.train_reward, loop.optimize],
         "Models": [models.eval_reward, models.score, models.generate],
         "What is stored": [inspect.status, inspect.lineage, inspect.export],

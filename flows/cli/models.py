@@ -56,7 +56,7 @@ def eval_reward(
         if bench.missing:
             line(console, f"{len(bench.missing)} RewardBench subsets are missing, so this is not the published score.")
 
-    values = {name.partition("/")[2]: value for name, value in report.metrics().items()}
+    values: dict[str, Any] = {name.partition("/")[2]: value for name, value in report.metrics().items()}
     values |= {"pairs": report.accuracy.count, "subsets": report.subsets, **asdict(bench)}
     return Output(values | {"score": report.accuracy.value if bench.score is None else bench.score}, show)
 
@@ -118,7 +118,7 @@ def generate(
     given = [row.prompt for row in _records(read_prompts(PromptSettings(source=str(file))))] if file else prompt
     prompts = [each for each in given or () for _ in range(samples)]
     source = resolve_model(Registry(Workspace.at(workspace)), model)
-    chosen = {"max_new_tokens": max_new_tokens, "temperature": temperature}
+    chosen: dict[str, Any] = {"max_new_tokens": max_new_tokens, "temperature": temperature}
     sampling = Sampling(**read_notes(source.folder, "policy") | {k: v for k, v in chosen.items() if v is not None})
     policy, reporter, answers = Policy.load(source, sampling, Hardware()), ConsoleReporter(), []
     for start in range(0, len(prompts), PER_CALL):

@@ -24,7 +24,7 @@ def plot_curves(curves: Sequence[Curve], title: str) -> Figure:
         for axes, values in ((proxy_axes, curve.proxy), (gold_axes, curve.gold)):
             (line,) = axes.plot(curve.kl, values, marker="o", markersize=4, label=curve.label)
             axes.plot(curve.kl[curve.chosen], values[curve.chosen], "*", markersize=14, color=line.get_color())
-    proxy_axes.set(title="Proxy: what is optimised", ylabel="Reward (each round has its own scale)")
+    proxy_axes.set(title="Proxy: what is optimised", ylabel="Reward, on its round's scale")
     gold_axes.set(title="Gold: the independent judge", ylabel="Gold score")
     for axes in (proxy_axes, gold_axes):
         axes.set_xlabel("KL from the original policy (nats)")

@@ -40,7 +40,7 @@ class Classifier:
             pooled.append(start + next((i for i in reversed(range(len(sequence))) if sequence[i] != pad), 0))
             start += len(sequence)
         head = self.model.score
-        return head(trunk.hidden(sequences)[pooled].to(head.weight.dtype)).float()
+        return head(trunk.hidden_at(sequences, trunk.tensor(pooled)).to(head.weight.dtype)).float()
 
     def _similar_lengths(self, sequences: Sequence[Tokens]) -> Iterator[list[int]]:
         can_pad = getattr(self.model.config, "pad_token_id", None) is not None

@@ -98,7 +98,7 @@ class CachedDecoding:
             rows.setdefault(prompt, []).append(row)
         distinct = list(rows)
         self._cache = KVCache(list(rows.values()), self._trunk.tensor([len(p) for p in prompts]), new_tokens)
-        last = {}
+        last: dict[Tokens, Tensor] = {}
         for part in decoder.hardware.micro_batches([len(prompt) for prompt in distinct]):
             hidden = self._trunk.hidden(distinct[part], self._cache, part.start)
             ends = [end - 1 for end in accumulate(map(len, distinct[part]))]

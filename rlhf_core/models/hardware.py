@@ -44,6 +44,14 @@ class Hardware:
                     module.to(self.dtype)
         model.to(self.device)
 
+    def project(self, linear: nn.Linear, inputs: Tensor) -> Tensor:
+        """A wide linear layer, without gradient. On a CPU, oneDNN does that shape up to half again as fast as BLAS."""
+        plain = type(linear) is nn.Linear and "forward" not in vars(linear) and not torch.is_grad_enabled()
+        if plain and self.dtype == torch.float32 and self.device.type == "cpu" and torch.backends.mkldnn.is_available():
+            return _packed_linear(linear.weight, linear.bias, inputs)
+        with self.autocast():
+            return linear(inputs)
+
     def micro_batches(self, sizes: Sequence[int]) -> Iterator[slice]:
         """Consecutive items, as many as fit the token budget and at least one."""
         start = used = 0

@@ -35,8 +35,7 @@ class Head:
 
     def logits(self, hidden: Tensor) -> Tensor:
         """[C, V] in fp32, of the distribution that is both sampled and scored."""
-        with self.hardware.autocast():
-            logits = self.linear(hidden).float()
+        logits = self.hardware.project(self.linear, hidden).float()
         if self.softcap is not None:
             logits = logits.div_(self.softcap).tanh_().mul_(self.softcap)
         return logits if self.temperature == 1 else logits.div_(self.temperature)

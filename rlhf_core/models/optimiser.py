@@ -27,13 +27,13 @@ class Optimiser:
         self._accelerator = hardware.accelerator
 
     def backward(self, loss: Tensor) -> None:
-        self._require_finite(loss, "loss")
+        self.require_finite(loss, "loss")
         self._accelerator.backward(loss)
 
     def step(self, schedule: float = 1.0) -> float:
         """Apply and clear the accumulated gradients; return their norm before clipping."""
         norm = nn.utils.get_total_norm([p.grad for p in self.parameters if p.grad is not None])
-        self._require_finite(norm, "gradient")
+        self.require_finite(norm, "gradient")
         if norm > self._max_grad_norm:
             nn.utils.clip_grads_with_norm_(self.parameters, self._max_grad_norm, norm)
         self._adam.param_groups[0]["lr"] = self._learning_rate * schedule
@@ -41,7 +41,7 @@ class Optimiser:
         self._adam.zero_grad()
         return float(norm)
 
-    def _require_finite(self, value: Tensor, what: str) -> None:
+    def require_finite(self, value: Tensor, what: str) -> None:
         if not value.isfinite():
             self._adam.zero_grad()
             raise RlhfError(
@@ -50,7 +50,7 @@ class Optimiser:
             )
 
     def state(self, *, weights: bool) -> dict[str, Tensor]:
-        tensors = {}
+        tensors: dict[str, Tensor] = {}
         for index, parameter in enumerate(self.parameters):
             own = self._adam.state.get(parameter, {}) | ({"weight": parameter.detach()} if weights else {})
             tensors |= {f"{self.role}/{index}/{name}": tensor.contiguous() for name, tensor in own.items()}

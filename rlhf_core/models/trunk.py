@@ -55,7 +55,20 @@ class Trunk:
     def response_hidden(self, episodes: Sequence[Episode]) -> Tensor:
         """[R, d]: for each response token, the state from which it was chosen."""
         wanted = [index >= len(e.prompt) - 1 for e in episodes for index in range(len(e.inputs))]
-        return self.hidden([episode.inputs for episode in episodes])[self.tensor(wanted)]
+        return self.hidden_at([episode.inputs for episode in episodes], self.tensor(wanted).nonzero()[:, 0])
+
+    def hidden_at(self, sequences: Sequence[Tokens], wanted: Tensor) -> Tensor:
+        """`hidden(sequences)[wanted]`. Nothing attends to the last MLP's output, so it skips the other tokens."""
+        if self.layers.config.model_type not in VERIFIED or not self.fast:
+            return self.hidden(sequences)[wanted]
+        mlp = (self.layers.h if hasattr(self.layers, "h") else self.layers.layers)[-1].mlp
+        count = sum(map(len, sequences))
+
+        def restore(module: nn.Module, inputs: Any, output: Tensor) -> Tensor:
+            return output.new_zeros(1, count, output.shape[2]).index_copy(1, wanted, output)
+
+        with mlp.register_forward_pre_hook(lambda _, inputs: inputs[0][:, wanted]), mlp.register_forward_hook(restore):
+            return self.hidden(sequences)[wanted]
 
     def step(self, tokens: Tensor, cache: KVCache) -> Tensor:
         """[N, d] after one more token in each live row."""

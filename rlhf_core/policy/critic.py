@@ -1,15 +1,13 @@
 """The value of each state of a response."""
 
 import copy
-from collections.abc import Sequence
 from typing import Self
 
-import torch
 from torch import Tensor, nn
 
 from rlhf_core.models.loading import context_length
 from rlhf_core.models.policy import Policy
-from rlhf_core.models.trunk import Episode, Trunk
+from rlhf_core.models.trunk import Trunk
 from rlhf_core.reward.model import RewardModel
 
 
@@ -43,12 +41,6 @@ class Critic:
 
     def values(self, hidden: Tensor) -> Tensor:
         return self.head(hidden.float())[:, 0]
-
-    @torch.no_grad()
-    def evaluate(self, trunk: Trunk, episodes: Sequence[Episode]) -> Tensor:
-        """[R] for the episodes' response tokens."""
-        parts = trunk.hardware.micro_batches([len(episode.inputs) for episode in episodes])
-        return torch.cat([self.values(trunk.response_hidden(episodes[part])) for part in parts])
 
 
 def _reads_same_tokens(reward: RewardModel, policy: Policy) -> bool:

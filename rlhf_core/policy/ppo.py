@@ -1,7 +1,7 @@
 """PPO with its four roles: policy, reference, reward and critic."""
 
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -38,6 +38,21 @@ class Targets:
         return Targets(**{name: tensor[list(rows)][mask] for name, tensor in vars(self).items()})
 
 
+@dataclass(frozen=True)
+class Estimate:
+    targets: Targets
+    critic_loss: float | None  # if the critic already holds its gradient for the first update
+
+
+@dataclass(frozen=True)
+class Learners:
+    policy: bool
+    critic: bool
+
+
+BOTH = Learners(policy=True, critic=True)
+
+
 class PPO:
     def __init__(self, source: RolloutSource, critic: Critic, versions: Mapping[str, str] | None = None) -> None:
         self.source, self.critic, self.versions = source, critic, versions or {}
@@ -56,35 +71,46 @@ class PPO:
         rollout = self.source.roll(number, None if self.critic.trunk else self.critic.head)
         metrics = rollout.metrics | {"policy/beta": self.beta}
         with timed(metrics, "critic"):
-            targets = self.estimate(rollout)
+            # When the first update takes the whole rollout, the pass that measures values can be its critic's too.
+            estimate = self.estimate(rollout, learn=self.settings.minibatches == 1)
         with timed(metrics, "update"):
-            metrics |= self._update(rollout, targets, number)
-        real = rollout.mask
+            metrics |= self.update(rollout, estimate, number)
+        real, targets = rollout.mask, estimate.targets
         metrics["critic/explained_variance"] = explained_variance(targets.values[real], targets.returns[real])
         self.beta = next_beta(self.beta, metrics["policy/kl_to_reference"], len(real), self.settings.kl)
         return Step(metrics, rollout.audit({**self.versions, "policy_step": str(number - 1)}))
 
-    def estimate(self, rollout: Rollout) -> Targets:
-        mask = rollout.mask
-        if self.critic.trunk is None:
-            values = pad_sequence([answer.values for answer in rollout.answers], batch_first=True)
-        else:
-            values = spread(self.critic.evaluate(self.critic.trunk, rollout.episodes), mask)
+    def estimate(self, rollout: Rollout, *, learn: bool = False) -> Estimate:
+        """With `learn`, a separate critic also takes its gradient: returns need only their own episode's values."""
+        mask, settings, trunk = rollout.mask, self.settings, self.critic.trunk
         rewards = token_rewards(rollout.log_probs, rollout.reference_log_probs, rollout.scores, mask, self.beta)
-        advantages = gae(rewards, values, mask, self.settings.gamma, self.settings.gae_lambda)
-        return Targets(rollout.log_probs, values, whiten(advantages, mask), advantages + values)
+        values, losses = pad_sequence([answer.values for answer in rollout.answers], batch_first=True), []
+        weights = token_weights(mask, per_sequence=settings.average == "sequence")
+        for part in self._micro_batches(rollout.episodes) if trunk else ():
+            assert trunk is not None
+            with torch.set_grad_enabled(learn):
+                own, real = self.critic.values(trunk.response_hidden(rollout.episodes[part])), mask[part]
+            values[part] = spread(own.detach(), real)
+            if learn:
+                returns = values[part] + gae(rewards[part], values[part], real, settings.gamma, settings.gae_lambda)
+                losses.append(self._fit_critic(own, own.detach(), returns[real], weights[part][real]))
+        advantages = gae(rewards, values, mask, settings.gamma, settings.gae_lambda)
+        targets = Targets(rollout.log_probs, values, whiten(advantages, mask), advantages + values)
+        return Estimate(targets, sum(losses) if losses else None)
 
-    def _update(self, rollout: Rollout, targets: Targets, number: int) -> dict[str, float]:
-        settings = self.settings
+    def update(self, rollout: Rollout, estimate: Estimate, number: int) -> dict[str, float]:
+        settings, fitted = self.settings, estimate.critic_loss
         warming_up = number <= settings.critic.warmup_steps
         schedule = 1 - (number - 1) / settings.steps if settings.schedule == "linear" else 1.0
-        updates = []
+        updates: list[dict[str, float]] = []
         for epoch in range(settings.epochs):
             order = generator(self.source.seed, "minibatches", number, epoch).permutation(len(rollout.mask))
             for rows in np.array_split(order, settings.minibatches):
-                measured = self.accumulate_gradients(rollout, targets, sorted(rows.tolist()), warming_up)
+                learners = Learners(policy=not warming_up, critic=bool(updates) or fitted is None)
+                measured = self.accumulate_gradients(rollout, estimate.targets, sorted(rows.tolist()), learners)
                 if not updates:
                     self._require_same_distribution(measured["policy/sampler_gap"])
+                    measured["critic/loss"] += fitted or 0.0
                 measured["critic/grad_norm"] = self.critic_optimiser.step(schedule)
                 measured["policy/grad_norm"] = 0.0 if warming_up else self.policy_optimiser.step(schedule)
                 updates.append(measured)
@@ -92,51 +118,61 @@ class PPO:
         return means | {"policy/sampler_gap": updates[0]["policy/sampler_gap"]}
 
     def accumulate_gradients(
-        self, rollout: Rollout, targets: Targets, rows: Sequence[int], warming_up: bool = False
+        self, rollout: Rollout, targets: Targets, rows: Sequence[int], learners: Learners = BOTH
     ) -> dict[str, float]:
         """Add one minibatch's gradients, a micro-batch at a time."""
         mask, episodes = rollout.mask[list(rows)], [rollout.answers[row].episode for row in rows]
         weights = token_weights(mask, per_sequence=self.settings.average == "sequence")
         totals: Counter[str] = Counter()
-        for part in self.policy.hardware.micro_batches([len(episode.inputs) for episode in episodes]):
+        for part in self._micro_batches(episodes):
             selected = targets.select(rows[part], mask[part])
-            totals.update(self._backward(episodes[part], selected, weights[part][mask[part]], warming_up))
+            totals.update(self._backward(episodes[part], selected, weights[part][mask[part]], learners))
         return dict(totals)
 
+    def _micro_batches(self, episodes: Sequence[Episode]) -> Iterator[slice]:
+        return self.policy.hardware.micro_batches([len(episode.inputs) for episode in episodes])
+
     def _backward(
-        self, episodes: Sequence[Episode], targets: Targets, weights: Tensor, warming_up: bool
+        self, episodes: Sequence[Episode], targets: Targets, weights: Tensor, learners: Learners
     ) -> dict[str, float]:
-        settings, decoder = self.settings, self.policy.decoder
+        settings, decoder, trunk = self.settings, self.policy.decoder, self.critic.trunk
 
         def policy_loss(tokens: slice, log_probs: Tensor, entropy: Tensor) -> Tensor:
             gain = clipped_objective(log_probs, targets.log_probs[tokens], targets.advantages[tokens], settings.clip)
             return -(weights[tokens] * (gain + settings.entropy_bonus * entropy)).sum()
 
-        if warming_up:
-            loss, log_probs = weights.new_zeros(()), targets.log_probs
-            with torch.no_grad():
-                hidden = None if self.critic.trunk else decoder.trunk.response_hidden(episodes)
-        else:
+        loss, log_probs, hidden, value_loss = weights.new_zeros(()), targets.log_probs, None, 0.0
+        if learners.policy:
             scored = decoder.loss(episodes, TokenLoss(policy_loss, uses_entropy=settings.entropy_bonus > 0))
             loss, log_probs, hidden = scored.loss, scored.log_probs, scored.hidden
-        if self.critic.trunk is not None:
-            if not warming_up:
+            self.policy_optimiser.require_finite(loss, "loss")
+            if trunk is not None:
                 self.policy_optimiser.backward(loss)  # frees the policy's activations before the critic's are made
-            loss, hidden = loss.detach(), self.critic.trunk.response_hidden(episodes)
-        assert hidden is not None
-        errors = clipped_value_loss(self.critic.values(hidden), targets.values, targets.returns, settings.critic.clip)
-        value_loss = (weights * errors).sum()
-        optimiser = self.critic_optimiser if loss.isfinite() else self.policy_optimiser
-        optimiser.backward(loss + settings.critic.coefficient * value_loss)
+                loss = loss.detach()
+        if learners.critic:
+            if trunk is not None:
+                hidden = trunk.response_hidden(episodes)
+            elif hidden is None:
+                with torch.no_grad():
+                    hidden = decoder.trunk.response_hidden(episodes)
+            value_loss = self._fit_critic(self.critic.values(hidden), targets.values, targets.returns, weights, loss)
 
         log_ratio = log_probs - targets.log_probs
         return {
             "policy/loss": float(loss.detach()),
-            "critic/loss": float(value_loss.detach()),
+            "critic/loss": value_loss,
             "policy/clip_fraction": float((weights * (log_ratio.expm1().abs() > settings.clip)).sum()),
             "policy/approx_kl": float((weights * (log_ratio.expm1() - log_ratio)).sum()),
             "policy/sampler_gap": float((weights * log_ratio.abs()).sum()),
         }
+
+    def _fit_critic(
+        self, values: Tensor, old: Tensor, returns: Tensor, weights: Tensor, plus: Tensor | int = 0
+    ) -> float:
+        """`plus` is the policy's loss: on a shared trunk, one backward pass serves both."""
+        loss = (weights * clipped_value_loss(values, old, returns, self.settings.critic.clip)).sum()
+        self.critic_optimiser.backward(self.settings.critic.coefficient * loss + plus)
+        return float(loss.detach())
 
     def _require_same_distribution(self, gap: float) -> None:
         if gap > MAX_SAMPLER_GAP[self.policy.hardware.dtype]:

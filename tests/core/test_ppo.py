@@ -50,7 +50,7 @@ def test_a_sampler_that_disagrees_with_the_trainer_stops_the_step():
     rollout = ppo.source.roll(1)
     rollout.log_probs.sub_(0.3)
     with pytest.raises(RlhfError, match="training and sampling disagree"):
-        ppo._update(rollout, ppo.estimate(rollout), 1)
+        ppo.update(rollout, ppo.estimate(rollout), 1)
 
 
 @pytest.mark.parametrize("critic", CRITICS)
@@ -61,10 +61,21 @@ def test_gradients_do_not_depend_on_the_micro_batch_split(critic, average):
         ppo = make_ppo(hardware=tiny.cpu(micro_batch_tokens=budget), critic=critic, average=average, entropy_bonus=0.1)
         torch.nn.init.constant_(ppo.critic.head.weight, 0.05)
         rollout = ppo.source.roll(1, ppo.critic.head)
-        ppo.accumulate_gradients(rollout, ppo.estimate(rollout), range(16))
+        ppo.accumulate_gradients(rollout, ppo.estimate(rollout).targets, range(16))
         gradients.append([p.grad for p in ppo.policy_optimiser.parameters + ppo.critic_optimiser.parameters])
     torch.testing.assert_close(gradients[0], gradients[2], atol=1e-5, rtol=1e-3)
     torch.testing.assert_close(gradients[1], gradients[2], atol=1e-5, rtol=1e-3)
+
+
+def test_sharing_the_critics_first_pass_changes_nothing():
+    results = []
+    for learn in (False, True):
+        ppo = make_ppo(hardware=tiny.cpu(micro_batch_tokens=40), reward=Scoring(len))
+        torch.nn.init.normal_(ppo.critic.head.weight, std=0.1, generator=torch.Generator().manual_seed(0))
+        rollout = ppo.source.roll(1)
+        metrics = ppo.update(rollout, ppo.estimate(rollout, learn=learn), 1)
+        results.append((metrics, ppo.state()))
+    torch.testing.assert_close(results[1], results[0], atol=1e-5, rtol=1e-4)
 
 
 @pytest.mark.parametrize(("chat", "penalty"), [(True, 1.0), (False, 0.0)])
@@ -73,7 +84,7 @@ def test_the_score_lands_on_the_last_token_less_its_penalties(chat, penalty):
         chat=chat, batch_size=256, reward=Scoring(lambda text: 5.0), length_penalty=0.1, kl={"beta": 0}, gamma=0
     )
     rollout = ppo.source.roll(1)
-    returns = ppo.estimate(rollout).returns  # with no discounting forward, each token's own reward
+    returns = ppo.estimate(rollout).targets.returns  # with no discounting forward, each token's own reward
     assert {(1, True), (8, False)} <= {(len(a.log_probs), a.finished) for a in rollout.answers}
     for row, answer in zip(returns, rollout.answers, strict=True):
         expected = [0.0] * 8
@@ -100,7 +111,7 @@ def test_a_non_finite_reward_stops_the_step_and_names_the_answer():
 def test_a_non_finite_loss_stops_the_step_and_names_the_role():
     ppo = make_ppo()
     rollout = ppo.source.roll(1)
-    targets = ppo.estimate(rollout)
+    targets = ppo.estimate(rollout).targets
     targets.returns.fill_(math.inf)
     with pytest.raises(RlhfError, match="critic's loss is inf"):
         ppo.accumulate_gradients(rollout, targets, range(16))
@@ -121,7 +132,7 @@ def test_a_critic_starts_as_the_reward_model_when_the_vocabulary_is_the_same(tmp
     reward = RewardModel.load(find_model(str(tiny.save(tmp_path, tiny.classifier(seed=5)))), tiny.cpu())
     reward.scoring.mean, reward.scoring.std = 0.5, 2.0
     critic = Critic.create(tiny.policy(), reward, shared=False)
-    value = critic.evaluate(critic.trunk, [Episode(reward.encode("the film", " is good"), (2,))])
+    value = critic.values(critic.trunk.response_hidden([Episode(reward.encode("the film", " is good"), (2,))]))
     assert value.tolist() == pytest.approx([(reward.raw_scores(["the film"], [" is good"])[0] - 0.5) / 2], abs=1e-5)
 
 

@@ -1,0 +1,53 @@
+"""Write recipe-keys.md from the recipe's own definitions: `make docs`."""
+
+import json
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, Literal, get_args, get_origin
+
+from pydantic.fields import FieldInfo
+
+from rlhf_core.recipe import Recipe
+from rlhf_core.settings import Section
+
+PAGE = Path(__file__).with_name("recipe-keys.md")
+HEADER = "# Recipe keys\n\nEvery key, with its default. [Recipes](recipes.md) explains how they fit together.\n"
+
+
+def sections_in(annotation: Any) -> list[type[Section]]:
+    if isinstance(annotation, type) and issubclass(annotation, Section):
+        return [annotation]
+    return [section for argument in get_args(annotation) for section in sections_in(argument)]
+
+
+def row(key: str, field: FieldInfo) -> str:
+    default = "required" if field.is_required() else f"`{json.dumps(field.default)}`"
+    choices = get_args(field.annotation) if get_origin(field.annotation) is Literal else ()
+    listed = f" One of {', '.join(f'`{choice}`' for choice in choices)}." if len(choices) > 1 else ""
+    return f"| `{key}` | {default} | {field.description}{listed} |"
+
+
+def tables(title: str, section: type[Section], path: str, judges: dict[str, type[Section]]) -> Iterator[str]:
+    yield f"\n## {title}\n\n| Key | Default | Meaning |\n|---|---|---|"
+    nested = {}
+    for name, field in section.model_fields.items():
+        key, inner = field.alias or name, sections_in(field.annotation)
+        if inner and key != "judge":
+            nested[path + key] = inner[0]
+        else:
+            judges |= {judge.model_fields["kind"].default: judge for judge in inner}
+            yield row(key, field)
+    for key, child in nested.items():
+        yield from tables(f"`{key}`", child, f"{key}.", judges)
+
+
+def page() -> str:
+    judges: dict[str, type[Section]] = {}
+    lines = [HEADER.rstrip(), *tables("Top level", Recipe, "", judges)]
+    for kind, judge in judges.items():
+        lines += tables(f"A `{kind}` judge", judge, "", {})
+    return "\n".join(lines) + "\n"
+
+
+if __name__ == "__main__":
+    PAGE.write_text(page(), encoding="utf-8")
