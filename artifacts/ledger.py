@@ -13,6 +13,7 @@ from rlhf_pipeline.artifacts.registry import Registry
 from rlhf_pipeline.artifacts.workspace import Workspace
 
 FORMAT = 1
+WAITING = "waiting_for_labels"
 
 
 class Round(BaseModel):

@@ -19,7 +19,7 @@ from mlflow.entities import (
     Param,
 )
 
-from rlhf_core.errors import require_format
+from rlhf_core.errors import WaitingForLabels, require_format
 from rlhf_core.hashing import hash_folder
 from rlhf_pipeline.artifacts.connection import connect, experiment_id
 from rlhf_pipeline.artifacts.registry import Files, Version
@@ -141,8 +141,8 @@ class Runs:
             self._client.update_run(run.id, "RUNNING")
             yield run
             status = "FINISHED"
-        except Exception:
-            status = "FAILED"
+        except Exception as error:
+            status = "SCHEDULED" if isinstance(error, WaitingForLabels) else "FAILED"
             raise
         finally:
             self._client.set_terminated(run.id, status)

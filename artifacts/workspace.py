@@ -32,6 +32,14 @@ class Workspace:
     def prefect_home(self) -> Path:
         return self.root / "prefect"
 
+    @property
+    def labels(self) -> Path:
+        return self.root / "labels.db"
+
+    @property
+    def judge_calls(self) -> Path:
+        return self.root / "judge-calls.db"
+
     def work(self, name: str) -> Path:
         """Checkpoints of a recipe's unfinished stages."""
         return self.root / "work" / name

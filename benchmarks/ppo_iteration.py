@@ -2,9 +2,9 @@
 
     make benchmark
 
-Both sides get the same weights, prompts, precision, torch, transformers and allocator settings. Each run is a
-process of its own; its first iteration warms up and is not counted. TRL is tried at several micro-batch sizes,
-and its best is the one compared. The sides take turns, so that drift in the machine's speed hits both.
+Both sides get the same weights, prompts, precision, torch, transformers and allocator settings. Each is a process
+of its own, whose first iteration warms up and is not counted. They take turns, an iteration at a time, so that drift
+in the machine's speed hits all alike. TRL is tried at several micro-batch sizes, and its best is the one compared.
 """
 
 import argparse
@@ -17,8 +17,8 @@ import subprocess
 import sys
 import tempfile
 import time
+from contextlib import ExitStack
 from dataclasses import dataclass
-from itertools import pairwise
 from pathlib import Path
 
 import torch
@@ -52,6 +52,7 @@ WORKS = {
     "B": Work("HuggingFaceTB/SmolLM2-135M-Instruct", 16, (24, 96), 32),
 }
 WORDS = ["the", "film", "was", "a", "long", "story", "about", "two", "people", "and", "their", "old", "house"]
+MARK = "iteration: "
 EPOCHS, LEARNING_RATE = 2, 1e-6
 # glibc otherwise returns each large tensor to the system and faults it in again, which costs TRL the most.
 ALLOCATOR = {"MALLOC_MMAP_THRESHOLD_": str(2**32), "MALLOC_TRIM_THRESHOLD_": str(2**33)}
@@ -63,7 +64,7 @@ def make_prompts(work: Work) -> list[str]:
     return [" ".join(draw.choices(WORDS, k=draw.randint(*work.prompt_tokens))) for _ in range(work.prompts)]
 
 
-def time_ours(work: Work, reward_folder: str, iterations: int) -> list[float]:
+def run_ours(work: Work, reward_folder: str, iterations: int) -> None:
     hardware, source = Hardware(), find_model(work.model)
     sampling = Sampling(format="plain", max_new_tokens=work.new_tokens)
     policy, reference = (Policy.load(source, sampling, hardware, trainable=flag) for flag in (True, False))
@@ -72,23 +73,15 @@ def time_ours(work: Work, reward_folder: str, iterations: int) -> list[float]:
     settings = OptimizeSettings(batch_size=work.prompts, epochs=EPOCHS, learning_rate=LEARNING_RATE)
     rows = [PromptRow(prompt) for prompt in make_prompts(work)]
     rollouts = RolloutSource(policy, Anchors(reference, reference), ModelScorer(reward), rows, settings, seed=0)
-    ppo, marks = PPO(rollouts, Critic.create(policy, reward, shared=False)), []
+    ppo, clock = PPO(rollouts, Critic.create(policy, reward, shared=False)), Clock()
     for number in range(1, iterations + 2):
-        metrics = ppo.step(number).metrics
-        marks.append(time.perf_counter())
-        assert metrics["policy/length"] == work.new_tokens
-    return marks
+        assert ppo.step(number).metrics["policy/length"] == work.new_tokens
+        clock.on_step_end()
 
 
-def time_trl(work: Work, reward_folder: str, iterations: int, micro_batch: int) -> list[float]:
+def run_trl(work: Work, reward_folder: str, iterations: int, micro_batch: int) -> None:
     from datasets import Dataset
     from trl.experimental.ppo import PPOConfig, PPOTrainer
-
-    marks = []
-
-    class Clock(TrainerCallback):
-        def on_step_end(self, *args: object, **options: object) -> None:
-            marks.append(time.perf_counter())
 
     folder, gpu = find_model(work.model).folder, torch.cuda.is_available()
     bf16 = os.environ["ACCELERATE_MIXED_PRECISION"] == "bf16"
@@ -126,49 +119,73 @@ def time_trl(work: Work, reward_folder: str, iterations: int, micro_batch: int) 
         eval_dataset=prompts,
         callbacks=[Clock()],
     ).train()
-    return marks
-
-
-def measure(name: str, side: str, folder: str, iterations: int, precision: str) -> list[float]:
-    environment = os.environ | ALLOCATOR | {"ACCELERATE_MIXED_PRECISION": precision}
-    command = [sys.executable, __file__, name, "--iterations", str(iterations), "--side", side, folder]
-    done = subprocess.run(command, env=environment, capture_output=True, text=True)
-    if done.returncode:
-        sys.exit(done.stderr)
-    seconds, gigabytes = json.loads(done.stdout.splitlines()[-1])
-    label = "rlhf-pipeline" if side == "ours" else f"TRL, micro-batches of {side}"
-    print(f"{label:<28}{', '.join(f'{value:.1f}' for value in seconds)} s; peak {gigabytes:.1f} GB", flush=True)
-    return seconds
 
 
 def compare(name: str, iterations: int, splits: list[int]) -> None:
     work, hardware = WORKS[name], Hardware()
     precision = "bf16" if hardware.dtype == torch.bfloat16 else "no"
+    environment = os.environ | ALLOCATOR | {"ACCELERATE_MIXED_PRECISION": precision}
     print(f"Work {name} on {hardware.device}, {torch.get_num_threads()} threads, {hardware.dtype}", flush=True)
-    ours, theirs = [], []
-    with tempfile.TemporaryDirectory() as folder:
+    sides = {f"TRL, micro-batches of {work.prompts // split}": str(work.prompts // split) for split in splits}
+    sides["rlhf-pipeline"] = "ours"
+    with tempfile.TemporaryDirectory() as folder, ExitStack() as stack:
         RewardModel.from_base(find_model(work.model), Scoring("plain", 1024), hardware, seed=0).save(Path(folder))
-        for split in splits:
-            theirs.append(statistics.median(measure(name, str(work.prompts // split), folder, iterations, precision)))
-            ours += measure(name, "ours", folder, iterations, precision)
-    own, best = statistics.median(ours), min(theirs)
-    print(f"Medians: {own:.1f} s against TRL's best, {best:.1f} s: {best / own:.2f} times as fast")
+        workers = {}
+        for label, side in sides.items():
+            command = [sys.executable, __file__, name, "--iterations", str(iterations), "--side", side, folder]
+            worker = subprocess.Popen(
+                command, env=environment, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True
+            )
+            workers[label] = stack.enter_context(worker)
+            stack.callback(worker.kill)
+            turn(worker, first=True)
+        rows = [{label: turn(worker) for label, worker in workers.items()} for _ in range(iterations)]
+    medians = {label: statistics.median(row[label][0] for row in rows) for label in sides}
+    for label, median in medians.items():
+        each = ", ".join(f"{row[label][0]:.1f}" for row in rows)
+        print(f"{label:<28}median {median:.1f} s ({each}); peak {rows[-1][label][1]:.1f} GB")
+    ours = medians.pop("rlhf-pipeline")
+    print(f"{min(medians.values()) / ours:.2f} times as fast as TRL's best")
+
+
+def turn(worker: "subprocess.Popen[str]", *, first: bool = False) -> list[float]:
+    """Let a side run one iteration. Returns its seconds and its peak memory in GB."""
+    assert worker.stdin and worker.stdout
+    if not first:
+        print(file=worker.stdin, flush=True)
+    for line in worker.stdout:
+        if line.startswith(MARK):
+            return json.loads(line.removeprefix(MARK))
+    sys.exit("A side ended early.")
+
+
+class Clock(TrainerCallback):
+    """In a side's process: report an iteration, and wait for the next turn."""
+
+    started = time.perf_counter()
+
+    def on_step_end(self, *args: object, **options: object) -> None:
+        if torch.cuda.is_available():
+            torch.cuda.synchronize()
+        seconds, peak = time.perf_counter() - self.started, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1e6
+        print(f"\n{MARK}{json.dumps([seconds, peak])}", flush=True)
+        sys.stdin.readline()
+        self.started = time.perf_counter()
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("work", choices=WORKS, nargs="?", default="A")
-    parser.add_argument("--iterations", type=int, default=3)
+    parser.add_argument("--iterations", type=int, default=5)
     parser.add_argument("--splits", type=int, nargs="+", default=[1, 2], help="Micro-batches to try for TRL.")
     parser.add_argument("--side", nargs=2, help=argparse.SUPPRESS)
     options = parser.parse_args()
     if options.side is None:
-        return compare(options.work, options.iterations, options.splits)
-    side, folder = options.side
-    given = WORKS[options.work], folder, options.iterations
-    marks = time_ours(*given) if side == "ours" else time_trl(*given, int(side))
-    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1e6
-    print(json.dumps([[later - earlier for earlier, later in pairwise(marks)], peak]))
+        compare(options.work, options.iterations, options.splits)
+    elif options.side[0] == "ours":
+        run_ours(WORKS[options.work], options.side[1], options.iterations)
+    else:
+        run_trl(WORKS[options.work], options.side[1], options.iterations, int(options.side[0]))
 
 
 if __name__ == "__main__":

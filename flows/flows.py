@@ -1,12 +1,13 @@
 """The Prefect flows. Each takes a recipe's path or bundled name, `a.b=c` overrides and the workspace."""
 
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
 from prefect import flow
 
 from rlhf_core.console import say
-from rlhf_core.errors import InputError
+from rlhf_core.errors import InputError, WaitingForLabels
 from rlhf_core.judges.settings import HoldoutJudge
 from rlhf_pipeline.artifacts.ledger import Ledger
 from rlhf_pipeline.artifacts.models import resolve_model
@@ -53,7 +54,8 @@ def iterate(recipe: str, overrides: list[str], workspace: str, more: int | None 
             if not settings.collect and (finished := ledger.finished()) and finished[-1].fingerprint == current:
                 note = "Stopped: with no `collect` and no new data, another round has nothing to learn from."
                 break
-            one_round(recipe, overrides, workspace)
+            if not one_round(recipe, overrides, workspace)["finished"]:
+                break
         if note:
             say(note)
         return summarise(place, settings.name) | {"note": note}
@@ -64,8 +66,10 @@ def one_round(recipe: str, overrides: list[str], workspace: str) -> dict[str, An
     """Finish the open round, or run the next."""
     settings, place = find_recipe(recipe, overrides), Workspace.at(workspace)
     current = fingerprint(Registry(place), settings)
-    with open_round(settings, place) as job:
-        return play_round(job, current).model_dump()
+    # Waiting is no failure: the flow ends, and a later run takes the round up again.
+    with suppress(WaitingForLabels), open_round(settings, place) as job:
+        play_round(job, current)
+    return Ledger(place, settings.name).rounds()[-1].model_dump()
 
 
 @flow(name="rlhf-collect", persist_result=False)

@@ -6,10 +6,11 @@ from contextlib import contextmanager
 from prefect.runtime import flow_run
 
 from rlhf_core.console import say
+from rlhf_core.errors import WaitingForLabels
 from rlhf_core.hashing import digest
 from rlhf_core.judges.settings import HoldoutJudge
 from rlhf_core.recipe import Recipe
-from rlhf_pipeline.artifacts.ledger import Ledger, Round
+from rlhf_pipeline.artifacts.ledger import WAITING, Ledger, Round
 from rlhf_pipeline.artifacts.runs import Runs
 from rlhf_pipeline.artifacts.workspace import Workspace
 from rlhf_pipeline.tasks.collect import collect_preferences, collected_this_round
@@ -47,7 +48,14 @@ def open_round(recipe: Recipe, workspace: Workspace) -> Iterator[Job]:
         tags = {"rlhf.round": str(number), "prefect.flow_run_id": flow_run.id or ""}
         with runs.open(digest("round", number), f"{name} round {number}", tags) as run:
             say(f"\nRound {number}")
-            yield Job(workspace, name, experiment, number, run.id, recipe)
+            job = Job(workspace, name, experiment, number, run.id, recipe)
+            try:
+                yield job
+            except WaitingForLabels as wait:
+                job.ledger.record(number, outcome=WAITING, reason=str(wait))
+                raise
+            if job.ledger.rounds()[-1].outcome == WAITING:
+                job.ledger.record(number, outcome="open", reason=None)
 
 
 def prepare(job: Job, imported: list[str], others: Sequence[str] = ()) -> Basis:

@@ -19,6 +19,12 @@ class GateError(RlhfError):
     exit_code = 3
 
 
+class WaitingForLabels(RlhfError):
+    """People have yet to label what a round has queued."""
+
+    exit_code = 4
+
+
 def brief(error: BaseException) -> str:
     """Another library's error on one line, for quoting in one of ours."""
     lines = str(error).strip().splitlines()

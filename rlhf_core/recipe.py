@@ -14,7 +14,7 @@ from rlhf_core.judges.settings import CollectSettings, GoldJudge, HoldoutJudge, 
 from rlhf_core.models.settings import HardwareSettings, PolicySettings, Sampling
 from rlhf_core.policy.settings import OptimizeSettings
 from rlhf_core.reward.settings import RewardTraining
-from rlhf_core.settings import Location, Section, require_name
+from rlhf_core.settings import Location, Section, describe_errors, require_name
 
 FORMAT = 1
 
@@ -101,17 +101,7 @@ def load_recipe(path: Path, overrides: Sequence[str] = ()) -> Recipe:
     try:
         return Recipe.model_validate(values, context={"folder": path.resolve().parent, "overrides": overrides})
     except ValidationError as error:
-        raise InputError(f"{path}: {' '.join(map(_describe, error.errors()))}") from None
-
-
-def _describe(error: Any) -> str:
-    key = ".".join(map(str, error["loc"]))
-    if error["type"] == "missing":
-        return f"`{key}` is required."
-    if error["type"] == "value_error":
-        return (f"in `{key}`, " if key else "") + str(error["ctx"]["error"])
-    wanted = {"model_type": "Input should be a section with keys", "tuple_type": "Input should be a list"}
-    return f"`{key}` is {error['input']!r:.60}. {wanted.get(error['type'], error['msg']).replace('Input', 'It')}."
+        raise InputError(f"{path}: {describe_errors(error)}") from None
 
 
 def _overridden(values: dict[str, Any], override: str) -> dict[str, Any]:

@@ -18,4 +18,17 @@ class Reporter:
     def checkpoint(self, step: int, folder: Path) -> None: ...
 
 
+class AtStep(Reporter):
+    """For code that knows nothing of steps."""
+
+    def __init__(self, inner: Reporter, step: int) -> None:
+        self._inner, self._step = inner, step
+
+    def say(self, message: str) -> None:
+        self._inner.say(message)
+
+    def metrics(self, values: Mapping[str, float], step: int = 0) -> None:
+        self._inner.metrics(values, self._step)
+
+
 SILENT = Reporter()

@@ -5,7 +5,7 @@ import re
 from pathlib import Path
 from typing import Annotated, Any
 
-from pydantic import AfterValidator, BaseModel, ConfigDict, Field, ValidationInfo, model_validator
+from pydantic import AfterValidator, BaseModel, ConfigDict, Field, ValidationError, ValidationInfo, model_validator
 
 
 class Section(BaseModel):
@@ -23,6 +23,20 @@ class Section(BaseModel):
                 hint = f"Did you mean '{nearest[0]}'?" if nearest else f"The keys here are {', '.join(known)}."
                 raise ValueError(f"unknown key '{key}'. {hint}")
         return values
+
+
+def describe_errors(error: ValidationError) -> str:
+    return " ".join(map(_describe, error.errors()))
+
+
+def _describe(error: Any) -> str:
+    key = ".".join(map(str, error["loc"]))
+    if error["type"] == "missing":
+        return f"`{key}` is required."
+    if error["type"] == "value_error":
+        return (f"in `{key}`, " if key else "") + str(error["ctx"]["error"])
+    wanted = {"model_type": "Input should be a section with keys", "tuple_type": "Input should be a list"}
+    return f"`{key}` is {error['input']!r:.60}. {wanted.get(error['type'], error['msg']).replace('Input', 'It')}."
 
 
 def require_name(name: str) -> str:

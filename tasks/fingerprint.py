@@ -1,26 +1,25 @@
 """What a recipe and its data amount to. Taking it finds every missing file, model and reference."""
 
-from pathlib import Path
-
+from rlhf_core.data.sources import source_identity
 from rlhf_core.hashing import digest
 from rlhf_core.judges.settings import HoldoutJudge
 from rlhf_core.recipe import Recipe
 from rlhf_pipeline.artifacts.models import resolve_model
 from rlhf_pipeline.artifacts.references import Reference, is_reference
 from rlhf_pipeline.artifacts.registry import Registry
-from rlhf_pipeline.tasks.judges import resolve_judge
-from rlhf_pipeline.tasks.preferences import file_identity, imported_by_hand
+from rlhf_pipeline.tasks.judges import identify
+from rlhf_pipeline.tasks.preferences import imported_by_hand
 from rlhf_pipeline.tasks.prompts import prompts_identity
-from rlhf_pipeline.tasks.stage import without_locations
+from rlhf_pipeline.tasks.stage import essentials
 
 
 def fingerprint(registry: Registry, recipe: Recipe) -> str:
     """Equal fingerprints and no collection mean that another round has nothing new to learn from."""
     parts = set(imported_by_hand(registry, recipe.name))
     for source in recipe.preferences.sources:
-        if not is_reference(source):
-            parts.add(file_identity(Path(source)))
-        elif (ref := registry.get(source, "preferences").ref) and Reference.parse(ref).name != recipe.name:
+        if not is_reference(source.source):
+            parts.add(digest(source_identity(source), source.options))
+        elif (ref := registry.get(source.source, "preferences").ref) and Reference.parse(ref).name != recipe.name:
             parts.add(ref)
     identities = [sorted(parts), recipe.prompts and prompts_identity(recipe.prompts)]
     models = [recipe.reward.model, recipe.reward.existing]
@@ -28,8 +27,8 @@ def fingerprint(registry: Registry, recipe: Recipe) -> str:
         if isinstance(judge, HoldoutJudge):
             models.append(judge.model)
         else:
-            identities.append(resolve_judge(registry, judge).identity if judge else None)
+            identities.append(identify(registry, judge).identity if judge else None)
     identities += [model and resolve_model(registry, model).identity for model in models]
     # Defaults are left out, so that a release that adds a key does not make every recipe look changed.
     settings = recipe.model_dump(mode="json", exclude={"rounds", "experiment", "hardware"}, exclude_defaults=True)
-    return digest(without_locations(settings), identities)
+    return digest(essentials(settings), identities)

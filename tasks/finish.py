@@ -6,6 +6,7 @@ from typing import Any
 from rlhf_core.atomic import atomic_path, remove
 from rlhf_core.console import say
 from rlhf_core.evaluation.curves import Curve, plot_curves
+from rlhf_core.judges.queue import LabelQueue
 from rlhf_pipeline.artifacts.ledger import Round
 from rlhf_pipeline.artifacts.runs import Run
 from rlhf_pipeline.tasks.job import Job
@@ -29,6 +30,8 @@ def finish_round(job: Job, fields: dict[str, Any]) -> Round:
         run.file(plot)
     entry = job.ledger.record(job.round, finished=True, **fields)
     remove(job.workspace.work(job.name))
+    if job.workspace.labels.exists():
+        LabelQueue(job.workspace.labels).close(job.name)
     say(f"{'Promoted' if entry.promoted else 'Not promoted:'} {entry.policy}. {entry.reason}")
     return entry
 

@@ -2,10 +2,10 @@
 
 from dataclasses import dataclass
 
-from rlhf_core.judges.settings import HoldoutJudge, ModelJudge
+from rlhf_core.judges.settings import HoldoutJudge, HumanJudge, ModelJudge
 from rlhf_pipeline.artifacts.models import resolve_model
 from rlhf_pipeline.tasks.job import Job
-from rlhf_pipeline.tasks.judges import Judge, resolve_judge
+from rlhf_pipeline.tasks.judges import Judge, identify
 from rlhf_pipeline.tasks.reward import failures_at_gate
 
 
@@ -24,13 +24,15 @@ def resolve_gold(job: Job, holdout: str | None) -> Gold | None:
     if isinstance(settings, HoldoutJudge):
         assert holdout is not None
         description = f"{holdout}, trained on other prompts of the same preferences: it shares their labellers' biases."
-        return Gold(resolve_judge(job.registry, ModelJudge(model=holdout)), failures_at_gate(job, holdout), description)
-    judge = resolve_judge(job.registry, settings)
-    rewards = [resolve_judge(job.registry, recipe.reward.judge).identity] if recipe.reward.judge else []
+        return Gold(identify(job.registry, ModelJudge(model=holdout)), failures_at_gate(job, holdout), description)
+    judge = identify(job.registry, settings)
+    rewards = [identify(job.registry, recipe.reward.judge).identity] if recipe.reward.judge else []
     rewards += [resolve_model(job.registry, recipe.reward.existing).identity] if recipe.reward.existing else []
     if any(judge.identity.startswith(identity) for identity in rewards):
         relation = "which is also the reward: it shows a gain on unseen prompts, and cannot show reward hacking"
-    elif recipe.collect and resolve_judge(job.registry, recipe.collect.judge).identity == judge.identity:
+    elif isinstance(settings, HumanJudge):
+        relation = "who saw the answers shuffled and without the models' names"
+    elif recipe.collect and identify(job.registry, recipe.collect.judge).identity == judge.identity:
         relation = "which also labelled the preferences: it shares their biases, and not the reward model's errors"
     else:
         relation = "which is neither the reward nor the collection judge"

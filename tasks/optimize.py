@@ -4,7 +4,7 @@ from rlhf_core.data.splits import Split
 from rlhf_core.evaluation.gold import Examiner
 from rlhf_core.judges.base import Scorer
 from rlhf_core.judges.model import ModelScorer
-from rlhf_core.judges.settings import ModelJudge
+from rlhf_core.judges.settings import HumanJudge, ModelJudge
 from rlhf_core.models.hardware import Hardware
 from rlhf_core.policy.checkpoints import Checkpoints
 from rlhf_core.policy.critic import Critic
@@ -15,7 +15,7 @@ from rlhf_core.policy.validation import Validator
 from rlhf_pipeline.artifacts.reporter import checkpoint_name
 from rlhf_pipeline.tasks.gold import Gold, resolve_gold
 from rlhf_pipeline.tasks.job import Basis, Job
-from rlhf_pipeline.tasks.judges import resolve_judge
+from rlhf_pipeline.tasks.judges import identify, load_judge, load_scorer
 from rlhf_pipeline.tasks.policies import load_policy
 from rlhf_pipeline.tasks.prompts import load_split
 from rlhf_pipeline.tasks.stage import Stage, stage_task
@@ -25,10 +25,14 @@ from rlhf_pipeline.tasks.stage import Stage, stage_task
 def optimize_policy(job: Job, basis: Basis, reward: str | None, holdout: str | None) -> str:
     """`reward` is None when the recipe's `reward.judge` is used directly."""
     recipe, gold = job.recipe, resolve_gold(job, holdout)
+    if gold and isinstance(gold.judge.settings, HumanJudge):
+        gold = None  # people decide the promotion, and are not asked during training
     scorer = ModelJudge(model=reward) if reward else recipe.reward.judge
     assert scorer is not None
-    proxy = resolve_judge(job.registry, scorer)
-    settings = recipe.model_dump(mode="json", include={"optimize", "policy", "gold", "seed"})
+    proxy = identify(job.registry, scorer)
+    settings = recipe.model_dump(
+        mode="json", include={"optimize", "policy", "gold", "seed"}, exclude={"gold": {"judge"}}
+    )
     settings |= {"precision": recipe.hardware.precision, "gold_trusted": bool(gold and not gold.failures)}
     inputs = {"start": basis.start, "original": basis.original, "prompts": basis.prompts, "reward": proxy.identity}
     stage = Stage(job, "optimize", settings, inputs | ({"gold": gold.judge.identity} if gold else {}), "policy")
@@ -37,7 +41,7 @@ def optimize_policy(job: Job, basis: Basis, reward: str | None, holdout: str | N
     with stage.open() as work:
         hardware, split = Hardware(recipe.hardware), load_split(job.registry, basis.prompts)
         versions = {"start_policy": basis.start, "original_policy": basis.original, "reward": proxy.identity}
-        ppo = _ppo(job, basis, split, proxy.load(hardware), hardware, versions)
+        ppo = _ppo(job, basis, split, load_scorer(job.registry, scorer, hardware), hardware, versions)
         if gold and gold.failures:
             work.reporter.say("  The gold judge failed the gate: it is logged, but stops, picks and promotes nothing.")
         checkpoints = Checkpoints(work.folder)
@@ -65,7 +69,7 @@ def _ppo(job: Job, basis: Basis, split: Split, proxy: Scorer, hardware: Hardware
 def _validator(job: Job, ppo: PPO, split: Split, gold: Gold) -> Validator:
     settings, anchors = job.recipe.gold, ppo.source.anchors
     prompts = split.pool("validation")[: settings.validation_prompts or settings.prompts]
-    judge = gold.judge.load(ppo.policy.hardware)
+    judge = load_judge(job, gold.judge, ppo.policy.hardware, "gold")
     examiner = Examiner(prompts, judge, anchors.original, settings.guards, job.recipe.optimize.max_kl)
     patience = None if gold.failures else settings.patience
     start = anchors.start or ppo.policy

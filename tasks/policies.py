@@ -7,13 +7,14 @@ from statistics import fmean
 from rlhf_core.data.splits import SplitPrompt
 from rlhf_core.errors import InputError
 from rlhf_core.hashing import generator
-from rlhf_core.judges.base import score_each
+from rlhf_core.judges.base import Scorer, score_each
 from rlhf_core.judges.settings import HoldoutJudge
 from rlhf_core.models.hardware import Hardware
 from rlhf_core.models.policy import Policy
 from rlhf_pipeline.artifacts.models import pin_model, resolve_model
+from rlhf_pipeline.tasks.allowance import allowance
 from rlhf_pipeline.tasks.job import Basis, Job
-from rlhf_pipeline.tasks.judges import resolve_judge
+from rlhf_pipeline.tasks.judges import identify, load_judge
 from rlhf_pipeline.tasks.prompts import load_split
 from rlhf_pipeline.tasks.stage import Stage, stage_task
 
@@ -85,6 +86,9 @@ def check_start(job: Job, basis: Basis) -> None:
             "tokens, and unfinished answers are penalised, so training would only teach terseness. Raise "
             "`optimize.max_new_tokens`, or set `optimize.unfinished_penalty` to 0."
         )
+    allowance(job, basis)
     for settings in dict.fromkeys([recipe.reward.judge, recipe.gold_judge]):
         if settings and not isinstance(settings, HoldoutJudge):
-            score_each(resolve_judge(job.registry, settings).load(hardware), found.prompts[:4], found.answers[:4])
+            judge = load_judge(job, identify(job.registry, settings), hardware, "gold")
+            if isinstance(judge, Scorer):  # the others' verdicts cost money or somebody's time
+                score_each(judge, found.prompts[:4], found.answers[:4])

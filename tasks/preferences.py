@@ -1,14 +1,19 @@
 """Preferences: imported from files, and gathered into the one version that a round learns from."""
 
+import json
 from collections.abc import Sequence
 from dataclasses import asdict
 from pathlib import Path
+from typing import Any
 
+from rlhf_core.data.description import describe
+from rlhf_core.data.merging import merge_sets
 from rlhf_core.data.parquet import read_comparisons, write_comparisons
-from rlhf_core.data.preferences import count_preferences, merge, read_preferences
+from rlhf_core.data.preferences import read_preferences
 from rlhf_core.data.records import Comparison
-from rlhf_core.data.rows import require_file
-from rlhf_core.hashing import hash_file
+from rlhf_core.data.rows import Reading
+from rlhf_core.data.settings import PreferenceSource
+from rlhf_core.data.sources import source_identity
 from rlhf_pipeline.artifacts.references import is_reference
 from rlhf_pipeline.artifacts.registry import Registry
 from rlhf_pipeline.tasks.job import Job, Place
@@ -23,27 +28,30 @@ def load_comparisons(registry: Registry, ref: str) -> list[Comparison]:
 
 
 def publish_comparisons(work: OpenStage, comparisons: Sequence[Comparison], **details: object) -> str:
-    counts = count_preferences(comparisons)
-    work.reporter.say(f"  {counts.comparisons:,} comparisons: {counts.pairs:,} decided pairs and {counts.ties:,} ties.")
-    work.reporter.metrics({f"data/{name}": value for name, value in asdict(counts).items() if value is not None})
+    found = describe(comparisons)
+    work.reporter.say(f"  {found.comparisons:,} comparisons: {found.pairs:,} decided pairs and {found.ties:,} ties.")
+    numbers = {name: value for name, value in vars(found).items() if isinstance(value, int | float)}
+    work.reporter.metrics({f"data/{name}": value for name, value in numbers.items()})
     write_comparisons(work.output / FILE, comparisons)
-    return work.publish({"stage": work.stage.title, **asdict(counts), **details})
+    return work.publish({"stage": work.stage.title, **numbers, "voters": found.voters, **details})
 
 
-def file_identity(path: Path) -> str:
-    return f"sha256:{hash_file(require_file(path))}"
+def report_reading(work: OpenStage, reading: Reading[Any]) -> None:
+    for remark in reading.remarks():
+        work.reporter.say(f"  {reading.source}: {remark}")
+    if reading.skipped:
+        work.reporter.table("skipped", [asdict(row) for row in reading.skipped])
 
 
-def import_file(place: Place, path: Path, part: str | None = None) -> str:
-    settings, inputs = {"source": str(path.resolve())}, {"file": file_identity(path)}
+def import_source(place: Place, source: PreferenceSource, part: str | None = None) -> str:
+    where = str(path.resolve()) if (path := Path(source.source)).exists() else source.source
+    settings, inputs = {"source": where, "options": json.dumps(source.options)}, {"file": source_identity(source)}
     stage = Stage(place, IMPORT, settings, inputs, "preferences", part, every_round=False)
     if ref := stage.reusable():
         return ref
-    reading = read_preferences(path)
+    reading = read_preferences(source)
     with stage.open() as work:
-        if reading.skipped:
-            work.reporter.say(f"  {reading.describe_skipped()}")
-            work.reporter.table("skipped", [asdict(row) for row in reading.skipped])
+        report_reading(work, reading)
         return publish_comparisons(work, reading.records, skipped=len(reading.skipped))
 
 
@@ -55,8 +63,8 @@ def imported_by_hand(registry: Registry, name: str) -> list[str]:
 @stage_task
 def import_preferences(job: Job) -> list[str]:
     refs = [
-        job.registry.get(source, "preferences").ref if is_reference(source) else import_file(job, Path(source), "files")
-        for source in job.recipe.preferences.sources
+        job.registry.get(s.source, "preferences").ref if is_reference(s.source) else import_source(job, s, "files")
+        for s in job.recipe.preferences.sources
     ]
     return list(dict.fromkeys(imported_by_hand(job.registry, job.name) + refs))
 
@@ -72,8 +80,8 @@ def gather_preferences(job: Job, new: list[str]) -> str | None:
     if ref := stage.reusable():
         return ref
     parts = [load_comparisons(job.registry, ref) for ref in inputs.values()]
-    merged = merge(parts)
-    if earlier and len(merged) == len(parts[0]):
+    merged = merge_sets(parts)
+    if earlier and sum(len(c.votes) for c in merged) == sum(len(c.votes) for c in parts[0]):
         return earlier
     with stage.open() as work:
         return publish_comparisons(work, merged)

@@ -4,14 +4,18 @@ from dataclasses import asdict
 from statistics import fmean
 from typing import Any
 
+from pydantic import TypeAdapter
+
+from rlhf_core.atomic import atomic_path
 from rlhf_core.console import say
 from rlhf_core.data.records import prompt_text
-from rlhf_core.evaluation.gold import Examiner
+from rlhf_core.evaluation.gold import Assessment, Examiner
 from rlhf_core.evaluation.promotion import Usage, decide, draw_test_prompts
 from rlhf_core.models.hardware import Hardware
 from rlhf_pipeline.artifacts.ledger import Round
 from rlhf_pipeline.tasks.gold import Gold, resolve_gold
 from rlhf_pipeline.tasks.job import Basis, Job
+from rlhf_pipeline.tasks.judges import load_judge
 from rlhf_pipeline.tasks.policies import load_policy
 from rlhf_pipeline.tasks.prompts import load_split
 from rlhf_pipeline.tasks.stage import OpenStage, Stage, stage_task
@@ -28,7 +32,7 @@ def judge_candidate(job: Job, basis: Basis, candidate: str, holdout: str | None)
         reason = "Nothing independent of the reward can judge it. Give `gold.judge`."
         kl = job.registry.get(candidate).origin.details["kl"]
         return {"outcome": "no_gold", "reason": reason, "kl": kl} | _usage_fields(usage)
-    settings = job.recipe.model_dump(mode="json", include={"gold", "seed"})
+    settings = {"gold": job.recipe.gold.model_dump(include={"prompts", "guards"}), "seed": job.recipe.seed}
     inputs = {"candidate": candidate, "champion": basis.champion, "original": basis.original, "prompts": basis.prompts}
     stage = Stage(job, "test", settings, inputs | {"gold": gold.judge.identity})
     if (run := stage.reusable_run()) and (result := run.result()):
@@ -43,25 +47,23 @@ def judge_candidate(job: Job, basis: Basis, candidate: str, holdout: str | None)
 def _test(job: Job, basis: Basis, candidate: str, gold: Gold, usage: Usage, work: OpenStage) -> dict[str, Any]:
     recipe, hardware, reporter = job.recipe, Hardware(job.recipe.hardware), work.reporter
     draw = draw_test_prompts(load_split(job.registry, basis.prompts), recipe.gold.prompts, usage)
-    original = load_policy(job, basis.original, hardware)
-    examiner = Examiner(draw.prompts, gold.judge.load(hardware), original, recipe.gold.guards, recipe.optimize.max_kl)
-    before = champion = examiner.assess(original, job.seed("test original"), reporter, "Original")
-    if basis.champion != basis.original:
-        reigning = load_policy(job, basis.champion, hardware)
-        champion = examiner.assess(reigning, job.seed("test champion"), reporter, "Champion")
-    own = examiner.assess(load_policy(job, candidate, hardware), job.seed("test candidate"), reporter, "Candidate")
-    wins, over_champion = examiner.win_rate(own, before), examiner.win_rate(own, champion, draw.alpha)
+    judge, original = load_judge(job, gold.judge, hardware, "gold"), load_policy(job, basis.original, hardware)
+    examiner = Examiner(draw.prompts, judge, original, recipe.gold.guards, recipe.optimize.max_kl)
+    before = _assess(job, examiner, "original", None, work)
+    champion = before if basis.champion == basis.original else _assess(job, examiner, "champion", basis.champion, work)
+    own = _assess(job, examiner, "candidate", candidate, work)
+    against_original, against_champion = examiner.points(own, [before, champion], reporter)
+    wins, over_champion = examiner.win_rate(against_original), examiner.win_rate(against_champion, draw.alpha)
     verdict = decide(over_champion, draw.alpha, examiner.failures(own, before), gold.failures)
 
     values = {"win_rate": wins.value, "win_rate_low": wins.low, "win_rate_high": wins.high, "kl": own.kl}
-    values |= {"champion_win_rate": over_champion.value, "score": fmean(own.scores), **asdict(own.traits)}
-    reporter.metrics({f"gold/test_{name}": value for name, value in values.items()})
-    rows = [
-        {"prompt": prompt_text(row.prompt), "original": before.texts[i], "champion": champion.texts[i]}
-        | {"candidate": own.texts[i], "original_gold": before.scores[i], "champion_gold": champion.scores[i]}
-        | {"candidate_gold": own.scores[i]}
-        for i, row in enumerate(draw.prompts)
-    ]
+    values |= {"champion_win_rate": over_champion.value, "score": fmean(own.scores or against_original)}
+    reporter.metrics({f"gold/test_{name}": value for name, value in (values | asdict(own.traits)).items()})
+    columns: dict[str, list[Any]] = {"prompt": [prompt_text(row.prompt) for row in draw.prompts]}
+    for role, answers in (("original", before), ("champion", champion), ("candidate", own)):
+        columns |= {role: answers.texts} | ({f"{role}_gold": answers.scores} if answers.scores else {})
+    columns |= {"won_over_original": against_original, "won_over_champion": against_champion}
+    rows = [dict(zip(columns, cells, strict=True)) for cells in zip(*columns.values(), strict=True)]
     reporter.table("gold/test", rows)
     fields = {
         **asdict(verdict),
@@ -76,6 +78,17 @@ def _test(job: Job, basis: Basis, candidate: str, gold: Gold, usage: Usage, work
         "test_run_id": work.run.id,
     }
     return {"round": fields, "samples": rows[:: -(-len(rows) // SAMPLES)]}
+
+
+def _assess(job: Job, examiner: Examiner, role: str, ref: str | None, work: OpenStage) -> Assessment:
+    """Saved, so that after a wait for labels the votes meet the very answers that they were given on."""
+    path, form = work.folder / f"{role}-1.json", TypeAdapter(Assessment)
+    if not path.exists():
+        policy = load_policy(job, ref, examiner.original.hardware) if ref else examiner.original
+        assessment = examiner.assess(policy, job.seed(f"test {role}"), work.reporter, role.capitalize())
+        with atomic_path(path) as draft:
+            draft.write_bytes(form.dump_json(assessment))
+    return form.validate_json(path.read_bytes())
 
 
 def _usage_fields(usage: Usage) -> dict[str, int]:

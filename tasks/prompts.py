@@ -1,7 +1,6 @@
 """The stored split: which side each prompt is on."""
 
 from collections import Counter
-from dataclasses import asdict
 
 from rlhf_core.console import say
 from rlhf_core.data.parquet import read_split, write_split
@@ -15,7 +14,7 @@ from rlhf_core.hashing import digest
 from rlhf_pipeline.artifacts.references import is_reference
 from rlhf_pipeline.artifacts.registry import Registry
 from rlhf_pipeline.tasks.job import Job
-from rlhf_pipeline.tasks.preferences import load_comparisons
+from rlhf_pipeline.tasks.preferences import load_comparisons, report_reading
 from rlhf_pipeline.tasks.stage import Stage, stage_task
 
 FILE = "prompts.parquet"
@@ -54,9 +53,8 @@ def split_prompts(job: Job, imported: list[str], others: list[str]) -> str:
     inputs |= {f"preferences_{number}": ref for number, ref in enumerate(imported + others, 1)}
     settings = rules | {"prompts": recipe.prompts and recipe.prompts.model_dump()}
     with Stage(job, "split prompts", settings, inputs, "prompts").open() as work:
-        if reading and reading.skipped:
-            work.reporter.say(f"  {reading.describe_skipped()}")
-            work.reporter.table("skipped", [asdict(row) for row in reading.skipped])
+        if reading:
+            report_reading(work, reading)
         split = extend_split(earlier, pool, own + rest, recipe.split, recipe.split_seed)
         write_split(work.output / FILE, split)
         return work.publish({"sides": Counter(row.side for row in split.prompts)})

@@ -24,6 +24,8 @@ R = TypeVar("R")
 
 # Where something lies is left out of keys: `inputs` says what it is, so moving a folder reruns nothing.
 _LOCATIONS = frozenset({"model", "function", "source", "sources", "from"})
+# So is how a judge is reached, which changes none of its votes.
+_TRANSPORT = frozenset({"api_key_env", "concurrency", "timeout", "retries", "max_calls"})
 
 
 def stage_task(function: Callable[P, R]) -> Task[P, R]:
@@ -32,10 +34,10 @@ def stage_task(function: Callable[P, R]) -> Task[P, R]:
     return task(name=name, task_run_name=name, cache_policy=NO_CACHE, persist_result=False)(function)
 
 
-def without_locations(settings: Any) -> Any:
+def essentials(settings: Any) -> Any:
     if not isinstance(settings, dict):
         return settings
-    return {key: without_locations(value) for key, value in settings.items() if key not in _LOCATIONS}
+    return {key: essentials(value) for key, value in settings.items() if key not in _LOCATIONS | _TRANSPORT}
 
 
 @dataclass(frozen=True)
@@ -51,7 +53,7 @@ class Stage:
     @property
     def key(self) -> str:
         number = self.place.round if self.every_round else None
-        return digest(self.title, self.part, number, without_locations(self.settings), self.inputs)
+        return digest(self.title, self.part, number, essentials(self.settings), self.inputs)
 
     @property
     def name(self) -> str:

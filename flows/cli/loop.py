@@ -7,7 +7,7 @@ from typing import Annotated, Any
 from cyclopts import Parameter
 from rich.console import Console
 
-from rlhf_core.errors import GateError
+from rlhf_core.errors import GateError, WaitingForLabels
 from rlhf_pipeline.artifacts.workspace import Workspace
 from rlhf_pipeline.flows.cli.display import line, show_next_steps, show_rounds, show_samples
 from rlhf_pipeline.flows.cli.options import JsonOption, Output, Overrides, RecipeArgument, WorkspaceOption
@@ -32,6 +32,9 @@ def run(
         from rlhf_pipeline.artifacts.summary import summarise
 
         return Output(summarise(place, find_recipe(recipe, overrides).name), lambda console: None, error)
+
+    if (last := summary["rounds"][-1])["outcome"] == "waiting_for_labels":
+        return Output(summary, lambda console: None, WaitingForLabels(last["reason"]))
 
     def show(console: Console) -> None:
         from rlhf_pipeline.artifacts.runs import Run

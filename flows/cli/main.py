@@ -6,12 +6,13 @@ import sys
 from collections.abc import Callable, Sequence
 from contextlib import redirect_stdout
 from importlib.metadata import version
+from io import TextIOWrapper
 
 from cyclopts import App, CycloptsError, Parameter
 
 from rlhf_core.console import plain_console, say
-from rlhf_core.errors import InputError, RlhfError
-from rlhf_pipeline.flows.cli import data, inspect, loop, models
+from rlhf_core.errors import InputError, RlhfError, WaitingForLabels
+from rlhf_pipeline.flows.cli import data, inspect, label, loop, models
 from rlhf_pipeline.flows.cli.options import Output
 
 INTERRUPTED = 130
@@ -25,16 +26,17 @@ def build_app() -> App:
         default_parameter=Parameter(negative=(), show_default=False),
     )
     groups: dict[str, list[Callable[..., Output]]] = {
-        "The loop": [loop.run, loop.collect, loop.train_reward, loop.optimize],
+        "The loop": [loop.run, loop.collect, loop.train_reward, loop.optimize, label.label],
         "Models": [models.eval_reward, models.score, models.generate],
         "What is stored": [inspect.status, inspect.lineage, inspect.export],
     }
     for group, commands in groups.items():
         for order, command in enumerate(commands):
             app.command(command, group=group, sort_key=order)
-    files = App("data", "Check and import preference files.", group="Data")
+    files = App("data", "Check, import and export preference files.", group="Data")
     files.command(data.check)
     files.command(data.import_file, name="import")
+    files.command(data.export)
     app.command(files)
     return app
 
@@ -43,6 +45,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
     arguments = sys.argv[1:] if arguments is None else arguments
     as_json = "--json" in arguments
     os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
+    if isinstance(sys.stdout, TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # for terminals that are not UTF-8
     try:
         output = _execute(arguments)
     except RlhfError as error:
@@ -56,7 +60,9 @@ def main(arguments: Sequence[str] | None = None) -> int:
         print(json.dumps(output.data | ({"error": str(output.error)} if output.error else {}), indent=2))
     else:
         output.show(plain_console(stderr=False))
-    if output.error:
+    if isinstance(output.error, WaitingForLabels):
+        say(f"{output.error} Serve the page with `rlhf label` on this workspace, and then run this command again.")
+    elif output.error:
         say(f"Error: {output.error}")
     return output.error.exit_code if output.error else 0
 

@@ -11,6 +11,7 @@ from rich.console import Console
 from rlhf_core.console import ConsoleReporter, say
 from rlhf_core.errors import InputError
 from rlhf_pipeline.artifacts.workspace import Workspace
+from rlhf_pipeline.flows.cli.data import AS_FOUND, ReadingOptions
 from rlhf_pipeline.flows.cli.display import excerpt, line, percent, table
 from rlhf_pipeline.flows.cli.options import JsonOption, LabelOption, Output, ScorerArgument, WorkspaceOption
 
@@ -26,6 +27,7 @@ def eval_reward(
     /,
     *,
     data: Annotated[str, Parameter(help="A preference file, or a reference to stored preferences.")],
+    how: ReadingOptions = AS_FOUND,
     label: LabelOption = None,
     workspace: WorkspaceOption = None,
     json: JsonOption = False,
@@ -41,7 +43,9 @@ def eval_reward(
     from rlhf_pipeline.tasks.preferences import load_comparisons
 
     registry = Registry(Workspace.at(workspace))
-    comparisons = load_comparisons(registry, data) if is_reference(data) else _records(read_preferences(Path(data)))
+    comparisons = (
+        load_comparisons(registry, data) if is_reference(data) else _records(read_preferences(how.source(data)))
+    )
     families = family_of_each([PromptRow(comparison.prompt) for comparison in comparisons])
     report = evaluate_scorer(_scorer(model, label, workspace, raw=True), comparisons, families, ConsoleReporter())
     if report is None:
@@ -74,11 +78,16 @@ def score(
     """Score answers. A reward model trained here gives normalised rewards."""
     from rlhf_core.data.prompts import AnsweredPrompt, read_answers
     from rlhf_core.data.records import as_json, prompt_text
+    from rlhf_core.data.settings import PromptSettings
     from rlhf_core.judges.base import score_each
 
     if (file is None) == (not response):
         raise InputError("Give the answers to score (with `--prompt`), or `--file`.")
-    rows = _records(read_answers(file)) if file else [AnsweredPrompt(prompt, response=text) for text in response or ()]
+    rows = (
+        _records(read_answers(PromptSettings(source=str(file))))
+        if file
+        else [AnsweredPrompt(prompt, response=text) for text in response or ()]
+    )
     scorer, reporter, scores = _scorer(model, label, workspace, raw=False), ConsoleReporter(), []
     for start in range(0, len(rows), PER_CALL):
         reporter.progress("Scoring", start, len(rows))
@@ -132,8 +141,8 @@ def generate(
 
 
 def _records(reading: "Reading[Any]") -> list[Any]:
-    if reading.skipped:
-        say(reading.describe_skipped())
+    for remark in reading.remarks():
+        say(f"{reading.source}: {remark}")
     return reading.records
 
 
@@ -145,7 +154,7 @@ def _scorer(model: str, label: str | None, workspace: Path | None, *, raw: bool)
         return load_function(model)
     from rlhf_core.models.hardware import Hardware
     from rlhf_pipeline.artifacts.registry import Registry
-    from rlhf_pipeline.tasks.judges import resolve_judge
+    from rlhf_pipeline.tasks.judges import load_scorer
 
     settings = ModelJudge(model=model, label=label)
-    return resolve_judge(Registry(Workspace.at(workspace)), settings, raw=raw).load(Hardware())
+    return load_scorer(Registry(Workspace.at(workspace)), settings, Hardware(), raw=raw)

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from pathlib import Path
 
-from rlhf_core.data.rows import is_hub_id, require_file
+from rlhf_core.data.sources import require_source
 from rlhf_core.errors import InputError
 from rlhf_core.recipe import Recipe, load_recipe
 from rlhf_pipeline.artifacts.references import is_reference
@@ -21,7 +21,7 @@ def find_recipe(name: str | Path, overrides: Sequence[str] = ()) -> Recipe:
             )
         path = BUNDLED[str(name)]
     recipe = load_recipe(path, overrides)
-    for source in [*recipe.preferences.sources, *([recipe.prompts.source] if recipe.prompts else [])]:
-        if not is_reference(source) and not is_hub_id(source):
-            require_file(path.parent / Path(source).expanduser())
+    for source in [*recipe.preferences.sources, *([recipe.prompts] if recipe.prompts else [])]:
+        if not is_reference(source.source):
+            require_source(source)
     return recipe

@@ -1,8 +1,8 @@
 """Comparisons and splits as they are stored."""
 
 import json
-from collections.abc import Sequence
-from dataclasses import asdict
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -16,7 +16,8 @@ from rlhf_core.errors import require_format
 
 FORMAT = 1
 _TEXT = pa.string()
-_PROMPT = [("text", _TEXT), ("messages", pa.list_(pa.struct([("role", _TEXT), ("content", _TEXT)]))), ("extra", _TEXT)]
+_MESSAGES = pa.list_(pa.struct([("role", _TEXT), ("content", _TEXT)]))
+_PROMPT = [("text", _TEXT), ("messages", _MESSAGES), ("extra", _TEXT)]
 _VOTE = [
     ("ranks", pa.list_(pa.int32())),
     ("voter_kind", _TEXT),
@@ -24,29 +25,44 @@ _VOTE = [
     ("strength", pa.float64()),
     ("criterion", _TEXT),
     ("reason", _TEXT),
+    ("shown", pa.list_(pa.int32())),
+    ("extra", _TEXT),
 ]
-_RESPONSE = [("text", _TEXT), ("model", _TEXT)]
+_RESPONSE = [("text", _TEXT), ("model", _TEXT), ("lead_up", _MESSAGES)]
 _COMPARISON = [*_PROMPT, ("responses", pa.list_(pa.struct(_RESPONSE))), ("votes", pa.list_(pa.struct(_VOTE)))]
 _SPLIT = [*_PROMPT, ("side", _TEXT), ("family", _TEXT), ("in_pool", pa.bool_())]
+_ROWS_PER_GROUP = 8192
 
 
 def write_comparisons(path: Path, comparisons: Sequence[Comparison]) -> None:
-    rows = [
-        _columns(c.prompt, c.extra) | {"responses": list(map(asdict, c.responses)), "votes": list(map(asdict, c.votes))}
+    def response(r: Response) -> Row:
+        return {"text": r.text, "model": r.model, "lead_up": as_dicts(r.lead_up)}
+
+    def vote(v: Vote) -> Row:
+        return {name: getattr(v, name) for name, _ in _VOTE} | {"extra": json.dumps(v.extra) if v.extra else None}
+
+    rows = (
+        _columns(c.prompt, c.extra) | {"responses": list(map(response, c.responses)), "votes": list(map(vote, c.votes))}
         for c in comparisons
-    ]
+    )
     _write(path, rows, _COMPARISON)
 
 
 def read_comparisons(path: Path) -> list[Comparison]:
+    def response(r: Row) -> Response:
+        return Response(r["text"], r["model"], _messages(r.get("lead_up", ())))
+
+    def vote(v: dict[str, Any]) -> Vote:
+        shown, extra = v.get("shown"), v.get("extra")
+        return Vote(
+            **v | {"ranks": tuple(v["ranks"]), "shown": shown and tuple(shown), "extra": extra and json.loads(extra)}
+        )
+
     return [
         Comparison(
-            _prompt(row),
-            tuple(Response(**response) for response in row["responses"]),
-            tuple(Vote(**vote | {"ranks": tuple(vote["ranks"])}) for vote in row["votes"]),
-            json.loads(row["extra"]),
+            _prompt(r), tuple(map(response, r["responses"])), tuple(map(vote, r["votes"])), json.loads(r["extra"])
         )
-        for row in _read(path)
+        for r in _read(path)
     ]
 
 
@@ -74,16 +90,22 @@ def _columns(prompt: Prompt, extra: Row) -> dict[str, Any]:
 
 
 def _prompt(row: Row) -> Prompt:
-    return row["text"] if row["messages"] is None else tuple(Message(**message) for message in row["messages"])
+    return row["text"] if row["messages"] is None else _messages(row["messages"])
 
 
-def _write(path: Path, rows: Sequence[Row], fields: list[Any]) -> None:
-    table = pa.Table.from_pylist(rows, pa.schema(fields, metadata={"rlhf.format": str(FORMAT)}))
-    with atomic_path(path) as draft:
-        pq.write_table(table, draft, compression="zstd")
+def _messages(rows: Iterable[Row]) -> tuple[Message, ...]:
+    return tuple(Message(**row) for row in rows)
 
 
-def _read(path: Path) -> list[dict[str, Any]]:
-    table = pq.ParquetFile(path).read()
-    require_format(int(table.schema.metadata[b"rlhf.format"]), FORMAT, str(path))
-    return table.to_pylist()
+def _write(path: Path, rows: Iterable[Row], fields: list[Any]) -> None:
+    schema, rows = pa.schema(fields, metadata={"rlhf.format": str(FORMAT)}), iter(rows)
+    with atomic_path(path) as draft, pq.ParquetWriter(draft, schema, compression="zstd") as writer:
+        while group := list(islice(rows, _ROWS_PER_GROUP)):
+            writer.write_table(pa.Table.from_pylist(group, schema))
+
+
+def _read(path: Path) -> Iterator[dict[str, Any]]:
+    with pq.ParquetFile(path) as file:
+        require_format(int(file.schema_arrow.metadata[b"rlhf.format"]), FORMAT, str(path))
+        for batch in file.iter_batches(_ROWS_PER_GROUP):
+            yield from batch.to_pylist()

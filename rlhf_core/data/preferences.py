@@ -1,103 +1,82 @@
-"""Comparisons from chosen/rejected files."""
+"""Comparisons from a source in any known layout."""
 
-from collections import Counter
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
-from itertools import combinations
-from os.path import commonprefix
-from pathlib import Path
+from collections.abc import Callable, Iterator, Sequence
+from functools import lru_cache
 
-from rlhf_core.data.prompts import is_transcript, parse_messages, parse_prompt, parse_text
-from rlhf_core.data.records import Comparison, Prompt, Response, Vote, as_dicts
-from rlhf_core.data.rows import BadRow, Reading, as_columns, file_rows, parse_rows, plain_values, take_column
-from rlhf_core.hashing import digest
+from rlhf_core.data.layouts.columns import Columns, find_columns
+from rlhf_core.data.layouts.fields import Fields
+from rlhf_core.data.layouts.label_studio import flatten_task, is_task, label_studio
+from rlhf_core.data.layouts.ordered import chosen_and_rejected, ranked_list
+from rlhf_core.data.layouts.scored import ScoredAnswer, group_scored, scored_answer
+from rlhf_core.data.layouts.side_by_side import side_by_side
+from rlhf_core.data.merging import merge_repeats
+from rlhf_core.data.records import Comparison
+from rlhf_core.data.rows import BadRow, Reading, as_columns, column_key
+from rlhf_core.data.settings import PreferenceSource
+from rlhf_core.data.sources import source_rows
 
-_REPLY = "\n\nAssistant:"
-
-
-def read_preferences(path: Path) -> Reading[Comparison]:
-    return parse_rows(str(path), file_rows(path), parse_pair)
-
-
-def parse_pair(row: object) -> Comparison:
-    columns = as_columns(row)
-    found = ", ".join(columns)
-    chosen, rejected = take_column(columns, "chosen"), take_column(columns, "rejected")
-    if chosen is None or rejected is None:
-        raise BadRow(f"it needs a chosen and a rejected answer (its columns: {found})")
-    given = take_column(columns, "prompt")
-    if isinstance(chosen, list) or isinstance(rejected, list):
-        prompt, texts = _from_messages(given, chosen, rejected)
-    elif is_transcript(chosen) and is_transcript(rejected):
-        prompt, texts = _from_transcripts(chosen, rejected)
-    elif given is None:
-        raise BadRow(f"it has no prompt, and its answers are not whole conversations (its columns: {found})")
-    else:
-        prompt, texts = parse_prompt(given), [parse_text(chosen, "chosen"), parse_text(rejected, "rejected")]
-    if texts[0] == texts[1]:
-        raise BadRow("chosen and rejected are identical")
-    return Comparison(prompt, tuple(map(Response, texts)), (Vote((0, 1)),), plain_values(columns))
+Layout = Callable[[Fields], Comparison | ScoredAnswer]
 
 
-def _from_messages(given: object, chosen: object, rejected: object) -> tuple[Prompt, list[str]]:
-    sides = parse_messages(chosen), parse_messages(rejected)
-    if not all(side and side[-1].role == "assistant" for side in sides):
-        raise BadRow("chosen and rejected must each end with the assistant's message")
-    context = sides[0][:-1]
-    if context != sides[1][:-1]:
-        raise BadRow("chosen and rejected differ before their last message")
-    if not context and given is None:
-        raise BadRow("it has no prompt")
-    if context and isinstance(given, list):
-        # The answers either repeat the prompt's messages or carry on from them.
-        opening = parse_messages(given)
-        context = context if context[: len(opening)] == opening else opening + context
-    return parse_prompt(as_dicts(context) if context else given), [side[-1].content for side in sides]
+def read_preferences(settings: PreferenceSource) -> Reading[Comparison]:
+    """Each row's layout is found from its own columns, so a folder may mix them."""
+    reading: Reading[Comparison] = Reading(settings.source)
+    scored: list[tuple[str, ScoredAnswer]] = []
+
+    @lru_cache(256)
+    def plan(names: tuple[str, ...]) -> tuple[Columns, Layout | None]:
+        columns = find_columns(names, settings)
+        return columns, None if _unmapped(names, settings) else _layout(columns, settings)
+
+    def parse(value: object) -> Comparison | ScoredAnswer:
+        row = as_columns(value)
+        if task := is_task(row):
+            row = flatten_task(row)
+        columns, layout = plan(tuple(row))
+        if (layout := label_studio if task else layout) is None:
+            raise BadRow(_unknown(tuple(row), settings))
+        return layout(Fields(row, columns, settings, reading.note))
+
+    def comparisons() -> Iterator[Comparison]:
+        rows = source_rows(settings, lambda cells: plan(tuple(cells))[1] is not None, reading.note)
+        for place, record in reading.parse(rows, parse):
+            if isinstance(record, ScoredAnswer):
+                scored.append((place, record))
+            else:
+                yield record
+        yield from group_scored(scored, reading.skipped)
+
+    reading.records = merge_repeats(comparisons())
+    reading.require_records()
+    return reading
 
 
-def _from_transcripts(chosen: str, rejected: str) -> tuple[Prompt, list[str]]:
-    # A reply may itself contain the marker, so the split is at the last one that the two share.
-    start = commonprefix([chosen, rejected]).rfind(_REPLY)  # noqa: RUF071 (text, not paths)
-    if start < 0:
-        raise BadRow("the two transcripts differ before the first reply")
-    start += len(_REPLY)
-    texts = [parse_text(text[start:], "a reply").removeprefix(" ") for text in (chosen, rejected)]
-    return parse_prompt(chosen[:start]), texts
+def _layout(columns: Columns, settings: PreferenceSource) -> Layout | None:
+    """Where several fit, one whose answers the user has mapped comes first."""
+    verdict = columns.winners or any(map(columns.has_series, ("won", "score", "rank")))
+    listed = any(role in columns for role in ("ranked", "responses", "ranking"))
+    fitting: list[tuple[Layout, set[str], object]] = [
+        (chosen_and_rejected, {"chosen", "rejected"}, "chosen" in columns and "rejected" in columns),
+        (side_by_side, {"response_a", "response_b", "winner"}, len(columns.suffixes) > 1 and verdict),
+        (scored_answer, {"response", "score"}, "response" in columns and ("score" in columns or "ranks" in columns)),
+        (ranked_list, {"ranked", "responses"}, "prompt" in columns and (listed or "response" in columns)),
+    ]
+    fitting.sort(key=lambda option: not option[1] & settings.columns.keys())
+    return next((layout for layout, _, fits in fitting if fits), None)
 
 
-def merge(parts: Iterable[Sequence[Comparison]]) -> list[Comparison]:
-    """The union of several sets. A row repeated within one is kept; a row read again in another counts once."""
-    merged: list[Comparison] = []
-    kept: Counter[str] = Counter()
-    for part in parts:
-        seen: Counter[str] = Counter()
-        for comparison in part:
-            key = digest(repr((comparison.prompt, comparison.responses, comparison.votes)))
-            seen[key] += 1
-            if seen[key] > kept[key]:
-                kept[key] += 1
-                merged.append(comparison)
-    return merged
+def _unmapped(names: Sequence[str], settings: PreferenceSource) -> list[str]:
+    """Columns that the mapping names and the row lacks. One of several annotators' may be absent."""
+    keys = set(map(column_key, names))
+    wanted = [[each] if isinstance(each, str) else each for each in settings.columns.values()]
+    return [options[0] for options in wanted if options and not keys & set(map(column_key, options))]
 
 
-@dataclass(frozen=True)
-class PreferenceCounts:
-    comparisons: int
-    votes: int
-    pairs: int
-    ties: int
-    longer_wins: float | None
-
-
-def count_preferences(comparisons: Sequence[Comparison]) -> PreferenceCounts:
-    votes = pairs = ties = longer = 0
-    for comparison in comparisons:
-        lengths = [len(text) for text in comparison.texts]
-        for vote in comparison.votes:
-            votes += 1
-            for i, j in combinations(range(len(lengths)), 2):
-                lead = vote.ranks[j] - vote.ranks[i]
-                ties += lead == 0
-                pairs += lead != 0
-                longer += lead * (lengths[i] - lengths[j]) > 0
-    return PreferenceCounts(len(comparisons), votes, pairs, ties, longer / pairs if pairs else None)
+def _unknown(names: Sequence[str], settings: PreferenceSource) -> str:
+    found = ", ".join(names)[:300]
+    if missing := _unmapped(names, settings):
+        return f"it has no column '{missing[0]}' (its columns: {found})"
+    return (
+        f"its columns ({found}) match no known layout; give their roles, such as `--column prompt=NAME --column "
+        "chosen=NAME --column rejected=NAME`, or `response_a`, `response_b` and `winner` (in a recipe, `columns`)"
+    )

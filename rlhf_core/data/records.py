@@ -1,14 +1,15 @@
 """Prompts, comparisons and votes."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import combinations
 from typing import Any, Literal
 
 Row = Mapping[str, Any]
+VoterKind = Literal["person", "model", "unknown"]
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, slots=True)
 class Message:
     role: str
     content: str
@@ -42,25 +43,39 @@ class PromptRow:
     extra: Row = field(default_factory=dict)
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, slots=True)
 class Response:
     text: str
     model: str | None = None
+    lead_up: tuple[Message, ...] = ()  # where whole conversations are compared: its own turns after the shared prompt
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, slots=True)
 class Vote:
-    """A ranking: `ranks[i]` is the place of response i. Lower is better, and equal places are a tie."""
+    """A ranking: `ranks[i]` is the place of response i. Lower is better, equal is a tie, and None is not judged."""
 
-    ranks: tuple[int, ...]
-    voter_kind: Literal["person", "model", "unknown"] = "unknown"
+    ranks: tuple[int | None, ...]
+    voter_kind: VoterKind = "unknown"
     voter: str | None = None
     strength: float | None = None
     criterion: str | None = None
     reason: str | None = None
+    shown: tuple[int, ...] | None = None  # the responses in the order in which the voter saw them, if known
+    extra: Row | None = field(default=None, compare=False)  # its row's columns that differ from the comparison's
+
+    def points(self) -> Iterator[tuple[int, int, float]]:
+        """For each pair i < j that it judges: 1 if i wins, 0 if j does, and one half for a tie."""
+        judged = [(index, rank) for index, rank in enumerate(self.ranks) if rank is not None]
+        for (i, first), (j, second) in combinations(judged, 2):
+            yield i, j, 0.5 if first == second else float(first < second)
 
 
-@dataclass(frozen=True)
+def ranks_by_score(scores: Sequence[float | None]) -> tuple[int | None, ...]:
+    known = [score for score in scores if score is not None]
+    return tuple(None if score is None else sum(other > score for other in known) for score in scores)
+
+
+@dataclass(frozen=True, slots=True)
 class Pair:
     """Two responses by index, and the share of votes for the first. A tie is half a vote."""
 
@@ -69,7 +84,7 @@ class Pair:
     share: float
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, slots=True)
 class Comparison:
     prompt: Prompt
     responses: tuple[Response, ...]
@@ -80,15 +95,18 @@ class Comparison:
         if len(self.responses) < 2 or not self.votes:
             raise ValueError("a comparison needs two responses and a vote")
         if any(len(vote.ranks) != len(self.responses) for vote in self.votes):
-            raise ValueError("a vote must rank every response")
+            raise ValueError("a vote needs a place for every response")
 
     @property
     def texts(self) -> tuple[str, ...]:
         return tuple(response.text for response in self.responses)
 
+    def prompt_of(self, response: Response) -> Prompt:
+        return as_messages(self.prompt) + response.lead_up if response.lead_up else self.prompt
+
     def pairs(self) -> list[Pair]:
-        pairs = []
-        for i, j in combinations(range(len(self.responses)), 2):
-            points = [0.5 if vote.ranks[i] == vote.ranks[j] else vote.ranks[i] < vote.ranks[j] for vote in self.votes]
-            pairs.append(Pair(i, j, sum(points) / len(points)))
-        return pairs
+        points: dict[tuple[int, int], list[float]] = {}
+        for vote in self.votes:
+            for i, j, point in vote.points():
+                points.setdefault((i, j), []).append(point)
+        return [Pair(i, j, sum(each) / len(each)) for (i, j), each in sorted(points.items())]

@@ -1,27 +1,34 @@
-"""Rows from a file or a Hub data set, whatever they mean."""
+"""Rows, whatever they mean and wherever they come from: each is used, or counted with its place and reason."""
 
-import codecs
-import csv
-import gzip
-import io
 import json
 import re
-import zlib
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass
-from pathlib import Path
-from typing import Any, Generic, TextIO, TypeVar
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
+from functools import lru_cache
+from typing import Any, Generic, TypeVar
 
 from rlhf_core.data.records import Row
-from rlhf_core.errors import InputError, brief
+from rlhf_core.errors import InputError
 
 T = TypeVar("T")
-SUFFIXES = (".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".parquet", ".txt")
-MAX_CELL_CHARACTERS = 2**26
+R = TypeVar("R")
+MAX_ROW_CHARACTERS = 2**24
+MAX_NESTING = 64
+
+Placed = Iterator[tuple[str, object]]  # where a row is, and the row or a BadRow
+IsHeader = Callable[[Sequence[str]], bool]
 
 
 class BadRow(ValueError):
     """Why one row cannot be used."""
+
+
+class Unclear(ValueError):
+    """Why the whole source cannot be read without guessing, or at all."""
+
+
+class TableRow(dict[str, str]):
+    """A row of a CSV file or a sheet: all its cells are text, and a list in one is spelled out."""
 
 
 @dataclass(frozen=True)
@@ -33,41 +40,54 @@ class Skipped:
         return f"{self.place}: {self.reason}"
 
 
-@dataclass(frozen=True)
+@dataclass
 class Reading(Generic[T]):
     source: str
-    records: list[T]
-    skipped: list[Skipped]
+    records: list[T] = field(default_factory=list)
+    skipped: list[Skipped] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)  # what was assumed in reading it
 
-    def describe_skipped(self) -> str:
+    def note(self, text: str) -> None:
+        if text not in self.notes:
+            self.notes.append(text)
+
+    def parse(self, rows: Placed, parse: Callable[[Any], R]) -> Iterator[tuple[str, R]]:
+        for place, row in rows:
+            try:
+                if isinstance(row, BadRow):
+                    raise row
+                record = parse(row)
+            except BadRow as problem:
+                self.skipped.append(Skipped(place, str(problem)))
+            except Unclear as problem:
+                raise InputError(f"{self.source}, {place}: {problem}") from None
+            else:
+                yield place, record
+
+    def require_records(self) -> None:
+        if not self.records:
+            skipped = self.skipped
+            cause = f"Of {len(skipped)} row(s), the first is {skipped[0]}." if skipped else "It is empty."
+            raise InputError(f"{self.source} has no usable rows. {cause}")
+
+    def remarks(self) -> list[str]:
         more = f"; and {len(self.skipped) - 5} more" if len(self.skipped) > 5 else ""
-        return f"{self.source}: left out {len(self.skipped)} row(s): {'; '.join(map(str, self.skipped[:5]))}{more}"
+        left_out = f"Left out {len(self.skipped)} row(s): {'; '.join(map(str, self.skipped[:5]))}{more}"
+        return [*self.notes, *([left_out] if self.skipped else [])]
 
 
-Placed = Iterator[tuple[str, object]]  # where a row is, and the row or a BadRow
-
-
-def parse_rows(source: str, rows: Placed, parse: Callable[[Any], T]) -> Reading[T]:
-    """Every row becomes a record or is counted with its place and reason."""
-    records, skipped = [], []
-    for place, row in rows:
-        try:
-            if isinstance(row, BadRow):
-                raise row
-            records.append(parse(row))
-        except BadRow as problem:
-            skipped.append(Skipped(place, str(problem)))
-    if not records:
-        cause = f"Of {len(skipped)} row(s), the first is {skipped[0]}." if skipped else "It is empty."
-        raise InputError(f"{source} has no usable rows. {cause}")
-    return Reading(source, records, skipped)
+@lru_cache(4096)
+def column_key(name: str) -> str:
+    """`Response A`, `responseA` and `response-a` are all `response_a`."""
+    spaced = re.sub(r"(?<=[a-z])(?=[A-Z])|(?<=[A-Za-z])(?=\d)", "_", name)
+    return "_".join(re.findall(r"[^\W_]+", spaced.casefold())) or name
 
 
 def take_column(row: dict[str, Any], *names: str) -> Any:
-    """Remove and return the first of these columns that has a value, ignoring case and outer spaces."""
+    """Remove and return the first of these columns that has a value."""
     for name in names:
         for key in row:
-            if key.strip().lower() == name.strip().lower() and row[key] is not None:
+            if column_key(key) == column_key(name) and row[key] is not None:
                 return row.pop(key)
     return None
 
@@ -75,116 +95,24 @@ def take_column(row: dict[str, Any], *names: str) -> Any:
 def as_columns(row: object) -> dict[str, Any]:
     if not isinstance(row, dict):
         raise BadRow("it is not an object with named fields")
-    return dict(row)
+    return row
 
 
 def plain_values(row: Row) -> Row:
     """The columns as they will read after storage."""
-    return json.loads(json.dumps(row, default=str)) if row else {}
+    if all(value is None or type(value) in (str, int, float, bool) for value in row.values()):
+        return dict(row)
+    level: list[Any] = [row]
+    for _ in range(MAX_NESTING):
+        inner = (item.values() if isinstance(item, dict) else item for item in level)
+        if not (level := [value for values in inner for value in values if isinstance(value, dict | list)]):
+            return json.loads(json.dumps(row, default=str))
+    raise too_deep()
 
 
-def is_hub_id(source: str) -> bool:
-    looks_like_file = source.lower().removesuffix(".gz").endswith(SUFFIXES)
-    return bool(re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", source)) and not looks_like_file
+def too_deep() -> Unclear:
+    return Unclear(f"a row is nested more than {MAX_NESTING} levels deep. Flatten or remove it.")
 
 
-def hub_rows(name: str, subset: str | None, split: str) -> Placed:
-    import datasets
-
-    try:
-        rows = datasets.load_dataset(name, subset, split=split)
-    except Exception as error:
-        raise InputError(
-            f"'{name}' is not a file, and could not be loaded as a Hub data set ({brief(error)}). "
-            "Check the name, `prompts.subset` and `prompts.split`."
-        ) from error
-    return _numbered(rows)
-
-
-def require_file(path: Path) -> Path:
-    if not path.is_file():
-        problem = "is a folder" if path.is_dir() else "does not exist"
-        raise InputError(f"{path} {problem}. Give a file's path; in a recipe, it is relative to the recipe.")
-    return path
-
-
-def file_rows(path: Path) -> Placed:
-    require_file(path)
-    suffix = Path(path.name.lower().removesuffix(".gz")).suffix
-    if suffix not in SUFFIXES:
-        raise InputError(f"{path} is of no known type. Save it as one of {', '.join(SUFFIXES)}.")
-    try:
-        if suffix == ".parquet":
-            import pyarrow.parquet as pq
-
-            yield from _numbered(row for batch in pq.ParquetFile(path).iter_batches() for row in batch.to_pylist())
-            return
-        with _open_text(path) as file:
-            if suffix == ".txt":
-                yield from ((f"line {n}", line.rstrip("\r\n")) for n, line in enumerate(file, 1) if line.strip())
-            elif suffix in (".csv", ".tsv"):
-                yield from _table_rows(file)
-            else:
-                yield from _json_rows(file)
-    except UnicodeError as error:
-        raise InputError(f"{path} is not UTF-8 text ({brief(error)}). Save it as UTF-8.") from error
-    except (OSError, EOFError, ValueError, RecursionError, csv.Error, zlib.error) as error:
-        raise InputError(f"{path} cannot be read ({brief(error)}). Repair it or export it again.") from error
-
-
-def _numbered(rows: Any) -> Placed:
-    return ((f"row {number}", row) for number, row in enumerate(rows, 1))
-
-
-def _open_text(path: Path) -> TextIO:
-    raw = gzip.GzipFile(path) if path.suffix.lower() == ".gz" else path.open("rb")
-    wide = raw.read(2) in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
-    raw.seek(0)
-    return io.TextIOWrapper(raw, encoding="utf-16" if wide else "utf-8-sig", newline="")
-
-
-def _json_rows(file: TextIO) -> Placed:
-    """One array, or a value on each line: people name both `.json` and `.jsonl`."""
-    first = next((line.strip() for line in file if line.strip()), "")
-    file.seek(0)
-    if first.startswith("[") or first == "{":
-        try:
-            whole = json.load(file)
-        except json.JSONDecodeError as error:
-            if error.msg != "Extra data" or error.lineno < 2 or first in ("{", "["):
-                raise
-            file.seek(0)
-        else:
-            yield from _numbered(whole if isinstance(whole, list) else [whole])
-            return
-    for number, line in enumerate(file, 1):
-        if line.strip():
-            try:
-                yield f"line {number}", json.loads(line)
-            except (ValueError, RecursionError) as error:
-                yield f"line {number}", BadRow(f"it is not valid JSON ({getattr(error, 'msg', 'nested too deeply')})")
-
-
-def _table_rows(file: TextIO) -> Placed:
-    csv.field_size_limit(MAX_CELL_CHARACTERS)
-    first = next((line for line in file if line.strip()), "")
-    file.seek(0)
-    reader = csv.reader(file, delimiter=max(",\t;|", key=first.count), strict=True)
-    header: list[str] = []
-    line = 1
-    try:
-        for cells in reader:
-            place, line = f"line {line}", reader.line_num + 1
-            if not any(cell.strip() for cell in cells):
-                continue
-            if not header:
-                header = cells
-                names = [name.strip().lower() for name in header if name.strip()]
-                if len(set(names)) < len(names):
-                    raise csv.Error("two columns have the same name")
-            elif any(cells[len(header) :]) or any(header[len(cells) :]):
-                yield place, BadRow(f"it has {len(cells)} cells and the header has {len(header)}")
-            else:
-                yield place, {name: cell for name, cell in zip(header, cells, strict=False) if name or cell}
-    except csv.Error as error:
-        raise csv.Error(f"line {line}: {error}") from error
+def too_long() -> Unclear:
+    return Unclear(f"a row is longer than {MAX_ROW_CHARACTERS:,} characters. Look for an unclosed quote, or remove it.")

@@ -1,21 +1,67 @@
 """The `prompts`, `preferences` and `split` sections of a recipe."""
 
-from typing import Self
+from typing import Any, Literal, Self
 
-from pydantic import Field, model_validator
+from pydantic import Field, field_validator, model_validator
 
+from rlhf_core.data.records import VoterKind
 from rlhf_core.settings import Location, Section, Share
 
+ROLES = (
+    *("prompt", "system", "chosen", "rejected", "response_a", "response_b", "winner", "response", "score"),
+    *("ranked", "responses", "ranks", "order", "scores", "annotator", "strength", "criterion", "reason", "turn"),
+)
 
-class PromptSettings(Section):
-    source: Location = Field(description="A file, or a Hub data set.")
-    column: str | None = Field(None, description="The column with the prompts. Default: found by its name.")
+
+class Source(Section):
+    source: Location = Field(description="A file, a folder of files, or a Hub data set.")
+    encoding: str | None = Field(None, description="Of a text file. Default: found from its bytes.")
+    sheet: str | None = Field(None, description="Of a workbook. Default: the one with known columns.")
     subset: str | None = Field(None, description="The configuration of a Hub data set.")
     split: str = Field("train", description="The split of a Hub data set.")
 
+    @field_validator("encoding")
+    @classmethod
+    def _known_encoding(cls, name: str | None) -> str | None:
+        try:
+            "".encode(name or "utf-8")
+        except LookupError:
+            raise ValueError(f"'{name}' is not a text encoding. Try one such as cp1252 or gb18030.") from None
+        return name
+
+
+class PromptSettings(Source):
+    column: str | None = Field(None, description="The column with the prompts. Default: found by its name.")
+
+
+class PreferenceSource(Source):
+    columns: dict[str, str | tuple[str, ...]] = Field({}, description="For each role, its column. See [Data](data.md).")
+    winner_values: dict[str, Literal["a", "b", "tie"]] = Field({}, description="What each value of `winner` means.")
+    voters: VoterKind = Field("unknown", description="Who gave the votes.")
+
+    @field_validator("columns")
+    @classmethod
+    def _known_roles(cls, columns: dict[str, str | tuple[str, ...]]) -> dict[str, str | tuple[str, ...]]:
+        for role, names in columns.items():
+            if role not in ROLES:
+                raise ValueError(f"'{role}' is not a role. The roles are {', '.join(ROLES)}.")
+            if role != "winner" and not isinstance(names, str):
+                raise ValueError(f"'{role}' takes one column. Only `winner` takes several.")
+        return columns
+
+    @property
+    def options(self) -> dict[str, Any]:
+        """What, besides its bytes, decides how the source reads."""
+        return self.model_dump(mode="json", exclude={"source"}, exclude_defaults=True)
+
 
 class PreferenceSettings(Section):
-    sources: tuple[Location, ...] = Field((), description="Files, or references to stored preferences.")
+    sources: tuple[PreferenceSource, ...] = Field((), description="Each is a path or reference, or has these keys.")
+
+    @field_validator("sources", mode="before")
+    @classmethod
+    def _bare_paths(cls, sources: Any) -> Any:
+        return [{"source": s} if isinstance(s, str) else s for s in sources] if isinstance(sources, list) else sources
 
 
 class SplitSettings(Section):

@@ -2,12 +2,13 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from statistics import fmean
 
 from rlhf_core.data.splits import SplitPrompt
 from rlhf_core.evaluation.guards import Traits, guard_failures, measure_traits
-from rlhf_core.evaluation.intervals import Estimate, win_rate
+from rlhf_core.evaluation.intervals import Estimate, estimate_rate, points
 from rlhf_core.evaluation.settings import GuardSettings
-from rlhf_core.judges.base import Scorer, score_each
+from rlhf_core.judges.base import Comparer, Request, Scorer, score_each
 from rlhf_core.models.policy import Answer, Policy
 from rlhf_core.reporter import SILENT, Reporter
 
@@ -15,7 +16,7 @@ from rlhf_core.reporter import SILENT, Reporter
 @dataclass(frozen=True)
 class Assessment:
     texts: list[str]
-    scores: list[float]
+    scores: list[float]  # none from a judge that only compares
     kl: float  # to the original policy, in nats an answer
     traits: Traits
 
@@ -23,7 +24,7 @@ class Assessment:
 @dataclass(frozen=True)
 class Examiner:
     prompts: Sequence[SplitPrompt]
-    judge: Scorer
+    judge: Scorer | Comparer
     original: Policy
     guards: GuardSettings
     max_kl: float | None = None
@@ -37,7 +38,8 @@ class Examiner:
             reporter.progress(label, start, len(self.prompts))
             rows = self.prompts[start : start + size]
             part = policy.answer([row.prompt for row in rows], seed, first=start)
-            scores += score_each(self.judge, rows, [answer.text for answer in part])
+            if isinstance(self.judge, Scorer):
+                scores += score_each(self.judge, rows, [answer.text for answer in part])
             answers += part
             own += sum(float(answer.log_probs.sum()) for answer in part)
             if policy is self.original:
@@ -48,9 +50,26 @@ class Examiner:
         traits = measure_traits([a.episode.response for a in answers], [a.finished for a in answers], under_original)
         return Assessment([answer.text for answer in answers], scores, (own - under_original) / len(answers), traits)
 
-    def win_rate(self, own: Assessment, rival: Assessment, alpha: float = 0.05) -> Estimate:
-        """The two must have been sampled with different seeds: shared noise would flatter a small change."""
-        return win_rate(own.scores, rival.scores, [row.family for row in self.prompts], alpha)
+    def points(self, own: Assessment, rivals: Sequence[Assessment], reporter: Reporter = SILENT) -> list[list[float]]:
+        """Against each rival, on each prompt: the share of votes won. A tie or an abstention is one half.
+
+        Rivals must have been sampled with other seeds: shared noise would flatter a small change.
+        """
+        if isinstance(self.judge, Scorer):
+            return [points(own.scores, rival.scores) for rival in rivals]
+        requests = [
+            Request(row.prompt, texts, row.extra)
+            for rival in rivals
+            for row, texts in zip(self.prompts, zip(own.texts, rival.texts, strict=True), strict=True)
+        ]
+        distinct = {(request.prompt, request.responses): request for request in requests}
+        votes = dict(zip(distinct, self.judge.compare(list(distinct.values()), reporter), strict=True))
+        won = ([point for vote in votes[r.prompt, r.responses] for _, _, point in vote.points()] for r in requests)
+        shares, count = [fmean(each or [0.5]) for each in won], len(self.prompts)
+        return [shares[start : start + count] for start in range(0, len(shares), count)]
+
+    def win_rate(self, won: Sequence[float], alpha: float = 0.05) -> Estimate:
+        return estimate_rate(won, [row.family for row in self.prompts], alpha)
 
     def failures(self, own: Assessment, original: Assessment) -> list[str]:
         failures = guard_failures(own.traits, original.traits, self.guards)

@@ -49,12 +49,9 @@ def wilson(rate: float, count: float, alpha: float) -> tuple[float, float]:
     return max(0.0, (rate + k / 2 - half) / (1 + k)), min(1.0, (rate + k / 2 + half) / (1 + k))
 
 
-def win_rate(
-    scores: Sequence[float], rivals: Sequence[float], families: Sequence[Hashable], alpha: float = 0.05
-) -> Estimate:
+def points(scores: Sequence[float], rivals: Sequence[float]) -> list[float]:
     """A tie counts as half a win."""
-    outcomes = [0.5 if own == rival else float(own > rival) for own, rival in zip(scores, rivals, strict=True)]
-    return estimate_rate(outcomes, families, alpha)
+    return [0.5 if own == rival else float(own > rival) for own, rival in zip(scores, rivals, strict=True)]
 
 
 def prompts_to_tell(rate: float, alpha: float) -> int:

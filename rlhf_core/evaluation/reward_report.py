@@ -9,7 +9,7 @@ import numpy as np
 
 from rlhf_core.data.records import Comparison
 from rlhf_core.evaluation.intervals import FEW_FAMILIES, Estimate, estimate_rate
-from rlhf_core.judges.base import Request, Scorer, score_requests
+from rlhf_core.judges.base import Request, Scorer
 from rlhf_core.reporter import SILENT, Reporter
 
 CALIBRATION_BINS = 10
@@ -66,7 +66,8 @@ def evaluate_scorer(
     for start in range(0, len(comparisons), COMPARISONS_PER_CALL):
         reporter.progress("Measuring", start, len(comparisons))
         part = comparisons[start : start + COMPARISONS_PER_CALL]
-        scores += score_requests(scorer, [Request(c.prompt, c.texts, c.extra) for c in part])
+        flat = iter(scorer.score([Request(c.prompt_of(r), (r.text,), c.extra) for c in part for r in c.responses]))
+        scores += [[next(flat) for _ in comparison.responses] for comparison in part]
     reporter.progress("Measuring", len(comparisons), len(comparisons))
     outcomes = []
     for comparison, own, family in zip(comparisons, scores, families, strict=True):
@@ -74,7 +75,7 @@ def evaluate_scorer(
         for pair in comparison.pairs():
             a, b = (pair.first, pair.second) if pair.share >= 0.5 else (pair.second, pair.first)
             share, lead = max(pair.share, 1 - pair.share), int(np.sign(len(texts[a]) - len(texts[b])))
-            if texts[a] != texts[b]:
+            if texts[a] != texts[b] or comparison.responses[a].lead_up != comparison.responses[b].lead_up:
                 outcomes.append(Outcome(own[a] - own[b], share, lead, family, None if subset is None else str(subset)))
     return summarise(outcomes)
 

@@ -2,9 +2,10 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Protocol
+from typing import Protocol, runtime_checkable
 
-from rlhf_core.data.records import Prompt, PromptRow, Row, Vote
+from rlhf_core.data.records import Prompt, PromptRow, Row, Vote, ranks_by_score
+from rlhf_core.reporter import SILENT, Reporter
 
 
 @dataclass(frozen=True)
@@ -16,14 +17,15 @@ class Request:
     row: Row = field(default_factory=dict)
 
 
+@runtime_checkable
 class Scorer(Protocol):
     def score(self, requests: Sequence[Request]) -> list[float]:
         """One finite number for each response of each request, in order. Higher is better."""
 
 
 class Comparer(Protocol):
-    def compare(self, requests: Sequence[Request]) -> list[Vote | None]:
-        """A vote on each request, or None to abstain."""
+    def compare(self, requests: Sequence[Request], reporter: Reporter = SILENT) -> list[tuple[Vote, ...]]:
+        """The votes on each request; none is an abstention. People raise `WaitingForLabels` until they are done."""
 
 
 def score_each(scorer: Scorer, rows: Sequence[PromptRow], responses: Sequence[str]) -> list[float]:
@@ -43,8 +45,5 @@ class RankByScore:
     scorer: Scorer
     name: str
 
-    def compare(self, requests: Sequence[Request]) -> list[Vote | None]:
-        return [
-            Vote(tuple(sum(other > score for other in scores) for score in scores), "model", self.name)
-            for scores in score_requests(self.scorer, requests)
-        ]
+    def compare(self, requests: Sequence[Request], reporter: Reporter = SILENT) -> list[tuple[Vote, ...]]:
+        return [(Vote(ranks_by_score(scores), "model", self.name),) for scores in score_requests(self.scorer, requests)]

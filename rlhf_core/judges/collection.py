@@ -1,60 +1,87 @@
 """Fresh preferences: K answers to each prompt, ranked by a judge."""
 
-from collections.abc import Sequence
+import json
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
-from rlhf_core.data.parquet import read_comparisons, write_comparisons
-from rlhf_core.data.records import Comparison, PromptRow, Response
-from rlhf_core.data.splits import Split
+from rlhf_core.atomic import atomic_path
+from rlhf_core.data.records import Comparison, PromptRow, Response, Vote
+from rlhf_core.data.splits import Side, Split
+from rlhf_core.errors import require_format
 from rlhf_core.hashing import derive_seed, generator
-from rlhf_core.judges.base import Comparer, Request
+from rlhf_core.judges.base import Comparer, RankByScore, Request
+from rlhf_core.judges.selection import closest_in_length
 from rlhf_core.models.policy import Policy
 from rlhf_core.reporter import SILENT, Reporter
 
 ANSWERS_PER_PART = 256
+FORMAT = 1
 
 
-def prompts_to_collect(split: Split, count: int, round_number: int, seed: int) -> list[PromptRow]:
-    """Training and held-out prompts in proportion. Rounds take turns through one shuffled order."""
-    train, heldout = split.pool("train"), split.pool("heldout")
-    held = -(-count * len(heldout) // (len(train) + len(heldout)))
-    chosen: list[PromptRow] = []
-    for rows, wanted in ((train, count - held), (heldout, held)):
-        order = generator(seed, "collect").permutation(len(rows))
-        chosen += [
-            rows[order[index % len(rows)]] for index in range((round_number - 1) * wanted, round_number * wanted)
-        ]
-    return chosen
+def share_out(split: Split, count: int) -> dict[Side, int]:
+    """Training and held-out prompts in proportion."""
+    train, heldout = len(split.pool("train")), len(split.pool("heldout"))
+    held = min(count - 1, -(-count * heldout // (train + heldout)))
+    return {"train": count - held, "heldout": held}
+
+
+def prompts_to_collect(split: Split, side: Side, count: int, round_number: int, seed: int) -> list[PromptRow]:
+    """Rounds take turns through one shuffled order."""
+    rows = split.pool(side)
+    order = generator(seed, "collect").permutation(len(rows))
+    return [rows[order[index % len(rows)]] for index in range((round_number - 1) * count, round_number * count)]
 
 
 @dataclass(frozen=True)
 class Collector:
-    policy: Policy
-    policy_version: str
-    judge: Comparer
+    """Each part of the work is saved in `folder`, so that a rerun continues after it, with the very same answers."""
+
     responses: int
+    folder: Path
+    reporter: Reporter = SILENT
 
-    def collect(
-        self, rows: Sequence[PromptRow], seed: int, folder: Path, reporter: Reporter = SILENT
-    ) -> list[Comparison]:
-        """Each part is saved in `folder` once judged, so that a rerun continues after it."""
-        comparisons = []
-        size = max(1, ANSWERS_PER_PART // self.responses)
-        for start in range(0, len(rows), size):
-            part = folder / f"part-{start:08d}.parquet"
-            if not part.exists():
-                reporter.progress("Collecting", start, len(rows))
-                write_comparisons(part, self._compare(rows[start : start + size], derive_seed(seed, start)))
-            comparisons += read_comparisons(part)
-        reporter.progress("Collecting", len(rows), len(rows))
-        return comparisons
+    def answer(
+        self, policy: Callable[[], Policy], rows: Sequence[PromptRow], seed: int, *, balance_lengths: bool = False
+    ) -> list[Request]:
+        drawn = self.responses * (2 if balance_lengths else 1)
 
-    def _compare(self, rows: Sequence[PromptRow], seed: int) -> list[Comparison]:
-        answers = iter(self.policy.answer([row.prompt for row in rows for _ in range(self.responses)], seed))
-        requests = [Request(r.prompt, tuple(next(answers).text for _ in range(self.responses)), r.extra) for r in rows]
+        def sample(part: slice) -> list[Any]:
+            prompts = [row.prompt for row in rows[part] for _ in range(drawn)]
+            texts = [answer.text for answer in policy().answer(prompts, derive_seed(seed, part.start))]
+            groups = [texts[start : start + drawn] for start in range(0, len(texts), drawn)]
+            return [closest_in_length(group, self.responses) for group in groups] if balance_lengths else list(groups)
+
+        texts = self._in_parts("Answering", f"answers-{seed}", len(rows), sample)
+        return [Request(row.prompt, tuple(own), row.extra) for row, own in zip(rows, texts, strict=True)]
+
+    def judge(self, judge: Comparer, requests: Sequence[Request], version: str) -> list[Comparison]:
+        """`version` wrote the answers. Comparers other than scorers keep their own record, and get all at once."""
+        if isinstance(judge, RankByScore):
+            ranks = self._in_parts(
+                "Judging", "ranks", len(requests), lambda p: [v.ranks for (v,) in judge.compare(requests[p])]
+            )
+            votes: list[tuple[Vote, ...]] = [(Vote(tuple(each), "model", judge.name),) for each in ranks]
+        else:
+            votes = judge.compare(requests, self.reporter)
         return [
-            Comparison(r.prompt, tuple(Response(text, self.policy_version) for text in r.responses), (vote,), r.row)
-            for r, vote in zip(requests, self.judge.compare(requests), strict=True)
-            if vote is not None
+            Comparison(r.prompt, tuple(Response(text, version) for text in r.responses), own, r.row)
+            for r, own in zip(requests, votes, strict=True)
+            if own
         ]
+
+    def _in_parts(self, label: str, name: str, count: int, work: Callable[[slice], list[Any]]) -> list[Any]:
+        results, size = [], max(1, ANSWERS_PER_PART // self.responses)
+        for start in range(0, count, size):
+            path = self.folder / f"{name}-{start:08d}.json"
+            if not path.exists():
+                self.reporter.progress(label, start, count)
+                content = json.dumps({"format": FORMAT, "results": work(slice(start, start + size))})
+                with atomic_path(path) as draft:
+                    draft.write_text(content)
+            stored = json.loads(path.read_text())
+            require_format(stored["format"], FORMAT, str(path))
+            results += stored["results"]
+        self.reporter.progress(label, count, count)
+        return results

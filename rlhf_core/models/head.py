@@ -82,7 +82,7 @@ class _FusedLoss(torch.autograd.Function):
         dtype = head.hardware.dtype
         cast_weight = weight.to(dtype)
         d_hidden = torch.empty_like(hidden)
-        d_weight = torch.zeros_like(weight) if weight.requires_grad else None
+        d_weight = torch.empty_like(weight) if weight.requires_grad else None
         d_bias = torch.zeros_like(bias) if bias is not None and bias.requires_grad else None
         values, log_probs = [], []
         for chunk in head.chunks(len(tokens)):
@@ -94,7 +94,9 @@ class _FusedLoss(torch.autograd.Function):
             gradient = gradient.to(dtype)
             d_hidden[chunk] = gradient @ cast_weight
             if d_weight is not None and dtype == d_weight.dtype:
-                d_weight.addmm_(gradient.T, hidden[chunk])
+                d_weight.addmm_(gradient.T, hidden[chunk], beta=int(chunk.start > 0))  # at 0, what it held is ignored
+            elif d_weight is not None and chunk.start == 0:
+                d_weight.copy_(gradient.T @ hidden[chunk].to(dtype))
             elif d_weight is not None:
                 d_weight += gradient.T @ hidden[chunk].to(dtype)
         ctx.gradients = [d_hidden, d_weight, d_bias]
@@ -105,4 +107,6 @@ class _FusedLoss(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, *upstream: Tensor) -> tuple[Tensor | None, ...]:
         gradients, ctx.gradients = ctx.gradients, None
-        return (*(None if gradient is None else gradient.mul_(upstream[0]) for gradient in gradients), None, None, None)
+        if upstream[0] != 1:
+            gradients = [None if gradient is None else gradient.mul_(upstream[0]) for gradient in gradients]
+        return (*gradients, None, None, None)

@@ -70,6 +70,10 @@ class Policy:
         samples = sample(self.decoder, tokens, seeds, self.sampling.max_new_tokens, self.stop_tokens, value_head)
         return [Answer(**vars(drawn), text=self._text(drawn)) for drawn in samples]
 
+    def fits(self, prompt: Prompt) -> bool:
+        """Whether the prompt is read whole."""
+        return len(self.encoder.prompt(prompt, 2**62)) <= self._prompt_limit
+
     def _text(self, drawn: Sample) -> str:
         response = drawn.episode.response
         ended = response[-1] in self._end_tokens

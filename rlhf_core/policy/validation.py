@@ -9,7 +9,7 @@ from rlhf_core.evaluation.gold import Assessment, Examiner
 from rlhf_core.hashing import derive_seed
 from rlhf_core.judges.base import Scorer, score_each
 from rlhf_core.models.policy import Policy
-from rlhf_core.reporter import Reporter
+from rlhf_core.reporter import AtStep, Reporter
 
 
 @dataclass(frozen=True)
@@ -50,12 +50,13 @@ class Validator:
         examiner = self.examiner
         own = baseline if policy is examiner.original else examiner.assess(policy, derive_seed(self.seed, "checkpoint"))
         proxy = score_each(self.proxy, examiner.prompts, own.texts)
-        wins = examiner.win_rate(own, baseline)
-        result = Evaluation(step, fmean(own.scores), fmean(proxy), own.kl, wins.value, examiner.failures(own, baseline))
+        (won,) = examiner.points(own, [baseline], AtStep(reporter, step))
+        wins, golds = examiner.win_rate(won), own.scores or won
+        result = Evaluation(step, fmean(golds), fmean(proxy), own.kl, wins.value, examiner.failures(own, baseline))
         values = {"score": result.gold, "win_rate": wins.value, "win_rate_low": wins.low, "win_rate_high": wins.high}
         values |= {"kl": own.kl, "guards_failed": len(result.failures), **asdict(own.traits)}
         reporter.metrics({f"gold/{name}": x for name, x in values.items()} | {"proxy/validation": result.proxy}, step)
-        columns = zip(examiner.prompts, own.texts, own.scores, proxy, baseline.texts, strict=True)
+        columns = zip(examiner.prompts, own.texts, golds, proxy, baseline.texts, strict=True)
         reporter.table(
             f"gold/step-{step:06d}",
             [

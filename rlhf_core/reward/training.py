@@ -34,7 +34,7 @@ class Example:
 def encode_examples(model: RewardModel, comparisons: Sequence[Comparison], reporter: Reporter) -> list[Example]:
     examples, dropped = [], 0
     for comparison in comparisons:
-        sequences = [model.encode(comparison.prompt, text) for text in comparison.texts]
+        sequences = [model.encode(comparison.prompt_of(response), response.text) for response in comparison.responses]
         pairs = comparison.pairs()
         usable = [pair for pair in pairs if sequences[pair.first] != sequences[pair.second]]
         dropped += len(pairs) - len(usable)

@@ -8,7 +8,7 @@ from rlhf_core.data.records import Comparison, Response, Vote
 from rlhf_core.data.splits import Split, SplitPrompt
 from rlhf_core.evaluation.gate import gate_failures
 from rlhf_core.evaluation.guards import Traits, guard_failures, measure_traits
-from rlhf_core.evaluation.intervals import estimate_rate, win_rate
+from rlhf_core.evaluation.intervals import estimate_rate, points
 from rlhf_core.evaluation.promotion import Usage, decide, draw_test_prompts
 from rlhf_core.evaluation.reward_report import Outcome, evaluate_scorer, summarise
 from rlhf_core.evaluation.settings import GateSettings, GuardSettings
@@ -63,12 +63,12 @@ def test_intervals_match_the_binomial_and_widen_with_shared_prompts():
 
 
 def test_a_tie_is_half_a_win():
-    assert win_rate([1, 1, 0, 2], [1, 1, 1, 0], range(4)).value == 0.5
+    assert points([1, 0, 2], [1, 1, 0]) == [0.5, 0, 1]
 
 
 def test_an_equal_policy_is_rarely_promoted():
     random = np.random.default_rng(0)
-    rates = [win_rate(random.normal(size=64), random.normal(size=64), range(64)) for _ in range(40)]
+    rates = [estimate_rate(points(*random.normal(size=(2, 64))), range(64)) for _ in range(40)]
     assert sum(decide(rate, 0.05, [], []).outcome == "promoted" for rate in rates) <= 3
 
 

@@ -41,7 +41,7 @@ def test_the_documented_keys_load_with_paths_relative_to_the_recipe(tmp_path):
     for name in ("votes.csv", "checks.py"):
         (tmp_path / name).touch()
     recipe = load(tmp_path, CONTRACT, "optimize.learning_rate=1e-4", "reward.gate.enabled=false")
-    assert recipe.preferences.sources == (str(tmp_path / "votes.csv"),)
+    assert [entry.source for entry in recipe.preferences.sources] == [str(tmp_path / "votes.csv")]
     assert recipe.gold_judge.function == f"{tmp_path}/checks.py:score"
     assert (recipe.optimize.learning_rate, recipe.optimize.steps) == (1e-4, 200)
     assert (recipe.reward.gate.enabled, recipe.reward.gate.min_accuracy) == (False, 0.6)

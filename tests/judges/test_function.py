@@ -21,7 +21,7 @@ def test_it_gets_the_last_user_message_and_what_it_declares(tmp_path):
 
 def test_equal_scores_tie_and_the_vote_is_a_models(tmp_path):
     comparer = RankByScore(judge(tmp_path, "return map(len, responses)"), "length")
-    (vote,) = comparer.compare([Request("p", ("aa", "b", "cc", "ddd"))])
+    ((vote,),) = comparer.compare([Request("p", ("aa", "b", "cc", "ddd"))])
     assert (vote.ranks, vote.voter_kind) == ((1, 3, 1, 0), "model")
 
 

@@ -1,0 +1,1 @@
+"""The layouts of preference files: which columns a row has, and what they say."""
