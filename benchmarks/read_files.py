@@ -47,9 +47,8 @@ def main() -> None:
                 process = subprocess.Popen(command, stdout=subprocess.PIPE)
                 assert process.stdout and json.load(process.stdout)["pairs"] == size
                 peak, seconds = os.wait4(process.pid, 0)[2].ru_maxrss / 1e3, time.perf_counter() - start
-                print(
-                    f"{suffix:<6}{size:>10,} pairs {path.stat().st_size / 1e6:6.0f} MB {seconds:6.1f} s, peak {peak:.0f} MB"
-                )
+                megabytes = path.stat().st_size / 1e6
+                print(f"{suffix:<6}{size:>10,} pairs {megabytes:6.0f} MB {seconds:6.1f} s, peak {peak:.0f} MB")
 
 
 if __name__ == "__main__":

@@ -58,7 +58,7 @@ def collect_preferences(job: Job, basis: Basis, policy: str) -> str:
         if not comparisons:
             raise RlhfError(
                 f"The judge {judge.name} gave no vote on any of {len(requests)} prompts. If its verdicts were "
-                f"unreadable, raise `max_tokens` or use a stronger model; its replies are in {job.workspace.judge_calls}."
+                f"unreadable, raise `max_tokens` or use a stronger model. Replies: {job.workspace.judge_calls}."
             )
         return publish_comparisons(work, comparisons)
 

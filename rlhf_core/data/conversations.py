@@ -77,7 +77,7 @@ def parse_transcript(text: str) -> tuple[Message, ...]:
 def parse_answers(
     prompt: Prompt | None, answers: Sequence[Any], turn: int | None = None
 ) -> tuple[Prompt, list[Response]]:
-    """Answers are texts, transcripts or conversations. In a conversation, reply `turn` is judged: by default the last."""
+    """Answers are texts, transcripts, or conversations in which reply `turn` is judged: by default the last."""
     if all(map(is_transcript, answers)):
         return _from_transcripts([answer.replace("\r\n", "\n") for answer in answers])
     if all(isinstance(answer, list | dict | tuple) for answer in answers):

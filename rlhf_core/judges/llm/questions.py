@@ -25,7 +25,7 @@ def question(settings: LLMJudge, prompt: Prompt, first: str, second: str) -> str
         turns,
         _quoted(f"answer-A-{mark}", first),
         _quoted(f"answer-B-{mark}", second),
-        'Give your reason briefly. Then end with one line that is exactly "Verdict: A", "Verdict: B" or "Verdict: tie".',
+        'Give a brief reason. Then end with one line that is exactly "Verdict: A", "Verdict: B" or "Verdict: tie".',
     ]
     return "\n\n".join(parts)
 
