@@ -54,9 +54,8 @@ def read_comparisons(path: Path) -> list[Comparison]:
 
     def vote(v: dict[str, Any]) -> Vote:
         shown, extra = v.get("shown"), v.get("extra")
-        return Vote(
-            **v | {"ranks": tuple(v["ranks"]), "shown": shown and tuple(shown), "extra": extra and json.loads(extra)}
-        )
+        v.update(ranks=tuple(v["ranks"]), shown=shown and tuple(shown), extra=extra and json.loads(extra))
+        return Vote(**v)
 
     return [
         Comparison(

@@ -86,8 +86,8 @@ def find_columns(names: Sequence[str], settings: PreferenceSource) -> Columns:
         for role, keys in (("winner", _VERDICTS), ("score", NAMES["score"].split()))
         if role not in mapped
     }
-    for role, keys in NAMES.items():
-        if role not in mapped and (key := next((key for key in keys.split() if key in free), None)):
+    for role, usual in NAMES.items():
+        if role not in mapped and (key := next((key for key in usual.split() if key in free), None)):
             roles[role] = free.pop(key)
     series: dict[str, dict[str, str]] = {kind: {} for kind in _SERIES}
     for key in sorted(free, key=lambda key: (key.startswith("conversation"), len(key), key)):
