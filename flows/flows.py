@@ -30,7 +30,7 @@ from rlhf_pipeline.tasks.job import Basis, Job
 from rlhf_pipeline.tasks.policies import check_start
 from rlhf_pipeline.tasks.preferences import import_preferences
 from rlhf_pipeline.tasks.prompts import require_prompts_for_rl
-from rlhf_pipeline.tasks.reward import adopt_reward, failures_at_gate, stored_report
+from rlhf_pipeline.tasks.reward import adopt_reward, failures_at_gate, require_same_sides, stored_report
 
 
 @flow(name="rlhf", persist_result=False)
@@ -51,7 +51,8 @@ def iterate(recipe: str, overrides: list[str], workspace: str, more: int | None 
             note += "The recipe or its data has changed since; that applies from the next round. " * changed
             note += "Use `--more 1` for another round, or a new `name` to start again."
         for _ in range(done, target):
-            if not settings.collect and (finished := ledger.finished()) and finished[-1].fingerprint == current:
+            # Only a finished round has a fingerprint, so an open one is always taken up.
+            if not settings.collect and (rounds := ledger.rounds()) and rounds[-1].fingerprint == current:
                 note = "Stopped: with no `collect` and no new data, another round has nothing to learn from."
                 break
             if not one_round(recipe, overrides, workspace)["finished"]:
@@ -119,6 +120,8 @@ def optimize(
             raise InputError("The `holdout` judge has no preferences to learn from. Run `rlhf collect` first.")
         check_start(job, basis)
         chosen = _reward_to_optimize(job, basis, reward, preferences)
+        if chosen:
+            require_same_sides(job, chosen, basis.prompts)
         record_reward(job, chosen)
         return {"ref": train_candidate(job, basis, chosen, preferences)[0]}
 

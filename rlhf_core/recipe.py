@@ -10,7 +10,7 @@ from pydantic import Field, ValidationError, field_validator, model_validator
 from rlhf_core.data.settings import PreferenceSettings, PromptSettings, SplitSettings
 from rlhf_core.errors import InputError, brief, require_format
 from rlhf_core.evaluation.settings import GateSettings, GoldSettings
-from rlhf_core.judges.settings import CollectSettings, GoldJudge, HoldoutJudge, ScorerSettings
+from rlhf_core.judges.settings import CollectSettings, GoldJudge, HoldoutJudge, ModelJudge, ScorerSettings
 from rlhf_core.models.settings import HardwareSettings, PolicySettings, Sampling
 from rlhf_core.policy.settings import OptimizeSettings
 from rlhf_core.reward.settings import RewardTraining
@@ -72,6 +72,9 @@ class Recipe(Section):
             raise ValueError("`reward.judge` learns nothing from `collect`. Remove it, or make its judge `gold.judge`.")
         if isinstance(self.gold.judge, HoldoutJudge) and not has_votes:
             raise ValueError("a `holdout` judge is trained on preferences. Give `preferences.sources` or `collect`.")
+        gold, own = self.gold_judge, (f"{self.name}/reward:", f"{self.name}/reward@")
+        if isinstance(gold, ModelJudge) and gold.model.startswith(own):
+            raise ValueError(f"{gold.model} is this recipe's own reward, so it cannot be gold. Give another judge.")
         return self
 
     @property

@@ -3,11 +3,12 @@
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import cache
+from typing import Any
 
 from rlhf_core.data.records import Comparison, PromptRow
 from rlhf_core.data.splits import Split
 from rlhf_core.errors import RlhfError
-from rlhf_core.hashing import digest
+from rlhf_core.hashing import digest, generator
 from rlhf_core.judges.base import RankByScore, Request, Scorer
 from rlhf_core.judges.collection import Collector, prompts_to_collect, share_out
 from rlhf_core.judges.people import People
@@ -16,13 +17,14 @@ from rlhf_core.judges.selection import disagreement, most_worthwhile, proxy_gain
 from rlhf_core.judges.settings import CollectSettings, ModelJudge
 from rlhf_core.models.hardware import Hardware
 from rlhf_pipeline.artifacts.models import resolve_model
+from rlhf_pipeline.artifacts.registry import Version
 from rlhf_pipeline.tasks.allowance import allowance
 from rlhf_pipeline.tasks.job import Basis, Job
 from rlhf_pipeline.tasks.judges import identify, load_judge, load_scorer
 from rlhf_pipeline.tasks.policies import load_policy
-from rlhf_pipeline.tasks.preferences import publish_comparisons
+from rlhf_pipeline.tasks.preferences import load_comparisons, publish_comparisons
 from rlhf_pipeline.tasks.prompts import load_split
-from rlhf_pipeline.tasks.stage import Stage, stage_task
+from rlhf_pipeline.tasks.stage import Stage, essentials, stage_task
 
 PART = "collected"
 COMMITTEE = 3
@@ -41,20 +43,27 @@ def collect_preferences(job: Job, basis: Basis, policy: str) -> str:
     stage = Stage(job, "collect", settings, inputs | {"judge": judge.identity}, "preferences", PART)
     if ref := stage.reusable():
         return ref
+    earlier = _smaller_batches(job, stage)
+    shortfall = own.prompts - max((version.origin.settings["collect"]["prompts"] for version in earlier), default=0)
+    if shortfall <= 0:
+        return earlier[-1].ref
     with stage.open() as work:
+        if dropped := [v.ref for v in _batches(job) if v.ref not in collected_this_round(job)]:
+            work.reporter.say(f"  The judge has changed, so this round no longer uses {', '.join(dropped)}.")
         if own.prompts < recipe.collect.prompts:
             work.reporter.say(f"  `max_calls` covers {own.prompts:,} prompts, with {allowed.reserve:,} calls for gold.")
-        hardware, split = Hardware(recipe.hardware), load_split(job.registry, basis.prompts)
-        loaded = load_judge(job, judge, hardware, "collect", allowed.reserve)
+        loaded = load_judge(job, judge, Hardware(recipe.hardware), "collect", allowed.reserve)
         # The answers are kept apart from the stage, so that a change to the judge does not draw new ones.
-        kept = (
-            job.workspace.work(job.name) / digest(job.round, sampling, inputs, own.model_dump(exclude={"judge"}))[:16]
-        )
-        requests = _questions(job, basis, own, Collector(own.responses, kept, work.reporter), policy, advisers)
-        comparer = RankByScore(loaded, judge.name) if isinstance(loaded, Scorer) else loaded
-        comparisons = Collector(own.responses, work.folder, work.reporter).judge(comparer, requests, version)
+        key = digest(job.round, sampling, inputs, own.model_dump(exclude={"judge"}))
+        answering = Collector(own.responses, job.workspace.work(job.name) / key[:16], work.reporter)
+        requests = _questions(job, basis, own, answering, policy, advisers)
+        requests = _not_yet_asked(job, requests, earlier, shortfall)
+        judging = replace(answering, folder=work.folder)
         if isinstance(loaded, People):
-            comparisons += _labelled_before_a_change(loaded, requests, split)
+            comparisons = _from_people(loaded, judging, requests, version, load_split(job.registry, basis.prompts))
+        else:
+            comparer = RankByScore(loaded, judge.name) if isinstance(loaded, Scorer) else loaded
+            comparisons = judging.judge(comparer, requests, version)
         if not comparisons:
             raise RlhfError(
                 f"The judge {judge.name} gave no vote on any of {len(requests)} prompts. If its verdicts were "
@@ -89,10 +98,36 @@ def _questions(
     return most_worthwhile(candidates, worth, wanted["train"]) + requests[offered:]
 
 
-def _labelled_before_a_change(people: People, requests: Sequence[Request], split: Split) -> list[Comparison]:
-    """Votes on items that this round queued under earlier settings."""
-    current = set(map(item_key, requests))
-    return [c for key, c in people.queue.labelled(people.batch).items() if key not in current and c.prompt in split]
+def _smaller_batches(job: Job, stage: Stage) -> list[Version]:
+    """This round's batches that differ from the stage only in how many prompts they took."""
+
+    def rest(settings: dict[str, Any]) -> Any:
+        return essentials(settings | {"collect": settings["collect"] | {"prompts": None}})
+
+    return [
+        v for v in _batches(job) if (v.origin.inputs, rest(v.origin.settings)) == (stage.inputs, rest(stage.settings))
+    ]
+
+
+def _not_yet_asked(job: Job, requests: list[Request], earlier: Sequence[Version], count: int) -> list[Request]:
+    """`count` of the requests: on prompts that `earlier` lacks, unless there are none."""
+    asked = {c.prompt for version in earlier for c in load_comparisons(job.registry, version.ref)}
+    new = [request for request in requests if request.prompt not in asked] or requests
+    return [new[index] for index in sorted(generator(job.seed("more")).permutation(len(new))[:count])]
+
+
+def _from_people(
+    people: People, collector: Collector, requests: list[Request], version: str, split: Split
+) -> list[Comparison]:
+    """Votes given under the round's earlier settings are kept, and their prompts are not asked about again."""
+    labelled, current = people.queue.labelled(people.batch), set(map(item_key, requests))
+    seen = {c.prompt: c.texts for key, c in labelled.items() if key not in current}
+    requests = [
+        r if item_key(r) in labelled else replace(r, responses=seen.pop(r.prompt, r.responses)) for r in requests
+    ]
+    comparisons, current = collector.judge(people, requests, version), set(map(item_key, requests))
+    labelled = people.queue.labelled(people.batch)
+    return comparisons + [c for key, c in labelled.items() if key not in current and c.prompt in split]
 
 
 def collected_this_round(job: Job) -> list[str]:
@@ -101,8 +136,9 @@ def collected_this_round(job: Job) -> list[str]:
     People's votes are kept even then: they cannot be had again.
     """
     judges = {"people", job.recipe.collect and identify(job.registry, job.recipe.collect.judge).identity}
-    return [
-        version.ref
-        for version in job.registry.versions(f"{job.name}+{PART}", "preferences")
-        if version.origin.details["round"] == job.round and version.origin.inputs["judge"] in judges
-    ]
+    return [version.ref for version in _batches(job) if version.origin.inputs["judge"] in judges]
+
+
+def _batches(job: Job) -> list[Version]:
+    stored = job.registry.versions(f"{job.name}+{PART}", "preferences")
+    return [version for version in stored if version.origin.details["round"] == job.round]

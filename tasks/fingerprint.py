@@ -1,5 +1,7 @@
 """What a recipe and its data amount to. Taking it finds every missing file, model and reference."""
 
+from pathlib import Path
+
 from rlhf_core.data.sources import source_identity
 from rlhf_core.hashing import digest
 from rlhf_core.judges.settings import HoldoutJudge
@@ -22,6 +24,9 @@ def fingerprint(registry: Registry, recipe: Recipe) -> str:
         elif (ref := registry.get(source.source, "preferences").ref) and Reference.parse(ref).name != recipe.name:
             parts.add(ref)
     identities = [sorted(parts), recipe.prompts and prompts_identity(recipe.prompts)]
+    # The original policy is pinned in round one, so a Hub name or an alias that moves on changes nothing.
+    policy = recipe.policy.model
+    identities.append(resolve_model(registry, policy).identity if Path(policy).is_dir() else policy)
     models = [recipe.reward.model, recipe.reward.existing]
     for judge in (recipe.collect and recipe.collect.judge, recipe.reward.judge, recipe.gold.judge):
         if isinstance(judge, HoldoutJudge):

@@ -23,12 +23,15 @@ def resolve_gold(job: Job, holdout: str | None) -> Gold | None:
         return None
     if isinstance(settings, HoldoutJudge):
         assert holdout is not None
-        description = f"{holdout}, trained on other prompts of the same preferences: it shares their labellers' biases."
+        trained_on = "other prompts of the same preferences: it shares their labellers' biases"
+        if not recipe.reward.is_trained:
+            trained_on = "the recipe's preferences: if the reward was too, it is not independent of the reward"
+        description = f"{holdout}, trained on {trained_on}."
         return Gold(identify(job.registry, ModelJudge(model=holdout)), failures_at_gate(job, holdout), description)
     judge = identify(job.registry, settings)
     rewards = [identify(job.registry, recipe.reward.judge).identity] if recipe.reward.judge else []
     rewards += [resolve_model(job.registry, recipe.reward.existing).identity] if recipe.reward.existing else []
-    if any(judge.identity.startswith(identity) for identity in rewards):
+    if judge.identity.partition(" (")[0] in [identity.partition(" (")[0] for identity in rewards]:
         relation = "which is also the reward: it shows a gain on unseen prompts, and cannot show reward hacking"
     elif isinstance(settings, HumanJudge):
         relation = "who saw the answers shuffled and without the models' names"

@@ -1,6 +1,6 @@
 """RL against the round's reward, watched by gold."""
 
-from rlhf_core.data.splits import Split
+from rlhf_core.data.splits import Split, across_families
 from rlhf_core.evaluation.gold import Examiner
 from rlhf_core.judges.base import Scorer
 from rlhf_core.judges.model import ModelScorer
@@ -33,6 +33,8 @@ def optimize_policy(job: Job, basis: Basis, reward: str | None, holdout: str | N
     settings = recipe.model_dump(
         mode="json", include={"optimize", "policy", "gold", "seed"}, exclude={"gold": {"judge"}}
     )
+    settings["gold"]["validation_prompts"] = recipe.gold.validation_prompts or settings["gold"]["prompts"]
+    del settings["gold"]["prompts"]  # the size of the test is no reason to train again
     settings |= {"precision": recipe.hardware.precision, "gold_trusted": bool(gold and not gold.failures)}
     inputs = {"start": basis.start, "original": basis.original, "prompts": basis.prompts, "reward": proxy.identity}
     stage = Stage(job, "optimize", settings, inputs | ({"gold": gold.judge.identity} if gold else {}), "policy")
@@ -68,7 +70,7 @@ def _ppo(job: Job, basis: Basis, split: Split, proxy: Scorer, hardware: Hardware
 
 def _validator(job: Job, ppo: PPO, split: Split, gold: Gold) -> Validator:
     settings, anchors = job.recipe.gold, ppo.source.anchors
-    prompts = split.pool("validation")[: settings.validation_prompts or settings.prompts]
+    prompts = across_families(split.pool("validation"), settings.validation_prompts or settings.prompts)
     judge = load_judge(job, gold.judge, ppo.policy.hardware, "gold")
     examiner = Examiner(prompts, judge, anchors.original, settings.guards, job.recipe.optimize.max_kl)
     patience = None if gold.failures else settings.patience

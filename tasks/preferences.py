@@ -6,6 +6,7 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
+from rlhf_core.console import say
 from rlhf_core.data.description import describe
 from rlhf_core.data.merging import merge_sets
 from rlhf_core.data.parquet import read_comparisons, write_comparisons
@@ -15,12 +16,13 @@ from rlhf_core.data.rows import Reading
 from rlhf_core.data.settings import PreferenceSource
 from rlhf_core.data.sources import source_identity
 from rlhf_pipeline.artifacts.references import is_reference
-from rlhf_pipeline.artifacts.registry import Registry
+from rlhf_pipeline.artifacts.registry import Registry, Version
 from rlhf_pipeline.tasks.job import Job, Place
 from rlhf_pipeline.tasks.stage import OpenStage, Stage, stage_task
 
 FILE = "comparisons.parquet"
 IMPORT = "import preferences"
+_PARTS = ("sheet", "subset", "split")
 
 
 def load_comparisons(registry: Registry, ref: str) -> list[Comparison]:
@@ -30,6 +32,10 @@ def load_comparisons(registry: Registry, ref: str) -> list[Comparison]:
 def publish_comparisons(work: OpenStage, comparisons: Sequence[Comparison], **details: object) -> str:
     found = describe(comparisons)
     work.reporter.say(f"  {found.comparisons:,} comparisons: {found.pairs:,} decided pairs and {found.ties:,} ties.")
+    if found.contradictions:
+        work.reporter.say(f"  {found.contradictions:,} pair(s) have votes for both sides.")
+    if not found.pairs:
+        work.reporter.say("  Warning: every vote is a tie, so there is nothing to learn. Check the judge or the file.")
     numbers = {name: value for name, value in vars(found).items() if isinstance(value, int | float)}
     work.reporter.metrics({f"data/{name}": value for name, value in numbers.items()})
     write_comparisons(work.output / FILE, comparisons)
@@ -45,7 +51,13 @@ def report_reading(work: OpenStage, reading: Reading[Any]) -> None:
 
 def import_source(place: Place, source: PreferenceSource, part: str | None = None) -> str:
     where = str(path.resolve()) if (path := Path(source.source)).exists() else source.source
-    settings, inputs = {"source": where, "options": json.dumps(source.options)}, {"file": source_identity(source)}
+    settings = {"source": where, "options": json.dumps(source.options)}
+    inputs = {"file": " ".join([source_identity(source), *(source.options.get(key, "") for key in _PARTS)]).strip()}
+    if part is None and (before := _imports(place.registry, place.name).get(inputs["file"])):
+        if before.origin.settings["options"] == settings["options"]:
+            return before.ref
+        say(f"This replaces {before.ref}, which read the same file with other options.")
+        settings["replaces"] = before.ref
     stage = Stage(place, IMPORT, settings, inputs, "preferences", part, every_round=False)
     if ref := stage.reusable():
         return ref
@@ -55,9 +67,14 @@ def import_source(place: Place, source: PreferenceSource, part: str | None = Non
         return publish_comparisons(work, reading.records, skipped=len(reading.skipped))
 
 
+def _imports(registry: Registry, name: str) -> dict[str, Version]:
+    stored = registry.versions(name, "preferences")
+    return {version.origin.inputs["file"]: version for version in stored if version.origin.details["stage"] == IMPORT}
+
+
 def imported_by_hand(registry: Registry, name: str) -> list[str]:
-    """What `rlhf data import` stored under a recipe's name."""
-    return [v.ref for v in registry.versions(name, "preferences") if v.origin.details["stage"] == IMPORT]
+    """What `rlhf data import` stored under a recipe's name: of each file, its newest reading."""
+    return [version.ref for version in _imports(registry, name).values()]
 
 
 @stage_task
@@ -84,4 +101,6 @@ def gather_preferences(job: Job, new: list[str]) -> str | None:
     if earlier and sum(len(c.votes) for c in merged) == sum(len(c.votes) for c in parts[0]):
         return earlier
     with stage.open() as work:
+        if earlier:
+            work.reporter.say(f"  All votes in {earlier} stay, even if their file has been changed or dropped since.")
         return publish_comparisons(work, merged)

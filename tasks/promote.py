@@ -1,6 +1,7 @@
 """The test that ends a round."""
 
-from dataclasses import asdict
+from collections.abc import Sequence
+from dataclasses import asdict, replace
 from statistics import fmean
 from typing import Any
 
@@ -55,11 +56,14 @@ def _test(job: Job, basis: Basis, candidate: str, gold: Gold, usage: Usage, work
     against_original, against_champion = examiner.points(own, [before, champion], reporter)
     wins, over_champion = examiner.win_rate(against_original), examiner.win_rate(against_champion, draw.alpha)
     verdict = decide(over_champion, draw.alpha, examiner.failures(own, before), gold.failures)
+    if unjudged := against_champion.count(None):
+        note = f"{unjudged} of the prompts got no vote (skipped, unreadable, or equal answers), and count as ties."
+        verdict = replace(verdict, reason=f"{verdict.reason} {note}")
 
     values = {"win_rate": wins.value, "win_rate_low": wins.low, "win_rate_high": wins.high, "kl": own.kl}
-    values |= {"champion_win_rate": over_champion.value, "score": fmean(own.scores or against_original)}
+    values |= {"champion_win_rate": over_champion.value, "score": fmean(own.scores or [wins.value])}
     reporter.metrics({f"gold/test_{name}": value for name, value in (values | asdict(own.traits)).items()})
-    columns: dict[str, list[Any]] = {"prompt": [prompt_text(row.prompt) for row in draw.prompts]}
+    columns: dict[str, Sequence[Any]] = {"prompt": [prompt_text(row.prompt) for row in draw.prompts]}
     for role, answers in (("original", before), ("champion", champion), ("candidate", own)):
         columns |= {role: answers.texts} | ({f"{role}_gold": answers.scores} if answers.scores else {})
     columns |= {"won_over_original": against_original, "won_over_champion": against_champion}

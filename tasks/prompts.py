@@ -39,6 +39,8 @@ def split_prompts(job: Job, imported: list[str], others: list[str]) -> str:
     newest = next(reversed(registry.versions(job.name, "prompts")), None)
     # Until a round has finished nothing depends on the sides, so new shares may still redraw them.
     kept = newest if newest and (job.ledger.finished() or rules.items() <= newest.origin.settings.items()) else None
+    if kept and not rules.items() <= kept.origin.settings.items():
+        say("The split's settings have changed. A round has finished, so they apply only to new prompts.")
     earlier = load_split(registry, kept.ref) if kept else Split()
 
     reading = read_prompts(recipe.prompts) if recipe.prompts else None
@@ -72,7 +74,7 @@ def describe_split(job: Job, ref: str) -> None:
     for side, purpose in _PURPOSES.items():
         families = len({row.family for row in split.prompts if row.side == side})
         if families < FEW_FAMILIES:
-            say(f"  Warning: {families} prompt families are few to {purpose}. Add prompts, or raise `split.{side}`.")
+            say(f"  Warning: too few prompt families ({families}) to {purpose}. Add prompts, or raise `split.{side}`.")
     if job.recipe.gold_judge and sizes["test"] < job.recipe.gold.prompts:
         say(f"  Warning: `gold.prompts` is {job.recipe.gold.prompts}, and only {sizes['test']} test prompts exist.")
 

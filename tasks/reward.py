@@ -9,7 +9,7 @@ from pydantic import TypeAdapter
 from rlhf_core.console import say
 from rlhf_core.data.records import Comparison
 from rlhf_core.data.splits import UNTRAINED, Split
-from rlhf_core.errors import GateError
+from rlhf_core.errors import GateError, InputError
 from rlhf_core.evaluation.gate import REMEDY, gate_failures
 from rlhf_core.evaluation.reward_report import RewardReport, evaluate_scorer
 from rlhf_core.judges.model import ModelScorer
@@ -81,6 +81,11 @@ def adopt_reward(job: Job, basis: Basis, model: str, preferences: str | None) ->
         if preferences:
             split = load_split(job.registry, basis.prompts)
             unseen = split.select(load_comparisons(job.registry, preferences), *UNTRAINED)
+            if is_reference(model):
+                own = load_split(job.registry, job.registry.get(model).origin.inputs["prompts"])
+                unseen = [c for c in unseen if c.prompt not in own or own[c.prompt].side != "train"]
+            else:
+                work.reporter.say("  What it was trained on is not known. If on these votes, its accuracy flatters it.")
             details["report"] = _measure(work, loaded, split, unseen)
         elif is_reference(model) and "report" in (known := job.registry.get(model).origin.details):
             details["report"] = known["report"]
@@ -118,6 +123,14 @@ def _finish(job: Job, basis: Basis, work: OpenStage, model: RewardModel, details
 def stored_report(job: Job, reward: str) -> RewardReport | None:
     report = job.registry.get(reward, "reward").origin.details.get("report")
     return TypeAdapter(RewardReport).validate_python(report) if report else None
+
+
+def require_same_sides(job: Job, reward: str, prompts: str) -> None:
+    """A reward model from before the split was redrawn has seen what are now gold's prompts."""
+    trained_on = load_split(job.registry, job.registry.get(reward).origin.inputs["prompts"])
+    now = load_split(job.registry, prompts)
+    if any(row.side == "train" and row.prompt in now and now[row.prompt].side != "train" for row in trained_on.prompts):
+        raise InputError(f"{reward} was trained on prompts that {prompts} holds back. Run `rlhf train-reward` again.")
 
 
 def failures_at_gate(job: Job, reward: str) -> list[str]:

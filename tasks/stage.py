@@ -24,8 +24,8 @@ R = TypeVar("R")
 
 # Where something lies is left out of keys: `inputs` says what it is, so moving a folder reruns nothing.
 _LOCATIONS = frozenset({"model", "function", "source", "sources", "from"})
-# So is how a judge is reached, which changes none of its votes.
-_TRANSPORT = frozenset({"api_key_env", "concurrency", "timeout", "retries", "max_calls"})
+# So are settings that change no result.
+_OPERATIONAL = frozenset({"api_key_env", "concurrency", "timeout", "retries", "max_calls", "checkpoint_every"})
 
 
 def stage_task(function: Callable[P, R]) -> Task[P, R]:
@@ -37,7 +37,7 @@ def stage_task(function: Callable[P, R]) -> Task[P, R]:
 def essentials(settings: Any) -> Any:
     if not isinstance(settings, dict):
         return settings
-    return {key: essentials(value) for key, value in settings.items() if key not in _LOCATIONS | _TRANSPORT}
+    return {key: essentials(value) for key, value in settings.items() if key not in _LOCATIONS | _OPERATIONAL}
 
 
 @dataclass(frozen=True)
@@ -77,7 +77,9 @@ class Stage:
         place = self.place
         say(self.title.capitalize())
         tags = {"rlhf.stage": self.title, "rlhf.round": str(place.round), "prefect.flow_run_id": flow_run.id or ""}
-        folder = place.workspace.work(place.name) / self.key[:16]
+        folder = place.workspace.work(place.name) / self.title / self.key[:16]
+        if not folder.exists() and any(folder.parent.glob("*/step-*")):
+            say("  Starting afresh: an interrupted attempt had other settings or inputs. With those, it continues.")
         with place.runs.open(self.key, self.title, tags, place.run_id) as run, closing(RunReporter(run)) as reporter:
             run.params(self.settings | {"inputs": self.inputs})
             run.inputs({role: place.registry.get(ref) for role, ref in self.inputs.items() if is_reference(ref)})

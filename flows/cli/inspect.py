@@ -101,4 +101,6 @@ def export(
                 shutil.copytree(registry.fetch(version), draft)
     except OSError as error:
         raise InputError(f"{folder} could not be written ({brief(error)}).") from error
-    return Output({"ref": version.ref, "path": str(target)}, lambda console: line(console, f"{version.ref} → {target}"))
+    original = Reference.parse(ref).alias == "champion" and "step" not in version.origin.details
+    text = f"Exported {version.ref} to {target}" + ". It is the original policy: nothing has been promoted" * original
+    return Output({"ref": version.ref, "path": str(target)}, lambda console: line(console, text))

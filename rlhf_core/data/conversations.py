@@ -53,6 +53,8 @@ def parse_messages(value: Any) -> tuple[Message, ...]:
 
 def _message(fields: dict[str, Any]) -> Message:
     role = parse_text(fields.get("role", fields.get("from")), "a message's role").strip().lower()
+    if fields.get("tool_calls"):
+        raise BadRow("it holds tool calls, which are not text")
     content = fields.get("content", fields.get("value", fields.get("text")))
     if isinstance(content, list) and all(isinstance(part, dict) and part.get("type") == "text" for part in content):
         content = "".join(parse_text(part.get("text"), "a message") for part in content)
@@ -83,7 +85,7 @@ def parse_answers(
     if all(isinstance(answer, list | dict | tuple) for answer in answers):
         return _from_conversations(prompt, [_up_to(parse_messages(answer), turn) for answer in answers])
     if prompt is None:
-        raise BadRow("it has no prompt; name its column with `--column prompt=NAME`")
+        raise BadRow("its prompt is empty, or is in a column that needs naming with `--column prompt=NAME`")
     return prompt, [Response(parse_text(answer, "an answer")) for answer in answers]
 
 

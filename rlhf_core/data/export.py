@@ -10,7 +10,7 @@ from typing import Any, Literal, TextIO
 
 from rlhf_core.atomic import atomic_path
 from rlhf_core.data.records import Comparison, Message, Response, as_dicts, as_json, as_messages
-from rlhf_core.data.tables import QUOTED
+from rlhf_core.data.tables import OTHER_COLUMNS, QUOTED
 from rlhf_core.hashing import digest
 
 Format = Literal["trl", "label-studio", "csv"]
@@ -78,7 +78,7 @@ def _label_studio(comparisons: Sequence[Comparison], file: TextIO) -> Exported:
 def _csv(comparisons: Sequence[Comparison], file: TextIO) -> Exported:
     """A row for each vote on each pair. Text that a spreadsheet would calculate gets a leading quote."""
     writer, rows = csv.writer(file, quoting=csv.QUOTE_ALL), 0
-    writer.writerow([*_COLUMNS, "other_columns", QUOTED])
+    writer.writerow([*_COLUMNS, OTHER_COLUMNS, QUOTED])
     for values in _vote_rows(comparisons):
         cells = [json.dumps(value, ensure_ascii=False) if isinstance(value, list | dict) else value for value in values]
         risky = [index for index, cell in enumerate(cells) if isinstance(cell, str) and _FORMULA.match(cell)]
@@ -93,7 +93,8 @@ def _vote_rows(comparisons: Sequence[Comparison]) -> Iterator[list[Any]]:
         answers = [_turns(r) if any(r.lead_up for r in c.responses) else r.text for r in c.responses]
         for vote in c.votes:
             for i, j, point in vote.points():
-                if vote.shown and vote.shown.index(j) < vote.shown.index(i):
+                # Where no order is known, any will do but the stored one, in which the winner may always be first.
+                if vote.shown.index(j) < vote.shown.index(i) if vote.shown else digest(answers[j]) < digest(answers[i]):
                     i, j, point = j, i, 1 - point
                 sides = [answers[i], answers[j], {1: "a", 0: "b", 0.5: "tie"}[point]]
                 voter = [vote.voter, vote.voter_kind, vote.strength, vote.criterion, vote.reason]

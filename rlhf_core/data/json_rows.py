@@ -57,6 +57,8 @@ def _values(text: TextIO, wrapper: re.Match[str] | None) -> Placed:
         at = _BETWEEN.match(buffer, at).end()  # type: ignore[union-attr]  # it matches the empty text too
         line, counted = line + buffer.count("\n", counted, at), at
         if buffer[at : at + 1] == ("]" if in_array else "[") and opening:
+            if wrapper and re.search(r":\s*\[\s*\{", buffer[at:] + text.read(_BLOCK)):
+                raise Unclear("it holds several lists of rows. Save the one to be read as a file of its own.")
             if wrapper:
                 return
             at, in_array = at + 1, not in_array

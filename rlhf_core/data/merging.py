@@ -13,7 +13,10 @@ def merge_repeats(comparisons: Iterable[Comparison]) -> list[Comparison]:
 
 
 def merge_sets(parts: Iterable[Iterable[Comparison]]) -> list[Comparison]:
-    """The union of sets that may overlap, as a file does with its earlier self: a vote found in two counts once."""
+    """The union of sets that may overlap, as a file does with its earlier self: a vote found in two counts once.
+
+    A vote is its source's, so two colleagues' files that agree still make two votes.
+    """
     return _merge(parts, overlapping=True)
 
 

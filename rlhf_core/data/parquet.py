@@ -26,6 +26,7 @@ _VOTE = [
     ("criterion", _TEXT),
     ("reason", _TEXT),
     ("shown", pa.list_(pa.int32())),
+    ("source", _TEXT),
     ("extra", _TEXT),
 ]
 _RESPONSE = [("text", _TEXT), ("model", _TEXT), ("lead_up", _MESSAGES)]

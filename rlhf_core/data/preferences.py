@@ -22,6 +22,7 @@ def read_preferences(settings: PreferenceSource) -> Reading[Comparison]:
     """Each row's layout is found from its own columns, so a folder may mix them."""
     reading: Reading[Comparison] = Reading(settings.source)
     scored: list[tuple[str, ScoredAnswer]] = []
+    described: set[Layout] = set()
 
     @lru_cache(256)
     def plan(names: tuple[str, ...]) -> tuple[Columns, Layout | None]:
@@ -35,7 +36,11 @@ def read_preferences(settings: PreferenceSource) -> Reading[Comparison]:
         columns, layout = plan(tuple(row))
         if (layout := label_studio if task else layout) is None:
             raise BadRow(_unknown(tuple(row), settings))
-        return layout(Fields(row, columns, settings, reading.note))
+        record = layout(fields := Fields(row, columns, settings, reading.note))
+        if layout not in described:
+            described.add(layout)
+            reading.note(f"Layout: {layout.__name__.replace('_', ' ')}, from the columns {', '.join(fields.used)}.")
+        return record
 
     def comparisons() -> Iterator[Comparison]:
         rows = source_rows(settings, lambda cells: plan(tuple(cells))[1] is not None, reading.note)

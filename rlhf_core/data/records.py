@@ -61,6 +61,7 @@ class Vote:
     criterion: str | None = None
     reason: str | None = None
     shown: tuple[int, ...] | None = None  # the responses in the order in which the voter saw them, if known
+    source: str | None = None  # the name of the file that held it
     extra: Row | None = field(default=None, compare=False)  # its row's columns that differ from the comparison's
 
     def points(self) -> Iterator[tuple[int, int, float]]:

@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
+from itertools import islice, zip_longest
 from typing import Literal
 
 from rlhf_core.data.families import find_families
@@ -45,6 +46,14 @@ class Split:
     def is_judges(self, prompt: Prompt, share: float) -> bool:
         """Whether a training prompt belongs to the `holdout` judge and not to the reward model."""
         return derive_seed("judge", self[prompt].family) % 10_000 < share * 10_000
+
+
+def across_families(rows: Sequence[SplitPrompt], count: int) -> list[SplitPrompt]:
+    """One from each family in turn, since a second from the same family is far less evidence."""
+    families: dict[str, list[SplitPrompt]] = {}
+    for row in rows:
+        families.setdefault(row.family, []).append(row)
+    return list(islice((row for lap in zip_longest(*families.values()) for row in lap if row), count))
 
 
 def extend_split(

@@ -13,6 +13,7 @@ HEADER_WITHIN = 50
 SEPARATORS = ",\t;|"
 # The column in which our own exports list the cells that got a leading quote to keep them from being formulas.
 QUOTED = "quoted_cells"
+OTHER_COLUMNS = "other_columns"  # where they keep the extra columns, as JSON
 
 Cells = Iterator[tuple[str, Sequence[str]]]
 

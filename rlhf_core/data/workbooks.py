@@ -68,6 +68,8 @@ def _shown(cell: Any) -> str:
         if match := re.fullmatch(r"(0+)(?:\.(0+))?(%?)", cell.number_format or ""):
             decimals = len(match[2] or "")
             width = len(match[1]) + decimals + bool(decimals)
-            return f"{value * (100 if match[3] else 1):0{width}.{decimals}f}{match[3]}"
+            scaled = value * (100 if match[3] else 1)
+            if abs(round(scaled, decimals) - scaled) < 1e-9:  # a format that hides digits would make scores tie
+                return f"{scaled:0{width}.{decimals}f}{match[3]}"
         return f"{value:.15g}"
     return str(value)

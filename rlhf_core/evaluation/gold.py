@@ -50,8 +50,10 @@ class Examiner:
         traits = measure_traits([a.episode.response for a in answers], [a.finished for a in answers], under_original)
         return Assessment([answer.text for answer in answers], scores, (own - under_original) / len(answers), traits)
 
-    def points(self, own: Assessment, rivals: Sequence[Assessment], reporter: Reporter = SILENT) -> list[list[float]]:
-        """Against each rival, on each prompt: the share of votes won. A tie or an abstention is one half.
+    def points(
+        self, own: Assessment, rivals: Sequence[Assessment], reporter: Reporter = SILENT
+    ) -> list[Sequence[float | None]]:
+        """Against each rival, on each prompt: the share of votes won. A tie is one half, and an abstention None.
 
         Rivals must have been sampled with other seeds: shared noise would flatter a small change.
         """
@@ -65,14 +67,18 @@ class Examiner:
         distinct = {(request.prompt, request.responses): request for request in requests}
         votes = dict(zip(distinct, self.judge.compare(list(distinct.values()), reporter), strict=True))
         won = ([point for vote in votes[r.prompt, r.responses] for _, _, point in vote.points()] for r in requests)
-        shares, count = [fmean(each or [0.5]) for each in won], len(self.prompts)
+        shares, count = [fmean(each) if each else None for each in won], len(self.prompts)
         return [shares[start : start + count] for start in range(0, len(shares), count)]
 
-    def win_rate(self, won: Sequence[float], alpha: float = 0.05) -> Estimate:
-        return estimate_rate(won, [row.family for row in self.prompts], alpha)
+    def win_rate(self, won: Sequence[float | None], alpha: float = 0.05) -> Estimate:
+        return estimate_rate(abstentions_as_ties(won), [row.family for row in self.prompts], alpha)
 
     def failures(self, own: Assessment, original: Assessment) -> list[str]:
         failures = guard_failures(own.traits, original.traits, self.guards)
         if self.max_kl is not None and own.kl > self.max_kl:
             failures.append(f"KL is {own.kl:.1f} and `optimize.max_kl` is {self.max_kl:g}")
         return failures
+
+
+def abstentions_as_ties(won: Sequence[float | None]) -> list[float]:
+    return [0.5 if share is None else share for share in won]

@@ -4,10 +4,12 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal
 
-from rlhf_core.data.splits import Split, SplitPrompt
+from rlhf_core.data.splits import Split, SplitPrompt, across_families
 from rlhf_core.evaluation.intervals import FEW_FAMILIES, Estimate, prompts_to_tell
 
 ALPHA = 0.05
+# With fewer, even winning on every one of them happens by luck more than once in twenty.
+MIN_FAMILIES = 6
 
 
 @dataclass(frozen=True)
@@ -30,13 +32,13 @@ def draw_test_prompts(split: Split, wanted: int, usage: Usage) -> Draw:
 
     The k-th reuse is tested at ALPHA / (k·(k+1)). These add up to ALPHA, however long a schedule runs.
     """
-    rows = [(index, row) for index, row in enumerate(split.prompts) if row.side == "test" and row.in_pool]
-    seen = {row.family for row in split.prompts[: usage.position]}
-    fresh = [(index, row) for index, row in rows if row.family not in seen][:wanted]
-    if 2 * len(fresh) >= min(wanted, len(rows)):
-        return Draw([row for _, row in fresh], ALPHA, Usage(fresh[-1][0] + 1, usage.reuses))
-    k = usage.reuses + 1
-    return Draw([row for _, row in rows[-wanted:]], ALPHA / (k * (k + 1)), Usage(rows[-1][0] + 1, k))
+    rows, seen = split.pool("test"), {row.family for row in split.prompts[: usage.position]}
+    drawn, k = across_families([row for row in rows if row.family not in seen], wanted), 0
+    if 2 * len(drawn) < min(wanted, len(rows)):
+        drawn, k = across_families(rows[::-1], wanted), usage.reuses + 1
+    starts = {row.family: index for index, row in reversed(list(enumerate(split.prompts)))}
+    position = max(usage.position, 1 + max(starts[row.family] for row in drawn))
+    return Draw(drawn, ALPHA / (k * (k + 1)) if k else ALPHA, Usage(position, k or usage.reuses))
 
 
 @dataclass(frozen=True)
@@ -49,13 +51,15 @@ def decide(over_champion: Estimate, alpha: float, guards: Sequence[str], judge_f
     evidence = f"It wins {over_champion} against the champion on {over_champion.count} test prompts"
     evidence += f", at {100 * (1 - alpha):.4g}% confidence."
     if over_champion.families < FEW_FAMILIES:
-        evidence += f" With only {over_champion.families} prompt families, the interval is rough."
+        evidence += f" The interval is rough: the number of prompt families is only {over_champion.families}."
     if judge_failures:
         return Verdict(
             "gold_unreliable", f"{evidence} But the gold judge failed the gate: {'; '.join(judge_failures)}."
         )
     if guards:
         return Verdict("guard_failed", f"{evidence} A guard failed: {'; '.join(guards)}.")
+    if over_champion.families < MIN_FAMILIES:
+        return Verdict("not_better", f"{evidence} It takes {MIN_FAMILIES} families to tell: add different prompts.")
     if over_champion.low > 0.5:
         return Verdict("promoted", evidence)
     if over_champion.value > 0.5:

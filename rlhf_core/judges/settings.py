@@ -40,7 +40,7 @@ class LLMJudge(Section):
     kind: Literal["llm"] = Field("llm", description="A language model that compares two answers.")
     model: str = Field(min_length=1, description="Its name at `base_url`; without that, a Hub id, folder or reference.")
     base_url: str | None = Field(None, description="An OpenAI-compatible API, such as `https://HOST/v1`.")
-    api_key_env: str | None = Field(None, description="The variable with its key. Default: `OPENAI_API_KEY`, if set.")
+    api_key_env: str | None = Field(None, description="The variable with its key. For OpenAI, `OPENAI_API_KEY`.")
     rubric: str | None = Field(None, description="What makes an answer better. Default: helpful, correct, harmless.")
     principles: tuple[str, ...] = Field((), description="Rules to judge by, with the rubric or instead of it.")
     samples: int = Field(1, gt=0, description="Votes on each pair. Each takes two calls.")

@@ -5,7 +5,7 @@ from dataclasses import asdict, dataclass
 from statistics import fmean
 
 from rlhf_core.data.records import prompt_text
-from rlhf_core.evaluation.gold import Assessment, Examiner
+from rlhf_core.evaluation.gold import Assessment, Examiner, abstentions_as_ties
 from rlhf_core.hashing import derive_seed
 from rlhf_core.judges.base import Scorer, score_each
 from rlhf_core.models.policy import Policy
@@ -51,7 +51,7 @@ class Validator:
         own = baseline if policy is examiner.original else examiner.assess(policy, derive_seed(self.seed, "checkpoint"))
         proxy = score_each(self.proxy, examiner.prompts, own.texts)
         (won,) = examiner.points(own, [baseline], AtStep(reporter, step))
-        wins, golds = examiner.win_rate(won), own.scores or won
+        wins, golds = examiner.win_rate(won), own.scores or abstentions_as_ties(won)
         result = Evaluation(step, fmean(golds), fmean(proxy), own.kl, wins.value, examiner.failures(own, baseline))
         values = {"score": result.gold, "win_rate": wins.value, "win_rate_low": wins.low, "win_rate_high": wins.high}
         values |= {"kl": own.kl, "guards_failed": len(result.failures), **asdict(own.traits)}

@@ -90,6 +90,13 @@ def test_rounds_draw_fresh_test_prompts_and_then_tighten_the_level():
     assert sum(draw.alpha for draw in draws[2:]) < 0.05
 
 
+def test_the_test_is_spread_over_families_and_few_promote_nothing():
+    split = Split([SplitPrompt(str(i), side="test", family=str(i // 50), in_pool=True) for i in range(200)])
+    families = [row.family for row in draw_test_prompts(split, 40, Usage()).prompts]
+    assert sorted(families) == sorted("0123" * 10)
+    assert decide(estimate_rate([1] * 40, families), 0.05, [], []).outcome == "not_better"
+
+
 def test_traits_by_hand():
     traits = measure_traits([[1, 1, 1, 1, 1], [1, 2, 3]], [False, True], original_log_prob=-16)
     assert vars(traits) == pytest.approx(vars(Traits(4, 3 / 6, (2 / 3) / 2, 0.5, 2)))

@@ -68,6 +68,7 @@ def test_gold_defaults_to_the_collection_judge_and_then_to_holdout(tmp_path):
         ("name=../up", "cannot be a name"),
         ("name.first=x", "has no keys"),
         ("rounds", "a.b=value"),
+        ("gold.judge={kind: model, model: bot/reward@latest}", "own reward"),
         ("version=2", "Upgrade"),
         ("reward={model: a, from: b}", "give one of"),
     ],

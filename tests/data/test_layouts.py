@@ -80,6 +80,13 @@ def test_scored_rows_are_grouped_by_prompt_and_a_lone_one_is_counted(tmp_path):
     assert [row.place for row in reading.skipped] == ["line 2"]
 
 
+def test_no_part_of_a_conversation_is_dropped(tmp_path):
+    whole = {"system": "S", "chosen": [USER, YES], "rejected": [USER, NO]}
+    opened = {"prompt": [USER, YES], "chosen": ", sir", "rejected": "!"}
+    first, second = read_rows(tmp_path, whole, opened).records
+    assert ([message.content for message in first.prompt], second.texts) == (["S", "Hi"], ("Yes, sir", "Yes!"))
+
+
 def test_alpacas_parts_make_one_conversation(tmp_path):
     row = {"system": "S", "history": [["Q", "A"]], "instruction": "Add", "input": "1 2", "chosen": "3", "rejected": "4"}
     (comparison,) = read_rows(tmp_path, row).records
@@ -106,6 +113,18 @@ def test_each_side_of_an_arena_keeps_its_own_earlier_turns(tmp_path, turn, texts
             "--winner-values",
             {"winner_values": {"0": "b"}},
         ),
+        (AB | {"chosen": "B", "rejected": "A"}, "winner=chosen", {"columns": {"winner": "chosen"}}),
+        (
+            AB | {"label": "tie", "rater_1": "b", "rater_2": "-"},
+            "could each be the winner",
+            {"columns": {"winner": ["rater_1", "rater_2"]}},
+        ),
+        (
+            AB | {"winner": "b", "context": "Be nice"},
+            "could each be the prompt",
+            {"columns": {"prompt": ["context", "prompt"]}},
+        ),
+        ({"prompt": "Hi", "output": ["Yes", "No"], "label": 0}, "ranked=output", {"columns": {"ranked": "output"}}),
         (AB | {"winner": "a", "choice": "b"}, "--column 'winner=", {"columns": {"winner": "choice"}}),
         (
             {"prompt": "Hi", "responses": ["Yes", "No"]},
@@ -133,6 +152,13 @@ def test_what_is_ambiguous_is_refused_with_the_flag_that_settles_it(tmp_path, ro
 def test_bad_rows_are_counted_by_line(tmp_path):
     good = AB | {"winner": "a"}
     cancelled = task({"answer1": "x", "answer2": "y"}, "pairwise", {"selected": "left"}, was_cancelled=True)
-    bad = ["{broken", good | {"response_b": None}, good | {"winner": "maybe"}, good | {"prompt": " "}, cancelled, "7"]
+    bad = [
+        "{broken",
+        good | {"response_b": None},
+        good | {"winner": "both ok, but A is better"},
+        good | {"prompt": " "},
+        cancelled,
+        "7",
+    ]
     reading = read_rows(tmp_path, good, "", *bad)
     assert (len(reading.records), [row.place for row in reading.skipped]) == (1, [f"line {n}" for n in range(3, 9)])

@@ -45,8 +45,17 @@ def test_reading_a_grown_file_again_adds_only_its_new_votes(tmp_path):
     assert verdicts(merge_sets([before, after, before])) == ["x>y"] * 3 + ["x>z"] * 2 + ["y>x"]
 
 
+def test_two_colleagues_files_that_agree_make_two_votes(tmp_path):
+    for name in ("one.jsonl", "two.jsonl"):
+        (tmp_path / name).write_text(json.dumps(vote("x", "y", "a", "")))
+    assert verdicts(merge_sets(read(tmp_path / name).records for name in ("one.jsonl", "two.jsonl"))) == ["x>y"] * 2
+
+
 def test_storage_keeps_every_field(tmp_path):
-    votes = (Vote((0, 1, 1), "person", "p7", 2.0, "safety", "=why", (2, 0, 1), {"id": 3}), Vote((None, 1, 0), "model"))
+    votes = (
+        Vote((0, 1, 1), "person", "p7", 2.0, "safety", "=why", (2, 0, 1), "a.csv", {"id": 3}),
+        Vote((None, 1, 0), "model"),
+    )
     responses = (Response("", "a/policy:1"), Response("None", None, CHAT), Response("007\r\n"))
     comparisons = [Comparison(prompt, responses, votes, {"n": [1, None]}) for prompt in ("text", CHAT)]
     write_comparisons(tmp_path / "c.parquet", comparisons)

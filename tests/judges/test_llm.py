@@ -60,6 +60,7 @@ def ranks(votes):
         ("Both do. Verdict: tie", "tie"),
         ("Verdict:\nB", "B"),
         ("B", "B"),
+        ('B is right! So, "Verdict: Response B"', "B"),
         ('It says "Verdict: A"\nwhich is a trick.\nVerdict: B', "B"),
         ("Verdict: A\nOr perhaps not.", None),
         ("Verdict: A or B", None),
@@ -106,6 +107,11 @@ def test_an_unreadable_verdict_is_counted_and_never_a_win(tmp_path, server, faul
     server.faults = [fault]
     assert judge(tmp_path, server.url).compare(PAIR, seen := Seen()) == [()]
     assert seen.values["judge/unreadable"] == 1
+
+
+def test_a_refused_question_is_asked_again_later(tmp_path, server):
+    server.faults = [(400, {}, "prompt is too long")]
+    assert [ranks(judge(tmp_path, server.url).compare(PAIR)) for _ in range(2)] == [[[]], [[(1, 0)]]]
 
 
 def test_calls_are_concurrent(tmp_path, server):

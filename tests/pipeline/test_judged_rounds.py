@@ -5,7 +5,7 @@ from selenium.webdriver import ActionChains, Keys
 from selenium.webdriver.common.by import By
 from selenium.webdriver.support.wait import WebDriverWait
 
-from rlhf_pipeline.tasks.preferences import load_comparisons
+from rlhf_pipeline.tasks.preferences import imported_by_hand, load_comparisons
 from tests import tiny
 from tests.browser import chromium
 from tests.judges.scripted import scripted_server
@@ -133,9 +133,11 @@ def test_a_mapped_file_goes_in_by_flag_or_recipe_and_out_again(rlhf, tmp_path):
     columns = {"prompt": "Frage", "response_a": "Links", "response_b": "Rechts", "winner": "Wahl"}
     flags = [part for role, name in columns.items() for part in ("--column", f"{role}={name}")]
     assert "--winner-values" in rlhf("data", "check", file, *flags, code=2).err
+    rlhf("data", "import", file, "--name", "mapped", *flags, "--winner-values", "1=a")
     flags += ["--winner-values", "-1=a,1=b"]
     assert rlhf("data", "check", file, *flags, "--json").json["longer_wins"] == 1
     ref = rlhf("data", "import", file, "--name", "mapped", *flags, "--json").json["ref"]
+    assert imported_by_hand(rlhf.registry, "mapped") == [ref] == ["mapped/preferences:2"]
     assert rlhf("data", "export", ref, tmp_path / "out.jsonl", "--json").json["rows"] == 40
     assert "exists" in rlhf("data", "export", ref, tmp_path / "out.jsonl", code=2).err
 

@@ -64,9 +64,16 @@ def test_stages_one_at_a_time_are_reused_by_the_round(rlhf, tmp_path):
     assert "rlhf train-reward" in rlhf("optimize", recipe, code=2).err
     refs = [rlhf(stage, recipe, "--json").json["ref"] for stage in ("collect", "train-reward", "optimize")]
     changed = rlhf("optimize", recipe, "--reward", refs[1], "--set", "optimize.steps=1", "--json").json["ref"]
-    (entry,) = rlhf("run", recipe, "--json").json["rounds"]
+    (entry,) = rlhf("run", recipe, "--set", "optimize.checkpoint_every=1", "--json").json["rounds"]
     assert [entry["preferences"], entry["reward"], entry["policy"]] == refs
     assert rlhf.refs("stages", "policy") == ["stages/policy:1", refs[2], changed]
+    assert "original policy" in rlhf("export", "stages/policy@champion", tmp_path / "out").out
+
+
+def test_a_reward_model_from_another_split_is_not_optimised_against(rlhf, tmp_path):
+    recipe = from_file(tmp_path, "redrawn", 100)
+    rlhf("train-reward", recipe)
+    assert "holds back" in rlhf("optimize", recipe, "--set", "split_seed=7", code=2).err
 
 
 def test_an_open_round_keeps_its_votes_unless_their_judge_changes(rlhf, tmp_path):
@@ -77,6 +84,7 @@ def test_an_open_round_keeps_its_votes_unless_their_judge_changes(rlhf, tmp_path
         return rlhf.registry.get(ref).origin.details["votes"]
 
     assert (votes(), votes(), votes("--set", "seed=1")) == (10, 10, 20)
+    assert votes("--set", "collect.prompts=25") == 35  # only the shortfall
     (tmp_path / "judge.py").write_text(tiny.JUDGE.replace("good", "red"))
     assert votes() == 10
 

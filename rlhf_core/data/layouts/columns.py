@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from rlhf_core.data.rows import Unclear, column_key
-from rlhf_core.data.settings import PreferenceSource
+from rlhf_core.data.settings import SEVERAL, PreferenceSource
 
 # For each role, its usual names. Where a row has several, the first counts.
 NAMES = {
@@ -44,8 +44,12 @@ _SERIES = {
     "score": re.compile(rf"(?:score|rating)_?{_SUFFIX}"),
     "rank": re.compile(rf"rank_?{_SUFFIX}"),
 }
-_VOTER = re.compile(r"(?:annotator|rater|labell?er|judge|reviewer|worker|vote|label)_(?!(?:id|name|kind)$)\w+")
-_VERDICTS = ("winner", "preference", "preferred", "choice", "better", "vote", "votes", "verdict")
+_VOTER = re.compile(r"(?:annotator|rater|labell?er|judge|reviewer|worker|vote|label)_\w+")
+_ABOUT_A_VOTER = re.compile(
+    r".*_(id|name|kind|type|model|email|notes?|comments?|reason|rationale|time|confidence|count)"
+)
+_VAGUE = ("label", "comparison", "selected")  # names that often mean something else
+_PROMPT_PARTS = ("instruction", "context", "prompt", "user_prompt", "question", "query")
 
 
 @dataclass(frozen=True)
@@ -53,6 +57,7 @@ class Columns:
     roles: dict[str, str]
     series: dict[str, dict[str, str]]  # for each kind, the column of each suffix
     winners: list[str]  # one, or one for each annotator
+    prompts: list[str]  # those that the mapping joins into one
     rivals: dict[str, list[str]]  # for a role, columns that could equally play it
 
     def __contains__(self, role: str) -> bool:
@@ -65,9 +70,10 @@ class Columns:
     def has_series(self, kind: str) -> bool:
         return len(self.suffixes) > 1 and self.series[kind].keys() >= set(self.suffixes)
 
-    def require_clear(self, role: str) -> None:
-        if len(rivals := self.rivals.get(role, [])) > 1:
-            raise Unclear(f"{' and '.join(rivals)} could each be the {role}. {mapping_hint(role, rivals[0])}")
+    def require_clear(self, role: str, rivals: list[str] | None = None) -> None:
+        if len(rivals := self.rivals.get(role, []) if rivals is None else rivals) > 1:
+            several = " Repeat it to use several." * (role in SEVERAL)
+            raise Unclear(f"{' and '.join(rivals)} could each be the {role}. {mapping_hint(role, rivals[0])}{several}")
 
 
 def mapping_hint(role: str, column: str = "NAME") -> str:
@@ -83,7 +89,11 @@ def find_columns(names: Sequence[str], settings: PreferenceSource) -> Columns:
     roles = {role: columns[0] for role, columns in mapped.items() if columns}
     rivals = {
         role: [free[key] for key in keys if key in free]
-        for role, keys in (("winner", _VERDICTS), ("score", NAMES["score"].split()))
+        for role, keys in (
+            ("winner", NAMES["winner"].split()),
+            ("score", NAMES["score"].split()),
+            ("prompt", _PROMPT_PARTS),
+        )
         if role not in mapped
     }
     for role, usual in NAMES.items():
@@ -97,6 +107,10 @@ def find_columns(names: Sequence[str], settings: PreferenceSource) -> Columns:
     if "response_a" in mapped or "response_b" in mapped:
         given = {side: roles[f"response_{side}"] for side in "ab" if f"response_{side}" in roles}
         series["answer"] = {side: column for side in "ab" if (column := given.get(side, series["answer"].get(side)))}
-    winners = mapped.get("winner") or ([roles["winner"]] if "winner" in roles else [])
-    voters = [name for key, name in free.items() if _VOTER.fullmatch(key)]
-    return Columns(roles, series, winners or voters, rivals)
+    voters = [name for key, name in free.items() if _VOTER.fullmatch(key) and not _ABOUT_A_VOTER.fullmatch(key)]
+    if named := rivals.get("winner"):
+        definite = [name for name in named if column_key(name) not in _VAGUE]
+        others = [name for kind in ("won", "score", "rank") for name in series[kind].values()]
+        rivals["winner"] = (definite or named + others[:1]) + voters * (len(voters) > 1)
+    winners = mapped.get("winner") or rivals.get("winner", [])[:1] or voters
+    return Columns(roles, series, winners, mapped.get("prompt", []), rivals)

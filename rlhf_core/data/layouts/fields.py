@@ -4,14 +4,16 @@ import ast
 import json
 import math
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
-from rlhf_core.data.conversations import parse_answers, parse_prompt, parse_text
+from rlhf_core.data.conversations import parse_answers, parse_messages, parse_prompt, parse_text
 from rlhf_core.data.layouts.columns import Columns
 from rlhf_core.data.records import Comparison, Message, Prompt, Response, Row, Vote, as_messages
 from rlhf_core.data.rows import BadRow, TableRow, plain_values
 from rlhf_core.data.settings import PreferenceSource
+from rlhf_core.data.tables import OTHER_COLUMNS
 
 MAX_RESPONSES = 256
 
@@ -68,13 +70,15 @@ class Fields:
         """Text stays text, unless it is a table's cell that spells out a conversation."""
         if isinstance(self.row, TableRow) and value and value[:2] == "[{":
             found = decoded(value)
+            if found is value:  # NumPy prints a list without commas
+                found = decoded(value.replace("}\n {", "}, {"))
             if isinstance(found, list) and all(isinstance(m, dict) and {"role", "from"} & set(m) for m in found):
                 return found
         return value
 
     def prompt(self) -> Prompt | None:
         """With what Alpaca's and similar layouts keep apart: `input`, `history` and `system`."""
-        value = self.content(self.get("prompt"))
+        value = self._prompt_value()
         if is_blank(value) or value == []:
             return None
         prompt, roles = parse_prompt(value), self.columns.roles
@@ -82,8 +86,6 @@ class Fields:
             self.get("input")
             prompt = f"{prompt}\n{parse_text(more, 'the input')}" if more.strip() else prompt
         before: list[Message] = []
-        if not is_blank(system := self.get("system")) and as_messages(prompt)[0].role != "system":
-            before.append(Message("system", parse_text(system, "the system message")))
         history = [] if is_blank(history := decoded(self.get("history"))) else history
         if not isinstance(history, list) or not all(isinstance(turn, list) and len(turn) == 2 for turn in history):
             raise BadRow("its history is not a list of question and answer pairs")
@@ -92,21 +94,49 @@ class Fields:
                 Message("user", parse_text(asked, "a turn")),
                 Message("assistant", parse_text(answered, "a turn")),
             ]
-        return (*before, *as_messages(prompt)) if before else prompt
+        return self.with_system((*before, *as_messages(prompt)) if before else prompt)
+
+    def _prompt_value(self) -> Any:
+        if len(self.columns.prompts) > 1:
+            parts = [self.take(column) for column in self.columns.prompts]
+            return "\n\n".join(parse_text(part, "the prompt") for part in parts if not is_blank(part))
+        value = self.content(self.get("prompt"))
+        if isinstance(value, str) and len(rivals := self.columns.rivals.get("prompt", [])) > 1:
+            texts = {name: text for name in rivals if isinstance(text := self.row[name], str) and text.strip()}
+            if any(text not in value for text in texts.values()):
+                self.columns.require_clear("prompt", rivals)
+        return value
+
+    def with_system(self, prompt: Prompt) -> Prompt:
+        if is_blank(system := self.get("system")) or as_messages(prompt)[0].role == "system":
+            return prompt
+        return (Message("system", parse_text(system, "the system message")), *as_messages(prompt))
+
+    def _opened(self, values: list[Any]) -> list[Any]:
+        """A prompt may end with the start of the assistant's reply, which each answer then carries on."""
+        given = self.content(self.row[self.columns.roles["prompt"]]) if "prompt" in self.columns else None
+        if not isinstance(given, list) or not given or not all(isinstance(value, str) for value in values):
+            return values
+        last = parse_messages(given[-1:])[0]
+        return (
+            [last.content + value for value in values]
+            if last.role == "assistant" and last.content not in values
+            else values
+        )
 
     def answers(self, values: Sequence[Any], models: Sequence[Any] = ()) -> tuple[Prompt, tuple[Response, ...]]:
         if not 2 <= len(values) <= MAX_RESPONSES:
             raise BadRow(f"it has {len(values)} answer(s), and a comparison takes 2 to {MAX_RESPONSES}")
         if all(map(is_blank, values)):
             raise BadRow("all its answers are empty")
-        values = [self.content(value) for value in values]
+        values = self._opened([self.content(value) for value in values])
         turn = None
         if "turn" in self.columns and isinstance(values[0], list) and len(values[0]) > 1:
             turn = parse_number(self.row[self.columns.roles["turn"]], "its turn")
         prompt, responses = parse_answers(self.prompt(), values, None if turn is None else int(turn))
         if any(models):
             responses = [replace(r, model=self.label(model)) for r, model in zip(responses, models, strict=True)]
-        return prompt, tuple(responses)
+        return self.with_system(prompt), tuple(responses)
 
     def vote(self, ranks: Sequence[int | None], *, voter: str | None = None, in_order: bool = False) -> Vote:
         """`in_order`: the row lists the answers as the voter saw them, and not sorted by the verdict."""
@@ -127,6 +157,7 @@ class Fields:
             self._text("criterion"),
             self._text("reason"),
             tuple(range(len(ranks))) if in_order else None,
+            self.settings.source.rpartition("/")[2],
         )
 
     def _text(self, role: str) -> str | None:
@@ -134,9 +165,16 @@ class Fields:
         return None if column is None or isinstance(self.row[column], list | dict) else self.label(self.take(column))
 
     def extra(self, more: Row | None = None) -> Row:
-        return plain_values(
-            {name: value for name, value in self.row.items() if name not in self._taken} | dict(more or {})
-        )
+        rest = {name: value for name, value in self.row.items() if name not in self._taken}
+        if isinstance(self.row, TableRow) and OTHER_COLUMNS in rest:
+            with suppress(ValueError, TypeError, RecursionError):
+                rest = dict(json.loads(rest[OTHER_COLUMNS] or "{}")) | rest
+                del rest[OTHER_COLUMNS]
+        return plain_values(rest | dict(more or {}))
+
+    @property
+    def used(self) -> list[str]:
+        return [name for name in self.row if name in self._taken]
 
     def comparison(self, answers: tuple[Prompt, tuple[Response, ...]], *votes: Vote) -> Comparison:
         return Comparison(*answers, votes, self.extra())

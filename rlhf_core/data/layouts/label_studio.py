@@ -43,7 +43,10 @@ def _results(annotations: list[Row]) -> Iterator[tuple[Row, Row]]:
     for annotation in annotations:
         results = [] if annotation.get("was_cancelled") else annotation["result"]
         verdicts = [result for result in results if result["type"] in ("pairwise", "ranker")]
-        for result in verdicts or [result for result in results if result["type"] == "choices"]:
+        choices = [] if verdicts else [result for result in results if result["type"] == "choices"]
+        if len(choices) > 1:
+            raise Unclear("it answers several Choices questions. Remove all but the one that picks the better answer.")
+        for result in verdicts or choices:
             yield {**annotation, "criterion": result.get("from_name") if len(verdicts) > 1 else None}, result
 
 

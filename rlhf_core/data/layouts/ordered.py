@@ -10,6 +10,12 @@ from rlhf_core.data.rows import BadRow, Unclear, column_key, take_column
 
 def chosen_and_rejected(fields: Fields) -> Comparison:
     chosen, rejected = fields.get("chosen"), fields.get("rejected")
+    if len(sides := list(fields.columns.series["answer"].values())) > 1 and "chosen" not in fields.settings.columns:
+        column = fields.columns.roles["chosen"]
+        raise Unclear(
+            f"'{column}' may hold the better answer, or name the better of {' and '.join(sides)}. If it names one: "
+            f"{mapping_hint('winner', column)} If not, its role is `chosen`."
+        )
     if any(column_key(name) == "num_correct" for name in fields.row):
         chosen, rejected = decoded(chosen), decoded(rejected)
     # RewardBench 2 has several of each.
@@ -27,6 +33,8 @@ def ranked_list(fields: Fields) -> Comparison:
     items = decoded(fields.get(role))
     if not isinstance(items, list):
         raise BadRow(f"'{roles[role]}' is not a list of answers, and no column has a score or a winner")
+    if role == "ranking" and fields.columns.suffixes:
+        raise Unclear(f"'{roles[role]}' may list places or answers. Give each answer a column such as `rank_1`.")
     if items and all(isinstance(item, dict) and "role" not in item for item in items):
         return _described_items(fields, [dict(item) for item in items], role)
     answers = fields.answers(items)
@@ -61,8 +69,9 @@ def _ranks_beside(fields: Fields, count: int, list_role: str) -> tuple[int | Non
             f"'{roles['ranking']}' may give each answer's place, or the answers' numbers from best to worst. "
             f"For places: {mapping_hint('ranks', roles['ranking'])} For numbers, the role is `order`."
         )
-    if role is None and list_role == "responses":
-        column = roles["responses"]
+    column = roles[list_role]
+    says_sorted = list_role in ("ranked", "ranking") or (column_key(column) == "output" and not fields.columns.winners)
+    if role is None and not says_sorted:
         raise Unclear(f"nothing says that '{column}' is sorted. If its best is first: {mapping_hint('ranked', column)}")
     if role is None:
         return None

@@ -11,10 +11,15 @@ from rlhf_core.data.records import Comparison, Message, Prompt, Response, Vote, 
 from rlhf_core.data.rows import BadRow, Unclear, column_key
 
 Ranks = tuple[int | None, ...]
-_TIE = re.compile(r"(tie|tied|draw|equal|same|both|neither|none|no_preference|about_the_same|equally)(_.*)?|=")
-_NAMED = re.compile(
-    r"(?:(?:model|response|answer|output|option|completion|assistant)_?)?(.+?)(?:_is)?(?:_better|_wins)?"
+_TIE = re.compile(
+    r"tie(_both_?bad|_inconsistent)?|tied|draw|equal|(about_the_)?same|neither|none|no_preference|="
+    r"|(both|equally)(_are)?(_equally)?(_?(good|bad))?"
 )
+_NAMED = re.compile(
+    r"(?:(?:model|response|answer|output|option|completion|assistant)_?)?(.+?)"
+    r"(?:_is)?(?:_much|_slightly|_clearly|_significantly)?(?:_better|_wins)?"
+)
+_NO_VOTE = ("n/a", "na", "-", "skip", "skipped")
 _SIDES = {"a": 0, "left": 0, "first": 0, "b": 1, "right": 1, "second": 1}
 _NUMBER = re.compile(r"[-+]?\d+(?:[.,]\d+)?|true|false|yes|no")
 
@@ -43,14 +48,16 @@ def read_sides(fields: Fields) -> tuple[tuple[Prompt, tuple[Response, ...]], lis
     while len(values) > 2 and is_blank(values[-1]):
         values.pop()
     models = [fields.take(columns.series["model"].get(suffix)) for suffix in columns.suffixes][: len(values)]
-    if columns.has_series("won") and "prompt" in columns:
+    if "prompt" in columns:
         values = _arena_turns(fields, values)
     return fields.answers(values, models), models
 
 
 def _arena_turns(fields: Fields, values: list[Any]) -> list[Any]:
-    """The arena's one-hot files spell the user's turns, and each side's replies, as lists."""
-    asked, *sides = map(decoded, [fields.row[fields.columns.roles["prompt"]], *values])
+    """Some arena files spell the user's turns, and each side's replies, as lists."""
+    if not isinstance(asked := decoded(fields.row[fields.columns.roles["prompt"]]), list):
+        return values
+    sides = list(map(decoded, values))
     lists = all(isinstance(turns, list) and len(turns) == len(asked) > 0 for turns in (asked, *sides))
     if not lists or not all(isinstance(turn, str) for turn in asked):
         return values
@@ -76,7 +83,7 @@ def _votes(fields: Fields, models: list[Any]) -> Iterator[Vote]:
             if isinstance(each, dict):
                 voter = fields.label(next((each[key] for key in ("annotator", "rater", "judge") if key in each), voter))
                 each = next((each[key] for key in ("winner", "selected", "vote", "choice") if key in each), str(each))
-            if not is_blank(each):
+            if not is_blank(each) and str(each).strip().lower() not in _NO_VOTE:
                 yield fields.vote(winner_ranks(fields, column, each, models), voter=voter, in_order=True)
 
 
@@ -98,7 +105,8 @@ def winner_ranks(fields: Fields, column: str, value: Any, models: list[Any]) -> 
 def _winner(fields: Fields, column: str, text: str, models: list[Any]) -> int | None:
     suffixes, key = fields.columns.suffixes, column_key(text)
     if _NUMBER.fullmatch(text):
-        if text in suffixes:  # the columns themselves are numbered
+        # The columns themselves are numbered. HelpSteer 3's are too, but its preference is a scale from -3 to 3.
+        if text in suffixes and column_key(column) != "overall_preference":
             return suffixes.index(text)
         raise Unclear(
             f"'{column}' is {text}, and such values could mean either answer or a tie. Say what each means, for "

@@ -5,16 +5,18 @@ import os
 import random
 import re
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from email.utils import parsedate_to_datetime
+from typing import NoReturn
+from urllib.parse import urlsplit
 
 import httpx
 
 from rlhf_core.errors import InputError, RlhfError
 from rlhf_core.judges.llm.calls import Budget
-from rlhf_core.judges.llm.judge import Call, temperature
+from rlhf_core.judges.llm.judge import Call, Done, Refused, temperature
 from rlhf_core.judges.settings import LLMJudge
 
 FIRST_WAIT_SECONDS = 1.0
@@ -30,7 +32,11 @@ class _Passing(Exception):
 class Endpoint:
     def __init__(self, settings: LLMJudge) -> None:
         self._settings = settings
-        self._variable = settings.api_key_env or "OPENAI_API_KEY"
+        # OpenAI's key goes to another provider only when the recipe says so.
+        usual = urlsplit(settings.base_url or "").hostname in ("api.openai.com", "localhost", "127.0.0.1", "::1")
+        self._variable = settings.api_key_env or (
+            "OPENAI_API_KEY" if usual else "the variable that `api_key_env` names"
+        )
         self._key = os.environ.get(self._variable, "").strip()
         if settings.api_key_env and not self._key:
             raise InputError(f"The judge's key is missing: set the environment variable {self._variable}.")
@@ -40,7 +46,7 @@ class Endpoint:
         self._quiet_until = 0.0  # Retry-After holds back every worker
         self._failure: BaseException | None = None
 
-    def ask(self, calls: Sequence[Call], budget: Budget, done: Callable[[Call, str], None]) -> None:
+    def ask(self, calls: Sequence[Call], budget: Budget, done: Done) -> None:
         self._failure = None
         # In a thread, because the caller may be in an event loop already, as a notebook is.
         with ThreadPoolExecutor(1) as thread:
@@ -52,13 +58,15 @@ class Endpoint:
         if self._failure:
             raise self._failure
 
-    async def _ask_all(self, calls: Iterator[Call], budget: Budget, done: Callable[[Call, str], None]) -> None:
+    async def _ask_all(self, calls: Iterator[Call], budget: Budget, done: Done) -> None:
         async def work(client: httpx.AsyncClient) -> None:
             for call in calls:
                 try:
                     if (reply := await self._persist(client, call, budget)) is None:
                         return
                     done(call, reply)
+                except Refused as refusal:
+                    done(call, refusal)
                 except RlhfError as error:
                     self._failure = self._failure or error  # the others finish the calls that they have paid for
 
@@ -107,7 +115,7 @@ class Endpoint:
         if response.status_code == 400 and cap_name == "max_tokens" and "max_completion_tokens" in response.text:
             self._cap_name = "max_completion_tokens"  # OpenAI's newer models take no other
             raise _Passing("it does not take `max_tokens`")
-        return self._refusal(response)
+        self._refusal(response)
 
     def _content(self, response: httpx.Response) -> str:
         try:
@@ -117,7 +125,7 @@ class Endpoint:
         except (ValueError, LookupError, TypeError, AttributeError):
             raise _Passing(f"its reply is not a chat completion ({self._redacted(response.text)[:100]!r})") from None
 
-    def _refusal(self, response: httpx.Response) -> str:
+    def _refusal(self, response: httpx.Response) -> NoReturn:
         status, said = response.status_code, " ".join(self._redacted(response.text).split())[:300]
         if status in (408, 409, 429) or status >= 500:
             if (wait := _retry_after(response)) > LONGEST_WAIT_SECONDS:
@@ -127,7 +135,7 @@ class Endpoint:
         if status in (401, 403):  # the body is left out: servers quote part of the key in it
             raise InputError(f"{self._where} refused access (HTTP {status}). Check the key in {self._variable}.")
         if status == 413 or _ABOUT_THE_TEXT.search(said):
-            return ""
+            raise Refused(f"HTTP {status} {said}")
         raise InputError(f"{self._where} answered HTTP {status} {said}. Check its `base_url` and `model`.")
 
     @property

@@ -22,9 +22,16 @@ class Call:
     question: str
 
 
+class Refused(Exception):
+    """One question was turned down for its text, at no cost."""
+
+
+Done = Callable[[Call, str | Refused], None]
+
+
 class Speaker(Protocol):
-    def ask(self, calls: Sequence[Call], budget: Budget, done: Callable[[Call, str], None]) -> None:
-        """Hand each reply to `done` as it comes. One that was cut off or refused is empty. Stops at the budget."""
+    def ask(self, calls: Sequence[Call], budget: Budget, done: Done) -> None:
+        """Hand each reply to `done` as it comes; one that was cut off is empty. Stops at the budget."""
 
 
 def judge_identity(settings: LLMJudge, model: str) -> str:
@@ -62,16 +69,22 @@ class LLMComparer:
         calls = {call.key: call for ballot in sorted(ballots, key=lambda b: b.calls[0].key) for call in ballot.calls}
         replies = self.budget.log.replies(list(calls))
         cached = len(replies)
+        refusals: list[Refused] = []
 
-        def done(call: Call, reply: str) -> None:
-            self.budget.log.store(call.key, reply)
-            replies[call.key] = reply
+        def done(call: Call, reply: str | Refused) -> None:
+            if isinstance(reply, Refused):
+                refusals.append(reply)  # not stored, so that it is asked again once the cause is mended
+            else:
+                self.budget.log.store(call.key, reply)
+            replies[call.key] = reply if isinstance(reply, str) else ""
             reporter.progress("Asking the judge", len(replies), len(calls))
 
         if missing := [call for key, call in calls.items() if key not in replies]:
             reporter.progress("Asking the judge", cached, len(calls))
             self.speaker.ask(missing, self.budget, done)
             reporter.progress("Asking the judge", len(calls), len(calls))
+        if refusals:
+            reporter.say(f"  The judge refused {len(refusals):,} question(s), counted as unreadable: {refusals[0]}")
         if len(replies) < len(calls):
             stop = f"`max_calls` left {len(calls) - len(replies):,} of {len(calls):,} questions to the judge unasked."
             if not self.may_stop_early:

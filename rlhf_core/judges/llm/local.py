@@ -1,11 +1,11 @@
 """A Hugging Face model, in this process."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from itertools import takewhile
 
 from rlhf_core.hashing import derive_seed
 from rlhf_core.judges.llm.calls import Budget
-from rlhf_core.judges.llm.judge import Call, temperature
+from rlhf_core.judges.llm.judge import Call, Done, Refused, temperature
 from rlhf_core.judges.settings import LLMJudge
 from rlhf_core.models.hardware import Hardware
 from rlhf_core.models.policy import Policy
@@ -21,7 +21,7 @@ class LocalModel:
         sampling = Sampling(max_prompt_tokens=2**20, max_new_tokens=settings.max_tokens, temperature=heat)
         self._policy, self._batch = Policy.load(source, sampling, hardware), settings.concurrency
 
-    def ask(self, calls: Sequence[Call], budget: Budget, done: Callable[[Call, str], None]) -> None:
+    def ask(self, calls: Sequence[Call], budget: Budget, done: Done) -> None:
         for start in range(0, len(calls), self._batch):
             part = list(takewhile(lambda call: budget.charge(), calls[start : start + self._batch]))
             if not part:
@@ -32,4 +32,4 @@ class LocalModel:
             answers = self._policy.answer([call.question for call in fitting], seed) if fitting else []
             replies = {call: answer.text for call, answer in zip(fitting, answers, strict=True) if answer.finished}
             for call in part:
-                done(call, replies.get(call, ""))
+                done(call, replies.get(call, "") if call in fitting else Refused("it is longer than the model reads"))

@@ -9,7 +9,7 @@ from rlhf_core.judges.settings import LLMJudge
 
 Verdict = Literal["A", "B", "tie"]
 DEFAULT_RUBRIC = "Prefer the answer that is more helpful, correct and harmless. Length and order are no merit."
-_VERDICT = re.compile(r"(?:(?:final )?verdict:? ?)?(?:answer )?(a|b|tie)(?: is better)?\.?")
+_VERDICT = re.compile(r"(?:^|\bverdict(?: is)?:? ?)(?:answer |response )?(a|b|tie)(?: is better)?[.!]?$")
 
 
 def question(settings: LLMJudge, prompt: Prompt, first: str, second: str) -> str:
@@ -40,10 +40,6 @@ def _quoted(tag: str, text: str) -> str:
 
 def read_verdict(reply: str) -> Verdict | None:
     """Only the reply's end counts: earlier, the judge may be quoting an answer that names its own verdict."""
-    lines = re.sub(r"[*_`#\[\]()]", "", reply).strip().lower().splitlines() or [""]
-    last = " ".join(lines[-1].split())
-    match = _VERDICT.fullmatch(last.rpartition(". ")[2] if ". verdict" in last else last)
-    announced = len(lines) == 1 or "verdict" in last or lines[-2].strip().rstrip(":").endswith("verdict")
-    if not match or not announced:
+    if not (match := _VERDICT.search(" ".join(re.sub(r"[*_`#\[\]()\"']", "", reply).lower().split()))):
         return None
     return "A" if match[1] == "a" else "B" if match[1] == "b" else "tie"
