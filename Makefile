@@ -9,7 +9,7 @@ demo: $(READY)
 	$(BIN)/rlhf run demo
 
 test: $(READY)
-	$(BIN)/pytest
+	$(BIN)/pytest --numprocesses 2 --dist loadfile
 
 # mypy and import-linter cannot follow the mapping of folders to packages, so they read a tree of links.
 check: $(READY)

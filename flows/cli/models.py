@@ -36,8 +36,8 @@ def eval_reward(
     from rlhf_core.data.families import family_of_each
     from rlhf_core.data.preferences import read_preferences
     from rlhf_core.data.records import PromptRow
-    from rlhf_core.evaluation.reward_report import evaluate_scorer
-    from rlhf_core.evaluation.rewardbench import score_sections
+    from rlhf_core.evaluation.reward_report import report_on, score_comparisons
+    from rlhf_core.evaluation.rewardbench import BenchScore, score_benchmark
     from rlhf_pipeline.artifacts.references import is_reference
     from rlhf_pipeline.artifacts.registry import Registry
     from rlhf_pipeline.tasks.preferences import load_comparisons
@@ -47,22 +47,24 @@ def eval_reward(
         load_comparisons(registry, data) if is_reference(data) else _records(read_preferences(how.source(data)))
     )
     families = family_of_each([PromptRow(comparison.prompt) for comparison in comparisons])
-    report = evaluate_scorer(_scorer(model, label, workspace, raw=True), comparisons, families, ConsoleReporter())
+    scored = score_comparisons(_scorer(model, label, workspace, raw=True), comparisons, ConsoleReporter())
+    report = report_on(comparisons, scored, families)
     if report is None:
         raise InputError(f"No pair in {data} has a winner, so there is nothing to measure.")
-    bench = score_sections(report.subsets)
+    bench = score_benchmark(comparisons, scored) or BenchScore(report.subsets, {}, report.accuracy.value, [])
 
     def show(console: Console) -> None:
         line(console, str(report))
-        for title, scores in (("Subset", report.subsets), ("RewardBench section", bench.sections)):
+        for title, scores in (("Subset", bench.subsets), ("RewardBench section", bench.sections)):
             if scores:
                 console.print(table([title, "Score"], [(name, percent(value)) for name, value in scores.items()]))
+        if bench.sections:
+            line(console, f"RewardBench score: {bench.score:.1%}")
         if bench.missing:
             line(console, f"{len(bench.missing)} RewardBench subsets are missing, so this is not the published score.")
 
     values: dict[str, Any] = {name.partition("/")[2]: value for name, value in report.metrics().items()}
-    values |= {"pairs": report.accuracy.count, "subsets": report.subsets, **asdict(bench)}
-    return Output(values | {"score": report.accuracy.value if bench.score is None else bench.score}, show)
+    return Output(values | {"pairs": report.accuracy.count, **asdict(bench)}, show)
 
 
 def score(

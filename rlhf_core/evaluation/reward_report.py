@@ -62,6 +62,12 @@ def evaluate_scorer(
     scorer: Scorer, comparisons: Sequence[Comparison], families: Sequence[Hashable], reporter: Reporter = SILENT
 ) -> RewardReport | None:
     """None if the votes prefer nothing. The scorer must give raw scores: their gaps are read as log-odds."""
+    return report_on(comparisons, score_comparisons(scorer, comparisons, reporter), families)
+
+
+def score_comparisons(
+    scorer: Scorer, comparisons: Sequence[Comparison], reporter: Reporter = SILENT
+) -> list[list[float]]:
     scores = []
     for start in range(0, len(comparisons), COMPARISONS_PER_CALL):
         reporter.progress("Measuring", start, len(comparisons))
@@ -69,6 +75,12 @@ def evaluate_scorer(
         flat = iter(scorer.score([Request(c.prompt_of(r), (r.text,), c.extra) for c in part for r in c.responses]))
         scores += [[next(flat) for _ in comparison.responses] for comparison in part]
     reporter.progress("Measuring", len(comparisons), len(comparisons))
+    return scores
+
+
+def report_on(
+    comparisons: Sequence[Comparison], scores: Sequence[Sequence[float]], families: Sequence[Hashable]
+) -> RewardReport | None:
     outcomes = []
     for comparison, own, family in zip(comparisons, scores, families, strict=True):
         subset, texts = comparison.extra.get("subset"), comparison.texts
