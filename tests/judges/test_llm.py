@@ -1,12 +1,6 @@
 import json
-import socket
-import subprocess
-import sys
 import threading
-import time
-from pathlib import Path
 
-import httpx
 import pytest
 from pydantic import ValidationError
 
@@ -22,6 +16,7 @@ from rlhf_core.models.source import find_model
 from rlhf_core.reporter import Reporter
 from tests import tiny
 from tests.judges.scripted import answers_in, scripted_server
+from tests.servers import serving
 
 PAIR = [Request("p", ("bad", "good"))]
 MANY = [Request(f"p{number}", ("bad", "good")) for number in range(10)]
@@ -184,37 +179,10 @@ def test_a_local_model(tmp_path):
 def test_a_real_server(tmp_path):
     """`transformers serve` with a model too small to judge well: what it says must be stored and accounted for."""
     folder = str(find_model(SMALL_MODEL).folder)
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = probe.getsockname()[1]
-    command = [
-        Path(sys.executable).with_name("transformers"),
-        "serve",
-        folder,
-        "--host",
-        "127.0.0.1",
-        "--port",
-        str(port),
-    ]
-    with (
-        (tmp_path / "log").open("w") as log,
-        subprocess.Popen([*command, "--dtype", "float32"], stdout=log, stderr=log) as server,
-    ):
-        try:
-            while not _answers(f"http://127.0.0.1:{port}/health"):
-                assert server.poll() is None, (tmp_path / "log").read_text()
-                time.sleep(0.5)
-            real = judge(tmp_path, f"http://127.0.0.1:{port}/v1", model=folder, max_tokens=24, retries=0)
-            request = [Request("What is the capital of France?", ("Paris.", "Bananas."))]
-            votes = real.compare(request, seen := Seen())
-        finally:
-            server.kill()
+    with serving(tmp_path, "transformers", "serve", folder, "--dtype", "float32") as url:
+        real = judge(tmp_path, f"{url}/v1", model=folder, max_tokens=24, retries=0)
+        request = [Request("What is the capital of France?", ("Paris.", "Bananas."))]
+        votes = real.compare(request, seen := Seen())
     assert seen.values["judge/calls"] == real.budget.spent == 2
     assert bool(votes[0]) == (seen.values["judge/unreadable"] == 0)
     assert real.compare(request) == votes  # from the cache: the server is gone
-
-
-def _answers(url):
-    try:
-        return httpx.get(url).is_success
-    except httpx.TransportError:
-        return False
