@@ -38,7 +38,7 @@ from rlhf_pipeline.tasks.prompts import load_split
 def measure(workspace: Workspace, name: str, budget: int, folder: Path) -> dict[str, tuple[float, float]]:
     """For each way, the accuracy and the log loss."""
     recipe, registry, hardware = find_recipe("demo"), Registry(workspace), Hardware()
-    first, second = Ledger(workspace, name).finished()[:2]
+    first, second = Ledger(workspace, name).rounds()[:2]
     seed = registry.get(first.reward).origin.settings["seed"]
     split, earlier = load_split(registry, first.prompts), load_comparisons(registry, first.preferences)
     later = load_comparisons(registry, second.preferences)
