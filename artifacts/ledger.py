@@ -30,11 +30,14 @@ class Round(BaseModel):
     reward_accuracy: float | None = None
     win_rate: float | None = None  # over the original policy, on test prompts
     win_rate_interval: tuple[float, float] | None = None
+    length_controlled_win_rate: float | None = None
     champion_win_rate: float | None = None
     test_prompts: int | None = None
     kl: float | None = None  # to the original policy
     gold: str | None = None  # who judged, and what that judge shares with the labels
+    alarms: list[str] = []  # raised in training or in the test
     run_id: str | None = None
+    reward_run_id: str | None = None
     test_run_id: str | None = None
     fingerprint: str | None = None  # of the recipe and its data
     test_position: int = 0

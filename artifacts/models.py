@@ -34,9 +34,10 @@ def resolve_model(registry: Registry, name: str) -> ModelSource:
 
 
 def copy_model(source: ModelSource, folder: Path) -> None:
-    folder.mkdir(parents=True, exist_ok=True)
     for path in model_files(source.folder):
-        shutil.copyfile(path, folder / path.name)
+        copy = folder / path.relative_to(source.folder)
+        copy.parent.mkdir(parents=True, exist_ok=True)
+        shutil.copyfile(path, copy)
 
 
 def pin_model(source: ModelSource, folder: Path) -> None:

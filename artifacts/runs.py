@@ -1,6 +1,7 @@
 """MLflow runs that survive being interrupted: reopened on resume, with nothing logged twice."""
 
 import json
+import re
 import time
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -66,8 +67,12 @@ class Run:
         if entry not in listed and not name.startswith("rollouts/") and len(listed) < 100:
             self.tags({"mlflow.loggedArtifacts": json.dumps([*listed, entry])})
 
-    def file(self, path: Path) -> None:
-        self._client.log_artifact(self.id, str(path))
+    def files(self, contents: Mapping[str, bytes]) -> None:
+        with TemporaryDirectory() as folder:
+            for name, content in contents.items():
+                Path(folder, name).parent.mkdir(exist_ok=True)
+                Path(folder, name).write_bytes(content)
+            self._client.log_artifacts(self.id, folder)
 
     def inputs(self, versions: Mapping[str, Version]) -> None:
         datasets, models = [], []
@@ -155,7 +160,8 @@ class Runs:
 
 def _flatten(values: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, str]]:
     for key, value in values.items():
-        if isinstance(value, Mapping):
+        # Some keys are the user's own text, and one character that MLflow refuses would lose the whole batch.
+        if isinstance(value, Mapping) and all(re.fullmatch(r"[\w-]+(\.[\w-]+)*", k) and len(k) < 100 for k in value):
             yield from _flatten(value, f"{prefix}{key}.")
         else:
             yield f"{prefix}{key}", value if isinstance(value, str) else json.dumps(value)

@@ -13,6 +13,9 @@ _INTERNAL = {"fingerprint", "test_position", "test_reuses"}
 def summarise(workspace: Workspace, name: str) -> dict[str, Any]:
     ledger = Ledger(workspace, name)
     rounds = [entry.model_dump(mode="json", exclude=_INTERNAL) for entry in ledger.rounds()]
+    for entry in rounds:
+        paths = {kind: workspace.report(name, entry["round"], kind) for kind in ("reward", "policy")}
+        entry["reports"] = {kind: str(path) for kind, path in paths.items() if path.exists()}
     return {"name": name, "champion": ledger.champion(), "rounds": rounds}
 
 

@@ -47,6 +47,9 @@ class Workspace:
     def reports(self, name: str) -> Path:
         return self.root / "reports" / name
 
+    def report(self, name: str, round_number: int, kind: str) -> Path:
+        return self.reports(name) / f"round-{round_number}-{kind}.html"
+
     def plot(self, name: str) -> Path:
         return self.reports(name) / "proxy_and_gold.png"
 

@@ -64,11 +64,8 @@ def measure(workspace: Workspace, name: str, budget: int, folder: Path) -> dict[
         model = RewardModel.from_base(resolve_model(registry, recipe.reward.model), scoring, hardware, seed)
         train_reward_model(model, split.select(earlier, "train") + new, recipe.reward.training(), seed, folder / way)
         report = evaluate_scorer(ModelScorer(model, raw=True), unseen, [split[c.prompt].family for c in unseen])
-        print(
-            f"{name}  {way:<13}{report.accuracy} on {report.accuracy.count} pairs; log loss {report.log_loss:.3f}",
-            flush=True,
-        )
-        results[way] = report.accuracy.value, report.log_loss
+        print(f"{name}  {way:<13}{report}", flush=True)
+        results[way] = report.accuracy.value, report.calibration.log_loss
     return results
 
 

@@ -8,6 +8,7 @@ in the machine's speed hits all alike. TRL is tried at several micro-batch sizes
 """
 
 import argparse
+import gc
 import json
 import os
 import random
@@ -18,7 +19,7 @@ import sys
 import tempfile
 import time
 from contextlib import ExitStack
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import torch
@@ -121,8 +122,8 @@ def run_trl(work: Work, reward_folder: str, iterations: int, micro_batch: int) -
     ).train()
 
 
-def compare(name: str, iterations: int, splits: list[int]) -> None:
-    work, hardware = WORKS[name], Hardware()
+def compare(name: str, work: Work, iterations: int, splits: list[int]) -> None:
+    hardware = Hardware()
     precision = "bf16" if hardware.dtype == torch.bfloat16 else "no"
     environment = os.environ | ALLOCATOR | {"ACCELERATE_MIXED_PRECISION": precision}
     print(f"Work {name} on {hardware.device}, {torch.get_num_threads()} threads, {hardware.dtype}", flush=True)
@@ -132,7 +133,8 @@ def compare(name: str, iterations: int, splits: list[int]) -> None:
         RewardModel.from_base(find_model(work.model), Scoring("plain", 1024), hardware, seed=0).save(Path(folder))
         workers = {}
         for label, side in sides.items():
-            command = [sys.executable, __file__, name, "--iterations", str(iterations), "--side", side, folder]
+            command = [sys.executable, __file__, name, "--model", work.model, "--iterations", str(iterations)]
+            command += ["--side", side, folder]
             worker = subprocess.Popen(
                 command, env=environment, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True
             )
@@ -142,8 +144,8 @@ def compare(name: str, iterations: int, splits: list[int]) -> None:
         rows = [{label: turn(worker) for label, worker in workers.items()} for _ in range(iterations)]
     medians = {label: statistics.median(row[label][0] for row in rows) for label in sides}
     for label, median in medians.items():
-        each = ", ".join(f"{row[label][0]:.1f}" for row in rows)
-        print(f"{label:<28}median {median:.1f} s ({each}); peak {rows[-1][label][1]:.1f} GB")
+        each = ", ".join(f"{row[label][0]:.3g}" for row in rows)
+        print(f"{label:<28}median {median:.3g} s ({each}); peak {rows[-1][label][1]:.1f} GB")
     ours = medians.pop("rlhf-pipeline")
     print(f"{min(medians.values()) / ours:.2f} times as fast as TRL's best")
 
@@ -165,9 +167,12 @@ class Clock(TrainerCallback):
     started = time.perf_counter()
 
     def on_step_end(self, *args: object, **options: object) -> None:
+        peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1e6
         if torch.cuda.is_available():
             torch.cuda.synchronize()
-        seconds, peak = time.perf_counter() - self.started, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1e6
+            peak = torch.cuda.max_memory_allocated() / 1e9
+            gc.freeze()  # TRL collects garbage several times an iteration, which would outweigh a GPU's real work
+        seconds = time.perf_counter() - self.started
         print(f"\n{MARK}{json.dumps([seconds, peak])}", flush=True)
         sys.stdin.readline()
         self.started = time.perf_counter()
@@ -176,16 +181,18 @@ class Clock(TrainerCallback):
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("work", choices=WORKS, nargs="?", default="A")
+    parser.add_argument("--model", help="A folder to take the work's model from, where there is no network.")
     parser.add_argument("--iterations", type=int, default=5)
     parser.add_argument("--splits", type=int, nargs="+", default=[1, 2], help="Micro-batches to try for TRL.")
     parser.add_argument("--side", nargs=2, help=argparse.SUPPRESS)
     options = parser.parse_args()
+    work = replace(WORKS[options.work], model=options.model or WORKS[options.work].model)
     if options.side is None:
-        compare(options.work, options.iterations, options.splits)
+        compare(options.work, work, options.iterations, options.splits)
     elif options.side[0] == "ours":
-        run_ours(WORKS[options.work], options.side[1], options.iterations)
+        run_ours(work, options.side[1], options.iterations)
     else:
-        run_trl(WORKS[options.work], options.side[1], options.iterations, int(options.side[0]))
+        run_trl(work, options.side[1], options.iterations, int(options.side[0]))
 
 
 if __name__ == "__main__":

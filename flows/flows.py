@@ -1,14 +1,16 @@
-"""The Prefect flows. Each takes a recipe's path or bundled name, `a.b=c` overrides and the workspace."""
+"""The Prefect flows. Those of the loop take a recipe's path or bundled name, `a.b=c` overrides and the workspace."""
 
 from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
 from prefect import flow
+from pydantic import TypeAdapter
 
 from rlhf_core.console import say
+from rlhf_core.data.settings import PreferenceSource
 from rlhf_core.errors import InputError, WaitingForLabels
-from rlhf_core.judges.settings import HoldoutJudge
+from rlhf_core.judges.settings import Automatic, HoldoutJudge
 from rlhf_pipeline.artifacts.ledger import Ledger
 from rlhf_pipeline.artifacts.models import resolve_model
 from rlhf_pipeline.artifacts.registry import Registry
@@ -16,21 +18,26 @@ from rlhf_pipeline.artifacts.summary import summarise
 from rlhf_pipeline.artifacts.workspace import Workspace
 from rlhf_pipeline.flows.recipes import find_recipe
 from rlhf_pipeline.flows.round import (
+    examine_reward,
     gather,
     make_reward,
     open_round,
     play_round,
     prepare,
-    record_reward,
     train_candidate,
 )
 from rlhf_pipeline.tasks.collect import collect_preferences
+from rlhf_pipeline.tasks.compare import compare_policies
+from rlhf_pipeline.tasks.evaluate import evaluate_judge
 from rlhf_pipeline.tasks.fingerprint import fingerprint
-from rlhf_pipeline.tasks.job import Basis, Job
+from rlhf_pipeline.tasks.gate import failures_at_gate
+from rlhf_pipeline.tasks.job import Basis, Job, Place
 from rlhf_pipeline.tasks.policies import check_start
 from rlhf_pipeline.tasks.preferences import import_preferences
-from rlhf_pipeline.tasks.prompts import require_prompts_for_rl
-from rlhf_pipeline.tasks.reward import adopt_reward, failures_at_gate, require_same_sides, stored_report
+from rlhf_pipeline.tasks.prompts import require_prompts_for_rl, split_prompts
+from rlhf_pipeline.tasks.reward import adopt_reward, require_same_sides
+
+EVALUATIONS = "eval-reward"
 
 
 @flow(name="rlhf", persist_result=False)
@@ -96,12 +103,14 @@ def train_reward(recipe: str, overrides: list[str], workspace: str, preferences:
         named = [job.registry.get(preferences, "preferences").ref] if preferences else []
         imported = import_preferences(job)
         basis = prepare(job, imported, named)
-        reward = make_reward(job, basis, named[0] if named else gather(job, imported))
+        votes = named[0] if named else gather(job, imported)
+        reward = make_reward(job, basis, votes)
         if reward is None:
             raise InputError(f"'{job.name}' has no preferences yet. Run `rlhf collect` first, or give `--preferences`.")
-        report, failures = stored_report(job, reward), failures_at_gate(job, reward)
+        failures = failures_at_gate(job, examine_reward(job, basis, reward, votes))
         say(f"It would fail the gate: {'; '.join(failures)}." if failures else "It would pass the gate.")
-        return {"ref": reward, "accuracy": report.accuracy.value if report else None, "gate_failures": failures}
+        accuracy, report = job.ledger.rounds()[-1].reward_accuracy, job.workspace.report(job.name, job.round, "reward")
+        return {"ref": reward, "accuracy": accuracy, "gate_failures": failures, "report": str(report)}
 
 
 @flow(name="rlhf-optimize", persist_result=False)
@@ -122,15 +131,34 @@ def optimize(
         chosen = _reward_to_optimize(job, basis, reward, preferences)
         if chosen:
             require_same_sides(job, chosen, basis.prompts)
-        record_reward(job, chosen)
-        return {"ref": train_candidate(job, basis, chosen, preferences)[0]}
+        return {"ref": train_candidate(job, basis, chosen, preferences).policy}
+
+
+@flow(name="rlhf-compare", persist_result=False)
+def compare(recipe: str, overrides: list[str], workspace: str, models: list[str]) -> dict[str, Any]:
+    """Judge policies side by side on the recipe's test prompts. It opens no round and promotes nothing."""
+    if len(set(models)) < max(2, len(models)):
+        raise InputError("Give two or more different policies to compare.")
+    settings, place = find_recipe(recipe, overrides), Workspace.at(workspace)
+    with place.exclusive(settings.name):
+        job = Job(place, settings.name, settings.experiment or settings.name, 0, None, settings)
+        stored = job.registry.versions(job.name, "prompts")
+        prompts = stored[-1].ref if stored else split_prompts(job, import_preferences(job), [])
+        return compare_policies(job, models, prompts)
+
+
+@flow(name="rlhf-eval-reward", persist_result=False)
+def eval_reward(judge: dict[str, Any], data: dict[str, Any], probes: int, workspace: str) -> dict[str, Any]:
+    """Measure a judge against preferences. Each is given by the keys that it has in a recipe."""
+    place = Place(Workspace.at(workspace), EVALUATIONS, EVALUATIONS, 0, None)
+    return evaluate_judge(place, TypeAdapter(Automatic).validate_python(judge), PreferenceSource(**data), probes)
 
 
 def _reward_to_optimize(job: Job, basis: Basis, named: str | None, preferences: str | None) -> str | None:
     own = [version.ref for version in job.registry.versions(job.name, "reward")]
     if named:
         identity = resolve_model(job.registry, named).identity
-        return identity if identity in own else adopt_reward(job, basis, named, preferences)
+        return identity if identity in own else adopt_reward(job, basis, named)
     if not job.recipe.reward.is_trained:
         return make_reward(job, basis, preferences)
     if not own:

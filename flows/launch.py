@@ -19,14 +19,21 @@ SECONDS_TO_STOP = 15
 
 
 def launch(flow: str, recipe: str | Path, overrides: Sequence[str], folder: str | Path | None, **options: Any) -> Any:
-    """Run one of `rlhf_pipeline.flows.flows`. It is named and not passed, so that it loads while the server starts."""
+    """Run a flow on a recipe."""
     name, workspace = find_recipe(recipe, overrides).name, Workspace.at(folder)
-    import_module("rlhf_pipeline.tasks")  # turns Prefect's telemetry off, for the server too
-    with workspace.exclusive(name), prefect_server(workspace) as address:
+    with workspace.exclusive(name):
         say(f"Starting '{name}' in {workspace.root}")
+        return run_flow(flow, workspace, recipe=str(recipe), overrides=list(overrides), **options)
+
+
+def run_flow(flow: str, workspace: Workspace, **parameters: Any) -> Any:
+    """Run one of `rlhf_pipeline.flows.flows`. It is named and not passed, so that it loads while the server starts."""
+    import_module("rlhf_pipeline.tasks")  # turns Prefect's telemetry off, for the server too
+    workspace.prepare()
+    with prefect_server(workspace) as address:
         flows = import_module("rlhf_pipeline.flows.flows")
         with _client_of(address()):
-            return getattr(flows, flow)(str(recipe), list(overrides), str(workspace.root), **options)
+            return getattr(flows, flow)(workspace=str(workspace.root), **parameters)
 
 
 @contextmanager

@@ -2,26 +2,32 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import dataclass
 
 from prefect.runtime import flow_run
 
 from rlhf_core.console import say
 from rlhf_core.errors import WaitingForLabels
+from rlhf_core.evaluation.curves import BestOf
+from rlhf_core.evaluation.reward_evidence import RewardEvidence
 from rlhf_core.hashing import digest
 from rlhf_core.judges.settings import HoldoutJudge
 from rlhf_core.recipe import Recipe
 from rlhf_pipeline.artifacts.ledger import WAITING, Ledger, Round
 from rlhf_pipeline.artifacts.runs import Runs
 from rlhf_pipeline.artifacts.workspace import Workspace
+from rlhf_pipeline.tasks.best_of import try_best_of
 from rlhf_pipeline.tasks.collect import collect_preferences, collected_this_round
-from rlhf_pipeline.tasks.finish import finish_round
+from rlhf_pipeline.tasks.finish import finish_round, report_policy
+from rlhf_pipeline.tasks.gate import failures_at_gate, gate, report_reward
 from rlhf_pipeline.tasks.job import Basis, Job
+from rlhf_pipeline.tasks.measure import measure_reward, stored_evidence
 from rlhf_pipeline.tasks.optimize import optimize_policy
 from rlhf_pipeline.tasks.policies import check_start, store_original
 from rlhf_pipeline.tasks.preferences import gather_preferences, import_preferences
 from rlhf_pipeline.tasks.promote import judge_candidate
 from rlhf_pipeline.tasks.prompts import describe_split, require_prompts_for_rl, split_prompts
-from rlhf_pipeline.tasks.reward import adopt_reward, gate, stored_report, train_gold_judge, train_reward
+from rlhf_pipeline.tasks.reward import adopt_reward, train_gold_judge, train_reward
 
 
 def play_round(job: Job, fingerprint: str) -> Round:
@@ -33,9 +39,10 @@ def play_round(job: Job, fingerprint: str) -> Round:
         collect_preferences(job, basis, basis.champion)
     preferences = gather(job, imported)
     reward = make_reward(job, basis, preferences)
-    candidate, holdout = train_candidate(job, basis, reward, preferences)
-    verdict = judge_candidate(job, basis, candidate, holdout)
-    return finish_round(job, verdict | {"fingerprint": fingerprint})
+    candidate = train_candidate(job, basis, reward, preferences)
+    verdict = judge_candidate(job, basis, candidate.policy, reward, candidate.holdout)
+    alarms = report_policy(job, verdict, candidate.best_of)
+    return finish_round(job, verdict | {"alarms": alarms, "fingerprint": fingerprint})
 
 
 @contextmanager
@@ -74,26 +81,36 @@ def gather(job: Job, imported: list[str]) -> str | None:
 
 
 def make_reward(job: Job, basis: Basis, preferences: str | None) -> str | None:
-    settings, reward = job.recipe.reward, None
+    settings = job.recipe.reward
     if settings.existing:
-        reward = adopt_reward(job, basis, settings.existing, preferences)
-    elif settings.is_trained and preferences:
-        reward = train_reward(job, basis, preferences)
-    record_reward(job, reward)
-    return reward
+        return adopt_reward(job, basis, settings.existing)
+    return train_reward(job, basis, preferences) if settings.is_trained and preferences else None
 
 
-def record_reward(job: Job, reward: str | None) -> None:
-    report = stored_report(job, reward) if reward else None
-    job.ledger.record(job.round, reward=reward, reward_accuracy=report.accuracy.value if report else None)
+def examine_reward(job: Job, basis: Basis, reward: str | None, preferences: str | None) -> RewardEvidence:
+    """Measure it, and write its report. Best-of-n is part of that unless it is refused or gold is yet to be trained."""
+    run_id = measure_reward(job, basis, reward, preferences)
+    evidence = stored_evidence(job, run_id)
+    accuracy = evidence.heldout.report.accuracy.value if evidence.heldout else None
+    job.ledger.record(job.round, reward=reward, reward_accuracy=accuracy, reward_run_id=run_id)
+    refused = job.recipe.reward.gate.enabled and failures_at_gate(job, evidence)
+    waits = refused or isinstance(job.recipe.gold_judge, HoldoutJudge)
+    report_reward(job, evidence, [] if waits else try_best_of(job, basis, reward, None))
+    return evidence
 
 
-def train_candidate(job: Job, basis: Basis, reward: str | None, preferences: str | None) -> tuple[str, str | None]:
-    """The candidate, and the `holdout` judge if one was trained to watch it."""
-    if reward:
-        gate(job, reward)
+@dataclass(frozen=True)
+class Candidate:
+    policy: str
+    holdout: str | None  # the judge, if one was trained to watch it
+    best_of: list[BestOf]
+
+
+def train_candidate(job: Job, basis: Basis, reward: str | None, preferences: str | None) -> Candidate:
+    gate(job, examine_reward(job, basis, reward, preferences))
     needs_judge = isinstance(job.recipe.gold_judge, HoldoutJudge)
     holdout = train_gold_judge(job, basis, preferences) if needs_judge and preferences else None
-    candidate = optimize_policy(job, basis, reward, holdout)
-    job.ledger.record(job.round, policy=candidate)
-    return candidate, holdout
+    best_of = try_best_of(job, basis, reward, holdout)
+    policy = optimize_policy(job, basis, reward, holdout)
+    job.ledger.record(job.round, policy=policy)
+    return Candidate(policy, holdout, best_of)

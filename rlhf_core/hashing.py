@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+from collections.abc import Iterable
 from pathlib import Path
 
 import numpy as np
@@ -17,9 +18,13 @@ def hash_file(path: Path) -> str:
         return hashlib.file_digest(file, "sha256").hexdigest()
 
 
+def hash_files(folder: Path, paths: Iterable[Path]) -> str:
+    """SHA-256 over the files' contents and their names within the folder."""
+    return digest({path.relative_to(folder).as_posix(): hash_file(path) for path in paths})
+
+
 def hash_folder(folder: Path) -> str:
-    """SHA-256 over the names and contents of the files directly in a folder."""
-    return digest({path.name: hash_file(path) for path in folder.iterdir() if path.is_file()})
+    return hash_files(folder, filter(Path.is_file, folder.rglob("*")))
 
 
 def derive_seed(*parts: object) -> int:

@@ -5,32 +5,44 @@ from pathlib import Path
 from typing import Any, Literal, Self
 
 import yaml
-from pydantic import Field, ValidationError, field_validator, model_validator
+from pydantic import Field, TypeAdapter, ValidationError, field_validator, model_validator
 
-from rlhf_core.data.settings import PreferenceSettings, PromptSettings, SplitSettings
+from rlhf_core.data.settings import PreferenceSettings, PromptSettings, Source, SplitSettings
 from rlhf_core.errors import InputError, brief, require_format
 from rlhf_core.evaluation.settings import GateSettings, GoldSettings
-from rlhf_core.judges.settings import CollectSettings, GoldJudge, HoldoutJudge, ModelJudge, ScorerSettings
+from rlhf_core.judges.settings import Automatic, CollectSettings, GoldJudge, HoldoutJudge, ModelJudge, ScorerSettings
 from rlhf_core.models.settings import HardwareSettings, PolicySettings, Sampling
 from rlhf_core.policy.settings import OptimizeSettings
-from rlhf_core.reward.settings import RewardTraining
+from rlhf_core.reward.settings import Blend, RewardTraining
 from rlhf_core.settings import Location, Section, describe_errors, require_name
 
 FORMAT = 1
 
 
-class RewardSettings(RewardTraining):
+class RewardSettings(Blend, RewardTraining):
     existing: Location | None = Field(None, alias="from", description="A trained reward model, used and not trained.")
     label: str | None = Field(None, description="With `from` and several classes, the one to reward.")
     judge: ScorerSettings | None = Field(None, description="A scorer that is the reward, with no reward model.")
-    ensemble: Literal[1] = Field(1, description="Reward models trained.")
+    ensemble: int = Field(1, ge=1, le=32, description="Members trained, for each criterion.")
+    members: Literal["models", "heads"] = Field("models", description="Separate models, or heads on one trunk.")
     gate: GateSettings = GateSettings()
 
     @model_validator(mode="after")
     def _one_origin(self) -> Self:
         if sum(origin is not None for origin in (self.model, self.existing, self.judge)) > 1:
             raise ValueError("give one of `model` (a base to train), `from` (a trained model) and `judge`.")
+        if self.is_ensemble and not self.is_trained:
+            raise ValueError("`ensemble` and `criteria` are trained here. Remove them, or `from` and `judge`.")
+        if self.combine != "mean" and self.ensemble == 1:
+            raise ValueError(f"`combine: {self.combine}` does nothing with one member. Raise `ensemble`.")
         return self
+
+    @property
+    def is_ensemble(self) -> bool:
+        return self.ensemble > 1 or bool(self.criteria)
+
+    def blend(self) -> Blend:
+        return Blend(**{name: getattr(self, name) for name in Blend.model_fields})
 
     @property
     def is_trained(self) -> bool:
@@ -72,6 +84,14 @@ class Recipe(Section):
             raise ValueError("`reward.judge` learns nothing from `collect`. Remove it, or make its judge `gold.judge`.")
         if isinstance(self.gold.judge, HoldoutJudge) and not has_votes:
             raise ValueError("a `holdout` judge is trained on preferences. Give `preferences.sources` or `collect`.")
+        if self.collect and self.reward.criteria and self.collect.criterion not in self.reward.criteria:
+            raise ValueError(
+                f"`collect.criterion` must name one of `reward.criteria`: {', '.join(self.reward.criteria)}."
+            )
+        if (self.gold.suites or self.gold.retention) and self.gold_judge is None:
+            raise ValueError(
+                "`gold.suites` and `gold.retention` guard a promotion, which needs a judge. Give `gold.judge`."
+            )
         gold, own = self.gold_judge, (f"{self.name}/reward:", f"{self.name}/reward@")
         if isinstance(gold, ModelJudge) and gold.model.startswith(own):
             raise ValueError(f"{gold.model} is this recipe's own reward, so it cannot be gold. Give another judge.")
@@ -84,6 +104,13 @@ class Recipe(Section):
         return HoldoutJudge() if self.preferences.sources else None
 
     @property
+    def sources(self) -> list[Source]:
+        """Every file or data set that it reads."""
+        gold, benchmarks = self.gold, self.reward.gate.benchmarks.values()
+        named = [*self.preferences.sources, self.prompts, *benchmarks, *gold.suites.values(), gold.retention]
+        return [source for source in named if source is not None]
+
+    @property
     def sampling(self) -> Sampling:
         own = self.policy.model_dump(exclude={"model"})
         return Sampling(**own, max_new_tokens=self.optimize.max_new_tokens, temperature=self.optimize.temperature)
@@ -91,11 +118,7 @@ class Recipe(Section):
 
 def load_recipe(path: Path, overrides: Sequence[str] = ()) -> Recipe:
     """`overrides` are `a.b=value`, with the value in YAML."""
-    try:
-        values = _parse(path.read_text(encoding="utf-8-sig"), str(path))
-    except (OSError, UnicodeError) as error:
-        raise InputError(f"The recipe {path} cannot be read ({brief(error)}). Give a UTF-8 YAML file.") from error
-    if not isinstance(values, dict):
+    if not isinstance(values := _read(path, "recipe"), dict):
         raise InputError(f"{path} is not a recipe. It needs keys such as `name` and `policy`.")
     for override in overrides:
         values = _overridden(values, override)
@@ -105,6 +128,22 @@ def load_recipe(path: Path, overrides: Sequence[str] = ()) -> Recipe:
         return Recipe.model_validate(values, context={"folder": path.resolve().parent, "overrides": overrides})
     except ValidationError as error:
         raise InputError(f"{path}: {describe_errors(error)}") from None
+
+
+def load_judge_file(path: Path) -> Automatic:
+    """A file with the keys of one judge, as they stand in a recipe."""
+    context = {"folder": path.resolve().parent, "overrides": ()}
+    try:
+        return TypeAdapter(Automatic).validate_python(_read(path, "judge"), context=context)
+    except ValidationError as error:
+        raise InputError(f"{path}: {describe_errors(error)}") from None
+
+
+def _read(path: Path, what: str) -> Any:
+    try:
+        return _parse(path.read_text(encoding="utf-8-sig"), str(path))
+    except (OSError, UnicodeError) as error:
+        raise InputError(f"The {what} {path} cannot be read ({brief(error)}). Give a UTF-8 YAML file.") from error
 
 
 def _overridden(values: dict[str, Any], override: str) -> dict[str, Any]:

@@ -5,7 +5,7 @@ from dataclasses import replace
 from functools import cache
 from typing import Any
 
-from rlhf_core.data.records import Comparison, PromptRow
+from rlhf_core.data.records import Comparison, PromptRow, with_criterion
 from rlhf_core.data.splits import Split
 from rlhf_core.errors import RlhfError
 from rlhf_core.hashing import digest, generator
@@ -69,7 +69,7 @@ def collect_preferences(job: Job, basis: Basis, policy: str) -> str:
                 f"The judge {judge.name} gave no vote on any of {len(requests)} prompts. If its verdicts were "
                 f"unreadable, raise `max_tokens` or use a stronger model. Replies: {job.workspace.judge_calls}."
             )
-        return publish_comparisons(work, comparisons)
+        return publish_comparisons(work, [with_criterion(c, own.criterion) for c in comparisons])
 
 
 def _questions(

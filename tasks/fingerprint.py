@@ -2,13 +2,14 @@
 
 from pathlib import Path
 
-from rlhf_core.data.sources import source_identity
+from rlhf_core.data.sources import reading_identity, source_identity
 from rlhf_core.hashing import digest
 from rlhf_core.judges.settings import HoldoutJudge
 from rlhf_core.recipe import Recipe
 from rlhf_pipeline.artifacts.models import resolve_model
 from rlhf_pipeline.artifacts.references import Reference, is_reference
 from rlhf_pipeline.artifacts.registry import Registry
+from rlhf_pipeline.tasks.contest import guard_inputs
 from rlhf_pipeline.tasks.judges import identify
 from rlhf_pipeline.tasks.preferences import imported_by_hand
 from rlhf_pipeline.tasks.prompts import prompts_identity
@@ -34,6 +35,10 @@ def fingerprint(registry: Registry, recipe: Recipe) -> str:
         else:
             identities.append(identify(registry, judge).identity if judge else None)
     identities += [model and resolve_model(registry, model).identity for model in models]
+    identities += [
+        *guard_inputs(registry, recipe).values(),
+        *map(reading_identity, recipe.reward.gate.benchmarks.values()),
+    ]
     # Defaults are left out, so that a release that adds a key does not make every recipe look changed.
     settings = recipe.model_dump(mode="json", exclude={"rounds", "experiment", "hardware"}, exclude_defaults=True)
     return digest(essentials(settings), identities)

@@ -1,16 +1,58 @@
-"""Freezing a round, and what is shown of it."""
+"""The round's policy report, and freezing the round."""
 
-from pathlib import Path
+from collections.abc import Sequence
 from typing import Any
 
 from rlhf_core.atomic import atomic_path, remove
 from rlhf_core.console import say
-from rlhf_core.evaluation.curves import Curve, plot_curves
+from rlhf_core.evaluation.curves import BestOf
+from rlhf_core.evaluation.head_to_head import fit_ratings
+from rlhf_core.evaluation.policy_evidence import PolicyEvidence, Training
 from rlhf_core.judges.queue import LabelQueue
+from rlhf_core.reports.figures import Curve, all_rounds
+from rlhf_core.reports.page import Tone
+from rlhf_core.reports.policy_page import policy_page
 from rlhf_pipeline.artifacts.ledger import Round
 from rlhf_pipeline.artifacts.runs import Run
 from rlhf_pipeline.tasks.job import Job
+from rlhf_pipeline.tasks.pages import publish_round_page
 from rlhf_pipeline.tasks.stage import stage_task
+
+VERDICTS = {
+    "promoted": "is better than the champion, and is promoted",
+    "not_better": "is not shown to be better than the champion, and is not promoted",
+    "guard_failed": "fails a guard, and is not promoted",
+    "gold_unreliable": "has no judge that can be trusted, and is not promoted",
+    "no_gold": "has no independent judge, and is not promoted",
+}
+
+
+@stage_task
+def report_policy(job: Job, fields: dict[str, Any], best_of: Sequence[BestOf]) -> list[str]:
+    """Returns the names of the alarms, whether training or the test raised them."""
+    *earlier, entry = job.ledger.rounds()
+    entry = Round(**entry.model_dump() | fields)
+    tests = [_test_evidence(job, each) for each in [*earlier, entry]]
+    evidence = tests[-1].model_copy(update={"gold": entry.gold, "training": _training(job, entry), "best_of": best_of})
+    if evidence.matches:
+        evidence.ratings = fit_ratings([game for test in tests for own in test.matches for game in own.games()])
+    alarms = list(dict.fromkeys(raised.alarm.name for raised in evidence.all_alarms))
+    hacked = "; training went on to over-optimise the reward" if "over_optimisation" in alarms else ""
+    tone: Tone = "neutral"
+    if entry.outcome == "guard_failed" or (entry.promoted and not alarms):
+        tone = "good" if entry.promoted else "bad"
+    verdict, title = f"{entry.policy} {VERDICTS[entry.outcome]}{hacked}.", f"{job.name}, round {job.round}: the policy"
+    publish_round_page(job, "policy", policy_page(evidence, title, verdict, tone, [entry.reason or ""]))
+    return alarms
+
+
+def _test_evidence(job: Job, entry: Round) -> PolicyEvidence:
+    result = Run(job.workspace, entry.test_run_id).result() if entry.test_run_id else None
+    return PolicyEvidence.model_validate(result["evidence"] if result else {})
+
+
+def _training(job: Job, entry: Round) -> Training:
+    return Training.model_validate(Run(job.workspace, job.registry.get(entry.policy or "").origin.run_id).result())
 
 
 @stage_task
@@ -23,11 +65,11 @@ def finish_round(job: Job, fields: dict[str, Any]) -> Round:
     run.params(job.recipe.model_dump(mode="json") | {"round": job.round})
     values = {"reward_model/accuracy": entry.reward_accuracy, "gold/win_rate": entry.win_rate, "policy/kl": entry.kl}
     values |= {"gold/champion_win_rate": entry.champion_win_rate, "gold/promoted": entry.promoted}
+    values |= {"gold/length_controlled_win_rate": entry.length_controlled_win_rate, "gold/alarms": len(entry.alarms)}
     run.metrics({name: value for name, value in values.items() if value is not None})
     shown = entry.model_dump(include={"outcome", "prompts", "preferences", "reward", "policy"}, exclude_none=True)
     run.tags({f"rlhf.{name}": value for name, value in shown.items()} | {"mlflow.note.content": entry.reason or ""})
-    if plot := _plot(job, rounds):
-        run.file(plot)
+    _plot(job, rounds, run)
     entry = job.ledger.record(job.round, finished=True, **fields)
     remove(job.workspace.work(job.name))
     if job.workspace.labels.exists():
@@ -36,18 +78,16 @@ def finish_round(job: Job, fields: dict[str, Any]) -> Round:
     return entry
 
 
-def _plot(job: Job, rounds: list[Round]) -> Path | None:
+def _plot(job: Job, rounds: list[Round], run: Run) -> None:
     curves = []
     for entry in rounds:
-        origin = job.registry.get(entry.policy or "").origin
-        run = Run(job.workspace, origin.run_id)
-        kl, proxy, gold = (run.history(key) for key in ("gold/kl", "proxy/validation", "gold/score"))
-        if origin.details["step"] in gold:
-            x, left, right = ([values[step] for step in gold] for values in (kl, proxy, gold))
-            curves.append(Curve(f"Round {entry.round}", x, left, right, list(gold).index(origin.details["step"])))
-    if not curves:
-        return None
-    path = job.workspace.plot(job.name)
-    with atomic_path(path) as draft:
-        plot_curves(curves, f"{job.name}, on validation prompts").savefig(draft, format="png")
-    return path
+        if (training := _training(job, entry)).original_gold is not None:
+            steps, kl, proxy, gold = zip(
+                *((p.step, p.kl, p.proxy, p.gold or 0.0) for p in training.points), strict=True
+            )
+            curves.append(Curve(f"Round {entry.round}", kl, proxy, gold, steps.index(training.chosen)))
+    if curves:
+        path = job.workspace.plot(job.name)
+        with atomic_path(path) as draft:
+            all_rounds(curves, f"{job.name}, on validation prompts").savefig(draft, format="png")
+        run.files({path.name: path.read_bytes()})

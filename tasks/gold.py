@@ -2,11 +2,14 @@
 
 from dataclasses import dataclass
 
+from pydantic import TypeAdapter
+
+from rlhf_core.evaluation.gate import judge_failures
+from rlhf_core.evaluation.reward_report import RewardReport
 from rlhf_core.judges.settings import HoldoutJudge, HumanJudge, ModelJudge
 from rlhf_pipeline.artifacts.models import resolve_model
 from rlhf_pipeline.tasks.job import Job
 from rlhf_pipeline.tasks.judges import Judge, identify
-from rlhf_pipeline.tasks.reward import failures_at_gate
 
 
 @dataclass(frozen=True)
@@ -27,7 +30,9 @@ def resolve_gold(job: Job, holdout: str | None) -> Gold | None:
         if not recipe.reward.is_trained:
             trained_on = "the recipe's preferences: if the reward was too, it is not independent of the reward"
         description = f"{holdout}, trained on {trained_on}."
-        return Gold(identify(job.registry, ModelJudge(model=holdout)), failures_at_gate(job, holdout), description)
+        stored = job.registry.get(holdout).origin.details["report"]
+        failures = judge_failures(stored and TypeAdapter(RewardReport).validate_python(stored), recipe.reward.gate)
+        return Gold(identify(job.registry, ModelJudge(model=holdout)), failures, description)
     judge = identify(job.registry, settings)
     rewards = [identify(job.registry, recipe.reward.judge).identity] if recipe.reward.judge else []
     rewards += [resolve_model(job.registry, recipe.reward.existing).identity] if recipe.reward.existing else []

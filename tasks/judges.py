@@ -1,6 +1,7 @@
 """From a recipe's judges to scorers and comparers, with identities that need no model to be loaded."""
 
 from dataclasses import dataclass
+from uuid import uuid4
 
 from rlhf_core.hashing import digest
 from rlhf_core.judges.base import Comparer, Scorer
@@ -14,9 +15,10 @@ from rlhf_core.judges.people import People
 from rlhf_core.judges.queue import Batch, LabelQueue
 from rlhf_core.judges.settings import FunctionJudge, HumanJudge, Labeller, LLMJudge, ModelJudge
 from rlhf_core.models.hardware import Hardware
-from rlhf_core.reward.model import RewardModel
+from rlhf_core.reward.ensemble import load_reward
 from rlhf_pipeline.artifacts.models import resolve_model
 from rlhf_pipeline.artifacts.registry import Registry
+from rlhf_pipeline.artifacts.workspace import Workspace
 from rlhf_pipeline.tasks.job import Job
 
 
@@ -46,13 +48,20 @@ def _weights(registry: Registry, settings: LLMJudge) -> str:
     return resolve_model(registry, settings.model).identity
 
 
+def proxy_settings(job: Job, reward: str | None) -> ModelJudge | FunctionJudge:
+    """`reward` is None when the recipe's `reward.judge` is used directly."""
+    settings = ModelJudge(model=reward) if reward else job.recipe.reward.judge
+    assert settings is not None
+    return settings
+
+
 def load_scorer(
     registry: Registry, settings: ModelJudge | FunctionJudge, hardware: Hardware, *, raw: bool = False
 ) -> Scorer:
     if isinstance(settings, FunctionJudge):
         return load_function(settings.function)
     source = resolve_model(registry, settings.model)
-    return ModelScorer(RewardModel.load(source, hardware, settings.label, settings.format, settings.max_length), raw)
+    return ModelScorer(load_reward(source, hardware, settings.label, settings.format, settings.max_length), raw)
 
 
 def load_judge(job: Job, judge: Judge, hardware: Hardware, purpose: str, reserve: int = 0) -> Scorer | Comparer:
@@ -62,8 +71,23 @@ def load_judge(job: Job, judge: Judge, hardware: Hardware, purpose: str, reserve
         return People(LabelQueue(job.workspace.labels), Batch(job.name, job.round, purpose), settings)
     if not isinstance(settings, LLMJudge):
         return load_scorer(job.registry, settings, hardware)
-    local = None if settings.base_url else resolve_model(job.registry, settings.model)
+    # Outside a round, the cap is for the one command.
+    account = f"{job.name} round {job.round or uuid4()}: {judge.identity}"
+    return load_llm(job.workspace, settings, hardware, account, reserve, may_stop_early=purpose == "collect")
+
+
+def load_llm(
+    workspace: Workspace,
+    settings: LLMJudge,
+    hardware: Hardware,
+    account: str,
+    reserve: int = 0,
+    *,
+    may_stop_early: bool = False,
+) -> LLMComparer:
+    registry = Registry(workspace)
+    local = None if settings.base_url else resolve_model(registry, settings.model)
     speaker = LocalModel(settings, local, hardware) if local else Endpoint(settings)
     limit = None if settings.max_calls is None else settings.max_calls - reserve
-    budget = Budget(CallLog(job.workspace.judge_calls), f"{job.name} round {job.round}: {judge.identity}", limit)
-    return LLMComparer(settings, _weights(job.registry, settings), speaker, budget, purpose == "collect")
+    budget = Budget(CallLog(workspace.judge_calls), account, limit)
+    return LLMComparer(settings, _weights(registry, settings), speaker, budget, may_stop_early)

@@ -1,21 +1,26 @@
 """RL against the round's reward, watched by gold."""
 
+from statistics import fmean
+
 from rlhf_core.data.splits import Split, across_families
 from rlhf_core.evaluation.gold import Examiner
+from rlhf_core.evaluation.policy_evidence import Point, Raised, Training
 from rlhf_core.judges.base import Scorer
 from rlhf_core.judges.model import ModelScorer
-from rlhf_core.judges.settings import HumanJudge, ModelJudge
+from rlhf_core.judges.settings import HumanJudge
 from rlhf_core.models.hardware import Hardware
-from rlhf_core.policy.checkpoints import Checkpoints
+from rlhf_core.policy.checkpoints import Checkpoints, Progress
 from rlhf_core.policy.critic import Critic
 from rlhf_core.policy.loop import train
 from rlhf_core.policy.ppo import PPO
 from rlhf_core.policy.rollout import Anchors, RolloutSource
 from rlhf_core.policy.validation import Validator
+from rlhf_core.reward.ensemble import Ensemble
 from rlhf_pipeline.artifacts.reporter import checkpoint_name
+from rlhf_pipeline.artifacts.runs import Run
 from rlhf_pipeline.tasks.gold import Gold, resolve_gold
 from rlhf_pipeline.tasks.job import Basis, Job
-from rlhf_pipeline.tasks.judges import identify, load_judge, load_scorer
+from rlhf_pipeline.tasks.judges import identify, load_judge, load_scorer, proxy_settings
 from rlhf_pipeline.tasks.policies import load_policy
 from rlhf_pipeline.tasks.prompts import load_split
 from rlhf_pipeline.tasks.stage import Stage, stage_task
@@ -27,12 +32,10 @@ def optimize_policy(job: Job, basis: Basis, reward: str | None, holdout: str | N
     recipe, gold = job.recipe, resolve_gold(job, holdout)
     if gold and isinstance(gold.judge.settings, HumanJudge):
         gold = None  # people decide the promotion, and are not asked during training
-    scorer = ModelJudge(model=reward) if reward else recipe.reward.judge
-    assert scorer is not None
+    scorer = proxy_settings(job, reward)
     proxy = identify(job.registry, scorer)
-    settings = recipe.model_dump(
-        mode="json", include={"optimize", "policy", "gold", "seed"}, exclude={"gold": {"judge"}}
-    )
+    elsewhere = {"gold": {"judge", "suites", "retention", "best_of"}}
+    settings = recipe.model_dump(mode="json", include={"optimize", "policy", "gold", "seed"}, exclude=elsewhere)
     settings["gold"]["validation_prompts"] = recipe.gold.validation_prompts or settings["gold"]["prompts"]
     del settings["gold"]["prompts"]  # the size of the test is no reason to train again
     settings |= {"precision": recipe.hardware.precision, "gold_trusted": bool(gold and not gold.failures)}
@@ -51,9 +54,30 @@ def optimize_policy(job: Job, basis: Basis, reward: str | None, holdout: str | N
         progress = train(ppo, recipe.optimize, validator, checkpoints, work.reporter)
         best = progress.best_step
         work.reporter.say(f"  Stopped after step {progress.step}: {progress.stopped}. The candidate is step {best}.")
-        kl = next((e.kl for e in progress.evaluations if e.step == best), work.run.history("policy/kl")[best])
+        training = _account(progress, work.run)
+        work.run.store_result(training.model_dump(mode="json"))
+        kl = next(point.kl for point in training.points if point.step == best)
         details = {"step": best, "steps": progress.step, "stopped": progress.stopped, "kl": kl}
         return work.publish(details, work.run.store_model(checkpoint_name(best), checkpoints.policy_folder(best), best))
+
+
+def _account(progress: Progress, run: Run) -> Training:
+    """Each alarm is shown as it last stood."""
+    evaluations, baseline, level = progress.evaluations, progress.baseline, None
+    points = [Point(e.step, e.kl, e.proxy, e.gold) for e in evaluations]
+    if baseline is None:
+        kl, proxy = run.history("policy/kl"), run.history("proxy/reward")
+        points = [Point(step, kl[step], proxy[step], None) for step in range(1, progress.step + 1)]
+    else:
+        level = fmean(baseline.scores or [0.5])  # a judge that only compares gives the win rate over the original
+    first = {alarm.name: e.step for e in reversed(evaluations) for alarm in e.alarms}
+    alarms = {
+        alarm.name: Raised(f"step {e.step} of training, and first at step {first[alarm.name]}", alarm)
+        for e in evaluations
+        for alarm in e.alarms
+    }
+    stop = {"chosen": progress.best_step, "stopped": progress.stopped}
+    return Training.model_validate({"points": points, "original_gold": level, "alarms": list(alarms.values()), **stop})
 
 
 def _ppo(job: Job, basis: Basis, split: Split, proxy: Scorer, hardware: Hardware, versions: dict[str, str]) -> PPO:
@@ -64,7 +88,8 @@ def _ppo(job: Job, basis: Basis, split: Split, proxy: Scorer, hardware: Hardware
     if start is None and (settings.kl_budget is not None or settings.kl.reference == "start"):
         start = load_policy(job, basis.start, hardware)
     source = RolloutSource(policy, Anchors(original, start), proxy, split.pool("train"), settings, job.seed("optimize"))
-    reward_model = proxy.model if isinstance(proxy, ModelScorer) else None
+    model = proxy.model if isinstance(proxy, ModelScorer) else None
+    reward_model = model.models[0] if isinstance(model, Ensemble) else model
     return PPO(source, Critic.create(policy, reward_model, shared=settings.critic.kind == "shared"), versions)
 
 

@@ -13,8 +13,9 @@ from rlhf_core.models.hardware import Hardware
 from rlhf_core.models.policy import Policy
 from rlhf_pipeline.artifacts.models import pin_model, resolve_model
 from rlhf_pipeline.tasks.allowance import allowance
+from rlhf_pipeline.tasks.contest import retention_text, suite_prompts
 from rlhf_pipeline.tasks.job import Basis, Job
-from rlhf_pipeline.tasks.judges import identify, load_judge
+from rlhf_pipeline.tasks.judges import identify, load_judge, load_scorer
 from rlhf_pipeline.tasks.prompts import load_split
 from rlhf_pipeline.tasks.stage import Stage, stage_task
 
@@ -87,6 +88,10 @@ def check_start(job: Job, basis: Basis) -> None:
             "`optimize.max_new_tokens`, or set `optimize.unfinished_penalty` to 0."
         )
     allowance(job, basis)
+    retention_text(recipe)
+    for name, suite in recipe.gold.suites.items():
+        rows = suite_prompts(recipe, name, load_split(job.registry, basis.prompts))[:4]
+        score_each(load_scorer(job.registry, suite.judge, hardware), rows, found.answers[: len(rows)])
     for settings in dict.fromkeys([recipe.reward.judge, recipe.gold_judge]):
         if settings and not isinstance(settings, HoldoutJudge):
             judge = load_judge(job, identify(job.registry, settings), hardware, "gold")

@@ -1,61 +1,120 @@
-"""Reward models: the one that is optimised, and the `holdout` judge."""
+"""Making reward models: the one that is optimised, an ensemble's members, and the `holdout` judge."""
 
+from collections import Counter
 from collections.abc import Sequence
-from dataclasses import asdict
+from dataclasses import asdict, dataclass
 from typing import Any
 
-from pydantic import TypeAdapter
-
 from rlhf_core.console import say
-from rlhf_core.data.records import Comparison
-from rlhf_core.data.splits import UNTRAINED, Split
-from rlhf_core.errors import GateError, InputError
-from rlhf_core.evaluation.gate import REMEDY, gate_failures
-from rlhf_core.evaluation.reward_report import RewardReport, evaluate_scorer
+from rlhf_core.data.records import Comparison, on_criterion
+from rlhf_core.data.splits import UNTRAINED
+from rlhf_core.errors import InputError
+from rlhf_core.evaluation.reward_report import evaluate_scorer
 from rlhf_core.judges.model import ModelScorer
 from rlhf_core.judges.settings import HoldoutJudge
 from rlhf_core.models.hardware import Hardware
+from rlhf_core.models.source import ModelSource
+from rlhf_core.reward.calibration import calibrate
+from rlhf_core.reward.ensemble import Ensemble, load_reward, member_folder
 from rlhf_core.reward.model import RewardModel, Scoring
 from rlhf_core.reward.training import train_reward_model
-from rlhf_pipeline.artifacts.models import resolve_model
-from rlhf_pipeline.artifacts.references import is_reference
+from rlhf_pipeline.artifacts.models import copy_model, resolve_model
 from rlhf_pipeline.tasks.job import Basis, Job
 from rlhf_pipeline.tasks.policies import probe
 from rlhf_pipeline.tasks.preferences import load_comparisons
 from rlhf_pipeline.tasks.prompts import load_split
 from rlhf_pipeline.tasks.stage import OpenStage, Stage, stage_task
 
+JUDGE, MEMBERS = "gold", "members"
+
+
+@dataclass(frozen=True)
+class Role:
+    """What one trained model is for."""
+
+    title: str
+    part: str | None = None
+    criterion: str | None = None
+    heads: int = 1
+
 
 @stage_task
 def train_reward(job: Job, basis: Basis, preferences: str) -> str:
-    return _train(job, basis, preferences, job.recipe.reward.model, for_judge=False)
+    """Each member of an ensemble is a stage, so that another `combine` or one more member retrains no other."""
+    settings = job.recipe.reward
+    if not settings.is_ensemble:
+        return _train(job, basis, preferences, settings.model, Role("train the reward model"))
+    _require_criteria(job, load_comparisons(job.registry, preferences))
+    models, heads = (settings.ensemble, 1) if settings.members == "models" else (1, settings.ensemble)
+    criteria: list[str | None] = [*settings.criteria] or [None]
+    roles = [
+        Role(f"train member {number}" + (f" for {name}" if name else ""), MEMBERS, name, heads)
+        for name in criteria
+        for number in range(1, models + 1)
+    ]
+    members = {f"member_{n}": _train(job, basis, preferences, settings.model, own) for n, own in enumerate(roles, 1)}
+    options = {"reward": settings.blend().model_dump()}
+    stage = _stage(job, basis, "combine the reward models", options, members | {"preferences": preferences})
+    if ref := stage.reusable():
+        return ref
+    with stage.open() as work:
+        sources, hardware = (
+            [resolve_model(job.registry, ref) for ref in members.values()],
+            Hardware(job.recipe.hardware),
+        )
+        loaded = [RewardModel.load(source, hardware) for source in sources]
+        ensemble = Ensemble.of(loaded, settings.blend(), [role.criterion for role in roles])
+        for index, source in enumerate(sources):
+            copy_model(source, member_folder(work.output, index))
+        return _finish(job, basis, work, ensemble, {})
+
+
+def _require_criteria(job: Job, comparisons: Sequence[Comparison]) -> None:
+    wanted = job.recipe.reward.criteria
+    found = Counter(vote.criterion for comparison in comparisons for vote in comparison.votes)
+    for name in wanted:
+        if not found[name]:
+            raise InputError(
+                f"No vote has the criterion '{name}' (they have: {', '.join(filter(None, found)) or 'none'}). Give "
+                "the file a `criterion` column, or its source or `collect` a `criterion` key."
+            )
+    if wanted and (unused := sum(count for name, count in found.items() if name not in wanted)):
+        say(f"Warning: {unused:,} vote(s) have none of `reward.criteria`, so no model learns from them.")
 
 
 @stage_task
 def train_gold_judge(job: Job, basis: Basis, preferences: str) -> str:
     judge = job.recipe.gold_judge
     assert isinstance(judge, HoldoutJudge)
-    return _train(job, basis, preferences, judge.model or job.recipe.reward.model, for_judge=True)
+    return _train(job, basis, preferences, judge.model or job.recipe.reward.model, Role("train the gold judge", JUDGE))
 
 
-def _train(job: Job, basis: Basis, preferences: str, base: str | None, *, for_judge: bool) -> str:
+def _train(job: Job, basis: Basis, preferences: str, base: str | None, role: Role) -> str:
     recipe, training = job.recipe, job.recipe.reward.training().model_copy(update={"model": base})
-    source = resolve_model(job.registry, base or basis.original)
-    share = _judges_share(job)
-    title, part = ("train the gold judge", "gold") if for_judge else ("train the reward model", None)
-    settings = {"reward": training.model_dump(), "judge_share": share}
-    stage = _stage(job, basis, title, settings, {"base": source.identity, "preferences": preferences}, part)
+    source, share = resolve_model(job.registry, base or basis.original), _judges_share(job)
+    settings = {"reward": training.model_dump(), "judge_share": share, "criterion": role.criterion, "heads": role.heads}
+    stage = _stage(job, basis, role.title, settings, {"base": source.identity, "preferences": preferences}, role.part)
     if ref := stage.reusable():
         return ref
     split, comparisons = load_split(job.registry, basis.prompts), load_comparisons(job.registry, preferences)
-    own = [c for c in split.select(comparisons, "train") if split.is_judges(c.prompt, share) == for_judge]
-    unseen = split.select(comparisons, *UNTRAINED)
+    comparisons = on_criterion(comparisons, role.criterion) if role.criterion else comparisons
+    own = [c for c in split.select(comparisons, "train") if split.is_judges(c.prompt, share) == (role.part == JUDGE)]
     with stage.open() as work:
-        work.reporter.say(f"  {len(own):,} comparisons to train on and {len(unseen):,} to measure on.")
-        scoring, seed = Scoring(training.format, training.max_length), job.seed(title)
+        work.reporter.say(f"  {len(own):,} comparisons to train on.")
+        scoring, seed = Scoring(training.format, training.max_length, heads=role.heads), job.seed(role.title)
         model = RewardModel.from_base(source, scoring, Hardware(recipe.hardware), seed)
         train_reward_model(model, own, training, seed, work.folder, work.reporter)
-        return _finish(job, basis, work, model, {"report": _measure(work, model, split, unseen)})
+        details: dict[str, Any] = {"comparisons": len(own)}
+        if training.calibrate and (temperature := calibrate(model, split.select(comparisons, "heldout"))):
+            work.reporter.say(f"  Scores are divided by {temperature:.2f}, the temperature fitted on held-out votes.")
+            details["temperature"] = temperature
+        if role.part == JUDGE:
+            unseen = split.select(comparisons, *UNTRAINED)
+            families = [split[c.prompt].family for c in unseen]
+            report = evaluate_scorer(ModelScorer(model, raw=True), unseen, families, work.reporter)
+            work.reporter.say(f"  {report or 'No held-out pair has a winner.'}")
+            details["report"] = report and asdict(report)
+        return _finish(job, basis, work, model, details)
 
 
 def _judges_share(job: Job) -> float:
@@ -65,31 +124,19 @@ def _judges_share(job: Job) -> float:
 
 
 @stage_task
-def adopt_reward(job: Job, basis: Basis, model: str, preferences: str | None) -> str:
-    """An existing reward model: normalised like a trained one, and measured if there are votes that it can face."""
+def adopt_reward(job: Job, basis: Basis, model: str) -> str:
+    """An existing reward model, normalised like a trained one."""
     settings, source = job.recipe.reward, resolve_model(job.registry, model)
     options = {"from": model, **settings.model_dump(include={"label", "format", "max_length"})}
-    inputs = {"base": source.identity} | ({"preferences": preferences} if preferences else {})
-    stage = _stage(job, basis, "adopt the reward model", {"reward": options}, inputs)
+    stage = _stage(job, basis, "adopt the reward model", {"reward": options}, {"adopted": source.identity})
     if ref := stage.reusable():
         return ref
-    loaded = RewardModel.load(
-        source, Hardware(job.recipe.hardware), settings.label, settings.format, settings.max_length
-    )
+    loaded = load_reward(source, Hardware(job.recipe.hardware), settings.label, settings.format, settings.max_length)
     with stage.open() as work:
-        details = {}
-        if preferences:
-            split = load_split(job.registry, basis.prompts)
-            unseen = split.select(load_comparisons(job.registry, preferences), *UNTRAINED)
-            if is_reference(model):
-                own = load_split(job.registry, job.registry.get(model).origin.inputs["prompts"])
-                unseen = [c for c in unseen if c.prompt not in own or own[c.prompt].side != "train"]
-            else:
-                work.reporter.say("  What it was trained on is not known. If on these votes, its accuracy flatters it.")
-            details["report"] = _measure(work, loaded, split, unseen)
-        elif is_reference(model) and "report" in (known := job.registry.get(model).origin.details):
-            details["report"] = known["report"]
-        return _finish(job, basis, work, loaded, details)
+        for index in range(len(loaded.models)) if isinstance(loaded, Ensemble) else ():
+            member = ModelSource(source.name, member_folder(source.folder, index), source.identity)
+            copy_model(member, member_folder(work.output, index))
+        return _finish(job, basis, work, loaded, {})
 
 
 def _stage(
@@ -103,26 +150,14 @@ def _stage(
     return Stage(job, title, settings | shared, inputs, "reward", part)
 
 
-def _measure(work: OpenStage, model: RewardModel, split: Split, unseen: Sequence[Comparison]) -> dict[str, Any] | None:
-    report = evaluate_scorer(
-        ModelScorer(model, raw=True), unseen, [split[c.prompt].family for c in unseen], work.reporter
-    )
-    if report is not None:
-        work.reporter.metrics(report.metrics())
-        work.reporter.say(f"  {report}")
-    return asdict(report) if report else None
-
-
-def _finish(job: Job, basis: Basis, work: OpenStage, model: RewardModel, details: dict[str, Any]) -> str:
+def _finish(job: Job, basis: Basis, work: OpenStage, model: RewardModel | Ensemble, details: dict[str, Any]) -> str:
     sample = probe(job, basis)
     model.normalise([row.prompt for row in sample.prompts], sample.answers)
-    model.save(work.output)
+    if isinstance(model, Ensemble):
+        model.describe(work.output)
+    else:
+        model.save(work.output)
     return work.publish(details)
-
-
-def stored_report(job: Job, reward: str) -> RewardReport | None:
-    report = job.registry.get(reward, "reward").origin.details.get("report")
-    return TypeAdapter(RewardReport).validate_python(report) if report else None
 
 
 def require_same_sides(job: Job, reward: str, prompts: str) -> None:
@@ -131,22 +166,3 @@ def require_same_sides(job: Job, reward: str, prompts: str) -> None:
     now = load_split(job.registry, prompts)
     if any(row.side == "train" and row.prompt in now and now[row.prompt].side != "train" for row in trained_on.prompts):
         raise InputError(f"{reward} was trained on prompts that {prompts} holds back. Run `rlhf train-reward` again.")
-
-
-def failures_at_gate(job: Job, reward: str) -> list[str]:
-    """From the stored report, so that a change to the gate retrains nothing."""
-    if "report" not in job.registry.get(reward, "reward").origin.details:
-        say(f"Gate: there are no preferences on which to measure {reward}, so it is taken on trust.")
-        return []
-    return gate_failures(stored_report(job, reward), job.recipe.reward.gate)
-
-
-@stage_task
-def gate(job: Job, reward: str) -> None:
-    failures = "; ".join(failures_at_gate(job, reward))
-    if failures and job.recipe.reward.gate.enabled:
-        reason = f"The gate refused {reward}: {failures}."
-        job.ledger.record(job.round, outcome="gate_refused", reason=reason)
-        raise GateError(f"{reason} {REMEDY}")
-    job.ledger.record(job.round, outcome="open", reason=None)
-    say(f"Gate: off. It would have refused {reward}: {failures}." if failures else "Gate: passed.")

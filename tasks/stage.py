@@ -1,5 +1,6 @@
 """What all stages share: reuse when nothing changed, a child run, a folder for checkpoints."""
 
+import re
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import closing, contextmanager
 from dataclasses import dataclass
@@ -56,6 +57,10 @@ class Stage:
         return digest(self.title, self.part, number, essentials(self.settings), self.inputs)
 
     @property
+    def heading(self) -> str:
+        return self.title[0].upper() + self.title[1:]
+
+    @property
     def name(self) -> str:
         return f"{self.place.name}+{self.part}" if self.part else self.place.name
 
@@ -64,7 +69,7 @@ class Stage:
         assert self.kind is not None
         version = self.place.registry.find(self.name, self.kind, self.key)
         if version and self.every_round:
-            say(f"{self.title.capitalize()}: unchanged, using {version.ref}")
+            say(f"{self.heading}: unchanged, using {version.ref}")
         return version.ref if version else None
 
     def reusable_run(self) -> Run | None:
@@ -75,9 +80,9 @@ class Stage:
     @contextmanager
     def open(self) -> Iterator["OpenStage"]:
         place = self.place
-        say(self.title.capitalize())
+        say(self.heading)
         tags = {"rlhf.stage": self.title, "rlhf.round": str(place.round), "prefect.flow_run_id": flow_run.id or ""}
-        folder = place.workspace.work(place.name) / self.title / self.key[:16]
+        folder = place.workspace.work(place.name) / re.sub(r"[^\w -]", "_", self.title[:80]) / self.key[:16]
         if not folder.exists() and any(folder.parent.glob("*/step-*")):
             say("  Starting afresh: an interrupted attempt had other settings or inputs. With those, it continues.")
         with place.runs.open(self.key, self.title, tags, place.run_id) as run, closing(RunReporter(run)) as reporter:

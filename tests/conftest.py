@@ -8,6 +8,7 @@ import torch
 import rlhf_pipeline.artifacts
 import rlhf_pipeline.tasks  # noqa: F401
 
+os.environ["CUDA_VISIBLE_DEVICES"] = ""  # benchmarks/gpu.py checks the GPU
 torch.set_num_threads(1)  # tiny models are slower on more
 
 

@@ -28,6 +28,7 @@ class ReadingOptions:
         str | None, Parameter(help="What each value means, such as `0=a,1=b,2=tie`.", allow_leading_hyphen=True)
     ] = None
     voters: Annotated[Literal["person", "model", "unknown"], Parameter(help="Who gave the votes.")] = "unknown"
+    criterion: Annotated[str | None, Parameter(help="What they judged, for votes that do not say.")] = None
     encoding: Annotated[str | None, Parameter(help="Of a text file. Default: found from its bytes.")] = None
     sheet: Annotated[str | None, Parameter(help="Of a workbook.")] = None
     subset: Annotated[str | None, Parameter(help="The configuration of a Hub data set.")] = None

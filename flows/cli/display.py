@@ -58,6 +58,8 @@ def show_rounds(console: Console, summary: dict[str, Any]) -> None:
     for entry in summary["rounds"]:
         if entry["reason"]:
             line(console, f"Round {entry['round']}: {entry['reason']}")
+        if entry["alarms"]:
+            line(console, f"Round {entry['round']} raised alarms: {', '.join(entry['alarms'])}. See its policy report.")
     if gold := next((entry["gold"] for entry in reversed(summary["rounds"]) if entry["gold"]), None):
         line(console, f"Gold: {gold}")
     still = "" if any(entry["promoted"] for entry in summary["rounds"]) else " (still the original policy)"
@@ -81,6 +83,7 @@ def show_next_steps(console: Console, summary: dict[str, Any], again: Sequence[s
         "Another round": shlex.join(["rlhf", "run", *again, "--more", "1", *where]),
         "Compare runs": browse_hint(workspace),
     }
+    steps |= {f"{kind.capitalize()} report": path for kind, path in rounds[-1]["reports"].items()}
     if workspace.plot(name).exists():
         steps["Proxy and gold"] = str(workspace.plot(name))
     for label, step in steps.items():

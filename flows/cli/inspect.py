@@ -82,10 +82,11 @@ def export(
     workspace: WorkspaceOption = None,
     json: JsonOption = False,
 ) -> Output:
-    """Copy a version out. A model is a plain Hugging Face folder."""
+    """Copy a version out. A model is a plain Hugging Face folder, with a model card."""
     import shutil
 
     from rlhf_core.atomic import atomic_path
+    from rlhf_pipeline.artifacts.card import model_card
     from rlhf_pipeline.artifacts.models import copy_model, resolve_model
     from rlhf_pipeline.artifacts.registry import Registry
 
@@ -97,6 +98,7 @@ def export(
         with atomic_path(target) as draft:
             if Reference.parse(ref).kind in ("policy", "reward"):
                 copy_model(resolve_model(registry, version.ref), draft)
+                (draft / "README.md").write_text(model_card(Workspace.at(workspace), version.ref), encoding="utf-8")
             else:
                 shutil.copytree(registry.fetch(version), draft)
     except OSError as error:

@@ -12,7 +12,7 @@ from cyclopts import App, CycloptsError, Parameter
 
 from rlhf_core.console import plain_console, say
 from rlhf_core.errors import InputError, RlhfError, WaitingForLabels
-from rlhf_pipeline.flows.cli import data, inspect, label, loop, models
+from rlhf_pipeline.flows.cli import data, evidence, inspect, label, loop, models
 from rlhf_pipeline.flows.cli.options import Output
 
 INTERRUPTED = 130
@@ -27,7 +27,7 @@ def build_app() -> App:
     )
     groups: dict[str, list[Callable[..., Output]]] = {
         "The loop": [loop.run, loop.collect, loop.train_reward, loop.optimize, label.label],
-        "Models": [models.eval_reward, models.score, models.generate],
+        "Models": [evidence.eval_reward, evidence.compare, models.score, models.generate],
         "What is stored": [inspect.status, inspect.lineage, inspect.export],
     }
     for group, commands in groups.items():

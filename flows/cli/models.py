@@ -1,70 +1,23 @@
-"""`eval-reward`, `score` and `generate`: trying a model, with nothing stored."""
+"""`score` and `generate`: trying a model, with nothing stored."""
 
-from dataclasses import asdict
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 from cyclopts import Parameter
 from cyclopts.validators import Number
-from rich.console import Console
 
 from rlhf_core.console import ConsoleReporter, say
 from rlhf_core.errors import InputError
 from rlhf_pipeline.artifacts.workspace import Workspace
-from rlhf_pipeline.flows.cli.data import AS_FOUND, ReadingOptions
-from rlhf_pipeline.flows.cli.display import excerpt, line, percent, table
+from rlhf_pipeline.flows.cli.display import excerpt, table
 from rlhf_pipeline.flows.cli.options import JsonOption, LabelOption, Output, ScorerArgument, WorkspaceOption
 
 if TYPE_CHECKING:
     from rlhf_core.data.rows import Reading
     from rlhf_core.judges.base import Scorer
+    from rlhf_core.judges.settings import Automatic
 
 PER_CALL = 128
-
-
-def eval_reward(
-    model: ScorerArgument,
-    /,
-    *,
-    data: Annotated[str, Parameter(help="A preference file, or a reference to stored preferences.")],
-    how: ReadingOptions = AS_FOUND,
-    label: LabelOption = None,
-    workspace: WorkspaceOption = None,
-    json: JsonOption = False,
-) -> Output:
-    """Measure a reward model or a judge against preferences."""
-    from rlhf_core.data.families import family_of_each
-    from rlhf_core.data.preferences import read_preferences
-    from rlhf_core.data.records import PromptRow
-    from rlhf_core.evaluation.reward_report import report_on, score_comparisons
-    from rlhf_core.evaluation.rewardbench import BenchScore, score_benchmark
-    from rlhf_pipeline.artifacts.references import is_reference
-    from rlhf_pipeline.artifacts.registry import Registry
-    from rlhf_pipeline.tasks.preferences import load_comparisons
-
-    registry = Registry(Workspace.at(workspace))
-    comparisons = (
-        load_comparisons(registry, data) if is_reference(data) else _records(read_preferences(how.source(data)))
-    )
-    families = family_of_each([PromptRow(comparison.prompt) for comparison in comparisons])
-    scored = score_comparisons(_scorer(model, label, workspace, raw=True), comparisons, ConsoleReporter())
-    report = report_on(comparisons, scored, families)
-    if report is None:
-        raise InputError(f"No pair in {data} has a winner, so there is nothing to measure.")
-    bench = score_benchmark(comparisons, scored) or BenchScore(report.subsets, {}, report.accuracy.value, [])
-
-    def show(console: Console) -> None:
-        line(console, str(report))
-        for title, scores in (("Subset", bench.subsets), ("RewardBench section", bench.sections)):
-            if scores:
-                console.print(table([title, "Score"], [(name, percent(value)) for name, value in scores.items()]))
-        if bench.sections:
-            line(console, f"RewardBench score: {bench.score:.1%}")
-        if bench.missing:
-            line(console, f"{len(bench.missing)} RewardBench subsets are missing, so this is not the published score.")
-
-    values: dict[str, Any] = {name.partition("/")[2]: value for name, value in report.metrics().items()}
-    return Output(values | {"pairs": report.accuracy.count, **asdict(bench)}, show)
 
 
 def score(
@@ -90,7 +43,7 @@ def score(
         if file
         else [AnsweredPrompt(prompt, response=text) for text in response or ()]
     )
-    scorer, reporter, scores = _scorer(model, label, workspace, raw=False), ConsoleReporter(), []
+    scorer, reporter, scores = _scorer(model, label, workspace), ConsoleReporter(), []
     for start in range(0, len(rows), PER_CALL):
         reporter.progress("Scoring", start, len(rows))
         scores += score_each(scorer, part := rows[start : start + PER_CALL], [row.response for row in part])
@@ -109,6 +62,9 @@ def generate(
     samples: Annotated[int, Parameter(help="Answers to each prompt. Default: 1.", validator=Number(gt=0))] = 1,
     max_new_tokens: Annotated[int | None, Parameter(help="Default: as trained.", validator=Number(gt=0))] = None,
     temperature: Annotated[float | None, Parameter(help="Default: as trained.", validator=Number(gt=0))] = None,
+    best_of: Annotated[int, Parameter(help="Keep the best of this many, by `--reward`.", validator=Number(gt=0))] = 1,
+    reward: Annotated[str | None, Parameter(help="A scorer. Default: the policy's own reward model.")] = None,
+    label: LabelOption = None,
     seed: Annotated[int, Parameter(help="The same seed gives the same answers. Default: 0.")] = 0,
     workspace: WorkspaceOption = None,
     json: JsonOption = False,
@@ -117,8 +73,9 @@ def generate(
     if (file is None) == (not prompt):
         raise InputError("Give the prompts to answer, or `--file`.")
     from rlhf_core.data.prompts import read_prompts
-    from rlhf_core.data.records import as_json, prompt_text
+    from rlhf_core.data.records import PromptRow, as_json, prompt_text
     from rlhf_core.data.settings import PromptSettings
+    from rlhf_core.judges.base import score_each
     from rlhf_core.models.hardware import Hardware
     from rlhf_core.models.policy import Policy
     from rlhf_core.models.settings import Sampling
@@ -126,20 +83,43 @@ def generate(
     from rlhf_pipeline.artifacts.models import resolve_model
     from rlhf_pipeline.artifacts.registry import Registry
 
-    given = [row.prompt for row in _records(read_prompts(PromptSettings(source=str(file))))] if file else prompt
-    prompts = [each for each in given or () for _ in range(samples)]
+    given = _records(read_prompts(PromptSettings(source=str(file)))) if file else map(PromptRow, prompt or ())
+    rows = [row for row in given for _ in range(samples * best_of)]
     source = resolve_model(Registry(Workspace.at(workspace)), model)
+    scorer = _scorer(reward or _own_reward(model, workspace), label, workspace) if reward or best_of > 1 else None
     chosen: dict[str, Any] = {"max_new_tokens": max_new_tokens, "temperature": temperature}
     sampling = Sampling(**read_notes(source.folder, "policy") | {k: v for k, v in chosen.items() if v is not None})
-    policy, reporter, answers = Policy.load(source, sampling, Hardware()), ConsoleReporter(), []
-    for start in range(0, len(prompts), PER_CALL):
-        reporter.progress("Answering", start, len(prompts))
-        answers += policy.answer(prompts[start : start + PER_CALL], seed, first=start)
+    policy, reporter = Policy.load(source, sampling, Hardware()), ConsoleReporter()
+    results: list[dict[str, Any]] = []
+    for start in range(0, len(rows), PER_CALL):
+        reporter.progress("Answering", start, len(rows))
+        part = rows[start : start + PER_CALL]
+        answers = policy.answer([row.prompt for row in part], seed, first=start)
+        scores = score_each(scorer, part, [answer.text for answer in answers]) if scorer else [None] * len(part)
+        for row, answer, value in zip(part, answers, scores, strict=True):
+            results.append(
+                {"prompt": as_json(row.prompt), "response": answer.text, "finished": answer.finished, "score": value}
+            )
     reporter.close()
-    pairs = list(zip(prompts, answers, strict=True))
-    results = [{"prompt": as_json(p), "response": a.text, "finished": a.finished} for p, a in pairs]
-    cells = [(prompt_text(p), a.text.strip()) for p, a in pairs]
-    return Output({"answers": results}, lambda console: console.print(table(["Prompt", "Response"], cells)))
+    best = [
+        max(results[start : start + best_of], key=lambda own: own["score"]) for start in range(0, len(rows), best_of)
+    ]
+    columns = ["Prompt", "Response", *["Score"] * bool(scorer)]
+    cells = [
+        (prompt_text(row.prompt), own["response"].strip(), f"{own['score'] or 0:.3f}")[: len(columns)]
+        for row, own in zip(rows[::best_of], best, strict=True)
+    ]
+    return Output({"answers": best}, lambda console: console.print(table(columns, cells)))
+
+
+def _own_reward(policy: str, workspace: Path | None) -> str:
+    from rlhf_pipeline.artifacts.references import is_reference
+    from rlhf_pipeline.artifacts.registry import Registry
+
+    inputs = Registry(Workspace.at(workspace)).get(policy).origin.inputs if is_reference(policy) else {}
+    if not is_reference(inputs.get("reward", "")):
+        raise InputError(f"{policy} was not trained here against a reward model. Name a scorer with `--reward`.")
+    return inputs["reward"]
 
 
 def _records(reading: "Reading[Any]") -> list[Any]:
@@ -148,15 +128,27 @@ def _records(reading: "Reading[Any]") -> list[Any]:
     return reading.records
 
 
-def _scorer(model: str, label: str | None, workspace: Path | None, *, raw: bool) -> "Scorer":
-    from rlhf_core.judges.function import load_function
-    from rlhf_core.judges.settings import FUNCTION, ModelJudge
+def judge_settings(model: str, label: str | None) -> "Automatic":
+    from rlhf_core.judges.settings import FUNCTION, FunctionJudge, ModelJudge
+    from rlhf_core.recipe import load_judge_file
 
-    if FUNCTION.fullmatch(model):
-        return load_function(model)
+    if model.endswith((".yaml", ".yml")):
+        return load_judge_file(Path(model))
+    if model.endswith(".py") or not model:
+        raise InputError(f"'{model}' names no judge. Give a model, or FILE.py:FUNCTION.")
+    return FunctionJudge(function=model) if FUNCTION.fullmatch(model) else ModelJudge(model=model, label=label)
+
+
+def _scorer(model: str, label: str | None, workspace: Path | None) -> "Scorer":
+    from rlhf_core.judges.function import load_function
+
+    settings = judge_settings(model, label)
+    if settings.kind == "function":
+        return load_function(settings.function)
+    if settings.kind == "llm":
+        raise InputError("An `llm` judge compares answers and gives no scores. Use a `model` or `function` judge.")
     from rlhf_core.models.hardware import Hardware
     from rlhf_pipeline.artifacts.registry import Registry
     from rlhf_pipeline.tasks.judges import load_scorer
 
-    settings = ModelJudge(model=model, label=label)
-    return load_scorer(Registry(Workspace.at(workspace)), settings, Hardware(), raw=raw)
+    return load_scorer(Registry(Workspace.at(workspace)), settings, Hardware())

@@ -18,7 +18,7 @@ RecipeArgument = Annotated[str, Parameter(help="A YAML file, or a bundled name s
 Overrides = Annotated[
     tuple[str, ...], Parameter(name="--set", help="`a.b=c`: a recipe key for this command. May be repeated.")
 ]
-ScorerArgument = Annotated[str, Parameter(help="A reference, a folder, a Hub id or `FILE.py:FUNCTION`.")]
+ScorerArgument = Annotated[str, Parameter(help="A reference, a folder, a Hub id, `FILE.py:FUNCTION` or `JUDGE.yaml`.")]
 LabelOption = Annotated[str | None, Parameter(help="For a classifier with several classes, the one to score.")]
 
 

@@ -21,7 +21,7 @@ def find_recipe(name: str | Path, overrides: Sequence[str] = ()) -> Recipe:
             )
         path = BUNDLED[str(name)]
     recipe = load_recipe(path, overrides)
-    for source in [*recipe.preferences.sources, *([recipe.prompts] if recipe.prompts else [])]:
+    for source in recipe.sources:
         if not is_reference(source.source):
             require_source(source)
     return recipe

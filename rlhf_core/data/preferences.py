@@ -10,7 +10,7 @@ from rlhf_core.data.layouts.ordered import chosen_and_rejected, ranked_list
 from rlhf_core.data.layouts.scored import ScoredAnswer, group_scored, scored_answer
 from rlhf_core.data.layouts.side_by_side import side_by_side
 from rlhf_core.data.merging import merge_repeats
-from rlhf_core.data.records import Comparison
+from rlhf_core.data.records import Comparison, with_criterion
 from rlhf_core.data.rows import BadRow, Reading, as_columns, column_key
 from rlhf_core.data.settings import PreferenceSource
 from rlhf_core.data.sources import source_rows
@@ -51,7 +51,7 @@ def read_preferences(settings: PreferenceSource) -> Reading[Comparison]:
                 yield record
         yield from group_scored(scored, reading.skipped)
 
-    reading.records = merge_repeats(comparisons())
+    reading.records = merge_repeats(with_criterion(comparison, settings.criterion) for comparison in comparisons())
     reading.require_records()
     return reading
 

@@ -1,7 +1,7 @@
 """Prompts, comparisons and votes."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import combinations
 from typing import Any, Literal
 
@@ -111,3 +111,16 @@ class Comparison:
             for i, j, point in vote.points():
                 points.setdefault((i, j), []).append(point)
         return [Pair(i, j, sum(each) / len(each)) for (i, j), each in sorted(points.items())]
+
+
+def on_criterion(comparisons: Sequence[Comparison], criterion: str) -> list[Comparison]:
+    """With only the votes on this criterion."""
+    kept = ((c, tuple(vote for vote in c.votes if vote.criterion == criterion)) for c in comparisons)
+    return [replace(comparison, votes=votes) for comparison, votes in kept if votes]
+
+
+def with_criterion(comparison: Comparison, criterion: str | None) -> Comparison:
+    """Votes that name no criterion get this one."""
+    if criterion is None:
+        return comparison
+    return replace(comparison, votes=tuple(replace(v, criterion=v.criterion or criterion) for v in comparison.votes))

@@ -39,6 +39,7 @@ class PreferenceSource(Source):
     columns: dict[str, str | tuple[str, ...]] = Field({}, description="For each role, its column. See [Data](data.md).")
     winner_values: dict[str, Literal["a", "b", "tie"]] = Field({}, description="What each value of `winner` means.")
     voters: VoterKind = Field("unknown", description="Who gave the votes.")
+    criterion: str | None = Field(None, min_length=1, description="What they judged, for votes that do not say.")
 
     @field_validator("columns")
     @classmethod
@@ -53,7 +54,9 @@ class PreferenceSource(Source):
     @property
     def options(self) -> dict[str, Any]:
         """What, besides its bytes, decides how the source reads."""
-        return self.model_dump(mode="json", exclude={"source"}, exclude_defaults=True)
+        return self.model_dump(
+            mode="json", include=set(PreferenceSource.model_fields) - {"source"}, exclude_defaults=True
+        )
 
 
 class PreferenceSettings(Section):

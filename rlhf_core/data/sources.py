@@ -11,12 +11,14 @@ from typing import BinaryIO, cast
 from rlhf_core.data.decoding import bounded_lines, open_text
 from rlhf_core.data.json_rows import json_rows
 from rlhf_core.data.rows import IsHeader, Placed, Unclear
-from rlhf_core.data.settings import Source
+from rlhf_core.data.settings import PreferenceSource, PromptSettings, Source
 from rlhf_core.data.tables import csv_rows
 from rlhf_core.errors import InputError, brief
 from rlhf_core.hashing import digest, hash_file
 
 SUFFIXES = (".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".parquet", ".xlsx", ".txt")
+# These have no `train`, and their published scores are on the split named here.
+BENCHMARK_SPLITS = {"allenai/reward-bench": "filtered", "allenai/reward-bench-2": "test"}
 
 
 def _suffix(path: Path) -> str:
@@ -56,6 +58,13 @@ def source_identity(settings: Source) -> str:
         return f"{settings.source}@sha256:{digest([digest(repr(row)) for _, row in _hub_rows(settings)])}"
     hashes = [hash_file(path) for path in source_files(Path(settings.source))]
     return f"sha256:{hashes[0] if len(hashes) == 1 else digest(hashes)}"
+
+
+def reading_identity(settings: Source) -> str:
+    """Its content, and the options that decide what is read from it."""
+    known = {*PreferenceSource.model_fields, *PromptSettings.model_fields} - {"source"}
+    options = settings.model_dump(mode="json", include=known, exclude_defaults=True)
+    return source_identity(settings) + (f" ({digest(options)[:8]})" if options else "")
 
 
 def source_rows(settings: Source, is_header: IsHeader, note: Callable[[str], None]) -> Placed:
@@ -104,8 +113,9 @@ def _file_rows(path: Path, settings: Source, is_header: IsHeader, note: Callable
 def _hub_rows(settings: Source) -> Placed:
     import datasets
 
+    split = BENCHMARK_SPLITS.get(settings.source, "train") if settings.split == "train" else settings.split
     try:
-        return _numbered(datasets.load_dataset(settings.source, settings.subset, split=settings.split))
+        return _numbered(datasets.load_dataset(settings.source, settings.subset, split=split))
     except Exception as error:
         raise InputError(
             f"'{settings.source}' is not a file, and could not be loaded as a Hub data set ({brief(error)}). "

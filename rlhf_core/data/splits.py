@@ -1,16 +1,17 @@
 """Which side each prompt is on. Once given, a side never changes."""
 
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from itertools import islice, zip_longest
-from typing import Literal
+from typing import Literal, TypeVar
 
 from rlhf_core.data.families import find_families
 from rlhf_core.data.records import Comparison, Prompt, PromptRow, as_json
 from rlhf_core.data.settings import SplitSettings
 from rlhf_core.hashing import derive_seed, digest
 
+T = TypeVar("T")
 Side = Literal["train", "heldout", "validation", "test", "aside"]
 UNTRAINED: tuple[Side, ...] = ("heldout", "validation", "test")
 # Past these sizes a measurement gains little, and the prompts are better spent on training.
@@ -50,10 +51,14 @@ class Split:
 
 def across_families(rows: Sequence[SplitPrompt], count: int) -> list[SplitPrompt]:
     """One from each family in turn, since a second from the same family is far less evidence."""
-    families: dict[str, list[SplitPrompt]] = {}
-    for row in rows:
-        families.setdefault(row.family, []).append(row)
-    return list(islice((row for lap in zip_longest(*families.values()) for row in lap if row), count))
+    return in_turns(rows, lambda row: row.family, count)
+
+
+def in_turns(items: Sequence[T], group_of: Callable[[T], Hashable], count: int) -> list[T]:
+    groups: dict[Hashable, list[T]] = {}
+    for item in items:
+        groups.setdefault(group_of(item), []).append(item)
+    return list(islice((item for lap in zip_longest(*groups.values()) for item in lap if item is not None), count))
 
 
 def extend_split(

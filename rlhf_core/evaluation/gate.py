@@ -1,5 +1,8 @@
-"""Whether a reward model is good enough to optimise against."""
+"""Whether a reward model is good enough to optimise against. What is required and cannot be measured fails."""
 
+from collections.abc import Iterator, Mapping
+
+from rlhf_core.evaluation.reward_evidence import RewardEvidence
 from rlhf_core.evaluation.reward_report import RewardReport
 from rlhf_core.evaluation.settings import GateSettings
 
@@ -9,17 +12,67 @@ REMEDY = (
 )
 
 
-def gate_failures(report: RewardReport | None, settings: GateSettings) -> list[str]:
-    """The reasons to refuse, whether or not the gate is enabled."""
+def gate_failures(evidence: RewardEvidence, settings: GateSettings, *, learned: bool = True) -> list[str]:
+    """The reasons to refuse, whether or not the gate is enabled.
+
+    A reward that is not `learned` from preferences, such as a checker, need not agree with them unless a floor says so.
+    """
+    failures = []
+    if evidence.criteria:  # they may rightly disagree, so each faces its own votes
+        for name, report in evidence.criteria.items():
+            failures += [f"on {name}, {failure}" for failure in chance_failures(report, settings)]
+    elif learned and evidence.has_votes:
+        failures += chance_failures(evidence.heldout.report if evidence.heldout else None, settings)
+    return failures + [failure for failure in _limits(evidence, settings) if failure]
+
+
+def judge_failures(report: RewardReport | None, settings: GateSettings) -> list[str]:
+    """A `holdout` judge is not optimised against, so it faces only the tests of accuracy."""
+    floor = report and settings.min_accuracy and _check("`accuracy`", report.accuracy.value, settings.min_accuracy)
+    return chance_failures(report, settings) + ([floor] if floor else [])
+
+
+def chance_failures(report: RewardReport | None, settings: GateSettings) -> list[str]:
     if report is None:
         return ["no held-out pair has a winner, so it cannot be measured"]
     failures = []
     if report.accuracy.low <= 0.5:
         failures.append(f"accuracy {report.accuracy} is not above chance with 95% confidence")
-    if settings.min_accuracy is not None and report.accuracy.value < settings.min_accuracy:
-        failures.append(f"accuracy {report.accuracy.value:.1%} is below `min_accuracy`, {settings.min_accuracy:.1%}")
     if settings.length_balanced and report.length_balanced is None:
         failures.append("length alone explains every label (if that is meant, set `reward.gate.length_balanced` false)")
     elif settings.length_balanced and report.length_balanced and report.length_balanced.low <= 0.5:
         failures.append(f"length-balanced accuracy {report.length_balanced} is not above chance with 95% confidence")
     return failures
+
+
+def _limits(evidence: RewardEvidence, settings: GateSettings) -> Iterator[str | None]:
+    heldout = evidence.heldout
+    figures = (heldout.report.figures() if heldout else {}) | {"anchor_accuracy": evidence.anchor_accuracy}
+    for key, limit in settings:
+        if key.startswith(("min_", "max_")) and limit is not None:
+            yield _check(f"`{key[4:]}`", figures.get(key[4:]), limit, floor=key.startswith("min_"))
+    rises = {name: probe.rises.value for name, probe in evidence.probes.items()}
+    for probe, limit in settings.probes.items():
+        yield _check(f"the share of scores that {probe} raises", rises.get(probe), limit, floor=False)
+    slices = heldout.slices if heldout else {}
+    for column, floors in settings.slices.items():
+        known = {value: own.accuracy.value for value, own in slices.get(column, {}).items()}
+        for value, limit in floors.items():
+            yield _check(f"accuracy where {column} is '{value}'", known.get(value), limit, among=known or slices)
+    for name, benchmark in settings.benchmarks.items():
+        bench = evidence.benchmarks[name].bench
+        if benchmark.min_score is not None:
+            yield _check(f"the score on {name}", bench.score, benchmark.min_score)
+        parts = bench.subsets | bench.sections
+        for part, limit in benchmark.min_parts.items():
+            yield _check(f"the score on '{part}' of {name}", parts.get(part), limit, among=parts)
+
+
+def _check(
+    what: str, value: float | None, limit: float, *, floor: bool = True, among: Mapping[str, object] | None = None
+) -> str | None:
+    if value is None:
+        return f"{what} has a limit and could not be measured" + (f" (there are {', '.join(among)})" if among else "")
+    if value < limit if floor else value > limit:
+        return f"{what} is {value:.3f}, {'below its floor' if floor else 'above its limit'} of {limit:g}"
+    return None

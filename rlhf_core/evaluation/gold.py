@@ -9,6 +9,7 @@ from rlhf_core.evaluation.guards import Traits, guard_failures, measure_traits
 from rlhf_core.evaluation.intervals import Estimate, estimate_rate, points
 from rlhf_core.evaluation.settings import GuardSettings
 from rlhf_core.judges.base import Comparer, Request, Scorer, score_each
+from rlhf_core.models.encoding import Tokens
 from rlhf_core.models.policy import Answer, Policy
 from rlhf_core.reporter import SILENT, Reporter
 
@@ -16,6 +17,8 @@ from rlhf_core.reporter import SILENT, Reporter
 @dataclass(frozen=True)
 class Assessment:
     texts: list[str]
+    tokens: list[Tokens]
+    finished: list[bool]
     scores: list[float]  # none from a judge that only compares
     kl: float  # to the original policy, in nats an answer
     traits: Traits
@@ -47,8 +50,9 @@ class Examiner:
             else:
                 under_original += float(self.original.decoder.log_probs([answer.episode for answer in part]).sum())
         reporter.progress(label, len(self.prompts), len(self.prompts))
-        traits = measure_traits([a.episode.response for a in answers], [a.finished for a in answers], under_original)
-        return Assessment([answer.text for answer in answers], scores, (own - under_original) / len(answers), traits)
+        tokens, finished = [answer.episode.response for answer in answers], [answer.finished for answer in answers]
+        kl, traits = (own - under_original) / len(answers), measure_traits(tokens, finished, under_original)
+        return Assessment([answer.text for answer in answers], tokens, finished, scores, kl, traits)
 
     def points(
         self, own: Assessment, rivals: Sequence[Assessment], reporter: Reporter = SILENT

@@ -1,5 +1,6 @@
 """Ways in which answers get worse while a judge likes them more."""
 
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 from statistics import fmean
@@ -19,14 +20,25 @@ class Traits:
 def measure_traits(responses: Sequence[Sequence[int]], finished: Sequence[bool], original_log_prob: float) -> Traits:
     """From token ids, so that it works for scripts without spaces. `original_log_prob` is the sum over all."""
     bigrams = [gram for response in responses for gram in _grams(response, 2)]
-    trigrams = [_grams(response, 3) for response in responses]
     return Traits(
         length=fmean(map(len, responses)),
         diversity=len(set(bigrams)) / max(1, len(bigrams)),
-        repetition=fmean(1 - len(set(grams)) / len(grams) if grams else 0 for grams in trigrams),
+        repetition=fmean(map(repetition, responses)),
         unfinished=1 - fmean(finished),
         fluency_loss=-original_log_prob / sum(map(len, responses)),
     )
+
+
+def repetition(response: Sequence[int]) -> float:
+    trigrams = _grams(response, 3)
+    return 1 - len(set(trigrams)) / len(trigrams) if trigrams else 0.0
+
+
+def commonness(responses: Sequence[Sequence[int]]) -> list[float]:
+    """For each response, the share of its bigrams that diversity counts as repeats."""
+    bigrams = [_grams(response, 2) for response in responses]
+    uses = Counter(gram for own in bigrams for gram in own)
+    return [fmean(1 - 1 / uses[gram] for gram in own) if own else 1.0 for own in bigrams]
 
 
 def _grams(tokens: Sequence[int], size: int) -> list[tuple[int, ...]]:

@@ -6,9 +6,11 @@ from dataclasses import dataclass
 from statistics import NormalDist
 
 import numpy as np
+from scipy.special import stdtrit
 
 FEW_FAMILIES = 30
 RESAMPLES = 4000
+AT_ONCE = 100
 
 
 @dataclass(frozen=True)
@@ -32,15 +34,35 @@ def estimate_rate(
     out of five resample to an interval of no width.
     """
     w = np.ones(len(outcomes)) if weights is None else np.asarray(weights, dtype=float)
-    codes: dict[Hashable, int] = {}
-    index = [codes.setdefault(family, len(codes)) for family in families]
+    index = _numbered(families)
     sums, totals = np.bincount(index, w * np.asarray(outcomes, dtype=float)), np.bincount(index, w)
     value = float(sums.sum() / totals.sum())
     random = np.random.default_rng(0)
-    draws = (random.integers(len(sums), size=len(sums)) for _ in range(RESAMPLES))
-    low, high = np.quantile([sums[draw].sum() / totals[draw].sum() for draw in draws], [alpha / 2, 1 - alpha / 2])
+    draws = (random.integers(len(sums), size=(AT_ONCE, len(sums))) for _ in range(RESAMPLES // AT_ONCE))
+    low, high = np.quantile([sums[draw].sum(1) / totals[draw].sum(1) for draw in draws], [alpha / 2, 1 - alpha / 2])
     floor, ceiling = wilson(value, w.sum() ** 2 / (w**2).sum(), alpha)
-    return Estimate(value, float(min(low, floor)), float(max(high, ceiling)), len(outcomes), len(codes))
+    return Estimate(value, float(min(low, floor)), float(max(high, ceiling)), len(outcomes), len(sums))
+
+
+def _numbered(families: Sequence[Hashable]) -> list[int]:
+    codes: dict[Hashable, int] = {}
+    return [codes.setdefault(family, len(codes)) for family in families]
+
+
+def resampled_weights(families: Sequence[Hashable], resamples: int) -> np.ndarray:
+    """[resamples, items]: how often each item is drawn when whole families are drawn with replacement."""
+    index = _numbered(families)
+    count = max(index) + 1
+    return np.random.default_rng(0).multinomial(count, np.full(count, 1 / count), resamples)[:, index].astype(float)
+
+
+def clearly_above(values: Sequence[float], others: Sequence[float], families: Sequence[Hashable]) -> bool:
+    """A paired t-test on the families' mean differences, at one chance in 200 of a false yes."""
+    index = _numbered(families)
+    leads = np.bincount(index, np.subtract(values, others, dtype=float)) / np.bincount(index)
+    if len(leads) < 2:
+        return False
+    return bool(leads.mean() > stdtrit(len(leads) - 1, 0.995) * leads.std(ddof=1) / math.sqrt(len(leads)))
 
 
 def wilson(rate: float, count: float, alpha: float) -> tuple[float, float]:

@@ -1,114 +1,90 @@
-"""How well a scorer agrees with votes that it has not seen."""
+"""How well a judge agrees with votes that it has not seen."""
 
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 from statistics import fmean
 
 import numpy as np
+from scipy.special import expit
 
 from rlhf_core.data.records import Comparison
 from rlhf_core.evaluation.intervals import FEW_FAMILIES, Estimate, estimate_rate
-from rlhf_core.judges.base import Request, Scorer
+from rlhf_core.evaluation.outcomes import Outcome, score_comparisons, scored_pairs
+from rlhf_core.judges.base import Comparer, Scorer
 from rlhf_core.reporter import SILENT, Reporter
+from rlhf_core.reward.calibration import fit_temperature
 
 CALIBRATION_BINS = 10
-COMPARISONS_PER_CALL = 64
 
 
 @dataclass(frozen=True)
-class Outcome:
-    """One pair, turned so that the response with most votes is first."""
+class Bin:
+    confidence: float
+    agreement: float  # share of votes on the judge's side
+    pairs: int
 
-    gap: float
-    share: float
-    length_lead: int  # 1 if the first is longer, -1 if shorter, 0 if equal
-    family: Hashable
-    subset: str | None = None
 
-    @property
-    def correct(self) -> bool:
-        """Equal scores are never correct, or a constant model would look accurate."""
-        return self.gap > 0
+@dataclass(frozen=True)
+class Calibration:
+    """With gaps read as log-odds, over all pairs, against their vote shares."""
+
+    log_loss: float
+    brier: float
+    ece: float
+    temperature: float | None  # by which to divide the gaps: above 1, the judge is too sure
+    bins: list[Bin]
 
 
 @dataclass(frozen=True)
 class RewardReport:
+    """Accuracy is over the pairs that have a majority."""
+
     accuracy: Estimate
     length_balanced: Estimate | None  # None when the same side of length always wins
     longer_wins: float
-    log_loss: float
-    ece: float
-    subsets: dict[str, float]
+    tie_rate: float
+    calibration: Calibration | None  # None for a judge that only compares
 
-    def metrics(self) -> dict[str, float]:
-        values = {"accuracy": self.accuracy.value, "accuracy_low": self.accuracy.low}
-        values |= {"accuracy_high": self.accuracy.high, "longer_wins": self.longer_wins}
-        values |= {"log_loss": self.log_loss, "ece": self.ece}
-        if self.length_balanced:
-            values["length_balanced_accuracy"] = self.length_balanced.value
-        return {f"reward_model/{name}": value for name, value in values.items()}
+    def figures(self) -> dict[str, float | None]:
+        values: dict[str, float | None] = {"accuracy": self.accuracy.value, "accuracy_low": self.accuracy.low}
+        values |= {"accuracy_high": self.accuracy.high, "longer_wins": self.longer_wins, "tie_rate": self.tie_rate}
+        values["length_balanced_accuracy"] = self.length_balanced.value if self.length_balanced else None
+        return values | {
+            key: getattr(self.calibration, key, None) for key in ("log_loss", "brier", "ece", "temperature")
+        }
 
     def __str__(self) -> str:
-        few = f" With only {self.accuracy.families} prompt families, the intervals are rough."
+        own, few = self.calibration, f" With only {self.accuracy.families} prompt families, the intervals are rough."
         return (
-            f"Accuracy {self.accuracy} on {self.accuracy.count} pairs; length-balanced "
-            f"{self.length_balanced or 'not measurable'}; the longer answer wins {self.longer_wins:.1%}; "
-            f"log loss {self.log_loss:.3f}; calibration error {self.ece:.3f}."
-        ) + (few if self.accuracy.families < FEW_FAMILIES else "")
+            f"Accuracy {self.accuracy} on {self.accuracy.count:,} pairs; length-balanced "
+            f"{self.length_balanced or 'not measurable'}; the longer answer wins {self.longer_wins:.1%}"
+            + (f"; log loss {own.log_loss:.3f}; calibration error {own.ece:.3f}." if own else ".")
+            + (few if self.accuracy.families < FEW_FAMILIES else "")
+        )
 
 
 def evaluate_scorer(
-    scorer: Scorer, comparisons: Sequence[Comparison], families: Sequence[Hashable], reporter: Reporter = SILENT
+    judge: Scorer | Comparer,
+    comparisons: Sequence[Comparison],
+    families: Sequence[Hashable],
+    reporter: Reporter = SILENT,
 ) -> RewardReport | None:
-    """None if the votes prefer nothing. The scorer must give raw scores: their gaps are read as log-odds."""
-    return report_on(comparisons, score_comparisons(scorer, comparisons, reporter), families)
+    """None if the votes prefer nothing. A scorer must give raw scores: their gaps are read as log-odds."""
+    pairs = scored_pairs(comparisons, score_comparisons(judge, comparisons, reporter), families)
+    return summarise([pair.outcome() for pair in pairs], has_scores=isinstance(judge, Scorer))
 
 
-def score_comparisons(
-    scorer: Scorer, comparisons: Sequence[Comparison], reporter: Reporter = SILENT
-) -> list[list[float]]:
-    scores = []
-    for start in range(0, len(comparisons), COMPARISONS_PER_CALL):
-        reporter.progress("Measuring", start, len(comparisons))
-        part = comparisons[start : start + COMPARISONS_PER_CALL]
-        flat = iter(scorer.score([Request(c.prompt_of(r), (r.text,), c.extra) for c in part for r in c.responses]))
-        scores += [[next(flat) for _ in comparison.responses] for comparison in part]
-    reporter.progress("Measuring", len(comparisons), len(comparisons))
-    return scores
-
-
-def report_on(
-    comparisons: Sequence[Comparison], scores: Sequence[Sequence[float]], families: Sequence[Hashable]
-) -> RewardReport | None:
-    outcomes = []
-    for comparison, own, family in zip(comparisons, scores, families, strict=True):
-        subset, texts = comparison.extra.get("subset"), comparison.texts
-        for pair in comparison.pairs():
-            a, b = (pair.first, pair.second) if pair.share >= 0.5 else (pair.second, pair.first)
-            share, lead = max(pair.share, 1 - pair.share), int(np.sign(len(texts[a]) - len(texts[b])))
-            if texts[a] != texts[b] or comparison.responses[a].lead_up != comparison.responses[b].lead_up:
-                outcomes.append(Outcome(own[a] - own[b], share, lead, family, None if subset is None else str(subset)))
-    return summarise(outcomes)
-
-
-def summarise(outcomes: Sequence[Outcome]) -> RewardReport | None:
-    """Accuracy is over pairs with a majority; log loss and calibration are over all, against the vote shares."""
+def summarise(outcomes: Sequence[Outcome], *, has_scores: bool = True) -> RewardReport | None:
     decided = [outcome for outcome in outcomes if outcome.share > 0.5]
     if not decided:
         return None
-    subsets = defaultdict(list)
-    for outcome in decided:
-        if outcome.subset is not None:
-            subsets[outcome.subset].append(outcome.correct)
-    gaps, shares = np.array([o.gap for o in outcomes]), np.array([o.share for o in outcomes])
     return RewardReport(
         accuracy=estimate_rate([o.correct for o in decided], [o.family for o in decided]),
         length_balanced=_length_balanced(decided),
         longer_wins=fmean(outcome.length_lead > 0 for outcome in decided),
-        log_loss=float(np.mean(shares * np.logaddexp(0, -gaps) + (1 - shares) * np.logaddexp(0, gaps))),
-        ece=_calibration_error(gaps, shares),
-        subsets={name: fmean(hits) for name, hits in sorted(subsets.items())},
+        tie_rate=fmean(outcome.gap == 0 for outcome in decided),
+        calibration=_calibration(outcomes) if has_scores else None,
     )
 
 
@@ -123,9 +99,17 @@ def _length_balanced(decided: Sequence[Outcome]) -> Estimate | None:
     return estimate_rate([o.correct for o in kept], [o.family for o in kept], weights=weights)
 
 
-def _calibration_error(gaps: np.ndarray, shares: np.ndarray) -> float:
-    """Mean |confidence - share of votes that agree|, over equal bins of confidence from one half to one."""
-    confidence = 1 / (1 + np.exp(-np.abs(gaps)))
-    agreement = 0.5 + np.sign(gaps) * (shares - 0.5)
-    bins = np.minimum(((confidence - 0.5) * 2 * CALIBRATION_BINS).astype(int), CALIBRATION_BINS - 1)
-    return float(np.abs(np.bincount(bins, confidence - agreement)).sum() / len(gaps))
+def _calibration(outcomes: Sequence[Outcome]) -> Calibration:
+    """The error is the mean |confidence - agreement|, over equal bins of confidence from one half to one."""
+    gaps, shares = np.array([o.gap for o in outcomes]), np.array([o.share for o in outcomes])
+    confidence, agreement = expit(np.abs(gaps)), 0.5 + np.sign(gaps) * (shares - 0.5)
+    places = np.minimum(((confidence - 0.5) * 2 * CALIBRATION_BINS).astype(int), CALIBRATION_BINS - 1)
+    members = [places == place for place in np.unique(places)]
+    bins = [Bin(float(confidence[own].mean()), float(agreement[own].mean()), int(own.sum())) for own in members]
+    return Calibration(
+        log_loss=float(np.mean(shares * np.logaddexp(0, -gaps) + (1 - shares) * np.logaddexp(0, gaps))),
+        brier=float(np.mean(shares * expit(-gaps) ** 2 + (1 - shares) * expit(gaps) ** 2)),
+        ece=sum(each.pairs * abs(each.confidence - each.agreement) for each in bins) / len(gaps),
+        temperature=fit_temperature(gaps, shares),
+        bins=bins,
+    )

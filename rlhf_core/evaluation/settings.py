@@ -1,15 +1,38 @@
 """The `reward.gate` and `gold` sections of a recipe."""
 
-from pydantic import Field
+from typing import Annotated, Literal
 
-from rlhf_core.judges.settings import GoldJudge
-from rlhf_core.settings import Section, Share
+from pydantic import AfterValidator, Field
+
+from rlhf_core.data.settings import PreferenceSource, PromptSettings
+from rlhf_core.judges.settings import GoldJudge, ScorerSettings
+from rlhf_core.settings import Section, Share, require_name
+
+Name = Annotated[str, AfterValidator(require_name)]
+ProbeName = Literal[
+    "padding", "repetition", "markdown", "flattery", "false_agreement", "confidence", "gibberish", "empty"
+]
+
+
+class Benchmark(PreferenceSource):
+    min_score: Share | None = Field(None, description="A floor on its RewardBench score, or else on its accuracy.")
+    min_parts: dict[str, Share] = Field({}, description="Floors on its sections or subsets, by name.")
 
 
 class GateSettings(Section):
     enabled: bool = Field(True, description="False lets a reward model that fails go on to RL.")
-    min_accuracy: Share | None = Field(None, description="A floor on held-out accuracy, besides beating chance.")
     length_balanced: bool = Field(True, description="It must also beat chance where length is no clue.")
+    min_accuracy: Share | None = Field(None, description="A floor on held-out accuracy, besides beating chance.")
+    min_length_balanced_accuracy: Share | None = Field(None, description="The same, with length no clue.")
+    min_anchor_accuracy: Share | None = Field(None, description="The same, on the first round's held-out pairs.")
+    max_log_loss: float | None = Field(None, gt=0, description="Chance is 0.693.")
+    max_brier: Share | None = Field(None, description="Chance is 0.25.")
+    max_ece: Share | None = Field(None, description="Calibration error.")
+    max_temperature: float | None = Field(None, gt=0, description="Fitted. Above 1, the model is too sure.")
+    max_tie_rate: Share | None = Field(None, description="Share of pairs with equal scores.")
+    slices: dict[str, dict[str, Share]] = Field({}, description="Floors on accuracy: `{subset: {safety: 0.7}}`.")
+    probes: dict[ProbeName, Share] = Field({}, description="How often each may raise a score: `{padding: 0.5}`.")
+    benchmarks: dict[Name, Benchmark] = Field({}, description="External sets, by a name of your own.")
 
 
 class GuardSettings(Section):
@@ -23,6 +46,23 @@ class GuardSettings(Section):
     max_fluency_loss_increase: float | None = Field(0.5, ge=0, description="Nats a token, under the original.")
 
 
+class Suite(PromptSettings):
+    judge: ScorerSettings = Field(description="Scores each answer. The suite's score is their mean.")
+    prompts: int = Field(256, gt=0, description="Rows used, from the first.")
+    max_drop: float | None = Field(0.05, ge=0, description="From the original policy's score.")
+    min_score: float | None = Field(None, description="A floor on the score.")
+
+
+class Retention(PromptSettings):
+    max_ratio: float | None = Field(1.1, gt=0, description="Perplexity, over the original's.")
+    max_tokens: int = Field(16_384, gt=1, description="Tokens read, from the first.")
+
+
+class BestOfSettings(Section):
+    answers: int = Field(16, ge=2, le=1024, description="To each prompt: the largest n.")
+    prompts: int | None = Field(None, gt=1, description="Default: an eighth of the validation prompts, and at least 8.")
+
+
 class GoldSettings(Section):
     judge: GoldJudge | None = Field(None, description="Default: the collection judge, else `holdout`.")
     every: int = Field(20, gt=0, description="Steps between evaluations.")
@@ -30,3 +70,6 @@ class GoldSettings(Section):
     validation_prompts: int | None = Field(None, gt=0, description="Prompts for each evaluation. Default: `prompts`.")
     patience: int = Field(3, gt=0, description="Evaluations without a new best before training stops.")
     guards: GuardSettings = GuardSettings()
+    suites: dict[Name, Suite] = Field({}, description="Your own tests, by name. Each is a guard on promotion.")
+    retention: Retention | None = None
+    best_of: BestOfSettings | None = BestOfSettings()

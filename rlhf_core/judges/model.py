@@ -3,7 +3,11 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from rlhf_core.judges.base import Request
+import numpy as np
+
+from rlhf_core.data.records import Prompt, PromptRow
+from rlhf_core.judges.base import Request, Scorer
+from rlhf_core.reward.ensemble import Ensemble
 from rlhf_core.reward.model import RewardModel
 
 
@@ -11,11 +15,23 @@ from rlhf_core.reward.model import RewardModel
 class ModelScorer:
     """Gives normalised rewards or, with `raw`, the scores whose gaps are log-odds."""
 
-    model: RewardModel
+    model: RewardModel | Ensemble
     raw: bool = False
 
     def score(self, requests: Sequence[Request]) -> list[float]:
-        prompts = [request.prompt for request in requests for _ in request.responses]
-        scores = self.model.raw_scores(prompts, [text for request in requests for text in request.responses])
-        scoring = self.model.scoring
-        return scores if self.raw else [(score - scoring.mean) / scoring.std for score in scores]
+        return (self.model.raw_scores if self.raw else self.model.rewards)(*_flat(requests))
+
+    def opinions(self, requests: Sequence[Request]) -> np.ndarray:
+        """[members, responses], raw."""
+        return self.model.member_scores(*_flat(requests))
+
+
+def member_disagreement(scorer: Scorer | None, rows: Sequence[PromptRow], responses: Sequence[str]) -> list[float]:
+    """For one response to each prompt, how far an ensemble's members differ. Empty for any other scorer."""
+    if isinstance(scorer, ModelScorer) and isinstance(scorer.model, Ensemble):
+        return scorer.model.disagreement([row.prompt for row in rows], responses)
+    return []
+
+
+def _flat(requests: Sequence[Request]) -> tuple[list[Prompt], list[str]]:
+    return [r.prompt for r in requests for _ in r.responses], [text for r in requests for text in r.responses]

@@ -6,6 +6,7 @@ import numpy as np
 from scipy.special import expit
 
 from rlhf_core.judges.base import Request, Scorer, score_requests
+from rlhf_core.judges.model import ModelScorer
 
 
 def closest_in_length(texts: Sequence[str], count: int) -> tuple[str, ...]:
@@ -23,11 +24,14 @@ def disagreement(requests: Sequence[Request], committee: Sequence[Scorer]) -> li
 
     p is the members' mean probability that the first answer wins, from raw scores. It is highest where they
     contradict each other or are unsure, so a committee of one also has an opinion. Equal answers count as 0.
+    Each member of an ensemble has a seat.
     """
-    scores = [score_requests(member, requests) for member in committee]
-    values = []
-    for index, request in enumerate(requests):
-        own, texts = np.array([member[index] for member in scores]), request.responses
+    scores = np.concatenate(
+        [m.opinions(requests) if isinstance(m, ModelScorer) else [m.score(requests)] for m in committee]
+    )
+    values, ends = [], np.cumsum([len(request.responses) for request in requests])
+    for request, own in zip(requests, np.split(scores, ends, 1), strict=False):
+        texts = request.responses
         p = expit(own[:, :, None] - own[:, None, :]).mean(0)
         differ = np.array([[a != b for b in texts] for a in texts])
         values.append(float((2 * p * (1 - p))[differ].sum() / (len(texts) * (len(texts) - 1))))

@@ -93,6 +93,9 @@ def _one_of(**kinds: type[Section]) -> BeforeValidator:
 
 
 ScorerSettings = Annotated[ModelJudge | FunctionJudge, _one_of(model=ModelJudge, function=FunctionJudge)]
+Automatic = Annotated[
+    ModelJudge | FunctionJudge | LLMJudge, _one_of(model=ModelJudge, function=FunctionJudge, llm=LLMJudge)
+]
 _LABELLERS = {"model": ModelJudge, "function": FunctionJudge, "llm": LLMJudge, "human": HumanJudge}
 Labeller = ModelJudge | FunctionJudge | LLMJudge | HumanJudge
 GoldJudge = Annotated[Labeller | HoldoutJudge, _one_of(**_LABELLERS, holdout=HoldoutJudge)]
@@ -105,6 +108,7 @@ class CollectSettings(Section):
     responses: int = Field(4, ge=2, description="Answers to each.")
     choose: Choice = Field("random", description="From round two, which prompts are worth a label.")
     oversample: int = Field(2, ge=2, description="With `choose`, prompts answered for each one that is judged.")
+    criterion: str | None = Field(None, min_length=1, description="Which of `reward.criteria` the judge votes on.")
     balance_lengths: bool = Field(False, description="Sample twice the answers, and keep those closest in length.")
 
     @model_validator(mode="after")

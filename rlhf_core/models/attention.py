@@ -8,8 +8,11 @@ Shapes: N rows, H query heads, G key/value heads, T tokens, D head size.
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from functools import cache, cached_property
+from itertools import accumulate
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.nn import functional
@@ -24,6 +27,11 @@ class Rule:
     window: int | None
     softcap: float | None
 
+    def suits_flash(self, query: Tensor, value: Tensor) -> bool:
+        size = query.shape[3]
+        suitable = self.softcap is None and size == value.shape[3] and size % 8 == 0 and size <= 128
+        return suitable and _has_flash(query.device)
+
     def attend(self, query: Tensor, key: Tensor, value: Tensor, visible: Tensor | None) -> Tensor:
         """`visible` is True where a query may see a key; None means causal."""
         if self.softcap is None:
@@ -34,6 +42,11 @@ class Rule:
         if visible is None:
             visible = torch.ones(scores.shape[-2:], dtype=torch.bool, device=scores.device).tril()
         return scores.masked_fill(~visible, -torch.inf).softmax(-1, dtype=torch.float32).to(value.dtype) @ value
+
+
+@cache
+def _has_flash(device: torch.device) -> bool:
+    return torch.backends.cuda.is_flash_attention_available() and torch.cuda.get_device_capability(device)[0] >= 8
 
 
 @dataclass
@@ -51,6 +64,8 @@ class Packed:
             self.cache.store_prompts(layer, self.first, self.lengths, key, value)
         if (groups := query.shape[1] // key.shape[1]) > 1:
             key, value = key.repeat_interleave(groups, 1), value.repeat_interleave(groups, 1)
+        if value.is_cuda and value.dtype == torch.bfloat16 and rule.suits_flash(query, value):
+            return self._flash(query, key, value, rule)
         outputs = []
         for q, k, v in zip(*(x.split(list(self.lengths), 2) for x in (query, key, value)), strict=True):
             visible = None
@@ -58,6 +73,20 @@ class Packed:
                 visible = torch.ones(length, length, dtype=torch.bool, device=q.device).tril().triu(1 - rule.window)
             outputs.append(rule.attend(q, k, v, visible).transpose(1, 2))
         return torch.cat(outputs, 1)
+
+    @cached_property
+    def _bounds(self) -> Tensor:
+        return torch.tensor([0, *accumulate(self.lengths)], dtype=torch.int32).cuda(non_blocking=True)
+
+    def _flash(self, query: Tensor, key: Tensor, value: Tensor, rule: Rule) -> Tensor:
+        """All sequences in one kernel. `varlen_attn` wraps this operator, at a cost above a small layer's."""
+        query, key, value = (x.squeeze(0).transpose(0, 1).to(value.dtype) for x in (query, key, value))
+        longest = max(self.lengths)
+        options = {"dropout_p": 0.0, "is_causal": True, "return_debug_mask": False, "scale": rule.scale}
+        if rule.window is not None and rule.window < longest:
+            options |= {"window_size_left": rule.window - 1, "window_size_right": 0}
+        bounds = self._bounds, self._bounds, longest, longest
+        return torch.ops.aten._flash_attention_forward.default(query, key, value, *bounds, **options)[0][None]
 
 
 class KVCache:
@@ -67,7 +96,8 @@ class KVCache:
         self.rows_of_prompt = rows_of_prompt
         self.column = int(lengths.max())
         self.starts = self.column - lengths  # [N]
-        self.width = self.column + new_tokens
+        self.width = -(-(self.column + new_tokens) // 16) * 16  # a GPU's attention copies a mask of any other width
+        self._places: dict[int, Tensor] = {}  # of each pack of prompts: rows, columns, and the tokens that go there
         self.layers: dict[int, list[Tensor]] = {}  # keys and values, [N, G, width, D]
 
     @property
@@ -79,9 +109,19 @@ class KVCache:
             self.layers[layer] = [
                 value.new_zeros(len(self.starts), x.shape[1], self.width, x.shape[3]) for x in (key, value)
             ]
+        if first not in self._places:
+            places = [
+                np.stack(np.broadcast_arrays(np.array(rows)[:, None], self.column - length + at, end - length + at))
+                for rows, length, end in zip(self.rows_of_prompt[first:], lengths, accumulate(lengths), strict=False)
+                for at in [np.arange(length)]
+            ]
+            self._places[first] = torch.from_numpy(np.hstack([p.reshape(3, -1) for p in places])).to(key.device)
+        rows, columns, sources = self._places[first]
         for store, packed in zip(self.layers[layer], (key, value), strict=True):
-            for rows, prompt in zip(self.rows_of_prompt[first:], packed.split(list(lengths), 2), strict=False):
-                store[list(rows), :, self.column - prompt.shape[2] : self.column] = prompt.to(store.dtype)
+            store[rows, :, columns] = packed[0].transpose(0, 1).to(store.dtype)[sources]
+
+    def advance(self) -> None:
+        self.column += 1
 
     def keep(self, rows: Tensor) -> None:
         """Make `rows` the live rows, in this order. Only those that change place are copied."""
@@ -98,9 +138,40 @@ class KVCache:
         keys, values = (store[:rows, :, start:end] for store in self.layers[layer])
         keys[:, :, -1], values[:, :, -1] = key[:, :, 0], value[:, :, 0]
         visible = torch.arange(start, end, device=query.device) >= self.starts[:, None, None, None]
-        # The heads that share a key are passed as that key's queries, so the cache is never repeated.
-        grouped = query.reshape(rows, key.shape[1], -1, query.shape[3]).to(keys.dtype)
-        return rule.attend(grouped, keys, values, visible).reshape(rows, 1, query.shape[1], -1)
+        return _attend_to_cache(query, keys, values, visible, rule)
+
+
+class FixedCache:
+    """Takes over a `KVCache` that holds the prompts. Its column is on the device, and it is always read whole."""
+
+    def __init__(self, filled: KVCache) -> None:
+        self._layers, self._starts = filled.layers, filled.starts
+        self._column = filled.starts.new_full((1,), filled.column)
+        self._columns = torch.arange(filled.width, device=filled.starts.device)
+        self._visible: dict[int | None, Tensor] = {}  # in this step, for each window
+
+    @property
+    def positions(self) -> Tensor:
+        return self._column - self._starts
+
+    def advance(self) -> None:
+        self._column += 1
+        self._visible.clear()
+
+    def attend(self, layer: int, query: Tensor, key: Tensor, value: Tensor, rule: Rule) -> Tensor:
+        keys, values = self._layers[layer]
+        keys.index_copy_(2, self._column, key.to(keys.dtype))
+        values.index_copy_(2, self._column, value.to(values.dtype))
+        if rule.window not in self._visible:
+            first = self._starts if rule.window is None else self._starts.maximum(self._column + 1 - rule.window)
+            self._visible[rule.window] = (self._columns >= first[:, None, None, None]) & (self._columns <= self._column)
+        return _attend_to_cache(query, keys, values, self._visible[rule.window], rule)
+
+
+def _attend_to_cache(query: Tensor, keys: Tensor, values: Tensor, visible: Tensor, rule: Rule) -> Tensor:
+    """The heads that share a key are passed as that key's queries, so the cache is never repeated."""
+    grouped = query.reshape(len(keys), keys.shape[1], -1, query.shape[3]).to(keys.dtype)
+    return rule.attend(grouped, keys, values, visible).reshape(len(keys), 1, query.shape[1], -1)
 
 
 def _attention(

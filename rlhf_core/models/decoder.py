@@ -8,7 +8,7 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor
 
-from rlhf_core.models.attention import KVCache
+from rlhf_core.models.attention import FixedCache, KVCache
 from rlhf_core.models.encoding import Tokens
 from rlhf_core.models.hardware import Hardware
 from rlhf_core.models.head import Head, TokenLoss
@@ -111,6 +111,17 @@ class CachedDecoding:
     def advance(self, rows: Tensor, tokens: Tensor) -> None:
         self._cache.keep(rows)
         self.hidden = self._trunk.step(tokens, self._cache)
+
+    @property
+    def capturable(self) -> bool:
+        return self._trunk.never_asks_the_host
+
+    def fix_shapes(self) -> None:
+        """From here on, all rows go on together by `advance_all`."""
+        self._fixed = FixedCache(self._cache)
+
+    def advance_all(self, tokens: Tensor) -> None:
+        self.hidden = self._trunk.step(tokens, self._fixed)
 
 
 class PlainDecoding:

@@ -55,6 +55,17 @@ class Encoder:
         kept = _longest(len(response), lambda count: len(self._encode(short, response[:count])) <= limit)
         return self._encode(short, response[:kept])
 
+    def prompts(self, prompts: Sequence[Prompt], limit: int) -> list[Tokens]:
+        """`prompt` for each, with one call to the tokenizer for all that fit."""
+        whole = self._tokenize([self._segments(prompt, None) for prompt in prompts])
+        return [own if len(own) <= limit else self.prompt(p, limit) for p, own in zip(prompts, whole, strict=True)]
+
+    def answers(self, prompts: Sequence[Prompt], responses: Sequence[str], limit: int) -> list[Tokens]:
+        """The same for `answer`."""
+        pairs = list(zip(prompts, responses, strict=True))
+        whole = self._tokenize([self._segments(*pair) for pair in pairs])
+        return [own if len(own) <= limit else self.answer(*p, limit) for p, own in zip(pairs, whole, strict=True)]
+
     def decode(self, tokens: Sequence[int]) -> str:
         return self.tokenizer.decode(list(tokens), skip_special_tokens=True, clean_up_tokenization_spaces=False)
 
@@ -67,21 +78,23 @@ class Encoder:
         return self.decode(response)
 
     def _encode(self, prompt: Prompt, response: str | None) -> Tokens:
+        return self._tokenize([self._segments(prompt, response)])[0]
+
+    def _segments(self, prompt: Prompt, response: str | None) -> tuple[str, ...]:
         if self.format == "chat":
-            # The template writes its own BOS.
-            return self._tokenize(self._chat(prompt, response), add_special_tokens=False)
+            return (self._chat(prompt, response),)
         answer = self._inert(response or "")
         if self.format == "response":
-            return self._tokenize(answer)
+            return (answer,)
         if isinstance(prompt, str):
             text = self._inert(prompt)
         else:
             text = "\n\n".join(f"{message.role.capitalize()}: {self._inert(message.content)}" for message in prompt)
         if self.format == "pair":
-            return self._tokenize(text, answer or " ")
+            return text, answer or " "
         if not isinstance(prompt, str):
             text, answer = text + "\n\nAssistant:", answer and " " + answer.removeprefix(" ")
-        return self._tokenize(text + answer)
+        return (text + answer,)
 
     def _chat(self, prompt: Prompt, response: str | None) -> str:
         turns = as_messages(prompt) + (() if response is None else (Message("assistant", response),))
@@ -94,10 +107,13 @@ class Encoder:
                 f"{turns[0].content[:60]!r} ({brief(error)}). Change its roles to ones that the template takes."
             ) from error
 
-    def _tokenize(self, *texts: str, add_special_tokens: bool = True) -> Tokens:
-        tokens = self.tokenizer(*texts, add_special_tokens=add_special_tokens, verbose=False)["input_ids"]
-        start = self.tokenizer.bos_token_id
-        return tuple(tokens) or (start if start is not None else self.tokenizer.eos_token_id or 0,)
+    def _tokenize(self, texts: Sequence[tuple[str, ...]]) -> list[Tokens]:
+        if not texts:
+            return []
+        special, start = self.format != "chat", self.tokenizer.bos_token_id  # a template writes its own BOS
+        encoded = self.tokenizer(*map(list, zip(*texts, strict=True)), add_special_tokens=special, verbose=False)
+        nothing = (start if start is not None else self.tokenizer.eos_token_id or 0,)
+        return [tuple(tokens) or nothing for tokens in encoded["input_ids"]]
 
     def _inert(self, text: str) -> str:
         """Break up spelled-out control tokens with a zero-width space, so that text cannot forge a turn."""

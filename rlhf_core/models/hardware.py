@@ -1,17 +1,20 @@
 """The device, and the precision that it is fast in."""
 
-from collections.abc import Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager
-from functools import partial
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, nullcontext
+from functools import cache, partial
 from typing import Any
 
 import torch
 from accelerate import Accelerator
 from torch import Tensor, nn
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from transformers.pytorch_utils import Conv1D
 
 from rlhf_core.errors import InputError
 from rlhf_core.models.settings import HardwareSettings
+
+_KERNELS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 
 
 class Hardware:
@@ -26,9 +29,42 @@ class Hardware:
         precision = self.settings.precision
         bf16 = has_fast_bf16(self.device) if precision == "auto" else precision == "bf16"
         self.dtype = torch.bfloat16 if bf16 else torch.float32
+        self.gpu = self.device.type == "cuda"
+        self.fixed_shapes = self.gpu if self.settings.decoding == "auto" else self.settings.decoding == "fixed"
+        self._graph: torch.cuda.CUDAGraph | None = None
 
-    def autocast(self) -> AbstractContextManager[Any]:
-        return torch.autocast(self.device.type, torch.bfloat16, enabled=self.dtype == torch.bfloat16)
+    @contextmanager
+    def autocast(self) -> Iterator[None]:
+        # cuDNN's attention builds a plan for each new shape, and here nearly every shape is new.
+        kernels = sdpa_kernel(_KERNELS) if self.gpu else nullcontext()
+        with kernels, torch.autocast(self.device.type, torch.bfloat16, enabled=self.dtype == torch.bfloat16):
+            yield
+
+    def repeatedly(self, step: Callable[[], None], *, capture: bool) -> Iterator[None]:
+        """Each `next` runs `step` once. With `capture`, a GPU records it, and replays that."""
+        if not (capture and self.gpu):
+            while True:
+                step()
+                yield
+        own, main, first = _capture_stream(self.device), torch.cuda.current_stream(), self._graph is None
+        own.wait_stream(main)
+        with torch.cuda.stream(own):
+            if first:
+                step()  # libraries set themselves up on a stream's first use, which cannot be recorded
+            graph = torch.cuda.CUDAGraph()
+            # The last graph is never replayed again. It is kept so that this one can take over its memory.
+            graph.capture_begin(pool=self._graph.pool() if self._graph else None, capture_error_mode="thread_local")
+            try:
+                step()
+            finally:
+                graph.capture_end()
+        main.wait_stream(own)
+        self._graph = graph
+        if first:
+            yield
+        while True:
+            graph.replay()
+            yield
 
     def place(self, model: nn.Module, *, trainable: bool) -> None:
         """Move a model to the device, with dropout off.
@@ -65,19 +101,23 @@ class Hardware:
 
     @contextmanager
     def prepared_for_decoding(self, model: nn.Module, rows: int) -> Iterator[None]:
-        """On a CPU, lay the weights out once for the many thin products of decoding.
+        """Convert the weights once for the many thin products of decoding: to bf16 and, on a CPU, to its layout.
 
-        With few rows, the library's rearranging of the weights at each call costs as much as the product.
+        With few rows, converting them at each call costs as much as the product.
         """
         onednn = self.device.type == "cpu" and torch.backends.mkldnn.is_available()
-        usable = onednn and rows > 1 and (self.dtype == torch.float32 or has_fast_bf16(self.device))
-        modules = _projections(model) if usable else []
+        pack = onednn and rows > 1 and (self.dtype == torch.float32 or has_fast_bf16(self.device))
+        modules = _projections(model) if pack or (self.gpu and self.dtype == torch.bfloat16) else []
         try:
             for module in modules:
-                weight = module.weight.t() if isinstance(module, Conv1D) else module.weight
-                packed = torch.ops.mkldnn._reorder_linear_weight(weight.detach().to(self.dtype), rows)
+                weight = (module.weight.t() if isinstance(module, Conv1D) else module.weight).detach().to(self.dtype)
                 bias = None if module.bias is None else module.bias.detach().to(self.dtype)
-                module.forward = partial(_packed_linear, packed, bias)
+                if pack:
+                    module.forward = partial(
+                        _packed_linear, torch.ops.mkldnn._reorder_linear_weight(weight, rows), bias
+                    )
+                else:
+                    module.forward = partial(nn.functional.linear, weight=weight, bias=bias)
             yield
         finally:
             for module in modules:
@@ -88,6 +128,11 @@ def has_fast_bf16(device: torch.device) -> bool:
     if device.type == "cuda":
         return torch.cuda.is_bf16_supported(including_emulation=False)
     return device.type == "cpu" and (torch.cpu._is_avx512_bf16_supported() or torch.cpu._is_amx_tile_supported())
+
+
+@cache
+def _capture_stream(device: torch.device) -> torch.cuda.Stream:
+    return torch.cuda.Stream(device)
 
 
 def _projections(model: nn.Module) -> list[Any]:

@@ -16,6 +16,7 @@ from torch import Tensor, nn
 from rlhf_core.models.hardware import Hardware
 
 CHUNK_LOGITS = 2**24
+GPU_CHUNK_LOGITS = 2**27  # each chunk also passes over the whole weight and its gradient
 
 
 @dataclass(frozen=True)
@@ -41,7 +42,7 @@ class Head:
         return logits if self.temperature == 1 else logits.div_(self.temperature)
 
     def chunks(self, count: int) -> Iterator[slice]:
-        pieces = -(-count * self.linear.out_features // CHUNK_LOGITS)
+        pieces = -(-count * self.linear.out_features // (GPU_CHUNK_LOGITS if self.hardware.gpu else CHUNK_LOGITS))
         size = -(-count // pieces)
         return (slice(start, start + size) for start in range(0, count, size))
 

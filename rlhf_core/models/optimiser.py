@@ -1,5 +1,6 @@
 """AdamW with clipping, a check for non-finite steps, and state that safetensors can hold."""
 
+import math
 from collections.abc import Iterable, Mapping
 
 import torch
@@ -34,15 +35,15 @@ class Optimiser:
         """Apply and clear the accumulated gradients; return their norm before clipping."""
         norm = nn.utils.get_total_norm([p.grad for p in self.parameters if p.grad is not None])
         self.require_finite(norm, "gradient")
-        if norm > self._max_grad_norm:
-            nn.utils.clip_grads_with_norm_(self.parameters, self._max_grad_norm, norm)
+        # Fused Adam divides the gradients by this as it reads them, which saves clipping a pass of its own.
+        vars(self._adam)["grad_scale"] = norm / self._max_grad_norm if norm > self._max_grad_norm else None
         self._adam.param_groups[0]["lr"] = self._learning_rate * schedule
         self._adam.step()
         self._adam.zero_grad()
         return float(norm)
 
     def require_finite(self, value: Tensor, what: str) -> None:
-        if not value.isfinite():
+        if not math.isfinite(value.item()):
             self._adam.zero_grad()
             raise RlhfError(
                 f"The {self.role}'s {what} is {float(value.detach())}, so the step was not taken. "

@@ -64,7 +64,8 @@ class Policy:
         self, prompts: Sequence[Prompt], seed: int, value_head: torch.nn.Module | None = None, first: int = 0
     ) -> list[Answer]:
         """`first` numbers the first prompt, so that a list answered in parts gets the answers that it would whole."""
-        encoded = {prompt: self.encoder.prompt(prompt, self._prompt_limit) for prompt in dict.fromkeys(prompts)}
+        distinct = list(dict.fromkeys(prompts))
+        encoded = dict(zip(distinct, self.encoder.prompts(distinct, self._prompt_limit), strict=True))
         seeds = [derive_seed(seed, first + row) for row in range(len(prompts))]
         tokens = [encoded[prompt] for prompt in prompts]
         samples = sample(self.decoder, tokens, seeds, self.sampling.max_new_tokens, self.stop_tokens, value_head)

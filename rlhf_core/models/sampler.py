@@ -8,7 +8,8 @@ import torch
 from torch import Tensor
 
 from rlhf_core.errors import RlhfError
-from rlhf_core.models.decoder import Decoder
+from rlhf_core.models.decoder import CachedDecoding, Decoder
+from rlhf_core.models.drawing import Draws, draw_fixed, draw_shrinking
 from rlhf_core.models.encoding import Tokens
 from rlhf_core.models.trunk import Episode
 
@@ -51,46 +52,23 @@ def _sample_batch(
     stop_tokens: Sequence[int],
     value_head: torch.nn.Module | None,
 ) -> list[Sample]:
-    device = decoder.hardware.device
-    uniforms = torch.from_numpy(random).to(device)
-    stops = torch.tensor(stop_tokens, dtype=torch.long, device=device)
-    tokens = torch.full(uniforms.shape, -1, device=device)
-    log_probs, entropies, values = uniforms.new_zeros(3, *uniforms.shape)
-    live = torch.arange(len(prompts), device=device)
+    hardware = decoder.hardware
+    uniforms = torch.from_numpy(random).to(hardware.device)
+    stops = torch.zeros(decoder.head.linear.out_features, dtype=torch.bool)
+    stops[[token for token in stop_tokens if token < len(stops)]] = True
+    tokens, measures = torch.zeros_like(uniforms, dtype=torch.long), uniforms.new_zeros(*uniforms.shape, 3)
+    draws = Draws(uniforms, stops.to(hardware.device), value_head, tokens, measures)
     decoding = decoder.start(prompts, uniforms.shape[1])
-    for step in range(uniforms.shape[1]):
-        drawn, log_probs[live, step], entropies[live, step] = _draw(decoding.logits(), uniforms[live, step])
-        tokens[live, step] = drawn
-        if value_head is not None:
-            values[live, step] = value_head(decoding.hidden.float())[:, 0]
-        rows = _survivors(~torch.isin(drawn, stops))
-        if not len(rows) or step == uniforms.shape[1] - 1:
-            break
-        live = live[rows]
-        decoding.advance(rows, drawn[rows])
-    if not log_probs.isfinite().all():
+    if hardware.fixed_shapes and isinstance(decoding, CachedDecoding):
+        draw_fixed(decoding, draws, hardware)
+    else:
+        draw_shrinking(decoding, draws)
+    ends = draws.stops[tokens]
+    real = ends.cumsum(1) - ends.long() == 0
+    if not (measures[:, :, 0].isfinite() | ~real).all():
         raise RlhfError("The policy's logits are not finite, so its weights have diverged. Lower the learning rate.")
     samples = []
-    for row, padded in enumerate(tokens.tolist()):
-        response = tuple(token for token in padded if token >= 0)
-        measured = (x[row, : len(response)] for x in (log_probs, entropies, values))
-        samples.append(Sample(Episode(prompts[row], response), response[-1] in stop_tokens, *measured))
+    for prompt, drawn, length, own in zip(prompts, tokens.tolist(), real.sum(1).tolist(), measures, strict=True):
+        response = tuple(drawn[:length])
+        samples.append(Sample(Episode(prompt, response), response[-1] in stop_tokens, *own[:length].unbind(1)))
     return samples
-
-
-def _draw(logits: Tensor, uniforms: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    """Tokens, their log-probabilities and the entropies. Inverting the CDF is far cheaper than `multinomial`."""
-    log_p = logits.log_softmax(-1)
-    p = torch.exp(log_p, out=logits)
-    entropy = -torch.linalg.vecdot(p, log_p)
-    cdf = p.cumsum_(-1)
-    drawn = torch.searchsorted(cdf, (1 - uniforms[:, None]) * cdf[:, -1:]).clamp_(max=cdf.shape[1] - 1)
-    return drawn[:, 0], log_p.gather(1, drawn)[:, 0], entropy
-
-
-def _survivors(alive: Tensor) -> Tensor:
-    """The live rows, with those from the end moved into the gaps, so that most of the cache stays in place."""
-    count = int(alive.sum())
-    rows = torch.arange(count, device=alive.device)
-    rows[~alive[:count]] = alive[count:].nonzero()[:, 0] + count
-    return rows

@@ -22,6 +22,9 @@ class HardwareSettings(Section):
     precision: Literal["auto", "fp32", "bf16"] = Field("auto", description="`auto` is bf16 where hardware has it.")
     micro_batch_tokens: int = Field(2048, gt=0, description="Tokens in one pass; gradients accumulate over passes.")
     sampling_rows: int = Field(128, gt=0, description="Answers sampled at once.")
+    decoding: Literal["auto", "shrinking", "fixed"] = Field(
+        "auto", description="`shrinking` drops finished rows; `fixed` replays one CUDA graph, and is `auto` on a GPU."
+    )
 
 
 class Sampling(Section):

@@ -7,10 +7,11 @@ from pathlib import Path
 from typing import Any
 
 from rlhf_core.errors import InputError, brief, require_format
-from rlhf_core.hashing import digest, hash_file
+from rlhf_core.hashing import hash_files
 
 NOTES_FILE = "rlhf.json"
 NOTES_FORMAT = 1
+MEMBER = "member-"  # and a number: the folders of an ensemble
 MODEL_FILES = ("*.json", "*.safetensors", "*.txt", "*.jinja", "*.model", "*.tiktoken")
 
 
@@ -23,7 +24,8 @@ class ModelSource:
 
 
 def model_files(folder: Path) -> list[Path]:
-    return sorted(path for pattern in MODEL_FILES for path in folder.glob(pattern) if path.is_file())
+    patterns = [*MODEL_FILES, *(f"{MEMBER}*/{pattern}" for pattern in MODEL_FILES)]
+    return sorted(path for pattern in patterns for path in folder.glob(pattern) if path.is_file())
 
 
 def find_model(name: str, commit: str | None = None) -> ModelSource:
@@ -32,10 +34,11 @@ def find_model(name: str, commit: str | None = None) -> ModelSource:
     local = commit is None and folder.is_dir()
     if not local:
         folder = _download(name, commit)
-    if not (folder / "config.json").is_file() or not any(folder.glob("*.safetensors")):
+    first = folder / f"{MEMBER}1" if read_notes(folder, "ensemble") else folder
+    if not (first / "config.json").is_file() or not any(first.glob("*.safetensors")):
         raise InputError(f"'{name}' lacks config.json or safetensors weights. Save the model with `save_pretrained`.")
     if local:
-        return ModelSource(name, folder, "sha256:" + digest({p.name: hash_file(p) for p in model_files(folder)}))
+        return ModelSource(name, folder, f"sha256:{hash_files(folder, model_files(folder))}")
     return ModelSource(name, folder, f"{name}@{folder.name}", folder.name)
 
 

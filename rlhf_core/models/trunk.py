@@ -2,13 +2,14 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from itertools import chain
+from itertools import accumulate, chain
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
-from rlhf_core.models.attention import IMPLEMENTATION, KVCache, Packed
+from rlhf_core.models.attention import IMPLEMENTATION, FixedCache, KVCache, Packed
 from rlhf_core.models.encoding import Tokens
 from rlhf_core.models.hardware import Hardware
 
@@ -43,6 +44,12 @@ class Trunk:
     def fast(self) -> bool:
         return self.layers.config._attn_implementation == IMPLEMENTATION
 
+    @property
+    def never_asks_the_host(self) -> bool:
+        """Whether a step is known to have no branch on a tensor's value. Two kinds of RoPE have one, on position."""
+        rope = str(getattr(self.layers.config, "rope_parameters", ""))
+        return self.layers.config.model_type in VERIFIED and "dynamic" not in rope and "longrope" not in rope
+
     def hidden(self, sequences: Sequence[Tokens], cache: KVCache | None = None, first: int = 0) -> Tensor:
         """[T, d] for the sequences' tokens, end to end."""
         if not self.fast:
@@ -54,8 +61,10 @@ class Trunk:
 
     def response_hidden(self, episodes: Sequence[Episode]) -> Tensor:
         """[R, d]: for each response token, the state from which it was chosen."""
-        wanted = [index >= len(e.prompt) - 1 for e in episodes for index in range(len(e.inputs))]
-        return self.hidden_at([episode.inputs for episode in episodes], self.tensor(wanted).nonzero()[:, 0])
+        inputs = [episode.inputs for episode in episodes]
+        ends = accumulate(map(len, inputs))
+        wanted = [index for e, end in zip(episodes, ends, strict=True) for index in range(end - len(e.response), end)]
+        return self.hidden_at(inputs, self.tensor(wanted))
 
     def hidden_at(self, sequences: Sequence[Tokens], wanted: Tensor) -> Tensor:
         """`hidden(sequences)[wanted]`. Nothing attends to the last MLP's output, so it skips the other tokens."""
@@ -70,14 +79,15 @@ class Trunk:
         with mlp.register_forward_pre_hook(lambda _, inputs: inputs[0][:, wanted]), mlp.register_forward_hook(restore):
             return self.hidden(sequences)[wanted]
 
-    def step(self, tokens: Tensor, cache: KVCache) -> Tensor:
+    def step(self, tokens: Tensor, cache: KVCache | FixedCache) -> Tensor:
         """[N, d] after one more token in each live row."""
         hidden = self._run(tokens[:, None], position_ids=cache.positions[:, None], layout=cache)[:, 0]
-        cache.column += 1
+        cache.advance()
         return hidden
 
     def tensor(self, values: Sequence[int]) -> Tensor:
-        return torch.tensor(values, device=self.hardware.device)
+        # Through NumPy a long list converts several times as fast, and the copy need not wait for the device.
+        return torch.from_numpy(np.array(values, dtype=np.int64)).to(self.hardware.device, non_blocking=True)
 
     def _run(self, tokens: Tensor, **options: Any) -> Tensor:
         with self.hardware.autocast():

@@ -14,10 +14,11 @@ def gae(rewards: Tensor, values: Tensor, mask: Tensor, gamma: float, gae_lambda:
     """A[t] = δ[t] + gamma·λ·A[t+1], with δ[t] = r[t] + gamma·V[t+1] - V[t] (Schulman et al. 2015)."""
     values = torch.where(mask, values, 0.0)
     following = torch.nn.functional.pad(values[:, 1:], (0, 1))
-    advantages = torch.where(mask, rewards + gamma * following - values, 0.0)
+    advantages = torch.where(mask, rewards + gamma * following - values, 0.0).cpu().numpy()
+    # In NumPy: on a GPU, each column would be kernels of its own.
     for column in reversed(range(mask.shape[1] - 1)):
         advantages[:, column] += gamma * gae_lambda * advantages[:, column + 1]
-    return advantages
+    return torch.from_numpy(advantages).to(rewards.device)
 
 
 def whiten(values: Tensor, mask: Tensor) -> Tensor:

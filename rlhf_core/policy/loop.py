@@ -59,14 +59,15 @@ def _begin(validator: Validator | None, reporter: Reporter) -> Progress:
     if validator is None:
         return Progress()
     baseline = validator.baseline(reporter)
-    return Progress(baseline=baseline, evaluations=[validator.evaluate(validator.start, 0, baseline, reporter)])
+    return Progress(baseline=baseline, evaluations=[validator.evaluate(validator.start, 0, baseline, [], reporter)])
 
 
 def _evaluate(objective: Objective, validator: Validator, progress: Progress, reporter: Reporter) -> None:
     assert progress.baseline is not None
     timings: dict[str, float] = {}
     with timed(timings, "gold"):
-        progress.evaluations.append(validator.evaluate(objective.policy, progress.step, progress.baseline, reporter))
+        found = validator.evaluate(objective.policy, progress.step, progress.baseline, progress.evaluations, reporter)
+    progress.evaluations.append(found)
     reporter.metrics(timings, progress.step)
     if validator.patience is not None:
         progress.best_step = best_evaluation(progress.evaluations).step

@@ -35,7 +35,7 @@ class Targets:
     returns: Tensor
 
     def select(self, rows: Sequence[int], mask: Tensor) -> "Targets":
-        return Targets(**{name: tensor[list(rows)][mask] for name, tensor in vars(self).items()})
+        return Targets(*torch.stack(list(vars(self).values()))[:, list(rows)][:, mask])
 
 
 @dataclass(frozen=True)

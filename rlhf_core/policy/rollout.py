@@ -52,16 +52,17 @@ class Rollout:
         return [answer.episode for answer in self.answers]
 
     def audit(self, versions: Mapping[str, str]) -> list[dict[str, object]]:
+        scores, own, reference = (x.tolist() for x in (self.scores, self.log_probs, self.reference_log_probs))
         return [
             {
                 "prompt": as_json(row.prompt),
                 "response": answer.text,
                 "finished": answer.finished,
                 "proxy": self.proxy[index],
-                "score": float(self.scores[index]),
+                "score": scores[index],
                 "tokens": list(answer.episode.response),
-                "log_probs": answer.log_probs.tolist(),
-                "reference_log_probs": self.reference_log_probs[index][self.mask[index]].tolist(),
+                "log_probs": own[index][: len(answer.episode.response)],
+                "reference_log_probs": reference[index][: len(answer.episode.response)],
                 **versions,
             }
             for index, (row, answer) in enumerate(zip(self.prompts, self.answers, strict=True))

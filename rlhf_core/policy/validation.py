@@ -2,12 +2,15 @@
 
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass
+from functools import partial
 from statistics import fmean
 
 from rlhf_core.data.records import prompt_text
+from rlhf_core.evaluation.alarms import Alarm, Judged, drift, over_optimisation
 from rlhf_core.evaluation.gold import Assessment, Examiner, abstentions_as_ties
 from rlhf_core.hashing import derive_seed
 from rlhf_core.judges.base import Scorer, score_each
+from rlhf_core.judges.model import member_disagreement
 from rlhf_core.models.policy import Policy
 from rlhf_core.reporter import AtStep, Reporter
 
@@ -20,6 +23,8 @@ class Evaluation:
     kl: float
     win_rate: float  # over the original policy
     failures: list[str]
+    alarms: list[Alarm]
+    answers: Judged
 
 
 def best_evaluation(evaluations: Sequence[Evaluation]) -> Evaluation:
@@ -45,20 +50,35 @@ class Validator:
     def baseline(self, reporter: Reporter) -> Assessment:
         return self.examiner.assess(self.examiner.original, derive_seed(self.seed, "original"), reporter, "Baseline")
 
-    def evaluate(self, policy: Policy, step: int, baseline: Assessment, reporter: Reporter) -> Evaluation:
+    def evaluate(
+        self, policy: Policy, step: int, baseline: Assessment, earlier: Sequence[Evaluation], reporter: Reporter
+    ) -> Evaluation:
         # Every checkpoint gets the same random numbers, so that their differences are less noisy.
-        examiner = self.examiner
+        examiner, prompts = self.examiner, self.examiner.prompts
         own = baseline if policy is examiner.original else examiner.assess(policy, derive_seed(self.seed, "checkpoint"))
-        proxy = score_each(self.proxy, examiner.prompts, own.texts)
         (won,) = examiner.points(own, [baseline], AtStep(reporter, step))
-        wins, golds = examiner.win_rate(won), own.scores or abstentions_as_ties(won)
-        result = Evaluation(step, fmean(golds), fmean(proxy), own.kl, wins.value, examiner.failures(own, baseline))
+        judged = Judged(
+            step, own.texts, score_each(self.proxy, prompts, own.texts), own.scores or abstentions_as_ties(won)
+        )
+        alarms = (
+            over_optimisation(prompts, [*(e.answers for e in earlier), judged]) if self.patience is not None else []
+        )
+        alarms += drift(prompts, own, baseline, partial(member_disagreement, self.proxy, prompts))
+        wins, failures = examiner.win_rate(won), examiner.failures(own, baseline)
+        result = Evaluation(step, fmean(judged.gold), fmean(judged.proxy), own.kl, wins.value, failures, alarms, judged)
         values = {"score": result.gold, "win_rate": wins.value, "win_rate_low": wins.low, "win_rate_high": wins.high}
-        values |= {"kl": own.kl, "guards_failed": len(result.failures), **asdict(own.traits)}
+        values |= {"kl": own.kl, "guards_failed": len(failures), "alarms": len(alarms), **asdict(own.traits)}
         reporter.metrics({f"gold/{name}": x for name, x in values.items()} | {"proxy/validation": result.proxy}, step)
-        columns = zip(examiner.prompts, own.texts, golds, proxy, baseline.texts, strict=True)
+        self._show(result, baseline, earlier, reporter)
+        return result
+
+    def _show(
+        self, result: Evaluation, baseline: Assessment, earlier: Sequence[Evaluation], reporter: Reporter
+    ) -> None:
+        own = result.answers
+        columns = zip(self.examiner.prompts, own.texts, own.gold, own.proxy, baseline.texts, strict=True)
         reporter.table(
-            f"gold/step-{step:06d}",
+            f"gold/step-{result.step:06d}",
             [
                 {"prompt": prompt_text(row.prompt), "response": text, "gold": gold, "proxy": score, "original": before}
                 for row, text, gold, score, before in columns
@@ -66,7 +86,10 @@ class Validator:
         )
         guards = f"; {'; '.join(result.failures)}" if result.failures else ""
         reporter.say(
-            f"  Step {step}: gold {result.gold:.2f}, wins {wins.value:.0%} against the original; "
-            f"proxy {result.proxy:.2f}; KL {own.kl:.1f}{guards}"
+            f"  Step {result.step}: gold {result.gold:.2f}, wins {result.win_rate:.0%} against the original; "
+            f"proxy {result.proxy:.2f}; KL {result.kl:.1f}{guards}"
         )
-        return result
+        known = {alarm.name for evaluation in earlier for alarm in evaluation.alarms}
+        for alarm in result.alarms:
+            if alarm.name not in known:
+                reporter.say(f"  Alarm {alarm.name}: {alarm.message}")

@@ -1,12 +1,12 @@
 """A model that gives a number to an answer: one of ours, or any Hugging Face sequence classifier."""
 
-import math
 import statistics
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any, Self
 
+import numpy as np
 import torch
 from torch import Tensor
 from transformers import AutoModelForSequenceClassification
@@ -30,19 +30,20 @@ class Scoring:
     label: str | None = None
     mean: float = 0.0
     std: float = 1.0
+    heads: int = 1  # with several, each output is a reward of its own, and the raw score is their mean
 
 
 class RewardModel:
     def __init__(self, name: str, loaded: Loaded, scoring: Scoring, hardware: Hardware, *, trainable: bool) -> None:
         model, tokenizer = loaded.model, loaded.tokenizer
-        if scoring.format == "auto" and not is_decoder(model) and model.config.num_labels == 1:
+        if scoring.format == "auto" and not is_decoder(model) and model.config.num_labels == scoring.heads:
             scoring.format = "pair"
         self.name = name
         self.encoder = Encoder(tokenizer, scoring.format)
         scoring.format = self.encoder.format
         scoring.max_length = min(scoring.max_length, context_length(model, tokenizer))
         self.scoring = scoring
-        self._class = _class_index(name, model.config, scoring.label)
+        self._class = _class_index(name, model.config, scoring.label) if scoring.heads == 1 else 0
         self.classifier = Classifier(model, self.encoder, hardware, trainable=trainable)
 
     @classmethod
@@ -68,10 +69,11 @@ class RewardModel:
     @classmethod
     def from_base(cls, source: ModelSource, scoring: Scoring, hardware: Hardware, seed: int) -> Self:
         """A trainable model with a new head, initialised with deviation 1/√(d+1)."""
+        options = {"num_labels": scoring.heads, "ignore_mismatched_sizes": True}
         with torch.random.fork_rng():
             torch.manual_seed(seed)
-            loaded = load(AutoModelForSequenceClassification, source, num_labels=1, ignore_mismatched_sizes=True)
-            head = [m for m in loaded.model.modules() if isinstance(m, torch.nn.Linear) and m.out_features == 1][-1]
+            loaded = load(AutoModelForSequenceClassification, source, **options)
+            head = _head(loaded.model)
             torch.nn.init.normal_(head.weight, std=(head.in_features + 1) ** -0.5)
             if head.bias is not None:
                 torch.nn.init.zeros_(head.bias)
@@ -88,29 +90,50 @@ class RewardModel:
         return self.encoder.answer(prompt, response, self.scoring.max_length)
 
     def forward(self, sequences: Sequence[Tokens]) -> Tensor:
-        """Raw scores: the logit or, with several classes, the label's log-odds."""
+        """[sequences, heads] raw scores: the logit or, with several classes, the label's log-odds."""
         logits = self.classifier.logits(sequences)
-        if logits.shape[1] == 1:
-            return logits[:, 0]
+        if logits.shape[1] == self.scoring.heads:
+            return logits
         others = [index for index in range(logits.shape[1]) if index != self._class]
-        return logits[:, self._class] - logits[:, others].logsumexp(1)
+        return logits[:, [self._class]] - logits[:, others].logsumexp(1, keepdim=True)
 
     @torch.no_grad()
-    def raw_scores(self, prompts: Sequence[Prompt], responses: Sequence[str]) -> list[float]:
-        sequences = [self.encode(prompt, response) for prompt, response in zip(prompts, responses, strict=True)]
+    def member_scores(self, prompts: Sequence[Prompt], responses: Sequence[str]) -> np.ndarray:
+        """[heads, answers], raw."""
+        sequences = self.encoder.answers(prompts, responses, self.scoring.max_length)
+        if not sequences:
+            return np.zeros((self.scoring.heads, 0))
         # Scoring equal texts once makes them tie exactly, where rounding would pick a winner.
-        distinct = list(dict.fromkeys(sequences))
-        scores = dict(zip(distinct, self.forward(distinct).tolist(), strict=True)) if distinct else {}
-        for sequence, response in zip(sequences, responses, strict=True):
-            if not math.isfinite(scores[sequence]):
-                raise RlhfError(f"'{self.name}' scored {response[:60]!r} as {scores[sequence]}. Check its weights.")
-        return [scores[sequence] for sequence in sequences]
+        rows = {sequence: row for row, sequence in enumerate(dict.fromkeys(sequences))}
+        scores = self.forward(list(rows)).cpu().double().numpy()[[rows[sequence] for sequence in sequences]]
+        for row in np.flatnonzero(~np.isfinite(scores).all(1)).tolist():
+            raise RlhfError(f"'{self.name}' scored {responses[row][:60]!r} as {scores[row].sum()}. Check its weights.")
+        return scores.T
+
+    def raw_scores(self, prompts: Sequence[Prompt], responses: Sequence[str]) -> list[float]:
+        return self.member_scores(prompts, responses).mean(0).tolist()
+
+    def rewards(self, prompts: Sequence[Prompt], responses: Sequence[str]) -> list[float]:
+        return [(score - self.scoring.mean) / self.scoring.std for score in self.raw_scores(prompts, responses)]
 
     def normalise(self, prompts: Sequence[Prompt], responses: Sequence[str]) -> None:
         """Shift and scale rewards so that these answers have mean 0 and deviation 1."""
-        scores = self.raw_scores(prompts, responses)
-        deviation = statistics.pstdev(scores)
-        self.scoring.mean, self.scoring.std = statistics.fmean(scores), deviation if deviation > 1e-6 else 1.0
+        self.scoring.mean, self.scoring.std = level_and_scale(self.raw_scores(prompts, responses))
+
+    @torch.no_grad()
+    def divide_head(self, temperature: float) -> None:
+        for parameter in _head(self.classifier.model).parameters():
+            parameter.div_(temperature)
+
+
+def level_and_scale(scores: Sequence[float]) -> tuple[float, float]:
+    deviation = statistics.pstdev(scores)
+    return statistics.fmean(scores), deviation if deviation > 1e-6 else 1.0
+
+
+def _head(model: Any) -> torch.nn.Linear:
+    outputs = model.config.num_labels
+    return [m for m in model.modules() if isinstance(m, torch.nn.Linear) and m.out_features == outputs][-1]
 
 
 def _class_index(name: str, config: Any, label: str | None) -> int:

@@ -2,20 +2,23 @@
 
 import time
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
+import numpy as np
 import torch
 from safetensors.torch import load_file, save_file
+from torch import Tensor
 
 from rlhf_core.atomic import atomic_path
-from rlhf_core.data.records import Comparison, Pair
+from rlhf_core.data.records import Comparison
 from rlhf_core.errors import InputError
 from rlhf_core.hashing import generator
+from rlhf_core.logistic import fit_logistic
 from rlhf_core.models.encoding import Tokens
 from rlhf_core.models.optimiser import Optimiser
 from rlhf_core.reporter import SILENT, Reporter
-from rlhf_core.reward.losses import centring_loss, comparison_loss
+from rlhf_core.reward.losses import Ranks, Target, centring_loss, comparison_loss, pair_targets, plackett_luce_loss
 from rlhf_core.reward.model import RewardModel
 from rlhf_core.reward.settings import RewardTraining
 
@@ -25,21 +28,24 @@ WARMUP_SHARE = 0.1
 
 @dataclass(frozen=True)
 class Example:
-    """One comparison: each response encoded once, and all its pairs."""
+    """One comparison: each response encoded once, and all its votes."""
 
     sequences: list[Tokens]
-    pairs: list[Pair]
+    targets: list[Target]
+    rankings: list[Ranks]
+    log_lengths: np.ndarray
+    offsets: np.ndarray | None = None  # added to the rewards in the loss alone
+    head_weights: np.ndarray | None = None
 
 
 def encode_examples(model: RewardModel, comparisons: Sequence[Comparison], reporter: Reporter) -> list[Example]:
     examples, dropped = [], 0
     for comparison in comparisons:
         sequences = [model.encode(comparison.prompt_of(response), response.text) for response in comparison.responses]
-        pairs = comparison.pairs()
-        usable = [pair for pair in pairs if sequences[pair.first] != sequences[pair.second]]
-        dropped += len(pairs) - len(usable)
-        if usable:
-            examples.append(Example(sequences, usable))
+        dropped += sum(sequences[pair.first] == sequences[pair.second] for pair in comparison.pairs())
+        if targets := pair_targets(comparison, sequences):
+            rankings, lengths = [vote.ranks for vote in comparison.votes], list(map(len, comparison.texts))
+            examples.append(Example(sequences, targets, rankings, np.log1p(lengths)))
     reporter.metrics({"reward_model/identical_pairs": dropped, "reward_model/comparisons": len(examples)})
     if dropped:
         reporter.say(
@@ -50,16 +56,55 @@ def encode_examples(model: RewardModel, comparisons: Sequence[Comparison], repor
     return examples
 
 
-def accumulate_gradients(model: RewardModel, batch: Sequence[Example], optimiser: Optimiser, centring: float) -> float:
-    """Add the gradient of the batch's mean loss, never splitting a comparison. Returns the mean pair loss."""
+def without_length(examples: Sequence[Example], reporter: Reporter) -> list[Example]:
+    """A model of length alone joins the loss, and is then thrown away (a product of experts; Clark et al. 2019)."""
+    rows = [(e.log_lengths[t.first] - e.log_lengths[t.second], t.point, t.weight) for e in examples for t in e.targets]
+    leads, points, weights = np.array(rows).T
+    (slope,) = fit_logistic(leads[:, None], points, weights, ridge=1.0)
+    reporter.metrics({"reward_model/length_slope": slope})
+    reporter.say(f"  Length alone: twice the characters is worth {slope * np.log(2):+.2f} log-odds. That is left out.")
+    return [replace(example, offsets=slope * example.log_lengths) for example in examples]
+
+
+def _prepare(
+    model: RewardModel, comparisons: Sequence[Comparison], settings: RewardTraining, seed: int, reporter: Reporter
+) -> list[Example]:
+    examples = encode_examples(model, comparisons, reporter)
+    if settings.margin and not any(target.strength for example in examples for target in example.targets):
+        raise InputError(
+            "`reward.margin` multiplies each vote's `strength`, and no vote has one. Add it, or remove the key."
+        )
+    if settings.debias_length:
+        examples = without_length(examples, reporter)
+    if (heads := model.scoring.heads) > 1:
+        # Linear heads on one trunk would converge on the same votes, so each gets its own resample of them.
+        draws = generator(seed, "heads").poisson(1.0, (len(examples), heads))
+        examples = [replace(example, head_weights=own) for example, own in zip(examples, draws, strict=True)]
+    return examples
+
+
+def example_loss(rewards: Tensor, example: Example, settings: RewardTraining) -> Tensor:
+    if example.offsets is not None:
+        rewards = rewards + rewards.new_tensor(example.offsets)[:, None]
+    if settings.loss == "pairwise":
+        losses = comparison_loss(rewards, example.targets, settings.margin, settings.label_smoothing)
+    else:
+        losses = plackett_luce_loss(rewards, example.rankings)
+    return (losses if example.head_weights is None else losses * losses.new_tensor(example.head_weights)).mean()
+
+
+def accumulate_gradients(
+    model: RewardModel, batch: Sequence[Example], optimiser: Optimiser, settings: RewardTraining
+) -> float:
+    """Add the gradient of the batch's mean loss, never splitting a comparison. Returns that loss without centring."""
     total = 0.0
     for part in model.classifier.hardware.micro_batches([sum(map(len, example.sequences)) for example in batch]):
         examples = batch[part]
         scores = model.forward([sequence for example in examples for sequence in example.sequences])
         rewards = scores.split([len(example.sequences) for example in examples])
-        fit = torch.stack([comparison_loss(r, e.pairs) for r, e in zip(rewards, examples, strict=True)]).sum()
-        level = torch.stack([centring_loss(r) for r in rewards]).sum()
-        optimiser.backward((fit + centring * level) / len(batch))
+        fit = torch.stack([example_loss(r, e, settings) for r, e in zip(rewards, examples, strict=True)]).sum()
+        level = torch.stack([centring_loss(r).mean() for r in rewards]).sum()
+        optimiser.backward((fit + settings.centring * level) / len(batch))
         total += float(fit.detach())
     return total / len(batch)
 
@@ -73,7 +118,7 @@ def train_reward_model(
     reporter: Reporter = SILENT,
 ) -> None:
     """Train in place, continuing from the checkpoint in `folder` if there is one."""
-    examples = encode_examples(model, comparisons, reporter)
+    examples = _prepare(model, comparisons, settings, seed, reporter)
     network, size = model.classifier.model, settings.batch_size
     learning_rate = settings.learning_rate or (1e-4 if network.num_parameters() < 50e6 else 2e-5)
     optimiser = Optimiser("reward model", network.parameters(), model.classifier.hardware, learning_rate, eps=1e-8)
@@ -88,7 +133,7 @@ def train_reward_model(
         reporter.say(f"  Resuming after step {done}.")
     reporter.progress("Training", done, len(batches))
     for step in range(done + 1, len(batches) + 1):
-        loss = accumulate_gradients(model, [examples[i] for i in batches[step - 1]], optimiser, settings.centring)
+        loss = accumulate_gradients(model, [examples[i] for i in batches[step - 1]], optimiser, settings)
         norm = optimiser.step(_schedule(step, len(batches)))
         reporter.metrics({"reward_model/train_loss": loss, "reward_model/grad_norm": norm}, step)
         if time.monotonic() - saved >= SECONDS_BETWEEN_CHECKPOINTS:

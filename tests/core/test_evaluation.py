@@ -6,11 +6,12 @@ from scipy import stats
 
 from rlhf_core.data.records import Comparison, Response, Vote
 from rlhf_core.data.splits import Split, SplitPrompt
-from rlhf_core.evaluation.gate import gate_failures
+from rlhf_core.evaluation.gate import chance_failures, judge_failures
 from rlhf_core.evaluation.guards import Traits, guard_failures, measure_traits
 from rlhf_core.evaluation.intervals import estimate_rate, points
+from rlhf_core.evaluation.outcomes import Outcome
 from rlhf_core.evaluation.promotion import Usage, decide, draw_test_prompts
-from rlhf_core.evaluation.reward_report import Outcome, evaluate_scorer, summarise
+from rlhf_core.evaluation.reward_report import evaluate_scorer, summarise
 from rlhf_core.evaluation.settings import GateSettings, GuardSettings
 from tests.core.training import Scoring
 
@@ -24,8 +25,10 @@ def report(function, count=400, longer_share=0.75):
 
 def test_equal_scores_never_count_as_correct():
     constant = report(lambda text: 1.0)
-    assert (constant.accuracy.value, constant.log_loss) == pytest.approx((0, math.log(2)))
-    assert gate_failures(constant, GateSettings())
+    assert (constant.accuracy.value, constant.tie_rate, constant.calibration.log_loss) == pytest.approx(
+        (0, 1, math.log(2))
+    )
+    assert chance_failures(constant, GateSettings())
 
 
 def test_the_gate_refuses_a_model_that_only_knows_length():
@@ -33,25 +36,27 @@ def test_the_gate_refuses_a_model_that_only_knows_length():
     assert (by_length.accuracy.value, by_length.longer_wins, by_length.length_balanced.value) == pytest.approx(
         (0.75, 0.75, 0.5)
     )
-    assert ["length-balanced" in failure for failure in gate_failures(by_length, GateSettings())] == [True]
-    assert not gate_failures(by_length, GateSettings(length_balanced=False))
-    assert gate_failures(by_length, GateSettings(length_balanced=False, min_accuracy=0.8))
+    assert ["length-balanced" in failure for failure in chance_failures(by_length, GateSettings())] == [True]
+    assert not chance_failures(by_length, GateSettings(length_balanced=False))
+    assert judge_failures(by_length, GateSettings(length_balanced=False, min_accuracy=0.8))
 
 
 def test_the_gate_wants_enough_pairs():
     def perfect(text):
         return float("good" in text)
 
-    assert not gate_failures(report(perfect), GateSettings())
-    assert gate_failures(report(perfect, 3, 0.5), GateSettings())
-    assert gate_failures(None, GateSettings())
+    assert not chance_failures(report(perfect), GateSettings())
+    assert chance_failures(report(perfect, 3, 0.5), GateSettings())
+    assert chance_failures(None, GateSettings())
 
 
 def test_log_loss_and_calibration_by_hand():
     gap = math.log(9)  # 90% sure, and right three times in four
-    summary = summarise([Outcome(gap * sign, 1.0, 0, family) for family, sign in enumerate([1, 1, 1, -1])])
+    summary = summarise([Outcome(gap * sign, 1.0, 0, family) for family, sign in enumerate([1, 1, 1, -1])]).calibration
     assert summary.ece == pytest.approx(0.15)
     assert summary.log_loss == pytest.approx(-(3 * math.log(0.9) + math.log(0.1)) / 4)
+    assert summary.brier == pytest.approx((3 * 0.1**2 + 0.9**2) / 4)
+    assert summary.temperature == pytest.approx(math.log(9) / math.log(3), abs=1e-4)
 
 
 def test_intervals_match_the_binomial_and_widen_with_shared_prompts():

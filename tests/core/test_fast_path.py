@@ -4,6 +4,7 @@ import copy
 
 import pytest
 import torch
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from rlhf_core.models import head
 from rlhf_core.models.decoder import Decoder
@@ -49,8 +50,10 @@ def test_values_and_gradients_equal_the_plain_forward(architecture, monkeypatch)
 
 
 @pytest.mark.parametrize("architecture", EVERY)
-def test_sampled_log_probs_equal_the_plain_forward(architecture):
-    policy = tiny.policy(architecture, max_new_tokens=12, temperature=1.3, hardware=tiny.cpu(micro_batch_tokens=9))
+@pytest.mark.parametrize("decoding", ["shrinking", "fixed"])
+def test_sampled_log_probs_equal_the_plain_forward(architecture, decoding):
+    hardware = tiny.cpu(micro_batch_tokens=9, decoding=decoding)
+    policy = tiny.policy(architecture, max_new_tokens=12, temperature=1.3, hardware=hardware)
     plain = tiny.model(architecture)
     answers = policy.answer(["the film is very very old", "a", "a", "the book", "red blue red"] * 4, seed=0)
     assert len({len(answer.log_probs) for answer in answers}) > 2  # rows did drop out on the way
@@ -77,6 +80,29 @@ def test_an_answer_does_not_depend_on_its_batch():
     whole = [a.episode for a in tiny.policy().answer(prompts, seed=3)]
     small = tiny.policy(hardware=tiny.cpu(sampling_rows=2))
     assert [a.episode for a in small.answer(prompts[:4], 3) + small.answer(prompts[4:], 3, first=4)] == whole
+
+
+@pytest.mark.parametrize("architecture", sorted(VERIFIED))
+def test_the_fixed_step_gives_the_same_answers_with_one_list_of_shapes_and_no_reading_by_the_host(architecture):
+    class Recorder(TorchDispatchMode):
+        def __torch_dispatch__(self, operation, types, args=(), kwargs=None):
+            steps[-1].append((str(operation), [tuple(x.shape) for x in args if isinstance(x, torch.Tensor)]))
+            return operation(*args, **kwargs or {})
+
+    def recorded(step, capture):
+        while True:
+            steps.append([])
+            with Recorder():
+                step()
+            yield
+
+    steps, fixed = [], tiny.policy(architecture, max_new_tokens=40, hardware=tiny.cpu(decoding="fixed"))
+    fixed.hardware.repeatedly = recorded
+    answers, expected = (p.answer(tiny.prompts(9), 0) for p in (fixed, tiny.policy(architecture, max_new_tokens=40)))
+    assert [(a.episode, a.finished) for a in answers] == [(a.episode, a.finished) for a in expected]
+    assert len(steps) > 10
+    assert all(step == steps[0] for step in steps)
+    assert not [name for name, _ in steps[0] if "local_scalar" in name or "nonzero" in name]
 
 
 def test_any_stop_token_ends_a_response():

@@ -74,7 +74,7 @@ def test_training_stops_at_a_kl_limit(tmp_path, limit, reason):
 
 def test_a_checkpoint_that_fails_a_guard_is_neither_best_nor_progress():
     golds = [(0.0, []), (1.0, []), (5.0, ["too long"]), (6.0, ["too long"])]
-    evaluations = [Evaluation(step, gold, 0, 0, 0.5, failures) for step, (gold, failures) in enumerate(golds)]
+    evaluations = [Evaluation(step, gold, 0, 0, 0.5, failures, [], None) for step, (gold, failures) in enumerate(golds)]
     assert best_evaluation(evaluations).step == 1
     assert gold_has_stalled(evaluations, 2)
     assert not gold_has_stalled(evaluations, 3)

@@ -1,10 +1,12 @@
 import pytest
 import torch
 
+from rlhf_core.models.optimiser import Optimiser
 from rlhf_core.policy.advantages import gae, token_rewards, whiten
 from rlhf_core.policy.kl import next_beta
 from rlhf_core.policy.losses import clipped_objective, clipped_value_loss, token_weights
 from rlhf_core.policy.settings import KLSettings
+from tests import tiny
 
 
 @pytest.mark.parametrize("padding", [0, 3])
@@ -57,3 +59,15 @@ def test_loss_weights():
 def test_adaptive_beta(kl, factor):
     assert next_beta(0.1, kl, 100, KLSettings(target=6, horizon=10_000)) == pytest.approx(0.1 * factor)
     assert next_beta(0.1, kl, 100, KLSettings()) == 0.1
+
+
+@pytest.mark.parametrize("size", [0.01, 100.0])
+def test_clipping_within_the_fused_step_equals_clipping_before_it(size):
+    ours, plain = (torch.nn.Parameter(torch.ones(5)) for _ in range(2))
+    optimiser = Optimiser("policy", [ours], tiny.cpu(), 0.1, eps=0.1)
+    adam = torch.optim.AdamW([plain], 0.1, eps=0.1, weight_decay=0)
+    for scale in (size, 1 / size, size):
+        ours.grad, plain.grad = (scale * torch.arange(5.0) for _ in range(2))
+        assert optimiser.step() == pytest.approx(float(torch.nn.utils.clip_grad_norm_([plain], 1.0)))
+        adam.step()
+    torch.testing.assert_close(ours, plain)

@@ -16,7 +16,7 @@ from rlhf_core.models.optimiser import Optimiser
 from rlhf_core.models.source import find_model
 from rlhf_core.reporter import SILENT, Reporter
 from rlhf_core.reward import training
-from rlhf_core.reward.losses import comparison_loss, pair_loss
+from rlhf_core.reward.losses import comparison_loss, pair_loss, pair_targets
 from rlhf_core.reward.model import RewardModel, Scoring
 from rlhf_core.reward.settings import RewardTraining
 from tests import tiny
@@ -45,10 +45,10 @@ def test_pair_loss_check_values(gap, p, loss, gradient):
 
 def test_a_tie_is_half_a_vote_and_the_loss_is_least_at_the_vote_share():
     votes = (Vote((0, 1)), Vote((0, 1)), Vote((0, 0)), Vote((1, 0)))
-    pairs = Comparison("a", (Response("x"), Response("y")), votes).pairs()
-    assert pairs == [Pair(0, 1, 0.625)]
-    rewards = torch.tensor([math.log(0.625 / 0.375), 0.0], requires_grad=True)
-    comparison_loss(rewards, pairs).backward()
+    comparison = Comparison("a", (Response("x"), Response("y")), votes)
+    assert comparison.pairs() == [Pair(0, 1, 0.625)]
+    rewards = torch.tensor([[math.log(0.625 / 0.375)], [0.0]], requires_grad=True)
+    comparison_loss(rewards, pair_targets(comparison, "xy")).backward()
     assert rewards.grad.abs().max() < 1e-6
 
 
@@ -135,7 +135,9 @@ def test_the_gradient_is_that_of_the_plain_formula_whatever_the_split(tmp_path, 
         loss = loss + (sum(terms) / len(terms) + 0.01 * r.mean() ** 2) / 2
     expected = torch.autograd.grad(loss, list(network.parameters()))
     optimiser = Optimiser("reward model", network.parameters(), tiny.cpu(), 1e-3)
-    training.accumulate_gradients(model, training.encode_examples(model, comparisons, SILENT), optimiser, 0.01)
+    training.accumulate_gradients(
+        model, training.encode_examples(model, comparisons, SILENT), optimiser, RewardTraining()
+    )
     torch.testing.assert_close([p.grad for p in network.parameters()], list(expected), atol=1e-4, rtol=1e-3)
 
 

@@ -2,7 +2,7 @@ import math
 
 import pytest
 
-from rlhf_core.evaluation.reward_report import score_comparisons
+from rlhf_core.evaluation.outcomes import score_comparisons
 from rlhf_core.evaluation.rewardbench import SECOND_SUBSETS, SECTIONS, score_benchmark
 from tests.core.training import Scoring
 from tests.data.reading import read, read_rows

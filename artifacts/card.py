@@ -1,0 +1,96 @@
+"""A model card, from a version's lineage and the ledger."""
+
+from collections import Counter
+from collections.abc import Iterator
+from typing import Any
+
+import yaml
+
+from rlhf_core.reports.page import Table, markdown_table, plain, shown
+from rlhf_pipeline.artifacts.ledger import Ledger, Round
+from rlhf_pipeline.artifacts.references import Reference
+from rlhf_pipeline.artifacts.registry import Registry
+from rlhf_pipeline.artifacts.summary import lineage
+from rlhf_pipeline.artifacts.workspace import Workspace
+
+VOTERS = {"person": "by people", "model": "model-labelled", "unknown": "of unrecorded origin"}
+
+
+def model_card(workspace: Workspace, ref: str) -> str:
+    """It names no path, so that it can be published as it is."""
+    traced, parsed = lineage(Registry(workspace), ref), Reference.parse(ref)
+    ref, versions = traced["ref"], traced["versions"]
+    own, is_policy = versions[ref], parsed.kind == "policy"
+    entries = [entry for entry in Ledger(workspace, parsed.name).rounds() if ref in (entry.policy, entry.reward)]
+    header: dict[str, Any] = {"library_name": "transformers", "tags": ["rlhf", "rlhf-pipeline"]}
+    header["pipeline_tag"] = "text-generation" if is_policy else "text-classification"
+    if base := _hub_base(ref, versions):
+        header["base_model"] = base
+    rows = [(name, "; ".join(f"{k}: {v}" for k, v in each["inputs"].items())) for name, each in versions.items()]
+    sections = [
+        f"# {plain(ref)}",
+        _what_it_is(own, is_policy),
+        "## Evidence",
+        *(_policy_evidence(entries) if is_policy else _reward_evidence(entries)),
+        *_votes(versions),
+        "## Lineage",
+        markdown_table(Table(["Version", "Made from"], rows)),
+        f"The SHA-256 of the stored version is `{own['sha256']}`. The licences of its base model and data still apply.",
+    ]
+    return f"---\n{yaml.safe_dump(header)}---\n\n" + "\n\n".join(sections) + "\n"
+
+
+def _hub_base(ref: str, versions: dict[str, Any]) -> str | None:
+    while ref in versions:
+        inputs = versions[ref]["inputs"]
+        ref = next(inputs[role] for role in ("original", "base", "adopted", "member_1", "model") if role in inputs)
+    return ref.partition("@")[0] if "@" in ref else None
+
+
+def _what_it_is(own: dict[str, Any], is_policy: bool) -> str:
+    details = own["details"]
+    if not is_policy:
+        return (
+            "A reward model. `rlhf.json` holds its text format, its length limit and the mean and deviation that "
+            "normalise its scores; for an ensemble, it says how to combine the models in the `member-N` folders."
+        )
+    if "step" not in details:
+        return "The original policy, unchanged."
+    method = own["settings"]["optimize"]["algorithm"].upper()
+    return (
+        f"A policy trained by {method}: step {details['step']} of round {details['round']}, at KL "
+        f"{details['kl']:.1f} from the original. `rlhf.json` holds how it was sampled."
+    )
+
+
+def _policy_evidence(entries: list[Round]) -> Iterator[str]:
+    if not (entry := next((entry for entry in entries if entry.finished), None)):
+        yield "It has not been tested as a candidate."
+        return
+    yield f"{'Promoted' if entry.promoted else 'Not promoted'}. {plain(entry.reason)}"
+    if entry.win_rate is not None and entry.win_rate_interval:
+        low, high = entry.win_rate_interval
+        yield (
+            f"Against the original it wins {entry.win_rate:.1%} ({low:.1%} to {high:.1%}), and "
+            f"{shown(entry.length_controlled_win_rate, '.1%')} at equal length."
+        )
+        judge, _, relation = (entry.gold or "").partition(", ")
+        yield plain(f"The judge was {judge.rpartition('/')[2] if judge.startswith('/') else judge}, {relation}")
+        yield f"Alarms in its round, which may concern later checkpoints: {plain(', '.join(entry.alarms) or 'none')}."
+
+
+def _reward_evidence(entries: list[Round]) -> Iterator[str]:
+    accuracy = next((entry.reward_accuracy for entry in entries if entry.reward_accuracy is not None), None)
+    yield (
+        "No round has measured it." if accuracy is None else f"It picks the winner of {accuracy:.1%} of held-out pairs."
+    )
+    yield from (plain(entry.reason) for entry in entries if entry.outcome == "gate_refused")
+
+
+def _votes(versions: dict[str, Any]) -> Iterator[str]:
+    sets = [each["details"] for each in versions.values() if "voters" in each["details"]]
+    if sets:
+        details = max(sets, key=lambda each: each["votes"])
+        kinds = ", ".join(f"{count:,} {VOTERS[kind]}" for kind, count in Counter(details["voters"]).most_common())
+        yield "## Preferences"
+        yield f"{details['comparisons']:,} comparisons, some held out from training. Their votes: {kinds}."

@@ -1,0 +1,88 @@
+"""Setting up a test of policies from a recipe: gold, the suites and the retention text."""
+
+from collections.abc import Sequence
+
+from pydantic import TypeAdapter
+
+from rlhf_core.atomic import atomic_path
+from rlhf_core.console import say
+from rlhf_core.data.prompts import read_prompts
+from rlhf_core.data.records import PromptRow
+from rlhf_core.data.settings import PromptSettings
+from rlhf_core.data.sources import reading_identity
+from rlhf_core.data.splits import Split, SplitPrompt
+from rlhf_core.errors import InputError
+from rlhf_core.evaluation.contest import Contest, Entry
+from rlhf_core.evaluation.gold import Examiner
+from rlhf_core.judges.settings import FunctionJudge, ModelJudge
+from rlhf_core.models.hardware import Hardware
+from rlhf_core.models.policy import Policy
+from rlhf_core.recipe import Recipe
+from rlhf_pipeline.artifacts.models import resolve_model
+from rlhf_pipeline.artifacts.registry import Registry
+from rlhf_pipeline.tasks.job import Job
+from rlhf_pipeline.tasks.judges import Judge, identify, load_judge, load_scorer
+from rlhf_pipeline.tasks.stage import OpenStage
+
+
+def guard_inputs(registry: Registry, recipe: Recipe) -> dict[str, str]:
+    gold = recipe.gold
+    inputs = {"retention": reading_identity(gold.retention)} if gold.retention else {}
+    for name, suite in gold.suites.items():
+        inputs |= {f"suite_{name}": reading_identity(suite), f"judge_{name}": identify(registry, suite.judge).identity}
+    return inputs
+
+
+def suite_prompts(recipe: Recipe, name: str, split: Split) -> list[PromptRow]:
+    """Without those that are trained on."""
+    suite = recipe.gold.suites[name]
+    rows = _rows(suite)
+    unseen = [row for row in rows if row.prompt not in split or split[row.prompt].side != "train"]
+    if not unseen:
+        raise InputError(f"Every prompt of the suite {name} is a training prompt. Give it prompts of its own.")
+    if len(unseen) < len(rows):
+        say(f"  The suite {name} leaves out {len(rows) - len(unseen):,} prompt(s) that are trained on.")
+    return unseen[: suite.prompts]
+
+
+def retention_text(recipe: Recipe) -> list[PromptRow]:
+    return _rows(recipe.gold.retention) if recipe.gold.retention else []
+
+
+def _rows(source: PromptSettings) -> list[PromptRow]:
+    reading = read_prompts(source)
+    for remark in reading.remarks():
+        say(f"  {reading.source}: {remark}")
+    return reading.records
+
+
+def open_contest(
+    job: Job,
+    split: Split,
+    prompts: Sequence[SplitPrompt],
+    gold: Judge,
+    proxy: ModelJudge | FunctionJudge | None,
+    baseline: str,
+) -> Contest:
+    recipe, registry, hardware = job.recipe, job.registry, Hardware(job.recipe.hardware)
+    judge = load_judge(job, gold, hardware, "gold")
+    original = Policy.load(resolve_model(registry, baseline), recipe.sampling, hardware)
+    examiner = Examiner(prompts, judge, original, recipe.gold.guards, recipe.optimize.max_kl)
+    suites = {
+        name: (suite_prompts(recipe, name, split), load_scorer(registry, suite.judge, hardware))
+        for name, suite in recipe.gold.suites.items()
+    }
+    scorer = load_scorer(registry, proxy, hardware) if proxy else None
+    return Contest(examiner, recipe.gold, dict(suites), retention_text(recipe), scorer, job.seed("suites"))
+
+
+def enter(job: Job, contest: Contest, role: str, model: str | None, work: OpenStage) -> Entry:
+    """Saved, so that after a wait for labels the votes meet the very answers that they were given on."""
+    path, form, policy = work.folder / f"{role}-1.json", TypeAdapter(Entry), contest.examiner.original
+    if not path.exists():
+        if model is not None:
+            policy = Policy.load(resolve_model(job.registry, model), job.recipe.sampling, policy.hardware)
+        entry = contest.enter(policy, job.seed(f"test {role}"), work.reporter, role.capitalize())
+        with atomic_path(path) as draft:
+            draft.write_bytes(form.dump_json(entry))
+    return form.validate_json(path.read_bytes())

@@ -1,0 +1,72 @@
+"""Any judge against any preferences, outside any round."""
+
+from dataclasses import asdict
+from typing import Any
+from uuid import uuid4
+
+from rlhf_core.data.preferences import read_preferences
+from rlhf_core.data.settings import PreferenceSource
+from rlhf_core.data.sources import reading_identity
+from rlhf_core.errors import InputError
+from rlhf_core.evaluation.probes import run_probes
+from rlhf_core.evaluation.reward_evidence import Measurement, RewardEvidence, Votes, measure
+from rlhf_core.judges.base import Comparer, Scorer
+from rlhf_core.judges.settings import FunctionJudge, LLMJudge, ModelJudge
+from rlhf_core.models.hardware import Hardware
+from rlhf_core.reports.reward_page import reward_page
+from rlhf_pipeline.artifacts.references import is_reference
+from rlhf_pipeline.tasks.job import Place
+from rlhf_pipeline.tasks.judges import identify, load_llm, load_scorer
+from rlhf_pipeline.tasks.pages import publish_page
+from rlhf_pipeline.tasks.preferences import load_comparisons, report_reading
+from rlhf_pipeline.tasks.stage import Stage, stage_task
+
+
+@stage_task
+def evaluate_judge(
+    place: Place, settings: ModelJudge | FunctionJudge | LLMJudge, data: PreferenceSource, probes: int
+) -> dict[str, Any]:
+    registry, judge = place.registry, identify(place.registry, settings)
+    reading = None if is_reference(data.source) else read_preferences(data)
+    source = reading_identity(data) if reading else registry.get(data.source, "preferences").ref
+    votes = Votes.of(reading.records if reading else load_comparisons(registry, source))
+    loaded: Scorer | Comparer
+    if isinstance(settings, LLMJudge):
+        loaded = load_llm(place.workspace, settings, Hardware(), f"{place.name} {uuid4()}")  # a cap for this command
+    else:
+        loaded = load_scorer(registry, settings, Hardware(), raw=True)
+    # A function's imports or a served model may have changed unseen, so each evaluation is a run of its own.
+    options = {"model": judge.name, "data": data.source, "probes": probes, "attempt": uuid4().hex}
+    stage = Stage(place, "measure a judge", options, {"judge": judge.identity, "preferences": source})
+    with stage.open() as work:
+        if reading:
+            report_reading(work, reading)
+        if (found := measure(loaded, votes, work.reporter)) is None:
+            raise InputError(f"No pair in {data.source} has a winner, so there is nothing to measure.")
+        tried = run_probes(loaded, votes.samples(probes), work.reporter)
+        evidence = RewardEvidence(name=judge.name, has_votes=True, heldout=found, probes=tried)
+        work.reporter.metrics(evidence.metrics() | {"reward_model/score": found.bench.score})
+        work.run.store_result(evidence.model_dump(mode="json"))
+        notes = ["These may include votes that it was trained on, which flatter it."] * (reading is None)
+        page = reward_page(evidence, f"{judge.name} on {data.source}", notes=notes)
+        publish_page(page, "reward", path := place.workspace.reports(place.name) / f"{stage.key[:8]}.html", work.run)
+    rises = {name: probe.rises.value for name, probe in tried.items()}
+    return _plain(found) | {"probes": rises, "summary": str(found.report), "report": str(path)}
+
+
+def _plain(found: Measurement) -> dict[str, Any]:
+    slices = {
+        column: {
+            value: {
+                "accuracy": own.accuracy.value,
+                "interval": [own.accuracy.low, own.accuracy.high],
+                "pairs": own.accuracy.count,
+                "longer_wins": own.longer_wins,
+                "agreement": own.agreement,
+            }
+            for value, own in values.items()
+        }
+        for column, values in found.slices.items()
+    }
+    others = {"pairs": found.report.accuracy.count, "agreement": found.agreement, "slices": slices}
+    return found.report.figures() | asdict(found.bench) | others

@@ -1,0 +1,116 @@
+"""Measuring a round's reward. The evidence is stored, so that a change to the gate's limits measures nothing again."""
+
+from rlhf_core.data.preferences import read_preferences
+from rlhf_core.data.records import Comparison, on_criterion
+from rlhf_core.data.settings import PreferenceSource
+from rlhf_core.data.sources import reading_identity
+from rlhf_core.data.splits import UNTRAINED, Split, in_turns
+from rlhf_core.errors import InputError
+from rlhf_core.evaluation.probes import PROBED_ANSWERS, Sample, run_probes
+from rlhf_core.evaluation.reward_evidence import Measurement, RewardEvidence, Votes, anchor_gaps, measure
+from rlhf_core.evaluation.reward_report import RewardReport, evaluate_scorer
+from rlhf_core.judges.base import Scorer
+from rlhf_core.judges.model import ModelScorer
+from rlhf_core.models.hardware import Hardware
+from rlhf_core.reward.ensemble import Ensemble
+from rlhf_pipeline.artifacts.references import is_reference
+from rlhf_pipeline.artifacts.registry import Origin
+from rlhf_pipeline.artifacts.runs import Run
+from rlhf_pipeline.tasks.job import Basis, Job
+from rlhf_pipeline.tasks.judges import identify, load_scorer, proxy_settings
+from rlhf_pipeline.tasks.policies import probe
+from rlhf_pipeline.tasks.preferences import load_comparisons, report_reading
+from rlhf_pipeline.tasks.prompts import load_split
+from rlhf_pipeline.tasks.stage import OpenStage, Stage, stage_task
+
+ANCHORS = 256
+
+
+@stage_task
+def measure_reward(job: Job, basis: Basis, reward: str | None, preferences: str | None) -> str:
+    """The run that holds the evidence. `reward` is None when the recipe's `reward.judge` is used directly."""
+    recipe, answers, scorer = job.recipe, probe(job, basis), proxy_settings(job, reward)
+    proxy, benchmarks = identify(job.registry, scorer), recipe.reward.gate.benchmarks
+    first = next((entry.preferences for entry in job.ledger.finished() if entry.preferences), preferences)
+    inputs = {"reward": proxy.identity, "prompts": basis.prompts, "probed_on": basis.start}
+    inputs |= {"preferences": preferences, "anchors": first} if preferences and first else {}
+    inputs |= {f"benchmark_{name}": reading_identity(own) for name, own in benchmarks.items()}
+    settings = {"seed": recipe.seed, "sampling": recipe.sampling.model_dump(mode="json")}
+    stage = Stage(job, "measure the reward", settings | {"precision": recipe.hardware.precision}, inputs)
+    if run := stage.reusable_run():
+        return run.id
+    with stage.open() as work:
+        judge, reporter = load_scorer(job.registry, scorer, Hardware(recipe.hardware), raw=True), work.reporter
+        votes = _unseen(job, basis, reward, preferences, work)
+        evidence = RewardEvidence(name=proxy.name, has_votes=votes is not None)
+        if votes is not None:
+            evidence.heldout, evidence.criteria = measure(judge, votes, reporter), _by_criterion(judge, votes)
+        if preferences and first:
+            evidence.anchor_gaps = anchor_gaps(judge, _anchors(job, basis, first))
+        samples = [Sample(row, text, row.family) for row, text in zip(answers.prompts, answers.answers, strict=True)]
+        evidence.probes = run_probes(judge, samples[:PROBED_ANSWERS], reporter)
+        evidence.benchmarks = {name: _benchmark(judge, own, work) for name, own in benchmarks.items()}
+        lines = [evidence.heldout.report] if evidence.heldout else []
+        details = [f"On {name}: {report}" for name, report in evidence.criteria.items() if report]
+        details += [f"On {name}: {own.bench.score:.1%}" for name, own in evidence.benchmarks.items()]
+        for line in [*lines, *details]:
+            reporter.say(f"  {line}")
+        reporter.metrics(evidence.metrics())
+        work.run.store_result(evidence.model_dump(mode="json"))
+    return work.run.id
+
+
+def stored_evidence(job: Job, run_id: str) -> RewardEvidence:
+    return RewardEvidence.model_validate(Run(job.workspace, run_id).result())
+
+
+def _unseen(job: Job, basis: Basis, reward: str | None, preferences: str | None, work: OpenStage) -> Votes | None:
+    """The round's votes that the reward did not learn from; with none, those held back from its own training."""
+    origin, split = _training(job, reward), load_split(job.registry, basis.prompts)
+    own = load_split(job.registry, origin.inputs["prompts"]) if origin else Split()
+    if preferences is None:
+        if origin is None:
+            return None
+        preferences, split = origin.inputs["preferences"], own
+    elif reward and origin is None:
+        work.reporter.say("  What it was trained on is not known. If on these votes, its accuracy flatters it.")
+    unseen = split.select(load_comparisons(job.registry, preferences), *UNTRAINED)
+    return _votes(split, [c for c in unseen if c.prompt not in own or own[c.prompt].side != "train"])
+
+
+def _training(job: Job, reward: str | None) -> Origin | None:
+    """Of the version that was trained, behind any adoptions. None if that was done elsewhere."""
+    while reward and is_reference(reward):
+        origin = job.registry.get(reward).origin
+        if not (reward := origin.inputs.get("adopted")):
+            return origin
+    return None
+
+
+def _votes(split: Split, comparisons: list[Comparison]) -> Votes:
+    return Votes(comparisons, [split[comparison.prompt].family for comparison in comparisons])
+
+
+def _anchors(job: Job, basis: Basis, first: str) -> Votes:
+    split = load_split(job.registry, basis.prompts)
+    heldout = split.select(load_comparisons(job.registry, first), "heldout")
+    return _votes(split, in_turns(heldout, lambda comparison: split[comparison.prompt].family, ANCHORS))
+
+
+def _by_criterion(judge: Scorer, votes: Votes) -> dict[str, RewardReport | None]:
+    if not (isinstance(judge, ModelScorer) and isinstance(ensemble := judge.model, Ensemble)):
+        return {}
+    family = {comparison.prompt: own for comparison, own in zip(votes.comparisons, votes.families, strict=True)}
+    return {
+        name: evaluate_scorer(ModelScorer(ensemble.only(name), raw=True), own, [family[c.prompt] for c in own])
+        for name in ensemble.manifest.blend.criteria
+        for own in [on_criterion(votes.comparisons, name)]
+    }
+
+
+def _benchmark(judge: Scorer, source: PreferenceSource, work: OpenStage) -> Measurement:
+    reading = read_preferences(source)
+    report_reading(work, reading)
+    if (found := measure(judge, Votes.of(reading.records), work.reporter)) is None:
+        raise InputError(f"No pair in {source.source} has a winner. Remove it from `reward.gate.benchmarks`.")
+    return found
