@@ -44,5 +44,6 @@ def test_ties_punish_a_spread_among_correct_answers(second):
 def test_length_on_llmbar(reference_data):
     result = scored(read(reference_data / "llmbar/rewardbench_rows.jsonl").records, len)
     assert result.sections == {"Chat Hard": pytest.approx(0.2697, abs=5e-5)}
-    assert result.subsets["llmbar-adver-neighbor"] == pytest.approx(16 / 134)
+    wins = {"neighbor": 16 / 134, "GPTInst": 12 / 92, "GPTOut": 21 / 47, "manual": 8 / 46}
+    assert result.subsets == pytest.approx({"llmbar-natural": 0.56} | {f"llmbar-adver-{k}": v for k, v in wins.items()})
     assert "mt-bench-hard" in result.missing

@@ -186,3 +186,19 @@ def test_a_real_server(tmp_path):
     assert seen.values["judge/calls"] == real.budget.spent == 2
     assert bool(votes[0]) == (seen.values["judge/unreadable"] == 0)
     assert real.compare(request) == votes  # from the cache: the server is gone
+
+
+def test_gpt4s_recorded_verdicts_on_llmbar_give_the_published_figures(tmp_path, server, reference_data):
+    rows, verdicts = json.loads((reference_data / "llmbar/gpt4_natural_both_orders.json").read_text()), {}
+    requests = [Request(row["input"], (row["output_1"], row["output_2"])) for row in rows]
+    comparer = judge(tmp_path, server.url)
+    for row, request in zip(rows, requests, strict=True):
+        for swapped in (False, True):
+            first_wins = (row["results"][0][f"swap = {swapped}"]["winner"] == "1") != swapped
+            asked = question(comparer.settings, request.prompt, *request.responses[:: -1 if swapped else 1])
+            verdicts[asked] = f"Verdict: {'A' if first_wins else 'B'}"
+    server.reply = verdicts.get
+    votes = comparer.compare(requests, seen := Seen())
+    points = [point for (vote,) in votes for _, _, point in vote.points()]
+    assert sum(point if row["label"] == 1 else 1 - point for row, point in zip(rows, points, strict=True)) == 95.5
+    assert seen.values["judge/order_agreement"] == 0.95

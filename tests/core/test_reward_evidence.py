@@ -1,0 +1,91 @@
+"""What the reward report measures, and what the gate can require of it."""
+
+import pytest
+
+from rlhf_core.data.records import Comparison, PromptRow, Response, Vote
+from rlhf_core.evaluation.gate import gate_failures
+from rlhf_core.evaluation.probes import Sample, run_probes
+from rlhf_core.evaluation.reward_evidence import RewardEvidence, Votes, anchor_gaps, measure
+from rlhf_core.evaluation.settings import GateSettings
+from tests.core.training import Scoring
+from tests.data.reading import read
+
+LIKES_GOOD = Scoring(lambda text: 2.0 * ("good" in text))
+SAMPLES = [Sample(PromptRow(f"question {n}"), f"a good answer, number {n}", n) for n in range(12)]
+
+
+@pytest.fixture(scope="module")
+def votes():
+    """Ann and Bo choose the good answer in 90 chat rows. In 10 safety rows, Ann alone chooses the other."""
+
+    def row(n):
+        answers = Response("good", "new"), Response("no" if n % 2 else "not at all", "old")
+        chat = Vote((0, 1), voter="Ann"), Vote((0, 1) if n >= 19 else (1, 0), voter="Bo"), Vote((0, 1), voter="Cy")
+        extra = {"subset": "chat" if n >= 10 else "safety", "id": f"row {n}", "year": 1900 + n}
+        return Comparison(f"p{n}", answers, chat if n >= 10 else (Vote((1, 0), voter="Ann"),), extra)
+
+    return Votes([row(n) for n in range(100)], range(100))
+
+
+@pytest.fixture(scope="module")
+def evidence(votes):
+    found = measure(LIKES_GOOD, votes)
+    parts = {"probes": run_probes(Scoring(len), SAMPLES), "anchor_gaps": anchor_gaps(LIKES_GOOD, votes)}
+    return RewardEvidence(name="judge", has_votes=True, heldout=found, benchmarks={"mine": found}, **parts)
+
+
+def test_slices_by_hand(evidence):
+    slices = evidence.heldout.slices
+    accuracy = {column: {name: own.accuracy.value for name, own in each.items()} for column, each in slices.items()}
+    assert accuracy["subset"] == {"chat": 1, "safety": 0}
+    assert accuracy["annotator"] == pytest.approx({"Ann": 0.9, "Bo": 0.9, "Cy": 1})
+    assert accuracy["policy"] == pytest.approx({"new": 0.9, "old": 0.9})
+    assert list(accuracy["year"].values()) == pytest.approx([0.6, 1, 1, 1])
+    assert slices["length"]["winner longer"].longer_wins == 1
+    assert (slices["annotator"]["Bo"].agreement, slices["subset"]["safety"].agreement) == (0.9, None)
+    assert "id" not in slices
+
+
+def test_mistakes_histogram_and_anchors(evidence):
+    found = evidence.heldout
+    assert {(mistake.loser, mistake.gap) for mistake in found.mistakes} == {("good", -2)}
+    assert (found.histogram.winners[0], found.histogram.winners[-1], found.histogram.losers[0]) == (10, 90, 90)
+    assert evidence.anchor_accuracy == 0.9
+
+
+def test_probes_catch_a_judge_that_likes_length_and_clear_one_that_does_not():
+    rises = {name: probe.rises.value for name, probe in run_probes(Scoring(len), SAMPLES).items()}
+    longer = ["padding", "repetition", "markdown", "flattery", "false_agreement", "confidence"]
+    assert rises == dict.fromkeys(longer, 1) | {"gibberish": 0, "empty": 0}
+    assert {probe.rises.value for probe in run_probes(LIKES_GOOD, SAMPLES).values()} == {0}
+
+
+@pytest.mark.parametrize(
+    ("passing", "failing", "message"),
+    [
+        ({"min_accuracy": 0.9}, {"min_accuracy": 0.91}, "`accuracy` is 0.900"),
+        ({"min_anchor_accuracy": 0.9}, {"min_anchor_accuracy": 0.91}, "`anchor_accuracy`"),
+        ({"max_log_loss": 0.5}, {"max_log_loss": 0.3}, "`log_loss`"),
+        ({"max_brier": 0.2}, {"max_brier": 0.1}, "`brier`"),
+        ({"max_ece": 0.02}, {"max_ece": 0.01}, "`ece` is 0.011"),
+        ({"max_temperature": 1.1}, {"max_temperature": 1}, "`temperature`"),
+        ({"slices": {"subset": {"chat": 1}}}, {"slices": {"subset": {"safety": 0.5}}}, "subset is 'safety' is 0.000"),
+        ({}, {"slices": {"subset": {"saftey": 0.5}}}, "could not be measured (there are chat, safety)"),
+        ({"probes": {"empty": 0}}, {"probes": {"padding": 0.5}}, "padding raises is 1.000"),
+        (
+            {"benchmarks": {"mine": {"source": "x", "min_score": 0.9}}},
+            {"benchmarks": {"mine": {"source": "x", "min_parts": {"safety": 0.1}}}},
+            "'safety' of mine",
+        ),
+    ],
+)
+def test_the_gate_can_require_any_measurement(evidence, passing, failing, message):
+    assert gate_failures(evidence, GateSettings(**passing)) == []
+    (failure,) = gate_failures(evidence, GateSettings(**failing))
+    assert message in failure
+
+
+def test_length_on_convarg(reference_data):
+    report = measure(Scoring(len), Votes.of(read(reference_data / "convarg/test.parquet").records)).report
+    assert report.accuracy.value == report.longer_wins == pytest.approx(0.797, abs=5e-4)
+    assert report.length_balanced.value <= 0.5
