@@ -3,13 +3,20 @@ PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/.installed
 
-.PHONY: demo test check benchmark docs install lock
+.PHONY: demo test test-operations kills check benchmark docs install lock
 
 demo: $(READY)
 	$(BIN)/rlhf run demo
 
 test: $(READY)
-	$(BIN)/pytest --numprocesses 2 --dist loadfile
+	$(BIN)/pytest --numprocesses 2 --dist loadfile --ignore tests/operations
+
+# With whole servers. Those of deploy/ need PostgreSQL, `weed` and `docker-compose`: see docs/development.md.
+test-operations: $(READY)
+	$(BIN)/pytest --numprocesses 2 --dist loadfile tests/operations
+
+kills: $(READY)
+	$(BIN)/python -m tests.operations.kills
 
 # mypy and import-linter cannot follow the mapping of folders to packages, so they read a tree of links.
 check: $(READY)
@@ -35,7 +42,7 @@ install: $(READY)
 $(READY): pyproject.toml requirements.lock
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet --constraint requirements.lock torch==2.13.0
-	$(BIN)/pip install --quiet --constraint requirements.lock --editable '.[dev]'
+	$(BIN)/pip install --quiet --constraint requirements.lock --editable '.[dev,team]'
 	touch $@
 
 lock:

@@ -21,7 +21,8 @@ def model_card(workspace: Workspace, ref: str) -> str:
     traced, parsed = lineage(Registry(workspace), ref), Reference.parse(ref)
     ref, versions = traced["ref"], traced["versions"]
     own, is_policy = versions[ref], parsed.kind == "policy"
-    entries = [entry for entry in Ledger(workspace, parsed.name).rounds() if ref in (entry.policy, entry.reward)]
+    ledger = Ledger(workspace, parsed.name)
+    entries = [entry for entry in ledger.rounds() if ref in (entry.policy, entry.reward)]
     header: dict[str, Any] = {"library_name": "transformers", "tags": ["rlhf", "rlhf-pipeline"]}
     header["pipeline_tag"] = "text-generation" if is_policy else "text-classification"
     if base := _hub_base(ref, versions):
@@ -32,6 +33,7 @@ def model_card(workspace: Workspace, ref: str) -> str:
         _what_it_is(own, is_policy),
         "## Evidence",
         *(_policy_evidence(entries) if is_policy else _reward_evidence(entries)),
+        *(f"It was made the champion by hand, on {own.time[:10]}." for own in ledger.promotions() if own.policy == ref),
         *_votes(versions),
         "## Lineage",
         markdown_table(Table(["Version", "Made from"], rows)),

@@ -7,6 +7,7 @@ from typing import Self
 from rlhf_core.errors import InputError
 
 KINDS = ("prompts", "demonstrations", "preferences", "reward", "policy")
+SWEEP = "sweep"
 # A recipe's by-products are stored under `NAME+PART`, which no recipe can be called.
 _PATTERN = re.compile(rf"([A-Za-z0-9][\w.+-]*)/({'|'.join(KINDS)})(?::(\d{{1,9}})|@([\w-]+))", re.ASCII)
 

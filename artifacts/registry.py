@@ -2,19 +2,22 @@
 
 import json
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from mlflow.entities.model_registry import ModelVersion
 from mlflow.exceptions import MlflowException
-from mlflow.store.artifact.artifact_repository_registry import get_artifact_repository
 from mlflow.utils.file_utils import local_file_uri_to_path
 from mlflow.utils.uri import is_local_uri
 
-from rlhf_core.atomic import atomic_path
+from rlhf_core.atomic import atomic_path, remove
 from rlhf_core.errors import InputError, RlhfError, require_format
 from rlhf_core.hashing import hash_folder
-from rlhf_pipeline.artifacts.connection import MISSING, connect, ensure_registered, is_empty, tracking_uri
+from rlhf_core.reports.page import plain
+from rlhf_pipeline.artifacts.connection import MISSING, connect, ensure_registered, every_page, files_at, is_empty
+from rlhf_pipeline.artifacts.lease import require_lease
+from rlhf_pipeline.artifacts.outages import patiently
 from rlhf_pipeline.artifacts.references import Reference
 from rlhf_pipeline.artifacts.workspace import Workspace
 
@@ -61,26 +64,29 @@ class Registry:
         tags |= {"rlhf.model_id": files.model_id} if files.model_id else {}
         ensure_registered(client, f"{name}.{kind}")
         inputs = "\n".join(f"- {role}: `{source}`" for role, source in origin.inputs.items())
-        made = client.create_model_version(
-            f"{name}.{kind}",
-            files.location,
-            origin.run_id,
-            tags,
-            description=f"Made from:\n\n{inputs}"[:5000],
-            model_id=files.model_id,
-        )
-        return Version(str(Reference(name, kind, int(made.version))), origin, files)
+        description, known = f"Made from:\n\n{inputs}"[:5000], len(self.versions(name, kind))
+
+        def create() -> Version:
+            require_lease(self._workspace, name)
+            if made := self.versions(name, kind)[known:]:
+                return made[0]  # by a request whose answer was lost
+            options = {"description": description, "model_id": files.model_id}
+            number = client.create_model_version(
+                f"{name}.{kind}", files.location, origin.run_id, tags, **options
+            ).version
+            return Version(str(Reference(name, kind, int(number))), origin, files)
+
+        return patiently(create)
 
     def versions(self, name: str, kind: str) -> list[Version]:
         """Oldest first."""
+        found = [version for version in self._search(f"name = '{name}.{kind}'") if "rlhf.format" in version.tags]
+        return [_version(version) for version in sorted(found, key=lambda version: int(version.version))]
+
+    def _search(self, condition: str) -> list[ModelVersion]:
         if is_empty(self._workspace):
             return []
-        client, found, token = connect(self._workspace), [], None
-        while token != "":
-            page = client.search_model_versions(f"name = '{name}.{kind}'", 1000, page_token=token)
-            found += [version for version in page if "rlhf.format" in version.tags]
-            token = page.token or ""
-        return [_version(version) for version in sorted(found, key=lambda version: int(version.version))]
+        return every_page(partial(connect(self._workspace).search_model_versions, condition, 1000))
 
     def find(self, name: str, kind: str, key: str) -> Version | None:
         return next((version for version in self.versions(name, kind) if version.origin.key == key), None)
@@ -108,35 +114,48 @@ class Registry:
                 raise
             return None
 
-    def set_alias(self, text: str, alias: str) -> None:
-        ref = Reference.parse(text)
-        connect(self._workspace).set_registered_model_alias(f"{ref.name}.{ref.kind}", alias, str(ref.number))
+    def set_champion(self, text: str, story: str) -> None:
+        client, ref = connect(self._workspace), Reference.parse(text)
+        client.set_registered_model_alias(f"{ref.name}.policy", "champion", str(ref.number))
+        client.update_registered_model(f"{ref.name}.policy", f"The champion is version {ref.number}. {plain(story)}")
 
     def names(self) -> list[str]:
-        """The names that have a version of any kind, without by-products."""
-        if is_empty(self._workspace):
-            return []
-        client, names, token = connect(self._workspace), set(), None
-        while token != "":
-            page = client.search_model_versions(f"tags.`rlhf.format` = '{FORMAT}'", 1000, page_token=token)
-            names |= {version.name.rpartition(".")[0] for version in page}
-            token = page.token or ""
-        return sorted(name for name in names if "+" not in name)
+        """The names that have a version of any kind, or a by-product."""
+        found = self._search(f"tags.`rlhf.format` = '{FORMAT}'")
+        return sorted({version.name.rpartition(".")[0].partition("+")[0] for version in found})
+
+    def require_names(self, name: str | None) -> list[str]:
+        """This one, or all."""
+        names = self.names()
+        if name is not None and name not in names:
+            holds = ", ".join(names) or "nothing"
+            raise InputError(f"Nothing is stored as '{name}' in {self._workspace.root}. It holds: {holds}.")
+        return [name] if name else names
 
     def fetch(self, version: Version) -> Path:
         """The version's folder, checked against its hash. It may be the store's own: never write there."""
         files = version.files
         if is_local_uri(files.location, is_tracking_or_registry_uri=False):
             folder = Path(local_file_uri_to_path(files.location))
-        elif not (folder := self._workspace.root / "cache" / files.sha256).exists():
-            with self._workspace.lock("cache"), atomic_path(folder) as draft:
-                draft.mkdir()
-                get_artifact_repository(files.location, tracking_uri(self._workspace)).download_artifacts(
-                    "", str(draft)
-                )
-        if not folder.is_dir() or hash_folder(folder) != files.sha256:
-            raise RlhfError(f"{version.ref} is damaged: the files in {folder} are missing or do not match its SHA-256.")
+            _require_whole(version, folder, folder)
+            return folder
+        folder, store = self._workspace.root / "cache" / files.sha256, files_at(self._workspace, files.location)
+        with self._workspace.lock("cache"):
+            if hash_folder(folder) != files.sha256:
+                remove(folder)
+                with atomic_path(folder) as draft:
+                    draft.mkdir()
+                    patiently(lambda: store.download_artifacts("", str(draft)))
+                    _require_whole(version, draft, files.location)
         return folder
+
+
+def _require_whole(version: Version, folder: Path, place: object) -> None:
+    if hash_folder(folder) != version.files.sha256:
+        raise RlhfError(
+            f"{version.ref} is damaged: the files in {place} are missing or do not match its SHA-256. "
+            "Restore them from a backup."
+        )
 
 
 def _version(stored: ModelVersion) -> Version:

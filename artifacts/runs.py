@@ -5,6 +5,7 @@ import re
 import time
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
@@ -18,11 +19,16 @@ from mlflow.entities import (
     LoggedModelStatus,
     Metric,
     Param,
+    RunTag,
 )
+from mlflow.utils.file_utils import local_file_uri_to_path
 
+from rlhf_core.atomic import flush
 from rlhf_core.errors import WaitingForLabels, require_format
 from rlhf_core.hashing import hash_folder
-from rlhf_pipeline.artifacts.connection import connect, experiment_id
+from rlhf_pipeline.artifacts.connection import connect, every_page, experiment_id
+from rlhf_pipeline.artifacts.links import mlflow_link
+from rlhf_pipeline.artifacts.outages import patiently
 from rlhf_pipeline.artifacts.registry import Files, Version
 from rlhf_pipeline.artifacts.workspace import Workspace
 
@@ -35,6 +41,7 @@ class Run:
         self.id = run_id
         self._stored = self._client.get_run(run_id)
         self._last_steps: dict[str, int] = {}
+        self.link = mlflow_link(workspace, f"experiments/{self._stored.info.experiment_id}/runs/{run_id}")
 
     def params(self, settings: Mapping[str, Any]) -> None:
         known = self._client.get_run(self.id).data.params
@@ -42,8 +49,7 @@ class Run:
         self._client.log_batch(self.id, params=params)
 
     def tags(self, tags: Mapping[str, str]) -> None:
-        for key, value in tags.items():
-            self._client.set_tag(self.id, key, value[:8000])
+        self._client.log_batch(self.id, tags=[RunTag(key, value[:8000]) for key, value in tags.items()])
 
     def metrics(self, values: Mapping[str, float], step: int = 0) -> None:
         for key in values.keys() - self._last_steps.keys():
@@ -86,17 +92,27 @@ class Run:
         self._client.log_inputs(self.id, datasets, list({model.model_id: model for model in models}.values()))
 
     def store_data(self, folder: Path) -> Files:
-        self._client.log_artifacts(self.id, str(folder), "version")
-        return Files(f"{self._stored.info.artifact_uri}/version", hash_folder(folder))
+        """Files that a version may already name are never written again."""
+        sha256 = hash_folder(folder)
+        files = Files(f"{self._stored.info.artifact_uri}/version-{sha256[:8]}", sha256)
+        if f"rlhf.stored.{sha256[:8]}" not in self._stored.data.tags:
+            self._client.log_artifacts(self.id, str(folder), f"version-{sha256[:8]}")
+            _flush(files.location)
+            self.tags({f"rlhf.stored.{sha256[:8]}": sha256})
+        return files
 
     def store_model(self, name: str, folder: Path, step: int = 0) -> Files:
         """A logged model. One that this run already logged with the same files is used again."""
+        return patiently(lambda: self._store_model(name, folder, step))
+
+    def _store_model(self, name: str, folder: Path, step: int) -> Files:
         sha256, experiment = hash_folder(folder), self._stored.info.experiment_id
         wanted = f"source_run_id = '{self.id}' AND name = '{name}' AND tags.sha256 = '{sha256}'"
         model = next(iter(self._client.search_logged_models([experiment], wanted)), None)
         model = model or self._client.create_logged_model(experiment, name, self.id, {"sha256": sha256})
         if model.status != LoggedModelStatus.READY:
             self._client.log_model_artifacts(model.model_id, str(folder))
+            _flush(model.artifact_location)
             outputs = self._client.get_run(self.id).outputs
             if model.model_id not in [output.model_id for output in (outputs.model_outputs if outputs else ())]:
                 self._client.log_outputs(self.id, [LoggedModelOutput(model.model_id, step)])
@@ -125,25 +141,21 @@ class Runs:
         self._experiment = experiment_id(workspace, experiment)
 
     def find(self, key: str) -> Run | None:
-        found = self._search(f"tags.`rlhf.key` = '{key}'")
-        return Run(self._workspace, found[0]) if found else None
-
-    def _search(self, condition: str) -> list[str]:
-        runs = self._client.search_runs([self._experiment], f"tags.`rlhf.name` = '{self._name}' AND {condition}")
-        return [run.info.run_id for run in runs]
+        wanted = f"tags.`rlhf.name` = '{self._name}' AND tags.`rlhf.key` = '{key}'"
+        found = self._client.search_runs([self._experiment], wanted)
+        return Run(self._workspace, found[0].info.run_id) if found else None
 
     @contextmanager
     def open(self, key: str, title: str, tags: Mapping[str, str], parent: str | None = None) -> Iterator[Run]:
-        run = self.find(key)
-        if run is None:
-            tags = {**tags, "rlhf.name": self._name, "rlhf.key": key} | (
-                {"mlflow.parentRunId": parent} if parent else {}
-            )
-            created = self._client.create_run(self._experiment, tags=tags, run_name=title)
-            run = Run(self._workspace, created.info.run_id)
-        status = "KILLED"
+        own = {**tags, "rlhf.name": self._name, "rlhf.key": key} | ({"mlflow.parentRunId": parent} if parent else {})
+
+        def create() -> Run:
+            return Run(self._workspace, self._client.create_run(self._experiment, tags=own, run_name=title).info.run_id)
+
+        run, status = patiently(lambda: self.find(key) or create()), "KILLED"
         try:
             self._client.update_run(run.id, "RUNNING")
+            run.tags(tags)
             yield run
             status = "FINISHED"
         except Exception as error:
@@ -152,10 +164,25 @@ class Runs:
         finally:
             self._client.set_terminated(run.id, status)
 
-    def close_abandoned(self) -> None:
-        """For the holder of `Workspace.exclusive`: any run still open belongs to a killed process."""
-        for run_id in self._search("attributes.status = 'RUNNING'"):
-            self._client.set_terminated(run_id, "KILLED")
+
+def runs_of(workspace: Workspace, name: str, condition: str = "") -> list[Any]:
+    """In any experiment, since a recipe's may have changed."""
+    client = connect(workspace)
+    experiments = [experiment.experiment_id for experiment in every_page(client.search_experiments)]
+    wanted = " AND ".join(filter(None, [f"tags.`rlhf.name` = '{name}'", condition]))
+    return every_page(partial(client.search_runs, experiments, wanted))
+
+
+def close_abandoned(workspace: Workspace, name: str) -> None:
+    """For the holder of `exclusive`: any run still open belongs to a killed process."""
+    for run in runs_of(workspace, name, "attributes.status = 'RUNNING'"):
+        connect(workspace).set_terminated(run.info.run_id, "KILLED")
+
+
+def _flush(location: str) -> None:
+    """MLflow commits its records to disk and not its files, which a power cut could then leave empty."""
+    if location.startswith("file:"):
+        flush(Path(local_file_uri_to_path(location)))
 
 
 def _flatten(values: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, str]]:

@@ -16,7 +16,8 @@ def summarise(workspace: Workspace, name: str) -> dict[str, Any]:
     for entry in rounds:
         paths = {kind: workspace.report(name, entry["round"], kind) for kind in ("reward", "policy")}
         entry["reports"] = {kind: str(path) for kind, path in paths.items() if path.exists()}
-    return {"name": name, "champion": ledger.champion(), "rounds": rounds}
+    promotions = [promotion.model_dump() for promotion in ledger.promotions()]
+    return {"name": name, "champion": ledger.champion(), "rounds": rounds, "promotions": promotions}
 
 
 def lineage(registry: Registry, ref: str) -> dict[str, Any]:

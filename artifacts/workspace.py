@@ -1,19 +1,29 @@
 """The folder that holds everything when no server is configured."""
 
+import hashlib
 import json
 import os
+import re
+import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Self
+from urllib.parse import quote
 
 from filelock import FileLock, Timeout
 
 from rlhf_core.atomic import atomic_path
-from rlhf_core.errors import InputError, RlhfError, brief, require_format
+from rlhf_core.errors import Busy, InputError, RlhfError, brief, require_format
 
 FORMAT = 1
+_FULL = re.compile("No space left on device|Disk quota exceeded|database or disk is full")
+_NEARLY_FULL = 2**20
+
+
+def sqlite_uri(path: Path) -> str:
+    return f"sqlite:///{quote(path.as_posix(), safe='/:')}"
 
 
 @dataclass(frozen=True)
@@ -27,6 +37,19 @@ class Workspace:
     @property
     def database(self) -> Path:
         return self.root / "mlflow.db"
+
+    @property
+    def database_uri(self) -> str:
+        return sqlite_uri(self.database)
+
+    def tag(self, name: str) -> str:
+        """Marks a recipe's flow runs, on a Prefect server that other stores may use too."""
+        store = os.environ.get("MLFLOW_TRACKING_URI") or self.database_uri
+        return f"{name}@{hashlib.sha256(store.encode()).hexdigest()[:6]}"
+
+    @property
+    def artifacts(self) -> Path:
+        return self.root / "artifacts"
 
     @property
     def prefect_home(self) -> Path:
@@ -71,11 +94,25 @@ class Workspace:
 
     @contextmanager
     def exclusive(self, name: str) -> Iterator[None]:
-        """One command at a time changes a recipe name's versions and ledger."""
+        """One command at a time in this workspace. `lease.exclusive` adds the others that share its store."""
         self.prepare()
         try:
             held = self.lock(f"recipe-{name}").acquire(blocking=False)
         except Timeout:
-            raise RlhfError(f"Another command is working on '{name}' in {self.root}. Wait for it to end.") from None
+            raise Busy(f"Another command is working on '{name}' in {self.root}. Wait for it to end.") from None
         with held:
             yield
+
+    @contextmanager
+    def naming_a_full_disk(self) -> Iterator[None]:
+        """Each library fails in its own way when a write does, and some do not say why."""
+        try:
+            yield
+        except Exception as error:
+            full = self.root.exists() and shutil.disk_usage(self.root).free < _NEARLY_FULL
+            if not (_FULL.search(str(error)) or (full and not isinstance(error, InputError))):
+                raise
+            raise RlhfError(
+                f"The disk is full, so the run in {self.root} stopped. Nothing stored is lost. Free some space "
+                "(`rlhf gc` can help), and the same command continues from the last checkpoint."
+            ) from error

@@ -1,4 +1,4 @@
-"""Prefect's API on a free loopback port, for as long as the process that started it lives.
+"""Prefect's server on loopback, for as long as the process that started it lives.
 
 Prefect's own temporary server is left behind by a kill -9. This one ends when its standard input closes,
 which the operating system does however the parent dies.
@@ -10,15 +10,19 @@ import sys
 from pathlib import Path
 
 import uvicorn
+from fastapi.middleware.trustedhost import TrustedHostMiddleware
 
 from rlhf_pipeline.artifacts.workspace import Workspace
 
 
-async def serve(workspace: Workspace) -> None:
+async def serve(workspace: Workspace, port: int) -> None:
+    """With a port, it has the UI and the scheduler too. With 0, it is only the API, on a free port."""
     from prefect.server.api.server import create_app
 
-    listener = socket.create_server(("127.0.0.1", 0))
-    config = uvicorn.Config(create_app(ephemeral=True), log_level="warning", timeout_graceful_shutdown=2)
+    listener = socket.create_server(("127.0.0.1", port))
+    workspace.prefect_home.mkdir(parents=True, exist_ok=True)
+    app = TrustedHostMiddleware(create_app(ephemeral=not port), ["127.0.0.1", "localhost"])  # against DNS rebinding
+    config = uvicorn.Config(app, log_level="warning", timeout_graceful_shutdown=2)
     server = uvicorn.Server(config)
     with workspace.lock("prefect"):  # starting migrates the database, which two servers must not do at once
         serving = asyncio.create_task(server.serve([listener]))
@@ -35,4 +39,4 @@ async def serve(workspace: Workspace) -> None:
 
 
 if __name__ == "__main__":
-    asyncio.run(serve(Workspace(Path(sys.argv[1]))))
+    asyncio.run(serve(Workspace(Path(sys.argv[1])), int(sys.argv[2])))

@@ -1,166 +1,167 @@
-"""The Prefect flows. Those of the loop take a recipe's path or bundled name, `a.b=c` overrides and the workspace."""
+"""The Prefect flows. Each imports its work only as it runs, so that serving them takes no torch."""
 
-from contextlib import suppress
-from dataclasses import replace
-from typing import Any
+from collections.abc import Callable
+from typing import Annotated, Any
 
-from prefect import flow
-from pydantic import TypeAdapter
+from prefect import Flow, flow
+from prefect.runtime import flow_run
+from prefect.states import Completed
 
 from rlhf_core.console import say
-from rlhf_core.data.settings import PreferenceSource
-from rlhf_core.errors import InputError, WaitingForLabels
-from rlhf_core.judges.settings import Automatic, HoldoutJudge
-from rlhf_pipeline.artifacts.ledger import Ledger
-from rlhf_pipeline.artifacts.models import resolve_model
-from rlhf_pipeline.artifacts.registry import Registry
-from rlhf_pipeline.artifacts.summary import summarise
+from rlhf_core.errors import Busy, InputError
 from rlhf_pipeline.artifacts.workspace import Workspace
-from rlhf_pipeline.flows.recipes import find_recipe
-from rlhf_pipeline.flows.round import (
-    examine_reward,
-    gather,
-    make_reward,
-    open_round,
-    play_round,
-    prepare,
-    train_candidate,
-)
-from rlhf_pipeline.tasks.collect import collect_preferences
-from rlhf_pipeline.tasks.compare import compare_policies
-from rlhf_pipeline.tasks.evaluate import evaluate_judge
-from rlhf_pipeline.tasks.fingerprint import fingerprint
-from rlhf_pipeline.tasks.gate import failures_at_gate
-from rlhf_pipeline.tasks.job import Basis, Job, Place
-from rlhf_pipeline.tasks.policies import check_start
-from rlhf_pipeline.tasks.preferences import import_preferences
-from rlhf_pipeline.tasks.prompts import require_prompts_for_rl, split_prompts
-from rlhf_pipeline.tasks.reward import adopt_reward, require_same_sides
-
-EVALUATIONS = "eval-reward"
+from rlhf_pipeline.flows.forms import NO_CHANGES, CommonChanges, Overrides, RecipeField, WorkspaceField, shown
+from rlhf_pipeline.flows.turn import take_turn, tidy_up
 
 
-@flow(name="rlhf", persist_result=False)
-def iterate(recipe: str, overrides: list[str], workspace: str, more: int | None = None) -> dict[str, Any]:
-    """Rounds until the recipe's `rounds` are finished, or `more` further ones."""
+def recipe_flow(name: str) -> Callable[[Callable[..., Any]], Flow[..., Any]]:
+    return flow(name=name, persist_result=False, on_crashed=[tidy_up], on_cancellation=[tidy_up])
+
+
+@recipe_flow("rlhf")
+def iterate(
+    recipe: RecipeField,
+    more: Annotated[int | None, shown("Further rounds", "Empty runs up to the recipe's own number of rounds.")] = None,
+    changes: CommonChanges = NO_CHANGES,
+    overrides: Overrides = (),
+    workspace: WorkspaceField = None,
+) -> Any:
+    """The whole loop: collect votes, train a reward model, run PPO, test and promote. A schedule runs one round."""
     if more is not None and more < 1:
         raise InputError(f"--more is {more}. Give 1 or more.")
-    settings, place = find_recipe(recipe, overrides), Workspace.at(workspace)
-    with place.exclusive(settings.name):
-        ledger, current = Ledger(place, settings.name), fingerprint(Registry(place), settings)
-        ledger.sync_alias()
-        done = len(ledger.finished())
-        target = max(settings.rounds, len(ledger.rounds())) if more is None else done + more
-        note = None
-        if done >= target:
-            changed = ledger.finished()[-1].fingerprint != current
-            note = f"{done} round(s) of '{settings.name}' are finished, and finished rounds are frozen. "
-            note += "The recipe or its data has changed since; that applies from the next round. " * changed
-            note += "Use `--more 1` for another round, or a new `name` to start again."
-        for _ in range(done, target):
-            # Only a finished round has a fingerprint, so an open one is always taken up.
-            if not settings.collect and (rounds := ledger.rounds()) and rounds[-1].fingerprint == current:
-                note = "Stopped: with no `collect` and no new data, another round has nothing to learn from."
-                break
-            if not one_round(recipe, overrides, workspace)["finished"]:
-                break
-        if note:
-            say(note)
-        return summarise(place, settings.name) | {"note": note}
+    scheduled, overrides = "auto-scheduled" in flow_run.tags, (*changes.overrides(), *overrides)
+    try:
+        with take_turn(recipe, overrides, workspace) as turn:
+            from rlhf_pipeline.flows.rounds import play_rounds
+
+            further = more or (1 if scheduled else None)
+            return play_rounds(turn, further, lambda: one_round(recipe, NO_CHANGES, overrides, workspace))
+    except Busy as error:
+        return _give_way(error)
 
 
-@flow(name="rlhf-round", persist_result=False)
-def one_round(recipe: str, overrides: list[str], workspace: str) -> dict[str, Any]:
-    """Finish the open round, or run the next."""
-    settings, place = find_recipe(recipe, overrides), Workspace.at(workspace)
-    current = fingerprint(Registry(place), settings)
-    # Waiting is no failure: the flow ends, and a later run takes the round up again.
-    with suppress(WaitingForLabels), open_round(settings, place) as job:
-        play_round(job, current)
-    return Ledger(place, settings.name).rounds()[-1].model_dump()
+@recipe_flow("rlhf-round")
+def one_round(
+    recipe: RecipeField,
+    changes: CommonChanges = NO_CHANGES,
+    overrides: Overrides = (),
+    workspace: WorkspaceField = None,
+) -> Any:
+    """Finish the open round, or run the next from the champion. With nothing new to learn from, it says so."""
+    try:
+        with take_turn(recipe, [*changes.overrides(), *overrides], workspace) as turn:
+            from rlhf_pipeline.flows.rounds import play_next
+
+            return play_next(turn)
+    except Busy as error:
+        return _give_way(error)
 
 
-@flow(name="rlhf-collect", persist_result=False)
-def collect(recipe: str, overrides: list[str], workspace: str, policy: str | None = None) -> dict[str, Any]:
-    """Collect the open round's preferences, from the champion or from `policy`."""
-    settings = find_recipe(recipe, overrides)
-    if settings.collect is None:
-        raise InputError(f"The recipe '{settings.name}' has no `collect` section. Add one, with a `judge`.")
-    with open_round(settings, Workspace.at(workspace)) as job:
-        imported = import_preferences(job)
-        basis = prepare(job, imported)
-        collect_preferences(job, basis, policy or basis.champion)
-        return {"ref": gather(job, imported)}
+def _give_way(error: Busy) -> Any:
+    if "auto-scheduled" not in flow_run.tags:
+        raise error
+    say(message := "Skipped: a round of this recipe is still running.")
+    return Completed(name="Skipped", message=message)
 
 
-@flow(name="rlhf-train-reward", persist_result=False)
-def train_reward(recipe: str, overrides: list[str], workspace: str, preferences: str | None = None) -> dict[str, Any]:
-    """Train the open round's reward model, on all preferences so far or on `preferences` alone."""
-    settings = find_recipe(recipe, overrides)
-    if settings.reward.judge:
-        raise InputError(f"The recipe '{settings.name}' uses `reward.judge` directly, so it has no reward model.")
-    with open_round(settings, Workspace.at(workspace)) as job:
-        named = [job.registry.get(preferences, "preferences").ref] if preferences else []
-        imported = import_preferences(job)
-        basis = prepare(job, imported, named)
-        votes = named[0] if named else gather(job, imported)
-        reward = make_reward(job, basis, votes)
-        if reward is None:
-            raise InputError(f"'{job.name}' has no preferences yet. Run `rlhf collect` first, or give `--preferences`.")
-        failures = failures_at_gate(job, examine_reward(job, basis, reward, votes))
-        say(f"It would fail the gate: {'; '.join(failures)}." if failures else "It would pass the gate.")
-        accuracy, report = job.ledger.rounds()[-1].reward_accuracy, job.workspace.report(job.name, job.round, "reward")
-        return {"ref": reward, "accuracy": accuracy, "gate_failures": failures, "report": str(report)}
-
-
-@flow(name="rlhf-optimize", persist_result=False)
-def optimize(
-    recipe: str, overrides: list[str], workspace: str, reward: str | None = None, policy: str | None = None
+@recipe_flow("rlhf-collect")
+def collect(
+    recipe: RecipeField,
+    policy: Annotated[str | None, shown("Policy", "The model that answers. Empty is the champion.")] = None,
+    overrides: Overrides = (),
+    workspace: WorkspaceField = None,
 ) -> dict[str, Any]:
-    """Train a candidate against the newest reward model or `reward`. Only a whole round promotes."""
-    with open_round(find_recipe(recipe, overrides), Workspace.at(workspace)) as job:
-        imported = import_preferences(job)
-        basis = prepare(job, imported)
-        if policy:
-            basis = replace(basis, start=job.registry.get(policy, "policy").ref)
-        require_prompts_for_rl(job, basis.prompts)
-        preferences = gather(job, imported)
-        if preferences is None and isinstance(job.recipe.gold_judge, HoldoutJudge):
-            raise InputError("The `holdout` judge has no preferences to learn from. Run `rlhf collect` first.")
-        check_start(job, basis)
-        chosen = _reward_to_optimize(job, basis, reward, preferences)
-        if chosen:
-            require_same_sides(job, chosen, basis.prompts)
-        return {"ref": train_candidate(job, basis, chosen, preferences).policy}
+    """Sample answers for the open round, and have the judge rank them."""
+    with take_turn(recipe, overrides, workspace) as turn:
+        from rlhf_pipeline.flows import stages
+
+        return stages.collect(turn, policy)
 
 
-@flow(name="rlhf-compare", persist_result=False)
-def compare(recipe: str, overrides: list[str], workspace: str, models: list[str]) -> dict[str, Any]:
-    """Judge policies side by side on the recipe's test prompts. It opens no round and promotes nothing."""
+@recipe_flow("rlhf-train-reward")
+def train_reward(
+    recipe: RecipeField,
+    preferences: Annotated[str | None, shown("Preferences", "Such as demo/preferences:1. Empty is all.")] = None,
+    overrides: Overrides = (),
+    workspace: WorkspaceField = None,
+) -> dict[str, Any]:
+    """Train the open round's reward model, and measure it."""
+    with take_turn(recipe, overrides, workspace) as turn:
+        from rlhf_pipeline.flows import stages
+
+        return stages.train_reward(turn, preferences)
+
+
+@recipe_flow("rlhf-optimize")
+def optimize(
+    recipe: RecipeField,
+    reward: Annotated[str | None, shown("Reward model", "Such as demo/reward:1. Empty is the newest.")] = None,
+    policy: Annotated[str | None, shown("Start from", "Such as demo/policy:1. Empty is the champion.")] = None,
+    changes: CommonChanges = NO_CHANGES,
+    overrides: Overrides = (),
+    workspace: WorkspaceField = None,
+) -> dict[str, Any]:
+    """Pass the gate and train a candidate. Only a whole round tests and promotes it."""
+    with take_turn(recipe, [*changes.overrides(), *overrides], workspace) as turn:
+        from rlhf_pipeline.flows import stages
+
+        return stages.optimize(turn, reward, policy)
+
+
+@recipe_flow("rlhf-sweep")
+def sweep(
+    recipe: RecipeField,
+    over: Annotated[tuple[str, ...], shown("Keys and values", "Such as optimize.kl.beta=0.05,0.2.")] = ("seed=0,1,2",),
+    overrides: Overrides = (),
+    workspace: WorkspaceField = None,
+) -> dict[str, Any]:
+    """Try the next round with every combination of the values, side by side. It promotes nothing."""
+    with take_turn(recipe, overrides, workspace) as turn:
+        from rlhf_pipeline.flows.sweep import combinations, play_sweep
+
+        return play_sweep(turn, combinations(recipe, overrides, over))
+
+
+@recipe_flow("rlhf-compare")
+def compare(
+    recipe: RecipeField,
+    models: Annotated[list[str], shown("Policies", "Two or more, such as demo/policy:1. The first is the baseline.")],
+    overrides: Overrides = (),
+    workspace: WorkspaceField = None,
+) -> dict[str, Any]:
+    """Have the recipe's gold judge compare policies on its test prompts. It promotes nothing."""
     if len(set(models)) < max(2, len(models)):
         raise InputError("Give two or more different policies to compare.")
-    settings, place = find_recipe(recipe, overrides), Workspace.at(workspace)
-    with place.exclusive(settings.name):
-        job = Job(place, settings.name, settings.experiment or settings.name, 0, None, settings)
-        stored = job.registry.versions(job.name, "prompts")
-        prompts = stored[-1].ref if stored else split_prompts(job, import_preferences(job), [])
-        return compare_policies(job, models, prompts)
+    with take_turn(recipe, overrides, workspace) as turn:
+        from rlhf_pipeline.flows import stages
+
+        return stages.compare(turn, models)
 
 
 @flow(name="rlhf-eval-reward", persist_result=False)
-def eval_reward(judge: dict[str, Any], data: dict[str, Any], probes: int, workspace: str) -> dict[str, Any]:
-    """Measure a judge against preferences. Each is given by the keys that it has in a recipe."""
-    place = Place(Workspace.at(workspace), EVALUATIONS, EVALUATIONS, 0, None)
-    return evaluate_judge(place, TypeAdapter(Automatic).validate_python(judge), PreferenceSource(**data), probes)
+def eval_reward(
+    model: Annotated[str, shown("Judge", "A reference, a folder, a Hub id, FILE.py:FUNCTION or JUDGE.yaml.")],
+    data: Annotated[str, shown("Preferences", "A file, a Hub data set or a reference.")] = "allenai/reward-bench",
+    label: Annotated[str | None, shown("Class", "For a classifier with several classes, the one to score.")] = None,
+    probes: Annotated[int, shown("Answers to probe", "Each is changed in eight ways that do not improve it.")] = 64,
+    reading: Annotated[dict[str, Any] | None, shown("Reading", "The keys of a source in a recipe.")] = None,
+    workspace: WorkspaceField = None,
+) -> dict[str, Any]:
+    """Measure a reward model or any judge against preferences, and write its report."""
+    from rlhf_pipeline.flows import stages
+
+    return stages.evaluate(Workspace.at(workspace), model, label, {**(reading or {}), "source": data}, probes)
 
 
-def _reward_to_optimize(job: Job, basis: Basis, named: str | None, preferences: str | None) -> str | None:
-    own = [version.ref for version in job.registry.versions(job.name, "reward")]
-    if named:
-        identity = resolve_model(job.registry, named).identity
-        return identity if identity in own else adopt_reward(job, basis, named)
-    if not job.recipe.reward.is_trained:
-        return make_reward(job, basis, preferences)
-    if not own:
-        raise InputError(f"'{job.name}' has no reward model yet. Run `rlhf train-reward` first, or give `--reward`.")
-    return job.ledger.rounds()[-1].reward or own[-1]
+@flow(name="rlhf-promote", persist_result=False)
+def promote(
+    policy: Annotated[str, shown("Policy", "Such as demo/policy:2. An earlier one rolls back.")],
+    reason: Annotated[str, shown("Reason", "Kept in the ledger.")] = "",
+    workspace: WorkspaceField = None,
+) -> dict[str, Any]:
+    """Make a policy the champion by hand, with no test."""
+    from rlhf_pipeline.artifacts import promotion
+
+    done = promotion.promote(Workspace.at(workspace), policy, f"The flow run {flow_run.name}", reason or None)
+    say(f"The champion is {done.policy}. It was {done.previous}.")
+    return done.model_dump()

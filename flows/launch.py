@@ -21,18 +21,21 @@ SECONDS_TO_STOP = 15
 def launch(flow: str, recipe: str | Path, overrides: Sequence[str], folder: str | Path | None, **options: Any) -> Any:
     """Run a flow on a recipe."""
     name, workspace = find_recipe(recipe, overrides).name, Workspace.at(folder)
-    with workspace.exclusive(name):
+    with workspace.naming_a_full_disk(), workspace.exclusive(name):
         say(f"Starting '{name}' in {workspace.root}")
-        return run_flow(flow, workspace, recipe=str(recipe), overrides=list(overrides), **options)
+        return run_flow(
+            flow, workspace, [workspace.tag(name)], recipe=str(recipe), overrides=list(overrides), **options
+        )
 
 
-def run_flow(flow: str, workspace: Workspace, **parameters: Any) -> Any:
+def run_flow(flow: str, workspace: Workspace, tags: Sequence[str] = (), **parameters: Any) -> Any:
     """Run one of `rlhf_pipeline.flows.flows`. It is named and not passed, so that it loads while the server starts."""
     import_module("rlhf_pipeline.tasks")  # turns Prefect's telemetry off, for the server too
     workspace.prepare()
     with prefect_server(workspace) as address:
         flows = import_module("rlhf_pipeline.flows.flows")
-        with _client_of(address()):
+        import_module("rlhf_pipeline.flows.stages")
+        with client_of(address()), import_module("prefect").tags(*tags):
             return getattr(flows, flow)(workspace=str(workspace.root), **parameters)
 
 
@@ -44,7 +47,7 @@ def prefect_server(workspace: Workspace) -> Iterator[Callable[[], str]]:
         return
     workspace.prefect_home.mkdir(parents=True, exist_ok=True)
     log_path = workspace.prefect_home / "server.log"
-    command = [sys.executable, "-P", "-m", "rlhf_pipeline.flows.embedded_server", str(workspace.root)]
+    command = [sys.executable, "-P", "-m", "rlhf_pipeline.flows.embedded_server", str(workspace.root), "0"]
     environment = os.environ | {"PREFECT_HOME": str(workspace.prefect_home), "PREFECT_UI_ENABLED": "0"}
     with log_path.open("wb") as log:
         # In a session of its own, it outlives a Ctrl-C for long enough to record the interruption.
@@ -72,7 +75,7 @@ def prefect_server(workspace: Workspace) -> Iterator[Callable[[], str]]:
 
 
 @contextmanager
-def _client_of(address: str) -> Iterator[None]:
+def client_of(address: str) -> Iterator[None]:
     """Prefect's log goes to its server alone: on the console, it would bury the run's own messages."""
     from prefect.events.worker import EventsWorker
     from prefect.logging.configuration import ensure_logging_setup

@@ -4,8 +4,6 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 
-from prefect.runtime import flow_run
-
 from rlhf_core.console import say
 from rlhf_core.errors import WaitingForLabels
 from rlhf_core.evaluation.curves import BestOf
@@ -21,6 +19,7 @@ from rlhf_pipeline.tasks.collect import collect_preferences, collected_this_roun
 from rlhf_pipeline.tasks.finish import finish_round, report_policy
 from rlhf_pipeline.tasks.gate import failures_at_gate, gate, report_reward
 from rlhf_pipeline.tasks.job import Basis, Job
+from rlhf_pipeline.tasks.live import link_both_ways
 from rlhf_pipeline.tasks.measure import measure_reward, stored_evidence
 from rlhf_pipeline.tasks.optimize import optimize_policy
 from rlhf_pipeline.tasks.policies import check_start, store_original
@@ -36,33 +35,35 @@ def play_round(job: Job, fingerprint: str) -> Round:
     require_prompts_for_rl(job, basis.prompts)
     check_start(job, basis)
     if job.recipe.collect:
-        collect_preferences(job, basis, basis.champion)
+        collected = collect_preferences(job, basis, basis.champion)
+        if job.trial:
+            job.trial.collected = [collected]
     preferences = gather(job, imported)
     reward = make_reward(job, basis, preferences)
     candidate = train_candidate(job, basis, reward, preferences)
     verdict = judge_candidate(job, basis, candidate.policy, reward, candidate.holdout)
+    if job.trial and verdict.get("promoted"):
+        verdict |= {"promoted": False, "outcome": "better"}
     alarms = report_policy(job, verdict, candidate.best_of)
     return finish_round(job, verdict | {"alarms": alarms, "fingerprint": fingerprint})
 
 
 @contextmanager
 def open_round(recipe: Recipe, workspace: Workspace) -> Iterator[Job]:
-    """The first round that is not finished, with its MLflow run open."""
+    """The first round that is not finished, with its MLflow run open. For the flow that has the turn."""
     name, experiment = recipe.name, recipe.experiment or recipe.name
-    with workspace.exclusive(name):
-        number, runs = len(Ledger(workspace, name).finished()) + 1, Runs(workspace, name, experiment)
-        runs.close_abandoned()
-        tags = {"rlhf.round": str(number), "prefect.flow_run_id": flow_run.id or ""}
-        with runs.open(digest("round", number), f"{name} round {number}", tags) as run:
-            say(f"\nRound {number}")
-            job = Job(workspace, name, experiment, number, run.id, recipe)
-            try:
-                yield job
-            except WaitingForLabels as wait:
-                job.ledger.record(number, outcome=WAITING, reason=str(wait))
-                raise
-            if job.ledger.rounds()[-1].outcome == WAITING:
-                job.ledger.record(number, outcome="open", reason=None)
+    number, runs = len(Ledger(workspace, name).finished()) + 1, Runs(workspace, name, experiment)
+    with runs.open(digest("round", number), f"{name} round {number}", {"rlhf.round": str(number)}) as run:
+        say(f"\nRound {number}")
+        link_both_ways(workspace, run, f"Round {number}")
+        job = Job(workspace, name, experiment, number, run.id, recipe)
+        try:
+            yield job
+        except WaitingForLabels as wait:
+            job.ledger.record(number, outcome=WAITING, reason=str(wait))
+            raise
+        if job.ledger.rounds()[-1].outcome == WAITING:
+            job.ledger.record(number, outcome="open", reason=None)
 
 
 def prepare(job: Job, imported: list[str], others: Sequence[str] = ()) -> Basis:

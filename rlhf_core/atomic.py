@@ -18,13 +18,16 @@ def atomic_path(target: Path) -> Iterator[Path]:
     remove(draft)
     try:
         yield draft
-        for path in [draft, *draft.rglob("*")]:
-            if path.is_file():
-                with path.open("rb") as file:
-                    os.fsync(file.fileno())
+        flush(draft)
         draft.replace(target)
     finally:
         remove(draft)
+
+
+def flush(place: Path) -> None:
+    for path in filter(Path.is_file, [place, *place.rglob("*")]):
+        with path.open("rb") as file:
+            os.fsync(file.fileno())
 
 
 def remove(path: Path) -> None:

@@ -1,5 +1,6 @@
 """Messages and progress on standard error."""
 
+import logging
 import re
 import time
 from datetime import timedelta
@@ -10,6 +11,8 @@ from rich.progress import BarColumn, Progress, TextColumn
 from rlhf_core.reporter import Reporter
 
 SECONDS_BETWEEN_LINES = 15
+LOG = logging.Logger("rlhf")  # every message also goes here. It has no parent, so it is silent until given a handler
+LOG.addHandler(logging.NullHandler())
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 
@@ -27,6 +30,7 @@ def plain_console(*, stderr: bool) -> Console:
 
 def say(message: str) -> None:
     plain_console(stderr=True).print(printable(message), soft_wrap=True)
+    LOG.info(printable(message).strip("\n"))
 
 
 class ConsoleReporter(Reporter):
@@ -41,6 +45,7 @@ class ConsoleReporter(Reporter):
 
     def say(self, message: str) -> None:
         self._console.print(printable(message), soft_wrap=True)
+        LOG.info(printable(message))
 
     def progress(self, label: str, done: int, total: int, detail: str = "") -> None:
         now = time.monotonic()
@@ -52,6 +57,7 @@ class ConsoleReporter(Reporter):
             left = (now - self._started) / (done - self._first) * (total - done)
             status += f", {timedelta(seconds=round(left))} left"
         status = f"{status}  {detail}".rstrip()
+        self.progressed(label, done / max(1, total), status)
         if done >= total:
             self.close()
         elif self._console.is_terminal:
@@ -59,6 +65,9 @@ class ConsoleReporter(Reporter):
         elif now - self._printed >= SECONDS_BETWEEN_LINES:
             self._printed = now
             self.say(f"  {label} {status}")
+
+    def progressed(self, label: str, share: float, status: str) -> None:
+        """For showing it somewhere else too."""
 
     def _draw(self, label: str, done: int, total: int, status: str) -> None:
         if self._bar is None:

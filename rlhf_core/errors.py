@@ -25,6 +25,14 @@ class WaitingForLabels(RlhfError):
     exit_code = 4
 
 
+class Busy(RlhfError):
+    """Another command is working on the same recipe name."""
+
+
+class PassingFault(RlhfError):
+    """Trying again may work."""
+
+
 def brief(error: BaseException) -> str:
     """Another library's error on one line, for quoting in one of ours."""
     lines = str(error).strip().splitlines()

@@ -52,6 +52,18 @@ class RewardSettings(Blend, RewardTraining):
         return RewardTraining(**{name: getattr(self, name) for name in RewardTraining.model_fields})
 
 
+class Schedule(Section):
+    cron: str | None = Field(None, description="Such as `0 3 * * 1`, for Mondays at three.")
+    every: int | None = Field(None, ge=10, description="Seconds between rounds, instead.")
+    timezone: str = Field("UTC", description="Of `cron`, such as `Europe/Oslo`.")
+
+    @model_validator(mode="after")
+    def _one_rule(self) -> Self:
+        if (self.cron is None) == (self.every is None):
+            raise ValueError("give one of `cron` and `every`.")
+        return self
+
+
 class Recipe(Section):
     version: int = Field(FORMAT, ge=1, description="The recipe format.")
     name: str = Field(description="Names the versions and the ledger.")
@@ -59,6 +71,7 @@ class Recipe(Section):
     seed: int = Field(0, description="Of sampling and training.")
     split_seed: int = Field(0, description="Of the split alone, so that seeds share their test prompts.")
     rounds: int = Field(1, gt=0, description="Rounds that `rlhf run` finishes.")
+    trust_remote_code: bool = Field(False, description="Lets its models run the Python code that comes with them.")
     policy: PolicySettings
     prompts: PromptSettings | None = None
     preferences: PreferenceSettings = PreferenceSettings()
@@ -68,6 +81,7 @@ class Recipe(Section):
     optimize: OptimizeSettings = OptimizeSettings()
     gold: GoldSettings = GoldSettings()
     hardware: HardwareSettings = HardwareSettings()
+    schedule: Schedule | None = None
 
     _name = field_validator("name")(require_name)
 
@@ -141,7 +155,7 @@ def load_judge_file(path: Path) -> Automatic:
 
 def _read(path: Path, what: str) -> Any:
     try:
-        return _parse(path.read_text(encoding="utf-8-sig"), str(path))
+        return parse_yaml(path.read_text(encoding="utf-8-sig"), str(path))
     except (OSError, UnicodeError) as error:
         raise InputError(f"The {what} {path} cannot be read ({brief(error)}). Give a UTF-8 YAML file.") from error
 
@@ -158,7 +172,7 @@ def _overridden(values: dict[str, Any], override: str) -> dict[str, Any]:
             raise InputError(f"--set {override}: `{name}` is a value and has no keys.")
         section[name] = dict(inner)
         section = section[name]
-    section[last] = _parse(text, f"--set {override}")
+    section[last] = parse_yaml(text, f"--set {override}")
     return values
 
 
@@ -174,7 +188,7 @@ class _Loader(yaml.SafeLoader):
         return super().construct_mapping(node, deep)
 
 
-def _parse(text: str, where: str) -> Any:
+def parse_yaml(text: str, where: str) -> Any:
     try:
         return yaml.load(text, _Loader)
     except yaml.MarkedYAMLError as error:

@@ -17,6 +17,9 @@ class Reporter:
 
     def checkpoint(self, step: int, folder: Path) -> None: ...
 
+    def saved(self) -> None:
+        """The stage's folder now holds all that is needed to continue from here."""
+
 
 class AtStep(Reporter):
     """For code that knows nothing of steps."""

@@ -55,7 +55,7 @@ def collect_preferences(job: Job, basis: Basis, policy: str) -> str:
         loaded = load_judge(job, judge, Hardware(recipe.hardware), "collect", allowed.reserve)
         # The answers are kept apart from the stage, so that a change to the judge does not draw new ones.
         key = digest(job.round, sampling, inputs, own.model_dump(exclude={"judge"}))
-        answering = Collector(own.responses, job.workspace.work(job.name) / key[:16], work.reporter)
+        answering = Collector(own.responses, job.work / key[:16], work.reporter)
         requests = _questions(job, basis, own, answering, policy, advisers)
         requests = _not_yet_asked(job, requests, earlier, shortfall)
         judging = replace(answering, folder=work.folder)
@@ -135,10 +135,12 @@ def collected_this_round(job: Job) -> list[str]:
 
     People's votes are kept even then: they cannot be had again.
     """
+    if job.trial:
+        return job.trial.collected  # with the open round's votes, or each other's, combinations would not be alike
     judges = {"people", job.recipe.collect and identify(job.registry, job.recipe.collect.judge).identity}
     return [version.ref for version in _batches(job) if version.origin.inputs["judge"] in judges]
 
 
 def _batches(job: Job) -> list[Version]:
     stored = job.registry.versions(f"{job.name}+{PART}", "preferences")
-    return [version for version in stored if version.origin.details["round"] == job.round]
+    return [version for version in stored if version.origin.details["round"] == job.round and not job.trial]

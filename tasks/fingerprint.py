@@ -15,6 +15,8 @@ from rlhf_pipeline.tasks.preferences import imported_by_hand
 from rlhf_pipeline.tasks.prompts import prompts_identity
 from rlhf_pipeline.tasks.stage import essentials
 
+_NO_BEARING = {"rounds", "experiment", "hardware", "schedule", "trust_remote_code"}
+
 
 def fingerprint(registry: Registry, recipe: Recipe) -> str:
     """Equal fingerprints and no collection mean that another round has nothing new to learn from."""
@@ -40,5 +42,5 @@ def fingerprint(registry: Registry, recipe: Recipe) -> str:
         *map(reading_identity, recipe.reward.gate.benchmarks.values()),
     ]
     # Defaults are left out, so that a release that adds a key does not make every recipe look changed.
-    settings = recipe.model_dump(mode="json", exclude={"rounds", "experiment", "hardware"}, exclude_defaults=True)
+    settings = recipe.model_dump(mode="json", exclude=_NO_BEARING, exclude_defaults=True)
     return digest(essentials(settings), identities)

@@ -15,11 +15,13 @@ from rlhf_core.reports.policy_page import policy_page
 from rlhf_pipeline.artifacts.ledger import Round
 from rlhf_pipeline.artifacts.runs import Run
 from rlhf_pipeline.tasks.job import Job
+from rlhf_pipeline.tasks.live import link_back
 from rlhf_pipeline.tasks.pages import publish_round_page
 from rlhf_pipeline.tasks.stage import stage_task
 
 VERDICTS = {
     "promoted": "is better than the champion, and is promoted",
+    "better": "is better than the champion; a sweep promotes nothing",
     "not_better": "is not shown to be better than the champion, and is not promoted",
     "guard_failed": "fails a guard, and is not promoted",
     "gold_unreliable": "has no judge that can be trusted, and is not promoted",
@@ -39,8 +41,8 @@ def report_policy(job: Job, fields: dict[str, Any], best_of: Sequence[BestOf]) -
     alarms = list(dict.fromkeys(raised.alarm.name for raised in evidence.all_alarms))
     hacked = "; training went on to over-optimise the reward" if "over_optimisation" in alarms else ""
     tone: Tone = "neutral"
-    if entry.outcome == "guard_failed" or (entry.promoted and not alarms):
-        tone = "good" if entry.promoted else "bad"
+    if entry.outcome == "guard_failed" or (entry.outcome in ("promoted", "better") and not alarms):
+        tone = "bad" if entry.outcome == "guard_failed" else "good"
     verdict, title = f"{entry.policy} {VERDICTS[entry.outcome]}{hacked}.", f"{job.name}, round {job.round}: the policy"
     publish_round_page(job, "policy", policy_page(evidence, title, verdict, tone, [entry.reason or ""]))
     return alarms
@@ -48,11 +50,12 @@ def report_policy(job: Job, fields: dict[str, Any], best_of: Sequence[BestOf]) -
 
 def _test_evidence(job: Job, entry: Round) -> PolicyEvidence:
     result = Run(job.workspace, entry.test_run_id).result() if entry.test_run_id else None
-    return PolicyEvidence.model_validate(result["evidence"] if result else {})
+    return PolicyEvidence.model_validate((result or {}).get("evidence", {}))
 
 
-def _training(job: Job, entry: Round) -> Training:
-    return Training.model_validate(Run(job.workspace, job.registry.get(entry.policy or "").origin.run_id).result())
+def _training(job: Job, entry: Round) -> Training | None:
+    result = Run(job.workspace, job.registry.get(entry.policy or "").origin.run_id).result()
+    return Training.model_validate(result) if result else None
 
 
 @stage_task
@@ -68,11 +71,15 @@ def finish_round(job: Job, fields: dict[str, Any]) -> Round:
     values |= {"gold/length_controlled_win_rate": entry.length_controlled_win_rate, "gold/alarms": len(entry.alarms)}
     run.metrics({name: value for name, value in values.items() if value is not None})
     shown = entry.model_dump(include={"outcome", "prompts", "preferences", "reward", "policy"}, exclude_none=True)
-    run.tags({f"rlhf.{name}": value for name, value in shown.items()} | {"mlflow.note.content": entry.reason or ""})
+    run.tags({f"rlhf.{name}": value for name, value in shown.items()})
+    link_back(job.workspace, run, entry.reason or "")
+    for point in training.points if (training := _training(job, entry)) else ():
+        if point.gold is not None:  # on the round's own run too, so that the compare view has curves to overlay
+            run.metrics({"gold/score": point.gold, "gold/kl": point.kl, "proxy/validation": point.proxy}, point.step)
     _plot(job, rounds, run)
     entry = job.ledger.record(job.round, finished=True, **fields)
-    remove(job.workspace.work(job.name))
-    if job.workspace.labels.exists():
+    remove(job.work)
+    if job.workspace.labels.exists() and not job.trial:
         LabelQueue(job.workspace.labels).close(job.name)
     say(f"{'Promoted' if entry.promoted else 'Not promoted:'} {entry.policy}. {entry.reason}")
     return entry
@@ -81,13 +88,13 @@ def finish_round(job: Job, fields: dict[str, Any]) -> Round:
 def _plot(job: Job, rounds: list[Round], run: Run) -> None:
     curves = []
     for entry in rounds:
-        if (training := _training(job, entry)).original_gold is not None:
+        if (training := _training(job, entry)) and training.original_gold is not None:
             steps, kl, proxy, gold = zip(
                 *((p.step, p.kl, p.proxy, p.gold or 0.0) for p in training.points), strict=True
             )
             curves.append(Curve(f"Round {entry.round}", kl, proxy, gold, steps.index(training.chosen)))
     if curves:
-        path = job.workspace.plot(job.name)
+        path = job.workspace.plot(job.folder_name)
         with atomic_path(path) as draft:
             all_rounds(curves, f"{job.name}, on validation prompts").savefig(draft, format="png")
         run.files({path.name: path.read_bytes()})

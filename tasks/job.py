@@ -1,10 +1,12 @@
 """What a task is given: plain data and references, never live objects."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from pathlib import Path
 
-from rlhf_core.hashing import derive_seed
+from rlhf_core.hashing import derive_seed, digest
 from rlhf_core.recipe import Recipe
-from rlhf_pipeline.artifacts.ledger import Ledger
+from rlhf_pipeline.artifacts.ledger import Ledger, Trial
+from rlhf_pipeline.artifacts.references import SWEEP
 from rlhf_pipeline.artifacts.registry import Registry
 from rlhf_pipeline.artifacts.runs import Runs
 from rlhf_pipeline.artifacts.workspace import Workspace
@@ -19,6 +21,23 @@ class Place:
     experiment: str
     round: int
     run_id: str | None  # the round's run
+    trial: Trial | None = field(default=None, kw_only=True)  # in a sweep
+
+    @property
+    def shelf(self) -> str:
+        """The name under which it stores. A sweep reads the recipe's versions, and adds none to them."""
+        return f"{self.name}+{SWEEP}" if self.trial else self.name
+
+    @property
+    def folder_name(self) -> str:
+        return f"{self.shelf}-{self.round}-{digest(self.trial.label)[:8]}" if self.trial else self.name
+
+    @property
+    def work(self) -> Path:
+        return self.workspace.work(self.folder_name)
+
+    def report(self, kind: str) -> Path:
+        return self.workspace.report(self.folder_name, self.round, kind)
 
     @property
     def registry(self) -> Registry:
@@ -26,11 +45,11 @@ class Place:
 
     @property
     def ledger(self) -> Ledger:
-        return Ledger(self.workspace, self.name)
+        return self.trial or Ledger(self.workspace, self.name)
 
     @property
     def runs(self) -> Runs:
-        return Runs(self.workspace, self.name, self.experiment)
+        return Runs(self.workspace, self.shelf, self.experiment)
 
 
 @dataclass(frozen=True)

@@ -72,7 +72,7 @@ def load_judge(job: Job, judge: Judge, hardware: Hardware, purpose: str, reserve
     if not isinstance(settings, LLMJudge):
         return load_scorer(job.registry, settings, hardware)
     # Outside a round, the cap is for the one command.
-    account = f"{job.name} round {job.round or uuid4()}: {judge.identity}"
+    account = f"{job.folder_name} round {job.round or uuid4()}: {judge.identity}"
     return load_llm(job.workspace, settings, hardware, account, reserve, may_stop_early=purpose == "collect")
 
 

@@ -1,15 +1,13 @@
 """Publishing a report: a file in the workspace, the page and its figures in MLflow, a summary in Prefect."""
 
-import re
 from pathlib import Path
-
-from prefect.artifacts import create_markdown_artifact
 
 from rlhf_core.atomic import atomic_path
 from rlhf_core.console import say
 from rlhf_core.reports.page import Page, plain
 from rlhf_pipeline.artifacts.runs import Run
 from rlhf_pipeline.tasks.job import Job
+from rlhf_pipeline.tasks.live import show_summary
 
 
 def publish_page(page: Page, kind: str, path: Path, run: Run) -> None:
@@ -18,12 +16,11 @@ def publish_page(page: Page, kind: str, path: Path, run: Run) -> None:
         draft.write_bytes(html)
     figures = {f"{kind}-figures/{picture.name}.png": picture.png for picture in page.pictures()}
     run.files({f"{kind}.html": html, **figures})
-    summary = f"{page.summary()}\n\nThe whole page is {kind}.html in the MLflow run {run.id}, and {plain(path)}."
-    key = re.sub(r"[^a-z0-9]+", "-", f"{path.parent.name}-{kind}".lower()).strip("-")
-    create_markdown_artifact(summary, key, plain(page.title))
+    summary = f"{page.summary()}\n\nThe whole page is {kind}.html in [its MLflow run]({run.link}), and {plain(path)}."
+    show_summary(summary, f"{path.parent.name}-{kind}", plain(page.title))
     say(f"  Report: {path}")
 
 
 def publish_round_page(job: Job, kind: str, page: Page) -> None:
     assert job.run_id is not None
-    publish_page(page, kind, job.workspace.report(job.name, job.round, kind), Run(job.workspace, job.run_id))
+    publish_page(page, kind, job.report(kind), Run(job.workspace, job.run_id))

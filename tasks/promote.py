@@ -10,7 +10,6 @@ from rlhf_core.data.records import prompt_text
 from rlhf_core.data.splits import SplitPrompt
 from rlhf_core.evaluation.gold import Assessment
 from rlhf_core.evaluation.promotion import Usage, decide, draw_test_prompts
-from rlhf_pipeline.artifacts.ledger import Round
 from rlhf_pipeline.tasks.contest import enter, guard_inputs, open_contest
 from rlhf_pipeline.tasks.gold import Gold, resolve_gold
 from rlhf_pipeline.tasks.job import Basis, Job
@@ -24,8 +23,7 @@ SAMPLES = 4
 @stage_task
 def judge_candidate(job: Job, basis: Basis, candidate: str, reward: str | None, holdout: str | None) -> dict[str, Any]:
     """The fields that finish the round in the ledger."""
-    last = next(reversed(job.ledger.finished()), Round(round=0))
-    usage, gold = Usage(last.test_position, last.test_reuses), resolve_gold(job, holdout)
+    usage, gold = Usage(*job.ledger.test_prompts_used()), resolve_gold(job, holdout)
     if gold is None:
         reason = "Nothing independent of the reward can judge it. Give `gold.judge`."
         kl = job.registry.get(candidate).origin.details["kl"]
@@ -33,7 +31,7 @@ def judge_candidate(job: Job, basis: Basis, candidate: str, reward: str | None, 
     own = job.recipe.gold.model_dump(mode="json", include={"prompts", "guards", "suites", "retention"})
     inputs = {"candidate": candidate, "champion": basis.champion, "original": basis.original, "prompts": basis.prompts}
     inputs |= {"gold": gold.judge.identity} | guard_inputs(job.registry, job.recipe)
-    stage = Stage(job, "test", {"gold": own, "seed": job.recipe.seed}, inputs)
+    stage = Stage(job, "test", {"gold": own, "seed": job.recipe.seed, "used": _usage_fields(usage)}, inputs)
     if (run := stage.reusable_run()) and (result := run.result()):
         say("Test: unchanged")
         return result["round"]

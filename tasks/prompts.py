@@ -54,7 +54,10 @@ def split_prompts(job: Job, imported: list[str], others: list[str]) -> str:
     inputs |= {"earlier": kept.ref} if kept else {}
     inputs |= {f"preferences_{number}": ref for number, ref in enumerate(imported + others, 1)}
     settings = rules | {"prompts": recipe.prompts and recipe.prompts.model_dump()}
-    with Stage(job, "split prompts", settings, inputs, "prompts").open() as work:
+    stage = Stage(job, "split prompts", settings, inputs, "prompts")
+    if job.trial and (ref := stage.reusable()):  # a recipe's own newest version must always be the one in force
+        return ref
+    with stage.open() as work:
         if reading:
             report_reading(work, reading)
         split = extend_split(earlier, pool, own + rest, recipe.split, recipe.split_seed)

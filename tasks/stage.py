@@ -9,19 +9,25 @@ from typing import Any, ParamSpec, TypeVar
 
 from prefect import Task, task
 from prefect.cache_policies import NO_CACHE
-from prefect.runtime import flow_run
+from prefect.client.schemas.objects import State, TaskRun
 
 from rlhf_core.atomic import remove
 from rlhf_core.console import say
+from rlhf_core.errors import PassingFault
 from rlhf_core.hashing import digest
+from rlhf_pipeline.artifacts.connection import is_shared
+from rlhf_pipeline.artifacts.lease import require_lease
+from rlhf_pipeline.artifacts.mirror import Mirror
 from rlhf_pipeline.artifacts.references import is_reference
 from rlhf_pipeline.artifacts.registry import Files, Origin
-from rlhf_pipeline.artifacts.reporter import RunReporter
-from rlhf_pipeline.artifacts.runs import Run
+from rlhf_pipeline.artifacts.runs import Run, Runs
 from rlhf_pipeline.tasks.job import Place
+from rlhf_pipeline.tasks.live import link_both_ways
+from rlhf_pipeline.tasks.reporter import StageReporter
 
 P = ParamSpec("P")
 R = TypeVar("R")
+SECONDS_BEFORE_RETRIES = [2.0, 15.0, 60.0]
 
 # Where something lies is left out of keys: `inputs` says what it is, so moving a folder reruns nothing.
 _LOCATIONS = frozenset({"model", "function", "source", "sources", "from"})
@@ -30,9 +36,24 @@ _OPERATIONAL = frozenset({"api_key_env", "concurrency", "timeout", "retries", "m
 
 
 def stage_task(function: Callable[P, R]) -> Task[P, R]:
-    """Reuse is decided by the registry, so Prefect's own cache stays off."""
+    """Reuse is decided by the registry, so Prefect's own cache stays off. A retry starts from the last checkpoint."""
     name = function.__name__.replace("_", "-")
-    return task(name=name, task_run_name=name, cache_policy=NO_CACHE, persist_result=False)(function)
+    return task(
+        name=name,
+        task_run_name=name,
+        cache_policy=NO_CACHE,
+        persist_result=False,
+        retries=len(SECONDS_BEFORE_RETRIES),
+        retry_delay_seconds=SECONDS_BEFORE_RETRIES,
+        retry_condition_fn=_is_passing,
+    )(function)
+
+
+def _is_passing(task: Task[..., Any], task_run: TaskRun, state: State[Any]) -> bool:
+    passing = isinstance(state.data, PassingFault)
+    if passing and task_run.run_count <= len(SECONDS_BEFORE_RETRIES):
+        say(f"  {state.data}. Trying again.")
+    return passing
 
 
 def essentials(settings: Any) -> Any:
@@ -61,44 +82,67 @@ class Stage:
         return self.title[0].upper() + self.title[1:]
 
     @property
-    def name(self) -> str:
-        return f"{self.place.name}+{self.part}" if self.part else self.place.name
+    def shelves(self) -> list[str]:
+        """The names under which its work may already be. It stores under the last."""
+        return list(dict.fromkeys([self.place.name, self.place.shelf]))
+
+    def name_on(self, shelf: str) -> str:
+        return f"{shelf}+{self.part}" if self.part else shelf
 
     def reusable(self) -> str | None:
         """The version that this stage has already made."""
         assert self.kind is not None
-        version = self.place.registry.find(self.name, self.kind, self.key)
+        found = (self.place.registry.find(self.name_on(shelf), self.kind, self.key) for shelf in self.shelves)
+        version = next(filter(None, found), None)
         if version and self.every_round:
             say(f"{self.heading}: unchanged, using {version.ref}")
         return version.ref if version else None
 
     def reusable_run(self) -> Run | None:
         """For a stage that makes no version: the run that already holds its result."""
-        run = self.place.runs.find(self.key)
-        return run if run and run.result() is not None else None
+        found = (Runs(self.place.workspace, shelf, self.place.experiment).find(self.key) for shelf in self.shelves)
+        return next((run for run in found if run and run.result() is not None), None)
 
     @contextmanager
     def open(self) -> Iterator["OpenStage"]:
         place = self.place
         say(self.heading)
-        tags = {"rlhf.stage": self.title, "rlhf.round": str(place.round), "prefect.flow_run_id": flow_run.id or ""}
-        folder = place.workspace.work(place.name) / re.sub(r"[^\w -]", "_", self.title[:80]) / self.key[:16]
+        tags = {"rlhf.stage": self.title, "rlhf.round": str(place.round)}
+        folder = place.work / re.sub(r"[^\w -]", "_", self.title[:80]) / self.key[:16]
         if not folder.exists() and any(folder.parent.glob("*/step-*")):
             say("  Starting afresh: an interrupted attempt had other settings or inputs. With those, it continues.")
-        with place.runs.open(self.key, self.title, tags, place.run_id) as run, closing(RunReporter(run)) as reporter:
+        with place.runs.open(self.key, self.title, tags, place.run_id) as run:
+            link_both_ways(place.workspace, run, self.heading)
             run.params(self.settings | {"inputs": self.inputs})
             run.inputs({role: place.registry.get(ref) for role, ref in self.inputs.items() if is_reference(ref)})
-            remove(folder / "output")
-            (folder / "output").mkdir(parents=True)
-            yield OpenStage(self, run, reporter, folder)
+            with self._kept_in_the_store(run, folder) as keep, closing(StageReporter(run, keep)) as reporter:
+                (folder / "output").mkdir(parents=True)
+                yield OpenStage(self, run, reporter, folder)
         remove(folder)
+
+    @contextmanager
+    def _kept_in_the_store(self, run: Run, folder: Path) -> Iterator[Callable[[], None]]:
+        """Yields what to call after each checkpoint."""
+        remove(folder / "output")
+        if not is_shared():
+            yield lambda: None
+            return
+        mirror = Mirror(self.place.workspace, run.id)
+
+        def keep() -> None:
+            require_lease(self.place.workspace, self.place.name)
+            mirror.push(folder)
+
+        mirror.pull(folder)
+        yield keep
+        mirror.clear()
 
 
 @dataclass(frozen=True)
 class OpenStage:
     stage: Stage
     run: Run
-    reporter: RunReporter
+    reporter: StageReporter
     folder: Path  # survives an interruption
 
     @property
@@ -113,7 +157,7 @@ class OpenStage:
             is_model = stage.kind in ("policy", "reward")
             files = self.run.store_model(stage.kind, self.output) if is_model else self.run.store_data(self.output)
         origin = Origin(stage.key, stage.settings, stage.inputs, {"round": stage.place.round, **details}, self.run.id)
-        ref = stage.place.registry.publish(stage.name, stage.kind, files, origin).ref
+        ref = stage.place.registry.publish(stage.name_on(stage.place.shelf), stage.kind, files, origin).ref
         self.run.tags({"rlhf.output": ref})
         self.reporter.say(f"  Stored {ref}")
         return ref

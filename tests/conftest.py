@@ -18,6 +18,7 @@ def _away_from_the_users_servers(tmp_path_factory):
         for name in ("PREFECT_API_URL", "MLFLOW_TRACKING_URI", "RLHF_WORKSPACE"):
             patch.delenv(name, raising=False)
         patch.setenv("PREFECT_HOME", str(tmp_path_factory.mktemp("prefect-home")))
+        patch.setenv("PREFECT_SERVER_EPHEMERAL_ENABLED", "false")
         patch.setenv("SE_AVOID_STATS", "true")
         patch.setenv("OMP_NUM_THREADS", "1")
         yield

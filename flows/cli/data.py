@@ -129,10 +129,11 @@ def import_file(
     except ValueError as error:
         raise InputError(f"--name: {error}") from None
     require_source(source := how.source(file))
+    from rlhf_pipeline.artifacts.lease import exclusive
     from rlhf_pipeline.tasks.job import Place
     from rlhf_pipeline.tasks.preferences import import_source
 
-    with (place := Workspace.at(workspace)).exclusive(name):
+    with exclusive(place := Workspace.at(workspace), name):
         ref = import_source(Place(place, name, name, 0, None), source)
     return Output({"ref": ref}, lambda console: line(console, ref))
 

@@ -36,13 +36,32 @@ def excerpt(text: str, limit: int = 300) -> str:
     return text if len(text) <= limit else f"{text[:limit]}…"
 
 
-def show_rounds(console: Console, summary: dict[str, Any]) -> None:
-    def win_rate(entry: dict[str, Any]) -> str | None:
-        if entry["win_rate"] is None:
-            return None
-        low, high = entry["win_rate_interval"]
-        return f"{entry['win_rate']:.1%} ({low:.0%} to {high:.0%})"
+def win_rate(entry: dict[str, Any]) -> str | None:
+    if entry["win_rate"] is None:
+        return None
+    low, high = entry["win_rate_interval"]
+    return f"{entry['win_rate']:.1%} ({low:.0%} to {high:.0%})"
 
+
+def show_sweep(console: Console, found: dict[str, Any]) -> None:
+    from rlhf_pipeline.flows.sweep import describe, spread_table
+
+    rows = [
+        (describe(e["settings"]), e["policy"], win_rate(e), e["kl"] and f"{e['kl']:.1f}", e["outcome"])
+        for e in found["runs"]
+    ]
+    console.print(table(["Settings", "Policy", "Wins over original", "KL", "Outcome"], rows))
+    if len(found["groups"]) < len(rows):
+        spread = spread_table(found["groups"])
+        console.print(table(spread.columns, spread.rows))
+    line(console, "Nothing was promoted. Put the settings that you like in the recipe, and run its next round.")
+
+
+def _has_champion(summary: dict[str, Any]) -> bool:
+    return summary["champion"] not in [entry["original"] for entry in summary["rounds"]]
+
+
+def show_rounds(console: Console, summary: dict[str, Any]) -> None:
     rows = [
         (
             e["round"],
@@ -62,8 +81,9 @@ def show_rounds(console: Console, summary: dict[str, Any]) -> None:
             line(console, f"Round {entry['round']} raised alarms: {', '.join(entry['alarms'])}. See its policy report.")
     if gold := next((entry["gold"] for entry in reversed(summary["rounds"]) if entry["gold"]), None):
         line(console, f"Gold: {gold}")
-    still = "" if any(entry["promoted"] for entry in summary["rounds"]) else " (still the original policy)"
-    line(console, f"Champion: {summary['champion']}{still}")
+    for own in summary["promotions"]:
+        line(console, f"{own['time'][:10]}: {own['by']} promoted {own['policy']} by hand. {own['reason'] or ''}")
+    line(console, f"Champion: {summary['champion']}{'' if _has_champion(summary) else ' (the original policy)'}")
 
 
 def show_samples(console: Console, policy: str, samples: Sequence[dict[str, Any]]) -> None:
@@ -72,16 +92,14 @@ def show_samples(console: Console, policy: str, samples: Sequence[dict[str, Any]
 
 
 def show_next_steps(console: Console, summary: dict[str, Any], again: Sequence[str], workspace: Workspace) -> None:
-    from rlhf_pipeline.artifacts.connection import browse_hint
-
     where = [] if workspace == Workspace.at() else ["--workspace", str(workspace.root)]
     name, rounds = summary["name"], summary["rounds"]
-    policy = f"{name}/policy@champion" if any(entry["promoted"] for entry in rounds) else rounds[-1]["policy"]
+    policy = f"{name}/policy@champion" if _has_champion(summary) else rounds[-1]["policy"]
     steps = {
         "Try it": shlex.join(["rlhf", "generate", policy, "Your prompt", *where]),
         "Take it away": shlex.join(["rlhf", "export", policy, f"{name}-policy", *where]),
         "Another round": shlex.join(["rlhf", "run", *again, "--more", "1", *where]),
-        "Compare runs": browse_hint(workspace),
+        "Compare runs": shlex.join(["rlhf", "up", again[0], *where]),
     }
     steps |= {f"{kind.capitalize()} report": path for kind, path in rounds[-1]["reports"].items()}
     if workspace.plot(name).exists():

@@ -1,6 +1,6 @@
 """`eval-reward` and `compare`: reports on request."""
 
-from typing import Annotated
+from typing import Annotated, Any
 
 from cyclopts import Parameter
 from cyclopts.validators import Number
@@ -10,7 +10,6 @@ from rlhf_pipeline.artifacts.references import is_reference
 from rlhf_pipeline.artifacts.workspace import Workspace
 from rlhf_pipeline.flows.cli.data import AS_FOUND, ReadingOptions
 from rlhf_pipeline.flows.cli.display import line, percent, table
-from rlhf_pipeline.flows.cli.models import judge_settings
 from rlhf_pipeline.flows.cli.options import (
     JsonOption,
     LabelOption,
@@ -18,6 +17,7 @@ from rlhf_pipeline.flows.cli.options import (
     Overrides,
     RecipeArgument,
     ScorerArgument,
+    TrustOption,
     WorkspaceOption,
 )
 
@@ -32,17 +32,20 @@ def eval_reward(
     how: ReadingOptions = AS_FOUND,
     label: LabelOption = None,
     probes: Annotated[int, Parameter(help="Answers to probe with. Default: 64.", validator=Number(gte=0))] = 64,
+    trust_remote_code: TrustOption = False,
     workspace: WorkspaceOption = None,
     json: JsonOption = False,
 ) -> Output:
     """Measure a reward model or any judge against preferences, and write its report."""
     from rlhf_core.data.sources import require_source
     from rlhf_pipeline.flows.launch import run_flow
+    from rlhf_pipeline.flows.recipes import find_judge
 
-    judge, source = judge_settings(model, label), how.source(data)
+    find_judge(model, label)  # as with the data, a mistake is found before anything slow starts
+    source = how.source(data)
     if not is_reference(data):
         require_source(source)
-    settings = {"judge": judge.model_dump(mode="json"), "data": source.model_dump(mode="json")}
+    settings: dict[str, Any] = {"model": model, "data": data, "label": label, "reading": source.options}
     found = run_flow("eval_reward", Workspace.at(workspace), probes=probes, **settings)
 
     def show(console: Console) -> None:

@@ -30,12 +30,9 @@ def status(
     from rlhf_pipeline.artifacts.summary import summarise
 
     registry = Registry(place := Workspace.at(workspace))
-    names = registry.names()
-    if name is not None and name not in names:
-        raise InputError(f"Nothing is stored as '{name}' in {place.root}. It holds: {', '.join(names) or 'nothing'}.")
     recipes: list[dict[str, Any]] = [
         summarise(place, each) | {"newest": [v.ref for kind in KINDS for v in registry.versions(each, kind)[-1:]]}
-        for each in ([name] if name else names)
+        for each in registry.require_names(name)
     ]
 
     def show(console: Console) -> None:
@@ -66,6 +63,7 @@ def _tree(source: str, role: str, versions: dict[str, Any], seen: set[str]) -> T
     seen.add(source)
     settings, details = versions[source]["settings"], versions[source]["details"]
     notes = [f"{key} {details[key]}" for key in ("round", "step", "comparisons") if details.get(key)]
+    notes += [f"{kind} votes {count:,}" for kind, count in details.get("voters", {}).items()]
     notes += [
         f"from {place}" for place in [settings.get("source") or (settings.get("prompts") or {}).get("source")] if place
     ]

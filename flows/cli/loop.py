@@ -9,7 +9,7 @@ from rich.console import Console
 
 from rlhf_core.errors import GateError, WaitingForLabels
 from rlhf_pipeline.artifacts.workspace import Workspace
-from rlhf_pipeline.flows.cli.display import line, show_next_steps, show_rounds, show_samples
+from rlhf_pipeline.flows.cli.display import line, show_next_steps, show_rounds, show_samples, show_sweep
 from rlhf_pipeline.flows.cli.options import JsonOption, Output, Overrides, RecipeArgument, WorkspaceOption
 
 
@@ -88,6 +88,20 @@ def optimize(
 ) -> Output:
     """Pass the gate and train a candidate. It is not tested or promoted."""
     return _stored(_launch("optimize", recipe, overrides, workspace, reward=reward, policy=policy))
+
+
+def sweep(
+    recipe: RecipeArgument,
+    /,
+    *,
+    over: Annotated[list[str], Parameter(help="`a.b=x,y`: a key and its values. May be repeated.")],
+    overrides: Overrides = (),
+    workspace: WorkspaceOption = None,
+    json: JsonOption = False,
+) -> Output:
+    """Try the next round with every combination of seeds or settings. It promotes nothing."""
+    found = _launch("sweep", recipe, overrides, workspace, over=over)
+    return Output(found, lambda console: show_sweep(console, found))
 
 
 def _launch(flow: str, recipe: str, overrides: Sequence[str], workspace: Path | None, **options: Any) -> dict[str, Any]:

@@ -12,7 +12,8 @@ from cyclopts import App, CycloptsError, Parameter
 
 from rlhf_core.console import plain_console, say
 from rlhf_core.errors import InputError, RlhfError, WaitingForLabels
-from rlhf_pipeline.flows.cli import data, evidence, inspect, label, loop, models
+from rlhf_pipeline.artifacts.workspace import Workspace
+from rlhf_pipeline.flows.cli import data, evidence, inspect, label, loop, models, operate
 from rlhf_pipeline.flows.cli.options import Output
 
 INTERRUPTED = 130
@@ -26,9 +27,10 @@ def build_app() -> App:
         default_parameter=Parameter(negative=(), show_default=False),
     )
     groups: dict[str, list[Callable[..., Output]]] = {
-        "The loop": [loop.run, loop.collect, loop.train_reward, loop.optimize, label.label],
+        "The loop": [operate.init, loop.run, loop.collect, loop.train_reward, loop.optimize, loop.sweep],
+        "Serve": [operate.up, label.label],
         "Models": [evidence.eval_reward, evidence.compare, models.score, models.generate],
-        "What is stored": [inspect.status, inspect.lineage, inspect.export],
+        "What is stored": [inspect.status, inspect.lineage, inspect.export, operate.promote, operate.gc],
     }
     for group, commands in groups.items():
         for order, command in enumerate(commands):
@@ -74,5 +76,9 @@ def _execute(arguments: Sequence[str]) -> Output | None:
         raise InputError(f"{error} See `rlhf --help`.") from None
     if not command.__module__.startswith("rlhf_pipeline"):
         return command(*bound.args, **bound.kwargs)  # --help or --version
-    with redirect_stdout(sys.stderr):  # a judge that prints must not spoil the output
+    from rlhf_core.models.source import remote_code
+
+    trust, place = bound.kwargs.get("trust_remote_code", False), Workspace.at(bound.kwargs.get("workspace"))
+    # A judge that prints must not spoil the output.
+    with redirect_stdout(sys.stderr), remote_code(trusted=trust), place.naming_a_full_disk():
         return command(*bound.args, **bound.kwargs)

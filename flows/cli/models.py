@@ -10,12 +10,18 @@ from rlhf_core.console import ConsoleReporter, say
 from rlhf_core.errors import InputError
 from rlhf_pipeline.artifacts.workspace import Workspace
 from rlhf_pipeline.flows.cli.display import excerpt, table
-from rlhf_pipeline.flows.cli.options import JsonOption, LabelOption, Output, ScorerArgument, WorkspaceOption
+from rlhf_pipeline.flows.cli.options import (
+    JsonOption,
+    LabelOption,
+    Output,
+    ScorerArgument,
+    TrustOption,
+    WorkspaceOption,
+)
 
 if TYPE_CHECKING:
     from rlhf_core.data.rows import Reading
     from rlhf_core.judges.base import Scorer
-    from rlhf_core.judges.settings import Automatic
 
 PER_CALL = 128
 
@@ -27,6 +33,7 @@ def score(
     prompt: Annotated[str, Parameter(help="What they answer.")] = "",
     file: Annotated[Path | None, Parameter(help="Rows with `prompt` and `response`, instead.")] = None,
     label: LabelOption = None,
+    trust_remote_code: TrustOption = False,
     workspace: WorkspaceOption = None,
     json: JsonOption = False,
 ) -> Output:
@@ -66,6 +73,7 @@ def generate(
     reward: Annotated[str | None, Parameter(help="A scorer. Default: the policy's own reward model.")] = None,
     label: LabelOption = None,
     seed: Annotated[int, Parameter(help="The same seed gives the same answers. Default: 0.")] = 0,
+    trust_remote_code: TrustOption = False,
     workspace: WorkspaceOption = None,
     json: JsonOption = False,
 ) -> Output:
@@ -128,21 +136,11 @@ def _records(reading: "Reading[Any]") -> list[Any]:
     return reading.records
 
 
-def judge_settings(model: str, label: str | None) -> "Automatic":
-    from rlhf_core.judges.settings import FUNCTION, FunctionJudge, ModelJudge
-    from rlhf_core.recipe import load_judge_file
-
-    if model.endswith((".yaml", ".yml")):
-        return load_judge_file(Path(model))
-    if model.endswith(".py") or not model:
-        raise InputError(f"'{model}' names no judge. Give a model, or FILE.py:FUNCTION.")
-    return FunctionJudge(function=model) if FUNCTION.fullmatch(model) else ModelJudge(model=model, label=label)
-
-
 def _scorer(model: str, label: str | None, workspace: Path | None) -> "Scorer":
     from rlhf_core.judges.function import load_function
+    from rlhf_pipeline.flows.recipes import find_judge
 
-    settings = judge_settings(model, label)
+    settings = find_judge(model, label)
     if settings.kind == "function":
         return load_function(settings.function)
     if settings.kind == "llm":

@@ -19,6 +19,8 @@ Overrides = Annotated[
     tuple[str, ...], Parameter(name="--set", help="`a.b=c`: a recipe key for this command. May be repeated.")
 ]
 ScorerArgument = Annotated[str, Parameter(help="A reference, a folder, a Hub id, `FILE.py:FUNCTION` or `JUDGE.yaml`.")]
+# `main` acts on it, for the whole command.
+TrustOption = Annotated[bool, Parameter(help="Let the models run the Python code that comes with them.")]
 LabelOption = Annotated[str | None, Parameter(help="For a classifier with several classes, the one to score.")]
 
 

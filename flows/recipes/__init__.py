@@ -1,11 +1,12 @@
-"""Recipes that ship with the package, and finding a recipe by its name or path."""
+"""Recipes that ship with the package, and finding a recipe or a judge by its name or path."""
 
 from collections.abc import Sequence
 from pathlib import Path
 
 from rlhf_core.data.sources import require_source
 from rlhf_core.errors import InputError
-from rlhf_core.recipe import Recipe, load_recipe
+from rlhf_core.judges.settings import FUNCTION, Automatic, FunctionJudge, ModelJudge
+from rlhf_core.recipe import Recipe, load_judge_file, load_recipe
 from rlhf_pipeline.artifacts.references import is_reference
 
 BUNDLED = {path.stem: path for path in Path(__file__).parent.glob("*.yaml")}
@@ -25,3 +26,12 @@ def find_recipe(name: str | Path, overrides: Sequence[str] = ()) -> Recipe:
         if not is_reference(source.source):
             require_source(source)
     return recipe
+
+
+def find_judge(model: str, label: str | None) -> Automatic:
+    """A model, `FILE.py:FUNCTION`, or a YAML file with a judge's keys."""
+    if model.endswith((".yaml", ".yml")):
+        return load_judge_file(Path(model))
+    if model.endswith(".py") or not model:
+        raise InputError(f"'{model}' names no judge. Give a model, or FILE.py:FUNCTION.")
+    return FunctionJudge(function=model) if FUNCTION.fullmatch(model) else ModelJudge(model=model, label=label)

@@ -12,9 +12,12 @@ from types import ModuleType
 from typing import Any
 
 from rlhf_core.data.records import as_dicts, as_json, prompt_text
-from rlhf_core.errors import InputError, brief
+from rlhf_core.errors import InputError, PassingFault, brief
 from rlhf_core.hashing import hash_file
 from rlhf_core.judges.base import Request
+
+# By name, so that Python's own, requests', httpx's and the API clients' all count.
+_PASSING = {"ConnectionError", "TimeoutError", "Timeout", "TransportError", "APIConnectionError", "RateLimitError"}
 
 
 def load_function(target: str) -> "FunctionScorer":
@@ -74,7 +77,8 @@ class FunctionScorer:
             result = self._function([prompt_text(owner.prompt) for owner in owners], list(responses), **options)
             result = list(result) if inspect.isgenerator(result) else result
         except (Exception, SystemExit) as error:
-            raise InputError(f"The judge {self.name} raised{self._where(error)}: {brief(error)}") from error
+            kind = PassingFault if _PASSING & {base.__name__ for base in type(error).__mro__} else InputError
+            raise kind(f"The judge {self.name} raised{self._where(error)}: {brief(error)}") from error
         return self._checked(result, responses)
 
     def _checked(self, result: Any, responses: Sequence[str]) -> list[float]:

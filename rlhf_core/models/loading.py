@@ -10,7 +10,7 @@ import torch
 import transformers
 
 from rlhf_core.errors import InputError, brief
-from rlhf_core.models.source import ModelSource
+from rlhf_core.models.source import REMOTE_CODE, ModelSource, has_own_code
 
 
 @contextmanager
@@ -39,18 +39,24 @@ class Loaded:
 
 @quietly()
 def load(kind: Any, source: ModelSource, **options: Any) -> Loaded:
-    """Load in fp32, from safetensors only, and without running any code that came with the model."""
+    """Load in fp32, from safetensors only, and without running code that came with the model unless it is trusted."""
+    trusted = REMOTE_CODE.get()
     try:
         model, info = kind.from_pretrained(
             source.folder,
             dtype=torch.float32,
             use_safetensors=True,
-            trust_remote_code=False,
+            trust_remote_code=trusted,
             output_loading_info=True,
             **options,
         )
-        tokenizer = transformers.AutoTokenizer.from_pretrained(source.folder, trust_remote_code=False)
+        tokenizer = transformers.AutoTokenizer.from_pretrained(source.folder, trust_remote_code=trusted)
     except Exception as error:
+        if not trusted and has_own_code(source.folder):
+            raise InputError(
+                f"'{source.name}' comes with code of its own, and does not load without it. If you trust that code, "
+                "set `trust_remote_code: true` in the recipe or, for a command with no recipe, `--trust-remote-code`."
+            ) from error
         raise InputError(f"'{source.name}' does not load as {kind.__name__} ({brief(error)}).") from error
     if len(tokenizer) <= len(tokenizer.all_special_tokens):
         raise InputError(f"'{source.name}' has no tokenizer files. Save its tokenizer in the same folder.")

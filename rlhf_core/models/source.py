@@ -1,7 +1,9 @@
 """Where a model's files are, and exactly which they are."""
 
 import json
-from contextlib import nullcontext
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
+from contextvars import ContextVar
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -13,6 +15,22 @@ NOTES_FILE = "rlhf.json"
 NOTES_FORMAT = 1
 MEMBER = "member-"  # and a number: the folders of an ensemble
 MODEL_FILES = ("*.json", "*.safetensors", "*.txt", "*.jinja", "*.model", "*.tiktoken")
+REMOTE_CODE = ContextVar("remote_code", default=False)
+
+
+@contextmanager
+def remote_code(*, trusted: bool) -> Iterator[None]:
+    """Whether models that load in this block may run the code that comes with them."""
+    token = REMOTE_CODE.set(trusted)
+    try:
+        yield
+    finally:
+        REMOTE_CODE.reset(token)
+
+
+def has_own_code(folder: Path) -> bool:
+    configs = [folder / "config.json", folder / "tokenizer_config.json"]
+    return any(b'"auto_map"' in path.read_bytes() for path in configs if path.is_file())
 
 
 @dataclass(frozen=True)
@@ -24,8 +42,13 @@ class ModelSource:
 
 
 def model_files(folder: Path) -> list[Path]:
-    patterns = [*MODEL_FILES, *(f"{MEMBER}*/{pattern}" for pattern in MODEL_FILES)]
-    return sorted(path for pattern in patterns for path in folder.glob(pattern) if path.is_file())
+    return sorted(
+        path
+        for own in [folder, *folder.glob(f"{MEMBER}*")]
+        for pattern in [*MODEL_FILES, *["*.py"] * has_own_code(own)]
+        for path in own.glob(pattern)
+        if path.is_file()
+    )
 
 
 def find_model(name: str, commit: str | None = None) -> ModelSource:
@@ -50,8 +73,8 @@ def _download(name: str, commit: str | None) -> Path:
         raise InputError(f"There is no model folder at {name}. Give a folder, a Hub id or a reference.")
     try:
         with disable_progress_bars() if try_to_load_from_cache(name, "config.json") else nullcontext():
-            folder = snapshot_download(name, revision=commit, allow_patterns=list(MODEL_FILES), ignore_patterns="*/*")
-        return Path(folder)
+            patterns = [*MODEL_FILES, "*.py"]
+            return Path(snapshot_download(name, revision=commit, allow_patterns=patterns, ignore_patterns="*/*"))
     except Exception as error:
         raise InputError(
             f"The model '{name}' is not a folder, and the Hugging Face Hub did not serve it ({brief(error)}). "

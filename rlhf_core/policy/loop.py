@@ -41,6 +41,7 @@ def train(
         if evaluated or progress.stopped or number % settings.checkpoint_every == 0:
             checkpoints.save(objective, progress)
             reporter.checkpoint(number, checkpoints.policy_folder(number))
+            reporter.saved()
         detail = f"proxy {step.metrics['proxy/reward']:.2f}, KL {step.metrics['policy/kl']:.1f}"
         reporter.progress("Optimising", settings.steps if progress.stopped else number, settings.steps, detail)
     return progress

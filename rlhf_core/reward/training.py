@@ -139,6 +139,7 @@ def train_reward_model(
         if time.monotonic() - saved >= SECONDS_BETWEEN_CHECKPOINTS:
             with atomic_path(checkpoint) as draft:
                 save_file(optimiser.state(weights=True) | {"step": torch.tensor(step)}, draft)
+            reporter.saved()
             saved = time.monotonic()
         reporter.progress("Training", step, len(batches), f"loss {loss:.3f}")
 

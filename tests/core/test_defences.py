@@ -104,13 +104,14 @@ def test_plackett_luce_is_a_distribution_over_rankings_and_the_pair_loss_for_two
 
 def test_length_debiasing_keeps_the_content_and_drops_the_length(base, tmp_path):
     draw, votes = random.Random(0), []
-    for prompt in tiny.prompts(600):
+    for prompt in tiny.prompts(500) * 3:
         texts = [" so" * draw.randint(0, 8) + draw.choice([" red", " old"]) for _ in range(2)]
         worth = [2 * math.log1p(len(text)) + 2 * ("red" in text) for text in texts]
         votes.append(ranked(prompt, *(texts if draw.random() < expit(worth[0] - worth[1]) else texts[::-1])))
     plain, debiased = (trained(base, tmp_path, votes, debias_length=flag) for flag in (False, True))
-    long, short = " so" * 8 + " red", " so red"
-    assert abs(gap(debiased, long, short)) < gap(plain, long, short) / 3
+    pairs = [(" so" * (n + 5) + word, " so" * n + word) for n in range(4) for word in (" red", " old")]
+    before, after = (np.mean([gap(model, *pair) for pair in pairs]) for model in (plain, debiased))
+    assert abs(after) < before / 3
     assert gap(debiased, " so red", " so old") > 1
 
 

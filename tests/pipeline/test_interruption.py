@@ -9,16 +9,13 @@ from pathlib import Path
 from tests import tiny
 
 RLHF = str(Path(sys.executable).with_name("rlhf"))
-# The reward is called once for each step and evaluation, so it can strike at a known moment.
+# The reward is called in each step, so it can strike in the one after a given checkpoint.
 SABOTEUR = """
-import os, signal
+import glob, os, signal
 if "STRIKE_AT" in os.environ:
     signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell's background jobs start with it ignored
-calls = 0
 def reward(prompts, responses):
-    global calls
-    calls += 1
-    if calls == int(os.environ.get("STRIKE_AT", 0)):
+    if glob.glob(os.environ.get("STRIKE_AT", "")):
         os.kill(os.getpid(), int(os.environ["STRIKE_WITH"]))
     return [text.count("good") for text in responses]
 """
@@ -31,15 +28,16 @@ def test_ctrl_c_and_kill_9_lose_nothing(rlhf, tmp_path):
     recipe = tiny.write_project(tmp_path, name="broken", collect=None, reward=reward, gold=gold)
 
     def strike(at, number, **servers):
-        environment = os.environ | {"STRIKE_AT": str(at), "STRIKE_WITH": str(number), **servers}
+        checkpoint = f"{rlhf.workspace.work('broken')}/*/*/step-*{at}"
+        environment = os.environ | {"STRIKE_AT": checkpoint, "STRIKE_WITH": str(number), **servers}
         command = [RLHF, "run", recipe, "--workspace", rlhf.workspace.root]
         return subprocess.run(command, env=environment, capture_output=True, text=True, timeout=300)
 
-    interrupted = strike(5, signal.SIGINT.value, PREFECT_API_URL=rlhf.url)
+    interrupted = strike(2, signal.SIGINT.value, PREFECT_API_URL=rlhf.url)
     assert (interrupted.returncode, "Traceback" in interrupted.stderr) == (130, False)
     assert "RUNNING" not in {run.info.status for run in rlhf.runs("broken")}
 
-    killed = strike(6, signal.SIGKILL.value)  # on the embedded server, which must not outlive it
+    killed = strike(4, signal.SIGKILL.value)  # on the embedded server, which must not outlive it
     assert (killed.returncode, "Resuming after step 2" in killed.stderr) == (-9, True)
 
     resumed = rlhf("run", recipe, "--json")

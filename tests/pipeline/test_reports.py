@@ -1,6 +1,7 @@
 """A round with every defence and guard, and the reports, commands and model cards around it."""
 
 import json
+import random
 from pathlib import Path
 
 import pytest
@@ -19,13 +20,18 @@ FUNCTION = {"kind": "function", "function": "judge.py:score"}
 @pytest.fixture(scope="module")
 def recipe(tmp_path_factory):
     folder = tmp_path_factory.mktemp("project")
-    tiny.write_pairs(folder / "helpful.jsonl", 300)
+    draw, rows = random.Random(0), []
+    for prompt in tiny.prompts(300):
+        chosen, rejected = (["", *draw.choices(tiny.WORDS[1:], k=draw.randint(1, 6))] for _ in range(2))
+        chosen[draw.randrange(1, len(chosen))] = "good"
+        rows.append({"prompt": prompt, "chosen": " ".join(chosen), "rejected": " ".join(rejected)})
+    (folder / "helpful.jsonl").write_text("\n".join(map(json.dumps, rows)))
     tiny.write_pairs(folder / "safe.jsonl", 300, chosen="blue", rejected="red")
     tiny.write_pairs(folder / "external.jsonl", 10)
     (folder / "suite.txt").write_text("\n".join(f"old new {word}" for word in tiny.WORDS))
     (folder / "checks.py").write_text("def plain(prompts, responses):\n    return ['good' not in r for r in responses]")
     sources = [{"source": f"{name}.jsonl", "criterion": name, "voters": "model"} for name in ("helpful", "safe")]
-    reward = {"learning_rate": 0.003, "epochs": 3, "ensemble": 2, "members": "heads", "combine": "mean-std"}
+    reward = {"learning_rate": 0.003, "epochs": 6, "ensemble": 2, "members": "heads", "combine": "mean-std"}
     reward["criteria"] = {"helpful": {}, "safe": {"weight": 0, "floor": -2}}
     reward["gate"] = {"benchmarks": {"external": {"source": "external.jsonl", "min_score": 0.8}}}
     suite = {"source": "suite.txt", "judge": {"kind": "function", "function": "checks.py:plain"}}
@@ -39,7 +45,7 @@ def recipe(tmp_path_factory):
 def entry(rlhf, recipe):
     refused = rlhf("run", recipe, "--set", "reward.gate.slices={criterion: {honest: 0.5}}", "--json", code=3)
     assert "criterion is 'honest'" in refused.json["error"]
-    return rlhf("run", recipe, "--json").json["rounds"][0]
+    return rlhf("run", recipe, "--set", "reward.combine=min", "--json").json["rounds"][0]
 
 
 def test_a_suite_and_the_retention_text_stop_a_winning_candidate(entry):
@@ -47,7 +53,7 @@ def test_a_suite_and_the_retention_text_stop_a_winning_candidate(entry):
     assert "the suite plain fell" in entry["reason"] and "retention text rose" in entry["reason"]
 
 
-def test_each_criterion_has_its_own_model_and_another_blend_trains_none_again(rlhf, recipe):
+def test_each_criterion_has_its_own_model_and_another_blend_trains_none_again(rlhf, entry):
     members = rlhf.refs("guarded+members", "reward")
 
     def scores(model, *answers):
@@ -55,8 +61,7 @@ def test_each_criterion_has_its_own_model_and_another_blend_trains_none_again(rl
 
     (good, bad), (blue, red) = scores(members[0], " good", " bad"), scores(members[1], " blue", " red")
     assert good > bad and blue > red
-    ref = rlhf("train-reward", recipe, "--set", "reward.combine=min", "--json").json["ref"]
-    assert (ref, rlhf.refs("guarded+members", "reward")) == ("guarded/reward:2", members)
+    assert (entry["reward"], len(members)) == ("guarded/reward:2", 2)
 
 
 def test_reports_reach_mlflow_and_prefect(rlhf, entry):

@@ -1,0 +1,54 @@
+"""Waiting out a tracking server that has gone away, so that nothing is lost and nothing is stored twice."""
+
+import re
+import time
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+from mlflow import MlflowClient
+
+from rlhf_core.console import say
+from rlhf_core.errors import RlhfError, brief
+
+T = TypeVar("T")
+SECONDS_TO_WAIT = 600
+SECONDS_BETWEEN_TRIES = 2
+# MLflow keeps only the text of the cause.
+_PASSING = re.compile(
+    r"API request to \S+ failed with (timeout )?exception|Connection (broken|aborted)|database is locked"
+)
+# The server may have done one of these and gone before it answered. Its caller looks before it tries again.
+_NOT_REPEATABLE = ("create_", "log_outputs")
+
+
+def patiently(call: Callable[[], T], seconds: float = SECONDS_TO_WAIT) -> T:
+    deadline = None
+    while True:
+        try:
+            return call()
+        except Exception as error:
+            if isinstance(error, RlhfError) or not _PASSING.search(str(error)):
+                raise
+            if deadline is None:
+                say(f"MLflow does not answer. Waiting for up to {seconds:.0f} seconds.")
+                deadline = time.monotonic() + seconds
+            if time.monotonic() > deadline:
+                cause = re.sub(r"//[^/@\s]*@", "//", brief(error))
+                raise RlhfError(
+                    f"MLflow did not answer for {seconds:.0f} seconds ({cause}). Check the server and "
+                    "MLFLOW_TRACKING_URI; the same command then continues."
+                ) from None
+        time.sleep(SECONDS_BETWEEN_TRIES)
+
+
+class PatientClient:
+    """An `MlflowClient` whose repeatable calls wait."""
+
+    def __init__(self, client: MlflowClient) -> None:
+        self._client = client
+
+    def __getattr__(self, name: str) -> Any:
+        method = getattr(self._client, name)
+        if name.startswith(_NOT_REPEATABLE):
+            return method
+        return lambda *arguments, **options: patiently(lambda: method(*arguments, **options))

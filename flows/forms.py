@@ -1,0 +1,41 @@
+"""The flows' parameters, as the Prefect UI's form shows them."""
+
+from typing import Annotated, Any, Literal
+
+from pydantic import BaseModel, ConfigDict, Field
+
+UNCHANGED = "as in the recipe"
+
+
+def shown(title: str, description: str) -> Any:
+    """Prefect replaces a field's own title with the parameter's name."""
+    return Field(description=description, json_schema_extra={"title": title})
+
+
+class Changes(BaseModel):
+    """For this run only. What is left empty stays as in the recipe."""
+
+    model_config = ConfigDict(title="Common changes", extra="forbid")
+
+    steps: int | None = Field(None, gt=0, title="Training steps", description="Rollouts in a round.")
+    learning_rate: float | None = Field(None, gt=0, title="Learning rate", description="Of the policy.")
+    beta: float | None = Field(None, ge=0, title="KL penalty", description="Higher stays closer to the original.")
+    seed: int | None = Field(None, title="Seed", description="Of sampling and training.")
+    start: Literal["as in the recipe", "champion", "original"] = Field(
+        "as in the recipe", title="Start from", description="The policy that the round trains."
+    )
+    gate: Literal["as in the recipe", "on", "off"] = Field(
+        "as in the recipe", title="Reward gate", description="Off lets a reward model that fails go on to RL."
+    )
+
+    def overrides(self) -> list[str]:
+        values = {"optimize.steps": self.steps, "optimize.learning_rate": self.learning_rate, "seed": self.seed}
+        others = {"optimize.kl.beta": self.beta, "optimize.start": self.start, "reward.gate.enabled": self.gate}
+        return [f"{key}={value}" for key, value in (values | others).items() if value not in (None, UNCHANGED)]
+
+
+RecipeField = Annotated[str, shown("Recipe", "A YAML file on the machine that runs this, or a bundled name.")]
+Overrides = Annotated[tuple[str, ...], shown("Other changes", "Any recipe key, such as optimize.batch_size=16.")]
+WorkspaceField = Annotated[str | None, shown("Workspace", "Leave it empty for the worker's own.")]
+CommonChanges = Annotated[Changes, shown("Common changes", Changes.__doc__ or "")]
+NO_CHANGES = Changes.model_validate({})

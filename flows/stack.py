@@ -1,0 +1,165 @@
+"""`rlhf up`: the Prefect server, the MLflow server and the deployments, on one workspace."""
+
+import asyncio
+import os
+import signal
+import socket
+import subprocess
+import sys
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+
+import httpx
+from filelock import Timeout
+
+from rlhf_core.console import say
+from rlhf_core.errors import Busy, InputError, RlhfError, brief
+from rlhf_core.recipe import Recipe
+from rlhf_pipeline.artifacts.links import mlflow_link, prefect_link, remember_ports
+from rlhf_pipeline.artifacts.workspace import Workspace
+from rlhf_pipeline.flows.deployments import deploy, read_recipes, served_before
+from rlhf_pipeline.flows.launch import client_of
+
+SECONDS_TO_START = 240
+SECONDS_BETWEEN_POLLS = 2
+RUNS_AT_ONCE = 4
+_OWN_SERVER = {"prefect": "PREFECT_API_URL", "mlflow": "MLFLOW_TRACKING_URI"}
+
+
+@dataclass(frozen=True)
+class Server:
+    name: str
+    process: "subprocess.Popen[bytes]"
+    health: str
+    log: Path
+
+    def require_alive(self) -> None:
+        if self.process.poll() is not None:
+            raise RlhfError(f"The {self.name} server has stopped. Its log is {self.log}.")
+
+    def wait_until_healthy(self) -> None:
+        deadline = time.monotonic() + SECONDS_TO_START
+        while not _answers(self.health):
+            self.require_alive()
+            if time.monotonic() > deadline:
+                raise RlhfError(f"The {self.name} server did not answer in time. Its log is {self.log}.")
+            time.sleep(0.25)
+
+
+def up(workspace: Workspace, recipes: Sequence[str], ports: dict[str, int]) -> None:
+    """Until Ctrl-C. A server that the environment names is used, and not started."""
+    named, local = read_recipes(recipes), [name for name in ports if not os.environ.get(_OWN_SERVER[name])]
+    workspace.prepare()
+    with ExitStack() as stack:
+        try:
+            stack.enter_context(workspace.lock("up").acquire(blocking=False))
+        except Timeout:
+            raise Busy(f"`rlhf up` already serves {workspace.root}: {prefect_link(workspace, 'deployments')}") from None
+        remember_ports(workspace, ports := ports | _free({name: ports[name] for name in local}))
+        say(f"Starting the servers in {workspace.root}")
+        starters = {"prefect": _prefect, "mlflow": _mlflow}
+        servers = [stack.enter_context(starters[name](workspace, ports[name])) for name in local]
+        for server in servers:
+            server.wait_until_healthy()
+        address = os.environ.get("PREFECT_API_URL") or f"http://127.0.0.1:{ports['prefect']}/api"
+        # For the flow runs, whose messages are in the UI and would otherwise be on this terminal twice.
+        os.environ.update(RLHF_WORKSPACE=str(workspace.root), PREFECT_LOGGING_HANDLERS_CONSOLE_LEVEL="CRITICAL")
+        with client_of(address):
+            asyncio.run(_serve(workspace, named or read_recipes(served_before() or ["demo"]), servers))
+
+
+async def _serve(workspace: Workspace, recipes: dict[str, Recipe], servers: Sequence[Server]) -> None:
+    from prefect.runner import Runner
+
+    runner = Runner("rlhf-up", SECONDS_BETWEEN_POLLS, prefetch_seconds=0, limit=RUNS_AT_ONCE, pause_on_shutdown=False)
+    loops, stop = await deploy(runner, recipes), asyncio.Event()
+    serving = asyncio.create_task(runner.start())
+    while not (runner.started or serving.done()):
+        await asyncio.sleep(0.05)
+    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+        asyncio.get_running_loop().add_signal_handler(number, stop.set)
+    for name, deployment in loops.items():
+        say(f"Run '{name}': {prefect_link(workspace, f'deployments/deployment/{deployment}/run')}")
+    say(f"Prefect: {prefect_link(workspace, 'deployments')}\nMLflow: {mlflow_link(workspace, 'experiments')}")
+    say("Ready. Ctrl-C stops everything; a round that is running continues when it is next started.")
+    try:
+        while not (stop.is_set() or serving.done()):
+            for server in servers:
+                server.require_alive()
+            await asyncio.sleep(0.25)
+    finally:
+        if not serving.done():
+            say("Stopping.")
+            await runner.astop()
+        await serving
+
+
+def _free(ports: dict[str, int]) -> dict[str, int]:
+    """With 0 replaced by a free port."""
+    found = {}
+    with ExitStack() as stack:
+        for name, port in ports.items():
+            try:
+                found[name] = stack.enter_context(socket.create_server(("127.0.0.1", port))).getsockname()[1]
+            except (OSError, OverflowError) as error:
+                raise InputError(
+                    f"Port {port} cannot be used ({brief(error)}). Stop what is using it, or give `--{name}-port`."
+                ) from None
+    return found
+
+
+@contextmanager
+def _prefect(workspace: Workspace, port: int) -> Iterator[Server]:
+    site = f"http://127.0.0.1:{port}"
+    settings = {
+        "PREFECT_HOME": str(workspace.prefect_home),
+        "PREFECT_UI_API_URL": "/api",
+        "PREFECT_SERVER_UI_SHOW_PROMOTIONAL_CONTENT": "false",
+        "PREFECT_SERVER_SERVICES_SCHEDULER_RECENT_DEPLOYMENTS_LOOP_SECONDS": "2",
+        # A flow run can run any code, so no other site that is open in the browser may start one.
+        "PREFECT_SERVER_CORS_ALLOWED_ORIGINS": f"{site},http://localhost:{port}",
+        "PREFECT_SERVER_CSRF_PROTECTION_ENABLED": "true",
+    }
+    command = ["-m", "rlhf_pipeline.flows.embedded_server", str(workspace.root), str(port)]
+    with _running("Prefect", command, settings, f"{site}/api/health", workspace) as server:
+        yield server
+
+
+@contextmanager
+def _mlflow(workspace: Workspace, port: int) -> Iterator[Server]:
+    # In a process of its own: this one stays small by never loading MLflow.
+    done = subprocess.run([sys.executable, "-P", "-m", "rlhf_pipeline.artifacts.database", str(workspace.root)])
+    if done.returncode:
+        raise RlhfError("The MLflow server was not started.")
+    command = ["-m", "rlhf_pipeline.flows.tether", sys.executable, "-P", "-m", "mlflow", "server", "--workers", "1"]
+    command += ["--backend-store-uri", workspace.database_uri, "--default-artifact-root", workspace.artifacts.as_uri()]
+    command += ["--no-serve-artifacts", "--host", "127.0.0.1", "--port", str(port)]
+    settings = {"MLFLOW_SERVER_ENABLE_JOB_EXECUTION": "false", "MLFLOW_ENABLE_AI_GATEWAY": "false"}
+    with _running("MLflow", command, settings, f"http://127.0.0.1:{port}/health", workspace) as server:
+        yield server
+
+
+@contextmanager
+def _running(
+    name: str, arguments: list[str], settings: dict[str, str], health: str, workspace: Workspace
+) -> Iterator[Server]:
+    """Each server ends when its standard input closes."""
+    (log := workspace.root / "logs" / f"{name.lower()}.log").parent.mkdir(exist_ok=True)
+    command, environment = [sys.executable, "-P", *arguments], os.environ | settings
+    with (
+        log.open("wb") as output,
+        subprocess.Popen(
+            command, stdin=subprocess.PIPE, stdout=output, stderr=output, env=environment, start_new_session=True
+        ) as process,
+    ):
+        yield Server(name, process, health, log)
+
+
+def _answers(url: str) -> bool:
+    try:
+        return httpx.get(url, trust_env=False).is_success
+    except httpx.TransportError:
+        return False

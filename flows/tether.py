@@ -1,0 +1,31 @@
+"""Runs a command until standard input closes, and then ends it and its children, however the parent died."""
+
+import os
+import signal
+import subprocess
+import sys
+import threading
+from contextlib import suppress
+
+SECONDS_TO_STOP = 8
+
+
+def tether(command: list[str]) -> int:
+    child = subprocess.Popen(command, stdin=subprocess.DEVNULL, start_new_session=True)
+
+    def stop_at_the_end_of_input() -> None:
+        os.read(0, 1)
+        with suppress(ProcessLookupError, subprocess.TimeoutExpired):
+            os.killpg(child.pid, signal.SIGTERM)
+            child.wait(SECONDS_TO_STOP)
+        child.kill()
+
+    threading.Thread(target=stop_at_the_end_of_input, daemon=True).start()
+    code = child.wait()
+    with suppress(ProcessLookupError):
+        os.killpg(child.pid, signal.SIGKILL)
+    return code
+
+
+if __name__ == "__main__":
+    sys.exit(tether(sys.argv[1:]))

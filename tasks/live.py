@@ -1,0 +1,53 @@
+"""What a flow run shows in the Prefect UI: messages, summaries, and links to and from MLflow."""
+
+import re
+import time
+from collections.abc import Callable
+from typing import TYPE_CHECKING
+
+import httpx
+from prefect.artifacts import create_link_artifact, create_markdown_artifact
+from prefect.context import FlowRunContext
+from prefect.logging.handlers import APILogHandler
+from prefect.runtime import flow_run
+
+from rlhf_core.console import LOG
+from rlhf_core.reports.page import plain
+from rlhf_pipeline.artifacts.links import prefect_link
+from rlhf_pipeline.artifacts.workspace import Workspace
+
+if TYPE_CHECKING:
+    from rlhf_pipeline.artifacts.runs import Run
+
+SECONDS_TO_KEEP_AWAY = 600
+_failed = [-float(SECONDS_TO_KEEP_AWAY)]
+
+_handler = APILogHandler()
+_handler.addFilter(lambda record: FlowRunContext.get() is not None)
+LOG.addHandler(_handler)
+
+
+def for_show(call: Callable[[], object]) -> None:
+    """Training neither fails for a Prefect server that is away, nor waits for it at every step."""
+    if FlowRunContext.get() and time.monotonic() - _failed[0] >= SECONDS_TO_KEEP_AWAY:
+        try:
+            call()
+        except httpx.HTTPError:
+            _failed[0] = time.monotonic()
+
+
+def show_summary(markdown: str, key: str, title: str) -> None:
+    for_show(lambda: create_markdown_artifact(markdown, re.sub(r"[^a-z0-9]+", "-", key.lower()).strip("-"), title))
+
+
+def link_both_ways(workspace: Workspace, run: "Run", title: str) -> None:
+    link_back(workspace, run)
+    for_show(lambda: create_link_artifact(run.link, f"{plain(title)}, in MLflow", description=plain(title)))
+
+
+def link_back(workspace: Workspace, run: "Run", note: str = "") -> None:
+    """To the flow run that last worked on it."""
+    if flow_run.id:
+        link = prefect_link(workspace, f"runs/flow-run/{flow_run.id}")
+        text = f"{plain(note)}\n\n[Open the flow run in Prefect]({link})".strip()
+        run.tags({"prefect.flow_run_id": flow_run.id, "mlflow.note.content": text})

@@ -1,0 +1,182 @@
+"""`rlhf up`, used as people use it. With RLHF_SCREENSHOTS set to a folder, it takes the documentation's pictures."""
+
+import json
+import os
+import re
+import signal
+import socket
+import subprocess
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+
+import httpx
+import psutil
+import pytest
+from prefect.client.orchestration import SyncPrefectClient
+from prefect.client.schemas.schedules import CronSchedule
+from prefect.states import Cancelling
+from selenium.webdriver.common.by import By
+
+from rlhf_pipeline.artifacts.connection import connect
+from rlhf_pipeline.artifacts.ledger import Ledger
+from rlhf_pipeline.artifacts.registry import Registry
+from rlhf_pipeline.artifacts.runs import runs_of
+from rlhf_pipeline.artifacts.workspace import Workspace
+from tests import tiny
+from tests.browser import chromium
+from tests.operations.kills import RLHF
+from tests.servers import eventually
+
+FUNCTION = {"kind": "function", "function": "judge.py:score"}
+QUICK = {"steps": 2, "batch_size": 8, "max_new_tokens": 4}
+
+
+@dataclass
+class Stack:
+    process: subprocess.Popen
+    workspace: Workspace
+    said: str
+    prefect: SyncPrefectClient
+
+    def link(self, label):
+        return re.search(rf"{label}: (\S+)", self.said)[1]
+
+    def deployment(self, name):
+        return self.prefect.read_deployment_by_name(name)
+
+    def runs(self, name):
+        own = self.deployment(name).id
+        return sorted((r for r in self.prefect.read_flow_runs() if r.deployment_id == own), key=lambda r: r.created)
+
+    def family(self):
+        return [(own := psutil.Process(self.process.pid)), *own.children(recursive=True)]
+
+
+@contextmanager
+def serving(folder, *arguments):
+    workspace, log = Workspace(folder / "workspace"), folder / "up.log"
+    command = [RLHF, "up", *arguments, "--workspace", workspace.root]
+    with log.open("w") as output, subprocess.Popen(command, stdout=output, stderr=output) as process:
+        try:
+            eventually(lambda: "Ready." in log.read_text() or process.poll() is not None)
+            assert process.poll() is None, log.read_text()
+            port = json.loads((workspace.root / "ports.json").read_text())["prefect"]
+            with SyncPrefectClient(f"http://127.0.0.1:{port}/api") as client:
+                stack = Stack(process, workspace, log.read_text(), client)
+                yield stack
+            family = stack.family()
+            process.send_signal(signal.SIGINT)
+            assert (process.wait(60), "Traceback" in log.read_text()) == (0, False), log.read_text()
+            eventually(lambda: not [own for own in family if alive(own)], 15)
+        finally:
+            process.kill()
+
+
+def alive(process):
+    try:
+        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return False
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    return tmp_path_factory.mktemp("served")
+
+
+def visit(browser, url, *texts, picture=None):
+    if url:
+        browser.get(url)
+    eventually(lambda: all(text in browser.find_element(By.TAG_NAME, "body").text for text in texts), 90)
+    if picture and (pictures := os.environ.get("RLHF_SCREENSHOTS")):
+        eventually(lambda before=[None]: before.append(browser.get_screenshot_as_png()) or before[-1] == before[-2])
+        browser.save_screenshot(str(Path(pictures, f"{picture}.png")))
+
+
+def test_a_form_starts_two_rounds_that_mlflow_compares_and_cancel_stops_another(folder):
+    recipe = tiny.write_project(folder / "tiny", rounds=2)
+    endless = {"steps": 100_000, "max_new_tokens": 4, "checkpoint_every": 5, "kl_budget": None}
+    long = tiny.write_project(folder / "long", name="long", collect=None, reward={"judge": FUNCTION}, optimize=endless)
+    subprocess.run([RLHF, "collect", recipe, "--workspace", folder / "workspace"], check=True, capture_output=True)
+    with serving(folder, recipe, long, "--prefect-port", "0", "--mlflow-port", "0") as stack:
+        print("Idle, in GB:", sum(own.memory_info().rss for own in stack.family()) / 1e9)
+        assert sum(own.memory_info().rss for own in stack.family()) < 1e9
+        assert [run.state.is_completed() for run in stack.prefect.read_flow_runs()] == [True]  # the command's
+        through_the_browser(stack)
+        cancel(stack)
+        api = str(stack.prefect.api_url)
+        assert httpx.post(f"{api}flows/", json={"name": "from another site"}).status_code == 403
+        stack.prefect.create_deployment_schedules(
+            stack.deployment("rlhf/tiny").id, [(CronSchedule(cron="0 3 1 1 *"), True)]
+        )
+
+
+def through_the_browser(stack):
+    with chromium() as browser:
+        browser.set_window_size(1280, 1100)
+        visit(browser, stack.link("Run 'tiny'"), "Further rounds", "Start from", "Rollouts in a round", picture="form")
+        browser.find_element(By.CSS_SELECTOR, "button[type=submit]").click()
+        (run,) = eventually(lambda: [run for run in stack.runs("rlhf/tiny") if run.state.is_final()], 400)
+        site = stack.link("Prefect").removesuffix("/deployments")
+        visit(browser, f"{site}/runs/flow-run/{run.id}", "Completed")
+
+        rounds = Ledger(stack.workspace, "tiny").finished()
+        first = connect(stack.workspace).get_run(rounds[0].run_id)
+        back = re.search(r"\((http\S+)\)", first.data.tags["mlflow.note.content"])[1]
+        visit(browser, f"{back}?tab=Logs", "optimize-policy", "Promoted tiny/policy:2", picture="flow-run")
+        shown = [artifact.data for artifact in stack.prefect.read_artifacts()]
+        assert any("The champion is **tiny/policy:3**" in str(data) for data in shown)
+        forth = next(re.search(r"\((http\S+)\)", data)[1] for data in map(str, shown) if "[Round 1, in MLflow]" in data)
+        visit(browser, forth, "tiny round 1", "Open the flow run in Prefect")
+
+        visit(browser, f"{forth.partition('/runs/')[0]}/runs?workflowType=machine_learning", "tiny round 2")
+        for box in browser.find_elements(By.CSS_SELECTOR, ".ag-row input[type=checkbox]"):
+            box.click()
+        eventually(lambda: browser.find_elements(By.XPATH, "//button[.='Compare']"))[0].click()
+        visit(browser, None, "Comparing 2 Runs", "tiny round 1", "tiny round 2", "gold/win_rate", picture="compare")
+
+
+def cancel(stack):
+    idle = len(stack.family())
+    run = stack.prefect.create_flow_run_from_deployment(stack.deployment("rlhf/long").id)
+    eventually(lambda: any(a.type == "progress" and "/100000" in a.description for a in stack.prefect.read_artifacts()))
+    eventually(lambda: list(stack.workspace.work("long").glob("optimize/*/step-*")))
+    stack.prefect.set_flow_run_state(run.id, Cancelling())
+    eventually(lambda: {own.info.status for own in runs_of(stack.workspace, "long")} == {"FINISHED", "KILLED"}, 25)
+    eventually(lambda: len(stack.family()) == idle and stack.prefect.read_flow_run(run.id).state.is_cancelled())
+    assert not [own.name for own in stack.prefect.read_flow_runs() if own.state.is_running()]
+    assert list(stack.workspace.work("long").glob("optimize/*/step-*/state.safetensors"))
+
+
+def test_a_schedule_fires_rounds_that_build_on_each_other_and_one_from_the_ui_survives(folder):
+    (votes := folder / "weekly" / "votes").mkdir(parents=True)
+    tiny.write_pairs(votes / "first.jsonl", 300)
+    sections = {"collect": None, "prompts": None, "preferences": {"sources": ["votes"]}, "gold": {"judge": FUNCTION}}
+    recipe = tiny.write_project(votes.parent, name="weekly", schedule={"every": 20}, optimize=QUICK, **sections)
+    others = [path for path in [folder / "tiny/recipe.yaml"] if path.exists()]
+    with serving(folder, recipe, *others, "--prefect-port", "0", "--mlflow-port", "0") as stack:
+        ledger = Ledger(stack.workspace, "weekly")
+        eventually(ledger.finished, 400)
+        tiny.write_pairs(folder / "second.jsonl", 40, chosen="new").rename(votes / "second.jsonl")
+        first, second = eventually(lambda: len(found := ledger.finished()) == 2 and found, 400)
+        gathered = Registry(stack.workspace).get(second.preferences).origin
+        assert (gathered.inputs["earlier"], gathered.details["votes"]) == (first.preferences, 340)
+        started_from = Registry(stack.workspace).get(second.policy).origin.inputs["start"]
+        assert started_from == (first.policy if first.promoted else first.original)
+        eventually(lambda: any("nothing to learn" in str(own.data) for own in stack.prefect.read_artifacts()))
+        ended = {run.state.name for run in stack.runs("rlhf-round/weekly") if run.state.is_final()}
+        assert ended <= {"Completed", "Skipped"} and len(ledger.rounds()) == 2
+        if others:
+            assert [own.schedule.cron for own in stack.deployment("rlhf/tiny").schedules] == ["0 3 1 1 *"]
+
+
+def test_a_busy_port_and_a_bad_schedule_are_named(tmp_path):
+    def refusal(*arguments):
+        done = subprocess.run([RLHF, "up", *arguments, "--workspace", tmp_path], capture_output=True, text=True)
+        assert (done.returncode, "Traceback" in done.stderr) == (2, False)
+        return done.stderr
+
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        assert "--mlflow-port" in refusal("--prefect-port", "0", "--mlflow-port", str(taken.getsockname()[1]))
+    assert "`schedule` of 'tiny'" in refusal(tiny.write_project(tmp_path, schedule={"cron": "weekly"}))

@@ -1,0 +1,88 @@
+"""Passing faults, races, a full disk, and code that comes with a model."""
+
+import json
+import os
+import shlex
+import subprocess
+
+import pytest
+
+from rlhf_pipeline.artifacts.registry import Registry
+from rlhf_pipeline.artifacts.workspace import Workspace
+from tests import tiny
+from tests.pipeline.test_interruption import RLHF
+from tests.pipeline.test_rules import FUNCTION, QUICK
+
+FLAKY = """
+import pathlib
+def score(prompts, responses):
+    with pathlib.Path(__file__).with_name("calls").open("a+") as calls:
+        calls.write("x")
+        if calls.tell() == 4:
+            raise {}("not now")
+    return [len(text) for text in responses]
+"""
+OWN_CODE = """
+from transformers import GPT2Config, GPT2LMHeadModel
+class OwnConfig(GPT2Config):
+    model_type = "own"
+class OwnModel(GPT2LMHeadModel):
+    config_class = OwnConfig
+"""
+
+
+def direct(folder, name, **changes):
+    sections = {"collect": None, "reward": {"judge": FUNCTION}, "optimize": QUICK}
+    return tiny.write_project(folder, name=name, **sections | changes)
+
+
+@pytest.mark.parametrize(("error", "code"), [("ConnectionResetError", 0), ("ValueError", 2)])
+def test_a_passing_fault_is_retried_and_bad_input_is_not(rlhf, tmp_path, error, code):
+    recipe = direct(tmp_path, f"flaky-{code}")
+    (tmp_path / "judge.py").write_text(FLAKY.format(error))
+    said = rlhf("run", recipe, code=code).err
+    assert "not now" in said and ("Trying again" in said) == (code == 0)
+    assert (len((tmp_path / "calls").read_text()) == 4) == (code == 2)
+
+
+def test_two_commands_racing_on_a_new_workspace(tmp_path):
+    votes, workspace = tiny.write_pairs(tmp_path / "votes.jsonl", 5), Workspace(tmp_path / "new")
+    commands = [[RLHF, "data", "import", votes, "--name", name, "--workspace", workspace.root] for name in "ab"]
+    assert [process.wait() for process in list(map(subprocess.Popen, commands))] == [0, 0]
+    assert Registry(workspace).names() == ["a", "b"]
+
+
+def test_a_full_disk_is_named_and_the_run_continues_once_there_is_room(rlhf, tmp_path):
+    """On a small file system that only this test's processes see."""
+    if subprocess.run("unshare -rm mount -t tmpfs none .", shell=True, cwd=tmp_path).returncode:
+        pytest.skip("this system lets no user mount a file system of their own")
+    recipe = direct(tmp_path, "cramped", optimize=QUICK | {"steps": 40, "checkpoint_every": 1, "learning_rate": 0.003})
+    run = shlex.join([RLHF, "run", str(recipe), "--workspace", "disk/workspace", "--json"])
+    script = (
+        f"mkdir disk; mount -t tmpfs -o size=8m none disk; {run} > full.json; mount -o remount,size=99m disk; {run}"
+    )
+    script += f" > freed.json; {RLHF} export cramped/policy:2 policy-2 --workspace disk/workspace"
+    environment = os.environ | {"PREFECT_API_URL": rlhf.url}
+    done = subprocess.run(["unshare", "-rm", "sh", "-c", script], cwd=tmp_path, env=environment, capture_output=True)
+    assert "The disk is full" in json.loads((tmp_path / "full.json").read_text())["error"]
+    assert (done.returncode, b"Resuming after step" in done.stderr, b"Traceback" in done.stderr) == (0, True, False)
+    unbroken = rlhf.registry.fetch(rlhf.registry.get(rlhf("run", recipe, "--json").json["rounds"][0]["policy"]))
+    assert (tmp_path / "policy-2/model.safetensors").read_bytes() == (unbroken / "model.safetensors").read_bytes()
+
+
+def test_a_models_own_code_runs_only_when_the_recipe_asks(rlhf, tmp_path):
+    recipe, ran = direct(tmp_path, "own-code"), tmp_path / "ran"
+    (tmp_path / "policy/own.py").write_text(f"{OWN_CODE}\nopen({str(ran)!r}, 'w').close()\n")
+    config = json.loads((tmp_path / "policy/config.json").read_text())
+    config |= {"model_type": "own", "auto_map": {"AutoConfig": "own.OwnConfig", "AutoModelForCausalLM": "own.OwnModel"}}
+    (tmp_path / "policy/config.json").write_text(json.dumps(config))
+    assert "trust_remote_code: true" in rlhf("run", recipe, code=2).err and not ran.exists()
+    policy = rlhf("run", recipe, "--set", "trust_remote_code=true", "--json").json["rounds"][0]["policy"]
+    assert ran.exists() and "--trust-remote-code" in rlhf("generate", policy, "a", code=2).err
+    assert rlhf("generate", policy, "a", "--trust-remote-code", "--json").json["answers"]
+
+
+def test_pickled_weights_are_refused(rlhf, tmp_path):
+    folder = tiny.save(tmp_path, tiny.model())
+    (folder / "model.safetensors").rename(folder / "pytorch_model.bin")
+    assert "safetensors" in rlhf("generate", folder, "a", code=2).err

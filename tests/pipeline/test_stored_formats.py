@@ -1,0 +1,48 @@
+"""Workspaces from elsewhere and from earlier. A change to a stored format adds an archive here, and keeps the others.
+
+Each archive holds `tiny.write_project` and its workspace after `rlhf run`, as the commit in its name wrote them.
+"""
+
+import json
+import shutil
+import tarfile
+from pathlib import Path
+
+import pytest
+
+from rlhf_pipeline.artifacts.registry import Registry
+from rlhf_pipeline.artifacts.workspace import Workspace
+
+ARCHIVES = sorted(Path(__file__).with_name("workspaces").glob("*.tar.xz"))
+
+
+@pytest.mark.parametrize("archive", ARCHIVES, ids=lambda path: path.name)
+def test_an_earlier_commits_workspace_opens_goes_on_and_can_be_copied(rlhf, tmp_path, archive):
+    with tarfile.open(archive) as packed:
+        packed.extractall(tmp_path, filter="data")
+    then, here = json.loads((tmp_path / "result.json").read_text()), ("--workspace", tmp_path / "workspace", "--json")
+    (now,) = rlhf("status", *here).json["recipes"]
+    assert now["champion"] == then["champion"] and now["rounds"][0].items() >= then["rounds"][0].items()
+    assert list((tmp_path / "workspace").glob("mlflow.db.before-*"))
+    for number, ref in enumerate(rlhf("lineage", "tiny/policy@champion", *here).json["versions"]):
+        rlhf("export", ref, tmp_path / f"export-{number}", *here)
+    second = rlhf("run", tmp_path / "recipe.yaml", "--more", 1, *here).json["rounds"][1]
+    assert (
+        rlhf("lineage", second["policy"], *here).json["versions"][second["policy"]]["inputs"]["start"]
+        == then["champion"]
+    )
+
+    shutil.copytree(tmp_path / "workspace", copy := tmp_path / "a copy, 100% whole")
+    registry = Registry(Workspace(copy))
+    for ref in (then["champion"], second["policy"], second["preferences"]):
+        assert registry.fetch(registry.get(ref)).is_relative_to(copy)
+
+
+@pytest.mark.parametrize(
+    ("file", "content", "message"),
+    [("workspace.json", '{"format": 2}', "Upgrade rlhf-pipeline"), ("mlflow.version", "99.0.0", "Upgrade MLflow")],
+)
+def test_a_workspace_from_the_future_is_refused(rlhf, tmp_path, file, content, message):
+    (tmp_path / "mlflow.db").touch()
+    (tmp_path / file).write_text(content)
+    assert message in rlhf("status", "--workspace", tmp_path, code=2).err
