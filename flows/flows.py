@@ -10,7 +10,7 @@ from prefect.states import Completed
 from rlhf_core.console import say
 from rlhf_core.errors import Busy, InputError
 from rlhf_pipeline.artifacts.workspace import Workspace
-from rlhf_pipeline.flows.forms import NO_CHANGES, CommonChanges, Overrides, RecipeField, WorkspaceField, shown
+from rlhf_pipeline.flows.forms import NO_CHANGES, CommonChanges, Empty, Overrides, RecipeField, WorkspaceField, shown
 from rlhf_pipeline.flows.turn import take_turn, tidy_up
 
 
@@ -21,7 +21,7 @@ def recipe_flow(name: str) -> Callable[[Callable[..., Any]], Flow[..., Any]]:
 @recipe_flow("rlhf")
 def iterate(
     recipe: RecipeField,
-    more: Annotated[int | None, shown("Further rounds", "Empty runs up to the recipe's own number of rounds.")] = None,
+    more: Annotated[int | Empty, shown("Further rounds", "Empty runs up to the recipe's own number of rounds.")] = None,
     changes: CommonChanges = NO_CHANGES,
     overrides: Overrides = (),
     workspace: WorkspaceField = None,
@@ -67,7 +67,7 @@ def _give_way(error: Busy) -> Any:
 @recipe_flow("rlhf-collect")
 def collect(
     recipe: RecipeField,
-    policy: Annotated[str | None, shown("Policy", "The model that answers. Empty is the champion.")] = None,
+    policy: Annotated[str | Empty, shown("Policy", "The model that answers. Empty is the champion.")] = None,
     overrides: Overrides = (),
     workspace: WorkspaceField = None,
 ) -> dict[str, Any]:
@@ -81,7 +81,7 @@ def collect(
 @recipe_flow("rlhf-train-reward")
 def train_reward(
     recipe: RecipeField,
-    preferences: Annotated[str | None, shown("Preferences", "Such as demo/preferences:1. Empty is all.")] = None,
+    preferences: Annotated[str | Empty, shown("Preferences", "Such as demo/preferences:1. Empty is all.")] = None,
     overrides: Overrides = (),
     workspace: WorkspaceField = None,
 ) -> dict[str, Any]:
@@ -95,8 +95,8 @@ def train_reward(
 @recipe_flow("rlhf-optimize")
 def optimize(
     recipe: RecipeField,
-    reward: Annotated[str | None, shown("Reward model", "Such as demo/reward:1. Empty is the newest.")] = None,
-    policy: Annotated[str | None, shown("Start from", "Such as demo/policy:1. Empty is the champion.")] = None,
+    reward: Annotated[str | Empty, shown("Reward model", "Such as demo/reward:1. Empty is the newest.")] = None,
+    policy: Annotated[str | Empty, shown("Start from", "Such as demo/policy:1. Empty is the champion.")] = None,
     changes: CommonChanges = NO_CHANGES,
     overrides: Overrides = (),
     workspace: WorkspaceField = None,
@@ -142,9 +142,9 @@ def compare(
 def eval_reward(
     model: Annotated[str, shown("Judge", "A reference, a folder, a Hub id, FILE.py:FUNCTION or JUDGE.yaml.")],
     data: Annotated[str, shown("Preferences", "A file, a Hub data set or a reference.")] = "allenai/reward-bench",
-    label: Annotated[str | None, shown("Class", "For a classifier with several classes, the one to score.")] = None,
+    label: Annotated[str | Empty, shown("Class", "For a classifier with several classes, the one to score.")] = None,
     probes: Annotated[int, shown("Answers to probe", "Each is changed in eight ways that do not improve it.")] = 64,
-    reading: Annotated[dict[str, Any] | None, shown("Reading", "The keys of a source in a recipe.")] = None,
+    reading: Annotated[dict[str, Any] | Empty, shown("Reading", "The keys of a source in a recipe.")] = None,
     workspace: WorkspaceField = None,
 ) -> dict[str, Any]:
     """Measure a reward model or any judge against preferences, and write its report."""

@@ -3,8 +3,10 @@
 from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, ConfigDict, Field
+from pydantic.json_schema import SkipJsonSchema
 
 UNCHANGED = "as in the recipe"
+Empty = SkipJsonSchema[None]  # the form then shows a plain box, and not a choice between two types
 
 
 def shown(title: str, description: str) -> Any:
@@ -17,10 +19,10 @@ class Changes(BaseModel):
 
     model_config = ConfigDict(title="Common changes", extra="forbid")
 
-    steps: int | None = Field(None, gt=0, title="Training steps", description="Rollouts in a round.")
-    learning_rate: float | None = Field(None, gt=0, title="Learning rate", description="Of the policy.")
-    beta: float | None = Field(None, ge=0, title="KL penalty", description="Higher stays closer to the original.")
-    seed: int | None = Field(None, title="Seed", description="Of sampling and training.")
+    steps: int | Empty = Field(None, gt=0, title="Training steps", description="Rollouts in a round.")
+    learning_rate: float | Empty = Field(None, gt=0, title="Learning rate", description="Of the policy.")
+    beta: float | Empty = Field(None, ge=0, title="KL penalty", description="Higher stays closer to the original.")
+    seed: int | Empty = Field(None, title="Seed", description="Of sampling and training.")
     start: Literal["as in the recipe", "champion", "original"] = Field(
         "as in the recipe", title="Start from", description="The policy that the round trains."
     )
@@ -36,6 +38,6 @@ class Changes(BaseModel):
 
 RecipeField = Annotated[str, shown("Recipe", "A YAML file on the machine that runs this, or a bundled name.")]
 Overrides = Annotated[tuple[str, ...], shown("Other changes", "Any recipe key, such as optimize.batch_size=16.")]
-WorkspaceField = Annotated[str | None, shown("Workspace", "Leave it empty for the worker's own.")]
+WorkspaceField = Annotated[str | Empty, shown("Workspace", "Leave it empty for the worker's own.")]
 CommonChanges = Annotated[Changes, shown("Common changes", Changes.__doc__ or "")]
 NO_CHANGES = Changes.model_validate({})

@@ -13,7 +13,7 @@ from rlhf_pipeline.artifacts.summary import summarise
 from rlhf_pipeline.flows.round import open_round, play_round
 from rlhf_pipeline.flows.turn import Turn
 from rlhf_pipeline.tasks.fingerprint import fingerprint
-from rlhf_pipeline.tasks.live import show_summary
+from rlhf_pipeline.tasks.live import name_subflow, show_summary
 
 
 def play_rounds(turn: Turn, more: int | None, next_round: Callable[[], dict[str, Any]]) -> dict[str, Any]:
@@ -43,6 +43,7 @@ def play_next(turn: Turn) -> dict[str, Any]:
         return _summary(turn, note)
     # Waiting is no failure: the flow ends, and a later run takes the round up again.
     with suppress(WaitingForLabels), open_round(recipe, turn.workspace) as job:
+        name_subflow(f"{job.name} round {job.round}")
         play_round(job, current)
     return _summary(turn, None)
 

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 import httpx
+from prefect import get_client
 from prefect.artifacts import create_link_artifact, create_markdown_artifact
 from prefect.context import FlowRunContext
 from prefect.logging.handlers import APILogHandler
@@ -40,9 +41,20 @@ def show_summary(markdown: str, key: str, title: str) -> None:
     for_show(lambda: create_markdown_artifact(markdown, re.sub(r"[^a-z0-9]+", "-", key.lower()).strip("-"), title))
 
 
+def name_subflow(name: str) -> None:
+    def rename() -> None:
+        if flow_run.parent_flow_run_id:
+            with get_client(sync_client=True) as client:
+                client.update_flow_run(flow_run.id, name=name)
+
+    for_show(rename)
+
+
 def link_both_ways(workspace: Workspace, run: "Run", title: str) -> None:
     link_back(workspace, run)
-    for_show(lambda: create_link_artifact(run.link, f"{plain(title)}, in MLflow", description=plain(title)))
+    for_show(
+        lambda: create_link_artifact(run.link, f"{plain(title)}, in MLflow", description=f"MLflow: {plain(title)}")
+    )
 
 
 def link_back(workspace: Workspace, run: "Run", note: str = "") -> None:

@@ -116,6 +116,7 @@ def through_the_browser(stack):
     with chromium() as browser:
         browser.set_window_size(1280, 1100)
         visit(browser, stack.link("Run 'tiny'"), "Further rounds", "Start from", "Rollouts in a round", picture="form")
+        browser.find_element(By.XPATH, "//*[contains(text(), 'Training steps')]/following::input").send_keys("6")
         browser.find_element(By.CSS_SELECTOR, "button[type=submit]").click()
         (run,) = eventually(lambda: [run for run in stack.runs("rlhf/tiny") if run.state.is_final()], 400)
         site = stack.link("Prefect").removesuffix("/deployments")
@@ -123,8 +124,9 @@ def through_the_browser(stack):
 
         rounds = Ledger(stack.workspace, "tiny").finished()
         first = connect(stack.workspace).get_run(rounds[0].run_id)
+        assert first.data.params["optimize.steps"] == "6"
         back = re.search(r"\((http\S+)\)", first.data.tags["mlflow.note.content"])[1]
-        visit(browser, f"{back}?tab=Logs", "optimize-policy", "Promoted tiny/policy:2", picture="flow-run")
+        visit(browser, f"{back}?tab=Logs", "tiny round 1", "Round 1", "to train on", picture="flow-run")
         shown = [artifact.data for artifact in stack.prefect.read_artifacts()]
         assert any("The champion is **tiny/policy:3**" in str(data) for data in shown)
         forth = next(re.search(r"\((http\S+)\)", data)[1] for data in map(str, shown) if "[Round 1, in MLflow]" in data)
@@ -132,7 +134,7 @@ def through_the_browser(stack):
 
         visit(browser, f"{forth.partition('/runs/')[0]}/runs?workflowType=machine_learning", "tiny round 2")
         for box in browser.find_elements(By.CSS_SELECTOR, ".ag-row input[type=checkbox]"):
-            box.click()
+            browser.execute_script("if (arguments[0].offsetParent) arguments[0].click()", box)
         eventually(lambda: browser.find_elements(By.XPATH, "//button[.='Compare']"))[0].click()
         visit(browser, None, "Comparing 2 Runs", "tiny round 1", "tiny round 2", "gold/win_rate", picture="compare")
 
