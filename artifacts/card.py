@@ -6,10 +6,15 @@ from typing import Any
 
 import yaml
 
+from rlhf_core.evaluation.gate import gate_failures
+from rlhf_core.evaluation.reward_evidence import RewardEvidence
+from rlhf_core.evaluation.settings import GateSettings
 from rlhf_core.reports.page import Table, markdown_table, plain, shown
+from rlhf_core.reports.reward_page import weaknesses
 from rlhf_pipeline.artifacts.ledger import Ledger, Round
 from rlhf_pipeline.artifacts.references import Reference
 from rlhf_pipeline.artifacts.registry import Registry
+from rlhf_pipeline.artifacts.runs import Run
 from rlhf_pipeline.artifacts.summary import lineage
 from rlhf_pipeline.artifacts.workspace import Workspace
 
@@ -32,7 +37,7 @@ def model_card(workspace: Workspace, ref: str) -> str:
         f"# {plain(ref)}",
         _what_it_is(own, is_policy),
         "## Evidence",
-        *(_policy_evidence(entries) if is_policy else _reward_evidence(entries)),
+        *(_policy_evidence(entries) if is_policy else _reward_evidence(workspace, entries)),
         *(f"It was made the champion by hand, on {own.time[:10]}." for own in ledger.promotions() if own.policy == ref),
         *_votes(versions),
         "## Lineage",
@@ -74,19 +79,27 @@ def _policy_evidence(entries: list[Round]) -> Iterator[str]:
         low, high = entry.win_rate_interval
         yield (
             f"Against the original it wins {entry.win_rate:.1%} ({low:.1%} to {high:.1%}), and "
-            f"{shown(entry.length_controlled_win_rate, '.1%')} at equal length."
+            f"{shown(entry.length_controlled_win_rate, '.1%') or 'an unknown share'} at equal length."
         )
         judge, _, relation = (entry.gold or "").partition(", ")
         yield plain(f"The judge was {judge.rpartition('/')[2] if judge.startswith('/') else judge}, {relation}")
         yield f"Alarms in its round, which may concern later checkpoints: {plain(', '.join(entry.alarms) or 'none')}."
 
 
-def _reward_evidence(entries: list[Round]) -> Iterator[str]:
-    accuracy = next((entry.reward_accuracy for entry in entries if entry.reward_accuracy is not None), None)
-    yield (
-        "No round has measured it." if accuracy is None else f"It picks the winner of {accuracy:.1%} of held-out pairs."
-    )
-    yield from (plain(entry.reason) for entry in entries if entry.outcome == "gate_refused")
+def _reward_evidence(workspace: Workspace, entries: list[Round]) -> Iterator[str]:
+    if not (entry := next((entry for entry in entries if entry.reward_run_id), None)):
+        yield "No round has a report on it."
+        return
+    evidence = RewardEvidence.model_validate(Run(workspace, entry.reward_run_id or "").result())
+    if own := evidence.heldout:
+        yield f"On held-out pairs: {own.report}"
+    yield from (f"It fails the default gate: {failure}." for failure in gate_failures(evidence, GateSettings()))
+    for name, own in evidence.benchmarks.items():
+        partly = ", on only some of its subsets" * bool(own.bench.missing)
+        yield f"On {plain(name)} it scores {own.bench.score:.1%}{partly}."
+    yield from map(plain, weaknesses(evidence))
+    if entry.outcome == "gate_refused":
+        yield plain(entry.reason)
 
 
 def _votes(versions: dict[str, Any]) -> Iterator[str]:

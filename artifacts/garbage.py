@@ -58,13 +58,14 @@ def _folder(what: str, path: Path) -> Garbage:
 def _in_the_store(workspace: Workspace, name: str) -> Iterator[Garbage]:
     """A checkpoint stays if any registered version names it, the user's own included."""
     client, finished = connect(workspace), len(Ledger(workspace, name).finished())
-    runs = {run.info.run_id: run for own in (name, f"{name}+{SWEEP}") for run in runs_of(workspace, own)}
+    runs = {run.info.run_id: run for run in runs_of(workspace, name)}
     versions = every_page(client.search_model_versions)
     needed = " ".join(
         f"{version.source} {version.model_id} {version.tags.get('rlhf.model_id')}" for version in versions
     )
 
     def delete_model(model_id: str, store: ArtifactRepository) -> None:
+        client.set_logged_model_tags(model_id, {"sha256": "removed"})  # if this is cut short, nothing reuses it
         store.delete_artifacts()
         client.delete_logged_model(model_id)
 

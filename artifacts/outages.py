@@ -1,8 +1,10 @@
 """Waiting out a tracking server that has gone away, so that nothing is lost and nothing is stored twice."""
 
+import math
 import re
 import time
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any, TypeVar
 
 from mlflow import MlflowClient
@@ -21,24 +23,36 @@ _PASSING = re.compile(
 _NOT_REPEATABLE = ("create_", "log_outputs")
 
 
+@dataclass
+class _Outage:
+    """One for the process: its threads, and the calls that tidy up after a failure, do not each wait in full."""
+
+    began: float = -math.inf
+    last_seen: float = -math.inf
+
+
+_outage = _Outage()
+
+
 def patiently(call: Callable[[], T], seconds: float = SECONDS_TO_WAIT) -> T:
-    deadline = None
     while True:
+        asked = time.monotonic()
         try:
             return call()
         except Exception as error:
             if isinstance(error, RlhfError) or not _PASSING.search(str(error)):
                 raise
-            if deadline is None:
+            if asked - _outage.last_seen > 5 * SECONDS_BETWEEN_TRIES:
                 say(f"MLflow does not answer. Waiting for up to {seconds:.0f} seconds.")
-                deadline = time.monotonic() + seconds
-            if time.monotonic() > deadline:
+                _outage.began = asked
+            _outage.last_seen = time.monotonic()
+            if _outage.last_seen - _outage.began > seconds:
                 cause = re.sub(r"//[^/@\s]*@", "//", brief(error))
                 raise RlhfError(
                     f"MLflow did not answer for {seconds:.0f} seconds ({cause}). Check the server and "
                     "MLFLOW_TRACKING_URI; the same command then continues."
                 ) from None
-        time.sleep(SECONDS_BETWEEN_TRIES)
+            time.sleep(SECONDS_BETWEEN_TRIES)
 
 
 class PatientClient:

@@ -29,6 +29,7 @@ from rlhf_core.hashing import hash_folder
 from rlhf_pipeline.artifacts.connection import connect, every_page, experiment_id
 from rlhf_pipeline.artifacts.links import mlflow_link
 from rlhf_pipeline.artifacts.outages import patiently
+from rlhf_pipeline.artifacts.references import SWEEP
 from rlhf_pipeline.artifacts.registry import Files, Version
 from rlhf_pipeline.artifacts.workspace import Workspace
 
@@ -166,11 +167,11 @@ class Runs:
 
 
 def runs_of(workspace: Workspace, name: str, condition: str = "") -> list[Any]:
-    """In any experiment, since a recipe's may have changed."""
+    """With its sweeps', and in any experiment, since a recipe's may have changed."""
     client = connect(workspace)
     experiments = [experiment.experiment_id for experiment in every_page(client.search_experiments)]
-    wanted = " AND ".join(filter(None, [f"tags.`rlhf.name` = '{name}'", condition]))
-    return every_page(partial(client.search_runs, experiments, wanted))
+    wanted = [" AND ".join(filter(None, [f"tags.`rlhf.name` = '{n}'", condition])) for n in (name, f"{name}+{SWEEP}")]
+    return [run for own in wanted for run in every_page(partial(client.search_runs, experiments, own))]
 
 
 def close_abandoned(workspace: Workspace, name: str) -> None:

@@ -6,11 +6,12 @@ from typing import Annotated, Any
 from prefect import Flow, flow
 from prefect.runtime import flow_run
 from prefect.states import Completed
+from pydantic import Field
 
 from rlhf_core.console import say
 from rlhf_core.errors import Busy, InputError
 from rlhf_pipeline.artifacts.workspace import Workspace
-from rlhf_pipeline.flows.forms import NO_CHANGES, CommonChanges, Empty, Overrides, RecipeField, WorkspaceField, shown
+from rlhf_pipeline.flows.forms import NO_CHANGES, CommonChanges, Overrides, RecipeField, WorkspaceField, shown
 from rlhf_pipeline.flows.turn import take_turn, tidy_up
 
 
@@ -21,14 +22,12 @@ def recipe_flow(name: str) -> Callable[[Callable[..., Any]], Flow[..., Any]]:
 @recipe_flow("rlhf")
 def iterate(
     recipe: RecipeField,
-    more: Annotated[int | Empty, shown("Further rounds", "Empty runs up to the recipe's own number of rounds.")] = None,
+    more: Annotated[int, Field(ge=0), shown("Further rounds", "0 runs up to the recipe's own number of rounds.")] = 0,
     changes: CommonChanges = NO_CHANGES,
     overrides: Overrides = (),
-    workspace: WorkspaceField = None,
+    workspace: WorkspaceField = "",
 ) -> Any:
     """The whole loop: collect votes, train a reward model, run PPO, test and promote. A schedule runs one round."""
-    if more is not None and more < 1:
-        raise InputError(f"--more is {more}. Give 1 or more.")
     scheduled, overrides = "auto-scheduled" in flow_run.tags, (*changes.overrides(), *overrides)
     try:
         with take_turn(recipe, overrides, workspace) as turn:
@@ -45,7 +44,7 @@ def one_round(
     recipe: RecipeField,
     changes: CommonChanges = NO_CHANGES,
     overrides: Overrides = (),
-    workspace: WorkspaceField = None,
+    workspace: WorkspaceField = "",
 ) -> Any:
     """Finish the open round, or run the next from the champion. With nothing new to learn from, it says so."""
     try:
@@ -67,9 +66,9 @@ def _give_way(error: Busy) -> Any:
 @recipe_flow("rlhf-collect")
 def collect(
     recipe: RecipeField,
-    policy: Annotated[str | Empty, shown("Policy", "The model that answers. Empty is the champion.")] = None,
+    policy: Annotated[str, shown("Policy", "The model that answers. Empty is the champion.")] = "",
     overrides: Overrides = (),
-    workspace: WorkspaceField = None,
+    workspace: WorkspaceField = "",
 ) -> dict[str, Any]:
     """Sample answers for the open round, and have the judge rank them."""
     with take_turn(recipe, overrides, workspace) as turn:
@@ -81,9 +80,9 @@ def collect(
 @recipe_flow("rlhf-train-reward")
 def train_reward(
     recipe: RecipeField,
-    preferences: Annotated[str | Empty, shown("Preferences", "Such as demo/preferences:1. Empty is all.")] = None,
+    preferences: Annotated[str, shown("Preferences", "Such as demo/preferences:1. Empty is all.")] = "",
     overrides: Overrides = (),
-    workspace: WorkspaceField = None,
+    workspace: WorkspaceField = "",
 ) -> dict[str, Any]:
     """Train the open round's reward model, and measure it."""
     with take_turn(recipe, overrides, workspace) as turn:
@@ -95,11 +94,11 @@ def train_reward(
 @recipe_flow("rlhf-optimize")
 def optimize(
     recipe: RecipeField,
-    reward: Annotated[str | Empty, shown("Reward model", "Such as demo/reward:1. Empty is the newest.")] = None,
-    policy: Annotated[str | Empty, shown("Start from", "Such as demo/policy:1. Empty is the champion.")] = None,
+    reward: Annotated[str, shown("Reward model", "Such as demo/reward:1. Empty is the newest.")] = "",
+    policy: Annotated[str, shown("Start from", "Such as demo/policy:1. Empty is the champion.")] = "",
     changes: CommonChanges = NO_CHANGES,
     overrides: Overrides = (),
-    workspace: WorkspaceField = None,
+    workspace: WorkspaceField = "",
 ) -> dict[str, Any]:
     """Pass the gate and train a candidate. Only a whole round tests and promotes it."""
     with take_turn(recipe, [*changes.overrides(), *overrides], workspace) as turn:
@@ -113,7 +112,7 @@ def sweep(
     recipe: RecipeField,
     over: Annotated[tuple[str, ...], shown("Keys and values", "Such as optimize.kl.beta=0.05,0.2.")] = ("seed=0,1,2",),
     overrides: Overrides = (),
-    workspace: WorkspaceField = None,
+    workspace: WorkspaceField = "",
 ) -> dict[str, Any]:
     """Try the next round with every combination of the values, side by side. It promotes nothing."""
     with take_turn(recipe, overrides, workspace) as turn:
@@ -127,7 +126,7 @@ def compare(
     recipe: RecipeField,
     models: Annotated[list[str], shown("Policies", "Two or more, such as demo/policy:1. The first is the baseline.")],
     overrides: Overrides = (),
-    workspace: WorkspaceField = None,
+    workspace: WorkspaceField = "",
 ) -> dict[str, Any]:
     """Have the recipe's gold judge compare policies on its test prompts. It promotes nothing."""
     if len(set(models)) < max(2, len(models)):
@@ -142,22 +141,22 @@ def compare(
 def eval_reward(
     model: Annotated[str, shown("Judge", "A reference, a folder, a Hub id, FILE.py:FUNCTION or JUDGE.yaml.")],
     data: Annotated[str, shown("Preferences", "A file, a Hub data set or a reference.")] = "allenai/reward-bench",
-    label: Annotated[str | Empty, shown("Class", "For a classifier with several classes, the one to score.")] = None,
+    label: Annotated[str, shown("Class", "For a classifier with several classes, the one to score.")] = "",
     probes: Annotated[int, shown("Answers to probe", "Each is changed in eight ways that do not improve it.")] = 64,
-    reading: Annotated[dict[str, Any] | Empty, shown("Reading", "The keys of a source in a recipe.")] = None,
-    workspace: WorkspaceField = None,
+    reading: Annotated[dict[str, Any] | None, shown("Reading", "The keys of a source in a recipe.")] = None,
+    workspace: WorkspaceField = "",
 ) -> dict[str, Any]:
     """Measure a reward model or any judge against preferences, and write its report."""
     from rlhf_pipeline.flows import stages
 
-    return stages.evaluate(Workspace.at(workspace), model, label, {**(reading or {}), "source": data}, probes)
+    return stages.evaluate(Workspace.at(workspace), model, label or None, {**(reading or {}), "source": data}, probes)
 
 
 @flow(name="rlhf-promote", persist_result=False)
 def promote(
     policy: Annotated[str, shown("Policy", "Such as demo/policy:2. An earlier one rolls back.")],
     reason: Annotated[str, shown("Reason", "Kept in the ledger.")] = "",
-    workspace: WorkspaceField = None,
+    workspace: WorkspaceField = "",
 ) -> dict[str, Any]:
     """Make a policy the champion by hand, with no test."""
     from rlhf_pipeline.artifacts import promotion

@@ -2,7 +2,7 @@
 
 from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel, ConfigDict, Field
+from pydantic import BaseModel, ConfigDict, Field, model_serializer
 from pydantic.json_schema import SkipJsonSchema
 
 UNCHANGED = "as in the recipe"
@@ -14,10 +14,17 @@ def shown(title: str, description: str) -> Any:
     return Field(description=description, json_schema_extra={"title": title})
 
 
+def _without_null_defaults(schema: dict[str, Any]) -> None:
+    """The form would send them, and then refuse them as the wrong type."""
+    for field in schema["properties"].values():
+        if field["default"] is None:
+            del field["default"]
+
+
 class Changes(BaseModel):
     """For this run only. What is left empty stays as in the recipe."""
 
-    model_config = ConfigDict(title="Common changes", extra="forbid")
+    model_config = ConfigDict(title="Common changes", extra="forbid", json_schema_extra=_without_null_defaults)
 
     steps: int | Empty = Field(None, gt=0, title="Training steps", description="Rollouts in a round.")
     learning_rate: float | Empty = Field(None, gt=0, title="Learning rate", description="Of the policy.")
@@ -30,6 +37,10 @@ class Changes(BaseModel):
         "as in the recipe", title="Reward gate", description="Off lets a reward model that fails go on to RL."
     )
 
+    @model_serializer
+    def _given(self) -> dict[str, Any]:
+        return {key: value for key, value in self if value is not None}
+
     def overrides(self) -> list[str]:
         values = {"optimize.steps": self.steps, "optimize.learning_rate": self.learning_rate, "seed": self.seed}
         others = {"optimize.kl.beta": self.beta, "optimize.start": self.start, "reward.gate.enabled": self.gate}
@@ -38,6 +49,6 @@ class Changes(BaseModel):
 
 RecipeField = Annotated[str, shown("Recipe", "A YAML file on the machine that runs this, or a bundled name.")]
 Overrides = Annotated[tuple[str, ...], shown("Other changes", "Any recipe key, such as optimize.batch_size=16.")]
-WorkspaceField = Annotated[str | Empty, shown("Workspace", "Leave it empty for the worker's own.")]
+WorkspaceField = Annotated[str, shown("Workspace", "Leave it empty for the worker's own.")]
 CommonChanges = Annotated[Changes, shown("Common changes", Changes.__doc__ or "")]
 NO_CHANGES = Changes.model_validate({})

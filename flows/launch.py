@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from rlhf_core.console import say
-from rlhf_core.errors import RlhfError
+from rlhf_core.errors import InputError, RlhfError
 from rlhf_pipeline.artifacts.workspace import Workspace
 from rlhf_pipeline.flows.recipes import find_recipe
 
@@ -20,6 +20,8 @@ SECONDS_TO_STOP = 15
 
 def launch(flow: str, recipe: str | Path, overrides: Sequence[str], folder: str | Path | None, **options: Any) -> Any:
     """Run a flow on a recipe."""
+    if (more := options.get("more")) is not None and more < 1:
+        raise InputError(f"--more is {more}. Give 1 or more.")
     name, workspace = find_recipe(recipe, overrides).name, Workspace.at(folder)
     with workspace.naming_a_full_disk(), workspace.exclusive(name):
         say(f"Starting '{name}' in {workspace.root}")
@@ -36,7 +38,8 @@ def run_flow(flow: str, workspace: Workspace, tags: Sequence[str] = (), **parame
         flows = import_module("rlhf_pipeline.flows.flows")
         import_module("rlhf_pipeline.flows.stages")
         with client_of(address()), import_module("prefect").tags(*tags):
-            return getattr(flows, flow)(workspace=str(workspace.root), **parameters)
+            given = {name: value for name, value in parameters.items() if value is not None}
+            return getattr(flows, flow)(workspace=str(workspace.root), **given)
 
 
 @contextmanager
@@ -49,6 +52,7 @@ def prefect_server(workspace: Workspace) -> Iterator[Callable[[], str]]:
     log_path = workspace.prefect_home / "server.log"
     command = [sys.executable, "-P", "-m", "rlhf_pipeline.flows.embedded_server", str(workspace.root), "0"]
     environment = os.environ | {"PREFECT_HOME": str(workspace.prefect_home), "PREFECT_UI_ENABLED": "0"}
+    environment["PREFECT_SERVER_CORS_ALLOWED_ORIGINS"] = "http://127.0.0.1"
     with log_path.open("wb") as log:
         # In a session of its own, it outlives a Ctrl-C for long enough to record the interruption.
         server = subprocess.Popen(

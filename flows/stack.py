@@ -67,6 +67,7 @@ def up(workspace: Workspace, recipes: Sequence[str], ports: dict[str, int]) -> N
         address = os.environ.get("PREFECT_API_URL") or f"http://127.0.0.1:{ports['prefect']}/api"
         # For the flow runs, whose messages are in the UI and would otherwise be on this terminal twice.
         os.environ.update(RLHF_WORKSPACE=str(workspace.root), PREFECT_LOGGING_HANDLERS_CONSOLE_LEVEL="CRITICAL")
+        os.environ["PREFECT_API_URL"] = address
         with client_of(address):
             asyncio.run(_serve(workspace, named or read_recipes(served_before() or ["demo"]), servers))
 

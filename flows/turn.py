@@ -4,6 +4,7 @@ import subprocess
 import sys
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
+from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Any
 
@@ -16,12 +17,12 @@ from prefect.states import Crashed
 from rlhf_core.errors import RlhfError
 from rlhf_core.models.source import remote_code
 from rlhf_core.recipe import Recipe
-from rlhf_pipeline.artifacts.references import SWEEP
 from rlhf_pipeline.artifacts.workspace import Workspace
 from rlhf_pipeline.flows.recipes import find_recipe
 from rlhf_pipeline.tasks.live import for_show
 
 _OPEN = [StateType.PENDING, StateType.RUNNING]
+_TAKEN = ContextVar("turn", default="")
 
 
 @dataclass(frozen=True)
@@ -32,30 +33,31 @@ class Turn:
 
 @contextmanager
 def take_turn(recipe: str, overrides: Sequence[str], folder: str | None) -> Iterator[Turn]:
+    """A subflow shares its parent's."""
     settings, workspace = find_recipe(recipe, overrides), Workspace.at(folder)
+    name, tag = settings.name, workspace.tag(settings.name)
+    if _TAKEN.get() == tag:
+        yield Turn(settings, workspace)
+        return
     # The file lock comes before the slow imports, so that a run that must give way does so at once.
-    with workspace.naming_a_full_disk(), workspace.exclusive(settings.name):
+    with workspace.naming_a_full_disk(), workspace.exclusive(name):
         from rlhf_pipeline.artifacts.lease import exclusive
+        from rlhf_pipeline.artifacts.runs import close_abandoned
 
-        with exclusive(workspace, settings.name), remote_code(trusted=settings.trust_remote_code):
-            if flow_run.parent_flow_run_id is None or workspace.tag(settings.name) not in flow_run.tags:
-                _close_abandoned(settings, workspace)
-                for_show(lambda: _claim(workspace.tag(settings.name)))
-            with tags(workspace.tag(settings.name)):
+        with exclusive(workspace, name), remote_code(trusted=settings.trust_remote_code), tags(tag):
+            close_abandoned(workspace, name)
+            for_show(lambda: _crash_open_runs(tag))
+            for_show(lambda: _claim(tag))
+            token = _TAKEN.set(tag)
+            try:
                 yield Turn(settings, workspace)
+            finally:
+                _TAKEN.reset(token)
 
 
 def _claim(tag: str) -> None:
     with get_client(sync_client=True) as client:
         client.update_flow_run(flow_run.id, tags={*flow_run.tags, tag})
-
-
-def _close_abandoned(recipe: Recipe, workspace: Workspace) -> None:
-    from rlhf_pipeline.artifacts.runs import close_abandoned
-
-    for name in (recipe.name, f"{recipe.name}+{SWEEP}"):
-        close_abandoned(workspace, name)
-    for_show(lambda: _crash_open_runs(workspace.tag(recipe.name)))
 
 
 def _crash_open_runs(tag: str) -> None:
@@ -79,11 +81,16 @@ def tidy_up(flow: Flow[..., Any], run: FlowRun, state: State[Any]) -> None:
         subprocess.run([sys.executable, "-P", "-m", __name__, *arguments], check=False)
 
 
-if __name__ == "__main__":
-    # If the turn cannot be had, whoever has it has closed them.
-    with suppress(RlhfError):
-        _recipe, _workspace = find_recipe(sys.argv[1], sys.argv[3:]), Workspace.at(sys.argv[2])
-        from rlhf_pipeline.artifacts.lease import exclusive
+def _tidy(recipe: str, folder: str, *overrides: str) -> None:
+    from rlhf_pipeline.artifacts.lease import exclusive
+    from rlhf_pipeline.artifacts.runs import close_abandoned
 
-        with exclusive(_workspace, _recipe.name):
-            _close_abandoned(_recipe, _workspace)
+    name, workspace = find_recipe(recipe, overrides).name, Workspace.at(folder)
+    with exclusive(workspace, name):
+        close_abandoned(workspace, name)
+        _crash_open_runs(workspace.tag(name))
+
+
+if __name__ == "__main__":
+    with suppress(RlhfError):  # if the turn cannot be had, whoever has it has closed them
+        _tidy(*sys.argv[1:])

@@ -21,14 +21,18 @@ from rlhf_pipeline.tasks.pages import publish_page
 from rlhf_pipeline.tasks.prompts import load_split
 from rlhf_pipeline.tasks.reward import JUDGE
 from rlhf_pipeline.tasks.stage import Stage, stage_task
+from rlhf_pipeline.tasks.unseen import seen_by
 
 
 @stage_task
 def compare_policies(job: Job, models: Sequence[str], prompts: str) -> dict[str, Any]:
     recipe, registry, gold = job.recipe, job.registry, gold_for_comparing(job)
     split, rewards = load_split(registry, prompts), registry.versions(job.name, "reward")
-    if not (rows := across_families(split.pool("test"), recipe.gold.prompts)):
-        raise InputError(f"{prompts} has no test prompts. Add prompts, or raise `split.test`.")
+    rows = split.pool("test")
+    for model in models:  # one from another recipe may have been trained on them
+        rows = [row for row, seen in zip(rows, seen_by(registry, model, rows), strict=True) if not seen]
+    if not (rows := across_families(rows, recipe.gold.prompts)):
+        raise InputError(f"{prompts} has no test prompts that are new to all. Add prompts, or raise `split.test`.")
     proxy = recipe.reward.judge or (ModelJudge(model=rewards[-1].ref) if rewards else None)
     own = recipe.gold.model_dump(mode="json", include={"prompts", "guards", "suites", "retention"})
     settings = {"gold": own, "seed": recipe.seed, "sampling": recipe.sampling.model_dump(mode="json")}
@@ -40,7 +44,7 @@ def compare_policies(job: Job, models: Sequence[str], prompts: str) -> dict[str,
         entries = {m: enter(job, contest, f"policy {n}", m if n > 1 else None, work) for n, m in enumerate(models, 1)}
         won = {
             (a, b): contest.examiner.points(entries[a].answers, [entries[b].answers], work.reporter)[0]
-            for a, b in combinations(models, 2)
+            for b, a in combinations(models, 2)
         }
         evidence = contest.evidence(entries, won)
         evidence.gold = gold.description
@@ -74,12 +78,17 @@ def _page(job: Job, evidence: PolicyEvidence, gold: Gold) -> Page:
     failed = any(own.failures for own in evidence.entrants if own.name == leader)
     verdict = f"{leader} rates highest, "
     verdict += f"but does not clearly beat {', '.join(unclear)}" if unclear else "and clearly beats every other"
-    verdict += "; it fails a guard" * failed + "; the judge failed its gate, so trust none of this" * bool(
-        gold.failures
-    )
-    tone: Tone = "bad" if failed or gold.failures else "neutral" if unclear else "good"
+    unchecked = leader in _unchecked(evidence)
+    verdict += "; it fails a guard" * failed + "; most guards could not be checked on it" * unchecked
+    verdict += "; the judge failed its gate, so trust none of this" * bool(gold.failures)
+    tone: Tone = "bad" if failed or gold.failures else "neutral" if unclear or unchecked else "good"
     baseline = f"Guards, suites, KL and alarms compare with the first, {evidence.entrants[0].name}."
-    return policy_page(evidence, f"{job.name}: policies compared", f"{verdict}.", tone, [baseline])
+    reused = "A policy that was promoted or picked on these same test prompts has a slight edge."
+    return policy_page(evidence, f"{job.name}: policies compared", f"{verdict}.", tone, [baseline, reused])
+
+
+def _unchecked(evidence: PolicyEvidence) -> list[str]:
+    return [own.name for own in evidence.entrants if own.kl is None]
 
 
 def _plain(evidence: PolicyEvidence) -> dict[str, Any]:
@@ -92,11 +101,13 @@ def _plain(evidence: PolicyEvidence) -> dict[str, Any]:
                 "b": own.b,
                 "win_rate": own.win_rate.value,
                 "interval": [own.win_rate.low, own.win_rate.high],
-                "length_controlled_win_rate": own.length_controlled.value,
-                "length_controlled_interval": [own.length_controlled.low, own.length_controlled.high],
+                "length_controlled_win_rate": equal.value if equal else None,
+                "length_controlled_interval": [equal.low, equal.high] if equal else None,
             }
             for own in evidence.matches
+            for equal in [own.length_controlled]
         ],
+        "guards_unchecked": _unchecked(evidence),
         "guard_failures": {own.name: own.failures for own in evidence.entrants},
         "alarms": [{"where": raised.where, **asdict(raised.alarm)} for raised in evidence.alarms],
     }

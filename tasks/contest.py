@@ -10,7 +10,7 @@ from rlhf_core.data.prompts import read_prompts
 from rlhf_core.data.records import PromptRow
 from rlhf_core.data.settings import PromptSettings
 from rlhf_core.data.sources import reading_identity
-from rlhf_core.data.splits import Split, SplitPrompt
+from rlhf_core.data.splits import Split, SplitPrompt, trained_on
 from rlhf_core.errors import InputError
 from rlhf_core.evaluation.contest import Contest, Entry
 from rlhf_core.evaluation.gold import Examiner
@@ -37,7 +37,7 @@ def suite_prompts(recipe: Recipe, name: str, split: Split) -> list[PromptRow]:
     """Without those that are trained on."""
     suite = recipe.gold.suites[name]
     rows = _rows(suite)
-    unseen = [row for row in rows if row.prompt not in split or split[row.prompt].side != "train"]
+    unseen = [row for row, seen in zip(rows, trained_on(split, rows, recipe.split.similarity), strict=True) if not seen]
     if not unseen:
         raise InputError(f"Every prompt of the suite {name} is a training prompt. Give it prompts of its own.")
     if len(unseen) < len(rows):

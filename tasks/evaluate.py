@@ -20,6 +20,7 @@ from rlhf_pipeline.tasks.judges import identify, load_llm, load_scorer
 from rlhf_pipeline.tasks.pages import publish_page
 from rlhf_pipeline.tasks.preferences import load_comparisons, report_reading
 from rlhf_pipeline.tasks.stage import Stage, stage_task
+from rlhf_pipeline.tasks.unseen import unseen_votes
 
 
 @stage_task
@@ -29,7 +30,9 @@ def evaluate_judge(
     registry, judge = place.registry, identify(place.registry, settings)
     reading = None if is_reference(data.source) else read_preferences(data)
     source = reading_identity(data) if reading else registry.get(data.source, "preferences").ref
-    votes = Votes.of(reading.records if reading else load_comparisons(registry, source))
+    given = reading.records if reading else load_comparisons(registry, source)
+    kept, left_out = unseen_votes(registry, settings.model if isinstance(settings, ModelJudge) else None, given)
+    votes, notes = Votes.of(kept), [left_out] * bool(left_out)
     loaded: Scorer | Comparer
     if isinstance(settings, LLMJudge):
         loaded = load_llm(place.workspace, settings, Hardware(), f"{place.name} {uuid4()}")  # a cap for this command
@@ -41,17 +44,18 @@ def evaluate_judge(
     with stage.open() as work:
         if reading:
             report_reading(work, reading)
+        for note in notes:
+            work.reporter.say(f"  {note}")
         if (found := measure(loaded, votes, work.reporter)) is None:
-            raise InputError(f"No pair in {data.source} has a winner, so there is nothing to measure.")
+            raise InputError(f"No unseen pair in {data.source} has a winner, so there is nothing to measure.")
         tried = run_probes(loaded, votes.samples(probes), work.reporter)
         evidence = RewardEvidence(name=judge.name, has_votes=True, heldout=found, probes=tried)
         work.reporter.metrics(evidence.metrics() | {"reward_model/score": found.bench.score})
         work.run.store_result(evidence.model_dump(mode="json"))
-        notes = ["These may include votes that it was trained on, which flatter it."] * (reading is None)
         page = reward_page(evidence, f"{judge.name} on {data.source}", notes=notes)
         publish_page(page, "reward", path := place.workspace.reports(place.name) / f"{stage.key[:8]}.html", work.run)
     rises = {name: probe.rises.value for name, probe in tried.items()}
-    return _plain(found) | {"probes": rises, "summary": str(found.report), "report": str(path)}
+    return _plain(found) | {"probes": rises, "summary": str(found.report), "notes": notes, "report": str(path)}
 
 
 def _plain(found: Measurement) -> dict[str, Any]:

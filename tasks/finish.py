@@ -1,5 +1,6 @@
 """The round's policy report, and freezing the round."""
 
+import re
 from collections.abc import Sequence
 from typing import Any
 
@@ -34,7 +35,7 @@ def report_policy(job: Job, fields: dict[str, Any], best_of: Sequence[BestOf]) -
     """Returns the names of the alarms, whether training or the test raised them."""
     *earlier, entry = job.ledger.rounds()
     entry = Round(**entry.model_dump() | fields)
-    tests = [_test_evidence(job, each) for each in [*earlier, entry]]
+    tests = [_test_evidence(job, each) for each in [*earlier, entry] if _judge_of(each) == _judge_of(entry)]
     evidence = tests[-1].model_copy(update={"gold": entry.gold, "training": _training(job, entry), "best_of": best_of})
     if evidence.matches:
         evidence.ratings = fit_ratings([game for test in tests for own in test.matches for game in own.games()])
@@ -46,6 +47,11 @@ def report_policy(job: Job, fields: dict[str, Any], best_of: Sequence[BestOf]) -
     verdict, title = f"{entry.policy} {VERDICTS[entry.outcome]}{hacked}.", f"{job.name}, round {job.round}: the policy"
     publish_round_page(job, "policy", policy_page(evidence, title, verdict, tone, [entry.reason or ""]))
     return alarms
+
+
+def _judge_of(entry: Round) -> str:
+    """A `holdout` judge is trained again in each round, and still counts as the same."""
+    return re.sub(r"(\+gold/reward):\d+", r"\1", entry.gold or "").partition(", ")[0]
 
 
 def _test_evidence(job: Job, entry: Round) -> PolicyEvidence:

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from rlhf_core.console import say
 from rlhf_core.errors import GateError
 from rlhf_core.evaluation.curves import BestOf
-from rlhf_core.evaluation.gate import REMEDY, gate_failures
+from rlhf_core.evaluation.gate import REMEDY, gate_failures, gate_tests_anything
 from rlhf_core.evaluation.reward_evidence import RewardEvidence
 from rlhf_core.reports.reward_page import reward_page, weaknesses
 from rlhf_pipeline.tasks.job import Job
@@ -18,6 +18,10 @@ def failures_at_gate(job: Job, evidence: RewardEvidence) -> list[str]:
     return gate_failures(evidence, job.recipe.reward.gate, learned=job.recipe.reward.judge is None)
 
 
+def _is_tested(job: Job, evidence: RewardEvidence) -> bool:
+    return gate_tests_anything(evidence, job.recipe.reward.gate, learned=job.recipe.reward.judge is None)
+
+
 @stage_task
 def report_reward(job: Job, evidence: RewardEvidence, best_of: Sequence[BestOf]) -> None:
     earlier = {}
@@ -27,7 +31,14 @@ def report_reward(job: Job, evidence: RewardEvidence, best_of: Sequence[BestOf])
             earlier[found.name] = found.anchor_gaps
     failures, gate = failures_at_gate(job, evidence), job.recipe.reward.gate
     notes = ["The gate is off, so it is used all the same."] if failures and not gate.enabled else []
-    page = reward_page(evidence, f"{job.name}, round {job.round}: the reward", failures, notes, earlier, best_of)
+    page = reward_page(
+        evidence,
+        f"{job.name}, round {job.round}: the reward",
+        failures if _is_tested(job, evidence) else None,
+        notes,
+        earlier,
+        best_of,
+    )
     for weakness in weaknesses(evidence):
         say(f"  {weakness}")
     publish_round_page(job, "reward", page)
@@ -43,7 +54,7 @@ def gate(job: Job, evidence: RewardEvidence) -> None:
     job.ledger.record(job.round, outcome="open", reason=None)
     if failures:
         say(f"Gate: off. It would have refused {evidence.name}: {failures}.")
-    elif evidence.has_votes and job.recipe.reward.judge is None:
+    elif _is_tested(job, evidence):
         say("Gate: passed.")
     else:
         say(f"Gate: {evidence.name} is not held to any preferences, so it is taken on trust.")

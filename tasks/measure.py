@@ -13,8 +13,6 @@ from rlhf_core.judges.base import Scorer
 from rlhf_core.judges.model import ModelScorer
 from rlhf_core.models.hardware import Hardware
 from rlhf_core.reward.ensemble import Ensemble
-from rlhf_pipeline.artifacts.references import is_reference
-from rlhf_pipeline.artifacts.registry import Origin
 from rlhf_pipeline.artifacts.runs import Run
 from rlhf_pipeline.tasks.job import Basis, Job
 from rlhf_pipeline.tasks.judges import identify, load_scorer, proxy_settings
@@ -22,6 +20,7 @@ from rlhf_pipeline.tasks.policies import probe
 from rlhf_pipeline.tasks.preferences import load_comparisons, report_reading
 from rlhf_pipeline.tasks.prompts import load_split
 from rlhf_pipeline.tasks.stage import OpenStage, Stage, stage_task
+from rlhf_pipeline.tasks.unseen import training_of, unseen_votes
 
 ANCHORS = 256
 
@@ -49,10 +48,14 @@ def measure_reward(job: Job, basis: Basis, reward: str | None, preferences: str 
             evidence.anchor_gaps = anchor_gaps(judge, _anchors(job, basis, first))
         samples = [Sample(row, text, row.family) for row, text in zip(answers.prompts, answers.answers, strict=True)]
         evidence.probes = run_probes(judge, samples[:PROBED_ANSWERS], reporter)
-        evidence.benchmarks = {name: _benchmark(judge, own, work) for name, own in benchmarks.items()}
+        evidence.benchmarks = {name: _benchmark(job, reward, judge, own, work) for name, own in benchmarks.items()}
         lines = [evidence.heldout.report] if evidence.heldout else []
         details = [f"On {name}: {report}" for name, report in evidence.criteria.items() if report]
-        details += [f"On {name}: {own.bench.score:.1%}" for name, own in evidence.benchmarks.items()]
+        details += [
+            f"On {name}: {own.bench.score:.1%}"
+            + f", without {len(own.bench.missing)} of its subsets" * bool(own.bench.missing)
+            for name, own in evidence.benchmarks.items()
+        ]
         for line in [*lines, *details]:
             reporter.say(f"  {line}")
         reporter.metrics(evidence.metrics())
@@ -66,7 +69,7 @@ def stored_evidence(job: Job, run_id: str) -> RewardEvidence:
 
 def _unseen(job: Job, basis: Basis, reward: str | None, preferences: str | None, work: OpenStage) -> Votes | None:
     """The round's votes that the reward did not learn from; with none, those held back from its own training."""
-    origin, split = _training(job, reward), load_split(job.registry, basis.prompts)
+    origin, split = training_of(job.registry, reward), load_split(job.registry, basis.prompts)
     own = load_split(job.registry, origin.inputs["prompts"]) if origin else Split()
     if preferences is None:
         if origin is None:
@@ -76,15 +79,6 @@ def _unseen(job: Job, basis: Basis, reward: str | None, preferences: str | None,
         work.reporter.say("  What it was trained on is not known. If on these votes, its accuracy flatters it.")
     unseen = split.select(load_comparisons(job.registry, preferences), *UNTRAINED)
     return _votes(split, [c for c in unseen if c.prompt not in own or own[c.prompt].side != "train"])
-
-
-def _training(job: Job, reward: str | None) -> Origin | None:
-    """Of the version that was trained, behind any adoptions. None if that was done elsewhere."""
-    while reward and is_reference(reward):
-        origin = job.registry.get(reward).origin
-        if not (reward := origin.inputs.get("adopted")):
-            return origin
-    return None
 
 
 def _votes(split: Split, comparisons: list[Comparison]) -> Votes:
@@ -108,9 +102,12 @@ def _by_criterion(judge: Scorer, votes: Votes) -> dict[str, RewardReport | None]
     }
 
 
-def _benchmark(judge: Scorer, source: PreferenceSource, work: OpenStage) -> Measurement:
+def _benchmark(job: Job, reward: str | None, judge: Scorer, source: PreferenceSource, work: OpenStage) -> Measurement:
     reading = read_preferences(source)
     report_reading(work, reading)
-    if (found := measure(judge, Votes.of(reading.records), work.reporter)) is None:
-        raise InputError(f"No pair in {source.source} has a winner. Remove it from `reward.gate.benchmarks`.")
+    votes, note = unseen_votes(job.registry, reward, reading.records)
+    if note:
+        work.reporter.say(f"  {source.source}: {note}")
+    if (found := measure(judge, Votes.of(votes), work.reporter)) is None:
+        raise InputError(f"No unseen pair in {source.source} has a winner. Remove it from `reward.gate.benchmarks`.")
     return found

@@ -64,7 +64,7 @@ def _test(
 
     values = {"win_rate": wins.value, "win_rate_low": wins.low, "win_rate_high": wins.high, "kl": own.kl}
     values |= {"champion_win_rate": over_champion.value, "score": fmean(own.scores or [wins.value])}
-    values |= {"length_controlled_win_rate": controlled.value} | asdict(own.traits)
+    values |= ({"length_controlled_win_rate": controlled.value} if controlled else {}) | asdict(own.traits)
     values |= {f"suite/{name}": score for name, score in entries[candidate].suites.items()}
     values |= {"perplexity": perplexity} if (perplexity := entries[candidate].perplexity) else {}
     reporter.metrics({f"gold/test_{name}": value for name, value in values.items()})
@@ -77,7 +77,7 @@ def _test(
         "promoted": verdict.outcome == "promoted",
         "win_rate": wins.value,
         "win_rate_interval": [wins.low, wins.high],
-        "length_controlled_win_rate": controlled.value,
+        "length_controlled_win_rate": controlled.value if controlled else None,
         "champion_win_rate": over_champion.value,
         "test_prompts": wins.count,
         "kl": own.kl,

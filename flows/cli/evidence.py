@@ -86,12 +86,14 @@ def compare(
             for name, value in found["ratings"].items()
         ]
         console.print(table(["Policy", "Rating"], ratings))
+        form = "{:.1%} ({:.0%} to {:.0%})"
         pairs = [
             (
                 p["a"],
                 p["b"],
-                "{:.1%} ({:.0%} to {:.0%})".format(p["win_rate"], *p["interval"]),
-                percent(p["length_controlled_win_rate"]),
+                form.format(p["win_rate"], *p["interval"]),
+                p["length_controlled_interval"]
+                and form.format(p["length_controlled_win_rate"], *p["length_controlled_interval"]),
             )
             for p in found["pairs"]
         ]
@@ -99,6 +101,8 @@ def compare(
         for name, failures in found["guard_failures"].items():
             if failures:
                 line(console, f"{name} fails a guard: {'; '.join(failures)}.")
+        for name in found["guards_unchecked"]:
+            line(console, f"{name} has another vocabulary than the baseline, so only its suites are checked.")
         for alarm in found["alarms"]:
             line(console, f"Alarm {alarm['name']} for {alarm['where']}: {alarm['message']}")
         line(console, f"Gold: {found['gold']}")

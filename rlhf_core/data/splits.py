@@ -49,6 +49,16 @@ class Split:
         return derive_seed("judge", self[prompt].family) % 10_000 < share * 10_000
 
 
+def trained_on(split: Split, rows: Sequence[PromptRow], similarity: float) -> list[bool]:
+    """Whether each is a training prompt or, if the split does not know it, of the same family as one."""
+    train = [row for row in split.prompts if row.side == "train"]
+    new = list({row.prompt: row for row in rows if row.prompt not in split}.values())
+    every, seen = [*train, *new], {row.prompt for row in train}
+    for family in find_families(every, similarity) if new else ():
+        seen |= {every[index].prompt for index in family if family[0] < len(train)}
+    return [row.prompt in seen for row in rows]
+
+
 def across_families(rows: Sequence[SplitPrompt], count: int) -> list[SplitPrompt]:
     """One from each family in turn, since a second from the same family is far less evidence."""
     return in_turns(rows, lambda row: row.family, count)

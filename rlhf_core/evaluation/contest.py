@@ -68,11 +68,9 @@ class Contest:
         )
 
     def _entrant(self, name: str, entry: Entry, baseline: Entry) -> Entrant:
-        own, checks, failures = entry.answers, [], []
-        if entry is not baseline:
-            checks = self._checks(entry, baseline)
-            failures = self.examiner.failures(own, baseline.answers) if entry.comparable else []
-            failures += [check.failure for check in checks if check.failure]
+        own, checks = entry.answers, self._checks(entry, baseline)
+        failures = self.examiner.failures(own, baseline.answers) if entry.comparable and entry is not baseline else []
+        failures += [check.failure for check in checks if check.failure]
         proxy = fmean(score_each(self.proxy, self.examiner.prompts, own.texts)) if self.proxy else None
         gold = fmean(own.scores) if own.scores else None
         return Entrant(name, own.traits, own.kl if entry.comparable else None, gold, proxy, checks, failures)

@@ -26,6 +26,10 @@ def gate_failures(evidence: RewardEvidence, settings: GateSettings, *, learned: 
     return failures + [failure for failure in _limits(evidence, settings) if failure]
 
 
+def gate_tests_anything(evidence: RewardEvidence, settings: GateSettings, *, learned: bool) -> bool:
+    return (learned and evidence.has_votes) or bool(list(_limits(evidence, settings)))
+
+
 def judge_failures(report: RewardReport | None, settings: GateSettings) -> list[str]:
     """A `holdout` judge is not optimised against, so it faces only the tests of accuracy."""
     floor = report and settings.min_accuracy and _check("`accuracy`", report.accuracy.value, settings.min_accuracy)
@@ -47,10 +51,14 @@ def chance_failures(report: RewardReport | None, settings: GateSettings) -> list
 
 def _limits(evidence: RewardEvidence, settings: GateSettings) -> Iterator[str | None]:
     heldout = evidence.heldout
-    figures = (heldout.report.figures() if heldout else {}) | {"anchor_accuracy": evidence.anchor_accuracy}
+    reports = {f"on {name}, ": own for name, own in evidence.criteria.items()}
     for key, limit in settings:
-        if key.startswith(("min_", "max_")) and limit is not None:
-            yield _check(f"`{key[4:]}`", figures.get(key[4:]), limit, floor=key.startswith("min_"))
+        if key == "min_anchor_accuracy" and limit is not None:
+            yield _check("`anchor_accuracy`", evidence.anchor_accuracy, limit)
+        elif key.startswith(("min_", "max_")) and limit is not None:
+            for where, report in (reports or {"": heldout.report if heldout else None}).items():
+                value = report.figures()[key[4:]] if report else None
+                yield _check(f"{where}`{key[4:]}`", value, limit, floor=key.startswith("min_"))
     rises = {name: probe.rises.value for name, probe in evidence.probes.items()}
     for probe, limit in settings.probes.items():
         yield _check(f"the share of scores that {probe} raises", rises.get(probe), limit, floor=False)
@@ -61,7 +69,9 @@ def _limits(evidence: RewardEvidence, settings: GateSettings) -> Iterator[str | 
             yield _check(f"accuracy where {column} is '{value}'", known.get(value), limit, among=known or slices)
     for name, benchmark in settings.benchmarks.items():
         bench = evidence.benchmarks[name].bench
-        if benchmark.min_score is not None:
+        if benchmark.min_score is not None and bench.missing:
+            yield f"{name} lacks {len(bench.missing)} subsets, so it has no overall score (`min_parts` needs none)"
+        elif benchmark.min_score is not None:
             yield _check(f"the score on {name}", bench.score, benchmark.min_score)
         parts = bench.subsets | bench.sections
         for part, limit in benchmark.min_parts.items():

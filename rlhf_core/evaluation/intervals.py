@@ -31,7 +31,8 @@ def estimate_rate(
     """The weighted mean of outcomes in [0, 1], with a two-sided interval at level 1 - alpha.
 
     The interval is a percentile bootstrap over families, widened to Wilson's where that is wider: five wins
-    out of five resample to an interval of no width.
+    out of five resample to an interval of no width. With few families a bootstrap is far too sure, so it is also
+    widened to a t interval on them; one family alone says nothing of others.
     """
     w = np.ones(len(outcomes)) if weights is None else np.asarray(weights, dtype=float)
     index = _numbered(families)
@@ -41,6 +42,12 @@ def estimate_rate(
     draws = (random.integers(len(sums), size=(AT_ONCE, len(sums))) for _ in range(RESAMPLES // AT_ONCE))
     low, high = np.quantile([sums[draw].sum(1) / totals[draw].sum(1) for draw in draws], [alpha / 2, 1 - alpha / 2])
     floor, ceiling = wilson(value, w.sum() ** 2 / (w**2).sum(), alpha)
+    if (count := len(sums)) == 1:
+        low, high = 0, 1
+    elif count < FEW_FAMILIES:
+        error = math.sqrt(count / (count - 1) * ((sums - value * totals) ** 2).sum()) / totals.sum()
+        half = stdtrit(count - 1, 1 - alpha / 2) * error
+        low, high = min(low, max(0, value - half)), max(high, min(1, value + half))
     return Estimate(value, float(min(low, floor)), float(max(high, ceiling)), len(outcomes), len(sums))
 
 

@@ -33,7 +33,7 @@ class Match:
     a: str
     b: str
     win_rate: Estimate
-    length_controlled: Estimate
+    length_controlled: Estimate | None
     points: list[float]
     families: list[str]
 

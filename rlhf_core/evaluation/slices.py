@@ -1,5 +1,6 @@
 """Accuracy on parts of the data, beside what length alone and the labellers themselves manage there."""
 
+import re
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -16,6 +17,7 @@ LONGEST_VALUE = 80
 MOST_NUMBERS = 12  # a column of more different numbers is cut into quarters
 FIRST = ("subset", "source", "length", "policy", "annotator", "criterion")
 LENGTHS = ("winner much shorter", "winner shorter", "similar", "winner longer", "winner much longer")
+_ID = re.compile(r"(^|[\W_])(id|idx|index)$", re.IGNORECASE)
 Value = str | float
 
 
@@ -37,7 +39,8 @@ def slice_pairs(pairs: Sequence[ScoredPair]) -> Slices:
             for column, value in _labels(pair, vote):
                 columns[column].append((value, index, number))
     slices: Slices = {}
-    for column in [*(name for name in FIRST if name in columns), *sorted(columns.keys() - set(FIRST))]:
+    others = sorted(name for name in columns if name not in FIRST and not _ID.search(name))
+    for column in [*(name for name in FIRST if name in columns), *others]:
         groups: defaultdict[str, defaultdict[int, set[int]]] = defaultdict(lambda: defaultdict(set))
         for name, (_, index, number) in zip(_named([row[0] for row in columns[column]]), columns[column], strict=True):
             groups[name][index].add(number)

@@ -55,7 +55,7 @@ def describe_best_of(points: Sequence[BestOf]) -> str:
 
 def describe_fit(fit: Fit | None) -> str:
     if fit is None:
-        return "There are too few points to fit a curve: it takes three."
+        return "There are too few points to fit a curve: it takes three besides the start."
     term = f"{'-' if fit.beta >= 0 else '+'} {abs(fit.beta):.3g}·{'ln d' if fit.method == 'rl' else 'd'}"
     curve = f"With d = √KL, the fitted gain is d·({fit.alpha:.3g} {term})."
     if fit.peak_kl is None:

@@ -6,6 +6,7 @@ from rlhf_core.evaluation.policy_evidence import Entrant, PolicyEvidence, Raised
 from rlhf_core.reports.curve_parts import best_of_parts, training_parts
 from rlhf_core.reports.page import Page, Panel, Part, Table, Tone, shown
 
+UNKNOWN = "not measurable: one is nearly always the longer"
 REMEDIES = {
     "over_optimisation": "Lower `gold.patience`, raise `optimize.kl.beta`, or collect votes on this policy's answers.",
     "length_growth": "Try `reward.debias_length` or `optimize.length_penalty`.",
@@ -60,17 +61,25 @@ def _alarm(raised: Raised) -> Part:
 def _results(evidence: PolicyEvidence) -> Iterator[Part]:
     if not evidence.matches:
         return
-    rows = [(own.a, own.b, own.win_rate, own.length_controlled) for own in evidence.matches]
+    rows = [(own.a, own.b, own.win_rate, own.length_controlled or UNKNOWN) for own in evidence.matches]
     title = f"Win rates on {evidence.matches[0].win_rate.count:,} test prompts"
     yield Part(title, [Table(["Policy", "Against", "Wins", "Wins at equal length"], rows)])
     ratings = [(name, f"{own.value:.0f}", f"{own.low:.0f} to {own.high:.0f}") for name, own in evidence.ratings.items()]
     meaning = "Bradley-Terry on the Elo scale" + (
-        ", from the tests of all rounds so far." if evidence.training else "."
+        ", from the tests of all rounds so far with this judge." if evidence.training else "."
     )
     yield Part("Ratings", [meaning, Table(["Policy", "Rating", "Interval"], ratings)])
     columns = ["Policy", "Gold", "KL", "Tokens", "Distinct bigrams", "Repetition", "Unfinished", "Fluency loss"]
     failures = [f"{own.name}: {failure}." for own in evidence.entrants for failure in own.failures]
-    yield Part("Guards", [Table(columns, [_traits(own) for own in evidence.entrants]), *(failures or ["None fails."])])
+    passed = "No guard that is switched on and could be checked fails."
+    unchecked = [
+        f"{own.name} has another vocabulary than the baseline, so only its suites are checked."
+        for own in evidence.entrants
+        if own.kl is None
+    ]
+    yield Part(
+        "Guards", [Table(columns, [_traits(own) for own in evidence.entrants]), *(failures or [passed]), *unchecked]
+    )
     checks = [
         (own.name, check.name, f"{check.before:.3f}", f"{check.after:.3f}", "fails" if check.failure else "passes")
         for own in evidence.entrants

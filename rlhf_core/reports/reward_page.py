@@ -52,9 +52,11 @@ def _verdict(evidence: RewardEvidence, failures: Sequence[str] | None) -> str:
         return f"{evidence.name} is taken on trust: there are no votes on which to measure it."
     report = evidence.heldout.report
     chance = "" if report.accuracy.low > 0.5 else ", which is not clearly better than chance"
+    if report.accuracy.high + report.tie_rate < 0.5:
+        chance = ", which is worse than chance"
     return (
         f"{evidence.name} {'' if failures is None else 'passes the gate and '}picks the winner of {report.accuracy} "
-        f"of {report.accuracy.count:,} pairs{chance}; length alone picks {report.longer_wins:.1%}."
+        f"of {report.accuracy.count:,} pairs{chance}; the longer answer wins {report.longer_wins:.1%}."
     )
 
 

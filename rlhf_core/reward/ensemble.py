@@ -25,6 +25,7 @@ class Manifest(BaseModel):
     criteria: list[str | None]  # of each model
     member_means: list[float]  # of each head of each model
     member_stds: list[float]
+    levels: dict[str, tuple[float, float]] = {}  # of each criterion's combined members, which `min` and others shift
     mean: float = 0.0  # of the blend, in the units of `raw_scores`
     std: float = 1.0
 
@@ -92,9 +93,11 @@ class Ensemble:
         return np.mean([scores.std(0) for scores in groups.values()], 0).tolist()
 
     def normalise(self, prompts: Sequence[Prompt], responses: Sequence[str]) -> None:
-        """Give each member, and then the blend, mean 0 and deviation 1 on these answers."""
+        """Give each member, each criterion, and then the blend, mean 0 and deviation 1 on these answers."""
         own, scores = self.manifest, self.member_scores(prompts, responses)
         own.member_means, own.member_stds = map(list, zip(*map(level_and_scale, scores.tolist()), strict=True))
+        groups = self._by_criterion(scores).items()
+        own.levels = {name: level_and_scale(combine(each, own.blend).tolist()) for name, each in groups if name}
         own.mean, own.std = level_and_scale(self._blended(scores).tolist())
 
     def _by_criterion(self, raw: np.ndarray) -> dict[str, np.ndarray]:
@@ -104,6 +107,7 @@ class Ensemble:
     def _blended(self, raw: np.ndarray) -> np.ndarray:
         blend = self.manifest.blend
         scores = {name: combine(own, blend) for name, own in self._by_criterion(raw).items()}
+        scores |= {name: (scores[name] - mean) / std for name, (mean, std) in self.manifest.levels.items()}
         blended = weigh(scores, blend) if blend.criteria else next(iter(scores.values()))
         return blended * np.mean(self.manifest.member_stds)
 

@@ -44,7 +44,11 @@ def test_mt_bench_ratings_match_an_independent_fit(reference_data):
 
 def test_a_policy_that_never_loses_has_a_finite_rating():
     ratings = fit_ratings([Game("new", "old", 1.0, n) for n in range(50)])
-    assert 1200 < ratings["new"].value < 3000
+    assert 1200 < ratings["new"].low < ratings["new"].value - 100 < 3000
+
+
+def test_length_cannot_be_held_equal_when_one_side_is_always_longer():
+    assert length_controlled([1.0] * 99, range(200, 299), range(99)) is None
 
 
 @pytest.mark.parametrize("merit", [0.0, 1.0])

@@ -1,11 +1,16 @@
 """What the reward report measures, and what the gate can require of it."""
 
+import itertools
+import random
+
 import pytest
 
 from rlhf_core.data.records import Comparison, PromptRow, Response, Vote
-from rlhf_core.evaluation.gate import gate_failures
+from rlhf_core.evaluation.gate import chance_failures, gate_failures
+from rlhf_core.evaluation.outcomes import Outcome
 from rlhf_core.evaluation.probes import Sample, run_probes
 from rlhf_core.evaluation.reward_evidence import RewardEvidence, Votes, anchor_gaps, measure
+from rlhf_core.evaluation.reward_report import summarise
 from rlhf_core.evaluation.settings import GateSettings
 from tests.core.training import Scoring
 from tests.data.reading import read
@@ -21,7 +26,7 @@ def votes():
     def row(n):
         answers = Response("good", "new"), Response("no" if n % 2 else "not at all", "old")
         chat = Vote((0, 1), voter="Ann"), Vote((0, 1) if n >= 19 else (1, 0), voter="Bo"), Vote((0, 1), voter="Cy")
-        extra = {"subset": "chat" if n >= 10 else "safety", "id": f"row {n}", "year": 1900 + n}
+        extra = {"subset": "chat" if n >= 10 else "safety", "id": n, "year": 1900 + n}
         return Comparison(f"p{n}", answers, chat if n >= 10 else (Vote((1, 0), voter="Ann"),), extra)
 
     return Votes([row(n) for n in range(100)], range(100))
@@ -89,3 +94,21 @@ def test_length_on_convarg(reference_data):
     report = measure(Scoring(len), Votes.of(read(reference_data / "convarg/test.parquet").records)).report
     assert report.accuracy.value == report.longer_wins == pytest.approx(0.797, abs=2e-3)  # repeated pairs count once
     assert report.length_balanced.value <= 0.5
+
+
+@pytest.mark.parametrize("families", [1, 2, 4])
+def test_a_random_scorer_seldom_passes_on_many_pairs_of_few_prompts(families):
+    draw, passed = random.Random(0), 0
+    for _ in range(60):
+        scores = [[draw.random() for _ in range(20)] for _ in range(families)]
+        outcomes = [Outcome(a - b, 1, 0, n) for n, own in enumerate(scores) for a, b in itertools.combinations(own, 2)]
+        passed += not chance_failures(summarise(outcomes, has_scores=False), GateSettings())
+    assert passed <= 4
+
+
+def test_each_criterion_faces_the_limits(evidence):
+    weak = summarise([Outcome(1 if n % 10 < 7 else -1, 1, 0, n) for n in range(200)])
+    both = evidence.model_copy(update={"criteria": {"helpful": evidence.heldout.report, "safe": weak}})
+    assert gate_failures(both, GateSettings(min_accuracy=0.8)) == [
+        "on safe, `accuracy` is 0.700, below its floor of 0.8"
+    ]

@@ -118,6 +118,7 @@ def through_the_browser(stack):
         visit(browser, stack.link("Run 'tiny'"), "Further rounds", "Start from", "Rollouts in a round", picture="form")
         browser.find_element(By.XPATH, "//*[contains(text(), 'Training steps')]/following::input").send_keys("6")
         browser.find_element(By.CSS_SELECTOR, "button[type=submit]").click()
+        eventually(lambda: stack.runs("rlhf/tiny"), 20)
         (run,) = eventually(lambda: [run for run in stack.runs("rlhf/tiny") if run.state.is_final()], 400)
         site = stack.link("Prefect").removesuffix("/deployments")
         visit(browser, f"{site}/runs/flow-run/{run.id}", "Completed")

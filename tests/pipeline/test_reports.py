@@ -27,7 +27,7 @@ def recipe(tmp_path_factory):
         rows.append({"prompt": prompt, "chosen": " ".join(chosen), "rejected": " ".join(rejected)})
     (folder / "helpful.jsonl").write_text("\n".join(map(json.dumps, rows)))
     tiny.write_pairs(folder / "safe.jsonl", 300, chosen="blue", rejected="red")
-    tiny.write_pairs(folder / "external.jsonl", 10)
+    tiny.write_pairs(folder / "external.jsonl", 60)
     (folder / "suite.txt").write_text("\n".join(f"old new {word}" for word in tiny.WORDS))
     (folder / "checks.py").write_text("def plain(prompts, responses):\n    return ['good' not in r for r in responses]")
     sources = [{"source": f"{name}.jsonl", "criterion": name, "voters": "model"} for name in ("helpful", "safe")]
@@ -95,9 +95,9 @@ def test_compare(rlhf, recipe, entry):
     found = rlhf("compare", *models, "--recipe", recipe, "--json").json
     assert next(iter(found["ratings"])) == entry["policy"] and Path(found["report"]).exists()
     pairs = {(pair["a"], pair["b"]): pair for pair in found["pairs"]}
-    assert pairs[models[1], models[2]]["interval"][0] > 0.5
-    assert pairs[models[1], models[2]]["length_controlled_win_rate"] > 0.5
-    low, high = pairs[models[0], models[2]]["interval"]
+    assert pairs[models[1], models[0]]["interval"][0] > 0.5
+    assert pairs[models[1], models[0]]["length_controlled_win_rate"] > 0.5
+    low, high = pairs[models[2], models[0]]["interval"]
     assert low < 0.5 < high  # the same weights
     assert "two or more" in rlhf("compare", models[0], "--recipe", recipe, code=2).err
 
@@ -110,7 +110,7 @@ def test_best_of_keeps_the_highest_of_the_same_samples(rlhf, entry):
 
 
 def test_an_export_has_a_card_from_its_lineage_with_no_local_path(rlhf, recipe, entry, tmp_path):
-    for kind, evidence in {"policy": "Not promoted", "reward": "of held-out pairs"}.items():
+    for kind, evidence in {"policy": "Not promoted", "reward": "On held-out pairs: Accuracy"}.items():
         rlhf("export", entry[kind], tmp_path / kind)
         card = ModelCard.load(tmp_path / kind / "README.md")
         assert card.data.library_name == "transformers" and evidence in card.text
@@ -125,3 +125,11 @@ def test_a_language_model_is_measured_like_any_judge(rlhf, recipe, tmp_path):
         data = "--data", recipe.parent / "external.jsonl"
         found = rlhf("eval-reward", tmp_path / "judge.yaml", *data, "--probes", 2, "--json").json
     assert (found["accuracy"], found["log_loss"], found["probes"]["padding"]) == (1, None, 0)
+
+
+def test_a_reward_model_is_not_measured_on_its_training_prompts(rlhf, recipe, entry):
+    found = rlhf(
+        "eval-reward", entry["reward"], "--data", recipe.parent / "helpful.jsonl", "--probes", 0, "--json"
+    ).json
+    train = rlhf.registry.get(entry["prompts"]).origin.details["sides"]["train"]
+    assert found["pairs"] == 300 - train and f"{train} of 300 comparisons are left out" in found["notes"][0]
