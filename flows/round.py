@@ -22,6 +22,7 @@ from rlhf_pipeline.tasks.job import Basis, Job
 from rlhf_pipeline.tasks.live import link_both_ways
 from rlhf_pipeline.tasks.measure import measure_reward, stored_evidence
 from rlhf_pipeline.tasks.optimize import optimize_policy
+from rlhf_pipeline.tasks.plan import check_fit
 from rlhf_pipeline.tasks.policies import check_start, store_original
 from rlhf_pipeline.tasks.preferences import gather_preferences, import_preferences
 from rlhf_pipeline.tasks.promote import judge_candidate
@@ -33,6 +34,7 @@ def play_round(job: Job, fingerprint: str) -> Round:
     imported = import_preferences(job)
     basis = prepare(job, imported)
     require_prompts_for_rl(job, basis.prompts)
+    check_fit(job, basis)
     check_start(job, basis)
     if job.recipe.collect:
         collected = collect_preferences(job, basis, basis.champion)

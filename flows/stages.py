@@ -20,6 +20,7 @@ from rlhf_pipeline.tasks.compare import compare_policies
 from rlhf_pipeline.tasks.evaluate import evaluate_judge
 from rlhf_pipeline.tasks.gate import failures_at_gate
 from rlhf_pipeline.tasks.job import Basis, Job, Place
+from rlhf_pipeline.tasks.plan import check_fit
 from rlhf_pipeline.tasks.policies import check_start
 from rlhf_pipeline.tasks.preferences import import_preferences
 from rlhf_pipeline.tasks.prompts import require_prompts_for_rl, split_prompts
@@ -65,6 +66,7 @@ def optimize(turn: Turn, reward: str | None, policy: str | None) -> dict[str, An
         preferences = gather(job, imported)
         if preferences is None and isinstance(job.recipe.gold_judge, HoldoutJudge):
             raise InputError("The `holdout` judge has no preferences to learn from. Run `rlhf collect` first.")
+        check_fit(job, basis)
         check_start(job, basis)
         chosen = _reward_to_optimize(job, basis, reward, preferences)
         if chosen:

@@ -82,15 +82,20 @@ def _account(progress: Progress, run: Run) -> Training:
 
 def _ppo(job: Job, basis: Basis, split: Split, proxy: Scorer, hardware: Hardware, versions: dict[str, str]) -> PPO:
     settings = job.recipe.optimize
-    policy = load_policy(job, basis.start, hardware, trainable=True)
-    original = load_policy(job, basis.original, hardware)
-    start = original if basis.start == basis.original else None
+    policy = load_policy(job, basis.start, hardware, trainable=settings.lora is None)
+    # Without its adapters the policy is the round's start, which is the original only until one is promoted.
+    start = policy.adapt(settings.lora, job.seed("adapters")) if settings.lora else None
+    if basis.start == basis.original:
+        start = original = start or load_policy(job, basis.original, hardware)
+    else:
+        original = load_policy(job, basis.original, hardware)
     if start is None and (settings.kl_budget is not None or settings.kl.reference == "start"):
         start = load_policy(job, basis.start, hardware)
     source = RolloutSource(policy, Anchors(original, start), proxy, split.pool("train"), settings, job.seed("optimize"))
     model = proxy.model if isinstance(proxy, ModelScorer) else None
     reward_model = model.models[0] if isinstance(model, Ensemble) else model
-    return PPO(source, Critic.create(policy, reward_model, shared=settings.critic.kind == "shared"), versions)
+    critic = Critic.create(policy, reward_model, shared=settings.critic.kind == "shared", lora=settings.lora)
+    return PPO(source, critic, versions)
 
 
 def _validator(job: Job, ppo: PPO, split: Split, gold: Gold) -> Validator:

@@ -102,7 +102,7 @@ def _train(job: Job, basis: Basis, preferences: str, base: str | None, role: Rol
     with stage.open() as work:
         work.reporter.say(f"  {len(own):,} comparisons to train on.")
         scoring, seed = Scoring(training.format, training.max_length, heads=role.heads), job.seed(role.title)
-        model = RewardModel.from_base(source, scoring, Hardware(recipe.hardware), seed)
+        model = RewardModel.from_base(source, scoring, Hardware(recipe.hardware), seed, training.lora)
         train_reward_model(model, own, training, seed, work.folder, work.reporter)
         details: dict[str, Any] = {"comparisons": len(own)}
         if training.calibrate and (temperature := calibrate(model, split.select(comparisons, "heldout"))):

@@ -1,19 +1,22 @@
 """What all stages share: reuse when nothing changed, a child run, a folder for checkpoints."""
 
+import gc
 import re
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import closing, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import wraps
 from pathlib import Path
 from typing import Any, ParamSpec, TypeVar
 
+import torch
 from prefect import Task, task
 from prefect.cache_policies import NO_CACHE
 from prefect.client.schemas.objects import State, TaskRun
 
 from rlhf_core.atomic import remove
 from rlhf_core.console import say
-from rlhf_core.errors import PassingFault
+from rlhf_core.errors import PassingFault, RlhfError
 from rlhf_core.hashing import digest
 from rlhf_pipeline.artifacts.connection import is_shared
 from rlhf_pipeline.artifacts.lease import require_lease
@@ -21,12 +24,13 @@ from rlhf_pipeline.artifacts.mirror import Mirror
 from rlhf_pipeline.artifacts.references import is_reference
 from rlhf_pipeline.artifacts.registry import Files, Origin
 from rlhf_pipeline.artifacts.runs import Run, Runs
-from rlhf_pipeline.tasks.job import Place
+from rlhf_pipeline.tasks.job import Job, Place
 from rlhf_pipeline.tasks.live import link_both_ways
 from rlhf_pipeline.tasks.reporter import StageReporter
 
 P = ParamSpec("P")
 R = TypeVar("R")
+HALVINGS = 3
 SECONDS_BEFORE_RETRIES = [2.0, 15.0, 60.0]
 
 # Where something lies is left out of keys: `inputs` says what it is, so moving a folder reruns nothing.
@@ -46,7 +50,31 @@ def stage_task(function: Callable[P, R]) -> Task[P, R]:
         retries=len(SECONDS_BEFORE_RETRIES),
         retry_delay_seconds=SECONDS_BEFORE_RETRIES,
         retry_condition_fn=_is_passing,
-    )(function)
+    )(_within_memory(function))
+
+
+def _within_memory(function: Callable[..., R]) -> Callable[..., R]:
+    """A GPU's lack of memory can be caught. The stage then goes on from its checkpoint, with passes half the size."""
+
+    @wraps(function)
+    def attempt(job: Any, *arguments: Any, **options: Any) -> R:
+        for left in reversed(range(HALVINGS + 1)):
+            try:
+                return function(job, *arguments, **options)
+            except torch.OutOfMemoryError:
+                if not (left and isinstance(job, Job)):
+                    break
+            gc.collect()  # outside the handler, whose traceback holds the models
+            torch.cuda.empty_cache()
+            own = job.recipe.hardware
+            halved = {key: max(1, getattr(own, key) // 2) for key in ("micro_batch_tokens", "sampling_rows")}
+            job = replace(job, recipe=job.recipe.model_copy(update={"hardware": own.model_copy(update=halved)}))
+            say(
+                "  Out of memory. Trying passes of {} tokens, and sampling {} answers at once.".format(*halved.values())
+            )
+        raise RlhfError("The device is out of memory. `rlhf plan` shows what takes it, and what to change.")
+
+    return attempt
 
 
 def _is_passing(task: Task[..., Any], task_run: TaskRun, state: State[Any]) -> bool:

@@ -43,6 +43,19 @@ def win_rate(entry: dict[str, Any]) -> str | None:
     return f"{entry['win_rate']:.1%} ({low:.0%} to {high:.0%})"
 
 
+def show_plan(console: Console, found: dict[str, Any]) -> None:
+    sides = ", ".join(f"{side} {count:,}" for side, count in found["prompts"].items())
+    line(console, f"{found['comparisons']:,} comparisons. Prompts: {sides}.")
+    rows = [
+        (stage, f"{sum(roles.values()) / 1e9:.1f}", ", ".join(f"{k} {size / 1e9:.1f}" for k, size in roles.items()))
+        for stage, roles in found["memory"].items()
+    ]
+    console.print(table(["Stage", "GB", "Of which"], rows))
+    for purpose, own in found["judge_calls"].items():
+        line(console, f"The {purpose} judge, in a round: up to {own['count']:,} {own['unit']}.")
+    line(console, found["verdict"])
+
+
 def show_sweep(console: Console, found: dict[str, Any]) -> None:
     from rlhf_pipeline.flows.sweep import describe, spread_table
 

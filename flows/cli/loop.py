@@ -9,7 +9,7 @@ from rich.console import Console
 
 from rlhf_core.errors import GateError, WaitingForLabels
 from rlhf_pipeline.artifacts.workspace import Workspace
-from rlhf_pipeline.flows.cli.display import line, show_next_steps, show_rounds, show_samples, show_sweep
+from rlhf_pipeline.flows.cli.display import line, show_next_steps, show_plan, show_rounds, show_samples, show_sweep
 from rlhf_pipeline.flows.cli.options import JsonOption, Output, Overrides, RecipeArgument, WorkspaceOption
 
 
@@ -102,6 +102,20 @@ def sweep(
     """Try the next round with every combination of seeds or settings. It promotes nothing."""
     found = _launch("sweep", recipe, overrides, workspace, over=over)
     return Output(found, lambda console: show_sweep(console, found))
+
+
+def plan(
+    recipe: RecipeArgument, /, *, overrides: Overrides = (), workspace: WorkspaceOption = None, json: JsonOption = False
+) -> Output:
+    """Check a recipe, estimate its memory and count its judges' work. No weights are loaded, and nothing is stored."""
+    from rlhf_pipeline.flows.recipes import find_recipe
+
+    settings = find_recipe(recipe, overrides)
+    from rlhf_pipeline.artifacts.registry import Registry
+    from rlhf_pipeline.tasks.plan import make_plan
+
+    found = make_plan(Registry(Workspace.at(workspace)), settings)
+    return Output(found, lambda console: show_plan(console, found))
 
 
 def _launch(flow: str, recipe: str, overrides: Sequence[str], workspace: Path | None, **options: Any) -> dict[str, Any]:

@@ -27,7 +27,7 @@ def build_app() -> App:
         default_parameter=Parameter(negative=(), show_default=False),
     )
     groups: dict[str, list[Callable[..., Output]]] = {
-        "The loop": [operate.init, loop.run, loop.collect, loop.train_reward, loop.optimize, loop.sweep],
+        "The loop": [operate.init, loop.plan, loop.run, loop.collect, loop.train_reward, loop.optimize, loop.sweep],
         "Serve": [operate.up, label.label],
         "Models": [evidence.eval_reward, evidence.compare, models.score, models.generate],
         "What is stored": [inspect.status, inspect.lineage, inspect.export, operate.promote, operate.gc],

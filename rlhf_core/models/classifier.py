@@ -69,7 +69,7 @@ class Classifier:
         }
         if getattr(self.model.config, "type_vocab_size", 0) > 1:
             inputs["token_type_ids"] = pad([self.encoder.token_types(sequence) for sequence in sequences], 0)
-        with self.hardware.autocast():
+        with self.hardware.running(self.model):
             return self.model(**inputs).logits.float()
 
 

@@ -64,7 +64,7 @@ class Decoder:
         return CachedDecoding(self, prompts, new_tokens) if self.trunk.fast else PlainDecoding(self, prompts)
 
     def forward(self, tokens: Tensor, **options: Any) -> Any:
-        with self.hardware.autocast():
+        with self.trunk.running():
             return self.model(input_ids=tokens[None], output_hidden_states=True, **options)
 
     def _targets(self, episodes: Sequence[Episode]) -> Tensor:

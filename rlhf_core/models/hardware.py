@@ -12,6 +12,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from transformers.pytorch_utils import Conv1D
 
 from rlhf_core.errors import InputError
+from rlhf_core.models.blocks import recomputing
 from rlhf_core.models.settings import HardwareSettings
 
 _KERNELS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
@@ -38,6 +39,13 @@ class Hardware:
         # cuDNN's attention builds a plan for each new shape, and here nearly every shape is new.
         kernels = sdpa_kernel(_KERNELS) if self.gpu else nullcontext()
         with kernels, torch.autocast(self.device.type, torch.bfloat16, enabled=self.dtype == torch.bfloat16):
+            yield
+
+    @contextmanager
+    def running(self, model: nn.Module) -> Iterator[None]:
+        """For a forward pass that may be trained through."""
+        thrifty = self.settings.gradient_checkpointing and torch.is_grad_enabled()
+        with self.autocast(), recomputing(model, self.autocast) if thrifty else nullcontext():
             yield
 
     def repeatedly(self, step: Callable[[], None], *, capture: bool) -> Iterator[None]:

@@ -10,6 +10,7 @@ import torch
 import transformers
 
 from rlhf_core.errors import InputError, brief
+from rlhf_core.models.adapters import has_adapters, merged_weights
 from rlhf_core.models.source import REMOTE_CODE, ModelSource, has_own_code
 
 
@@ -66,7 +67,7 @@ def load(kind: Any, source: ModelSource, **options: Any) -> Loaded:
 
 @quietly()
 def save(model: Any, tokenizer: Any, folder: Path) -> None:
-    model.save_pretrained(folder)
+    model.save_pretrained(folder, state_dict=merged_weights(model) if has_adapters(model) else None)
     tokenizer.save_pretrained(folder)
 
 

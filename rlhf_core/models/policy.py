@@ -1,6 +1,7 @@
 """A language model that answers prompts: text in, text out."""
 
 from collections.abc import Sequence
+from copy import copy
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -12,12 +13,13 @@ from transformers import AutoModelForCausalLM
 from rlhf_core.data.records import Prompt
 from rlhf_core.errors import InputError
 from rlhf_core.hashing import derive_seed
+from rlhf_core.models.adapters import add_adapters
 from rlhf_core.models.decoder import Decoder
 from rlhf_core.models.encoding import Encoder
 from rlhf_core.models.hardware import Hardware
 from rlhf_core.models.loading import context_length, load, save
 from rlhf_core.models.sampler import Sample, sample
-from rlhf_core.models.settings import Sampling
+from rlhf_core.models.settings import Lora, Sampling
 from rlhf_core.models.source import ModelSource, write_notes
 
 
@@ -51,6 +53,15 @@ class Policy:
         if loaded.untrained or saved_as[0].endswith(("Classification", "MaskedLM")):
             raise InputError(f"'{source.name}' is not a trained causal language model, so it cannot be a policy.")
         return cls(loaded.model, loaded.tokenizer, sampling, hardware, trainable=trainable)
+
+    def adapt(self, settings: Lora, seed: int) -> Self:
+        """Give a frozen policy adapters to train. Returns it as it was, on the same weights and so at no cost."""
+        add_adapters(self.model, settings, seed)
+        before = copy(self)
+        before.decoder = copy(self.decoder)
+        before.decoder.trunk = copy(self.decoder.trunk)
+        before.decoder.trunk.without_adapters = True
+        return before
 
     def save(self, folder: Path) -> None:
         # transformers loads sampling options without `do_sample`, but refuses to save them.

@@ -18,10 +18,18 @@ class PolicySettings(Section):
     stop_after: tuple[StopText, ...] = Field((), description="A token that contains one of these ends the answer.")
 
 
+class Lora(Section):
+    rank: int = Field(16, gt=0, description="Of each adapter.")
+    alpha: int = Field(32, gt=0, description="An adapter's output is scaled by `alpha` / `rank`.")
+    targets: tuple[str, ...] = Field((), description="Layers, such as `q_proj`. Default: every projection in a block.")
+
+
 class HardwareSettings(Section):
     precision: Literal["auto", "fp32", "bf16"] = Field("auto", description="`auto` is bf16 where hardware has it.")
     micro_batch_tokens: int = Field(2048, gt=0, description="Tokens in one pass; gradients accumulate over passes.")
     sampling_rows: int = Field(128, gt=0, description="Answers sampled at once.")
+    gradient_checkpointing: bool = Field(False, description="Computes activations twice, to keep fewer.")
+    memory: float | None = Field(None, gt=0, description="GB that a round is checked against. Default: the device's.")
     decoding: Literal["auto", "shrinking", "fixed"] = Field(
         "auto", description="`shrinking` drops finished rows; `fixed` replays one CUDA graph, and is `auto` on a GPU."
     )

@@ -65,7 +65,12 @@ def find_model(name: str, commit: str | None = None) -> ModelSource:
     return ModelSource(name, folder, f"{name}@{folder.name}", folder.name)
 
 
-def _download(name: str, commit: str | None) -> Path:
+def find_config(name: str) -> Path:
+    """The model's folder, for which no weights are downloaded."""
+    return folder if (folder := Path(name).expanduser()).is_dir() else _download(name, None, ("config.json",))
+
+
+def _download(name: str, commit: str | None, files: tuple[str, ...] = MODEL_FILES) -> Path:
     from huggingface_hub import snapshot_download, try_to_load_from_cache
     from huggingface_hub.utils import disable_progress_bars
 
@@ -73,7 +78,7 @@ def _download(name: str, commit: str | None) -> Path:
         raise InputError(f"There is no model folder at {name}. Give a folder, a Hub id or a reference.")
     try:
         with disable_progress_bars() if try_to_load_from_cache(name, "config.json") else nullcontext():
-            patterns = [*MODEL_FILES, "*.py"]
+            patterns = [*files, "*.py"]
             return Path(snapshot_download(name, revision=commit, allow_patterns=patterns, ignore_patterns="*/*"))
     except Exception as error:
         raise InputError(

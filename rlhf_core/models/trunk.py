@@ -1,6 +1,7 @@
 """A decoder's layers, from tokens to hidden states."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from itertools import accumulate, chain
 from typing import Any
@@ -9,6 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from rlhf_core.models.adapters import adapters_off
 from rlhf_core.models.attention import IMPLEMENTATION, FixedCache, KVCache, Packed
 from rlhf_core.models.encoding import Tokens
 from rlhf_core.models.hardware import Hardware
@@ -39,6 +41,12 @@ class Trunk:
         self.layers.warn_if_padding_and_no_attention_mask = lambda *inputs: None
         self.hardware = hardware
         self._windows: set[int | None] = set()
+        self.without_adapters = False
+
+    @contextmanager
+    def running(self) -> Iterator[None]:
+        with self.hardware.running(self.layers), adapters_off(self.layers) if self.without_adapters else nullcontext():
+            yield
 
     @property
     def fast(self) -> bool:
@@ -90,7 +98,7 @@ class Trunk:
         return torch.from_numpy(np.array(values, dtype=np.int64)).to(self.hardware.device, non_blocking=True)
 
     def _run(self, tokens: Tensor, **options: Any) -> Tensor:
-        with self.hardware.autocast():
+        with self.running():
             return self.layers(input_ids=tokens, use_cache=False, **options).last_hidden_state
 
     def speed_up(self, probe: Callable[[Sequence[Episode]], Tensor]) -> None:

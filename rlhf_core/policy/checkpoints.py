@@ -9,6 +9,7 @@ from safetensors.torch import load_file, save_file
 from rlhf_core.atomic import atomic_path, remove
 from rlhf_core.errors import require_format
 from rlhf_core.evaluation.gold import Assessment
+from rlhf_core.models.adapters import has_adapters
 from rlhf_core.models.loading import quietly
 from rlhf_core.policy.objective import Objective
 from rlhf_core.policy.validation import Evaluation
@@ -56,7 +57,9 @@ class Checkpoints:
         require_format(progress.format, FORMAT, str(newest))
         if not progress.stopped:
             model = objective.policy.model
-            with quietly():
-                model.load_state_dict(type(model).from_pretrained(newest / "policy", dtype=model.dtype).state_dict())
+            if not has_adapters(model):
+                with quietly():
+                    saved = type(model).from_pretrained(newest / "policy", dtype=model.dtype)
+                model.load_state_dict(saved.state_dict())
             objective.restore(load_file(newest / "state.safetensors"))
         return progress

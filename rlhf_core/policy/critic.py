@@ -5,8 +5,10 @@ from typing import Self
 
 from torch import Tensor, nn
 
+from rlhf_core.models.adapters import add_adapters
 from rlhf_core.models.loading import context_length
 from rlhf_core.models.policy import Policy
+from rlhf_core.models.settings import Lora
 from rlhf_core.models.trunk import Trunk
 from rlhf_core.reward.model import RewardModel
 
@@ -19,7 +21,7 @@ class Critic:
         self.trunk = trunk
 
     @classmethod
-    def create(cls, policy: Policy, reward: RewardModel | None, *, shared: bool) -> Self:
+    def create(cls, policy: Policy, reward: RewardModel | None, *, shared: bool, lora: Lora | None = None) -> Self:
         """A separate critic starts as the reward model if that reads the policy's tokens; else as the policy."""
         hardware = policy.hardware
         head = nn.Linear(policy.decoder.head.linear.in_features, 1, device=hardware.device)
@@ -32,8 +34,11 @@ class Critic:
             origin, scoring = reward.classifier.model, reward.scoring
             head.weight = nn.Parameter(origin.score.weight.detach().float() / scoring.std)
             nn.init.constant_(head.bias, -scoring.mean / scoring.std)
-        layers = copy.deepcopy(origin.base_model).float()
-        hardware.place(layers, trainable=True)
+        layers = copy.deepcopy(origin.base_model)
+        layers = layers if lora else layers.float()
+        hardware.place(layers, trainable=lora is None)
+        if lora:
+            add_adapters(layers, lora, seed=0)
         return cls(head, Trunk(layers, hardware))
 
     def parameters(self) -> list[nn.Parameter]:

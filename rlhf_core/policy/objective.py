@@ -7,6 +7,7 @@ from typing import Protocol
 from torch import Tensor, nn
 
 from rlhf_core.errors import InputError
+from rlhf_core.models.blocks import blocks_of
 from rlhf_core.models.policy import Policy
 
 
@@ -32,12 +33,8 @@ class Objective(Protocol):
 
 def freeze_first_layers(model: nn.Module, count: int) -> None:
     """Freeze the embeddings (and an output layer tied to them) and the first `count` blocks."""
-    blocks = max((module for module in model.modules() if isinstance(module, nn.ModuleList)), key=_size)
+    blocks = blocks_of(model)
     if count >= len(blocks):
         raise InputError(f"`optimize.frozen_layers` is {count}, and the model has {len(blocks)} layers. Lower it.")
     for module in [*(module for module in model.modules() if isinstance(module, nn.Embedding)), *blocks[:count]]:
         module.requires_grad_(False)
-
-
-def _size(module: nn.Module) -> int:
-    return sum(parameter.numel() for parameter in module.parameters())

@@ -183,7 +183,8 @@ class PPO:
 
     def state(self) -> dict[str, Tensor]:
         beta = {"kl/0/beta": torch.tensor(self.beta, dtype=torch.float64)}
-        return self.policy_optimiser.state(weights=False) | self.critic_optimiser.state(weights=True) | beta
+        adapters = self.settings.lora is not None  # the saved policy has them merged in, which cannot be undone
+        return self.policy_optimiser.state(weights=adapters) | self.critic_optimiser.state(weights=True) | beta
 
     def restore(self, state: Mapping[str, Tensor]) -> None:
         self.policy_optimiser.restore(state)

@@ -4,6 +4,7 @@ from typing import Literal, Self
 
 from pydantic import Field, model_validator
 
+from rlhf_core.models.settings import Lora
 from rlhf_core.settings import Section, Share
 
 
@@ -46,6 +47,7 @@ class OptimizeSettings(Section):
     max_unfinished: Share = Field(0.5, description="With that penalty, the share of starting answers that may hit it.")
     kl_budget: float | None = Field(30.0, gt=0, description="Training stops at this KL from the round's first policy.")
     max_kl: float | None = Field(None, gt=0, description="Lifetime cap on KL from the original policy.")
+    lora: Lora | None = None
     kl: KLSettings = KLSettings()
     critic: CriticSettings = CriticSettings()
 

@@ -13,11 +13,12 @@ from transformers import AutoModelForSequenceClassification
 
 from rlhf_core.data.records import Prompt
 from rlhf_core.errors import InputError, RlhfError
+from rlhf_core.models.adapters import add_adapters
 from rlhf_core.models.classifier import Classifier, is_decoder
 from rlhf_core.models.encoding import Encoder, Tokens
 from rlhf_core.models.hardware import Hardware
 from rlhf_core.models.loading import Loaded, context_length, load, save
-from rlhf_core.models.settings import TextFormat
+from rlhf_core.models.settings import Lora, TextFormat
 from rlhf_core.models.source import ModelSource, read_notes, write_notes
 
 
@@ -67,7 +68,9 @@ class RewardModel:
         return cls(source.name, loaded, scoring, hardware, trainable=False)
 
     @classmethod
-    def from_base(cls, source: ModelSource, scoring: Scoring, hardware: Hardware, seed: int) -> Self:
+    def from_base(
+        cls, source: ModelSource, scoring: Scoring, hardware: Hardware, seed: int, lora: Lora | None = None
+    ) -> Self:
         """A trainable model with a new head, initialised with deviation 1/√(d+1)."""
         options = {"num_labels": scoring.heads, "ignore_mismatched_sizes": True}
         with torch.random.fork_rng():
@@ -80,7 +83,12 @@ class RewardModel:
         if loaded.tokenizer.pad_token is None:
             loaded.tokenizer.pad_token = loaded.tokenizer.eos_token
         loaded.model.config.pad_token_id = loaded.tokenizer.pad_token_id
-        return cls(source.name, loaded, scoring, hardware, trainable=True)
+        made = cls(source.name, loaded, scoring, hardware, trainable=lora is None)
+        if lora:
+            add_adapters(loaded.model, lora, seed)
+            for new in [head, *(loaded.model.get_submodule(name.rpartition(".")[0]) for name in loaded.untrained)]:
+                new.float().requires_grad_(True)
+        return made
 
     def save(self, folder: Path) -> None:
         save(self.classifier.model, self.encoder.tokenizer, folder)

@@ -4,7 +4,7 @@ from typing import Literal, Self
 
 from pydantic import Field, model_validator
 
-from rlhf_core.models.settings import TextFormat
+from rlhf_core.models.settings import Lora, TextFormat
 from rlhf_core.settings import Location, Section
 
 
@@ -14,13 +14,16 @@ class RewardTraining(Section):
     max_length: int = Field(1024, gt=0, description="Tokens read, at most the model's own limit.")
     epochs: int = Field(1, gt=0, description="Passes over the comparisons.")
     batch_size: int = Field(16, gt=0, description="Comparisons in a step.")
-    learning_rate: float | None = Field(None, gt=0, description="Default: 1e-4 below 50M parameters, else 2e-5.")
+    learning_rate: float | None = Field(
+        None, gt=0, description="Default: 1e-4 below 50M trained parameters, else 2e-5."
+    )
     centring: float = Field(0.01, ge=0, description="Weight of the term that keeps rewards near zero.")
     loss: Literal["pairwise", "plackett-luce"] = Field("pairwise", description="On every pair, or on whole rankings.")
     margin: float = Field(0.0, ge=0, description="The gap asked of a winner, for each unit of its vote's strength.")
     label_smoothing: float = Field(0.0, ge=0, lt=0.5, description="The chance that a vote is taken to be wrong.")
     debias_length: bool = Field(False, description="Learn only what length does not already explain.")
     calibrate: bool = Field(True, description="Scale the head so that its gaps are log-odds on held-out votes.")
+    lora: Lora | None = None
 
     @model_validator(mode="after")
     def _pairwise_options(self) -> Self:

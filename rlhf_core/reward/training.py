@@ -120,7 +120,7 @@ def train_reward_model(
     """Train in place, continuing from the checkpoint in `folder` if there is one."""
     examples = _prepare(model, comparisons, settings, seed, reporter)
     network, size = model.classifier.model, settings.batch_size
-    learning_rate = settings.learning_rate or (1e-4 if network.num_parameters() < 50e6 else 2e-5)
+    learning_rate = settings.learning_rate or (1e-4 if network.num_parameters(only_trainable=True) < 50e6 else 2e-5)
     optimiser = Optimiser("reward model", network.parameters(), model.classifier.hardware, learning_rate, eps=1e-8)
     orders = [generator(seed, "epoch", epoch).permutation(len(examples)) for epoch in range(settings.epochs)]
     batches = [order[start : start + size] for order in orders for start in range(0, len(order), size)]

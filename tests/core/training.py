@@ -29,10 +29,11 @@ class Scoring:
 def make_ppo(architecture="gpt2", *, hardware=None, reward=None, chat=False, **options):
     settings = OptimizeSettings(**{"steps": 6, "batch_size": 16, "max_new_tokens": 8, "learning_rate": 3e-3} | options)
     shared = {"hardware": hardware, "chat": chat, "max_new_tokens": settings.max_new_tokens}
-    policy = tiny.policy(architecture, trainable=True, temperature=settings.temperature, **shared)
-    original = tiny.policy(architecture, temperature=settings.temperature, **shared)
+    policy = tiny.policy(architecture, trainable=not settings.lora, temperature=settings.temperature, **shared)
+    original = settings.lora and policy.adapt(settings.lora, seed=0)
+    original = original or tiny.policy(architecture, temperature=settings.temperature, **shared)
     source = RolloutSource(policy, Anchors(original, original), reward or Scoring(), ROWS, settings, seed=0)
-    return PPO(source, Critic.create(policy, None, shared=settings.critic.kind == "shared"))
+    return PPO(source, Critic.create(policy, None, shared=settings.critic.kind == "shared", lora=settings.lora))
 
 
 def make_validator(ppo, gold=None, every=2, patience=9, guards=NO_GUARDS):

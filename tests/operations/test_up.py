@@ -99,8 +99,7 @@ def test_a_form_starts_two_rounds_that_mlflow_compares_and_cancel_stops_another(
     endless = {"steps": 100_000, "max_new_tokens": 4, "checkpoint_every": 5, "kl_budget": None}
     long = tiny.write_project(folder / "long", name="long", collect=None, reward={"judge": FUNCTION}, optimize=endless)
     subprocess.run([RLHF, "collect", recipe, "--workspace", folder / "workspace"], check=True, capture_output=True)
-    with serving(folder, recipe, long, "--prefect-port", "0", "--mlflow-port", "0") as stack:
-        print("Idle, in GB:", sum(own.memory_info().rss for own in stack.family()) / 1e9)
+    with serving(folder, recipe, long, "demo", "--prefect-port", "0", "--mlflow-port", "0") as stack:
         assert sum(own.memory_info().rss for own in stack.family()) < 1e9
         assert [run.state.is_completed() for run in stack.prefect.read_flow_runs()] == [True]  # the command's
         through_the_browser(stack)
@@ -115,7 +114,8 @@ def test_a_form_starts_two_rounds_that_mlflow_compares_and_cancel_stops_another(
 def through_the_browser(stack):
     with chromium() as browser:
         browser.set_window_size(1280, 1100)
-        visit(browser, stack.link("Run 'tiny'"), "Further rounds", "Start from", "Rollouts in a round", picture="form")
+        visit(browser, stack.link("Run 'demo'"), "Further rounds", "Start from", "Rollouts in a round", picture="form")
+        visit(browser, stack.link("Run 'tiny'"), "tiny", "Training steps")
         browser.find_element(By.XPATH, "//*[contains(text(), 'Training steps')]/following::input").send_keys("6")
         browser.find_element(By.CSS_SELECTOR, "button[type=submit]").click()
         eventually(lambda: stack.runs("rlhf/tiny"), 20)

@@ -1,0 +1,167 @@
+"""Checking and sizing a recipe without loading any weights."""
+
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from functools import partial
+from statistics import fmean
+from typing import Any
+
+from rlhf_core.console import say
+from rlhf_core.data.preferences import read_preferences
+from rlhf_core.data.prompts import read_prompts
+from rlhf_core.data.records import Comparison, PromptRow, as_messages
+from rlhf_core.data.splits import Split, extend_split
+from rlhf_core.errors import InputError
+from rlhf_core.judges.function import load_function
+from rlhf_core.judges.llm.judge import calls_for
+from rlhf_core.judges.settings import FunctionJudge, HoldoutJudge, HumanJudge, LLMJudge, ModelJudge
+from rlhf_core.models.hardware import Hardware
+from rlhf_core.models.source import MEMBER, find_config, remote_code
+from rlhf_core.recipe import Recipe
+from rlhf_core.sizing import Shape, Sizer, available, shape_of
+from rlhf_pipeline.artifacts.models import resolve_model
+from rlhf_pipeline.artifacts.references import is_reference
+from rlhf_pipeline.artifacts.registry import Registry
+from rlhf_pipeline.tasks.job import Basis, Job
+from rlhf_pipeline.tasks.preferences import imported_by_hand, load_comparisons
+from rlhf_pipeline.tasks.prompts import load_split
+from rlhf_pipeline.tasks.stage import stage_task
+
+CHARACTERS_IN_A_TOKEN = 4
+UNCERTAINTY = 1.25
+
+
+@dataclass(frozen=True)
+class Memory:
+    stages: dict[str, dict[str, float]]
+    available: float
+    advice: list[str]
+
+    @property
+    def peak(self) -> float:
+        return max(sum(roles.values()) for roles in self.stages.values())
+
+    def __str__(self) -> str:
+        size = f"It needs about {self.peak / 1e9:.1f} GB, and there are {self.available / 1e9:.1f}."
+        return f"{size} Try: {'; '.join(self.advice)}." if self.peak > self.available else size
+
+
+def make_plan(registry: Registry, recipe: Recipe) -> dict[str, Any]:
+    """Of a first round. It stores nothing."""
+    votes: list[Comparison] = []
+    for source in recipe.preferences.sources:
+        own = is_reference(source.source)
+        votes += load_comparisons(registry, source.source) if own else read_preferences(source).records
+    votes += [c for ref in imported_by_hand(registry, recipe.name) for c in load_comparisons(registry, ref)]
+    for benchmark in recipe.reward.gate.benchmarks.values():
+        read_preferences(benchmark)
+    for text in filter(None, [*recipe.gold.suites.values(), recipe.gold.retention]):
+        read_prompts(text)
+    for judge in _judges(recipe):
+        if isinstance(judge, FunctionJudge):
+            load_function(judge.function)
+    voted = [PromptRow(c.prompt, c.extra) for c in votes]
+    pool = read_prompts(recipe.prompts).records if recipe.prompts else voted
+    split = extend_split(Split(), pool, voted, recipe.split, recipe.split_seed)
+    with remote_code(trusted=recipe.trust_remote_code):
+        memory = estimate_memory(registry, recipe, recipe.policy.model, pool, first_round=recipe.rounds == 1)
+    return {
+        "comparisons": len(votes),
+        "prompts": dict(Counter(row.side for row in split.prompts)),
+        "memory": memory.stages,
+        "peak": memory.peak,
+        "available": memory.available,
+        "fits": memory.peak <= memory.available,
+        "verdict": str(memory),
+        "judge_calls": dict(_judge_calls(recipe, split)),
+    }
+
+
+@stage_task
+def check_fit(job: Job, basis: Basis) -> None:
+    """Refuses only what is over by more than the estimate may be off."""
+    pool = load_split(job.registry, basis.prompts).pool("train")
+    memory = estimate_memory(job.registry, job.recipe, basis.original, pool, first_round=basis.start == basis.original)
+    if memory.peak > UNCERTAINTY * memory.available:
+        raise InputError(f"The round will not fit. {memory} To try it all the same, raise `hardware.memory`.")
+    if memory.peak > memory.available:
+        say(f"Warning: the round may not fit. {memory}")
+
+
+def estimate_memory(
+    registry: Registry, recipe: Recipe, policy: str, prompts: Sequence[PromptRow], *, first_round: bool
+) -> Memory:
+    hardware, reward, gold = Hardware(recipe.hardware), recipe.reward, recipe.gold_judge
+    sizer, shapes = Sizer(recipe, hardware), partial(_shapes, registry)
+    (own,) = shapes(policy, policy=True)
+    if recipe.optimize.max_new_tokens >= own.context:
+        raise InputError(f"The policy reads {own.context} tokens. Lower `optimize.max_new_tokens` below that.")
+    characters = fmean(sum(len(message.content) for message in as_messages(row.prompt)) for row in prompts)
+    prompt_tokens = min(recipe.policy.max_prompt_tokens, characters / CHARACTERS_IN_A_TOKEN)
+    base = shapes(reward.model)[0] if reward.model else own
+
+    def frozen(judge: object) -> float:
+        if isinstance(judge, HoldoutJudge):
+            return sizer.frozen(shapes(judge.model)[0] if judge.model else base)
+        local = isinstance(judge, ModelJudge) or (isinstance(judge, LLMJudge) and not judge.base_url)
+        found = shapes(getattr(judge, "model", ""), policy=isinstance(judge, LLMJudge)) if local else []
+        return sum(map(sizer.frozen, found))
+
+    stages, models = {}, max(1, len(reward.criteria)) * (reward.ensemble if reward.members == "models" else 1)
+    proxy = frozen(ModelJudge(model=reward.existing) if reward.existing else reward.judge)
+    if recipe.collect:
+        stages["collect"] = {"policy": 2 * sizer.frozen(own), "judge": frozen(recipe.collect.judge)}
+    if reward.is_trained:
+        stages["train-reward"] = sizer.reward_training(base, prompt_tokens + recipe.optimize.max_new_tokens)
+        proxy = models * sizer.frozen(base)
+    others = {"reward": proxy, "gold": frozen(gold)}
+    stages["optimize"] = sizer.optimizing(own, others, prompt_tokens, first_round=first_round)
+    if recipe.collect:
+        stages["collect"]["libraries"] = stages["optimize"]["libraries"]
+    return Memory(stages, available(hardware), list(_advice(recipe)))
+
+
+def _shapes(registry: Registry, name: str, *, policy: bool = False) -> list[Shape]:
+    """An ensemble has several."""
+    folder = resolve_model(registry, name).folder if is_reference(name) else find_config(name)
+    return [shape_of(name, own, policy=policy) for own in sorted(folder.glob(f"{MEMBER}*")) or [folder]]
+
+
+def _advice(recipe: Recipe) -> Iterator[str]:
+    """What saves most comes first."""
+    if not recipe.optimize.lora:
+        yield "`optimize.lora: {}`"
+    if recipe.optimize.critic.kind == "separate":
+        yield "`optimize.critic.kind: shared`"
+    if recipe.reward.is_trained and not recipe.reward.lora:
+        yield "`reward.lora: {}` or a smaller `reward.model`"
+    if not recipe.hardware.gradient_checkpointing:
+        yield "`hardware.gradient_checkpointing: true`"
+    yield "lower `hardware.micro_batch_tokens` and `hardware.sampling_rows`"
+    yield "a smaller policy"
+
+
+def _judges(recipe: Recipe) -> list[object]:
+    suites = [suite.judge for suite in recipe.gold.suites.values()]
+    return [recipe.collect and recipe.collect.judge, recipe.reward.judge, recipe.gold_judge, *suites]
+
+
+def _judge_calls(recipe: Recipe, split: Split) -> Iterator[tuple[str, dict[str, Any]]]:
+    """At most, in a round whose champion is not the original."""
+    collect, gold, steps = recipe.collect, recipe.gold_judge, recipe.optimize.steps
+    if collect:
+        yield "collect", _cost(collect.judge, collect.prompts, collect.responses, collect.prompts * collect.responses)
+    if gold:
+        validation = min(len(split.pool("validation")), recipe.gold.validation_prompts or recipe.gold.prompts)
+        evaluations = 0 if isinstance(gold, HumanJudge) else -(-steps // recipe.gold.every) + 1
+        tested = min(len(split.pool("test")), recipe.gold.prompts)
+        yield "gold", _cost(gold, evaluations * validation + 2 * tested, 2, (evaluations + 1) * validation + 3 * tested)
+
+
+def _cost(judge: object, comparisons: int, responses: int, answers: int) -> dict[str, Any]:
+    if isinstance(judge, LLMJudge):
+        return {"count": comparisons * calls_for(judge, responses), "unit": "calls"}
+    if isinstance(judge, HumanJudge):
+        return {"count": comparisons * judge.votes, "unit": "votes by people"}
+    return {"count": answers, "unit": "answers scored"}

@@ -1,0 +1,83 @@
+"""LoRA and gradient checkpointing."""
+
+import pytest
+import torch
+import transformers as hf
+
+from rlhf_core.errors import InputError
+from rlhf_core.models.policy import Policy
+from rlhf_core.models.settings import Lora
+from rlhf_core.models.source import find_model
+from rlhf_core.policy.checkpoints import Checkpoints
+from rlhf_core.policy.loop import train
+from rlhf_core.reward.model import RewardModel, Scoring
+from rlhf_core.reward.settings import RewardTraining
+from rlhf_core.reward.training import train_reward_model
+from tests import tiny
+from tests.core.test_loop import Recording
+from tests.core.test_reward_model import ANSWERS, PROMPTS, ranked
+from tests.core.training import make_ppo
+
+LORA = {"lora": {"rank": 4}, "learning_rate": 0.01}
+
+
+@pytest.mark.parametrize("architecture", ["gpt2", "llama", "bloom"])
+def test_lora_learns_its_reference_stays_the_original_and_the_merged_model_is_the_same(tmp_path, architecture):
+    ppo = make_ppo(architecture, batch_size=8 if architecture == "bloom" else 32, **LORA)
+    first, *_, last = (ppo.step(number).metrics for number in range(1, 5))
+    assert abs(first["policy/kl"]) < 1e-4 and first["policy/sampler_gap"] < 1e-4 and last["policy/kl"] > 0.1
+    trained = {name for name, own in ppo.critic.trunk.layers.named_parameters() if own.requires_grad}
+    assert trained and all("lora_" in name for name in trained)
+
+    episodes, original = ppo.source.roll(9).episodes, tiny.policy(architecture)
+    reference = ppo.source.anchors.original
+    torch.testing.assert_close(reference.decoder.log_probs(episodes), original.decoder.log_probs(episodes))
+    assert [a.text for a in reference.answer(PROMPTS, 0)] == [a.text for a in original.answer(PROMPTS, 0)]
+    ppo.policy.save(tmp_path)
+    merged = Policy(hf.AutoModelForCausalLM.from_pretrained(tmp_path), tiny.tokenizer(), original.sampling, tiny.cpu())
+    expected = ppo.policy.decoder.log_probs(episodes)
+    torch.testing.assert_close(merged.decoder.log_probs(episodes), expected, atol=1e-4, rtol=0)
+
+
+@pytest.mark.parametrize("precision", ["fp32", "bf16"])
+def test_a_resumed_lora_run_equals_an_unbroken_one(tmp_path, precision):
+    def run(folder, reporter):
+        ppo = make_ppo(hardware=tiny.cpu(precision=precision), steps=3, checkpoint_every=1, batch_size=4, **LORA)
+        train(ppo, ppo.settings, None, Checkpoints(tmp_path / folder), reporter)
+        return (Checkpoints(tmp_path / folder).policy_folder(3) / "model.safetensors").read_bytes()
+
+    with pytest.raises(KeyboardInterrupt):
+        run("broken", Recording(3))
+    assert run("broken", Recording()) == run("whole", Recording())
+
+
+@pytest.mark.parametrize(("architecture", "kind"), [("llama", hf.AutoModelForCausalLM), ("bert", hf.AutoModel)])
+def test_a_lora_reward_model_learns_and_reloads_merged(tmp_path, architecture, kind):
+    base = find_model(str(tiny.save(tmp_path / "base", tiny.model(architecture, kind))))
+    model = RewardModel.from_base(base, Scoring("auto", 64), tiny.cpu(gradient_checkpointing=True), 0, Lora(rank=4))
+    votes = [ranked(prompt, " good", " bad") for prompt in tiny.prompts(64)]
+    train_reward_model(model, votes, RewardTraining(learning_rate=3e-3, epochs=4), 0, tmp_path)
+    good, bad = model.raw_scores(["the song is"] * 2, [" good", " bad"])
+    assert good > bad + 1
+    model.save(tmp_path / "merged")
+    reloaded = RewardModel.load(find_model(str(tmp_path / "merged")), tiny.cpu())
+    assert reloaded.raw_scores(PROMPTS, ANSWERS) == pytest.approx(model.raw_scores(PROMPTS, ANSWERS), abs=1e-4)
+
+
+def test_an_unknown_target_lists_the_layers():
+    with pytest.raises(InputError, match="c_attn, c_fc, c_proj"):
+        make_ppo(lora={"targets": ["q_proj"]})
+
+
+@pytest.mark.parametrize("options", [{}, LORA], ids=["full", "lora"])
+@pytest.mark.parametrize("architecture", ["gpt2", "gemma2"])
+def test_gradient_checkpointing_keeps_less_and_changes_nothing(architecture, options):
+    def step(checkpointing):
+        ppo, kept = make_ppo(architecture, hardware=tiny.cpu(gradient_checkpointing=checkpointing), **options), []
+        with torch.autograd.graph.saved_tensors_hooks(lambda own: kept.append(own.numel()) or own, lambda own: own):
+            ppo.step(1)
+        return ppo.policy.model.state_dict() | ppo.state(), sum(kept)
+
+    (expected, whole), (found, less) = step(False), step(True)
+    torch.testing.assert_close(found, expected, atol=0, rtol=0)
+    assert less < 0.7 * whole

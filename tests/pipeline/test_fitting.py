@@ -1,0 +1,49 @@
+"""`plan`, running out of memory, and LoRA over two rounds."""
+
+import pytest
+import torch
+import transformers as hf
+
+from rlhf_core.models.trunk import Trunk
+from tests import tiny
+from tests.pipeline.test_faults import direct
+
+
+def test_plan_sizes_a_model_from_its_configuration_alone(rlhf, tmp_path):
+    sizes = {"hidden_size": 5120, "intermediate_size": 13824, "num_hidden_layers": 40, "num_attention_heads": 40}
+    hf.LlamaConfig(**sizes).save_pretrained(tmp_path / "13b")
+    judge = {"kind": "llm", "model": "judge", "base_url": "http://127.0.0.1:9/v1"}
+    sections = {"policy": {"model": "13b"}, "collect": {"prompts": 100, "judge": judge}}
+    recipe = tiny.write_project(tmp_path, name="planned", hardware={"precision": "bf16", "memory": 80}, **sections)
+    plan = rlhf("plan", recipe, "--json").json
+    four = sum(plan["memory"]["optimize"][role] for role in ("policy", "critic", "reference", "reward"))
+    assert four == pytest.approx(468e9, rel=0.01)
+    assert (plan["fits"], plan["judge_calls"]["collect"]["count"]) == (False, 100 * 12)
+    assert "optimize.lora" in plan["verdict"] and plan["prompts"]["test"] == 150
+    advised = [f"--set={key}" for key in ("optimize.lora={}", "reward.lora={}", "optimize.critic.kind=shared")]
+    assert rlhf("plan", recipe, *advised, "--set", "hardware.memory=100", "--json").json["fits"]
+    assert "planned" not in rlhf.registry.names()
+
+
+def test_a_round_that_cannot_fit_is_refused_and_one_that_runs_out_tries_smaller_passes(rlhf, tmp_path, monkeypatch):
+    recipe, whole = direct(tmp_path, "tight", hardware={"micro_batch_tokens": 64, "sampling_rows": 8}), Trunk.hidden
+
+    def cramped(self, sequences, *others):
+        if torch.is_grad_enabled() and sum(map(len, sequences)) > 20:
+            raise torch.OutOfMemoryError("CUDA out of memory")
+        return whole(self, sequences, *others)
+
+    assert "will not fit" in rlhf("run", recipe, "--set", "hardware.memory=0.1", code=2).err
+    monkeypatch.setattr(Trunk, "hidden", cramped)
+    result = rlhf("run", recipe, "--json")
+    assert result.json["rounds"][0]["finished"] and "Out of memory. Trying passes of 16 tokens" in result.err
+
+
+def test_with_lora_kl_is_still_from_the_original_in_a_later_round(rlhf, tmp_path):
+    optimize = {"steps": 4, "max_new_tokens": 6, "learning_rate": 0.02, "lora": {"rank": 4}}
+    recipe = direct(tmp_path, "adapted", optimize=optimize)
+    rlhf("promote", rlhf("run", recipe, "--json").json["rounds"][0]["policy"])
+    second = rlhf("run", recipe, "--more", 1, "--set", "seed=1", "--json").json["rounds"][1]
+    run = rlhf.registry.get(second["policy"]).origin.run_id
+    to_start, to_original = (rlhf.mlflow.get_metric_history(run, key)[0] for key in ("policy/kl_to_start", "policy/kl"))
+    assert abs(to_start.value) < 1e-4 and to_original.value > 0.1
