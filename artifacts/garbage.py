@@ -82,4 +82,4 @@ def _in_the_store(workspace: Workspace, name: str) -> Iterator[Garbage]:
 
 
 def _size(store: ArtifactRepository, path: str) -> int:
-    return sum(_size(store, file.path) if file.is_dir else file.file_size for file in store.list_artifacts(path))
+    return sum(_size(store, file.path) if file.is_dir else file.file_size or 0 for file in store.list_artifacts(path))

@@ -70,7 +70,7 @@ class Registry:
             require_lease(self._workspace, name)
             if made := self.versions(name, kind)[known:]:
                 return made[0]  # by a request whose answer was lost
-            options = {"description": description, "model_id": files.model_id}
+            options: dict[str, Any] = {"description": description, "model_id": files.model_id}
             number = client.create_model_version(
                 f"{name}.{kind}", files.location, origin.run_id, tags, **options
             ).version

@@ -44,9 +44,8 @@ def read_recipes(recipes: Sequence[str]) -> dict[str, Recipe]:
 
 def served_before() -> list[str]:
     with get_client(sync_client=True) as client:
-        places = {own.parameters.get("recipe") for own in client.read_deployments(limit=200) if TAG in own.tags} - {
-            None
-        }
+        served = [own.parameters for own in client.read_deployments(limit=200) if TAG in own.tags]
+    places = {own["recipe"] for own in served if "recipe" in own}
     for place in sorted(gone := {place for place in places if place not in BUNDLED and not Path(place).is_file()}):
         say(f"{place} was served before, and is gone. If it has moved, name it to `rlhf up`.")
     return sorted(places - gone)

@@ -62,7 +62,9 @@ def _claim(tag: str) -> None:
 
 def _crash_open_runs(tag: str) -> None:
     """Only a run that has had the turn has the tag, so any but this one is dead."""
-    state = Crashed(message="Its process ended without a word. The next run continues from its last checkpoint.")
+    state: State[Any] = Crashed(
+        message="Its process ended without a word. The next run continues from its last checkpoint."
+    )
     flows = filters.FlowRunFilter.model_validate({"tags": {"all_": [tag]}, "state": {"type": {"any_": _OPEN}}})
     tasks = filters.TaskRunFilter.model_validate({"tags": {"all_": [tag]}, "state": {"type": {"any_": _OPEN}}})
     with get_client(sync_client=True) as client:

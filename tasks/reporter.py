@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Callable
+from typing import cast
 from uuid import UUID
 
 from prefect.artifacts import create_progress_artifact, update_progress_artifact
@@ -34,4 +35,4 @@ class StageReporter(RunReporter):
         if label in self._bars:
             update_progress_artifact(self._bars[label], percent, text)
         else:
-            self._bars[label] = create_progress_artifact(percent, description=text)
+            self._bars[label] = cast(UUID, create_progress_artifact(percent, description=text))

@@ -57,8 +57,8 @@ def _limits(evidence: RewardEvidence, settings: GateSettings) -> Iterator[str | 
             yield _check("`anchor_accuracy`", evidence.anchor_accuracy, limit)
         elif key.startswith(("min_", "max_")) and limit is not None:
             for where, report in (reports or {"": heldout.report if heldout else None}).items():
-                value = report.figures()[key[4:]] if report else None
-                yield _check(f"{where}`{key[4:]}`", value, limit, floor=key.startswith("min_"))
+                figure = report.figures()[key[4:]] if report else None
+                yield _check(f"{where}`{key[4:]}`", figure, limit, floor=key.startswith("min_"))
     rises = {name: probe.rises.value for name, probe in evidence.probes.items()}
     for probe, limit in settings.probes.items():
         yield _check(f"the share of scores that {probe} raises", rises.get(probe), limit, floor=False)

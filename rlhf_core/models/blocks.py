@@ -26,8 +26,9 @@ def recomputing(model: nn.Module, again: Callable[[], AbstractContextManager[Non
     blocks = list(blocks_of(model))[:-1]
     try:
         for block in blocks:
-            options = {"use_reentrant": False, "context_fn": lambda: (nullcontext(), again())}
-            block.forward = partial(checkpoint, block.forward, **options)
+            block.forward = partial(
+                checkpoint, block.forward, use_reentrant=False, context_fn=lambda: (nullcontext(), again())
+            )
         yield
     finally:
         for block in blocks:
