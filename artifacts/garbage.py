@@ -33,21 +33,13 @@ def downloads(workspace: Workspace) -> list[Garbage]:
 
 
 def _old_attempts(workspace: Workspace, name: str) -> Iterator[Garbage]:
-    """Each stage's last attempt stays for as long as a command could continue it."""
+    """An open round's all stay: with the settings that it had, a command continues any of them."""
     rounds, work = Ledger(workspace, name).rounds(), workspace.work(name)
     if work.exists() and rounds and rounds[-1].finished:
         yield _folder("Optimiser state of a finished round", work)
-    else:
-        yield from _superseded(work)
     for trial in work.parent.glob(f"{name}+{SWEEP}-*"):
         if rounds and int(trial.name.split("-")[-2]) <= sum(entry.finished for entry in rounds):
             yield _folder("Optimiser state of a sweep before the last round", trial)
-
-
-def _superseded(work: Path) -> Iterator[Garbage]:
-    for stage in work.glob("*"):
-        attempts = sorted(filter(Path.is_dir, stage.glob("*")), key=lambda path: path.stat().st_mtime)
-        yield from (_folder("Optimiser state of an attempt with other settings", path) for path in attempts[:-1])
 
 
 def _folder(what: str, path: Path) -> Garbage:

@@ -1,7 +1,8 @@
-"""One writer for each recipe name, among workspaces that share nothing but an MLflow server.
+"""One writer for each recipe name, among workspaces that share nothing but an MLflow store.
 
 A workspace raises a flag (a tag of the ledger), and goes on only if it then sees no other. It keeps changing the
 flag's value. One that is watched for half a minute and does not change is dead, so no two clocks need agree.
+Whoever got through last is named in another tag, which settles it if one that was taken for dead comes back.
 """
 
 import random
@@ -18,9 +19,10 @@ from rlhf_core.atomic import atomic_path
 from rlhf_core.console import say
 from rlhf_core.errors import Busy, RlhfError
 from rlhf_core.hashing import digest
-from rlhf_pipeline.artifacts.connection import connect, ensure_registered, is_shared
+from rlhf_pipeline.artifacts.connection import connect, ensure_registered
 from rlhf_pipeline.artifacts.workspace import Workspace
 
+HOLDER = "holder"
 SECONDS_BETWEEN_BEATS = 3
 LOOKS_UNTIL_DEAD = 30  # a second apart. Looks are counted and not seconds, so that an outage kills nobody
 
@@ -31,7 +33,7 @@ _held: dict[tuple[Workspace, str], "_Lease"] = {}
 def exclusive(workspace: Workspace, name: str) -> Iterator[None]:
     """Raises `Busy` if another command is changing this name's versions and ledger. It may be taken again."""
     with workspace.exclusive(name):
-        if not is_shared() or (workspace, name) in _held:
+        if (workspace, name) in _held:
             yield
             return
         lease = _Lease(workspace, name)
@@ -54,6 +56,7 @@ class _Lease:
         self._client, self._name, self._model = connect(workspace), name, f"{name}.ledger"
         # The file lock is held, so a flag with this workspace's own key was left by a killed process.
         self._key = f"lease.{digest(socket.gethostname(), str(workspace.root), _identity(workspace))[:16]}"
+        self._token = uuid4().hex
         self._ended = threading.Event()
         self._heart = threading.Thread(target=self._keep_beating, daemon=True)
 
@@ -63,6 +66,7 @@ class _Lease:
             self._outlive_others()
             self._beat()
             if self._flags().keys() == {self._key}:
+                self._client.set_registered_model_tag(self._model, HOLDER, self._token)
                 return self._heart.start()
             self._lower(self._key)
             time.sleep(random.uniform(0, 1))
@@ -70,15 +74,16 @@ class _Lease:
     def release(self) -> None:
         self._ended.set()
         self._heart.join(SECONDS_BETWEEN_BEATS)
-        with suppress(RlhfError):
+        with suppress(RlhfError, MlflowException):
             self._lower(self._key)
 
     def require(self) -> None:
-        for _ in range(5):  # one that started at the same moment shows its flag briefly
-            if self._flags().keys() == {self._key}:
-                return
-            time.sleep(1)
-        raise RlhfError(f"Another worker took over '{self._name}' while this one was out of reach, so this one stops.")
+        if not self._holds():
+            raise RlhfError(f"Another worker took over '{self._name}' while this one was out of reach, so it stops.")
+
+    def _holds(self) -> bool:
+        tags = self._client.get_registered_model(self._model).tags
+        return tags.get(HOLDER) == self._token and self._key in tags
 
     def _flags(self) -> dict[str, str]:
         tags = self._client.get_registered_model(self._model).tags
@@ -103,7 +108,7 @@ class _Lease:
     def _keep_beating(self) -> None:
         while not self._ended.wait(SECONDS_BETWEEN_BEATS):
             with suppress(RlhfError, MlflowException):
-                if self._key not in self._flags() or self._ended.is_set():
+                if not self._holds() or self._ended.is_set():
                     return
                 self._beat()
 

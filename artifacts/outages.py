@@ -18,7 +18,9 @@ SECONDS_BETWEEN_TRIES = 2
 # MLflow keeps only the text of the cause.
 _PASSING = re.compile(
     r"API request to \S+ failed with (timeout )?exception|Connection (broken|aborted)|database is locked"
+    r"|error code (429|50[234]) != |\b(429|50[234]) (Client|Server) Error"
 )
+_REFUSED = re.compile(r"PERMISSION_DENIED|UNAUTHENTICATED|error code 40[13] != ")
 # The server may have done one of these and gone before it answered. Its caller looks before it tries again.
 _NOT_REPEATABLE = ("create_", "log_outputs")
 
@@ -40,6 +42,11 @@ def patiently(call: Callable[[], T], seconds: float = SECONDS_TO_WAIT) -> T:
         try:
             return call()
         except Exception as error:
+            if not isinstance(error, RlhfError) and _REFUSED.search(str(error)):
+                raise RlhfError(
+                    f"MLflow refused a request ({brief(error)}). Check MLFLOW_TRACKING_USERNAME and its password, and "
+                    "that the account may manage this recipe's experiment and registered models."
+                ) from error
             if isinstance(error, RlhfError) or not _PASSING.search(str(error)):
                 raise
             if asked - _outage.last_seen > 5 * SECONDS_BETWEEN_TRIES:

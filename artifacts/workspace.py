@@ -20,6 +20,11 @@ from rlhf_core.errors import Busy, InputError, RlhfError, brief, require_format
 FORMAT = 1
 _FULL = re.compile("No space left on device|Disk quota exceeded|database or disk is full")
 _NEARLY_FULL = 2**20
+RESERVE = 2**22
+
+
+class _DiskFull(RlhfError):
+    pass
 
 
 def sqlite_uri(path: Path) -> str:
@@ -103,6 +108,14 @@ class Workspace:
         with held:
             yield
 
+    def keep_reserve(self) -> None:
+        """Room to give back when the disk is full, since even removing things takes a write to the database."""
+        if not (reserve := self.root / "reserve").exists() and shutil.disk_usage(self.root).free > 2 * RESERVE:
+            reserve.write_bytes(os.urandom(RESERVE))
+
+    def release_reserve(self) -> None:
+        (self.root / "reserve").unlink(missing_ok=True)
+
     @contextmanager
     def naming_a_full_disk(self) -> Iterator[None]:
         """Each library fails in its own way when a write does, and some do not say why."""
@@ -110,9 +123,12 @@ class Workspace:
             yield
         except Exception as error:
             full = self.root.exists() and shutil.disk_usage(self.root).free < _NEARLY_FULL
-            if not (_FULL.search(str(error)) or (full and not isinstance(error, InputError))):
+            if isinstance(error, _DiskFull) or not (
+                _FULL.search(str(error)) or (full and not isinstance(error, InputError))
+            ):
                 raise
-            raise RlhfError(
+            self.release_reserve()
+            raise _DiskFull(
                 f"The disk is full, so the run in {self.root} stopped. Nothing stored is lost. Free some space "
                 "(`rlhf gc` can help), and the same command continues from the last checkpoint."
             ) from error

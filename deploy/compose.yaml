@@ -11,6 +11,8 @@ x-s3-keys: &s3-keys
   AWS_SECRET_ACCESS_KEY: ${S3_PASSWORD:?}
   AWS_DEFAULT_REGION: us-east-1
 
+x-project: &project ${PROJECT:?the folder with recipe.yaml}:/project:ro
+
 x-client: &client
   <<: *image
   depends_on:
@@ -19,14 +21,11 @@ x-client: &client
   environment:
     PREFECT_API_URL: http://prefect:4200/api
     PREFECT_API_AUTH_STRING: admin:${PREFECT_PASSWORD:?}
-    PREFECT_UI_URL: http://${PUBLIC_HOST:-localhost}:4200
+    PREFECT_UI_URL: ${PREFECT_URL:-http://localhost:4200}
     MLFLOW_TRACKING_URI: http://mlflow:5000
     MLFLOW_TRACKING_USERNAME: admin
     MLFLOW_TRACKING_PASSWORD: ${MLFLOW_PASSWORD:?}
-    RLHF_MLFLOW_UI_URL: http://${PUBLIC_HOST:-localhost}:5000
-  volumes:
-    - ${PROJECT:?the folder with recipe.yaml}:/project:ro
-    - /data
+    RLHF_MLFLOW_UI_URL: ${MLFLOW_URL:-http://localhost:5000}
 
 services:
   postgres:
@@ -73,8 +72,8 @@ services:
       MLFLOW_S3_ENDPOINT_URL: http://s3:8333
       MLFLOW_AUTH_ADMIN_PASSWORD: ${MLFLOW_PASSWORD:?}
       MLFLOW_FLASK_SERVER_SECRET_KEY: ${MLFLOW_SECRET:?}
-      MLFLOW_SERVER_ALLOWED_HOSTS: mlflow:5000,127.0.0.1:5000,${PUBLIC_HOST:-localhost}:5000
-      MLFLOW_SERVER_CORS_ALLOWED_ORIGINS: http://${PUBLIC_HOST:-localhost}:5000
+      MLFLOW_SERVER_ALLOWED_HOSTS: mlflow:5000,127.0.0.1:5000,${MLFLOW_HOST:-localhost:5000}
+      MLFLOW_SERVER_CORS_ALLOWED_ORIGINS: ${MLFLOW_URL:-http://localhost:5000}
     ports: ["${BIND:-127.0.0.1}:5000:5000"]
     healthcheck:
       test: [CMD, python, -c, "import urllib.request as r; r.urlopen('http://127.0.0.1:5000/health')"]
@@ -92,11 +91,13 @@ services:
   cpu-worker:
     <<: *client
     command: prefect worker start --pool rlhf-cpu --limit 2 --no-create-pool-if-not-found
+    volumes: [*project, cpu-worker:/data]
 
   gpu-worker:
     <<: *client
     profiles: [gpu]
     command: prefect worker start --pool rlhf-gpu --limit 1 --no-create-pool-if-not-found
+    volumes: [*project, gpu-worker:/data]
     deploy:
       resources:
         reservations:
@@ -108,3 +109,5 @@ networks:
 volumes:
   postgres:
   s3:
+  cpu-worker:
+  gpu-worker:

@@ -1,5 +1,7 @@
 """Every flow as a deployment, with the schedules that people gave it kept."""
 
+import json
+import os
 from collections.abc import Sequence
 from contextlib import suppress
 from datetime import timedelta
@@ -17,20 +19,21 @@ from prefect.runner import Runner
 from prefect.types.entrypoint import EntrypointType
 from pydantic import ValidationError
 
-from rlhf_core.console import say
-from rlhf_core.errors import InputError
+from rlhf_core.atomic import atomic_path
+from rlhf_core.errors import InputError, require_format
 from rlhf_core.recipe import Recipe
 from rlhf_core.settings import describe_errors
+from rlhf_pipeline.artifacts.workspace import Workspace
 from rlhf_pipeline.flows import flows
 from rlhf_pipeline.flows.recipes import BUNDLED, find_recipe
 
-TAG = "rlhf-up"
+FORMAT = 1
 FROM_THE_RECIPE = "from-the-recipe"  # that schedule's slug
 FOR_EACH_RECIPE = flows.iterate, flows.one_round, flows.collect, flows.train_reward, flows.optimize, flows.sweep
 Rule = CronSchedule | IntervalSchedule
 
 
-def read_recipes(recipes: Sequence[str]) -> dict[str, Recipe]:
+def _read(recipes: Sequence[str]) -> dict[str, Recipe]:
     """By a path that holds in any folder, or by their bundled name."""
     found = {str(Path(r).expanduser().resolve()) if Path(r).expanduser().is_file() else r: None for r in recipes}
     loaded = {place: find_recipe(place) for place in found}
@@ -42,13 +45,18 @@ def read_recipes(recipes: Sequence[str]) -> dict[str, Recipe]:
     return loaded
 
 
-def served_before() -> list[str]:
-    with get_client(sync_client=True) as client:
-        served = [own.parameters for own in client.read_deployments(limit=200) if TAG in own.tags]
-    places = {own["recipe"] for own in served if "recipe" in own}
-    for place in sorted(gone := {place for place in places if place not in BUNDLED and not Path(place).is_file()}):
-        say(f"{place} was served before, and is gone. If it has moved, name it to `rlhf up`.")
-    return sorted(places - gone)
+def recipes_to_serve(workspace: Workspace, named: Sequence[str]) -> dict[str, Recipe]:
+    """Those named, else the last that were. They are noted relative to the workspace, so a project can move whole."""
+    record = workspace.root / "served.json"
+    if named:
+        recipes = _read(named)
+        places = [own if own in BUNDLED else f"./{os.path.relpath(own, workspace.root)}" for own in recipes]
+        with atomic_path(record) as draft:
+            draft.write_text(json.dumps({"format": FORMAT, "recipes": places}) + "\n")
+        return recipes
+    stored = json.loads(record.read_text()) if record.exists() else {"format": FORMAT, "recipes": ["demo"]}
+    require_format(stored["format"], FORMAT, str(record))
+    return _read([own if own in BUNDLED else str((workspace.root / own).resolve()) for own in stored["recipes"]])
 
 
 def _rule(recipe: Recipe) -> Rule | None:
@@ -78,7 +86,7 @@ async def deploy(runner: Runner, recipes: dict[str, Recipe]) -> dict[str, UUID]:
 
 async def _add(runner: Runner, flow: Flow[..., Any], name: str, parameters: dict[str, Any]) -> UUID:
     """An update that names no schedules deletes them, so they are read and passed back."""
-    options: dict[str, Any] = {"parameters": parameters, "tags": [TAG], "entrypoint_type": EntrypointType.MODULE_PATH}
+    options: dict[str, Any] = {"parameters": parameters, "entrypoint_type": EntrypointType.MODULE_PATH}
     async with get_client() as client:
         with suppress(ObjectNotFound):
             before = await client.read_deployment_by_name(f"{flow.name}/{name}")

@@ -5,14 +5,13 @@ from typing import Annotated, Any
 
 from prefect import Flow, flow
 from prefect.runtime import flow_run
-from prefect.states import Completed
 from pydantic import Field
 
 from rlhf_core.console import say
-from rlhf_core.errors import Busy, InputError
+from rlhf_core.errors import InputError
 from rlhf_pipeline.artifacts.workspace import Workspace
 from rlhf_pipeline.flows.forms import NO_CHANGES, CommonChanges, Overrides, RecipeField, WorkspaceField, shown
-from rlhf_pipeline.flows.turn import take_turn, tidy_up
+from rlhf_pipeline.flows.turn import Turn, in_turn, is_scheduled, take_turn, tidy_up
 
 
 def recipe_flow(name: str) -> Callable[[Callable[..., Any]], Flow[..., Any]]:
@@ -27,16 +26,16 @@ def iterate(
     overrides: Overrides = (),
     workspace: WorkspaceField = "",
 ) -> Any:
-    """The whole loop: collect votes, train a reward model, run PPO, test and promote. A schedule runs one round."""
-    scheduled, overrides = "auto-scheduled" in flow_run.tags, (*changes.overrides(), *overrides)
-    try:
-        with take_turn(recipe, overrides, workspace) as turn:
-            from rlhf_pipeline.flows.rounds import play_rounds
+    """The whole loop: collect votes, train a reward model, run RL, test and promote. A schedule runs one round."""
+    overrides = (*changes.overrides(), *overrides)
 
-            further = more or (1 if scheduled else None)
-            return play_rounds(turn, further, lambda: one_round(recipe, NO_CHANGES, overrides, workspace))
-    except Busy as error:
-        return _give_way(error)
+    def play(turn: Turn) -> dict[str, Any]:
+        from rlhf_pipeline.flows.rounds import play_rounds
+
+        further = more or (1 if is_scheduled() else None)
+        return play_rounds(turn, further, lambda: one_round(recipe, NO_CHANGES, overrides, workspace))
+
+    return in_turn(recipe, overrides, workspace, play)
 
 
 @recipe_flow("rlhf-round")
@@ -47,20 +46,13 @@ def one_round(
     workspace: WorkspaceField = "",
 ) -> Any:
     """Finish the open round, or run the next from the champion. With nothing new to learn from, it says so."""
-    try:
-        with take_turn(recipe, [*changes.overrides(), *overrides], workspace) as turn:
-            from rlhf_pipeline.flows.rounds import play_next
 
-            return play_next(turn)
-    except Busy as error:
-        return _give_way(error)
+    def play(turn: Turn) -> dict[str, Any]:
+        from rlhf_pipeline.flows.rounds import play_next
 
+        return play_next(turn)
 
-def _give_way(error: Busy) -> Any:
-    if "auto-scheduled" not in flow_run.tags:
-        raise error
-    say(message := "Skipped: a round of this recipe is still running.")
-    return Completed(name="Skipped", message=message)
+    return in_turn(recipe, [*changes.overrides(), *overrides], workspace, play)
 
 
 @recipe_flow("rlhf-collect")

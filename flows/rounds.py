@@ -19,7 +19,6 @@ from rlhf_pipeline.tasks.live import name_subflow, show_summary
 def play_rounds(turn: Turn, more: int | None, next_round: Callable[[], dict[str, Any]]) -> dict[str, Any]:
     """Until the recipe's `rounds` are finished, or `more` further ones."""
     recipe, ledger = turn.recipe, Ledger(turn.workspace, turn.recipe.name)
-    ledger.sync_alias()
     done, note = len(ledger.finished()), None
     target = max(recipe.rounds, len(ledger.rounds())) if more is None else done + more
     if done >= target:

@@ -20,7 +20,7 @@ from rlhf_core.errors import Busy, InputError, RlhfError, brief
 from rlhf_core.recipe import Recipe
 from rlhf_pipeline.artifacts.links import mlflow_link, prefect_link, remember_ports
 from rlhf_pipeline.artifacts.workspace import Workspace
-from rlhf_pipeline.flows.deployments import deploy, read_recipes, served_before
+from rlhf_pipeline.flows.deployments import deploy, recipes_to_serve
 from rlhf_pipeline.flows.launch import client_of
 
 SECONDS_TO_START = 240
@@ -51,15 +51,16 @@ class Server:
 
 def up(workspace: Workspace, recipes: Sequence[str], ports: dict[str, int]) -> None:
     """Until Ctrl-C. A server that the environment names is used, and not started."""
-    named, local = read_recipes(recipes), [name for name in ports if not os.environ.get(_OWN_SERVER[name])]
+    local = [name for name in ports if not os.environ.get(_OWN_SERVER[name])]
     workspace.prepare()
     with ExitStack() as stack:
         try:
             stack.enter_context(workspace.lock("up").acquire(blocking=False))
         except Timeout:
             raise Busy(f"`rlhf up` already serves {workspace.root}: {prefect_link(workspace, 'deployments')}") from None
+        served = recipes_to_serve(workspace, recipes)
         remember_ports(workspace, ports := ports | _free({name: ports[name] for name in local}))
-        say(f"Starting the servers in {workspace.root}")
+        say(f"Starting the servers in {workspace.root}, for {', '.join(served)}")
         starters = {"prefect": _prefect, "mlflow": _mlflow}
         servers = [stack.enter_context(starters[name](workspace, ports[name])) for name in local]
         for server in servers:
@@ -69,7 +70,7 @@ def up(workspace: Workspace, recipes: Sequence[str], ports: dict[str, int]) -> N
         os.environ.update(RLHF_WORKSPACE=str(workspace.root), PREFECT_LOGGING_HANDLERS_CONSOLE_LEVEL="CRITICAL")
         os.environ["PREFECT_API_URL"] = address
         with client_of(address):
-            asyncio.run(_serve(workspace, named or read_recipes(served_before() or ["demo"]), servers))
+            asyncio.run(_serve(workspace, served, servers))
 
 
 async def _serve(workspace: Workspace, recipes: dict[str, Recipe], servers: Sequence[Server]) -> None:

@@ -14,7 +14,7 @@ from rlhf_core.hashing import digest
 from rlhf_core.judges.settings import HumanJudge
 from rlhf_core.recipe import Recipe, parse_yaml
 from rlhf_core.reports.page import Table, markdown_table, shown
-from rlhf_pipeline.artifacts.ledger import Ledger, Trial
+from rlhf_pipeline.artifacts.ledger import WAITING, Ledger, Trial
 from rlhf_pipeline.artifacts.references import SWEEP
 from rlhf_pipeline.artifacts.registry import Registry
 from rlhf_pipeline.artifacts.runs import Runs
@@ -64,6 +64,10 @@ def combinations(recipe: str, overrides: Sequence[str], over: Sequence[str]) -> 
 
 
 def play_sweep(turn: Turn, planned: Sequence[Combination]) -> dict[str, Any]:
+    if any(e.outcome == WAITING and e.policy for e in Ledger(turn.workspace, turn.recipe.name).rounds()):
+        raise InputError(
+            "People are judging the open round's test, whose prompts a sweep would use up. Finish it first."
+        )
     prints = [fingerprint(Registry(turn.workspace), combination.recipe) for combination in planned]
     runs = [_play(turn, *each) for each in zip(planned, prints, strict=True)]
     groups = _spread_over_seeds(runs)

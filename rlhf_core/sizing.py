@@ -117,7 +117,7 @@ class Sizer:
         """`others` are the frozen reward and judge."""
         own, length = self.recipe.optimize, prompt_tokens + self.recipe.optimize.max_new_tokens
         learner = self.trained(policy, own.lora, own.frozen_layers)
-        roles = {"policy": learner, "critic": learner * (own.critic.kind == "separate")}
+        roles = {"policy": learner, "critic": learner * (own.algorithm == "ppo" and own.critic.kind == "separate")}
         needs_start = own.kl_budget is not None or own.kl.reference == "start"
         copies = int(not own.lora) if first_round else 1 + int(needs_start and not own.lora)
         roles |= {"reference": copies * self.frozen(policy), **others}

@@ -6,16 +6,13 @@ from rlhf_core.data.splits import Split, across_families
 from rlhf_core.evaluation.gold import Examiner
 from rlhf_core.evaluation.policy_evidence import Point, Raised, Training
 from rlhf_core.judges.base import Scorer
-from rlhf_core.judges.model import ModelScorer
 from rlhf_core.judges.settings import HumanJudge
 from rlhf_core.models.hardware import Hardware
+from rlhf_core.policy.algorithms import make_objective
 from rlhf_core.policy.checkpoints import Checkpoints, Progress
-from rlhf_core.policy.critic import Critic
 from rlhf_core.policy.loop import train
-from rlhf_core.policy.ppo import PPO
 from rlhf_core.policy.rollout import Anchors, RolloutSource
 from rlhf_core.policy.validation import Validator
-from rlhf_core.reward.ensemble import Ensemble
 from rlhf_pipeline.artifacts.reporter import checkpoint_name
 from rlhf_pipeline.artifacts.runs import Run
 from rlhf_pipeline.tasks.gold import Gold, resolve_gold
@@ -46,12 +43,12 @@ def optimize_policy(job: Job, basis: Basis, reward: str | None, holdout: str | N
     with stage.open() as work:
         hardware, split = Hardware(recipe.hardware), load_split(job.registry, basis.prompts)
         versions = {"start_policy": basis.start, "original_policy": basis.original, "reward": proxy.identity}
-        ppo = _ppo(job, basis, split, load_scorer(job.registry, scorer, hardware), hardware, versions)
+        source = _rollouts(job, basis, split, load_scorer(job.registry, scorer, hardware), hardware)
         if gold and gold.failures:
             work.reporter.say("  The gold judge failed the gate: it is logged, but stops, picks and promotes nothing.")
         checkpoints = Checkpoints(work.folder)
-        validator = _validator(job, ppo, split, gold) if gold else None
-        progress = train(ppo, recipe.optimize, validator, checkpoints, work.reporter)
+        validator = _validator(job, source, split, gold) if gold else None
+        progress = train(make_objective(source, versions), recipe.optimize, validator, checkpoints, work.reporter)
         best = progress.best_step
         work.reporter.say(f"  Stopped after step {progress.step}: {progress.stopped}. The candidate is step {best}.")
         training = _account(progress, work.run)
@@ -80,7 +77,7 @@ def _account(progress: Progress, run: Run) -> Training:
     return Training.model_validate({"points": points, "original_gold": level, "alarms": list(alarms.values()), **stop})
 
 
-def _ppo(job: Job, basis: Basis, split: Split, proxy: Scorer, hardware: Hardware, versions: dict[str, str]) -> PPO:
+def _rollouts(job: Job, basis: Basis, split: Split, proxy: Scorer, hardware: Hardware) -> RolloutSource:
     settings = job.recipe.optimize
     policy = load_policy(job, basis.start, hardware, trainable=settings.lora is None)
     # Without its adapters the policy is the round's start, which is the original only until one is promoted.
@@ -91,18 +88,14 @@ def _ppo(job: Job, basis: Basis, split: Split, proxy: Scorer, hardware: Hardware
         original = load_policy(job, basis.original, hardware)
     if start is None and (settings.kl_budget is not None or settings.kl.reference == "start"):
         start = load_policy(job, basis.start, hardware)
-    source = RolloutSource(policy, Anchors(original, start), proxy, split.pool("train"), settings, job.seed("optimize"))
-    model = proxy.model if isinstance(proxy, ModelScorer) else None
-    reward_model = model.models[0] if isinstance(model, Ensemble) else model
-    critic = Critic.create(policy, reward_model, shared=settings.critic.kind == "shared", lora=settings.lora)
-    return PPO(source, critic, versions)
+    return RolloutSource(policy, Anchors(original, start), proxy, split.pool("train"), settings, job.seed("optimize"))
 
 
-def _validator(job: Job, ppo: PPO, split: Split, gold: Gold) -> Validator:
-    settings, anchors = job.recipe.gold, ppo.source.anchors
+def _validator(job: Job, source: RolloutSource, split: Split, gold: Gold) -> Validator:
+    settings, anchors = job.recipe.gold, source.anchors
     prompts = across_families(split.pool("validation"), settings.validation_prompts or settings.prompts)
-    judge = load_judge(job, gold.judge, ppo.policy.hardware, "gold")
+    judge = load_judge(job, gold.judge, source.policy.hardware, "gold")
     examiner = Examiner(prompts, judge, anchors.original, settings.guards, job.recipe.optimize.max_kl)
     patience = None if gold.failures else settings.patience
-    start = anchors.start or ppo.policy
-    return Validator(examiner, ppo.source.reward, start, settings.every, patience, job.seed("validation"))
+    start = anchors.start or source.policy
+    return Validator(examiner, source.reward, start, settings.every, patience, job.seed("validation"))

@@ -20,9 +20,11 @@ from rlhf_core.models.hardware import Hardware
 from rlhf_core.models.source import MEMBER, find_config, remote_code
 from rlhf_core.recipe import Recipe
 from rlhf_core.sizing import Shape, Sizer, available, shape_of
+from rlhf_pipeline.artifacts.ledger import Ledger
 from rlhf_pipeline.artifacts.models import resolve_model
 from rlhf_pipeline.artifacts.references import is_reference
 from rlhf_pipeline.artifacts.registry import Registry
+from rlhf_pipeline.artifacts.workspace import Workspace
 from rlhf_pipeline.tasks.job import Basis, Job
 from rlhf_pipeline.tasks.preferences import imported_by_hand, load_comparisons
 from rlhf_pipeline.tasks.prompts import load_split
@@ -47,8 +49,9 @@ class Memory:
         return f"{size} Try: {'; '.join(self.advice)}." if self.peak > self.available else size
 
 
-def make_plan(registry: Registry, recipe: Recipe) -> dict[str, Any]:
-    """Of a first round. It stores nothing."""
+def make_plan(workspace: Workspace, recipe: Recipe) -> dict[str, Any]:
+    """It stores nothing."""
+    registry = Registry(workspace)
     votes: list[Comparison] = []
     for source in recipe.preferences.sources:
         own = is_reference(source.source)
@@ -64,8 +67,9 @@ def make_plan(registry: Registry, recipe: Recipe) -> dict[str, Any]:
     voted = [PromptRow(c.prompt, c.extra) for c in votes]
     pool = read_prompts(recipe.prompts).records if recipe.prompts else voted
     split = extend_split(Split(), pool, voted, recipe.split, recipe.split_seed)
+    only_one = recipe.rounds == 1 and not recipe.schedule and not Ledger(workspace, recipe.name).finished()
     with remote_code(trusted=recipe.trust_remote_code):
-        memory = estimate_memory(registry, recipe, recipe.policy.model, pool, first_round=recipe.rounds == 1)
+        memory = estimate_memory(registry, recipe, recipe.policy.model, pool, first_round=only_one)
     return {
         "comparisons": len(votes),
         "prompts": dict(Counter(row.side for row in split.prompts)),
@@ -132,7 +136,7 @@ def _advice(recipe: Recipe) -> Iterator[str]:
     """What saves most comes first."""
     if not recipe.optimize.lora:
         yield "`optimize.lora: {}`"
-    if recipe.optimize.critic.kind == "separate":
+    if recipe.optimize.algorithm == "ppo" and recipe.optimize.critic.kind == "separate":
         yield "`optimize.critic.kind: shared`"
     if recipe.reward.is_trained and not recipe.reward.lora:
         yield "`reward.lora: {}` or a smaller `reward.model`"

@@ -3,7 +3,7 @@
 from collections import Counter
 
 from rlhf_core.console import say
-from rlhf_core.data.parquet import read_split, write_split
+from rlhf_core.data.parquet import SPLIT_FILE, read_split, write_split
 from rlhf_core.data.prompts import read_prompts
 from rlhf_core.data.records import PromptRow
 from rlhf_core.data.settings import PromptSettings
@@ -17,12 +17,11 @@ from rlhf_pipeline.tasks.job import Job
 from rlhf_pipeline.tasks.preferences import load_comparisons, report_reading
 from rlhf_pipeline.tasks.stage import Stage, stage_task
 
-FILE = "prompts.parquet"
 _PURPOSES = {"heldout": "measure the reward model", "validation": "pick a checkpoint", "test": "decide a promotion"}
 
 
 def load_split(registry: Registry, ref: str) -> Split:
-    return read_split(registry.fetch(registry.get(ref, "prompts")) / FILE)
+    return read_split(registry.fetch(registry.get(ref, "prompts")) / SPLIT_FILE)
 
 
 def prompts_identity(settings: PromptSettings) -> str:
@@ -61,7 +60,7 @@ def split_prompts(job: Job, imported: list[str], others: list[str]) -> str:
         if reading:
             report_reading(work, reading)
         split = extend_split(earlier, pool, own + rest, recipe.split, recipe.split_seed)
-        write_split(work.output / FILE, split)
+        write_split(work.output / SPLIT_FILE, split)
         return work.publish({"sides": Counter(row.side for row in split.prompts)})
 
 

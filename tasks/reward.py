@@ -163,6 +163,5 @@ def _finish(job: Job, basis: Basis, work: OpenStage, model: RewardModel | Ensemb
 def require_same_sides(job: Job, reward: str, prompts: str) -> None:
     """A reward model from before the split was redrawn has seen what are now gold's prompts."""
     trained_on = load_split(job.registry, job.registry.get(reward).origin.inputs["prompts"])
-    now = load_split(job.registry, prompts)
-    if any(row.side == "train" and row.prompt in now and now[row.prompt].side != "train" for row in trained_on.prompts):
+    if load_split(job.registry, prompts).holds_back_training_of(trained_on):
         raise InputError(f"{reward} was trained on prompts that {prompts} holds back. Run `rlhf train-reward` again.")

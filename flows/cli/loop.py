@@ -111,10 +111,9 @@ def plan(
     from rlhf_pipeline.flows.recipes import find_recipe
 
     settings = find_recipe(recipe, overrides)
-    from rlhf_pipeline.artifacts.registry import Registry
     from rlhf_pipeline.tasks.plan import make_plan
 
-    found = make_plan(Registry(Workspace.at(workspace)), settings)
+    found = make_plan(Workspace.at(workspace), settings)
     return Output(found, lambda console: show_plan(console, found))
 
 

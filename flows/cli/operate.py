@@ -11,7 +11,8 @@ from typing import Annotated
 from cyclopts import Parameter
 from rich.console import Console
 
-from rlhf_core.errors import InputError, brief
+from rlhf_core.console import say
+from rlhf_core.errors import Busy, InputError, brief
 from rlhf_pipeline.artifacts.workspace import Workspace
 from rlhf_pipeline.flows.cli.display import line, table
 from rlhf_pipeline.flows.cli.options import JsonOption, Output, WorkspaceOption
@@ -103,12 +104,19 @@ def gc(
     from rlhf_pipeline.artifacts.registry import Registry
 
     place = Workspace.at(workspace)
+    if yes:
+        place.release_reserve()
     names, found = Registry(place).require_names(name), []
     with ExitStack() as stack:
+        everything = name is None
         for each in names:
-            stack.enter_context(exclusive(place, each))
-            found += find_garbage(place, each)
-        found += [] if name else downloads(place)
+            try:
+                stack.enter_context(exclusive(place, each))
+                found += find_garbage(place, each)
+            except Busy:
+                everything = False
+                say(f"'{each}' is left alone: another command is working on it.")
+        found += downloads(place) if everything else []
         for garbage in found if yes else ():
             garbage.delete()
     total = sum(garbage.size for garbage in found)

@@ -15,6 +15,7 @@ from rlhf_core.data.splits import Split, SplitPrompt
 from rlhf_core.errors import require_format
 
 FORMAT = 1
+SPLIT_FILE = "prompts.parquet"
 _TEXT = pa.string()
 _MESSAGES = pa.list_(pa.struct([("role", _TEXT), ("content", _TEXT)]))
 _PROMPT = [("text", _TEXT), ("messages", _MESSAGES), ("extra", _TEXT)]

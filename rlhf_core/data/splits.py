@@ -44,6 +44,10 @@ class Split:
     def select(self, comparisons: Iterable[Comparison], *sides: Side) -> list[Comparison]:
         return [comparison for comparison in comparisons if self[comparison.prompt].side in sides]
 
+    def holds_back_training_of(self, other: "Split") -> bool:
+        shared = (row.prompt for row in other.prompts if row.side == "train" and row.prompt in self)
+        return any(self[prompt].side != "train" for prompt in shared)
+
     def is_judges(self, prompt: Prompt, share: float) -> bool:
         """Whether a training prompt belongs to the `holdout` judge and not to the reward model."""
         return derive_seed("judge", self[prompt].family) % 10_000 < share * 10_000

@@ -31,9 +31,7 @@ def train(
         if number == settings.steps:
             progress.stopped = "all steps are done"
         evaluated = False
-        if validator and (
-            progress.stopped or (number % validator.every == 0 and number > settings.critic.warmup_steps)
-        ):
+        if validator and (progress.stopped or (number % validator.every == 0 and number > settings.warmup_steps)):
             _evaluate(objective, validator, progress, reporter)
             evaluated = True
         if validator is None or validator.patience is None:

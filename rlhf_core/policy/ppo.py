@@ -4,13 +4,10 @@ from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
-import numpy as np
 import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
-from rlhf_core.errors import RlhfError
-from rlhf_core.hashing import generator
 from rlhf_core.models.head import TokenLoss
 from rlhf_core.models.optimiser import Optimiser
 from rlhf_core.models.trunk import Episode
@@ -20,9 +17,7 @@ from rlhf_core.policy.kl import next_beta
 from rlhf_core.policy.losses import clipped_objective, clipped_value_loss, token_weights
 from rlhf_core.policy.objective import Step, freeze_first_layers
 from rlhf_core.policy.rollout import Rollout, RolloutSource, spread, timed
-
-# Sampler and trainer compute the same log-probabilities by different routes. A mean gap above this is a fault.
-MAX_SAMPLER_GAP = {torch.float32: 1e-2, torch.bfloat16: 0.25}
+from rlhf_core.policy.updates import minibatches, over_updates, ratio_metrics, require_same_distribution
 
 
 @dataclass(frozen=True)
@@ -101,21 +96,17 @@ class PPO:
     def update(self, rollout: Rollout, estimate: Estimate, number: int) -> dict[str, float]:
         settings, fitted = self.settings, estimate.critic_loss
         warming_up = number <= settings.critic.warmup_steps
-        schedule = 1 - (number - 1) / settings.steps if settings.schedule == "linear" else 1.0
-        updates: list[dict[str, float]] = []
-        for epoch in range(settings.epochs):
-            order = generator(self.source.seed, "minibatches", number, epoch).permutation(len(rollout.mask))
-            for rows in np.array_split(order, settings.minibatches):
-                learners = Learners(policy=not warming_up, critic=bool(updates) or fitted is None)
-                measured = self.accumulate_gradients(rollout, estimate.targets, sorted(rows.tolist()), learners)
-                if not updates:
-                    self._require_same_distribution(measured["policy/sampler_gap"])
-                    measured["critic/loss"] += fitted or 0.0
-                measured["critic/grad_norm"] = self.critic_optimiser.step(schedule)
-                measured["policy/grad_norm"] = 0.0 if warming_up else self.policy_optimiser.step(schedule)
-                updates.append(measured)
-        means = {name: float(np.mean([update[name] for update in updates])) for name in updates[0]}
-        return means | {"policy/sampler_gap": updates[0]["policy/sampler_gap"]}
+        schedule, updates = settings.rate_at(number), list[dict[str, float]]()
+        for rows in minibatches(settings, self.source.seed, number):
+            learners = Learners(policy=not warming_up, critic=bool(updates) or fitted is None)
+            measured = self.accumulate_gradients(rollout, estimate.targets, rows, learners)
+            if not updates:
+                require_same_distribution(measured["policy/sampler_gap"], self.policy.hardware.dtype)
+                measured["critic/loss"] += fitted or 0.0
+            measured["critic/grad_norm"] = self.critic_optimiser.step(schedule)
+            measured["policy/grad_norm"] = 0.0 if warming_up else self.policy_optimiser.step(schedule)
+            updates.append(measured)
+        return over_updates(updates)
 
     def accumulate_gradients(
         self, rollout: Rollout, targets: Targets, rows: Sequence[int], learners: Learners = BOTH
@@ -138,7 +129,8 @@ class PPO:
         settings, decoder, trunk = self.settings, self.policy.decoder, self.critic.trunk
 
         def policy_loss(tokens: slice, log_probs: Tensor, entropy: Tensor) -> Tensor:
-            gain = clipped_objective(log_probs, targets.log_probs[tokens], targets.advantages[tokens], settings.clip)
+            old, advantages = targets.log_probs[tokens], targets.advantages[tokens]
+            gain = clipped_objective(log_probs, old, advantages, settings.clip, settings.clip_high)
             return -(weights[tokens] * (gain + settings.entropy_bonus * entropy)).sum()
 
         loss, log_probs, hidden, value_loss = weights.new_zeros(()), targets.log_probs, None, 0.0
@@ -157,14 +149,8 @@ class PPO:
                     hidden = decoder.trunk.response_hidden(episodes)
             value_loss = self._fit_critic(self.critic.values(hidden), targets.values, targets.returns, weights, loss)
 
-        log_ratio = log_probs - targets.log_probs
-        return {
-            "policy/loss": float(loss.detach()),
-            "critic/loss": value_loss,
-            "policy/clip_fraction": float((weights * (log_ratio.expm1().abs() > settings.clip)).sum()),
-            "policy/approx_kl": float((weights * (log_ratio.expm1() - log_ratio)).sum()),
-            "policy/sampler_gap": float((weights * log_ratio.abs()).sum()),
-        }
+        losses = {"policy/loss": float(loss.detach()), "critic/loss": value_loss}
+        return losses | ratio_metrics(log_probs - targets.log_probs, weights, settings.clip)
 
     def _fit_critic(
         self, values: Tensor, old: Tensor, returns: Tensor, weights: Tensor, plus: Tensor | int = 0
@@ -173,13 +159,6 @@ class PPO:
         loss = (weights * clipped_value_loss(values, old, returns, self.settings.critic.clip)).sum()
         self.critic_optimiser.backward(self.settings.critic.coefficient * loss + plus)
         return float(loss.detach())
-
-    def _require_same_distribution(self, gap: float) -> None:
-        if gap > MAX_SAMPLER_GAP[self.policy.hardware.dtype]:
-            raise RlhfError(
-                f"Before any update, training and sampling disagree by {gap:.3f} nats a token, so PPO's ratios "
-                "would be wrong. Set `hardware.precision` to fp32; if that fails too, the architecture is unsupported."
-            )
 
     def state(self) -> dict[str, Tensor]:
         beta = {"kl/0/beta": torch.tensor(self.beta, dtype=torch.float64)}

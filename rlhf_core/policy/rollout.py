@@ -85,10 +85,11 @@ class RolloutSource:
 
     def prompts_at(self, step: int) -> list[PromptRow]:
         """Each prompt once before any comes again. The step alone fixes the position."""
-        size, count = self.settings.batch_size, len(self.prompts)
+        group = self.settings.answers_per_prompt
+        size, count = self.settings.batch_size // group, len(self.prompts)
         places = [divmod(place, count) for place in range((step - 1) * size, step * size)]
         orders = {lap: generator(self.seed, "prompts", lap).permutation(count) for lap in {lap for lap, _ in places}}
-        return [self.prompts[orders[lap][index]] for lap, index in places]
+        return [self.prompts[orders[lap][index]] for lap, index in places for _ in range(group)]
 
     def roll(self, step: int, value_head: torch.nn.Module | None = None) -> Rollout:
         metrics: dict[str, float] = {}

@@ -7,6 +7,8 @@ from pydantic import Field, model_validator
 from rlhf_core.models.settings import Lora
 from rlhf_core.settings import Section, Share
 
+GROUPED = ("rloo", "grpo")
+
 
 class KLSettings(Section):
     beta: float = Field(0.05, ge=0, description="Penalty on each token's log-ratio to the reference.")
@@ -23,10 +25,16 @@ class CriticSettings(Section):
     coefficient: float = Field(0.1, ge=0, description="Weight of the value loss.")
 
 
+class GroupSettings(Section):
+    standardise: bool = Field(True, description="False only subtracts the mean score of the prompt's answers.")
+    skip_equal: bool = Field(False, description="Leave out prompts whose answers all score the same.")
+
+
 class OptimizeSettings(Section):
-    algorithm: Literal["ppo"] = Field("ppo", description="The objective.")
+    algorithm: Literal["ppo", "rloo", "grpo", "reinforce++"] = Field("ppo", description="The objective.")
     steps: int = Field(200, gt=0, description="Rollouts in a round.")
     batch_size: int = Field(32, gt=0, description="Responses in a rollout.")
+    group_size: int | None = Field(None, gt=0, description="Answers to each prompt. Default: `rloo`, `grpo` 4; else 1.")
     max_new_tokens: int = Field(256, gt=0, description="The cap on an answer, here and in collection and evaluation.")
     temperature: float = Field(1.0, gt=0, description="Of sampling and scoring alike.")
     checkpoint_every: int = Field(20, gt=0, description="Steps between checkpoints. Each evaluation also makes one.")
@@ -38,6 +46,7 @@ class OptimizeSettings(Section):
     epochs: int = Field(2, gt=0, description="Passes over each rollout.")
     minibatches: int = Field(1, gt=0, description="Updates in each pass.")
     clip: float = Field(0.2, gt=0, description="Of the probability ratio.")
+    clip_high: float | None = Field(None, gt=0, description="Of the ratio from above. Default: `clip`.")
     gamma: Share = Field(1.0, description="Discount.")
     gae_lambda: Share = Field(0.95, description="GAE's λ.")
     average: Literal["token", "sequence"] = Field("token", description="What weighs equally in the loss.")
@@ -50,6 +59,7 @@ class OptimizeSettings(Section):
     lora: Lora | None = None
     kl: KLSettings = KLSettings()
     critic: CriticSettings = CriticSettings()
+    grpo: GroupSettings = GroupSettings()
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:
@@ -59,7 +69,24 @@ class OptimizeSettings(Section):
             raise ValueError("`critic.warmup_steps` must be less than `steps`, or the policy never learns.")
         if self.kl.target is not None and self.kl.beta == 0:
             raise ValueError("`kl.target` scales `kl.beta`, which must then be above 0.")
+        if self.algorithm in GROUPED and self.answers_per_prompt < 2:
+            raise ValueError(f"`{self.algorithm}` compares a prompt's answers, so `group_size` must be at least 2.")
+        if self.batch_size % self.answers_per_prompt:
+            raise ValueError(f"`batch_size` must be a multiple of `group_size`, which is {self.answers_per_prompt}.")
         return self
+
+    @property
+    def answers_per_prompt(self) -> int:
+        return self.group_size or (4 if self.algorithm in GROUPED else 1)
+
+    @property
+    def warmup_steps(self) -> int:
+        """Those in which the policy does not learn."""
+        return self.critic.warmup_steps if self.algorithm == "ppo" else 0
+
+    def rate_at(self, step: int) -> float:
+        """As a share of the learning rate."""
+        return 1 - (step - 1) / self.steps if self.schedule == "linear" else 1.0
 
     def penalty_for_unfinished(self, text_format: str) -> float:
         """A plain continuation has no natural end, so by default it is not penalised for lacking one."""

@@ -11,8 +11,8 @@ from rlhf_core.models.policy import Policy
 from rlhf_core.models.settings import Sampling
 from rlhf_core.models.source import find_model
 from rlhf_core.models.trunk import Episode
+from rlhf_core.policy.algorithms import make_objective
 from rlhf_core.policy.critic import Critic
-from rlhf_core.policy.ppo import PPO
 from rlhf_core.policy.rollout import Anchors, RolloutSource
 from rlhf_core.policy.settings import OptimizeSettings
 from rlhf_core.reward.model import RewardModel
@@ -20,6 +20,7 @@ from tests import tiny
 from tests.core.training import Scoring, make_ppo
 
 CRITICS = [{"kind": "separate"}, {"kind": "shared"}]
+NOISIER = {"algorithm": "reinforce++", "batch_size": 512}  # with one baseline for all, its noise stays at the optimum
 
 
 @pytest.mark.parametrize("architecture", ["gpt2", "llama", "qwen2", "gemma2", "bloom"])
@@ -160,8 +161,12 @@ def test_the_entropy_bonus_raises_entropy():
     assert entropies[-1] > entropies[0] + 0.1
 
 
-@pytest.mark.parametrize("critic", CRITICS)
-def test_ppo_reaches_the_exact_optimum(critic):
+@pytest.mark.parametrize(
+    "options",
+    [*({"critic": critic} for critic in CRITICS), {"algorithm": "rloo"}, NOISIER],
+    ids=str,
+)
+def test_kl_in_the_reward_leads_to_the_exact_optimum(options):
     """π*(y) ∝ π_ref(y)·exp(r(y)/β), over every response of up to two tokens from a vocabulary of eight."""
     beta, words = 0.5, tiny.tokenizer(["good", "bad"])
     hardware, sampling = tiny.cpu(sampling_rows=512, micro_batch_tokens=4096), Sampling(max_new_tokens=2)
@@ -183,13 +188,12 @@ def test_ppo_reaches_the_exact_optimum(critic):
     start = distribution(reference)
     optimum = start * torch.tensor([reward(reference.encoder.decode(r)) / beta for r in responses]).exp()
     optimum /= optimum.sum()
-    settings = OptimizeSettings(
-        steps=120, batch_size=256, epochs=1, learning_rate=2e-3, schedule="linear", kl={"beta": beta}, critic=critic
-    )
+    shared = {"steps": 120, "batch_size": 256, "epochs": 1, "learning_rate": 2e-3, "schedule": "linear"}
+    settings = OptimizeSettings(kl={"beta": beta}, **shared | options)
     source = RolloutSource(policy, Anchors(reference, reference), Scoring(reward), [PromptRow("good")], settings, 0)
-    ppo = PPO(source, Critic.create(policy, None, shared=critic["kind"] == "shared"))
+    objective = make_objective(source)
     for number in range(1, settings.steps + 1):
-        ppo.step(number)
+        objective.step(number)
 
     assert start.sum() == pytest.approx(1, abs=1e-5)
     assert (start - optimum).abs().sum() / 2 > 0.35

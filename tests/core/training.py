@@ -1,12 +1,11 @@
-"""PPO on tiny models, assembled without the pipeline."""
+"""PPO and its relatives on tiny models, assembled without the pipeline."""
 
 from dataclasses import dataclass, field
 
 from rlhf_core.data.splits import SplitPrompt
 from rlhf_core.evaluation.gold import Examiner
 from rlhf_core.evaluation.settings import GuardSettings
-from rlhf_core.policy.critic import Critic
-from rlhf_core.policy.ppo import PPO
+from rlhf_core.policy.algorithms import make_objective
 from rlhf_core.policy.rollout import Anchors, RolloutSource
 from rlhf_core.policy.settings import OptimizeSettings
 from rlhf_core.policy.validation import Validator
@@ -33,7 +32,7 @@ def make_ppo(architecture="gpt2", *, hardware=None, reward=None, chat=False, **o
     original = settings.lora and policy.adapt(settings.lora, seed=0)
     original = original or tiny.policy(architecture, temperature=settings.temperature, **shared)
     source = RolloutSource(policy, Anchors(original, original), reward or Scoring(), ROWS, settings, seed=0)
-    return PPO(source, Critic.create(policy, None, shared=settings.critic.kind == "shared", lora=settings.lora))
+    return make_objective(source)
 
 
 def make_validator(ppo, gold=None, every=2, patience=9, guards=NO_GUARDS):

@@ -23,7 +23,7 @@ from rlhf_pipeline.artifacts.workspace import Workspace
 from tests import tiny
 
 RLHF = Path(sys.executable).with_name("rlhf")
-TABLES = "runs", "metrics", "logged_models", "model_versions", "registered_model_tags"
+TABLES = "runs", "metrics", "logged_models", "model_versions", "tags"
 LAST_MOMENT = 0.97  # of the time until the last row, so that every kill finds a process
 
 

@@ -6,10 +6,15 @@ import shlex
 import subprocess
 
 import pytest
+from mlflow import MlflowClient
 
+from rlhf_core.errors import RlhfError
+from rlhf_pipeline.artifacts import lease, outages
+from rlhf_pipeline.artifacts.ledger import Ledger
 from rlhf_pipeline.artifacts.registry import Registry
 from rlhf_pipeline.artifacts.workspace import Workspace
 from tests import tiny
+from tests.judges.scripted import scripted_server
 from tests.pipeline.test_interruption import RLHF
 from tests.pipeline.test_rules import FUNCTION, QUICK
 
@@ -58,13 +63,13 @@ def test_a_full_disk_is_named_and_the_run_continues_once_there_is_room(rlhf, tmp
         pytest.skip("this system lets no user mount a file system of their own")
     recipe = direct(tmp_path, "cramped", optimize=QUICK | {"steps": 40, "checkpoint_every": 1, "learning_rate": 0.003})
     run = shlex.join([RLHF, "run", str(recipe), "--workspace", "disk/workspace", "--json"])
-    script = (
-        f"mkdir disk; mount -t tmpfs -o size=8m none disk; {run} > full.json; mount -o remount,size=99m disk; {run}"
-    )
+    gc = f"{RLHF} gc --yes --json --workspace disk/workspace"
+    script = f"mkdir disk; mount -t tmpfs -o size=14m none disk; {run} > full.json; {gc} > gc.json; mount -o remount,size=99m disk; {run}"
     script += f" > freed.json; {RLHF} export cramped/policy:2 policy-2 --workspace disk/workspace"
     environment = os.environ | {"PREFECT_API_URL": rlhf.url}
     done = subprocess.run(["unshare", "-rm", "sh", "-c", script], cwd=tmp_path, env=environment, capture_output=True)
     assert "The disk is full" in json.loads((tmp_path / "full.json").read_text())["error"]
+    assert json.loads((tmp_path / "gc.json").read_text())["bytes"] > 0
     assert (done.returncode, b"Resuming after step" in done.stderr, b"Traceback" in done.stderr) == (0, True, False)
     unbroken = rlhf.registry.fetch(rlhf.registry.get(rlhf("run", recipe, "--json").json["rounds"][0]["policy"]))
     assert (tmp_path / "policy-2/model.safetensors").read_bytes() == (unbroken / "model.safetensors").read_bytes()
@@ -86,3 +91,27 @@ def test_pickled_weights_are_refused(rlhf, tmp_path):
     folder = tiny.save(tmp_path, tiny.model())
     (folder / "model.safetensors").rename(folder / "pytorch_model.bin")
     assert "safetensors" in rlhf("generate", folder, "a", code=2).err
+
+
+@pytest.mark.parametrize("status", [429, 502, 503])
+def test_a_proxy_that_answers_for_an_absent_mlflow_is_waited_out(monkeypatch, status):
+    monkeypatch.setattr(outages, "SECONDS_BETWEEN_TRIES", 0.01)
+    monkeypatch.setattr(outages, "_outage", type(outages._outage)())
+    with scripted_server() as server:
+        server.faults = [(status, {}, "away"), (200, {}, "{}"), (403, {}, "no")]
+        client = outages.PatientClient(MlflowClient(server.url))
+        assert client.search_runs(["0"]) == []
+        with pytest.raises(RlhfError, match="MLflow refused"):
+            client.search_runs(["0"])
+
+
+def test_a_worker_that_was_taken_for_dead_writes_nothing_more(rlhf, tmp_path, monkeypatch):
+    assert rlhf.mlflow.search_experiments()
+    monkeypatch.setenv("MLFLOW_TRACKING_URI", rlhf.workspace.database_uri)
+    monkeypatch.setattr(lease, "LOOKS_UNTIL_DEAD", 1)
+    monkeypatch.setattr(lease, "SECONDS_BETWEEN_BEATS", 3600)  # as if frozen
+    frozen, successor = Workspace(tmp_path / "a"), Workspace(tmp_path / "b")
+    with lease.exclusive(frozen, "shared"), lease.exclusive(successor, "shared"):
+        with pytest.raises(RlhfError, match="took over"):
+            Ledger(frozen, "shared").record(1, reason="late")
+        assert Ledger(successor, "shared").record(1, reason="mine").reason == "mine"

@@ -40,7 +40,7 @@ def test_a_round_that_cannot_fit_is_refused_and_one_that_runs_out_tries_smaller_
 
 
 def test_with_lora_kl_is_still_from_the_original_in_a_later_round(rlhf, tmp_path):
-    optimize = {"steps": 4, "max_new_tokens": 6, "learning_rate": 0.02, "lora": {"rank": 4}}
+    optimize = {"steps": 4, "max_new_tokens": 6, "learning_rate": 0.02, "lora": {"rank": 4}, "algorithm": "rloo"}
     recipe = direct(tmp_path, "adapted", optimize=optimize)
     rlhf("promote", rlhf("run", recipe, "--json").json["rounds"][0]["policy"])
     second = rlhf("run", recipe, "--more", 1, "--set", "seed=1", "--json").json["rounds"][1]

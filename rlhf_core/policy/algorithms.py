@@ -1,0 +1,20 @@
+"""From `optimize.algorithm` to its objective."""
+
+from collections.abc import Mapping
+
+from rlhf_core.judges.model import ModelScorer
+from rlhf_core.policy.critic import Critic
+from rlhf_core.policy.critic_free import CriticFree
+from rlhf_core.policy.ppo import PPO
+from rlhf_core.policy.rollout import RolloutSource
+from rlhf_core.reward.ensemble import Ensemble
+
+
+def make_objective(source: RolloutSource, versions: Mapping[str, str] | None = None) -> PPO | CriticFree:
+    settings = source.settings
+    if settings.algorithm != "ppo":
+        return CriticFree(source, versions)
+    model = source.reward.model if isinstance(source.reward, ModelScorer) else None
+    reward_model = model.models[0] if isinstance(model, Ensemble) else model
+    critic = Critic.create(source.policy, reward_model, shared=settings.critic.kind == "shared", lora=settings.lora)
+    return PPO(source, critic, versions)
