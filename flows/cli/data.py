@@ -10,7 +10,7 @@ from rich.console import Console
 from rlhf_core.errors import InputError, brief
 from rlhf_pipeline.artifacts.workspace import Workspace
 from rlhf_pipeline.flows.cli.display import line, percent, table
-from rlhf_pipeline.flows.cli.options import JsonOption, Output, WorkspaceOption
+from rlhf_pipeline.flows.cli.options import JsonOption, Output, WorkspaceOption, check_name
 
 if TYPE_CHECKING:
     from rlhf_core.data.description import Description
@@ -122,12 +122,8 @@ def import_file(
 ) -> Output:
     """Store preferences as a version."""
     from rlhf_core.data.sources import require_source
-    from rlhf_core.settings import require_name
 
-    try:
-        require_name(name)
-    except ValueError as error:
-        raise InputError(f"--name: {error}") from None
+    check_name(name)
     require_source(source := how.source(file))
     from rlhf_pipeline.artifacts.lease import exclusive
     from rlhf_pipeline.tasks.job import Place

@@ -15,7 +15,7 @@ from rlhf_core.console import say
 from rlhf_core.errors import Busy, InputError, brief
 from rlhf_pipeline.artifacts.workspace import Workspace
 from rlhf_pipeline.flows.cli.display import line, table
-from rlhf_pipeline.flows.cli.options import JsonOption, Output, WorkspaceOption
+from rlhf_pipeline.flows.cli.options import JsonOption, Output, WorkspaceOption, check_name
 
 STARTER = Path(__file__).with_name("starter.txt")
 SMALL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -32,12 +32,7 @@ def init(
     json: JsonOption = False,
 ) -> Output:
     """Write a commented recipe to start from."""
-    from rlhf_core.settings import require_name
-
-    try:
-        require_name(name)
-    except ValueError as error:
-        raise InputError(f"--name: {error}") from None
+    check_name(name)
     paths = {"model": model, "preferences": preferences}
     values = {key: os.path.relpath(own, file.parent) if Path(own).exists() else own for key, own in paths.items()}
     quoted = {key: json_text.dumps(own, ensure_ascii=False) for key, own in (values | {"name": name}).items()}

@@ -8,7 +8,7 @@ from typing import Annotated, Any
 from cyclopts import Parameter
 from rich.console import Console
 
-from rlhf_core.errors import RlhfError
+from rlhf_core.errors import InputError, RlhfError
 
 WorkspaceOption = Annotated[
     Path | None, Parameter(help="Where everything is stored. Default: $RLHF_WORKSPACE, else ./rlhf-workspace.")
@@ -22,6 +22,15 @@ ScorerArgument = Annotated[str, Parameter(help="A reference, a folder, a Hub id,
 # `main` acts on it, for the whole command.
 TrustOption = Annotated[bool, Parameter(help="Let the models run the Python code that comes with them.")]
 LabelOption = Annotated[str | None, Parameter(help="For a classifier with several classes, the one to score.")]
+
+
+def check_name(name: str) -> None:
+    from rlhf_core.settings import require_name
+
+    try:
+        require_name(name)
+    except ValueError as error:
+        raise InputError(f"--name: {error}") from None
 
 
 @dataclass(frozen=True)

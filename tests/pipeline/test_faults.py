@@ -64,8 +64,10 @@ def test_a_full_disk_is_named_and_the_run_continues_once_there_is_room(rlhf, tmp
     recipe = direct(tmp_path, "cramped", optimize=QUICK | {"steps": 40, "checkpoint_every": 1, "learning_rate": 0.003})
     run = shlex.join([RLHF, "run", str(recipe), "--workspace", "disk/workspace", "--json"])
     gc = f"{RLHF} gc --yes --json --workspace disk/workspace"
-    script = f"mkdir disk; mount -t tmpfs -o size=14m none disk; {run} > full.json; {gc} > gc.json; mount -o remount,size=99m disk; {run}"
-    script += f" > freed.json; {RLHF} export cramped/policy:2 policy-2 --workspace disk/workspace"
+    script = f"mkdir disk; mount -t tmpfs -o size=14m none disk; {run} > full.json; {gc} > gc.json; "
+    script += (
+        f"mount -o remount,size=99m disk; {run}; {RLHF} export cramped/policy:2 policy-2 --workspace disk/workspace"
+    )
     environment = os.environ | {"PREFECT_API_URL": rlhf.url}
     done = subprocess.run(["unshare", "-rm", "sh", "-c", script], cwd=tmp_path, env=environment, capture_output=True)
     assert "The disk is full" in json.loads((tmp_path / "full.json").read_text())["error"]
