@@ -10,12 +10,13 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import cache, cached_property
 from itertools import accumulate
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import torch
 from torch import Tensor
 from torch.nn import functional
+from torch.nn.attention.varlen import varlen_attn
 from transformers import AttentionInterface
 
 IMPLEMENTATION = "rlhf_layout"
@@ -79,14 +80,11 @@ class Packed:
         return torch.tensor([0, *accumulate(self.lengths)], dtype=torch.int32).cuda(non_blocking=True)
 
     def _flash(self, query: Tensor, key: Tensor, value: Tensor, rule: Rule) -> Tensor:
-        """All sequences in one kernel. `varlen_attn` wraps this operator, at a cost above a small layer's."""
+        """All sequences in one kernel."""
         query, key, value = (x.squeeze(0).transpose(0, 1).to(value.dtype) for x in (query, key, value))
-        longest = max(self.lengths)
-        options = {"dropout_p": 0.0, "is_causal": True, "return_debug_mask": False, "scale": rule.scale}
-        if rule.window is not None and rule.window < longest:
-            options |= {"window_size_left": rule.window - 1, "window_size_right": 0}
+        longest, window = max(self.lengths), (-1 if rule.window is None else rule.window - 1, 0)
         bounds = self._bounds, self._bounds, longest, longest
-        return torch.ops.aten._flash_attention_forward.default(query, key, value, *bounds, **options)[0][None]
+        return cast(Tensor, varlen_attn(query, key, value, *bounds, scale=rule.scale, window_size=window))[None]
 
 
 class KVCache:

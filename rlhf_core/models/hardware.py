@@ -54,11 +54,10 @@ class Hardware:
             while True:
                 step()
                 yield
-        own, main, first = _capture_stream(self.device), torch.cuda.current_stream(), self._graph is None
+        own, main = _capture_stream(self.device), torch.cuda.current_stream()
         own.wait_stream(main)
         with torch.cuda.stream(own):
-            if first:
-                step()  # libraries set themselves up on a stream's first use, which cannot be recorded
+            step()  # libraries set themselves up on a stream's first use, which cannot be recorded
             graph = torch.cuda.CUDAGraph()
             # The last graph is never replayed again. It is kept so that this one can take over its memory.
             graph.capture_begin(pool=self._graph.pool() if self._graph else None, capture_error_mode="thread_local")
@@ -68,8 +67,7 @@ class Hardware:
                 graph.capture_end()
         main.wait_stream(own)
         self._graph = graph
-        if first:
-            yield
+        yield
         while True:
             graph.replay()
             yield
