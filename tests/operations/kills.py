@@ -1,6 +1,6 @@
 """Kill a two-round run at seeded random moments, with the same command after each, and compare it with an unbroken one.
 
-    make kills   # 30 times, in about ten minutes
+    make kills   # 30 times, in about a quarter of an hour
 
 Moments are drawn evenly over the unbroken run's time, start-up included. Each is found again in the broken run by
 how many rows MLflow had at that time, and the delay since the last of them.

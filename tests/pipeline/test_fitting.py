@@ -6,7 +6,7 @@ import transformers as hf
 
 from rlhf_core.models.trunk import Trunk
 from tests import tiny
-from tests.pipeline.test_faults import direct
+from tests.pipeline.test_rules import direct
 
 
 def test_plan_sizes_a_model_from_its_configuration_alone(rlhf, tmp_path):

@@ -1,5 +1,7 @@
 """Whole rounds labelled by people, in a real browser, and by a language model."""
 
+import subprocess
+
 import pytest
 from selenium.webdriver import ActionChains, Keys
 from selenium.webdriver.common.by import By
@@ -107,8 +109,9 @@ def test_a_language_model_labels_and_is_gold_within_its_cap(rlhf, tmp_path, monk
     assert entry["win_rate"] > 0.6 and 600 < len(server.seen) <= 728
     assert "covers 300 prompts" in done.err and "both orders agree on 100%" in done.err
     assert list(rlhf.registry.get(entry["preferences"]).origin.details["voters"]) == ["model"]
-    stored = [path for path in rlhf.workspace.root.rglob("*") if path.is_file()]
-    assert key not in done.err + done.out and not [path for path in stored if key.encode() in path.read_bytes()]
+    # In another process: closing an SQLite file in this one would drop the locks of its open connections.
+    found = subprocess.run(["grep", "-rlF", key, rlhf.workspace.root], capture_output=True)
+    assert key not in done.err + done.out and (found.returncode, found.stdout) == (1, b"")
 
 
 @pytest.fixture(scope="module")

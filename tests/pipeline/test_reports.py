@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 from huggingface_hub import ModelCard
 from prefect.client.orchestration import SyncPrefectClient
+from prefect.client.schemas.filters import ArtifactFilter
 from selenium.webdriver.common.by import By
 
 from tests import tiny
@@ -68,7 +69,9 @@ def test_reports_reach_mlflow_and_prefect(rlhf, entry):
     logged = {file.path for file in rlhf.mlflow.list_artifacts(entry["run_id"])}
     assert logged >= {"reward.html", "reward-figures", "policy.html", "policy-figures"}
     with SyncPrefectClient(rlhf.url) as client:
-        summaries = {artifact.key: artifact.data for artifact in client.read_artifacts()}
+        wanted = ArtifactFilter(key={"any_": ["guarded-policy", "guarded-reward"]})
+        oldest_last = client.read_artifacts(artifact_filter=wanted, sort="CREATED_DESC")
+    summaries = {artifact.key: artifact.data for artifact in reversed(oldest_last)}
     assert "fails a guard" in summaries["guarded-policy"] and "passes the gate" in summaries["guarded-reward"]
 
 

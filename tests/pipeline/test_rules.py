@@ -19,6 +19,11 @@ def from_file(folder, name, count=400, **changes):
     return tiny.write_project(folder, name=name, **sections | changes)
 
 
+def direct(folder, name, **changes):
+    sections = {"collect": None, "reward": {"judge": FUNCTION}, "optimize": QUICK}
+    return tiny.write_project(folder, name=name, **sections | changes)
+
+
 def test_a_failed_gate_keeps_the_round_open_and_a_failed_holdout_judge_promotes_nothing(rlhf, tmp_path):
     recipe, coin = from_file(tmp_path, "noise"), random.Random(0)
     rows = [

@@ -7,6 +7,7 @@ import pytest
 import torch
 import transformers as hf
 from prefect.client.orchestration import SyncPrefectClient
+from prefect.client.schemas.filters import FlowRunFilter
 
 from rlhf_pipeline.tasks.preferences import load_comparisons
 from rlhf_pipeline.tasks.prompts import load_split
@@ -97,7 +98,7 @@ def test_prefect_holds_the_flows_and_their_stages(rlhf, result):
     with SyncPrefectClient(rlhf.url) as client:
         run = client.read_flow_run(flow_run_id)
         assert (run.state.is_completed(), run.parent_task_run_id is not None) == (True, True)
-        names = {task.name for task in client.read_task_runs() if task.flow_run_id == run.id}
+        names = {task.name for task in client.read_task_runs(flow_run_filter=FlowRunFilter(id={"any_": [run.id]}))}
     assert names >= {"collect-preferences", "train-reward", "gate", "optimize-policy", "judge-candidate"}
 
 

@@ -15,8 +15,8 @@ from rlhf_pipeline.artifacts.registry import Registry
 from rlhf_pipeline.artifacts.workspace import Workspace
 from tests import tiny
 from tests.judges.scripted import scripted_server
-from tests.pipeline.test_interruption import RLHF
-from tests.pipeline.test_rules import FUNCTION, QUICK
+from tests.operations.kills import RLHF
+from tests.pipeline.test_rules import QUICK, direct
 
 FLAKY = """
 import pathlib
@@ -34,11 +34,6 @@ class OwnConfig(GPT2Config):
 class OwnModel(GPT2LMHeadModel):
     config_class = OwnConfig
 """
-
-
-def direct(folder, name, **changes):
-    sections = {"collect": None, "reward": {"judge": FUNCTION}, "optimize": QUICK}
-    return tiny.write_project(folder, name=name, **sections | changes)
 
 
 @pytest.mark.parametrize(("error", "code"), [("ConnectionResetError", 0), ("ValueError", 2)])
@@ -62,7 +57,7 @@ def test_a_full_disk_is_named_and_the_run_continues_once_there_is_room(rlhf, tmp
     if subprocess.run("unshare -rm mount -t tmpfs none .", shell=True, cwd=tmp_path).returncode:
         pytest.skip("this system lets no user mount a file system of their own")
     recipe = direct(tmp_path, "cramped", optimize=QUICK | {"steps": 40, "checkpoint_every": 1, "learning_rate": 0.003})
-    run = shlex.join([RLHF, "run", str(recipe), "--workspace", "disk/workspace", "--json"])
+    run = shlex.join([str(RLHF), "run", str(recipe), "--workspace", "disk/workspace", "--json"])
     gc = f"{RLHF} gc --yes --json --workspace disk/workspace"
     script = f"mkdir disk; mount -t tmpfs -o size=14m none disk; {run} > full.json; {gc} > gc.json; "
     script += (
