@@ -54,7 +54,9 @@ def recipes_to_serve(workspace: Workspace, named: Sequence[str]) -> dict[str, Re
         with atomic_path(record) as draft:
             draft.write_text(json.dumps({"format": FORMAT, "recipes": places}) + "\n")
         return recipes
-    stored = json.loads(record.read_text()) if record.exists() else {"format": FORMAT, "recipes": ["demo"]}
+    if not record.exists():
+        return _read(["demo"])
+    stored = json.loads(record.read_text())
     require_format(stored["format"], FORMAT, str(record))
     return _read([own if own in BUNDLED else str((workspace.root / own).resolve()) for own in stored["recipes"]])
 
