@@ -30,6 +30,13 @@ from tests.servers import eventually
 
 FUNCTION = {"kind": "function", "function": "judge.py:score"}
 QUICK = {"steps": 2, "batch_size": 8, "max_new_tokens": 4}
+# One step at each call, and in the page: its table is redrawn at any moment, which would leave a found element stale.
+TICK_ALL_AND_COMPARE = """
+const boxes = [...document.querySelectorAll(".ag-row input[type=checkbox]")];
+const compare = [...document.querySelectorAll("button")].find(own => own.textContent === "Compare" && !own.disabled);
+(boxes.find(own => own.offsetParent && !own.checked) ?? compare)?.click();
+return location.hash.includes("compare-runs");
+"""
 
 
 @dataclass
@@ -88,7 +95,7 @@ def folder(tmp_path_factory):
 def visit(browser, url, *texts, picture=None):
     if url:
         browser.get(url)
-    eventually(lambda: all(text in browser.find_element(By.TAG_NAME, "body").text for text in texts), 90)
+    eventually(lambda: all(text in browser.execute_script("return document.body.innerText") for text in texts), 90)
     if picture and (pictures := os.environ.get("RLHF_SCREENSHOTS")):
         eventually(lambda before=[None]: before.append(browser.get_screenshot_as_png()) or before[-1] == before[-2])
         browser.save_screenshot(str(Path(pictures, f"{picture}.png")))
@@ -134,9 +141,7 @@ def through_the_browser(stack):
         visit(browser, forth, "tiny round 1", "Open the flow run in Prefect")
 
         visit(browser, f"{forth.partition('/runs/')[0]}/runs?workflowType=machine_learning", "tiny round 2")
-        for box in browser.find_elements(By.CSS_SELECTOR, ".ag-row input[type=checkbox]"):
-            browser.execute_script("if (arguments[0].offsetParent) arguments[0].click()", box)
-        eventually(lambda: browser.find_elements(By.XPATH, "//button[.='Compare']"))[0].click()
+        eventually(lambda: browser.execute_script(TICK_ALL_AND_COMPARE))
         visit(browser, None, "Comparing 2 Runs", "tiny round 1", "tiny round 2", "gold/win_rate", picture="compare")
 
 
