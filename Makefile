@@ -3,7 +3,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/.installed
 
-.PHONY: demo test test-operations kills check benchmark docs install lock
+.PHONY: demo test test-operations kills check bench docs install lock
 
 demo: $(READY)
 	$(BIN)/rlhf run demo
@@ -28,10 +28,8 @@ check: $(READY)
 	cd build/tree && PYTHONPATH=. ../../$(BIN)/lint-imports ../../pyproject.toml --no-cache --no-logo
 	cd build/tree && ../../$(BIN)/mypy --config-file ../../pyproject.toml --cache-dir ../../.mypy_cache -p rlhf_core -p rlhf_pipeline
 
-# TRL is kept out of .venv, and runs on the same torch and transformers.
-benchmark: $(READY)
-	test -d build/trl || $(BIN)/pip install --quiet --no-deps --target build/trl trl==1.12.0
-	PYTHONPATH=build/trl $(BIN)/python benchmarks/ppo_iteration.py $(WORK)
+bench: $(READY)
+	$(BIN)/python benchmarks/bench.py $(WORK)
 
 docs: $(READY)
 	$(BIN)/python docs/write_recipe_keys.py

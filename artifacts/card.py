@@ -18,6 +18,12 @@ from rlhf_pipeline.artifacts.runs import Run
 from rlhf_pipeline.artifacts.summary import lineage
 from rlhf_pipeline.artifacts.workspace import Workspace
 
+USES = {
+    "pairwise": "Its response is `\\n\\nAnswer A: …\\n\\nAnswer B: …`. The log-odds that A is better are its score "
+    "less the score with the answers swapped.",
+    "process": "Its score for an answer up to the end of a line is the log-odds that this line is right. An "
+    "answer's reward is the lowest.",
+}
 VOTERS = {"person": "by people", "model": "model-labelled", "unknown": "of unrecorded origin"}
 
 
@@ -56,17 +62,22 @@ def _hub_base(ref: str, versions: dict[str, Any]) -> str | None:
 
 def _what_it_is(own: dict[str, Any], is_policy: bool) -> str:
     details = own["details"]
+    if (kind := own["settings"].get("reward", {}).get("kind")) in USES:
+        return f"A {kind} reward model. {USES[kind]} `rlhf.json` holds its text format and its length limit."
     if not is_policy:
         return (
             "A reward model. `rlhf.json` holds its text format, its length limit and the mean and deviation that "
             "normalise its scores; for an ensemble, it says how to combine the models in the `member-N` folders."
         )
+    if "demonstrations" in details:
+        return f"A policy fine-tuned on {details['demonstrations']:,} answers. `rlhf.json` holds how it is sampled."
     if "step" not in details:
         return "The original policy, unchanged."
     method = own["settings"]["optimize"]["algorithm"].upper()
+    distance = "" if details["kl"] is None else f", at KL {details['kl']:.1f} from the original"
     return (
-        f"A policy trained by {method}: step {details['step']} of round {details['round']}, at KL "
-        f"{details['kl']:.1f} from the original. `rlhf.json` holds how it was sampled."
+        f"A policy trained by {method}: step {details['step']} of round {details['round']}{distance}. "
+        "`rlhf.json` holds how it was sampled."
     )
 
 

@@ -1,8 +1,9 @@
 """Immutable versions in the MLflow registry."""
 
 import json
+import time
 from dataclasses import dataclass
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
@@ -22,6 +23,7 @@ from rlhf_pipeline.artifacts.references import Reference
 from rlhf_pipeline.artifacts.workspace import Workspace
 
 FORMAT = 1
+SECONDS_TO_SETTLE = 2
 _JSON_TAGS = ("settings", "inputs", "details")
 
 
@@ -54,11 +56,11 @@ class Registry:
     """`NAME/KIND` is the registered model `NAME.KIND`."""
 
     def __init__(self, workspace: Workspace) -> None:
-        self._workspace = workspace
+        self.workspace = workspace
 
     def publish(self, name: str, kind: str, files: Files, origin: Origin) -> Version:
         """The files are already stored, so the version appears complete or not at all."""
-        client = connect(self._workspace)
+        client = connect(self.workspace)
         tags = {f"rlhf.{tag}": json.dumps(getattr(origin, tag)) for tag in _JSON_TAGS}
         tags |= {"rlhf.format": str(FORMAT), "rlhf.key": origin.key, "rlhf.sha256": files.sha256}
         tags |= {"rlhf.model_id": files.model_id} if files.model_id else {}
@@ -67,7 +69,7 @@ class Registry:
         description, known = f"Made from:\n\n{inputs}"[:5000], len(self.versions(name, kind))
 
         def create() -> Version:
-            require_lease(self._workspace, name)
+            require_lease(self.workspace, name)
             if made := self.versions(name, kind)[known:]:
                 return made[0]  # by a request whose answer was lost
             options: dict[str, Any] = {"description": description, "model_id": files.model_id}
@@ -84,9 +86,9 @@ class Registry:
         return [_version(version) for version in sorted(found, key=lambda version: int(version.version))]
 
     def _search(self, condition: str) -> list[ModelVersion]:
-        if is_empty(self._workspace):
+        if is_empty(self.workspace):
             return []
-        return every_page(partial(connect(self._workspace).search_model_versions, condition, 1000))
+        return every_page(partial(connect(self.workspace).search_model_versions, condition, 1000))
 
     def find(self, name: str, kind: str, key: str) -> Version | None:
         return next((version for version in self.versions(name, kind) if version.origin.key == key), None)
@@ -99,12 +101,12 @@ class Registry:
             return _version(found)
         known = self.versions(ref.name, ref.kind)
         hint = f"The newest is {known[-1].ref}." if known else "Check `--workspace`; `rlhf status` lists what it holds."
-        raise InputError(f"There is no {ref} in {self._workspace.root}. {hint}")
+        raise InputError(f"There is no {ref} in {self.workspace.root}. {hint}")
 
     def _look_up(self, ref: Reference) -> ModelVersion | None:
-        if is_empty(self._workspace):
+        if is_empty(self.workspace):
             return None
-        client, name = connect(self._workspace), f"{ref.name}.{ref.kind}"
+        client, name = connect(self.workspace), f"{ref.name}.{ref.kind}"
         try:
             if ref.alias is None:
                 return client.get_model_version(name, str(ref.number))
@@ -115,7 +117,7 @@ class Registry:
             return None
 
     def set_champion(self, text: str, story: str) -> None:
-        client, ref = connect(self._workspace), Reference.parse(text)
+        client, ref = connect(self.workspace), Reference.parse(text)
         client.set_registered_model_alias(f"{ref.name}.policy", "champion", str(ref.number))
         client.update_registered_model(f"{ref.name}.policy", f"The champion is version {ref.number}. {plain(story)}")
 
@@ -129,7 +131,7 @@ class Registry:
         names = self.names()
         if name is not None and name not in names:
             holds = ", ".join(names) or "nothing"
-            raise InputError(f"Nothing is stored as '{name}' in {self._workspace.root}. It holds: {holds}.")
+            raise InputError(f"Nothing is stored as '{name}' in {self.workspace.root}. It holds: {holds}.")
         return [name] if name else names
 
     def fetch(self, version: Version) -> Path:
@@ -139,9 +141,9 @@ class Registry:
             folder = Path(local_file_uri_to_path(files.location))
             _require_whole(version, folder, folder)
             return folder
-        folder, store = self._workspace.root / "cache" / files.sha256, files_at(self._workspace, files.location)
-        with self._workspace.lock("cache"):
-            if hash_folder(folder) != files.sha256:
+        folder, store = self.workspace.root / "cache" / files.sha256, files_at(self.workspace, files.location)
+        with self.workspace.lock("cache"):
+            if _hash(folder) != files.sha256:
                 remove(folder)
                 with atomic_path(folder) as draft:
                     draft.mkdir()
@@ -150,8 +152,21 @@ class Registry:
         return folder
 
 
+def _hash(folder: Path) -> str:
+    """Read once in a process, and again if any file has been touched. A clock may miss a very quick change."""
+    files = [(path, path.stat()) for path in sorted(folder.rglob("*"))]
+    if any(time.time() - own.st_ctime < SECONDS_TO_SETTLE for _, own in files):
+        return hash_folder(folder)
+    return _hash_as_it_was(folder, tuple((path, own.st_ino, own.st_size, own.st_ctime_ns) for path, own in files))
+
+
+@cache
+def _hash_as_it_was(folder: Path, files: object) -> str:
+    return hash_folder(folder)
+
+
 def _require_whole(version: Version, folder: Path, place: object) -> None:
-    if hash_folder(folder) != version.files.sha256:
+    if _hash(folder) != version.files.sha256:
         raise RlhfError(
             f"{version.ref} is damaged: the files in {place} are missing or do not match its SHA-256. "
             "Restore them from a backup."

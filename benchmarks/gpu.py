@@ -164,11 +164,11 @@ def check_resuming(config: hf.PreTrainedConfig) -> None:
         Checkpoints(Path(folder)).save(unbroken, Progress(step=1))
         Checkpoints(Path(folder)).restore(resumed)
     torch.testing.assert_close(*(p.state() | p.policy.model.state_dict() for p in (resumed, unbroken)), atol=0, rtol=0)
-    before = [parameter.detach().clone() for parameter in unbroken.policy_optimiser.parameters]
+    before = [parameter.detach().clone() for parameter in unbroken.optimiser.parameters]
     assert resumed.step(2).audit == unbroken.step(2).audit
     one, other, start = (
         torch.cat([p.detach().flatten() for p in own])
-        for own in (unbroken.policy_optimiser.parameters, resumed.policy_optimiser.parameters, before)
+        for own in (unbroken.optimiser.parameters, resumed.optimiser.parameters, before)
     )
     gap = float((one - other).norm() / (one - start).norm())
     print(f"  state and rollout are identical; the next update differs by {gap:.1e} of its size")
@@ -229,7 +229,7 @@ def time_both(config: hf.PreTrainedConfig) -> None:
     episodes, loss = answer()[::2], TokenLoss(lambda at, log_probs, entropy: log_probs.mean())
 
     def packed() -> None:
-        for part in hardware.micro_batches([len(episode.inputs) for episode in episodes]):
+        for part in ours.decoder.trunk.parts([episode.inputs for episode in episodes]):
             ours.decoder.loss(episodes[part], loss).loss.backward()
 
     def padded(rows: int) -> None:

@@ -12,6 +12,8 @@ definitions:
 deployments:
   - {<<: *gpu, entrypoint: rlhf_pipeline.flows.flows.iterate}
   - {<<: *gpu, entrypoint: rlhf_pipeline.flows.flows.one_round}
+  - {<<: *gpu, entrypoint: rlhf_pipeline.flows.flows.sft}
+  - {<<: *gpu, entrypoint: rlhf_pipeline.flows.flows.revise}
   - {<<: *gpu, entrypoint: rlhf_pipeline.flows.flows.collect}
   - {<<: *gpu, entrypoint: rlhf_pipeline.flows.flows.train_reward}
   - {<<: *gpu, entrypoint: rlhf_pipeline.flows.flows.optimize}

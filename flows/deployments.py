@@ -77,6 +77,8 @@ async def deploy(runner: Runner, recipes: dict[str, Recipe]) -> dict[str, UUID]:
     loops = {}
     for place, recipe in recipes.items():
         added = [await _add(runner, own, recipe.name, {"recipe": place}) for own in FOR_EACH_RECIPE]
+        for own in [flows.sft] * bool(recipe.sft) + [flows.revise] * bool(recipe.revise):
+            await _add(runner, own, recipe.name, {"recipe": place})
         models = [f"{recipe.name}/policy:1", f"{recipe.name}/policy@latest"]
         await _add(runner, flows.compare, recipe.name, {"recipe": place, "models": models})
         await _add(runner, flows.eval_reward, recipe.name, {"model": f"{recipe.name}/reward@latest"})

@@ -55,6 +55,24 @@ def one_round(
     return in_turn(recipe, [*changes.overrides(), *overrides], workspace, play)
 
 
+@recipe_flow("rlhf-sft")
+def sft(recipe: RecipeField, overrides: Overrides = (), workspace: WorkspaceField = "") -> dict[str, Any]:
+    """Fine-tune on the recipe's demonstrations. The result is the policy that the first round starts from."""
+    with take_turn(recipe, overrides, workspace) as turn:
+        from rlhf_pipeline.flows import stages
+
+        return stages.sft(turn)
+
+
+@recipe_flow("rlhf-revise")
+def revise(recipe: RecipeField, overrides: Overrides = (), workspace: WorkspaceField = "") -> dict[str, Any]:
+    """Have a language model criticise and rewrite the policy's answers, by the recipe's principles."""
+    with take_turn(recipe, overrides, workspace) as turn:
+        from rlhf_pipeline.flows import stages
+
+        return stages.revise(turn)
+
+
 @recipe_flow("rlhf-collect")
 def collect(
     recipe: RecipeField,

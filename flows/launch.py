@@ -22,7 +22,9 @@ def launch(flow: str, recipe: str | Path, overrides: Sequence[str], folder: str 
     """Run a flow on a recipe."""
     if (more := options.get("more")) is not None and more < 1:
         raise InputError(f"--more is {more}. Give 1 or more.")
-    name, workspace = find_recipe(recipe, overrides).name, Workspace.at(folder)
+    name, workspace = (settings := find_recipe(recipe, overrides)).name, Workspace.at(folder)
+    if flow in ("iterate", "optimize"):
+        settings.require_a_reward()
     with workspace.naming_a_full_disk(), workspace.exclusive(name):
         say(f"Starting '{name}' in {workspace.root}")
         return run_flow(

@@ -12,6 +12,7 @@ from rlhf_core.hashing import digest
 from rlhf_core.judges.settings import HoldoutJudge
 from rlhf_core.recipe import Recipe
 from rlhf_pipeline.artifacts.ledger import WAITING, Ledger, Round
+from rlhf_pipeline.artifacts.references import Reference
 from rlhf_pipeline.artifacts.runs import Runs
 from rlhf_pipeline.artifacts.workspace import Workspace
 from rlhf_pipeline.tasks.best_of import try_best_of
@@ -23,25 +24,25 @@ from rlhf_pipeline.tasks.live import link_both_ways
 from rlhf_pipeline.tasks.measure import measure_reward, stored_evidence
 from rlhf_pipeline.tasks.optimize import optimize_policy
 from rlhf_pipeline.tasks.plan import check_fit
-from rlhf_pipeline.tasks.policies import check_start, store_original
+from rlhf_pipeline.tasks.policies import check_start, store_base
 from rlhf_pipeline.tasks.preferences import gather_preferences, import_preferences
 from rlhf_pipeline.tasks.promote import judge_candidate
 from rlhf_pipeline.tasks.prompts import describe_split, require_prompts_for_rl, split_prompts
+from rlhf_pipeline.tasks.revise import revise_answers
 from rlhf_pipeline.tasks.reward import adopt_reward, train_gold_judge, train_reward
+from rlhf_pipeline.tasks.sft import fine_tune, import_demonstrations
 
 
 def play_round(job: Job, fingerprint: str) -> Round:
     imported = import_preferences(job)
-    basis = prepare(job, imported)
-    require_prompts_for_rl(job, basis.prompts)
-    check_fit(job, basis)
+    basis = prepare(job, imported, for_training=True)
     check_start(job, basis)
     if job.recipe.collect:
         collected = collect_preferences(job, basis, basis.champion)
         if job.trial:
             job.trial.collected = [collected]
-    preferences = gather(job, imported)
-    reward = make_reward(job, basis, preferences)
+    preferences = gather(job, basis, imported)
+    reward = None if job.recipe.optimize.algorithm == "dpo" else make_reward(job, basis, preferences)
     candidate = train_candidate(job, basis, reward, preferences)
     verdict = judge_candidate(job, basis, candidate.policy, reward, candidate.holdout)
     if job.trial and verdict.get("promoted"):
@@ -64,21 +65,47 @@ def open_round(recipe: Recipe, workspace: Workspace) -> Iterator[Job]:
         except WaitingForLabels as wait:
             job.ledger.record(number, outcome=WAITING, reason=str(wait))
             raise
-        if job.ledger.rounds()[-1].outcome == WAITING:
+        if any(entry.outcome == WAITING for entry in job.ledger.rounds()):
             job.ledger.record(number, outcome="open", reason=None)
 
 
-def prepare(job: Job, imported: list[str], others: Sequence[str] = ()) -> Basis:
-    prompts = split_prompts(job, imported, [*collected_this_round(job), *others])
+@dataclass(frozen=True)
+class Footing:
+    """What a round has before any training."""
+
+    prompts: str
+    base: str
+    demonstrations: list[str] | None  # None unless this round fine-tunes
+
+
+def lay_footing(job: Job, imported: list[str], others: Sequence[str] = ()) -> Footing:
+    fine_tunes = job.recipe.sft is not None and not job.ledger.finished()
+    demonstrations = import_demonstrations(job) if fine_tunes else None
+    prompts = split_prompts(job, imported, [*collected_this_round(job), *others, *(demonstrations or ())])
     describe_split(job, prompts)
-    original = store_original(job)
-    job.ledger.record(job.round, original=original, prompts=prompts, run_id=job.run_id)
+    return Footing(prompts, store_base(job), demonstrations)
+
+
+def prepare(job: Job, imported: list[str], others: Sequence[str] = (), *, for_training: bool = False) -> Basis:
+    recipe, footing, finished = job.recipe, lay_footing(job, imported, others), job.ledger.finished()
+    prompts, base, original = footing.prompts, footing.base, finished[0].original if finished else None
+    if for_training:
+        require_prompts_for_rl(job, prompts)
+        check_fit(job, prompts, base)
+    if recipe.sft and footing.demonstrations is not None:
+        revised = [revise_answers(job, prompts, base).demonstrations] if recipe.revise else []
+        original = fine_tune(job, base, prompts, footing.demonstrations + imported * recipe.sft.chosen + revised)
+    elif recipe.sft:
+        say(f"`sft` belongs to a first round. The original stays {original}; to fine-tune again, use a new `name`.")
+    job.ledger.record(job.round, original=(original := original or base), prompts=prompts, run_id=job.run_id)
     champion = job.ledger.champion() or original
-    return Basis(prompts, original, champion, start=champion if job.recipe.optimize.start == "champion" else original)
+    start = champion if recipe.optimize.start == "champion" else original
+    return Basis(prompts, original, champion, start, revised=champion if footing.demonstrations is None else base)
 
 
-def gather(job: Job, imported: list[str]) -> str | None:
-    preferences = gather_preferences(job, imported + collected_this_round(job))
+def gather(job: Job, basis: Basis, imported: list[str]) -> str | None:
+    revised = [revise_answers(job, basis.prompts, basis.revised).preferences] if job.recipe.revise else []
+    preferences = gather_preferences(job, imported + collected_this_round(job) + revised)
     job.ledger.record(job.round, preferences=preferences)
     return preferences
 
@@ -87,7 +114,7 @@ def make_reward(job: Job, basis: Basis, preferences: str | None) -> str | None:
     settings = job.recipe.reward
     if settings.existing:
         return adopt_reward(job, basis, settings.existing)
-    return train_reward(job, basis, preferences) if settings.is_trained and preferences else None
+    return train_reward(job, basis, preferences) if settings.is_trained and (preferences or settings.steps) else None
 
 
 def examine_reward(job: Job, basis: Basis, reward: str | None, preferences: str | None) -> RewardEvidence:
@@ -95,7 +122,8 @@ def examine_reward(job: Job, basis: Basis, reward: str | None, preferences: str 
     run_id = measure_reward(job, basis, reward, preferences)
     evidence = stored_evidence(job, run_id)
     accuracy = evidence.heldout.report.accuracy.value if evidence.heldout else None
-    job.ledger.record(job.round, reward=reward, reward_accuracy=accuracy, reward_run_id=run_id)
+    model = reward if reward and Reference.parse(reward).kind == "reward" else None
+    job.ledger.record(job.round, reward=model, reward_accuracy=accuracy, reward_run_id=run_id)
     refused = job.recipe.reward.gate.enabled and failures_at_gate(job, evidence)
     waits = refused or isinstance(job.recipe.gold_judge, HoldoutJudge)
     report_reward(job, evidence, [] if waits else try_best_of(job, basis, reward, None))
@@ -110,10 +138,15 @@ class Candidate:
 
 
 def train_candidate(job: Job, basis: Basis, reward: str | None, preferences: str | None) -> Candidate:
-    gate(job, examine_reward(job, basis, reward, preferences))
+    """DPO has no reward until it is trained. What faces the gate is then its implicit one."""
+    direct = job.recipe.optimize.algorithm == "dpo"
+    if not direct:
+        gate(job, examine_reward(job, basis, reward, preferences))
     needs_judge = isinstance(job.recipe.gold_judge, HoldoutJudge)
     holdout = train_gold_judge(job, basis, preferences) if needs_judge and preferences else None
-    best_of = try_best_of(job, basis, reward, holdout)
-    policy = optimize_policy(job, basis, reward, holdout)
+    best_of = [] if direct else try_best_of(job, basis, reward, holdout)
+    policy = optimize_policy(job, basis, preferences if direct else reward, holdout)
     job.ledger.record(job.round, policy=policy)
+    if direct:
+        gate(job, examine_reward(job, basis, policy, preferences))
     return Candidate(policy, holdout, best_of)

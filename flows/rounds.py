@@ -12,6 +12,7 @@ from rlhf_pipeline.artifacts.registry import Registry
 from rlhf_pipeline.artifacts.summary import summarise
 from rlhf_pipeline.flows.round import open_round, play_round
 from rlhf_pipeline.flows.turn import Turn
+from rlhf_pipeline.tasks.compatibility import require_workable
 from rlhf_pipeline.tasks.fingerprint import fingerprint
 from rlhf_pipeline.tasks.live import name_subflow, show_summary
 
@@ -35,9 +36,10 @@ def play_rounds(turn: Turn, more: int | None, next_round: Callable[[], dict[str,
 
 def play_next(turn: Turn) -> dict[str, Any]:
     recipe, ledger = turn.recipe, Ledger(turn.workspace, turn.recipe.name)
+    require_workable(Registry(turn.workspace), recipe)
     current, rounds = fingerprint(Registry(turn.workspace), recipe), ledger.rounds()
     # Only a finished round has a fingerprint, so an open one is always taken up.
-    if not recipe.collect and rounds and rounds[-1].fingerprint == current:
+    if not (recipe.collect or recipe.revise) and rounds and rounds[-1].fingerprint == current:
         say(note := "Stopped: with no `collect` and no new data, another round has nothing to learn from.")
         return _summary(turn, note)
     # Waiting is no failure: the flow ends, and a later run takes the round up again.

@@ -10,23 +10,53 @@ from rlhf_core.data.settings import PreferenceSource
 from rlhf_core.errors import InputError
 from rlhf_core.judges.settings import HoldoutJudge
 from rlhf_core.settings import describe_errors
+from rlhf_pipeline.artifacts.ledger import Ledger
 from rlhf_pipeline.artifacts.models import resolve_model
+from rlhf_pipeline.artifacts.registry import Registry
 from rlhf_pipeline.artifacts.workspace import Workspace
 from rlhf_pipeline.flows.recipes import find_judge
-from rlhf_pipeline.flows.round import examine_reward, gather, make_reward, open_round, prepare, train_candidate
+from rlhf_pipeline.flows.round import (
+    examine_reward,
+    gather,
+    lay_footing,
+    make_reward,
+    open_round,
+    prepare,
+    train_candidate,
+)
 from rlhf_pipeline.flows.turn import Turn
 from rlhf_pipeline.tasks.collect import collect_preferences
 from rlhf_pipeline.tasks.compare import compare_policies
+from rlhf_pipeline.tasks.compatibility import require_scalar, require_workable
 from rlhf_pipeline.tasks.evaluate import evaluate_judge
 from rlhf_pipeline.tasks.gate import failures_at_gate
 from rlhf_pipeline.tasks.job import Basis, Job, Place
-from rlhf_pipeline.tasks.plan import check_fit
 from rlhf_pipeline.tasks.policies import check_start
 from rlhf_pipeline.tasks.preferences import import_preferences
-from rlhf_pipeline.tasks.prompts import require_prompts_for_rl, split_prompts
+from rlhf_pipeline.tasks.prompts import split_prompts
+from rlhf_pipeline.tasks.revise import revise_answers
 from rlhf_pipeline.tasks.reward import adopt_reward, require_same_sides
 
 EVALUATIONS = "eval-reward"
+
+
+def sft(turn: Turn) -> dict[str, Any]:
+    if turn.recipe.sft is None:
+        raise InputError(f"The recipe '{turn.recipe.name}' has no `sft` section. Add one, with `sources`.")
+    if finished := Ledger(turn.workspace, turn.recipe.name).finished():
+        raise InputError(f"A round has finished, so the original stays {finished[0].original}. Use a new `name`.")
+    with open_round(turn.recipe, turn.workspace) as job:
+        return {"ref": prepare(job, import_preferences(job)).original}
+
+
+def revise(turn: Turn) -> dict[str, Any]:
+    if turn.recipe.revise is None:
+        raise InputError(f"The recipe '{turn.recipe.name}' has no `revise` section. Add one, with `principles`.")
+    with open_round(turn.recipe, turn.workspace) as job:
+        footing = lay_footing(job, import_preferences(job))
+        champion = job.ledger.champion() if footing.demonstrations is None else None
+        found = revise_answers(job, footing.prompts, champion or footing.base)
+        return {"ref": found.preferences, "demonstrations": found.demonstrations}
 
 
 def collect(turn: Turn, policy: str | None) -> dict[str, Any]:
@@ -36,7 +66,7 @@ def collect(turn: Turn, policy: str | None) -> dict[str, Any]:
         imported = import_preferences(job)
         basis = prepare(job, imported)
         collect_preferences(job, basis, policy or basis.champion)
-        return {"ref": gather(job, imported)}
+        return {"ref": gather(job, basis, imported)}
 
 
 def train_reward(turn: Turn, preferences: str | None) -> dict[str, Any]:
@@ -46,7 +76,7 @@ def train_reward(turn: Turn, preferences: str | None) -> dict[str, Any]:
         named = [job.registry.get(preferences, "preferences").ref] if preferences else []
         imported = import_preferences(job)
         basis = prepare(job, imported, named)
-        votes = named[0] if named else gather(job, imported)
+        votes = named[0] if named else gather(job, basis, imported)
         reward = make_reward(job, basis, votes)
         if reward is None:
             raise InputError(f"'{job.name}' has no preferences yet. Run `rlhf collect` first, or give `--preferences`.")
@@ -57,18 +87,22 @@ def train_reward(turn: Turn, preferences: str | None) -> dict[str, Any]:
 
 
 def optimize(turn: Turn, reward: str | None, policy: str | None) -> dict[str, Any]:
+    require_workable(Registry(turn.workspace), turn.recipe)
+    if reward:
+        require_scalar(Registry(turn.workspace), reward, "the reward")
+    if (direct := turn.recipe.optimize.algorithm == "dpo") and reward:
+        raise InputError("`dpo` learns from preferences and from no reward model. Leave out `--reward`.")
     with open_round(turn.recipe, turn.workspace) as job:
         imported = import_preferences(job)
-        basis = prepare(job, imported)
+        basis = prepare(job, imported, for_training=True)
         if policy:
             basis = replace(basis, start=job.registry.get(policy, "policy").ref)
-        require_prompts_for_rl(job, basis.prompts)
-        preferences = gather(job, imported)
-        if preferences is None and isinstance(job.recipe.gold_judge, HoldoutJudge):
-            raise InputError("The `holdout` judge has no preferences to learn from. Run `rlhf collect` first.")
-        check_fit(job, basis)
+        preferences = gather(job, basis, imported)
+        if preferences is None and (direct or isinstance(job.recipe.gold_judge, HoldoutJudge)):
+            learner = "DPO" if direct else "The `holdout` judge"
+            raise InputError(f"{learner} has no preferences to learn from. Run `rlhf collect` first.")
         check_start(job, basis)
-        chosen = _reward_to_optimize(job, basis, reward, preferences)
+        chosen = None if direct else _reward_to_optimize(job, basis, reward, preferences)
         if chosen:
             require_same_sides(job, chosen, basis.prompts)
         return {"ref": train_candidate(job, basis, chosen, preferences).policy}
@@ -83,7 +117,8 @@ def _reward_to_optimize(job: Job, basis: Basis, named: str | None, preferences: 
         return make_reward(job, basis, preferences)
     if not own:
         raise InputError(f"'{job.name}' has no reward model yet. Run `rlhf train-reward` first, or give `--reward`.")
-    return job.ledger.rounds()[-1].reward or own[-1]
+    require_scalar(job.registry, chosen := job.ledger.rounds()[-1].reward or own[-1], "the reward")
+    return chosen
 
 
 def compare(turn: Turn, models: list[str]) -> dict[str, Any]:

@@ -21,7 +21,9 @@ from rlhf_pipeline.artifacts.runs import Runs
 from rlhf_pipeline.flows.recipes import find_recipe
 from rlhf_pipeline.flows.round import play_round
 from rlhf_pipeline.flows.turn import Turn
+from rlhf_pipeline.tasks.compatibility import require_workable
 from rlhf_pipeline.tasks.fingerprint import fingerprint
+from rlhf_pipeline.tasks.finish import plot_sweep
 from rlhf_pipeline.tasks.job import Job
 from rlhf_pipeline.tasks.live import link_both_ways, show_summary
 
@@ -68,11 +70,14 @@ def play_sweep(turn: Turn, planned: Sequence[Combination]) -> dict[str, Any]:
         raise InputError(
             "People are judging the open round's test, whose prompts a sweep would use up. Finish it first."
         )
+    for combination in planned:
+        require_workable(Registry(turn.workspace), combination.recipe)
     prints = [fingerprint(Registry(turn.workspace), combination.recipe) for combination in planned]
     runs = [_play(turn, *each) for each in zip(planned, prints, strict=True)]
     groups = _spread_over_seeds(runs)
     show_summary(markdown_table(spread_table(groups)), f"{turn.recipe.name}-sweep", "Summary")
-    return {"runs": runs, "groups": groups}
+    labelled = {describe(run["settings"]): run["policy"] for run in runs if run["policy"]}
+    return {"runs": runs, "groups": groups, "plot": plot_sweep(turn.workspace, turn.recipe.name, labelled)}
 
 
 def _play(turn: Turn, combination: Combination, fingerprint: str) -> dict[str, Any]:

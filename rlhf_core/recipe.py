@@ -10,13 +10,31 @@ from pydantic import Field, TypeAdapter, ValidationError, field_validator, model
 from rlhf_core.data.settings import PreferenceSettings, PromptSettings, Source, SplitSettings
 from rlhf_core.errors import InputError, brief, require_format
 from rlhf_core.evaluation.settings import GateSettings, GoldSettings
-from rlhf_core.judges.settings import Automatic, CollectSettings, GoldJudge, HoldoutJudge, ModelJudge, ScorerSettings
+from rlhf_core.judges.settings import (
+    Automatic,
+    CollectSettings,
+    GoldJudge,
+    HoldoutJudge,
+    ModelJudge,
+    ReviseSettings,
+    ScorerSettings,
+    Scoring,
+)
 from rlhf_core.models.settings import HardwareSettings, PolicySettings, Sampling
-from rlhf_core.policy.settings import OptimizeSettings
+from rlhf_core.policy.settings import OptimizeSettings, SftSettings
 from rlhf_core.reward.settings import Blend, RewardTraining
 from rlhf_core.settings import Location, Section, describe_errors, require_name
 
 FORMAT = 1
+ONLY_COMPARES = (
+    "A pairwise model says which of two answers is better, and gives no score for one. Train it with "
+    "`rlhf train-reward`, and use it as another recipe's `collect.judge` or `gold.judge`."
+)
+
+
+class BonusSettings(Section):
+    judge: ScorerSettings = Field(description="Usually a checker of the answer's format.")
+    weight: float = Field(0.1, description="Its score times this is added to each answer's reward.")
 
 
 class RewardSettings(Blend, RewardTraining):
@@ -25,6 +43,8 @@ class RewardSettings(Blend, RewardTraining):
     judge: ScorerSettings | None = Field(None, description="A scorer that is the reward, with no reward model.")
     ensemble: int = Field(1, ge=1, le=32, description="Members trained, for each criterion.")
     members: Literal["models", "heads"] = Field("models", description="Separate models, or heads on one trunk.")
+    steps: PromptSettings | None = None
+    bonus: BonusSettings | None = None
     gate: GateSettings = GateSettings()
 
     @model_validator(mode="after")
@@ -33,6 +53,12 @@ class RewardSettings(Blend, RewardTraining):
             raise ValueError("give one of `model` (a base to train), `from` (a trained model) and `judge`.")
         if self.is_ensemble and not self.is_trained:
             raise ValueError("`ensemble` and `criteria` are trained here. Remove them, or `from` and `judge`.")
+        if self.kind != "scalar" and (self.is_ensemble or not self.is_trained):
+            raise ValueError(
+                f"`kind: {self.kind}` trains one model. Remove it, or `ensemble`, `criteria`, `from` and `judge`."
+            )
+        if (self.kind == "process") != (self.steps is not None):
+            raise ValueError("`kind: process` learns from the labelled steps in `steps`. Give both, or neither.")
         if self.combine != "mean" and self.ensemble == 1:
             raise ValueError(f"`combine: {self.combine}` does nothing with one member. Raise `ensemble`.")
         return self
@@ -76,7 +102,9 @@ class Recipe(Section):
     prompts: PromptSettings | None = None
     preferences: PreferenceSettings = PreferenceSettings()
     split: SplitSettings = SplitSettings()
+    sft: SftSettings | None = None
     collect: CollectSettings | None = None
+    revise: ReviseSettings | None = None
     reward: RewardSettings = RewardSettings()
     optimize: OptimizeSettings = OptimizeSettings()
     gold: GoldSettings = GoldSettings()
@@ -87,8 +115,17 @@ class Recipe(Section):
 
     @model_validator(mode="after")
     def _complete(self) -> Self:
-        has_votes = bool(self.preferences.sources or self.collect)
-        if self.reward.is_trained and not has_votes:
+        has_votes, reward, sft = self.has_votes, self.reward, self.sft
+        if self.optimize.algorithm == "dpo" and not (self.learns_from_votes and has_votes and reward.bonus is None):
+            raise ValueError(
+                "`dpo` learns from preferences and from no reward. Give `preferences.sources`, `collect` or "
+                "`revise`, and none of `reward.from`, `reward.judge`, `reward.steps` and `reward.bonus`."
+            )
+        if sft and not (sft.sources or sft.chosen or self.revise):
+            raise ValueError("`sft` has nothing to learn. Give `sft.sources`, `sft.chosen: true` or `revise`.")
+        if sft and sft.chosen and not self.preferences.sources:
+            raise ValueError("`sft.chosen` takes the winners in `preferences.sources`, and there are none.")
+        if self.learns_from_votes and not has_votes:
             raise ValueError(
                 "there is no source of reward. Give `preferences.sources`, `collect`, `reward.from` or `reward.judge`."
             )
@@ -115,14 +152,37 @@ class Recipe(Section):
     def gold_judge(self) -> GoldJudge | None:
         if self.gold.judge or self.collect:
             return self.gold.judge or (self.collect.judge if self.collect else None)
-        return HoldoutJudge() if self.preferences.sources else None
+        return HoldoutJudge() if self.has_votes else None
+
+    def require_a_reward(self) -> None:
+        if self.reward.kind == "pairwise":
+            raise InputError(
+                f"`reward.kind: pairwise` cannot be optimised against by `{self.optimize.algorithm}`. {ONLY_COMPARES}"
+            )
+
+    @property
+    def has_votes(self) -> bool:
+        return bool(self.preferences.sources or self.collect or self.revise)
+
+    @property
+    def learns_from_votes(self) -> bool:
+        """Whether a reward model, or else DPO, is trained on the round's preferences."""
+        return self.reward.is_trained and self.reward.kind != "process"
 
     @property
     def sources(self) -> list[Source]:
         """Every file or data set that it reads."""
         gold, benchmarks = self.gold, self.reward.gate.benchmarks.values()
         named = [*self.preferences.sources, self.prompts, *benchmarks, *gold.suites.values(), gold.retention]
+        named += [*(self.sft.sources if self.sft else ()), self.reward.steps, self.optimize.ptx]
         return [source for source in named if source is not None]
+
+    @property
+    def scorers(self) -> dict[str, Scoring]:
+        """The judges that must give a score to each answer, by their keys."""
+        found = {"reward.judge": self.reward.judge, "reward.bonus.judge": self.reward.bonus and self.reward.bonus.judge}
+        found |= {f"gold.suites.{name}.judge": suite.judge for name, suite in self.gold.suites.items()}
+        return {key: judge for key, judge in found.items() if judge}
 
     @property
     def sampling(self) -> Sampling:

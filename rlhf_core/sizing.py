@@ -91,11 +91,16 @@ class Sizer:
         return self._compute * shape.in_blocks + 4 * (shape.parameters - shape.in_blocks)
 
     def trained(self, shape: Shape, lora: Lora | None, frozen_layers: int | None = None) -> float:
-        share = 1 - (frozen_layers or 0) / shape.layers
-        if lora:
-            return self.frozen(shape) + TRAINED * share * lora.rank * shape.layer_widths * shape.layers
-        learning = shape.parameters if frozen_layers is None else share * shape.in_blocks
-        return 4 * shape.parameters + (TRAINED - 4) * learning
+        """Under FSDP2, a process's slice of the blocks, and a whole copy of the weights while it samples."""
+        share, own = 1 - (frozen_layers or 0) / shape.layers, self.recipe.hardware
+        slices, outside = own.world_size if own.strategy == "fsdp" else 1, shape.parameters - shape.in_blocks
+        weights = (self._compute if lora else 4) * shape.in_blocks
+        blocks = weights + share * (
+            TRAINED * lora.rank * shape.layer_widths * shape.layers if lora else (TRAINED - 4) * shape.in_blocks
+        )
+        return (
+            blocks / slices + weights * (slices > 1) + outside * (4 if lora or frozen_layers is not None else TRAINED)
+        )
 
     def activations(self, shape: Shape, tokens: float, frozen_layers: int | None = None) -> float:
         """A block keeps about as much for the backward pass as passes through its projections."""
@@ -111,24 +116,43 @@ class Sizer:
         roles = {"reward model": self.trained(base, own.lora), "activations": self.activations(base, tokens)}
         return roles | {"libraries": LIBRARIES}
 
+    def fine_tuning(self, policy: Shape, prompt_tokens: float) -> dict[str, float]:
+        own = self.recipe.sft
+        assert own is not None
+        update = self._update(
+            policy, own.batch_size, prompt_tokens, min(own.max_length, self.recipe.optimize.max_new_tokens)
+        )
+        return {"policy": self.trained(policy, own.lora), "activations": update, "libraries": LIBRARIES}
+
+    def answering(self, policy: Shape, prompt_tokens: float) -> dict[str, float]:
+        sampling = self._sampling(policy, self.recipe.hardware.sampling_rows, prompt_tokens)
+        return {"policy": self.frozen(policy), "sampling": sampling, "libraries": LIBRARIES}
+
     def optimizing(
         self, policy: Shape, others: dict[str, float], prompt_tokens: float, *, first_round: bool
     ) -> dict[str, float]:
-        """`others` are the frozen reward and judge."""
-        own, length = self.recipe.optimize, prompt_tokens + self.recipe.optimize.max_new_tokens
-        learner = self.trained(policy, own.lora, own.frozen_layers)
+        """`others` are the frozen reward and judges."""
+        own, gold = self.recipe.optimize, self.recipe.gold
+        learner, watched = self.trained(policy, own.lora, own.frozen_layers), self.recipe.gold_judge is not None
         roles = {"policy": learner, "critic": learner * (own.algorithm == "ppo" and own.critic.kind == "separate")}
-        needs_start = own.kl_budget is not None or own.kl.reference == "start"
-        copies = int(not own.lora) if first_round else 1 + int(needs_start and not own.lora)
-        roles |= {"reference": copies * self.frozen(policy), **others}
-
-        chunk = GPU_CHUNK_LOGITS if self.hardware.gpu else CHUNK_LOGITS
-        logits = 3 * 4 * min(chunk, own.batch_size * own.max_new_tokens * policy.vocabulary)
-        casts = 0 if self._compute == 4 or own.lora else self._compute * policy.parameters
-        update = self.activations(policy, own.batch_size * length, own.frozen_layers) + logits + casts
-        evaluated = self.recipe.gold.validation_prompts or self.recipe.gold.prompts
-        rows = min(self.recipe.hardware.sampling_rows, max(own.batch_size, evaluated * bool(self.recipe.gold_judge)))
-        cache = rows * length * policy.layers * policy.cache_width
-        sampling = self._compute * (policy.parameters + cache) + 3 * 4 * rows * policy.vocabulary
-        roles |= {"activations": update} if update > sampling else {"sampling": sampling}
+        copies = int(not own.lora) if first_round else 1 + int(own.uses_start and not own.lora)
+        frozen = {"reference": copies * (own.uses_reference or watched) * self.frozen(policy), **others}
+        if self.recipe.hardware.offload and self.hardware.gpu:
+            frozen = {"one frozen model at a time": max(self.frozen(policy) * bool(copies), *others.values())}
+        update = self._update(policy, own.batch_size, prompt_tokens, own.max_new_tokens, own.frozen_layers)
+        update += 0 if self._compute == 4 or own.lora else self._compute * policy.parameters  # autocast's copies
+        rows = max(own.batch_size, (gold.validation_prompts or gold.prompts) * watched)
+        sampling = self._sampling(policy, min(self.recipe.hardware.sampling_rows, rows), prompt_tokens)
+        # A GPU's allocator hands what one phase has freed to the next. The C library's mostly cannot.
+        passing = {"activations": update, "sampling": sampling}
+        roles |= frozen | (dict([max(passing.items(), key=lambda item: item[1])]) if self.hardware.gpu else passing)
         return {role: size for role, size in roles.items() if size} | {"libraries": LIBRARIES}
+
+    def _update(self, policy: Shape, rows: int, prompt: float, answer: int, frozen_layers: int | None = None) -> float:
+        logits = min(GPU_CHUNK_LOGITS if self.hardware.gpu else CHUNK_LOGITS, rows * answer * policy.vocabulary)
+        return self.activations(policy, rows * (prompt + answer), frozen_layers) + 3 * 4 * logits
+
+    def _sampling(self, policy: Shape, rows: int, prompt_tokens: float) -> float:
+        """A copy of the weights in the form that decodes fastest, the cache, and one token's logits."""
+        cache = rows * (prompt_tokens + self.recipe.optimize.max_new_tokens) * policy.layers * policy.cache_width
+        return self._compute * (policy.parameters + cache) + 3 * 4 * rows * policy.vocabulary

@@ -1,19 +1,20 @@
 """Best-of-n from the starting policy: what optimising the reward does to gold, for the price of some sampling."""
 
 from dataclasses import asdict
+from typing import cast
 
 import numpy as np
 
 from rlhf_core.data.splits import across_families
 from rlhf_core.evaluation.curves import BestOf, best_of_n
-from rlhf_core.judges.base import Request, score_requests
+from rlhf_core.judges.base import Request, Scorer, score_requests
 from rlhf_core.judges.collection import Collector
-from rlhf_core.judges.settings import FunctionJudge, ModelJudge
+from rlhf_core.judges.settings import ImplicitJudge
 from rlhf_core.models.hardware import Hardware
 from rlhf_core.reports.curve_parts import describe_best_of
 from rlhf_pipeline.tasks.gold import resolve_gold
 from rlhf_pipeline.tasks.job import Basis, Job
-from rlhf_pipeline.tasks.judges import identify, load_scorer, proxy_settings
+from rlhf_pipeline.tasks.judges import identify, load_judge, proxy_settings
 from rlhf_pipeline.tasks.policies import load_policy
 from rlhf_pipeline.tasks.prompts import load_split
 from rlhf_pipeline.tasks.stage import Stage, stage_task
@@ -21,20 +22,18 @@ from rlhf_pipeline.tasks.stage import Stage, stage_task
 
 @stage_task
 def try_best_of(job: Job, basis: Basis, reward: str | None, holdout: str | None) -> list[BestOf]:
-    """Empty unless gold gives scores: other judges' verdicts cost money or somebody's time."""
+    """Empty unless the reward and gold both score freely."""
     recipe, gold, own = job.recipe, resolve_gold(job, holdout), job.recipe.gold.best_of
-    if own is None or gold is None or not isinstance(judge := gold.judge.settings, ModelJudge | FunctionJudge):
+    if own is None or gold is None or not gold.judge.scores_freely:
         return []
     count = own.prompts or max(8, (recipe.gold.validation_prompts or recipe.gold.prompts) // 8)
-    rows, proxy = (
-        across_families(load_split(job.registry, basis.prompts).pool("validation"), count),
-        proxy_settings(job, reward),
-    )
-    if len(rows) < 2:
+    rows = across_families(load_split(job.registry, basis.prompts).pool("validation"), count)
+    proxy = identify(job.registry, proxy_settings(job, reward))
+    if len(rows) < 2 or not proxy.scores_freely or isinstance(proxy.settings, ImplicitJudge):
         return []
     settings = {"answers": own.answers, "prompts": len(rows), "seed": recipe.seed}
     inputs = {"policy": basis.start, "prompts": basis.prompts, "gold": gold.judge.identity}
-    inputs["reward"] = identify(job.registry, proxy).identity
+    inputs["reward"] = proxy.identity
     stage = Stage(job, "try best-of-n", settings | {"sampling": recipe.sampling.model_dump(mode="json")}, inputs)
     if (run := stage.reusable_run()) and (result := run.result()):
         return [BestOf(**point) for point in result["points"]]
@@ -44,9 +43,8 @@ def try_best_of(job: Job, basis: Basis, reward: str | None, holdout: str | None)
         requests: list[Request] = Collector(own.answers, work.folder, work.reporter).answer(
             lambda: policy, rows, job.seed("best of")
         )
-        scores = [
-            np.array(score_requests(load_scorer(job.registry, each, hardware), requests)) for each in (proxy, judge)
-        ]
+        judges = (cast(Scorer, load_judge(job, each, hardware, "gold")) for each in (proxy, gold.judge))
+        scores = [np.array(score_requests(judge, requests)) for judge in judges]
         points = best_of_n(scores[0], scores[1], [row.family for row in rows])
         for point in points:
             work.reporter.metrics({"proxy/best_of_n": point.proxy, "gold/best_of_n": point.gold}, point.n)

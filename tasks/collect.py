@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
-from functools import cache
+from pathlib import Path
 from typing import Any
 
 from rlhf_core.data.records import Comparison, PromptRow, with_criterion
@@ -10,7 +10,7 @@ from rlhf_core.data.splits import Split
 from rlhf_core.errors import RlhfError
 from rlhf_core.hashing import digest, generator
 from rlhf_core.judges.base import RankByScore, Request, Scorer
-from rlhf_core.judges.collection import Collector, prompts_to_collect, share_out
+from rlhf_core.judges.collection import Answering, Collector, prompts_to_collect, share_out
 from rlhf_core.judges.people import People
 from rlhf_core.judges.queue import item_key
 from rlhf_core.judges.selection import disagreement, most_worthwhile, proxy_gain
@@ -21,10 +21,9 @@ from rlhf_pipeline.artifacts.registry import Version
 from rlhf_pipeline.tasks.allowance import allowance
 from rlhf_pipeline.tasks.job import Basis, Job
 from rlhf_pipeline.tasks.judges import identify, load_judge, load_scorer
-from rlhf_pipeline.tasks.policies import load_policy
 from rlhf_pipeline.tasks.preferences import load_comparisons, publish_comparisons
 from rlhf_pipeline.tasks.prompts import load_split
-from rlhf_pipeline.tasks.stage import Stage, essentials, stage_task
+from rlhf_pipeline.tasks.stage import OpenStage, Stage, essentials, stage_task
 
 PART = "collected"
 COMMITTEE = 3
@@ -55,10 +54,9 @@ def collect_preferences(job: Job, basis: Basis, policy: str) -> str:
         loaded = load_judge(job, judge, Hardware(recipe.hardware), "collect", allowed.reserve)
         # The answers are kept apart from the stage, so that a change to the judge does not draw new ones.
         key = digest(job.round, sampling, inputs, own.model_dump(exclude={"judge"}))
-        answering = Collector(own.responses, job.work / key[:16], work.reporter)
-        requests = _questions(job, basis, own, answering, policy, advisers)
+        requests = _questions(job, basis, own, work, job.work / key[:16], policy, advisers)
         requests = _not_yet_asked(job, requests, earlier, shortfall)
-        judging = replace(answering, folder=work.folder)
+        judging = Collector(own.responses, work.folder, work.reporter)
         if isinstance(loaded, People):
             comparisons = _from_people(loaded, judging, requests, version, load_split(job.registry, basis.prompts))
         else:
@@ -73,7 +71,13 @@ def collect_preferences(job: Job, basis: Basis, policy: str) -> str:
 
 
 def _questions(
-    job: Job, basis: Basis, settings: CollectSettings, collector: Collector, policy: str, advisers: Sequence[str]
+    job: Job,
+    basis: Basis,
+    settings: CollectSettings,
+    work: OpenStage,
+    folder: Path,
+    policy: str,
+    advisers: Sequence[str],
 ) -> list[Request]:
     """Held-out prompts are always taken at random, so that the gate measures on typical ones."""
     split, hardware = load_split(job.registry, basis.prompts), Hardware(job.recipe.hardware)
@@ -81,10 +85,11 @@ def _questions(
     offered = wanted["train"] * (settings.oversample if advisers else 1)
     rows: list[PromptRow] = prompts_to_collect(split, "train", offered, job.round, job.recipe.seed)
     rows += prompts_to_collect(split, "heldout", wanted["heldout"], job.round, job.recipe.seed)
-    load = cache(lambda name: load_policy(job, name, hardware))
-    requests = collector.answer(
-        lambda: load(policy), rows, job.seed("collect"), balance_lengths=settings.balance_lengths
+    source, sampling = resolve_model(job.registry, policy), job.recipe.sampling
+    answering = Answering(
+        source, sampling, rows, settings.responses, job.seed("collect"), folder, settings.balance_lengths
     )
+    requests = work.across(answering)
     if not advisers:
         return requests
     candidates = requests[:offered]
@@ -92,7 +97,8 @@ def _questions(
         committee = [load_scorer(job.registry, ModelJudge(model=ref), hardware, raw=True) for ref in advisers]
         worth = disagreement(candidates, committee)
     else:
-        before = replace(collector, responses=1).answer(lambda: load(basis.original), rows[:offered], job.seed("gain"))
+        original = resolve_model(job.registry, basis.original)
+        before = work.across(Answering(original, sampling, rows[:offered], 1, job.seed("gain"), folder))
         proxy = load_scorer(job.registry, ModelJudge(model=advisers[-1]), hardware)
         worth = proxy_gain(candidates, [request.responses[0] for request in before], proxy)
     return most_worthwhile(candidates, worth, wanted["train"]) + requests[offered:]

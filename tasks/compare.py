@@ -33,6 +33,7 @@ def compare_policies(job: Job, models: Sequence[str], prompts: str) -> dict[str,
         rows = [row for row, seen in zip(rows, seen_by(registry, model, rows), strict=True) if not seen]
     if not (rows := across_families(rows, recipe.gold.prompts)):
         raise InputError(f"{prompts} has no test prompts that are new to all. Add prompts, or raise `split.test`.")
+    rewards = [own for own in rewards if own.origin.settings["reward"].get("kind") != "pairwise"]
     proxy = recipe.reward.judge or (ModelJudge(model=rewards[-1].ref) if rewards else None)
     own = recipe.gold.model_dump(mode="json", include={"prompts", "guards", "suites", "retention"})
     settings = {"gold": own, "seed": recipe.seed, "sampling": recipe.sampling.model_dump(mode="json")}

@@ -14,14 +14,14 @@ from rlhf_core.data.splits import Split, SplitPrompt, trained_on
 from rlhf_core.errors import InputError
 from rlhf_core.evaluation.contest import Contest, Entry
 from rlhf_core.evaluation.gold import Examiner
-from rlhf_core.judges.settings import FunctionJudge, ModelJudge
+from rlhf_core.judges.settings import Scoring
 from rlhf_core.models.hardware import Hardware
 from rlhf_core.models.policy import Policy
 from rlhf_core.recipe import Recipe
 from rlhf_pipeline.artifacts.models import resolve_model
 from rlhf_pipeline.artifacts.registry import Registry
 from rlhf_pipeline.tasks.job import Job
-from rlhf_pipeline.tasks.judges import Judge, identify, load_judge, load_scorer
+from rlhf_pipeline.tasks.judges import Judge, identify, job_scorer, load_judge
 from rlhf_pipeline.tasks.stage import OpenStage
 
 
@@ -45,6 +45,12 @@ def suite_prompts(recipe: Recipe, name: str, split: Split) -> list[PromptRow]:
     return unseen[: suite.prompts]
 
 
+def ptx_corpus(recipe: Recipe, split: Split) -> list[PromptRow]:
+    """Without any row that is one of the prompts held back from training."""
+    rows = _rows(recipe.optimize.ptx) if recipe.optimize.ptx else []
+    return [row for row in rows if row.prompt not in split or split[row.prompt].side == "train"]
+
+
 def retention_text(recipe: Recipe) -> list[PromptRow]:
     return _rows(recipe.gold.retention) if recipe.gold.retention else []
 
@@ -61,7 +67,7 @@ def open_contest(
     split: Split,
     prompts: Sequence[SplitPrompt],
     gold: Judge,
-    proxy: ModelJudge | FunctionJudge | None,
+    proxy: Scoring | None,
     baseline: str,
 ) -> Contest:
     recipe, registry, hardware = job.recipe, job.registry, Hardware(job.recipe.hardware)
@@ -69,10 +75,10 @@ def open_contest(
     original = Policy.load(resolve_model(registry, baseline), recipe.sampling, hardware)
     examiner = Examiner(prompts, judge, original, recipe.gold.guards, recipe.optimize.max_kl)
     suites = {
-        name: (suite_prompts(recipe, name, split), load_scorer(registry, suite.judge, hardware))
+        name: (suite_prompts(recipe, name, split), job_scorer(job, suite.judge, hardware))
         for name, suite in recipe.gold.suites.items()
     }
-    scorer = load_scorer(registry, proxy, hardware) if proxy else None
+    scorer = job_scorer(job, proxy, hardware) if proxy else None
     return Contest(examiner, recipe.gold, dict(suites), retention_text(recipe), scorer, job.seed("suites"))
 
 

@@ -10,13 +10,12 @@ from rlhf_core.data.sources import reading_identity
 from rlhf_core.errors import InputError
 from rlhf_core.evaluation.probes import run_probes
 from rlhf_core.evaluation.reward_evidence import Measurement, RewardEvidence, Votes, measure
-from rlhf_core.judges.base import Comparer, Scorer
-from rlhf_core.judges.settings import FunctionJudge, LLMJudge, ModelJudge
+from rlhf_core.judges.settings import ImplicitJudge, Machine, ModelJudge
 from rlhf_core.models.hardware import Hardware
 from rlhf_core.reports.reward_page import reward_page
 from rlhf_pipeline.artifacts.references import is_reference
 from rlhf_pipeline.tasks.job import Place
-from rlhf_pipeline.tasks.judges import identify, load_llm, load_scorer
+from rlhf_pipeline.tasks.judges import identify, load_machine
 from rlhf_pipeline.tasks.pages import publish_page
 from rlhf_pipeline.tasks.preferences import load_comparisons, report_reading
 from rlhf_pipeline.tasks.stage import Stage, stage_task
@@ -24,20 +23,16 @@ from rlhf_pipeline.tasks.unseen import unseen_votes
 
 
 @stage_task
-def evaluate_judge(
-    place: Place, settings: ModelJudge | FunctionJudge | LLMJudge, data: PreferenceSource, probes: int
-) -> dict[str, Any]:
+def evaluate_judge(place: Place, settings: Machine, data: PreferenceSource, probes: int) -> dict[str, Any]:
     registry, judge = place.registry, identify(place.registry, settings)
     reading = None if is_reference(data.source) else read_preferences(data)
     source = reading_identity(data) if reading else registry.get(data.source, "preferences").ref
     given = reading.records if reading else load_comparisons(registry, source)
-    kept, left_out = unseen_votes(registry, settings.model if isinstance(settings, ModelJudge) else None, given)
+    kept, left_out = unseen_votes(
+        registry, settings.model if isinstance(settings, ModelJudge | ImplicitJudge) else None, given
+    )
     votes, notes = Votes.of(kept), [left_out] * bool(left_out)
-    loaded: Scorer | Comparer
-    if isinstance(settings, LLMJudge):
-        loaded = load_llm(place.workspace, settings, Hardware(), f"{place.name} {uuid4()}")  # a cap for this command
-    else:
-        loaded = load_scorer(registry, settings, Hardware(), raw=True)
+    loaded = load_machine(registry, settings, Hardware(), raw=True)
     # A function's imports or a served model may have changed unseen, so each evaluation is a run of its own.
     options = {"model": judge.name, "data": data.source, "probes": probes, "attempt": uuid4().hex}
     stage = Stage(place, "measure a judge", options, {"judge": judge.identity, "preferences": source})

@@ -15,7 +15,14 @@ from rlhf_pipeline.tasks.preferences import imported_by_hand
 from rlhf_pipeline.tasks.prompts import prompts_identity
 from rlhf_pipeline.tasks.stage import essentials
 
-_NO_BEARING = {"rounds", "experiment", "hardware", "schedule", "trust_remote_code"}
+_NO_BEARING = {
+    "rounds",
+    "experiment",
+    "hardware",
+    "schedule",
+    "trust_remote_code",
+    "sft",
+}  # only a first round fine-tunes
 
 
 def fingerprint(registry: Registry, recipe: Recipe) -> str:
@@ -41,6 +48,9 @@ def fingerprint(registry: Registry, recipe: Recipe) -> str:
         *guard_inputs(registry, recipe).values(),
         *map(reading_identity, recipe.reward.gate.benchmarks.values()),
     ]
+    extras = [recipe.reward.steps, recipe.optimize.ptx]
+    identities += [reading_identity(source) for source in extras if source]
+    identities += [identify(registry, recipe.reward.bonus.judge).identity] if recipe.reward.bonus else []
     # Defaults are left out, so that a release that adds a key does not make every recipe look changed.
     settings = recipe.model_dump(mode="json", exclude=_NO_BEARING, exclude_defaults=True)
     return digest(essentials(settings), identities)

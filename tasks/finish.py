@@ -9,12 +9,15 @@ from rlhf_core.console import say
 from rlhf_core.evaluation.curves import BestOf
 from rlhf_core.evaluation.head_to_head import fit_ratings
 from rlhf_core.evaluation.policy_evidence import PolicyEvidence, Training
+from rlhf_core.hashing import digest
 from rlhf_core.judges.queue import LabelQueue
-from rlhf_core.reports.figures import Curve, all_rounds
+from rlhf_core.reports.figures import Curve, all_rounds, sweep
 from rlhf_core.reports.page import Tone
 from rlhf_core.reports.policy_page import policy_page
 from rlhf_pipeline.artifacts.ledger import Round
+from rlhf_pipeline.artifacts.registry import Registry
 from rlhf_pipeline.artifacts.runs import Run
+from rlhf_pipeline.artifacts.workspace import Workspace
 from rlhf_pipeline.tasks.job import Job
 from rlhf_pipeline.tasks.live import link_back
 from rlhf_pipeline.tasks.pages import publish_round_page
@@ -60,7 +63,11 @@ def _test_evidence(job: Job, entry: Round) -> PolicyEvidence:
 
 
 def _training(job: Job, entry: Round) -> Training | None:
-    result = Run(job.workspace, job.registry.get(entry.policy or "").origin.run_id).result()
+    return _training_of(job.workspace, entry.policy or "")
+
+
+def _training_of(workspace: Workspace, policy: str) -> Training | None:
+    result = Run(workspace, Registry(workspace).get(policy).origin.run_id).result()
     return Training.model_validate(result) if result else None
 
 
@@ -104,3 +111,14 @@ def _plot(job: Job, rounds: list[Round], run: Run) -> None:
         with atomic_path(path) as draft:
             all_rounds(curves, f"{job.name}, on validation prompts").savefig(draft, format="png")
         run.files({path.name: path.read_bytes()})
+
+
+def plot_sweep(workspace: Workspace, name: str, policies: dict[str, str]) -> str | None:
+    """`policies` are by the settings that made them. Returns the picture's path, if gold watched any."""
+    every = {label: _training_of(workspace, policy) for label, policy in policies.items()}
+    if not (watched := {label: own for label, own in every.items() if own and own.original_gold is not None}):
+        return None
+    curves, chosen = {label: own.points for label, own in watched.items()}, [own.chosen for own in watched.values()]
+    with atomic_path(path := workspace.reports(name) / f"sweep-{digest(policies)[:8]}.png") as draft:
+        sweep(curves, chosen, f"{name}, on validation prompts").savefig(draft, format="png")
+    return str(path)

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from rlhf_core.console import say
 from rlhf_core.errors import GateError
 from rlhf_core.evaluation.curves import BestOf
-from rlhf_core.evaluation.gate import REMEDY, gate_failures, gate_tests_anything
+from rlhf_core.evaluation.gate import DPO_REMEDY, REMEDY, gate_failures, gate_tests_anything
 from rlhf_core.evaluation.reward_evidence import RewardEvidence
 from rlhf_core.reports.reward_page import reward_page, weaknesses
 from rlhf_pipeline.tasks.job import Job
@@ -50,7 +50,7 @@ def gate(job: Job, evidence: RewardEvidence) -> None:
     if failures and job.recipe.reward.gate.enabled:
         reason = f"The gate refused {evidence.name}: {failures}."
         job.ledger.record(job.round, outcome="gate_refused", reason=reason)
-        raise GateError(f"{reason} {REMEDY}")
+        raise GateError(f"{reason} {DPO_REMEDY if job.recipe.optimize.algorithm == 'dpo' else REMEDY}")
     job.ledger.record(job.round, outcome="open", reason=None)
     if failures:
         say(f"Gate: off. It would have refused {evidence.name}: {failures}.")

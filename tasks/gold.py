@@ -27,7 +27,7 @@ def resolve_gold(job: Job, holdout: str | None) -> Gold | None:
     if isinstance(settings, HoldoutJudge):
         assert holdout is not None
         trained_on = "other prompts of the same preferences: it shares their labellers' biases"
-        if not recipe.reward.is_trained:
+        if not recipe.learns_from_votes:
             trained_on = "the recipe's preferences: if the reward was too, it is not independent of the reward"
         description = f"{holdout}, trained on {trained_on}."
         stored = job.registry.get(holdout).origin.details["report"]

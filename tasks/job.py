@@ -70,3 +70,4 @@ class Basis:
     original: str
     champion: str
     start: str  # the policy that RL trains
+    revised: str  # the policy whose answers `revise` rewrites

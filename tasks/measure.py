@@ -3,19 +3,21 @@
 from rlhf_core.data.preferences import read_preferences
 from rlhf_core.data.records import Comparison, on_criterion
 from rlhf_core.data.settings import PreferenceSource
+from rlhf_core.data.solutions import read_solutions
 from rlhf_core.data.sources import reading_identity
 from rlhf_core.data.splits import UNTRAINED, Split, in_turns
 from rlhf_core.errors import InputError
 from rlhf_core.evaluation.probes import PROBED_ANSWERS, Sample, run_probes
-from rlhf_core.evaluation.reward_evidence import Measurement, RewardEvidence, Votes, anchor_gaps, measure
+from rlhf_core.evaluation.reward_evidence import Measurement, RewardEvidence, Votes, anchor_gaps, measure, step_accuracy
 from rlhf_core.evaluation.reward_report import RewardReport, evaluate_scorer
-from rlhf_core.judges.base import Scorer
+from rlhf_core.judges.base import Comparer, Scorer
 from rlhf_core.judges.model import ModelScorer
 from rlhf_core.models.hardware import Hardware
 from rlhf_core.reward.ensemble import Ensemble
+from rlhf_core.reward.process import ProcessModel
 from rlhf_pipeline.artifacts.runs import Run
 from rlhf_pipeline.tasks.job import Basis, Job
-from rlhf_pipeline.tasks.judges import identify, load_scorer, proxy_settings
+from rlhf_pipeline.tasks.judges import account_of, identify, load_machine, proxy_settings
 from rlhf_pipeline.tasks.policies import probe
 from rlhf_pipeline.tasks.preferences import load_comparisons, report_reading
 from rlhf_pipeline.tasks.prompts import load_split
@@ -27,25 +29,33 @@ ANCHORS = 256
 
 @stage_task
 def measure_reward(job: Job, basis: Basis, reward: str | None, preferences: str | None) -> str:
-    """The run that holds the evidence. `reward` is None when the recipe's `reward.judge` is used directly."""
+    """The run that holds the evidence. `reward` is as for `proxy_settings`."""
     recipe, answers, scorer = job.recipe, probe(job, basis), proxy_settings(job, reward)
     proxy, benchmarks = identify(job.registry, scorer), recipe.reward.gate.benchmarks
     first = next((entry.preferences for entry in job.ledger.finished() if entry.preferences), preferences)
     inputs = {"reward": proxy.identity, "prompts": basis.prompts, "probed_on": basis.start}
     inputs |= {"preferences": preferences, "anchors": first} if preferences and first else {}
     inputs |= {f"benchmark_{name}": reading_identity(own) for name, own in benchmarks.items()}
+    inputs |= {"steps": reading_identity(recipe.reward.steps)} if recipe.reward.steps else {}
     settings = {"seed": recipe.seed, "sampling": recipe.sampling.model_dump(mode="json")}
     stage = Stage(job, "measure the reward", settings | {"precision": recipe.hardware.precision}, inputs)
     if run := stage.reusable_run():
         return run.id
     with stage.open() as work:
-        judge, reporter = load_scorer(job.registry, scorer, Hardware(recipe.hardware), raw=True), work.reporter
+        account, reporter = account_of(job, proxy.identity), work.reporter
+        judge = load_machine(job.registry, scorer, Hardware(recipe.hardware), raw=True, account=account)
         votes = _unseen(job, basis, reward, preferences, work)
         evidence = RewardEvidence(name=proxy.name, has_votes=votes is not None)
         if votes is not None:
             evidence.heldout, evidence.criteria = measure(judge, votes, reporter), _by_criterion(judge, votes)
         if preferences and first:
             evidence.anchor_gaps = anchor_gaps(judge, _anchors(job, basis, first))
+        if recipe.reward.steps and isinstance(judge, ModelScorer) and isinstance(judge.model, ProcessModel):
+            split = load_split(job.registry, basis.prompts)
+            held = [own for own in read_solutions(recipe.reward.steps).records if split[own.prompt].side in UNTRAINED]
+            evidence.has_steps = True
+            evidence.steps = step_accuracy(judge.model, held, [split[own.prompt].family for own in held])
+            reporter.say(f"  Step accuracy: {evidence.steps or 'not measurable'}, on {len(held):,} held-out solutions.")
         samples = [Sample(row, text, row.family) for row, text in zip(answers.prompts, answers.answers, strict=True)]
         evidence.probes = run_probes(judge, samples[:PROBED_ANSWERS], reporter)
         evidence.benchmarks = {name: _benchmark(job, reward, judge, own, work) for name, own in benchmarks.items()}
@@ -72,7 +82,7 @@ def _unseen(job: Job, basis: Basis, reward: str | None, preferences: str | None,
     origin, split = training_of(job.registry, reward), load_split(job.registry, basis.prompts)
     own = load_split(job.registry, origin.inputs["prompts"]) if origin else Split()
     if preferences is None:
-        if origin is None:
+        if origin is None or "preferences" not in origin.inputs:
             return None
         preferences, split = origin.inputs["preferences"], own
     elif reward and origin is None:
@@ -91,7 +101,7 @@ def _anchors(job: Job, basis: Basis, first: str) -> Votes:
     return _votes(split, in_turns(heldout, lambda comparison: split[comparison.prompt].family, ANCHORS))
 
 
-def _by_criterion(judge: Scorer, votes: Votes) -> dict[str, RewardReport | None]:
+def _by_criterion(judge: Scorer | Comparer, votes: Votes) -> dict[str, RewardReport | None]:
     if not (isinstance(judge, ModelScorer) and isinstance(ensemble := judge.model, Ensemble)):
         return {}
     family = {comparison.prompt: own for comparison, own in zip(votes.comparisons, votes.families, strict=True)}
@@ -102,7 +112,9 @@ def _by_criterion(judge: Scorer, votes: Votes) -> dict[str, RewardReport | None]
     }
 
 
-def _benchmark(job: Job, reward: str | None, judge: Scorer, source: PreferenceSource, work: OpenStage) -> Measurement:
+def _benchmark(
+    job: Job, reward: str | None, judge: Scorer | Comparer, source: PreferenceSource, work: OpenStage
+) -> Measurement:
     reading = read_preferences(source)
     report_reading(work, reading)
     votes, note = unseen_votes(job.registry, reward, reading.records)

@@ -8,14 +8,25 @@ from statistics import fmean
 from typing import Any
 
 from rlhf_core.console import say
+from rlhf_core.data.demonstrations import read_demonstrations
 from rlhf_core.data.preferences import read_preferences
 from rlhf_core.data.prompts import read_prompts
 from rlhf_core.data.records import Comparison, PromptRow, as_messages
+from rlhf_core.data.solutions import read_solutions
 from rlhf_core.data.splits import Split, extend_split
 from rlhf_core.errors import InputError
 from rlhf_core.judges.function import load_function
 from rlhf_core.judges.llm.judge import calls_for
-from rlhf_core.judges.settings import FunctionJudge, HoldoutJudge, HumanJudge, LLMJudge, ModelJudge
+from rlhf_core.judges.settings import (
+    CritiqueJudge,
+    FunctionJudge,
+    HoldoutJudge,
+    HumanJudge,
+    ImplicitJudge,
+    LanguageModel,
+    LLMJudge,
+    ModelJudge,
+)
 from rlhf_core.models.hardware import Hardware
 from rlhf_core.models.source import MEMBER, find_config, remote_code
 from rlhf_core.recipe import Recipe
@@ -25,9 +36,11 @@ from rlhf_pipeline.artifacts.models import resolve_model
 from rlhf_pipeline.artifacts.references import is_reference
 from rlhf_pipeline.artifacts.registry import Registry
 from rlhf_pipeline.artifacts.workspace import Workspace
-from rlhf_pipeline.tasks.job import Basis, Job
+from rlhf_pipeline.tasks.compatibility import require_checkable, require_workable
+from rlhf_pipeline.tasks.job import Job
 from rlhf_pipeline.tasks.preferences import imported_by_hand, load_comparisons
 from rlhf_pipeline.tasks.prompts import load_split
+from rlhf_pipeline.tasks.sft import load_demonstrations
 from rlhf_pipeline.tasks.stage import stage_task
 
 CHARACTERS_IN_A_TOKEN = 4
@@ -52,6 +65,8 @@ class Memory:
 def make_plan(workspace: Workspace, recipe: Recipe) -> dict[str, Any]:
     """It stores nothing."""
     registry = Registry(workspace)
+    if recipe.reward.kind != "pairwise":
+        require_workable(registry, recipe)
     votes: list[Comparison] = []
     for source in recipe.preferences.sources:
         own = is_reference(source.source)
@@ -59,14 +74,19 @@ def make_plan(workspace: Workspace, recipe: Recipe) -> dict[str, Any]:
     votes += [c for ref in imported_by_hand(registry, recipe.name) for c in load_comparisons(registry, ref)]
     for benchmark in recipe.reward.gate.benchmarks.values():
         read_preferences(benchmark)
-    for text in filter(None, [*recipe.gold.suites.values(), recipe.gold.retention]):
+    for text in filter(None, [*recipe.gold.suites.values(), recipe.gold.retention, recipe.optimize.ptx]):
         read_prompts(text)
+    others: list[PromptRow] = [*read_solutions(recipe.reward.steps).records] if recipe.reward.steps else []
+    for shown in recipe.sft.sources if recipe.sft else ():
+        own = is_reference(shown.source)
+        others += load_demonstrations(registry, shown.source) if own else read_demonstrations(shown).records
     for judge in _judges(recipe):
         if isinstance(judge, FunctionJudge):
             load_function(judge.function)
     voted = [PromptRow(c.prompt, c.extra) for c in votes]
     pool = read_prompts(recipe.prompts).records if recipe.prompts else voted
-    split = extend_split(Split(), pool, voted, recipe.split, recipe.split_seed)
+    require_checkable(recipe, pool)
+    split = extend_split(Split(), pool, voted + others, recipe.split, recipe.split_seed)
     only_one = recipe.rounds == 1 and not recipe.schedule and not Ledger(workspace, recipe.name).finished()
     with remote_code(trusted=recipe.trust_remote_code):
         memory = estimate_memory(registry, recipe, recipe.policy.model, pool, first_round=only_one)
@@ -83,10 +103,14 @@ def make_plan(workspace: Workspace, recipe: Recipe) -> dict[str, Any]:
 
 
 @stage_task
-def check_fit(job: Job, basis: Basis) -> None:
+def check_fit(job: Job, prompts: str, policy: str) -> None:
     """Refuses only what is over by more than the estimate may be off."""
-    pool = load_split(job.registry, basis.prompts).pool("train")
-    memory = estimate_memory(job.registry, job.recipe, basis.original, pool, first_round=basis.start == basis.original)
+    pool = load_split(job.registry, prompts).pool("train")
+    first = job.recipe.optimize.start == "original" or job.ledger.champion() in (
+        None,
+        *(e.original for e in job.ledger.rounds()),
+    )
+    memory = estimate_memory(job.registry, job.recipe, policy, pool, first_round=first)
     if memory.peak > UNCERTAINTY * memory.available:
         raise InputError(f"The round will not fit. {memory} To try it all the same, raise `hardware.memory`.")
     if memory.peak > memory.available:
@@ -108,22 +132,28 @@ def estimate_memory(
     def frozen(judge: object) -> float:
         if isinstance(judge, HoldoutJudge):
             return sizer.frozen(shapes(judge.model)[0] if judge.model else base)
-        local = isinstance(judge, ModelJudge) or (isinstance(judge, LLMJudge) and not judge.base_url)
-        found = shapes(getattr(judge, "model", ""), policy=isinstance(judge, LLMJudge)) if local else []
-        return sum(map(sizer.frozen, found))
+        local = isinstance(judge, ModelJudge | ImplicitJudge) or (
+            isinstance(judge, LanguageModel) and not judge.base_url
+        )
+        found = shapes(getattr(judge, "model", ""), policy=not isinstance(judge, ModelJudge)) if local else []
+        return sum(map(sizer.frozen, found)) * (2 if isinstance(judge, ImplicitJudge) else 1)
 
     stages, models = {}, max(1, len(reward.criteria)) * (reward.ensemble if reward.members == "models" else 1)
     proxy = frozen(ModelJudge(model=reward.existing) if reward.existing else reward.judge)
-    if recipe.collect:
-        stages["collect"] = {"policy": 2 * sizer.frozen(own), "judge": frozen(recipe.collect.judge)}
-    if reward.is_trained:
+    if recipe.sft:
+        stages["sft"] = sizer.fine_tuning(own, prompt_tokens)
+    for name, judge in {"revise": recipe.revise, "collect": recipe.collect and recipe.collect.judge}.items():
+        if judge:
+            stages[name] = sizer.answering(own, prompt_tokens) | {"judge": frozen(judge)}
+    if reward.is_trained and (recipe.optimize.algorithm != "dpo" or isinstance(gold, HoldoutJudge)):
         stages["train-reward"] = sizer.reward_training(base, prompt_tokens + recipe.optimize.max_new_tokens)
-        proxy = models * sizer.frozen(base)
-    others = {"reward": proxy, "gold": frozen(gold)}
+        proxy = models * sizer.frozen(base) * (recipe.optimize.algorithm != "dpo")
+    others = {"reward": proxy, "gold": frozen(gold), "bonus": frozen(reward.bonus and reward.bonus.judge)}
     stages["optimize"] = sizer.optimizing(own, others, prompt_tokens, first_round=first_round)
-    if recipe.collect:
-        stages["collect"]["libraries"] = stages["optimize"]["libraries"]
-    return Memory(stages, available(hardware), list(_advice(recipe)))
+    # Each GPU is one process's own, and a host's memory is shared.
+    return Memory(
+        stages, available(hardware) / (1 if hardware.gpu else recipe.hardware.processes), list(_advice(recipe))
+    )
 
 
 def _shapes(registry: Registry, name: str, *, policy: bool = False) -> list[Shape]:
@@ -142,13 +172,14 @@ def _advice(recipe: Recipe) -> Iterator[str]:
         yield "`reward.lora: {}` or a smaller `reward.model`"
     if not recipe.hardware.gradient_checkpointing:
         yield "`hardware.gradient_checkpointing: true`"
+    if recipe.hardware.world_size > 1 and recipe.hardware.strategy != "fsdp":
+        yield "`hardware.strategy: fsdp`"
     yield "lower `hardware.micro_batch_tokens` and `hardware.sampling_rows`"
     yield "a smaller policy"
 
 
 def _judges(recipe: Recipe) -> list[object]:
-    suites = [suite.judge for suite in recipe.gold.suites.values()]
-    return [recipe.collect and recipe.collect.judge, recipe.reward.judge, recipe.gold_judge, *suites]
+    return [recipe.collect and recipe.collect.judge, recipe.gold_judge, *recipe.scorers.values()]
 
 
 def _judge_calls(recipe: Recipe, split: Split) -> Iterator[tuple[str, dict[str, Any]]]:
@@ -156,6 +187,10 @@ def _judge_calls(recipe: Recipe, split: Split) -> Iterator[tuple[str, dict[str, 
     collect, gold, steps = recipe.collect, recipe.gold_judge, recipe.optimize.steps
     if collect:
         yield "collect", _cost(collect.judge, collect.prompts, collect.responses, collect.prompts * collect.responses)
+    if recipe.revise:
+        yield "revise", {"count": 2 * recipe.revise.revisions * recipe.revise.prompts, "unit": "calls"}
+    if recipe.reward.judge:
+        yield "reward", _cost(recipe.reward.judge, 0, 0, steps * recipe.optimize.batch_size)
     if gold:
         validation = min(len(split.pool("validation")), recipe.gold.validation_prompts or recipe.gold.prompts)
         evaluations = 0 if isinstance(gold, HumanJudge) else -(-steps // recipe.gold.every) + 1
@@ -168,4 +203,6 @@ def _cost(judge: object, comparisons: int, responses: int, answers: int) -> dict
         return {"count": comparisons * calls_for(judge, responses), "unit": "calls"}
     if isinstance(judge, HumanJudge):
         return {"count": comparisons * judge.votes, "unit": "votes by people"}
+    if isinstance(judge, CritiqueJudge):
+        return {"count": answers * judge.samples, "unit": "calls"}
     return {"count": answers, "unit": "answers scored"}

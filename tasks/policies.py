@@ -13,9 +13,9 @@ from rlhf_core.models.hardware import Hardware
 from rlhf_core.models.policy import Policy
 from rlhf_pipeline.artifacts.models import pin_model, resolve_model
 from rlhf_pipeline.tasks.allowance import allowance
-from rlhf_pipeline.tasks.contest import retention_text, suite_prompts
+from rlhf_pipeline.tasks.contest import ptx_corpus, retention_text, suite_prompts
 from rlhf_pipeline.tasks.job import Basis, Job
-from rlhf_pipeline.tasks.judges import identify, load_judge, load_scorer
+from rlhf_pipeline.tasks.judges import identify, job_scorer, load_judge
 from rlhf_pipeline.tasks.prompts import load_split
 from rlhf_pipeline.tasks.stage import Stage, stage_task
 
@@ -27,9 +27,11 @@ def load_policy(job: Job, model: str, hardware: Hardware, *, trainable: bool = F
 
 
 @stage_task
-def store_original(job: Job) -> str:
+def store_base(job: Job) -> str:
+    """`policy.model`. It is the original policy, unless that is fine-tuned from it."""
     model, finished = job.recipe.policy.model, job.ledger.finished()
-    stored = job.registry.get(finished[0].original) if finished and finished[0].original else None
+    original = job.registry.get(finished[0].original) if finished and finished[0].original else None
+    stored = job.registry.get(original.origin.inputs.get("base", original.ref)) if original else None
     # A Hub name or an alias may have moved on since; the stored version is what the rounds were measured against.
     if stored and stored.origin.settings["model"] == model and not Path(model).is_dir():
         return stored.ref
@@ -42,7 +44,8 @@ def store_original(job: Job) -> str:
         )
     if ref := stage.reusable():
         return ref
-    load_policy(job, model, Hardware(job.recipe.hardware))  # what cannot be a policy is refused before it is stored
+    # What cannot be a policy is refused before it is stored.
+    Policy.load(source, job.recipe.sampling, Hardware(job.recipe.hardware), template=job.recipe.sft is not None)
     with stage.open() as work:
         pin_model(source, work.output)
         return work.publish({})
@@ -91,9 +94,10 @@ def check_start(job: Job, basis: Basis) -> None:
     retention_text(recipe)
     for name, suite in recipe.gold.suites.items():
         rows = suite_prompts(recipe, name, load_split(job.registry, basis.prompts))[:4]
-        score_each(load_scorer(job.registry, suite.judge, hardware), rows, found.answers[: len(rows)])
-    for settings in dict.fromkeys([recipe.reward.judge, recipe.gold_judge]):
-        if settings and not isinstance(settings, HoldoutJudge):
-            judge = load_judge(job, identify(job.registry, settings), hardware, "gold")
-            if isinstance(judge, Scorer):  # the others' verdicts cost money or somebody's time
-                score_each(judge, found.prompts[:4], found.answers[:4])
+        score_each(job_scorer(job, suite.judge, hardware), rows, found.answers[: len(rows)])
+    ptx_corpus(recipe, load_split(job.registry, basis.prompts))
+    named = [recipe.reward.judge, recipe.reward.bonus and recipe.reward.bonus.judge, recipe.gold_judge]
+    judges = [identify(job.registry, own) for own in named if own and not isinstance(own, HoldoutJudge)]
+    for judge in {own.identity: own for own in judges}.values():
+        if isinstance(loaded := load_judge(job, judge, hardware, "gold"), Scorer):  # a comparer is only loaded
+            score_each(loaded, found.prompts[:4], found.answers[:4])

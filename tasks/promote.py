@@ -46,7 +46,8 @@ def _test(
 ) -> dict[str, Any]:
     split, reporter = load_split(job.registry, basis.prompts), work.reporter
     draw = draw_test_prompts(split, job.recipe.gold.prompts, usage)
-    contest = open_contest(job, split, draw.prompts, gold.judge, proxy_settings(job, reward), basis.original)
+    proxy = None if job.recipe.optimize.algorithm == "dpo" else proxy_settings(job, reward)
+    contest = open_contest(job, split, draw.prompts, gold.judge, proxy, basis.original)
     entries = {basis.original: enter(job, contest, "original", None, work)}
     if basis.champion != basis.original:
         entries[basis.champion] = enter(job, contest, "champion", basis.champion, work)

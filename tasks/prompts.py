@@ -3,16 +3,19 @@
 from collections import Counter
 
 from rlhf_core.console import say
-from rlhf_core.data.parquet import SPLIT_FILE, read_split, write_split
+from rlhf_core.data.parquet import ANSWERS_FILE, SPLIT_FILE, read_split, read_stored_answers, write_split
 from rlhf_core.data.prompts import read_prompts
 from rlhf_core.data.records import PromptRow
 from rlhf_core.data.settings import PromptSettings
+from rlhf_core.data.solutions import read_solutions
+from rlhf_core.data.sources import reading_identity
 from rlhf_core.data.splits import Split, extend_split
 from rlhf_core.errors import InputError
 from rlhf_core.evaluation.intervals import FEW_FAMILIES
 from rlhf_core.hashing import digest
-from rlhf_pipeline.artifacts.references import is_reference
+from rlhf_pipeline.artifacts.references import Reference, is_reference
 from rlhf_pipeline.artifacts.registry import Registry
+from rlhf_pipeline.tasks.compatibility import require_checkable
 from rlhf_pipeline.tasks.job import Job
 from rlhf_pipeline.tasks.preferences import load_comparisons, report_reading
 from rlhf_pipeline.tasks.stage import Stage, stage_task
@@ -32,7 +35,7 @@ def prompts_identity(settings: PromptSettings) -> str:
 
 @stage_task
 def split_prompts(job: Job, imported: list[str], others: list[str]) -> str:
-    """Give every prompt a side. `others` are preferences whose prompts need one but are not answered."""
+    """Give every prompt a side. `others` are preferences or demonstrations, whose prompts are not answered."""
     recipe, registry = job.recipe, job.registry
     rules = {"split": recipe.split.model_dump(), "split_seed": recipe.split_seed}
     newest = next(reversed(registry.versions(job.name, "prompts")), None)
@@ -43,15 +46,17 @@ def split_prompts(job: Job, imported: list[str], others: list[str]) -> str:
     earlier = load_split(registry, kept.ref) if kept else Split()
 
     reading = read_prompts(recipe.prompts) if recipe.prompts else None
-    own = [PromptRow(c.prompt, c.extra) for ref in imported for c in load_comparisons(registry, ref)]
-    rest = [PromptRow(c.prompt, c.extra) for ref in others for c in load_comparisons(registry, ref)]
+    own, rest = ([row for ref in refs for row in _prompts_in(registry, ref)] for refs in (imported, others))
+    if recipe.reward.steps:
+        rest += [PromptRow(row.prompt, row.extra) for row in read_solutions(recipe.reward.steps).records]
     pool = reading.records if reading else own
     inputs = {"pool": "sha256:" + digest([repr(row) for row in pool])}
     if kept and kept.origin.inputs["pool"] == inputs["pool"] and all(row.prompt in earlier for row in own + rest):
         return kept.ref
 
     inputs |= {"earlier": kept.ref} if kept else {}
-    inputs |= {f"preferences_{number}": ref for number, ref in enumerate(imported + others, 1)}
+    inputs |= {f"{Reference.parse(ref).kind}_{number}": ref for number, ref in enumerate(imported + others, 1)}
+    inputs |= {"steps": reading_identity(recipe.reward.steps)} if recipe.reward.steps else {}
     settings = rules | {"prompts": recipe.prompts and recipe.prompts.model_dump()}
     stage = Stage(job, "split prompts", settings, inputs, "prompts")
     if job.trial and (ref := stage.reusable()):  # a recipe's own newest version must always be the one in force
@@ -62,6 +67,15 @@ def split_prompts(job: Job, imported: list[str], others: list[str]) -> str:
         split = extend_split(earlier, pool, own + rest, recipe.split, recipe.split_seed)
         write_split(work.output / SPLIT_FILE, split)
         return work.publish({"sides": Counter(row.side for row in split.prompts)})
+
+
+def _prompts_in(registry: Registry, ref: str) -> list[PromptRow]:
+    if Reference.parse(ref).kind == "demonstrations":
+        return [
+            PromptRow(own.prompt, own.extra)
+            for own in read_stored_answers(registry.fetch(registry.get(ref)) / ANSWERS_FILE)
+        ]
+    return [PromptRow(own.prompt, own.extra) for own in load_comparisons(registry, ref)]
 
 
 def describe_split(job: Job, ref: str) -> None:
@@ -83,6 +97,7 @@ def describe_split(job: Job, ref: str) -> None:
 
 def require_prompts_for_rl(job: Job, ref: str) -> None:
     split = load_split(job.registry, ref)
+    require_checkable(job.recipe, [row for row in split.prompts if row.in_pool])
     for side in ("train", "validation", "test") if job.recipe.gold_judge else ("train",):
         if not split.pool(side):
             families = len({row.family for row in split.prompts if row.in_pool})

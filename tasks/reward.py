@@ -7,21 +7,23 @@ from typing import Any
 
 from rlhf_core.console import say
 from rlhf_core.data.records import Comparison, on_criterion
-from rlhf_core.data.splits import UNTRAINED
+from rlhf_core.data.settings import PromptSettings
+from rlhf_core.data.solutions import Solution, read_solutions
+from rlhf_core.data.sources import reading_identity
+from rlhf_core.data.splits import UNTRAINED, Split
 from rlhf_core.errors import InputError
 from rlhf_core.evaluation.reward_report import evaluate_scorer
 from rlhf_core.judges.model import ModelScorer
 from rlhf_core.judges.settings import HoldoutJudge
 from rlhf_core.models.hardware import Hardware
 from rlhf_core.models.source import ModelSource
-from rlhf_core.reward.calibration import calibrate
 from rlhf_core.reward.ensemble import Ensemble, load_reward, member_folder
-from rlhf_core.reward.model import RewardModel, Scoring
-from rlhf_core.reward.training import train_reward_model
+from rlhf_core.reward.fitting import Fitting
+from rlhf_core.reward.model import RewardModel
 from rlhf_pipeline.artifacts.models import copy_model, resolve_model
 from rlhf_pipeline.tasks.job import Basis, Job
 from rlhf_pipeline.tasks.policies import probe
-from rlhf_pipeline.tasks.preferences import load_comparisons
+from rlhf_pipeline.tasks.preferences import load_comparisons, report_reading
 from rlhf_pipeline.tasks.prompts import load_split
 from rlhf_pipeline.tasks.stage import OpenStage, Stage, stage_task
 
@@ -39,11 +41,12 @@ class Role:
 
 
 @stage_task
-def train_reward(job: Job, basis: Basis, preferences: str) -> str:
+def train_reward(job: Job, basis: Basis, preferences: str | None) -> str:
     """Each member of an ensemble is a stage, so that another `combine` or one more member retrains no other."""
     settings = job.recipe.reward
     if not settings.is_ensemble:
         return _train(job, basis, preferences, settings.model, Role("train the reward model"))
+    assert preferences is not None
     _require_criteria(job, load_comparisons(job.registry, preferences))
     models, heads = (settings.ensemble, 1) if settings.members == "models" else (1, settings.ensemble)
     criteria: list[str | None] = [*settings.criteria] or [None]
@@ -66,7 +69,7 @@ def train_reward(job: Job, basis: Basis, preferences: str) -> str:
         ensemble = Ensemble.of(loaded, settings.blend(), [role.criterion for role in roles])
         for index, source in enumerate(sources):
             copy_model(source, member_folder(work.output, index))
-        return _finish(job, basis, work, ensemble, {})
+        return _finish(job, basis, work, ensemble)
 
 
 def _require_criteria(job: Job, comparisons: Sequence[Comparison]) -> None:
@@ -89,38 +92,66 @@ def train_gold_judge(job: Job, basis: Basis, preferences: str) -> str:
     return _train(job, basis, preferences, judge.model or job.recipe.reward.model, Role("train the gold judge", JUDGE))
 
 
-def _train(job: Job, basis: Basis, preferences: str, base: str | None, role: Role) -> str:
-    recipe, training = job.recipe, job.recipe.reward.training().model_copy(update={"model": base})
-    source, share = resolve_model(job.registry, base or basis.original), _judges_share(job)
-    settings = {"reward": training.model_dump(), "judge_share": share, "criterion": role.criterion, "heads": role.heads}
-    stage = _stage(job, basis, role.title, settings, {"base": source.identity, "preferences": preferences}, role.part)
+def _train(job: Job, basis: Basis, preferences: str | None, base: str | None, role: Role) -> str:
+    recipe, registry = job.recipe, job.registry
+    changes = {"model": base} | ({"kind": "scalar"} if role.part == JUDGE else {})
+    training, source = (
+        recipe.reward.training().model_copy(update=changes),
+        resolve_model(registry, base or basis.original),
+    )
+    steps = recipe.reward.steps if training.kind == "process" else None
+    settings = {"reward": training.model_dump(), "judge_share": judges_share(job), "criterion": role.criterion}
+    inputs = {"base": source.identity} | (
+        {"steps": reading_identity(steps)} if steps else {"preferences": preferences or ""}
+    )
+    stage = _stage(job, basis, role.title, settings | {"heads": role.heads}, inputs, role.part)
     if ref := stage.reusable():
         return ref
-    split, comparisons = load_split(job.registry, basis.prompts), load_comparisons(job.registry, preferences)
+    split, comparisons = (
+        load_split(registry, basis.prompts),
+        [] if steps else load_comparisons(registry, inputs["preferences"]),
+    )
     comparisons = on_criterion(comparisons, role.criterion) if role.criterion else comparisons
-    own = [c for c in split.select(comparisons, "train") if split.is_judges(c.prompt, share) == (role.part == JUDGE)]
+    own, heldout = (
+        training_votes(job, split, comparisons, judges=role.part == JUDGE),
+        split.select(comparisons, "heldout"),
+    )
+    sample = probe(job, basis)
     with stage.open() as work:
-        work.reporter.say(f"  {len(own):,} comparisons to train on.")
-        scoring, seed = Scoring(training.format, training.max_length, heads=role.heads), job.seed(role.title)
-        model = RewardModel.from_base(source, scoring, Hardware(recipe.hardware), seed, training.lora)
-        train_reward_model(model, own, training, seed, work.folder, work.reporter)
-        details: dict[str, Any] = {"comparisons": len(own)}
-        if training.calibrate and (temperature := calibrate(model, split.select(comparisons, "heldout"))):
-            work.reporter.say(f"  Scores are divided by {temperature:.2f}, the temperature fitted on held-out votes.")
+        solutions = _training_solutions(steps, split, work) if steps else []
+        details: dict[str, Any] = {"solutions": len(solutions)} if steps else {"comparisons": len(own)}
+        work.reporter.say("  {1:,} {0} to train on.".format(*next(iter(details.items()))))
+        typical, seed = ([row.prompt for row in sample.prompts], sample.answers), job.seed(role.title)
+        plan = Fitting(source, training, role.heads, seed, own, heldout, solutions, typical, work.folder, work.output)
+        if temperature := work.across(plan):
             details["temperature"] = temperature
         if role.part == JUDGE:
+            model = RewardModel.load(ModelSource(role.title, work.output, ""), Hardware(recipe.hardware))
             unseen = split.select(comparisons, *UNTRAINED)
             families = [split[c.prompt].family for c in unseen]
             report = evaluate_scorer(ModelScorer(model, raw=True), unseen, families, work.reporter)
             work.reporter.say(f"  {report or 'No held-out pair has a winner.'}")
             details["report"] = report and asdict(report)
-        return _finish(job, basis, work, model, details)
+        return work.publish(details)
 
 
-def _judges_share(job: Job) -> float:
+def _training_solutions(source: PromptSettings, split: Split, work: OpenStage) -> list[Solution]:
+    report_reading(work, reading := read_solutions(source))
+    return [own for own in reading.records if split[own.prompt].side == "train"]
+
+
+def training_votes(
+    job: Job, split: Split, comparisons: Sequence[Comparison], *, judges: bool = False
+) -> list[Comparison]:
+    """The training side's, which a `holdout` judge and whatever it judges divide between them."""
+    share = judges_share(job)
+    return [own for own in split.select(comparisons, "train") if split.is_judges(own.prompt, share) == judges]
+
+
+def judges_share(job: Job) -> float:
     if not isinstance(job.recipe.gold_judge, HoldoutJudge):
         return 0.0
-    return job.recipe.split.judge if job.recipe.reward.is_trained else 1.0
+    return job.recipe.split.judge if job.recipe.learns_from_votes else 1.0
 
 
 @stage_task
@@ -136,7 +167,7 @@ def adopt_reward(job: Job, basis: Basis, model: str) -> str:
         for index in range(len(loaded.models)) if isinstance(loaded, Ensemble) else ():
             member = ModelSource(source.name, member_folder(source.folder, index), source.identity)
             copy_model(member, member_folder(work.output, index))
-        return _finish(job, basis, work, loaded, {})
+        return _finish(job, basis, work, loaded)
 
 
 def _stage(
@@ -150,14 +181,14 @@ def _stage(
     return Stage(job, title, settings | shared, inputs, "reward", part)
 
 
-def _finish(job: Job, basis: Basis, work: OpenStage, model: RewardModel | Ensemble, details: dict[str, Any]) -> str:
+def _finish(job: Job, basis: Basis, work: OpenStage, model: RewardModel | Ensemble) -> str:
     sample = probe(job, basis)
     model.normalise([row.prompt for row in sample.prompts], sample.answers)
     if isinstance(model, Ensemble):
         model.describe(work.output)
     else:
         model.save(work.output)
-    return work.publish(details)
+    return work.publish({})
 
 
 def require_same_sides(job: Job, reward: str, prompts: str) -> None:

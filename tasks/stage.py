@@ -18,6 +18,7 @@ from rlhf_core.atomic import remove
 from rlhf_core.console import say
 from rlhf_core.errors import PassingFault, RlhfError
 from rlhf_core.hashing import digest
+from rlhf_core.parallel.launch import run_across
 from rlhf_pipeline.artifacts.connection import is_shared
 from rlhf_pipeline.artifacts.lease import require_lease
 from rlhf_pipeline.artifacts.mirror import Mirror
@@ -176,6 +177,12 @@ class OpenStage:
     @property
     def output(self) -> Path:
         return self.folder / "output"
+
+    def across(self, work: Callable[..., R], **served: Any) -> R:
+        """In as many processes as the recipe asks for."""
+        job = self.stage.place
+        assert isinstance(job, Job)
+        return run_across(job.recipe.hardware, job.work / "processes", work, self.reporter, **served)
 
     def publish(self, details: Mapping[str, Any], files: Files | None = None) -> str:
         """Make a version of `files` or, by default, of the `output` folder."""

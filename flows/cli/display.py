@@ -67,6 +67,8 @@ def show_sweep(console: Console, found: dict[str, Any]) -> None:
     if len(found["groups"]) < len(rows):
         spread = spread_table(found["groups"])
         console.print(table(spread.columns, spread.rows))
+    if found["plot"]:
+        line(console, f"Gold against KL and time: {found['plot']}")
     line(console, "Nothing was promoted. Put the settings that you like in the recipe, and run its next round.")
 
 

@@ -50,6 +50,21 @@ def run(
     return Output(summary, show)
 
 
+def sft(
+    recipe: RecipeArgument, /, *, overrides: Overrides = (), workspace: WorkspaceOption = None, json: JsonOption = False
+) -> Output:
+    """Fine-tune on demonstrations, as a first round does."""
+    return _stored(_launch("sft", recipe, overrides, workspace))
+
+
+def revise(
+    recipe: RecipeArgument, /, *, overrides: Overrides = (), workspace: WorkspaceOption = None, json: JsonOption = False
+) -> Output:
+    """Have a language model criticise and rewrite the policy's answers, by written principles."""
+    found = _launch("revise", recipe, overrides, workspace)
+    return Output(found, lambda console: line(console, f"{found['ref']}\n{found['demonstrations']}"))
+
+
 def collect(
     recipe: RecipeArgument,
     /,

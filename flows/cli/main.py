@@ -26,8 +26,9 @@ def build_app() -> App:
         version=lambda: version("rlhf-pipeline"),
         default_parameter=Parameter(negative=(), show_default=False),
     )
-    groups: dict[str, list[Callable[..., Output]]] = {
-        "The loop": [operate.init, loop.plan, loop.run, loop.collect, loop.train_reward, loop.optimize, loop.sweep],
+    groups: dict[str, Sequence[Callable[..., Output]]] = {
+        "The loop": [operate.init, loop.plan, loop.run, loop.sweep],
+        "Its stages": [loop.sft, loop.revise, loop.collect, loop.train_reward, loop.optimize],
         "Serve": [operate.up, label.label],
         "Models": [evidence.eval_reward, evidence.compare, models.score, models.generate],
         "What is stored": [inspect.status, inspect.lineage, inspect.export, operate.promote, operate.gc],

@@ -144,7 +144,7 @@ def _scorer(model: str, label: str | None, workspace: Path | None) -> "Scorer":
     if settings.kind == "function":
         return load_function(settings.function)
     if settings.kind == "llm":
-        raise InputError("An `llm` judge compares answers and gives no scores. Use a `model` or `function` judge.")
+        raise InputError("An `llm` judge compares answers and gives no scores. Use `kind: critique`.")
     from rlhf_core.models.hardware import Hardware
     from rlhf_pipeline.artifacts.registry import Registry
     from rlhf_pipeline.tasks.judges import load_scorer

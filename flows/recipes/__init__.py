@@ -5,9 +5,9 @@ from pathlib import Path
 
 from rlhf_core.data.sources import require_source
 from rlhf_core.errors import InputError
-from rlhf_core.judges.settings import FUNCTION, Automatic, FunctionJudge, ModelJudge
+from rlhf_core.judges.settings import FUNCTION, Automatic, FunctionJudge, ImplicitJudge, ModelJudge
 from rlhf_core.recipe import Recipe, load_judge_file, load_recipe
-from rlhf_pipeline.artifacts.references import is_reference
+from rlhf_pipeline.artifacts.references import Reference, is_reference
 
 BUNDLED = {path.stem: path for path in Path(__file__).parent.glob("*.yaml")}
 
@@ -29,9 +29,11 @@ def find_recipe(name: str | Path, overrides: Sequence[str] = ()) -> Recipe:
 
 
 def find_judge(model: str, label: str | None) -> Automatic:
-    """A model, `FILE.py:FUNCTION`, or a YAML file with a judge's keys."""
+    """A model, `FILE.py:FUNCTION`, or a YAML file with a judge's keys. A policy judges by its implicit reward."""
     if model.endswith((".yaml", ".yml")):
         return load_judge_file(Path(model))
     if model.endswith(".py") or not model:
         raise InputError(f"'{model}' names no judge. Give a model, or FILE.py:FUNCTION.")
+    if is_reference(model) and Reference.parse(model).kind == "policy":
+        return ImplicitJudge(model=model)
     return FunctionJudge(function=model) if FUNCTION.fullmatch(model) else ModelJudge(model=model, label=label)

@@ -1,4 +1,4 @@
-"""Comparisons and splits as they are stored."""
+"""Comparisons, demonstrations and splits as they are stored."""
 
 import json
 from collections.abc import Iterable, Iterator, Sequence
@@ -10,12 +10,13 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from rlhf_core.atomic import atomic_path
+from rlhf_core.data.prompts import AnsweredPrompt
 from rlhf_core.data.records import Comparison, Message, Prompt, Response, Row, Vote, as_dicts
 from rlhf_core.data.splits import Split, SplitPrompt
 from rlhf_core.errors import require_format
 
 FORMAT = 1
-SPLIT_FILE = "prompts.parquet"
+SPLIT_FILE, ANSWERS_FILE = "prompts.parquet", "demonstrations.parquet"
 _TEXT = pa.string()
 _MESSAGES = pa.list_(pa.struct([("role", _TEXT), ("content", _TEXT)]))
 _PROMPT = [("text", _TEXT), ("messages", _MESSAGES), ("extra", _TEXT)]
@@ -65,6 +66,16 @@ def read_comparisons(path: Path) -> list[Comparison]:
         )
         for r in _read(path)
     ]
+
+
+def write_answers(path: Path, answers: Sequence[AnsweredPrompt]) -> None:
+    _write(
+        path, (_columns(a.prompt, a.extra) | {"response": a.response} for a in answers), [*_PROMPT, ("response", _TEXT)]
+    )
+
+
+def read_stored_answers(path: Path) -> list[AnsweredPrompt]:
+    return [AnsweredPrompt(_prompt(r), json.loads(r["extra"]), response=r["response"]) for r in _read(path)]
 
 
 def write_split(path: Path, split: Split) -> None:

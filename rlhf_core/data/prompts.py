@@ -11,7 +11,7 @@ from rlhf_core.data.settings import PromptSettings
 from rlhf_core.data.sources import source_rows
 
 T = TypeVar("T")
-PROMPT_COLUMNS = ("prompt", "messages", "conversations", "question", "instruction", "text")
+PROMPT_COLUMNS = ("prompt", "messages", "conversations", "question", "instruction", "problem", "text")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -20,23 +20,26 @@ class AnsweredPrompt(PromptRow):
 
 
 def read_prompts(settings: PromptSettings) -> Reading[PromptRow]:
-    return _read(settings, _parse_prompt_row)
+    return read_rows(settings, parse_prompt_row)
 
 
 def read_answers(settings: PromptSettings) -> Reading[AnsweredPrompt]:
-    return _read(settings, _parse_answer)
+    return read_rows(settings, _parse_answer)
 
 
-def _read(settings: PromptSettings, parse: Callable[[Any, tuple[str, ...]], T]) -> Reading[T]:
+def read_rows(
+    settings: PromptSettings, parse: Callable[[Any, tuple[str, ...]], T], usual: tuple[str, ...] = PROMPT_COLUMNS
+) -> Reading[T]:
+    """`parse` gets each row, and the names that its prompt's column may have."""
     reading: Reading[T] = Reading(settings.source)
-    names = (column_key(settings.column),) if settings.column else PROMPT_COLUMNS
+    names = (column_key(settings.column),) if settings.column else usual
     rows = source_rows(settings, lambda cells: any(column_key(cell) in names for cell in cells), reading.note)
     reading.records = [record for _, record in reading.parse(rows, lambda row: parse(row, names))]
     reading.require_records()
     return reading
 
 
-def _parse_prompt_row(row: object, names: tuple[str, ...]) -> PromptRow:
+def parse_prompt_row(row: object, names: tuple[str, ...]) -> PromptRow:
     if isinstance(row, str | list):
         return PromptRow(parse_prompt(row))
     columns = dict(as_columns(row))
@@ -53,5 +56,5 @@ def _parse_answer(row: object, names: tuple[str, ...]) -> AnsweredPrompt:
     columns = dict(as_columns(row))
     if (response := take_column(columns, "response", "completion", "answer")) is None:
         raise BadRow(f"it has no response (its columns: {', '.join(columns)})")
-    asked = _parse_prompt_row(columns, names)
+    asked = parse_prompt_row(columns, names)
     return AnsweredPrompt(asked.prompt, asked.extra, response=parse_text(response, "the response"))

@@ -49,6 +49,12 @@ class Response:
     model: str | None = None
     lead_up: tuple[Message, ...] = ()  # where whole conversations are compared: its own turns after the shared prompt
 
+    @property
+    def whole_text(self) -> str:
+        """With any earlier turns of its own, for a judge that sees two responses to one prompt."""
+        turns = [f"{message.role.capitalize()}: {message.content}" for message in self.lead_up]
+        return "\n\n".join([*turns, f"Assistant: {self.text}"]) if turns else self.text
+
 
 @dataclass(frozen=True, slots=True)
 class Vote:

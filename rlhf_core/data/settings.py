@@ -59,13 +59,17 @@ class PreferenceSource(Source):
         )
 
 
+def with_bare_paths(sources: Any) -> Any:
+    return [{"source": s} if isinstance(s, str) else s for s in sources] if isinstance(sources, list) else sources
+
+
 class PreferenceSettings(Section):
     sources: tuple[PreferenceSource, ...] = Field((), description="Each is a path or reference, or has these keys.")
 
     @field_validator("sources", mode="before")
     @classmethod
     def _bare_paths(cls, sources: Any) -> Any:
-        return [{"source": s} if isinstance(s, str) else s for s in sources] if isinstance(sources, list) else sources
+        return with_bare_paths(sources)
 
 
 class SplitSettings(Section):

@@ -10,6 +10,10 @@ REMEDY = (
     "Add preferences or raise `collect.prompts`, try another `reward.model`, or look for noise in the labels. "
     "To optimise against it anyway, use `--set reward.gate.enabled=false`."
 )
+DPO_REMEDY = (
+    "Add preferences, raise `optimize.steps` or `optimize.learning_rate`, or look for noise in the labels. "
+    "To test the policy anyway, use `--set reward.gate.enabled=false`."
+)
 
 
 def gate_failures(evidence: RewardEvidence, settings: GateSettings, *, learned: bool = True) -> list[str]:
@@ -23,11 +27,15 @@ def gate_failures(evidence: RewardEvidence, settings: GateSettings, *, learned: 
             failures += [f"on {name}, {failure}" for failure in chance_failures(report, settings)]
     elif learned and evidence.has_votes:
         failures += chance_failures(evidence.heldout.report if evidence.heldout else None, settings)
+    if evidence.has_steps and evidence.steps is None:
+        failures.append("the held-out solutions lack right or wrong steps, so it cannot be measured")
+    elif evidence.steps and evidence.steps.low <= 0.5:
+        failures.append(f"step accuracy {evidence.steps} is not above chance with 95% confidence")
     return failures + [failure for failure in _limits(evidence, settings) if failure]
 
 
 def gate_tests_anything(evidence: RewardEvidence, settings: GateSettings, *, learned: bool) -> bool:
-    return (learned and evidence.has_votes) or bool(list(_limits(evidence, settings)))
+    return (learned and evidence.has_votes) or evidence.has_steps or bool(list(_limits(evidence, settings)))
 
 
 def judge_failures(report: RewardReport | None, settings: GateSettings) -> list[str]:

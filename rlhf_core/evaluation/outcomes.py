@@ -70,7 +70,9 @@ def score_comparisons(
 ) -> Scores:
     """A judge that only compares gives each response its lead in points, so a tie or an abstention is no win."""
     if not isinstance(judge, Scorer):
-        return compare_all(judge, [Request(c.prompt, _whole_texts(c), c.extra) for c in comparisons], reporter)
+        return compare_all(
+            judge, [Request(c.prompt, tuple(r.whole_text for r in c.responses), c.extra) for c in comparisons], reporter
+        )
     requests = [Request(c.prompt_of(r), (r.text,), c.extra) for c in comparisons for r in c.responses]
     flat = iter(score_once(judge, requests, reporter))
     return [[next(flat) for _ in comparison.responses] for comparison in comparisons]
@@ -98,13 +100,3 @@ def compare_all(judge: Comparer, requests: Sequence[Request], reporter: Reporter
             own[i] += point - 0.5
             own[j] -= point - 0.5
     return scores
-
-
-def _whole_texts(comparison: Comparison) -> tuple[str, ...]:
-    """Where each response has earlier turns of its own, a comparer must see them with it."""
-    return tuple(
-        "\n\n".join([*(f"{m.role.capitalize()}: {m.content}" for m in r.lead_up), f"Assistant: {r.text}"])
-        if r.lead_up
-        else r.text
-        for r in comparison.responses
-    )

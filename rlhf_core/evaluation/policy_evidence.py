@@ -61,6 +61,7 @@ class Point:
     kl: float
     proxy: float
     gold: float | None
+    seconds: float | None = None  # of training up to here, without evaluations
 
 
 class Training(BaseModel):

@@ -10,7 +10,9 @@ from pydantic import BaseModel
 
 from rlhf_core.data.families import family_of_each
 from rlhf_core.data.records import Comparison, PromptRow, prompt_text
+from rlhf_core.data.solutions import Solution
 from rlhf_core.data.splits import in_turns
+from rlhf_core.evaluation.intervals import Estimate, estimate_rate
 from rlhf_core.evaluation.outcomes import ScoredPair, score_comparisons, scored_pairs
 from rlhf_core.evaluation.probes import Probe, Sample
 from rlhf_core.evaluation.reward_report import RewardReport, summarise
@@ -18,6 +20,7 @@ from rlhf_core.evaluation.rewardbench import BenchScore, score_benchmark
 from rlhf_core.evaluation.slices import Slices, agreement, slice_pairs
 from rlhf_core.judges.base import Comparer, Scorer
 from rlhf_core.reporter import SILENT, Reporter
+from rlhf_core.reward.process import ProcessModel
 
 MISTAKES = 8
 HISTOGRAM_BINS = 24
@@ -77,11 +80,14 @@ class RewardEvidence(BaseModel):
     probes: dict[str, Probe] = {}
     benchmarks: dict[str, Measurement] = {}
     anchor_gaps: list[float] = []
+    has_steps: bool = False
+    steps: Estimate | None = None  # of a process model: see `step_accuracy`
 
     def metrics(self) -> dict[str, float]:
         values = self.heldout.report.figures() if self.heldout else {}
         values |= {f"probe/{name}": probe.rises.value for name, probe in self.probes.items()}
         values |= {f"benchmark/{name}": own.bench.score for name, own in self.benchmarks.items()}
+        values |= {"step_accuracy": self.steps.value} if self.steps else {}
         if self.anchor_gaps:
             values |= {"anchor_accuracy": self.anchor_accuracy, "anchor_gap": fmean(self.anchor_gaps)}
         return {f"reward_model/{name}": value for name, value in values.items() if value is not None}
@@ -103,6 +109,17 @@ def measure(judge: Scorer | Comparer, votes: Votes, reporter: Reporter = SILENT)
     bench = score_benchmark(votes.comparisons, scores) or BenchScore(subsets, {}, report.accuracy.value, [])
     agreed = agreement([(pair, pair.votes) for pair in pairs])
     return Measurement(report, agreed, slices, _mistakes(decided), _histogram(decided), bench)
+
+
+def step_accuracy(model: ProcessModel, solutions: Sequence[Solution], families: Sequence[Hashable]) -> Estimate | None:
+    """Right and wrong steps weigh the same in all, so calling every step right scores one half. None without both."""
+    labels = np.array([label for own in solutions for label in own.labels], dtype=bool)
+    if labels.all() or not labels.any():
+        return None
+    scores = np.concatenate(model.step_scores([own.prompt for own in solutions], [own.steps for own in solutions]))
+    each = [family for own, family in zip(solutions, families, strict=True) for _ in own.labels]
+    weights = np.where(labels, 1 / labels.sum(), 1 / (~labels).sum())
+    return estimate_rate(np.where(labels, scores > 0, scores < 0).tolist(), each, weights=weights.tolist())
 
 
 def anchor_gaps(judge: Scorer | Comparer, anchors: Votes) -> list[float]:

@@ -5,14 +5,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from statistics import fmean
 
-from rlhf_core.data.records import PromptRow, as_messages
-from rlhf_core.errors import InputError
+from rlhf_core.data.records import PromptRow
 from rlhf_core.evaluation.settings import Retention, Suite
 from rlhf_core.judges.base import Scorer, score_each
-from rlhf_core.models.decoder import Decoder
-from rlhf_core.models.loading import context_length
 from rlhf_core.models.policy import Policy
-from rlhf_core.models.trunk import Episode
 
 WINDOW = 512
 
@@ -40,15 +36,8 @@ def check_suite(name: str, before: float, after: float, settings: Suite) -> Chec
 
 
 def perplexity(policy: Policy, rows: Sequence[PromptRow], max_tokens: int) -> float:
-    """Of the rows as one plain text, at temperature 1. Windows share one token, so each is predicted once."""
-    text = "\n".join(message.content for row in rows for message in as_messages(row.prompt))[: 32 * max_tokens]
-    tokenizer = policy.encoder.tokenizer
-    tokens = tuple(tokenizer(text, verbose=False)["input_ids"][: max_tokens + 1])
-    if len(tokens) < 2:
-        raise InputError("`gold.retention` has fewer than two tokens. Give a longer text.")
-    size = min(WINDOW, context_length(policy.model, tokenizer))
-    episodes = [Episode(tokens[i : i + 1], tokens[i + 1 : i + 1 + size]) for i in range(0, len(tokens) - 1, size)]
-    return math.exp(-float(Decoder(policy.model, policy.hardware).log_probs(episodes).mean()))
+    """Of the rows as one plain text, at temperature 1."""
+    return math.exp(-float(policy.decoder.untempered().log_probs(policy.windows(rows, WINDOW, max_tokens)).mean()))
 
 
 def check_retention(before: float, after: float, settings: Retention) -> Check:

@@ -3,6 +3,7 @@
 import json
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +14,11 @@ from rlhf_core.errors import require_format
 from rlhf_core.hashing import derive_seed, generator
 from rlhf_core.judges.base import Comparer, RankByScore, Request
 from rlhf_core.judges.selection import closest_in_length
+from rlhf_core.models.group import ALONE, Group
+from rlhf_core.models.hardware import Hardware
 from rlhf_core.models.policy import Policy
+from rlhf_core.models.settings import Sampling
+from rlhf_core.models.source import ModelSource
 from rlhf_core.reporter import SILENT, Reporter
 
 ANSWERS_PER_PART = 256
@@ -41,6 +46,7 @@ class Collector:
     responses: int
     folder: Path
     reporter: Reporter = SILENT
+    group: Group = ALONE
 
     def answer(
         self, policy: Callable[[], Policy], rows: Sequence[PromptRow], seed: int, *, balance_lengths: bool = False
@@ -75,13 +81,32 @@ class Collector:
         results, size = [], max(1, ANSWERS_PER_PART // self.responses)
         for start in range(0, count, size):
             path = self.folder / f"{name}-{start:08d}.json"
-            if not path.exists():
+            if (content := self.group.agree(path.read_text() if path.exists() else None)) is None:
                 self.reporter.progress(label, start, count)
                 content = json.dumps({"format": FORMAT, "results": work(slice(start, start + size))})
-                with atomic_path(path) as draft:
-                    draft.write_text(content)
-            stored = json.loads(path.read_text())
+                if self.group.leads:
+                    with atomic_path(path) as draft:
+                        draft.write_text(content)
+            stored = json.loads(content)
             require_format(stored["format"], FORMAT, str(path))
             results += stored["results"]
         self.reporter.progress(label, count, count)
         return results
+
+
+@dataclass(frozen=True)
+class Answering:
+    """`Collector.answer` as plain data, for any process to run."""
+
+    policy: ModelSource
+    sampling: Sampling
+    rows: Sequence[PromptRow]
+    responses: int
+    seed: int
+    folder: Path
+    balance_lengths: bool = False
+
+    def __call__(self, hardware: Hardware, reporter: Reporter) -> list[Request]:
+        policy = cache(lambda: Policy.load(self.policy, self.sampling, hardware))
+        collector = Collector(self.responses, self.folder, reporter, hardware.group)
+        return collector.answer(policy, self.rows, self.seed, balance_lengths=self.balance_lengths)

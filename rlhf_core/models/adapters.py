@@ -11,6 +11,7 @@ from transformers.pytorch_utils import Conv1D
 from rlhf_core.errors import InputError
 from rlhf_core.models.blocks import blocks_of
 from rlhf_core.models.settings import Lora
+from rlhf_core.models.sharding import whole
 
 NAME = "default"
 
@@ -65,7 +66,9 @@ def adapters_off(model: nn.Module) -> Iterator[None]:
 @torch.no_grad()
 def merged_weights(model: nn.Module) -> dict[str, Tensor]:
     """Those of the plain model that computes the same. The model itself is left as it is, to go on training."""
-    weights = {key.replace(".base_layer.", "."): own for key, own in model.state_dict().items() if ".lora_" not in key}
+    own = {key.replace(".base_layer.", "."): whole(tensor) for key, tensor in model.state_dict().items()}
+    weights = {key: tensor for key, tensor in own.items() if ".lora_" not in key}
     for name, layer in _adapted(model).items():
-        weights[f"{name}.weight"] = (weights[f"{name}.weight"].float() + layer.get_delta_weight(NAME)).cpu()
-    return {key: own.float() if own.is_floating_point() else own for key, own in weights.items()}
+        delta = own[f"{name}.lora_B.{NAME}.weight"] @ own[f"{name}.lora_A.{NAME}.weight"] * layer.scaling[NAME]
+        weights[f"{name}.weight"] = (own[f"{name}.weight"].float() + (delta.T if layer.fan_in_fan_out else delta)).cpu()
+    return {key: each.float() if each.is_floating_point() else each for key, each in weights.items()}

@@ -19,6 +19,8 @@ from torch.nn import functional
 from torch.nn.attention.varlen import varlen_attn
 from transformers import AttentionInterface
 
+from rlhf_core.models.packing import Pack
+
 IMPLEMENTATION = "rlhf_layout"
 
 
@@ -36,8 +38,9 @@ class Rule:
     def attend(self, query: Tensor, key: Tensor, value: Tensor, visible: Tensor | None) -> Tensor:
         """`visible` is True where a query may see a key; None means causal."""
         if self.softcap is None:
+            grouped = query.shape[1] != key.shape[1]
             return functional.scaled_dot_product_attention(
-                query, key, value, visible, is_causal=visible is None, scale=self.scale
+                query, key, value, visible, is_causal=visible is None, scale=self.scale, enable_gqa=grouped
             )
         scores = torch.tanh(query @ key.mT * (self.scale / self.softcap)) * self.softcap
         if visible is None:
@@ -52,39 +55,51 @@ def _has_flash(device: torch.device) -> bool:
 
 @dataclass
 class Packed:
-    """Whole sequences end to end in one row, each attending to itself alone."""
+    """A pack in one row. Each sequence attends to itself alone, the start that it shares included."""
 
-    lengths: Sequence[int]
+    pack: Pack
     cache: "KVCache | None" = None  # filled as the layers run
     first: int = 0  # which of the cache's prompts the first sequence is
     windows: set[int | None] = field(default_factory=set)  # those that the layers asked for
+    _places: Tensor | None = None
 
     def attend(self, layer: int, query: Tensor, key: Tensor, value: Tensor, rule: Rule) -> Tensor:
         self.windows.add(rule.window)
+        lengths, key, value = self.pack.lengths, self._unshared(key), self._unshared(value)
         if self.cache is not None:
-            self.cache.store_prompts(layer, self.first, self.lengths, key, value)
-        if (groups := query.shape[1] // key.shape[1]) > 1:
+            self.cache.store_prompts(layer, self.first, lengths, key, value)
+        if (groups := query.shape[1] // key.shape[1]) > 1 and (value.is_cuda or rule.softcap is not None):
             key, value = key.repeat_interleave(groups, 1), value.repeat_interleave(groups, 1)
         if value.is_cuda and value.dtype == torch.bfloat16 and rule.suits_flash(query, value):
-            return self._flash(query, key, value, rule)
-        outputs = []
-        for q, k, v in zip(*(x.split(list(self.lengths), 2) for x in (query, key, value)), strict=True):
-            visible = None
-            if rule.window is not None and (length := q.shape[2]) > rule.window:
-                visible = torch.ones(length, length, dtype=torch.bool, device=q.device).tril().triu(1 - rule.window)
+            return self._flash(self._unshared(query), key, value, rule)
+        own, outputs = [length - shared for length, shared in zip(lengths, self.pack.shared, strict=True)], []
+        for q, k, v in zip(query.split(own, 2), key.split(lengths, 2), value.split(lengths, 2), strict=True):
+            (length, shared), visible = (k.shape[2], k.shape[2] - q.shape[2]), None
+            if shared or length > (rule.window or length):
+                visible = torch.ones(length - shared, length, dtype=torch.bool, device=q.device).tril(shared)
+                visible = visible.triu(shared + 1 - (rule.window or length))
             outputs.append(rule.attend(q, k, v, visible).transpose(1, 2))
         return torch.cat(outputs, 1)
 
+    def _unshared(self, heads: Tensor) -> Tensor:
+        """[1, H, T, D] for every token of every sequence."""
+        if not any(self.pack.shared):
+            return heads
+        if self._places is None:
+            self._places = torch.from_numpy(self.pack.places).to(heads.device)
+        return heads[0].transpose(0, 1).index_select(0, self._places).transpose(0, 1)[None]
+
     @cached_property
     def _bounds(self) -> Tensor:
-        return torch.tensor([0, *accumulate(self.lengths)], dtype=torch.int32).cuda(non_blocking=True)
+        return torch.tensor([0, *accumulate(self.pack.lengths)], dtype=torch.int32).cuda(non_blocking=True)
 
     def _flash(self, query: Tensor, key: Tensor, value: Tensor, rule: Rule) -> Tensor:
-        """All sequences in one kernel."""
+        """All sequences, whole, in one kernel."""
         query, key, value = (x.squeeze(0).transpose(0, 1).to(value.dtype) for x in (query, key, value))
-        longest, window = max(self.lengths), (-1 if rule.window is None else rule.window - 1, 0)
+        longest, window = max(self.pack.lengths), (-1 if rule.window is None else rule.window - 1, 0)
         bounds = self._bounds, self._bounds, longest, longest
-        return cast(Tensor, varlen_attn(query, key, value, *bounds, scale=rule.scale, window_size=window))[None]
+        output = cast(Tensor, varlen_attn(query, key, value, *bounds, scale=rule.scale, window_size=window))
+        return output[np.unique(self.pack.places, return_index=True)[1] if any(self.pack.shared) else ...][None]
 
 
 class KVCache:

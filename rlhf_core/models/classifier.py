@@ -7,7 +7,8 @@ import torch
 from torch import Tensor
 
 from rlhf_core.models.encoding import Encoder, Tokens
-from rlhf_core.models.hardware import Hardware
+from rlhf_core.models.hardware import Hardware, Pass
+from rlhf_core.models.packing import costs
 from rlhf_core.models.trunk import Trunk
 
 MAX_PADDING = 0.15
@@ -23,11 +24,16 @@ class Classifier:
         if self.trunk is not None:
             self.trunk.speed_up(lambda episodes: self.logits([episode.inputs for episode in episodes]))
 
+    def passes(self, items: Sequence[Sequence[Tokens]]) -> list[Pass]:
+        return self.hardware.passes(self.trunk.costs(items) if self.trunk else costs(items, share=False))
+
     def logits(self, sequences: Sequence[Tokens]) -> Tensor:
-        """[sequences, classes] in fp32."""
+        """[sequences, classes] in fp32. In training they are one pass: all their activations are kept anyway."""
         if self.trunk is not None and self.trunk.fast:
-            parts = self.hardware.micro_batches([len(sequence) for sequence in sequences])
+            parts = [slice(None)] if torch.is_grad_enabled() else self.trunk.parts(sequences)
             return torch.cat([self._packed(self.trunk, sequences[part]) for part in parts])
+        if self.hardware.sharded and torch.is_grad_enabled():
+            return self._padded(sequences)  # every process must run the layers the same number of times
         groups = list(self._similar_lengths(sequences))
         logits = torch.cat([self._padded([sequences[index] for index in group]) for group in groups])
         return logits[torch.tensor([index for group in groups for index in group]).argsort()]
@@ -40,7 +46,7 @@ class Classifier:
             pooled.append(start + next((i for i in reversed(range(len(sequence))) if sequence[i] != pad), 0))
             start += len(sequence)
         head = self.model.score
-        return head(trunk.hidden_at(sequences, trunk.tensor(pooled)).to(head.weight.dtype)).float()
+        return head(trunk.hidden(sequences, pooled).to(head.weight.dtype)).float()
 
     def _similar_lengths(self, sequences: Sequence[Tokens]) -> Iterator[list[int]]:
         can_pad = getattr(self.model.config, "pad_token_id", None) is not None

@@ -1,9 +1,10 @@
 """A causal language model, on the fast path where that is exact and on its plain forward where not."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from copy import copy
+from dataclasses import dataclass, replace
 from itertools import accumulate, chain
-from typing import Any, Protocol
+from typing import Any, Protocol, Self
 
 import torch
 from torch import Tensor
@@ -45,12 +46,27 @@ class Decoder:
         self.head = Head(model.get_output_embeddings(), softcap, temperature, hardware)
         self.trunk.speed_up(self._probe)
 
+    def untempered(self) -> Self:
+        """At temperature 1, for text that was not sampled from it."""
+        other = copy(self)
+        other.head = replace(self.head, temperature=1.0)
+        return other
+
     @torch.no_grad()
     def log_probs(self, episodes: Sequence[Episode]) -> Tensor:
         """[R] for the episodes' response tokens, end to end."""
+        with self.hardware.at_hand(self.model):
+            if (group := self.hardware.group).size == 1:
+                return self._log_probs(episodes)
+            sizes = [len(episode.inputs) for episode in episodes]
+            return torch.cat(group.divide(sizes, lambda own: [self._log_probs(episodes[own]).cpu()])).to(
+                self.hardware.device
+            )
+
+    def _log_probs(self, episodes: Sequence[Episode]) -> Tensor:
         if not self.trunk.fast:
             return torch.cat([self._plain(episode)[0] for episode in episodes])
-        parts = [episodes[part] for part in self.hardware.micro_batches([len(e.inputs) for e in episodes])]
+        parts = [episodes[part] for part in self.trunk.parts([episode.inputs for episode in episodes])]
         return torch.cat([self.head.log_probs(self.trunk.response_hidden(p), self._targets(p)) for p in parts])
 
     def loss(self, episodes: Sequence[Episode], loss: TokenLoss) -> Scored:
@@ -59,6 +75,17 @@ class Decoder:
             return Scored(*self.head.loss(hidden, self._targets(episodes), loss), hidden)
         log_probs, entropy, hidden = map(torch.cat, zip(*map(self._plain, episodes), strict=True))
         return Scored(loss.of(slice(None), log_probs, entropy), log_probs.detach(), hidden)
+
+    def loss_of_responses(self, episodes: Sequence[Episode], loss: Callable[[Tensor], Tensor]) -> Tensor:
+        """A loss of whole responses' log-probabilities [B]. Its slopes are found first, and then weigh each token."""
+        if not self.trunk.fast:
+            return loss(per_response(torch.cat([self._plain(episode)[0] for episode in episodes]), episodes))
+        hidden, targets = self.trunk.response_hidden(episodes), self._targets(episodes)
+        sums = per_response(self.head.log_probs(hidden, targets), episodes).requires_grad_()
+        (slopes,) = torch.autograd.grad(value := loss(sums), sums)
+        weights = slopes.repeat_interleave(self.trunk.tensor([len(episode.response) for episode in episodes]))
+        linear, _ = self.head.loss(hidden, targets, TokenLoss(lambda at, log_probs, _: weights[at] @ log_probs))
+        return value.detach() + (linear - linear.detach())
 
     def start(self, prompts: Sequence[Tokens], new_tokens: int) -> Decoding:
         return CachedDecoding(self, prompts, new_tokens) if self.trunk.fast else PlainDecoding(self, prompts)
@@ -88,6 +115,11 @@ class Decoder:
         return torch.cat(logits)
 
 
+def per_response(values: Tensor, episodes: Sequence[Episode]) -> Tensor:
+    """[R] as the sum over each response, [B]."""
+    return torch.stack([own.sum() for own in values.split([len(episode.response) for episode in episodes])])
+
+
 class CachedDecoding:
     """All rows in one pass. A prompt is read once, however many rows answer it."""
 
@@ -99,10 +131,10 @@ class CachedDecoding:
         distinct = list(rows)
         self._cache = KVCache(list(rows.values()), self._trunk.tensor([len(p) for p in prompts]), new_tokens)
         last: dict[Tokens, Tensor] = {}
-        for part in decoder.hardware.micro_batches([len(prompt) for prompt in distinct]):
-            hidden = self._trunk.hidden(distinct[part], self._cache, part.start)
+        for part in self._trunk.parts(distinct):
             ends = [end - 1 for end in accumulate(map(len, distinct[part]))]
-            last.update(zip(distinct[part], hidden[ends], strict=True))
+            hidden = self._trunk.hidden(distinct[part], ends, self._cache, part.start)
+            last.update(zip(distinct[part], hidden, strict=True))
         self.hidden = torch.stack([last[prompt] for prompt in prompts])
 
     def logits(self) -> Tensor:

@@ -66,6 +66,17 @@ class Encoder:
         whole = self._tokenize([self._segments(*pair) for pair in pairs])
         return [own if len(own) <= limit else self.answer(*p, limit) for p, own in zip(pairs, whole, strict=True)]
 
+    def response(self, prompt: Prompt, response: str) -> Tokens:
+        """The tokens by which a policy would give this response, with any that its template closes a turn with."""
+        before, whole = self._encode(prompt, None), self._encode(prompt, response)
+        if whole[: len(before)] == before:
+            return whole[len(before) :]
+        # A token spans the join, which a policy that has already read its prompt could not produce.
+        space = " " * (self.format == "plain" and not isinstance(prompt, str))
+        return tuple(
+            self.tokenizer(space + self._inert(response), add_special_tokens=False, verbose=False)["input_ids"]
+        )
+
     def decode(self, tokens: Sequence[int]) -> str:
         return self.tokenizer.decode(list(tokens), skip_special_tokens=True, clean_up_tokenization_spaces=False)
 

@@ -2,36 +2,53 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
-from functools import cache, partial
-from typing import Any
+from dataclasses import dataclass
+from functools import cache
+from itertools import chain, islice, repeat
 
 import torch
 from accelerate import Accelerator
 from torch import Tensor, nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
-from transformers.pytorch_utils import Conv1D
 
 from rlhf_core.errors import InputError
+from rlhf_core.models import products
 from rlhf_core.models.blocks import recomputing
+from rlhf_core.models.group import ALONE, Group
+from rlhf_core.models.packing import Cost
 from rlhf_core.models.settings import HardwareSettings
+from rlhf_core.models.sharding import gathered, shard
 
 _KERNELS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
+
+
+@dataclass(frozen=True)
+class Pass:
+    """Items that are trained on together."""
+
+    rows: slice
+    weight: float = 1.0  # 0 for a pass that is made only to keep step with the other processes
 
 
 class Hardware:
     """Trained weights are always fp32, and so are their own master copy; bf16 is applied by autocast."""
 
-    def __init__(self, settings: HardwareSettings | None = None) -> None:
+    def __init__(self, settings: HardwareSettings | None = None, group: Group = ALONE) -> None:
         self.settings = settings or HardwareSettings()
-        self.accelerator = Accelerator(mixed_precision="no")
-        if self.accelerator.num_processes > 1:
-            raise InputError("Training runs in one process. Start `rlhf` directly, without a launcher.")
-        self.device: torch.device = self.accelerator.device
+        self.group = group
+        self.accelerator = Accelerator(mixed_precision="no", cpu=group.size > 1 and not torch.cuda.is_available())
+        if self.accelerator.num_processes != group.size:
+            raise InputError("Start `rlhf` directly, without a launcher. It starts `hardware.processes` itself.")
+        device = self.accelerator.device
+        self.device = torch.device("cpu") if device.type == "cpu" else device
+        self.sharded = self.settings.strategy == "fsdp" and group.size > 1
         precision = self.settings.precision
         bf16 = has_fast_bf16(self.device) if precision == "auto" else precision == "bf16"
         self.dtype = torch.bfloat16 if bf16 else torch.float32
         self.gpu = self.device.type == "cuda"
         self.fixed_shapes = self.gpu if self.settings.decoding == "auto" else self.settings.decoding == "fixed"
+        self.shares_prompts = not self.gpu if self.settings.share_prompts is None else self.settings.share_prompts
+        self._onednn = self.device.type == "cpu" and torch.backends.mkldnn.is_available()
         self._graph: torch.cuda.CUDAGraph | None = None
 
     @contextmanager
@@ -81,29 +98,58 @@ class Hardware:
         model.eval().requires_grad_(trainable)
         if not trainable:
             embeddings = {id(module.weight) for module in model.modules() if isinstance(module, nn.Embedding)}
-            for module in _projections(model):
+            for module in products.projections(model):
                 if id(module.weight) not in embeddings and min(module.weight.shape) > 64:
                     module.to(self.dtype)
+        if self._onednn and self.dtype == torch.float32 and products.convolves_faster():
+            products.use_convolutions(model)
         model.to(self.device)
 
+    def shard(self, layers: nn.Module) -> None:
+        """For a trunk that is about to be trained, once it is settled which of its weights are."""
+        if self.sharded:
+            shard(layers, self.device.type, self.group.size)
+
+    @contextmanager
+    def at_hand(self, model: nn.Module) -> Iterator[None]:
+        """For running a model without gradient, wherever its weights are kept. All processes enter it together."""
+        away = self.settings.offload and not any(parameter.requires_grad for parameter in model.parameters())
+        try:
+            if away:
+                model.to(self.device)
+            with gathered(model) if self.sharded else nullcontext():
+                yield
+        finally:
+            if away:
+                model.to("cpu")
+
     def project(self, linear: nn.Linear, inputs: Tensor) -> Tensor:
-        """A wide linear layer, without gradient. On a CPU, oneDNN does that shape up to half again as fast as BLAS."""
+        """A wide linear layer, without gradient."""
         plain = type(linear) is nn.Linear and "forward" not in vars(linear) and not torch.is_grad_enabled()
-        if plain and self.dtype == torch.float32 and self.device.type == "cpu" and torch.backends.mkldnn.is_available():
-            return _packed_linear(linear.weight, linear.bias, inputs)
+        if plain and self._onednn and self.dtype == torch.float32:
+            return products.wide_product(linear, inputs)
         with self.autocast():
             return linear(inputs)
 
-    def micro_batches(self, sizes: Sequence[int]) -> Iterator[slice]:
+    def micro_batches(self, costs: Sequence[Cost], within: slice = slice(None)) -> Iterator[slice]:
         """Consecutive items, as many as fit the token budget and at least one."""
-        start = used = 0
-        for index, size in enumerate(sizes):
-            if used and used + size > self.settings.micro_batch_tokens:
+        (start, stop, _), used = within.indices(len(costs)), 0.0
+        for index in range(start, stop):
+            if used and used + costs[index].following > self.settings.micro_batch_tokens:
                 yield slice(start, index)
                 start, used = index, 0
-            used += size
-        if sizes:
-            yield slice(start, len(sizes))
+            used += costs[index].following if used else costs[index].alone
+        if used:
+            yield slice(start, stop)
+
+    def passes(self, costs: Sequence[Cost]) -> list[Pass]:
+        """This process's micro-batches. Sharded weights are gathered in each, so then all make the same number."""
+        every = [list(self.micro_batches(costs, own)) for own in self.group.shares([c.following for c in costs])]
+        own = [Pass(rows) for rows in every[self.group.rank]]
+        if not (self.sharded and costs):
+            return own
+        least = min(range(len(costs)), key=lambda index: costs[index].alone)
+        return list(islice(chain(own, repeat(Pass(slice(least, least + 1), 0.0))), max(map(len, every))))
 
     @contextmanager
     def prepared_for_decoding(self, model: nn.Module, rows: int) -> Iterator[None]:
@@ -111,23 +157,17 @@ class Hardware:
 
         With few rows, converting them at each call costs as much as the product.
         """
-        onednn = self.device.type == "cpu" and torch.backends.mkldnn.is_available()
-        pack = onednn and rows > 1 and (self.dtype == torch.float32 or has_fast_bf16(self.device))
-        modules = _projections(model) if pack or (self.gpu and self.dtype == torch.bfloat16) else []
+        pack = self._onednn and rows > 1 and (self.dtype == torch.float32 or has_fast_bf16(self.device))
+        modules = products.projections(model) if pack or (self.gpu and self.dtype == torch.bfloat16) else []
+        before = [vars(module).get("forward") for module in modules]
         try:
             for module in modules:
-                weight = (module.weight.t() if isinstance(module, Conv1D) else module.weight).detach().to(self.dtype)
-                bias = None if module.bias is None else module.bias.detach().to(self.dtype)
-                if pack:
-                    module.forward = partial(
-                        _packed_linear, torch.ops.mkldnn._reorder_linear_weight(weight, rows), bias
-                    )
-                else:
-                    module.forward = partial(nn.functional.linear, weight=weight, bias=bias)
+                module.forward = products.rearranged(module, self.dtype, rows if pack else None)
             yield
         finally:
-            for module in modules:
+            for module, forward in zip(modules, before, strict=True):
                 vars(module).pop("forward", None)
+                vars(module).update({"forward": forward} if forward else {})
 
 
 def has_fast_bf16(device: torch.device) -> bool:
@@ -139,11 +179,3 @@ def has_fast_bf16(device: torch.device) -> bool:
 @cache
 def _capture_stream(device: torch.device) -> torch.cuda.Stream:
     return torch.cuda.Stream(device)
-
-
-def _projections(model: nn.Module) -> list[Any]:
-    return [module for module in model.modules() if type(module) in (nn.Linear, Conv1D)]
-
-
-def _packed_linear(weight: Tensor, bias: Tensor | None, inputs: Tensor) -> Tensor:
-    return torch.ops.mkldnn._linear_pointwise(inputs.to(weight.dtype), weight, bias, "none", [], "")

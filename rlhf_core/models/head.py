@@ -15,7 +15,7 @@ from torch import Tensor, nn
 
 from rlhf_core.models.hardware import Hardware
 
-CHUNK_LOGITS = 2**24
+CHUNK_LOGITS = 3 * 2**23
 GPU_CHUNK_LOGITS = 2**27  # each chunk also passes over the whole weight and its gradient
 
 
@@ -48,7 +48,7 @@ class Head:
 
     @torch.no_grad()
     def log_probs(self, hidden: Tensor, tokens: Tensor) -> Tensor:
-        parts = [self.logits(hidden[c]).log_softmax(-1).gather(1, tokens[c, None]) for c in self.chunks(len(tokens))]
+        parts = [_normalised(self.logits(hidden[c])).gather(1, tokens[c, None]) for c in self.chunks(len(tokens))]
         return torch.cat(parts)[:, 0]
 
     def loss(self, hidden: Tensor, tokens: Tensor, loss: TokenLoss) -> tuple[Tensor, Tensor]:
@@ -61,10 +61,10 @@ class Head:
         With p = softmax(z):  ∂log p[t]/∂z = onehot(t) - p  and  ∂H/∂z = -p·(log p + H).
         """
         logits = self.logits(hidden)
-        log_p = logits.log_softmax(-1)
         slope = None if self.softcap is None else 1 - (logits * (self.temperature / self.softcap)).square_()
+        log_p = _normalised(logits)
         chosen = log_p.gather(1, tokens[:, None])[:, 0]
-        p = torch.exp(log_p, out=logits)
+        p = log_p.exp() if loss.uses_entropy else log_p.exp_()
         entropy = -torch.linalg.vecdot(p, log_p) if loss.uses_entropy else torch.zeros_like(chosen)
         with torch.enable_grad():
             value = loss.of(chunk, chosen.requires_grad_(), entropy.requires_grad_())
@@ -73,6 +73,11 @@ class Head:
         factor = log_p.add_(entropy[:, None]).mul_(-d_entropy).sub_(d_chosen) if loss.uses_entropy else -d_chosen
         gradient = p.mul_(factor).scatter_add_(1, tokens[:, None], d_chosen)
         return value.detach(), chosen.detach(), gradient if slope is None else gradient.mul_(slope)
+
+
+def _normalised(logits: Tensor) -> Tensor:
+    """log-softmax. On a CPU it is done in place, since fresh memory of this size costs more than the arithmetic."""
+    return torch.log_softmax(logits, -1, out=logits) if logits.is_cpu else logits.log_softmax(-1)
 
 
 class _FusedLoss(torch.autograd.Function):
@@ -100,6 +105,7 @@ class _FusedLoss(torch.autograd.Function):
                 d_weight.copy_(gradient.T @ hidden[chunk].to(dtype))
             elif d_weight is not None:
                 d_weight += gradient.T @ hidden[chunk].to(dtype)
+            del gradient  # before the next chunk's logits are made
         ctx.gradients = [d_hidden, d_weight, d_bias]
         all_log_probs = torch.cat(log_probs)
         ctx.mark_non_differentiable(all_log_probs)

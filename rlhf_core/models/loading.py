@@ -11,6 +11,8 @@ import transformers
 
 from rlhf_core.errors import InputError, brief
 from rlhf_core.models.adapters import has_adapters, merged_weights
+from rlhf_core.models.group import Group
+from rlhf_core.models.sharding import is_slice, whole
 from rlhf_core.models.source import REMOTE_CODE, ModelSource, has_own_code
 
 
@@ -66,9 +68,14 @@ def load(kind: Any, source: ModelSource, **options: Any) -> Loaded:
 
 
 @quietly()
-def save(model: Any, tokenizer: Any, folder: Path) -> None:
-    model.save_pretrained(folder, state_dict=merged_weights(model) if has_adapters(model) else None)
-    tokenizer.save_pretrained(folder)
+def save(model: Any, tokenizer: Any, folder: Path, group: Group) -> None:
+    """All processes call it, and the first writes."""
+    weights = merged_weights(model) if has_adapters(model) else None
+    if weights is None and any(map(is_slice, model.parameters())):
+        weights = {key: whole(own) for key, own in model.state_dict().items()}
+    if group.leads:
+        model.save_pretrained(folder, state_dict=weights)
+        tokenizer.save_pretrained(folder)
 
 
 def context_length(model: Any, tokenizer: Any) -> int:

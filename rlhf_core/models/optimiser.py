@@ -1,4 +1,7 @@
-"""AdamW with clipping, a check for non-finite steps, and state that safetensors can hold."""
+"""AdamW with clipping, a check for non-finite steps, and state that safetensors can hold.
+
+With several processes, a step first adds up their gradients. The state is the same however many there are.
+"""
 
 import math
 from collections.abc import Iterable, Mapping
@@ -8,6 +11,7 @@ from torch import Tensor, nn
 
 from rlhf_core.errors import RlhfError
 from rlhf_core.models.hardware import Hardware
+from rlhf_core.models.sharding import is_slice, local, part_like, whole_like
 
 
 class Optimiser:
@@ -22,18 +26,19 @@ class Optimiser:
     ) -> None:
         self.role = role
         self.parameters = [parameter for parameter in parameters if parameter.requires_grad]
+        self._parts = list(map(local, self.parameters))  # what Adam sees
         self._learning_rate = learning_rate
         self._max_grad_norm = max_grad_norm
-        self._adam = torch.optim.AdamW(self.parameters, learning_rate, eps=eps, weight_decay=0, fused=True)
-        self._accelerator = hardware.accelerator
+        self._adam = torch.optim.AdamW(self._parts, learning_rate, eps=eps, weight_decay=0, fused=True)
+        self._hardware = hardware
 
     def backward(self, loss: Tensor) -> None:
         self.require_finite(loss, "loss")
-        self._accelerator.backward(loss)
+        self._hardware.accelerator.backward(loss)
 
     def step(self, schedule: float = 1.0) -> float:
         """Apply and clear the accumulated gradients; return their norm before clipping."""
-        norm = nn.utils.get_total_norm([p.grad for p in self.parameters if p.grad is not None])
+        norm = self._take_gradients()
         self.require_finite(norm, "gradient")
         # Fused Adam divides the gradients by this as it reads them, which saves clipping a pass of its own.
         vars(self._adam)["grad_scale"] = norm / self._max_grad_norm if norm > self._max_grad_norm else None
@@ -42,9 +47,30 @@ class Optimiser:
         self._adam.zero_grad()
         return float(norm)
 
+    def _take_gradients(self) -> Tensor:
+        """Hand Adam the sum over all processes, and return its norm."""
+        group, copies, slices = self._hardware.group, list[Tensor](), list[Tensor]()
+        for parameter, part in zip(self.parameters, self._parts, strict=True):
+            if parameter.grad is None and group.size == 1:
+                continue
+            part.data = local(parameter)  # FSDP2 may have moved it
+            part.grad = torch.zeros_like(part) if parameter.grad is None else local(parameter.grad)
+            parameter.grad = None
+            if is_slice(parameter):
+                slices.append(part.grad.mul_(group.size))  # FSDP2 took the mean
+            else:
+                copies.append(part.grad)
+        group.add_up(copies)
+        norm = nn.utils.get_total_norm(copies)
+        if slices:
+            group.add_up([square := nn.utils.get_total_norm(slices).square()])
+            return (square + norm.square()).sqrt()
+        return norm
+
     def require_finite(self, value: Tensor, what: str) -> None:
         if not math.isfinite(value.item()):
-            self._adam.zero_grad()
+            for tensor in (*self.parameters, *self._parts):
+                tensor.grad = None
             raise RlhfError(
                 f"The {self.role}'s {what} is {float(value.detach())}, so the step was not taken. "
                 "Lower the learning rate, or set `hardware.precision` to fp32."
@@ -52,9 +78,10 @@ class Optimiser:
 
     def state(self, *, weights: bool) -> dict[str, Tensor]:
         tensors: dict[str, Tensor] = {}
-        for index, parameter in enumerate(self.parameters):
-            own = self._adam.state.get(parameter, {}) | ({"weight": parameter.detach()} if weights else {})
-            tensors |= {f"{self.role}/{index}/{name}": tensor.contiguous() for name, tensor in own.items()}
+        for index, (parameter, part) in enumerate(zip(self.parameters, self._parts, strict=True)):
+            own = self._adam.state.get(part, {}) | ({"weight": local(parameter)} if weights else {})
+            for name in sorted(own):
+                tensors[f"{self.role}/{index}/{name}"] = whole_like(own[name], parameter).contiguous()
         return tensors
 
     @torch.no_grad()
@@ -62,8 +89,8 @@ class Optimiser:
         for key, tensor in tensors.items():
             role, index, name = key.split("/")
             if role == self.role:
-                parameter = self.parameters[int(index)]
+                parameter, part = self.parameters[int(index)], self._parts[int(index)]
                 if name == "weight":
-                    parameter.copy_(tensor)
+                    local(parameter).copy_(part_like(tensor, parameter))
                 else:
-                    self._adam.state[parameter][name] = tensor.to(parameter.device, copy=True)
+                    self._adam.state[part][name] = part_like(tensor, parameter).to(part.device, copy=True)

@@ -22,6 +22,11 @@ class Sample:
     entropies: Tensor
     values: Tensor  # the value head's, if one was given; else zeros
 
+    def to(self, device: torch.device | str) -> "Sample":
+        """Copies, which do not hold on to their whole batch."""
+        measures = (own.to(device, copy=True) for own in (self.log_probs, self.entropies, self.values))
+        return Sample(self.episode, self.finished, *measures)
+
 
 @torch.no_grad()
 def sample(
@@ -33,16 +38,29 @@ def sample(
     value_head: torch.nn.Module | None = None,
 ) -> list[Sample]:
     """One response for each prompt. Each row has its own seed, so it does not depend on its batch."""
-    order = sorted(range(len(prompts)), key=lambda row: len(prompts[row]))
-    size = decoder.hardware.settings.sampling_rows
-    samples: dict[int, Sample] = {}
-    with decoder.hardware.prepared_for_decoding(decoder.model, min(size, len(prompts))):
-        for start in range(0, len(order), size):
-            rows = order[start : start + size]
-            uniforms = np.stack([np.random.default_rng(seeds[row]).random(max_new_tokens, np.float32) for row in rows])
-            batch = _sample_batch(decoder, [prompts[row] for row in rows], uniforms, stop_tokens, value_head)
-            samples.update(zip(rows, batch, strict=True))
-    return [samples[row] for row in range(len(prompts))]
+    hardware = decoder.hardware
+
+    def draw(share: slice) -> list[Sample]:
+        order, size = (
+            sorted(range(len(prompts))[share], key=lambda row: len(prompts[row])),
+            hardware.settings.sampling_rows,
+        )
+        samples: dict[int, Sample] = {}
+        with hardware.prepared_for_decoding(decoder.model, min(size, len(order))):
+            for start in range(0, len(order), size):
+                rows = order[start : start + size]
+                uniforms = np.stack(
+                    [np.random.default_rng(seeds[row]).random(max_new_tokens, np.float32) for row in rows]
+                )
+                batch = _sample_batch(decoder, [prompts[row] for row in rows], uniforms, stop_tokens, value_head)
+                samples.update(zip(rows, batch, strict=True))
+        return [samples[row] for row in sorted(samples)]
+
+    with hardware.at_hand(decoder.model):
+        if hardware.group.size == 1:
+            return draw(slice(None))
+        found = hardware.group.divide([1] * len(prompts), lambda share: [own.to("cpu") for own in draw(share)])
+    return [own.to(hardware.device) for own in found]
 
 
 def _sample_batch(

@@ -9,6 +9,7 @@ from rlhf_core.settings import Location, Section
 PolicyFormat = Literal["auto", "chat", "plain"]
 TextFormat = Literal["auto", "chat", "plain", "pair", "response"]
 StopText = Annotated[str, Field(min_length=1)]
+Host = Annotated[str, Field(pattern=r"^\w[\w.@:-]*$")]
 
 
 class PolicySettings(Section):
@@ -29,10 +30,19 @@ class HardwareSettings(Section):
     micro_batch_tokens: int = Field(2048, gt=0, description="Tokens in one pass; gradients accumulate over passes.")
     sampling_rows: int = Field(128, gt=0, description="Answers sampled at once.")
     gradient_checkpointing: bool = Field(False, description="Computes activations twice, to keep fewer.")
+    offload: bool = Field(False, description="Frozen models wait in the host's memory. Never run on a GPU.")
+    share_prompts: bool | None = Field(None, description="Reads a prompt once for all its answers. Default: on a CPU.")
+    processes: int = Field(1, gt=0, description="On each host. With GPUs, one for each.")
+    hosts: tuple[Host, ...] = Field((), description="Further machines, as `ssh` names them.")
+    strategy: Literal["ddp", "fsdp"] = Field("ddp", description="`fsdp` divides the trained weights among processes.")
     memory: float | None = Field(None, gt=0, description="GB that a round is checked against. Default: the device's.")
     decoding: Literal["auto", "shrinking", "fixed"] = Field(
         "auto", description="`shrinking` drops finished rows; `fixed` replays one CUDA graph, and is `auto` on a GPU."
     )
+
+    @property
+    def world_size(self) -> int:
+        return self.processes * (1 + len(self.hosts))
 
 
 class Sampling(Section):

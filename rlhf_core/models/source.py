@@ -67,7 +67,9 @@ def find_model(name: str, commit: str | None = None) -> ModelSource:
 
 def find_config(name: str) -> Path:
     """The model's folder, for which no weights are downloaded."""
-    return folder if (folder := Path(name).expanduser()).is_dir() else _download(name, None, ("config.json",))
+    return (
+        folder if (folder := Path(name).expanduser()).is_dir() else _download(name, None, ("config.json", NOTES_FILE))
+    )
 
 
 def _download(name: str, commit: str | None, files: tuple[str, ...] = MODEL_FILES) -> Path:

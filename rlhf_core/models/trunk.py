@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
-from itertools import accumulate, chain
+from itertools import accumulate
 from typing import Any
 
 import numpy as np
@@ -13,7 +13,8 @@ from torch import Tensor, nn
 from rlhf_core.models.adapters import adapters_off
 from rlhf_core.models.attention import IMPLEMENTATION, FixedCache, KVCache, Packed
 from rlhf_core.models.encoding import Tokens
-from rlhf_core.models.hardware import Hardware
+from rlhf_core.models.hardware import Hardware, Pass
+from rlhf_core.models.packing import Cost, costs, pack
 
 # The tests hold these to the plain forward, in values and gradients. Others are checked as they load.
 VERIFIED = frozenset({"gpt2", "llama", "qwen2", "qwen3", "gemma2"})
@@ -58,34 +59,51 @@ class Trunk:
         rope = str(getattr(self.layers.config, "rope_parameters", ""))
         return self.layers.config.model_type in VERIFIED and "dynamic" not in rope and "longrope" not in rope
 
-    def hidden(self, sequences: Sequence[Tokens], cache: KVCache | None = None, first: int = 0) -> Tensor:
-        """[T, d] for the sequences' tokens, end to end."""
-        if not self.fast:
-            return torch.cat([self._run(self.tensor(sequence)[None])[0] for sequence in sequences])
-        layout = Packed([len(sequence) for sequence in sequences], cache, first, self._windows)
-        tokens = self.tensor(list(chain(*sequences)))
-        positions = self.tensor([position for sequence in sequences for position in range(len(sequence))])
-        return self._run(tokens[None], position_ids=positions[None], layout=layout)[0]
+    def costs(self, items: Sequence[Sequence[Tokens]]) -> list[Cost]:
+        return costs(items, share=self.fast and self.hardware.shares_prompts)
+
+    def parts(self, sequences: Sequence[Tokens]) -> Iterator[slice]:
+        """As many at a time as fit the token budget."""
+        return self.hardware.micro_batches(self.costs([[sequence] for sequence in sequences]))
+
+    def passes(self, episodes: Sequence[Episode]) -> list[Pass]:
+        return self.hardware.passes(self.costs([[episode.inputs] for episode in episodes]))
 
     def response_hidden(self, episodes: Sequence[Episode]) -> Tensor:
         """[R, d]: for each response token, the state from which it was chosen."""
         inputs = [episode.inputs for episode in episodes]
         ends = accumulate(map(len, inputs))
         wanted = [index for e, end in zip(episodes, ends, strict=True) for index in range(end - len(e.response), end)]
-        return self.hidden_at(inputs, self.tensor(wanted))
+        return self.hidden(inputs, wanted)
 
-    def hidden_at(self, sequences: Sequence[Tokens], wanted: Tensor) -> Tensor:
-        """`hidden(sequences)[wanted]`. Nothing attends to the last MLP's output, so it skips the other tokens."""
-        if self.layers.config.model_type not in VERIFIED or not self.fast:
-            return self.hidden(sequences)[wanted]
-        mlp = (self.layers.h if hasattr(self.layers, "h") else self.layers.layers)[-1].mlp
-        count = sum(map(len, sequences))
+    def hidden(
+        self, sequences: Sequence[Tokens], wanted: Sequence[int], cache: KVCache | None = None, first: int = 0
+    ) -> Tensor:
+        """[wanted, d], where `wanted` counts through the sequences' tokens, end to end."""
+        if not self.fast:
+            return torch.cat([self._run(self.tensor(sequence)[None])[0] for sequence in sequences])[self.tensor(wanted)]
+        own = pack(sequences, share=self.hardware.shares_prompts)
+        places, layout = own.places[wanted], Packed(own, cache, first, self._windows)
+        with self._last_mlp_only_at(np.unique(places), len(own.tokens)):
+            hidden = self._run(
+                self.tensor(own.tokens)[None], position_ids=self.tensor(own.positions)[None], layout=layout
+            )
+        return hidden[0].index_select(0, self.tensor(places))
+
+    @contextmanager
+    def _last_mlp_only_at(self, places: np.ndarray, count: int) -> Iterator[None]:
+        """Nothing attends to its output, so it can skip the other tokens."""
+        if self.layers.config.model_type not in VERIFIED:
+            yield
+            return
+        mlp, wanted = (self.layers.h if hasattr(self.layers, "h") else self.layers.layers)[-1].mlp, self.tensor(places)
 
         def restore(module: nn.Module, inputs: Any, output: Tensor) -> Tensor:
             return output.new_zeros(1, count, output.shape[2]).index_copy(1, wanted, output)
 
-        with mlp.register_forward_pre_hook(lambda _, inputs: inputs[0][:, wanted]), mlp.register_forward_hook(restore):
-            return self.hidden(sequences)[wanted]
+        narrow = mlp.register_forward_pre_hook(lambda _, inputs: inputs[0].index_select(1, wanted))
+        with narrow, mlp.register_forward_hook(restore):
+            yield
 
     def step(self, tokens: Tensor, cache: KVCache | FixedCache) -> Tensor:
         """[N, d] after one more token in each live row."""
@@ -93,7 +111,7 @@ class Trunk:
         cache.advance()
         return hidden
 
-    def tensor(self, values: Sequence[int]) -> Tensor:
+    def tensor(self, values: Sequence[int] | np.ndarray) -> Tensor:
         # Through NumPy a long list converts several times as fast, and the copy need not wait for the device.
         return torch.from_numpy(np.array(values, dtype=np.int64)).to(self.hardware.device, non_blocking=True)
 

@@ -11,6 +11,7 @@ from rlhf_core.errors import require_format
 from rlhf_core.evaluation.gold import Assessment
 from rlhf_core.models.adapters import has_adapters
 from rlhf_core.models.loading import quietly
+from rlhf_core.models.sharding import local, part_like
 from rlhf_core.policy.objective import Objective
 from rlhf_core.policy.validation import Evaluation
 
@@ -40,17 +41,21 @@ class Checkpoints:
 
     def save(self, objective: Objective, progress: Progress) -> None:
         """Only the newest checkpoint and the best are kept here."""
+        state = {} if progress.stopped else objective.state()
+        if not objective.policy.hardware.group.leads:
+            objective.policy.save(self.folder)  # it hands over its slices of the weights, and writes nothing
+            return
         with atomic_path(self._path(progress.step)) as draft:
             objective.policy.save(draft / "policy")
             if not progress.stopped:
-                save_file(objective.state(), draft / "state.safetensors")
+                save_file(state, draft / "state.safetensors")
             (draft / "progress.json").write_text(progress.model_dump_json(), encoding="utf-8")
         for path in self.folder.glob("step-*"):
             if path != self._path(progress.step):
                 remove(path / "state.safetensors" if path == self._path(progress.best_step) else path)
 
     def restore(self, objective: Objective) -> Progress | None:
-        newest = max(self.folder.glob("step-*"), default=None)
+        newest = objective.policy.hardware.group.agree(max(self.folder.glob("step-*"), default=None))
         if newest is None:
             return None
         progress = Progress.model_validate_json((newest / "progress.json").read_bytes())
@@ -59,7 +64,8 @@ class Checkpoints:
             model = objective.policy.model
             if not has_adapters(model):
                 with quietly():
-                    saved = type(model).from_pretrained(newest / "policy", dtype=model.dtype)
-                model.load_state_dict(saved.state_dict())
+                    saved = type(model).from_pretrained(newest / "policy", dtype=model.dtype).state_dict()
+                for name, own in model.state_dict().items():
+                    local(own).copy_(part_like(saved[name], own))
             objective.restore(load_file(newest / "state.safetensors"))
         return progress

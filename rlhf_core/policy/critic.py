@@ -3,6 +3,7 @@
 import copy
 from typing import Self
 
+import torch
 from torch import Tensor, nn
 
 from rlhf_core.models.adapters import add_adapters
@@ -32,7 +33,7 @@ class Critic:
         origin = policy.model
         if reward is not None and _reads_same_tokens(reward, policy):
             origin, scoring = reward.classifier.model, reward.scoring
-            head.weight = nn.Parameter(origin.score.weight.detach().float() / scoring.std)
+            head.weight = nn.Parameter(origin.score.weight.detach().to(hardware.device, torch.float32) / scoring.std)
             nn.init.constant_(head.bias, -scoring.mean / scoring.std)
         layers = copy.deepcopy(origin.base_model)
         layers = layers if lora else layers.float()

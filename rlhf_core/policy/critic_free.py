@@ -4,20 +4,18 @@ Tensors are [B, T], and a prompt's answers are neighbours.
 """
 
 from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
 
 from rlhf_core.models.head import TokenLoss
-from rlhf_core.models.optimiser import Optimiser
 from rlhf_core.policy.advantages import gae, token_rewards, whiten
-from rlhf_core.policy.kl import next_beta
 from rlhf_core.policy.losses import clipped_objective, kl_estimate, token_weights
-from rlhf_core.policy.objective import Step, freeze_first_layers
-from rlhf_core.policy.rollout import Rollout, RolloutSource, timed
+from rlhf_core.policy.objective import Step
+from rlhf_core.policy.rollout import Rollout, timed
 from rlhf_core.policy.settings import OptimizeSettings
-from rlhf_core.policy.updates import minibatches, over_updates, ratio_metrics, require_same_distribution
+from rlhf_core.policy.updates import Penalised, minibatches, over_updates, ratio_metrics, require_same_distribution
 
 
 def _rewards(rollout: Rollout, beta: float) -> Tensor:
@@ -50,17 +48,7 @@ ADVANTAGES: dict[str, Callable[[Rollout, OptimizeSettings, float], Tensor]] = {
 }
 
 
-class CriticFree:
-    def __init__(self, source: RolloutSource, versions: Mapping[str, str] | None = None) -> None:
-        self.source, self.versions = source, versions or {}
-        self.policy, self.settings = source.policy, source.settings
-        settings, model = self.settings, self.policy.model
-        if settings.frozen_layers is not None:
-            freeze_first_layers(model, settings.frozen_layers)
-        rate, norm = settings.learning_rate, settings.max_grad_norm
-        self.optimiser = Optimiser("policy", model.parameters(), self.policy.hardware, rate, norm)
-        self.beta = settings.kl.beta
-
+class CriticFree(Penalised):
     def step(self, number: int) -> Step:
         settings, rollout = self.settings, self.source.roll(number)
         metrics, updates = rollout.metrics | {"policy/beta": self.beta}, list[dict[str, float]]()
@@ -71,10 +59,10 @@ class CriticFree:
                     measured = self.accumulate_gradients(rollout, advantages, rows)
                     if not updates:
                         require_same_distribution(measured["policy/sampler_gap"], self.policy.hardware.dtype)
-                    updates.append(measured | {"policy/grad_norm": self.optimiser.step(settings.rate_at(number))})
+                    updates.append(measured | self.update(number, len(updates)))
         metrics |= {"policy/skipped": useful.count(False) / len(useful)} | (over_updates(updates) if updates else {})
-        self.beta = next_beta(self.beta, metrics["policy/kl_to_reference"], len(useful), settings.kl)
-        return Step(metrics, rollout.audit({**self.versions, "policy_step": str(number - 1)}))
+        self.adapt_beta(rollout)
+        return Step(metrics, rollout.audit)
 
     def _useful(self, rollout: Rollout) -> list[bool]:
         """A prompt whose answers all score the same gives GRPO no advantage."""
@@ -89,13 +77,14 @@ class CriticFree:
         weights = token_weights(mask, per_sequence=self.settings.average == "sequence")
         table = torch.stack([rollout.log_probs, rollout.reference_log_probs, advantages])[:, list(rows)]
         totals: Counter[str] = Counter()
-        for part in self.policy.hardware.micro_batches([len(episode.inputs) for episode in episodes]):
-            (old, reference, own), weight = table[:, part][:, mask[part]], weights[part][mask[part]]
-            scored = self.policy.decoder.loss(episodes[part], self._loss(old, reference, own, weight))
+        for part in self.policy.decoder.trunk.passes(episodes):
+            real = mask[part.rows]
+            (old, reference, own), weight = table[:, part.rows][:, real], part.weight * weights[part.rows][real]
+            scored = self.policy.decoder.loss(episodes[part.rows], self._loss(old, reference, own, weight))
             self.optimiser.backward(scored.loss)
             measured = ratio_metrics(scored.log_probs - old, weight, self.settings.clip)
             totals.update(measured | {"policy/loss": float(scored.loss.detach())})
-        return dict(totals)
+        return self.policy.hardware.group.total(totals)
 
     def _loss(self, old: Tensor, reference: Tensor, advantages: Tensor, weights: Tensor) -> TokenLoss:
         settings = self.settings
@@ -107,11 +96,3 @@ class CriticFree:
             return -(weights[tokens] * (gain + settings.entropy_bonus * entropy)).sum()
 
         return TokenLoss(of, uses_entropy=settings.entropy_bonus > 0)
-
-    def state(self) -> dict[str, Tensor]:
-        beta = {"kl/0/beta": torch.tensor(self.beta, dtype=torch.float64)}
-        return self.optimiser.state(weights=self.settings.lora is not None) | beta
-
-    def restore(self, state: Mapping[str, Tensor]) -> None:
-        self.optimiser.restore(state)
-        self.beta = float(state["kl/0/beta"])

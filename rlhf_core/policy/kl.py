@@ -14,8 +14,8 @@ def next_beta(beta: float, kl: float, episodes: int, settings: KLSettings) -> fl
 
 
 def limit_reached(metrics: Mapping[str, float], settings: OptimizeSettings) -> str | None:
-    if settings.kl_budget is not None and metrics["policy/kl_to_start"] >= settings.kl_budget:
+    if settings.kl_budget is not None and metrics.get("policy/kl_to_start", 0) >= settings.kl_budget:
         return f"the round's KL budget of {settings.kl_budget:g} is spent"
-    if settings.max_kl is not None and metrics["policy/kl"] >= settings.max_kl:
+    if settings.max_kl is not None and metrics.get("policy/kl", 0) >= settings.max_kl:
         return f"KL from the original policy reached its cap of {settings.max_kl:g}"
     return None

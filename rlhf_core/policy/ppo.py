@@ -1,7 +1,7 @@
 """PPO with its four roles: policy, reference, reward and critic."""
 
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -13,11 +13,10 @@ from rlhf_core.models.optimiser import Optimiser
 from rlhf_core.models.trunk import Episode
 from rlhf_core.policy.advantages import explained_variance, gae, token_rewards, whiten
 from rlhf_core.policy.critic import Critic
-from rlhf_core.policy.kl import next_beta
 from rlhf_core.policy.losses import clipped_objective, clipped_value_loss, token_weights
-from rlhf_core.policy.objective import Step, freeze_first_layers
+from rlhf_core.policy.objective import Step
 from rlhf_core.policy.rollout import Rollout, RolloutSource, spread, timed
-from rlhf_core.policy.updates import minibatches, over_updates, ratio_metrics, require_same_distribution
+from rlhf_core.policy.updates import Penalised, minibatches, over_updates, ratio_metrics, require_same_distribution
 
 
 @dataclass(frozen=True)
@@ -48,19 +47,16 @@ class Learners:
 BOTH = Learners(policy=True, critic=True)
 
 
-class PPO:
-    def __init__(self, source: RolloutSource, critic: Critic, versions: Mapping[str, str] | None = None) -> None:
-        self.source, self.critic, self.versions = source, critic, versions or {}
-        self.policy, self.settings = source.policy, source.settings
-        settings, hardware = self.settings, self.policy.hardware
-        if settings.frozen_layers is not None:
-            for model in [self.policy.model, *([critic.trunk.layers] if critic.trunk else [])]:
-                freeze_first_layers(model, settings.frozen_layers)
-        rate, norm = settings.learning_rate, settings.max_grad_norm
-        self.policy_optimiser = Optimiser("policy", self.policy.model.parameters(), hardware, rate, norm)
-        critic_rate = settings.critic.learning_rate or rate
-        self.critic_optimiser = Optimiser("critic", critic.parameters(), hardware, critic_rate, norm)
-        self.beta = settings.kl.beta
+class PPO(Penalised):
+    def __init__(self, source: RolloutSource, critic: Critic) -> None:
+        super().__init__(source)
+        self.critic, settings = critic, self.settings
+        if critic.trunk:
+            self.prepare(critic.trunk.layers, critic.trunk)
+        rate = settings.critic.learning_rate or settings.learning_rate
+        self.critic_optimiser = Optimiser(
+            "critic", critic.parameters(), self.policy.hardware, rate, settings.max_grad_norm
+        )
 
     def step(self, number: int) -> Step:
         rollout = self.source.roll(number, None if self.critic.trunk else self.critic.head)
@@ -69,31 +65,34 @@ class PPO:
             # When the first update takes the whole rollout, the pass that measures values can be its critic's too.
             estimate = self.estimate(rollout, learn=self.settings.minibatches == 1)
         with timed(metrics, "update"):
-            metrics |= self.update(rollout, estimate, number)
+            metrics |= self.learn(rollout, estimate, number)
         real, targets = rollout.mask, estimate.targets
         metrics["critic/explained_variance"] = explained_variance(targets.values[real], targets.returns[real])
-        self.beta = next_beta(self.beta, metrics["policy/kl_to_reference"], len(real), self.settings.kl)
-        return Step(metrics, rollout.audit({**self.versions, "policy_step": str(number - 1)}))
+        self.adapt_beta(rollout)
+        return Step(metrics, rollout.audit)
 
     def estimate(self, rollout: Rollout, *, learn: bool = False) -> Estimate:
         """With `learn`, a separate critic also takes its gradient: returns need only their own episode's values."""
         mask, settings, trunk = rollout.mask, self.settings, self.critic.trunk
         rewards = token_rewards(rollout.log_probs, rollout.reference_log_probs, rollout.scores, mask, self.beta)
-        values, losses = pad_sequence([answer.values for answer in rollout.answers], batch_first=True), []
-        weights = token_weights(mask, per_sequence=settings.average == "sequence")
-        for part in self._micro_batches(rollout.episodes) if trunk else ():
-            assert trunk is not None
-            with torch.set_grad_enabled(learn):
-                own, real = self.critic.values(trunk.response_hidden(rollout.episodes[part])), mask[part]
-            values[part] = spread(own.detach(), real)
-            if learn:
-                returns = values[part] + gae(rewards[part], values[part], real, settings.gamma, settings.gae_lambda)
-                losses.append(self._fit_critic(own, own.detach(), returns[real], weights[part][real]))
+        values, loss = pad_sequence([answer.values for answer in rollout.answers], batch_first=True), 0.0
+        weights, group = token_weights(mask, per_sequence=settings.average == "sequence"), self.policy.hardware.group
+        if trunk is not None:
+            values.zero_()
+            for part in trunk.passes(rollout.episodes):
+                rows, real = part.rows, mask[part.rows]
+                with torch.set_grad_enabled(learn):
+                    own = self.critic.values(trunk.response_hidden(rollout.episodes[rows]))
+                values[rows] += part.weight * (found := spread(own.detach(), real))
+                if learn:
+                    returns = found + gae(rewards[rows], found, real, settings.gamma, settings.gae_lambda)
+                    loss += self._fit_critic(own, own.detach(), returns[real], part.weight * weights[rows][real])
+            group.add_up([values])
         advantages = gae(rewards, values, mask, settings.gamma, settings.gae_lambda)
         targets = Targets(rollout.log_probs, values, whiten(advantages, mask), advantages + values)
-        return Estimate(targets, sum(losses) if losses else None)
+        return Estimate(targets, group.total({"loss": loss})["loss"] if trunk and learn else None)
 
-    def update(self, rollout: Rollout, estimate: Estimate, number: int) -> dict[str, float]:
+    def learn(self, rollout: Rollout, estimate: Estimate, number: int) -> dict[str, float]:
         settings, fitted = self.settings, estimate.critic_loss
         warming_up = number <= settings.critic.warmup_steps
         schedule, updates = settings.rate_at(number), list[dict[str, float]]()
@@ -104,8 +103,7 @@ class PPO:
                 require_same_distribution(measured["policy/sampler_gap"], self.policy.hardware.dtype)
                 measured["critic/loss"] += fitted or 0.0
             measured["critic/grad_norm"] = self.critic_optimiser.step(schedule)
-            measured["policy/grad_norm"] = 0.0 if warming_up else self.policy_optimiser.step(schedule)
-            updates.append(measured)
+            updates.append(measured | ({"policy/grad_norm": 0.0} if warming_up else self.update(number, len(updates))))
         return over_updates(updates)
 
     def accumulate_gradients(
@@ -115,13 +113,11 @@ class PPO:
         mask, episodes = rollout.mask[list(rows)], [rollout.answers[row].episode for row in rows]
         weights = token_weights(mask, per_sequence=self.settings.average == "sequence")
         totals: Counter[str] = Counter()
-        for part in self._micro_batches(episodes):
-            selected = targets.select(rows[part], mask[part])
-            totals.update(self._backward(episodes[part], selected, weights[part][mask[part]], learners))
-        return dict(totals)
-
-    def _micro_batches(self, episodes: Sequence[Episode]) -> Iterator[slice]:
-        return self.policy.hardware.micro_batches([len(episode.inputs) for episode in episodes])
+        for part in self.policy.decoder.trunk.passes(episodes):
+            own, real = part.rows, mask[part.rows]
+            selected = targets.select(rows[own], real)
+            totals.update(self._backward(episodes[own], selected, part.weight * weights[own][real], learners))
+        return self.policy.hardware.group.total(totals)
 
     def _backward(
         self, episodes: Sequence[Episode], targets: Targets, weights: Tensor, learners: Learners
@@ -137,9 +133,9 @@ class PPO:
         if learners.policy:
             scored = decoder.loss(episodes, TokenLoss(policy_loss, uses_entropy=settings.entropy_bonus > 0))
             loss, log_probs, hidden = scored.loss, scored.log_probs, scored.hidden
-            self.policy_optimiser.require_finite(loss, "loss")
+            self.optimiser.require_finite(loss, "loss")
             if trunk is not None:
-                self.policy_optimiser.backward(loss)  # frees the policy's activations before the critic's are made
+                self.optimiser.backward(loss)  # frees the policy's activations before the critic's are made
                 loss = loss.detach()
         if learners.critic:
             if trunk is not None:
@@ -161,11 +157,8 @@ class PPO:
         return float(loss.detach())
 
     def state(self) -> dict[str, Tensor]:
-        beta = {"kl/0/beta": torch.tensor(self.beta, dtype=torch.float64)}
-        adapters = self.settings.lora is not None  # the saved policy has them merged in, which cannot be undone
-        return self.policy_optimiser.state(weights=adapters) | self.critic_optimiser.state(weights=True) | beta
+        return super().state() | self.critic_optimiser.state(weights=True)
 
     def restore(self, state: Mapping[str, Tensor]) -> None:
-        self.policy_optimiser.restore(state)
+        super().restore(state)
         self.critic_optimiser.restore(state)
-        self.beta = float(state["kl/0/beta"])

@@ -3,7 +3,7 @@
 import time
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from statistics import fmean
 
 import torch
@@ -12,10 +12,11 @@ from torch.nn.utils.rnn import pad_sequence
 
 from rlhf_core.data.records import PromptRow, as_json
 from rlhf_core.errors import RlhfError
-from rlhf_core.hashing import derive_seed, generator
+from rlhf_core.hashing import derive_seed
 from rlhf_core.judges.base import Scorer, score_each
 from rlhf_core.models.policy import Answer, Policy
 from rlhf_core.models.trunk import Episode
+from rlhf_core.policy.objective import batch_at
 from rlhf_core.policy.settings import OptimizeSettings
 
 
@@ -30,8 +31,21 @@ def timed(metrics: dict[str, float], phase: str) -> Iterator[None]:
 class Anchors:
     """The frozen policies from which KL is measured. In a first round they are one object."""
 
-    original: Policy
+    original: Policy | None  # None when neither the method nor gold needs it
     start: Policy | None  # None when neither the KL budget nor the reference needs it
+
+    def reference(self, settings: OptimizeSettings) -> Policy:
+        reference = self.start if self.start and settings.kl.reference == "start" else self.original
+        assert reference is not None
+        return reference
+
+
+@dataclass(frozen=True)
+class Bonus:
+    """A small reward beside the main one, such as for a format."""
+
+    judge: Scorer
+    weight: float
 
 
 @dataclass(frozen=True)
@@ -41,18 +55,21 @@ class Rollout:
     prompts: Sequence[PromptRow]
     answers: Sequence[Answer]
     proxy: list[float]
-    scores: Tensor  # [B]: the proxy less the penalties
+    scores: Tensor  # [B]: the proxy, with the bonus and less the penalties
     mask: Tensor  # [B, T]
     log_probs: Tensor  # [B, T], kept from sampling
-    reference_log_probs: Tensor  # [B, T]
+    reference_log_probs: Tensor  # [B, T]; with no reference, NaN
     metrics: dict[str, float]
+    versions: Mapping[str, str]  # of the models that had a part in it
 
     @property
     def episodes(self) -> list[Episode]:
         return [answer.episode for answer in self.answers]
 
-    def audit(self, versions: Mapping[str, str]) -> list[dict[str, object]]:
+    @property
+    def audit(self) -> list[dict[str, object]]:
         scores, own, reference = (x.tolist() for x in (self.scores, self.log_probs, self.reference_log_probs))
+        measured = "policy/kl" in self.metrics
         return [
             {
                 "prompt": as_json(row.prompt),
@@ -62,8 +79,8 @@ class Rollout:
                 "score": scores[index],
                 "tokens": list(answer.episode.response),
                 "log_probs": own[index][: len(answer.episode.response)],
-                "reference_log_probs": reference[index][: len(answer.episode.response)],
-                **versions,
+                "reference_log_probs": reference[index][: len(answer.episode.response)] if measured else None,
+                **self.versions,
             }
             for index, (row, answer) in enumerate(zip(self.prompts, self.answers, strict=True))
         ]
@@ -82,14 +99,13 @@ class RolloutSource:
     prompts: Sequence[PromptRow]
     settings: OptimizeSettings
     seed: int
+    bonus: Bonus | None = None
+    versions: Mapping[str, str] = field(default_factory=dict)
 
     def prompts_at(self, step: int) -> list[PromptRow]:
-        """Each prompt once before any comes again. The step alone fixes the position."""
         group = self.settings.answers_per_prompt
-        size, count = self.settings.batch_size // group, len(self.prompts)
-        places = [divmod(place, count) for place in range((step - 1) * size, step * size)]
-        orders = {lap: generator(self.seed, "prompts", lap).permutation(count) for lap in {lap for lap, _ in places}}
-        return [self.prompts[orders[lap][index]] for lap, index in places for _ in range(group)]
+        rows = batch_at(step, self.settings.batch_size // group, len(self.prompts), self.seed)
+        return [self.prompts[row] for row in rows for _ in range(group)]
 
     def roll(self, step: int, value_head: torch.nn.Module | None = None) -> Rollout:
         metrics: dict[str, float] = {}
@@ -98,17 +114,23 @@ class RolloutSource:
             answers = self.policy.answer([row.prompt for row in rows], derive_seed(self.seed, step), value_head)
         with timed(metrics, "reward"):
             proxy = score_each(self.reward, rows, [answer.text for answer in answers])
+            bonus = score_each(self.bonus.judge, rows, [answer.text for answer in answers]) if self.bonus else []
         log_probs = pad_sequence([answer.log_probs for answer in answers], batch_first=True)
         lengths = torch.tensor([len(answer.log_probs) for answer in answers], device=log_probs.device)
         mask = torch.arange(log_probs.shape[1], device=lengths.device) < lengths[:, None]
         scores = log_probs.new_tensor(proxy) - self.settings.length_penalty * lengths
         penalty = self.settings.penalty_for_unfinished(self.policy.encoder.format)
         scores -= penalty * log_probs.new_tensor([not answer.finished for answer in answers])
+        if self.bonus:
+            scores += self.bonus.weight * log_probs.new_tensor(bonus)
+            metrics["proxy/bonus"] = fmean(bonus)
         if not scores.isfinite().all():
             culprit = int((~scores.isfinite()).nonzero()[0])
             raise RlhfError(f"Step {step}: the reward for {answers[culprit].text[:60]!r} is {proxy[culprit]}.")
         with timed(metrics, "reference"):
-            reference = self._measure_kl(answers, metrics)
+            reference = (
+                self._measure_kl(answers, metrics) if self.settings.uses_reference else log_probs[mask] * torch.nan
+            )
         metrics |= {
             "proxy/reward": fmean(proxy),
             "proxy/score": float(scores.mean()),
@@ -116,12 +138,13 @@ class RolloutSource:
             "policy/unfinished": fmean(not answer.finished for answer in answers),
             "policy/entropy": float(torch.cat([answer.entropies for answer in answers]).mean()),
         }
-        return Rollout(rows, answers, proxy, scores, mask, log_probs, spread(reference, mask), metrics)
+        versions = {**self.versions, "policy_step": str(step - 1)}
+        return Rollout(rows, answers, proxy, scores, mask, log_probs, spread(reference, mask), metrics, versions)
 
     def _measure_kl(self, answers: Sequence[Answer], metrics: dict[str, float]) -> Tensor:
         """Add each KL that is needed, running every distinct anchor once. Returns the reference's log-probabilities."""
-        original, start = self.anchors.original, self.anchors.start
-        reference = start if start and self.settings.kl.reference == "start" else original
+        original, start, reference = self.anchors.original, self.anchors.start, self.anchors.reference(self.settings)
+        assert original is not None
         wanted = {"policy/kl": original, "policy/kl_to_reference": reference}
         if start is not None:
             wanted["policy/kl_to_start"] = start

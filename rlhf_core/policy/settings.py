@@ -1,13 +1,15 @@
-"""The `optimize` section of a recipe."""
+"""The `sft` and `optimize` sections of a recipe."""
 
-from typing import Literal, Self
+from typing import Any, Literal, Self
 
-from pydantic import Field, model_validator
+from pydantic import Field, field_validator, model_validator
 
+from rlhf_core.data.settings import PromptSettings, with_bare_paths
 from rlhf_core.models.settings import Lora
 from rlhf_core.settings import Section, Share
 
-GROUPED = ("rloo", "grpo")
+Algorithm = Literal["ppo", "rloo", "grpo", "reinforce++", "dpo", "rejection-sampling"]
+GROUPED = ("rloo", "grpo", "rejection-sampling")
 
 
 class KLSettings(Section):
@@ -28,13 +30,28 @@ class CriticSettings(Section):
 class GroupSettings(Section):
     standardise: bool = Field(True, description="False only subtracts the mean score of the prompt's answers.")
     skip_equal: bool = Field(False, description="Leave out prompts whose answers all score the same.")
+    reference: bool = Field(True, description="False drops the KL term, and the reference model with it.")
+
+
+class DpoSettings(Section):
+    beta: float = Field(0.1, gt=0, description="Of the implicit reward. Higher stays closer to the reference.")
+    label_smoothing: float = Field(0.0, ge=0, lt=0.5, description="The chance that a vote is taken to be wrong.")
+
+
+class Corpus(PromptSettings):
+    coefficient: float = Field(0.1, gt=0, description="Weight of the loss on it, for each token.")
+    windows: int = Field(4, gt=0, description="Pieces of it in each update.")
+    tokens: int = Field(256, gt=0, description="In each piece.")
+    max_tokens: int = Field(2**22, gt=1, description="Tokens read, from the first.")
 
 
 class OptimizeSettings(Section):
-    algorithm: Literal["ppo", "rloo", "grpo", "reinforce++"] = Field("ppo", description="The objective.")
+    algorithm: Algorithm = Field("ppo", description="See [Methods](methods.md).")
     steps: int = Field(200, gt=0, description="Rollouts in a round.")
     batch_size: int = Field(32, gt=0, description="Responses in a rollout.")
-    group_size: int | None = Field(None, gt=0, description="Answers to each prompt. Default: `rloo`, `grpo` 4; else 1.")
+    group_size: int | None = Field(
+        None, gt=0, description="Answers to each prompt. Default: 4 where they are compared; else 1."
+    )
     max_new_tokens: int = Field(256, gt=0, description="The cap on an answer, here and in collection and evaluation.")
     temperature: float = Field(1.0, gt=0, description="Of sampling and scoring alike.")
     checkpoint_every: int = Field(20, gt=0, description="Steps between checkpoints. Each evaluation also makes one.")
@@ -60,6 +77,8 @@ class OptimizeSettings(Section):
     kl: KLSettings = KLSettings()
     critic: CriticSettings = CriticSettings()
     grpo: GroupSettings = GroupSettings()
+    dpo: DpoSettings = DpoSettings()
+    ptx: Corpus | None = None
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:
@@ -69,6 +88,8 @@ class OptimizeSettings(Section):
             raise ValueError("`critic.warmup_steps` must be less than `steps`, or the policy never learns.")
         if self.kl.target is not None and self.kl.beta == 0:
             raise ValueError("`kl.target` scales `kl.beta`, which must then be above 0.")
+        if self.kl.target is not None and self.algorithm == "grpo" and not self.grpo.reference:
+            raise ValueError("`kl.target` needs the KL that `grpo.reference: false` does without. Remove one.")
         if self.algorithm in GROUPED and self.answers_per_prompt < 2:
             raise ValueError(f"`{self.algorithm}` compares a prompt's answers, so `group_size` must be at least 2.")
         if self.batch_size % self.answers_per_prompt:
@@ -78,6 +99,16 @@ class OptimizeSettings(Section):
     @property
     def answers_per_prompt(self) -> int:
         return self.group_size or (4 if self.algorithm in GROUPED else 1)
+
+    @property
+    def uses_reference(self) -> bool:
+        return self.algorithm != "grpo" or self.grpo.reference
+
+    @property
+    def uses_start(self) -> bool:
+        """Whether the round's first policy is run beside the one that learns: as the reference, or for the budget."""
+        budgeted = self.kl_budget is not None and self.algorithm != "dpo"
+        return self.uses_reference and (self.kl.reference == "start" or budgeted)
 
     @property
     def warmup_steps(self) -> int:
@@ -90,4 +121,32 @@ class OptimizeSettings(Section):
 
     def penalty_for_unfinished(self, text_format: str) -> float:
         """A plain continuation has no natural end, so by default it is not penalised for lacking one."""
+        if self.algorithm == "dpo":
+            return 0.0
         return float(text_format == "chat") if self.unfinished_penalty is None else self.unfinished_penalty
+
+
+class SftSettings(Section):
+    sources: tuple[PromptSettings, ...] = Field((), description="Each is a path or reference, or has these keys.")
+    chosen: bool = Field(False, description="Also learn the winning answers in the recipe's preference files.")
+    epochs: int = Field(1, gt=0, description="Passes over the demonstrations.")
+    batch_size: int = Field(16, gt=0, description="Answers in a step.")
+    learning_rate: float = Field(2e-5, gt=0, description="Of AdamW. It decays linearly.")
+    max_length: int = Field(
+        1024, gt=0, description="Tokens of an answer. `policy.max_prompt_tokens` limits its prompt."
+    )
+    checkpoint_every: int = Field(200, gt=0, description="Steps between checkpoints.")
+    lora: Lora | None = None
+
+    @field_validator("sources", mode="before")
+    @classmethod
+    def _bare(cls, sources: Any) -> Any:
+        return with_bare_paths(sources)
+
+    def as_optimisation(self, count: int) -> OptimizeSettings:
+        """The training loop's settings, for this many answers."""
+        size, shared = (
+            min(self.batch_size, count),
+            self.model_dump(include={"learning_rate", "checkpoint_every", "lora"}),
+        )
+        return OptimizeSettings(steps=-(-self.epochs * count // size), batch_size=size, schedule="linear", **shared)

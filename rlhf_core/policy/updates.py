@@ -1,6 +1,6 @@
-"""What the clipped policy-gradient methods share: the order of their updates, and the checks on their ratios."""
+"""What the clipped policy-gradient methods share: β, the order of updates, and the checks on ratios."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
 import numpy as np
 import torch
@@ -8,10 +8,33 @@ from torch import Tensor
 
 from rlhf_core.errors import RlhfError
 from rlhf_core.hashing import generator
+from rlhf_core.policy.kl import next_beta
+from rlhf_core.policy.objective import Objective
+from rlhf_core.policy.rollout import Rollout, RolloutSource
 from rlhf_core.policy.settings import OptimizeSettings
 
 # Sampler and trainer compute the same log-probabilities by different routes. A mean gap above this is a fault.
 MAX_SAMPLER_GAP = {torch.float32: 1e-2, torch.bfloat16: 0.25}
+
+
+class Penalised(Objective):
+    """A method that learns from rollouts, and pays β for KL."""
+
+    def __init__(self, source: RolloutSource) -> None:
+        super().__init__(source.policy, source.settings, source.seed)
+        self.source = source
+        self.beta = self.settings.kl.beta * self.settings.uses_reference
+
+    def adapt_beta(self, rollout: Rollout) -> None:
+        kl = rollout.metrics.get("policy/kl_to_reference", 0.0)
+        self.beta = next_beta(self.beta, kl, len(rollout.answers), self.settings.kl)
+
+    def state(self) -> dict[str, Tensor]:
+        return super().state() | {"kl/0/beta": torch.tensor(self.beta, dtype=torch.float64)}
+
+    def restore(self, state: Mapping[str, Tensor]) -> None:
+        super().restore(state)
+        self.beta = float(state["kl/0/beta"])
 
 
 def minibatches(settings: OptimizeSettings, seed: int, step: int) -> Iterator[list[int]]:

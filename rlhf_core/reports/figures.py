@@ -1,6 +1,6 @@
-"""The reports' figures. None holds a user's or a model's text."""
+"""The reports' figures. None holds a prompt or an answer."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from io import BytesIO
 
@@ -9,6 +9,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from rlhf_core.evaluation.curves import BestOf, Fit
+from rlhf_core.evaluation.policy_evidence import Point
 from rlhf_core.evaluation.reward_evidence import Histogram
 from rlhf_core.evaluation.reward_report import Calibration
 from rlhf_core.reports.page import Picture
@@ -110,4 +111,21 @@ def all_rounds(curves: Sequence[Curve], title: str) -> Figure:
         _quieten(axes)
     gold_axes.legend(frameon=False, title="★ candidate")
     figure.suptitle(title)
+    return figure
+
+
+def sweep(curves: Mapping[str, Sequence[Point]], chosen: Sequence[int], title: str) -> Figure:
+    """Labels are the settings that were swept."""
+    figure = Figure(figsize=(9, 3.9), dpi=120, layout="constrained")
+    by_kl, by_time = figure.subplots(1, 2, sharey=True)
+    for (label, points), step in zip(curves.items(), chosen, strict=True):
+        gold, best = [point.gold or 0.0 for point in points], [point.step for point in points].index(step)
+        for axes, x in ((by_kl, [p.kl for p in points]), (by_time, [p.seconds or 0.0 for p in points])):
+            (line,) = axes.plot(x, gold, marker="o", markersize=4, label=label[:60].replace("$", r"\$"))
+            axes.plot(x[best], gold[best], "*", markersize=14, color=line.get_color())
+            _quieten(axes)
+    by_kl.set(xlabel="KL from the original policy (nats)", ylabel="Gold score")
+    by_time.set(xlabel="Seconds of training, without evaluations")
+    figure.legend(*by_kl.get_legend_handles_labels(), loc="outside lower center", ncols=3, frameon=False, fontsize=9)
+    figure.suptitle(f"{title} (★ candidate)")
     return figure

@@ -48,6 +48,8 @@ def reward_page(
 def _verdict(evidence: RewardEvidence, failures: Sequence[str] | None) -> str:
     if failures:
         return f"{evidence.name} fails the gate: {'; '.join(failures)}."
+    if evidence.heldout is None and evidence.steps:
+        return f"{evidence.name} judges {evidence.steps} of held-out steps rightly; chance is one half."
     if evidence.heldout is None:
         return f"{evidence.name} is taken on trust: there are no votes on which to measure it."
     report = evidence.heldout.report

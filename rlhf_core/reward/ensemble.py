@@ -15,7 +15,8 @@ from rlhf_core.models.hardware import Hardware
 from rlhf_core.models.settings import TextFormat
 from rlhf_core.models.source import MEMBER, ModelSource, read_notes, write_notes
 from rlhf_core.reward.model import RewardModel, level_and_scale
-from rlhf_core.reward.settings import Blend
+from rlhf_core.reward.process import ProcessModel
+from rlhf_core.reward.settings import Blend, Kind
 
 
 class Manifest(BaseModel):
@@ -116,6 +117,10 @@ def member_folder(folder: Path, index: int) -> Path:
     return folder / f"{MEMBER}{index + 1}"
 
 
+def kind_of(folder: Path) -> Kind:
+    return read_notes(folder, "reward").get("kind", "scalar")
+
+
 def load_reward(
     source: ModelSource,
     hardware: Hardware,
@@ -125,7 +130,9 @@ def load_reward(
 ) -> RewardModel | Ensemble:
     """The arguments are for a model that does not carry its own."""
     if not (notes := read_notes(source.folder, "ensemble")):
-        return RewardModel.load(source, hardware, label, text_format, max_length)
+        return (ProcessModel if kind_of(source.folder) == "process" else RewardModel).load(
+            source, hardware, label, text_format, max_length
+        )
     manifest = Manifest(**notes)
     folders = [member_folder(source.folder, index) for index in range(len(manifest.criteria))]
     members = [ModelSource(f"{source.name}/{folder.name}", folder, source.identity) for folder in folders]

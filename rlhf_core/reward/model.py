@@ -20,6 +20,7 @@ from rlhf_core.models.hardware import Hardware
 from rlhf_core.models.loading import Loaded, context_length, load, save
 from rlhf_core.models.settings import Lora, TextFormat
 from rlhf_core.models.source import ModelSource, read_notes, write_notes
+from rlhf_core.reward.settings import Kind
 
 
 @dataclass
@@ -32,6 +33,7 @@ class Scoring:
     mean: float = 0.0
     std: float = 1.0
     heads: int = 1  # with several, each output is a reward of its own, and the raw score is their mean
+    kind: Kind = "scalar"
 
 
 class RewardModel:
@@ -91,8 +93,9 @@ class RewardModel:
         return made
 
     def save(self, folder: Path) -> None:
-        save(self.classifier.model, self.encoder.tokenizer, folder)
-        write_notes(folder, "reward", asdict(self.scoring))
+        save(self.classifier.model, self.encoder.tokenizer, folder, self.classifier.hardware.group)
+        if self.classifier.hardware.group.leads:
+            write_notes(folder, "reward", asdict(self.scoring))
 
     def encode(self, prompt: Prompt, response: str) -> Tokens:
         return self.encoder.answer(prompt, response, self.scoring.max_length)
@@ -113,7 +116,10 @@ class RewardModel:
             return np.zeros((self.scoring.heads, 0))
         # Scoring equal texts once makes them tie exactly, where rounding would pick a winner.
         rows = {sequence: row for row, sequence in enumerate(dict.fromkeys(sequences))}
-        scores = self.forward(list(rows)).cpu().double().numpy()[[rows[sequence] for sequence in sequences]]
+        distinct, hardware = list(rows), self.classifier.hardware
+        with hardware.at_hand(self.classifier.model):
+            parts = hardware.group.divide(list(map(len, distinct)), lambda own: [self.forward(distinct[own]).cpu()])
+        scores = torch.cat(parts).double().numpy()[[rows[sequence] for sequence in sequences]]
         for row in np.flatnonzero(~np.isfinite(scores).all(1)).tolist():
             raise RlhfError(f"'{self.name}' scored {responses[row][:60]!r} as {scores[row].sum()}. Check its weights.")
         return scores.T

@@ -7,8 +7,11 @@ from pydantic import Field, model_validator
 from rlhf_core.models.settings import Lora, TextFormat
 from rlhf_core.settings import Location, Section
 
+Kind = Literal["scalar", "pairwise", "process"]
+
 
 class RewardTraining(Section):
+    kind: Kind = Field("scalar", description="`pairwise` reads two answers at once; `process` scores each step.")
     model: Location | None = Field(None, description="The encoder or decoder to start from. Default: the policy.")
     format: TextFormat = Field("auto", description="How a prompt and its response become one text.")
     max_length: int = Field(1024, gt=0, description="Tokens read, at most the model's own limit.")

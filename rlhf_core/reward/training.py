@@ -1,9 +1,10 @@
 """Fitting a reward model to comparisons."""
 
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Protocol, TypeVar
 
 import numpy as np
 import torch
@@ -24,6 +25,14 @@ from rlhf_core.reward.settings import RewardTraining
 
 SECONDS_BETWEEN_CHECKPOINTS = 120
 WARMUP_SHARE = 0.1
+
+
+class HasSequences(Protocol):
+    @property
+    def sequences(self) -> list[Tokens]: ...
+
+
+E = TypeVar("E", bound=HasSequences)
 
 
 @dataclass(frozen=True)
@@ -94,19 +103,19 @@ def example_loss(rewards: Tensor, example: Example, settings: RewardTraining) ->
 
 
 def accumulate_gradients(
-    model: RewardModel, batch: Sequence[Example], optimiser: Optimiser, settings: RewardTraining
+    model: RewardModel, batch: Sequence[E], loss: Callable[[E, Tensor], Tensor], optimiser: Optimiser, centring: float
 ) -> float:
-    """Add the gradient of the batch's mean loss, never splitting a comparison. Returns that loss without centring."""
+    """Add the gradient of the batch's mean loss, never splitting an example. Returns that loss without centring."""
     total = 0.0
-    for part in model.classifier.hardware.micro_batches([sum(map(len, example.sequences)) for example in batch]):
-        examples = batch[part]
+    for part in model.classifier.passes([example.sequences for example in batch]):
+        examples, weight = batch[part.rows], part.weight / len(batch)
         scores = model.forward([sequence for example in examples for sequence in example.sequences])
         rewards = scores.split([len(example.sequences) for example in examples])
-        fit = torch.stack([example_loss(r, e, settings) for r, e in zip(rewards, examples, strict=True)]).sum()
+        misfit = torch.stack([loss(e, r) for r, e in zip(rewards, examples, strict=True)]).sum()
         level = torch.stack([centring_loss(r).mean() for r in rewards]).sum()
-        optimiser.backward((fit + settings.centring * level) / len(batch))
-        total += float(fit.detach())
-    return total / len(batch)
+        optimiser.backward(weight * (misfit + centring * level))
+        total += weight * float(misfit.detach())
+    return model.classifier.hardware.group.total({"loss": total})["loss"]
 
 
 def train_reward_model(
@@ -117,11 +126,33 @@ def train_reward_model(
     folder: Path,
     reporter: Reporter = SILENT,
 ) -> None:
-    """Train in place, continuing from the checkpoint in `folder` if there is one."""
     examples = _prepare(model, comparisons, settings, seed, reporter)
+    fit(
+        model,
+        examples,
+        lambda example, rewards: example_loss(rewards, example, settings),
+        settings,
+        seed,
+        folder,
+        reporter,
+    )
+
+
+def fit(
+    model: RewardModel,
+    examples: Sequence[E],
+    loss_of: Callable[[E, Tensor], Tensor],
+    settings: RewardTraining,
+    seed: int,
+    folder: Path,
+    reporter: Reporter = SILENT,
+) -> None:
+    """Train in place, continuing from the checkpoint in `folder` if there is one."""
+    hardware, centring = model.classifier.hardware, settings.centring * (settings.kind != "process")
     network, size = model.classifier.model, settings.batch_size
     learning_rate = settings.learning_rate or (1e-4 if network.num_parameters(only_trainable=True) < 50e6 else 2e-5)
-    optimiser = Optimiser("reward model", network.parameters(), model.classifier.hardware, learning_rate, eps=1e-8)
+    hardware.shard(network.base_model)
+    optimiser = Optimiser("reward model", network.parameters(), hardware, learning_rate, eps=1e-8)
     orders = [generator(seed, "epoch", epoch).permutation(len(examples)) for epoch in range(settings.epochs)]
     batches = [order[start : start + size] for order in orders for start in range(0, len(order), size)]
 
@@ -130,15 +161,19 @@ def train_reward_model(
         state = load_file(checkpoint)
         done = int(state.pop("step"))
         optimiser.restore(state)
+        del state
         reporter.say(f"  Resuming after step {done}.")
     reporter.progress("Training", done, len(batches))
     for step in range(done + 1, len(batches) + 1):
-        loss = accumulate_gradients(model, [examples[i] for i in batches[step - 1]], optimiser, settings)
+        loss = accumulate_gradients(model, [examples[i] for i in batches[step - 1]], loss_of, optimiser, centring)
         norm = optimiser.step(_schedule(step, len(batches)))
         reporter.metrics({"reward_model/train_loss": loss, "reward_model/grad_norm": norm}, step)
-        if time.monotonic() - saved >= SECONDS_BETWEEN_CHECKPOINTS:
-            with atomic_path(checkpoint) as draft:
-                save_file(optimiser.state(weights=True) | {"step": torch.tensor(step)}, draft)
+        if hardware.group.agree(time.monotonic() - saved >= SECONDS_BETWEEN_CHECKPOINTS):
+            state = optimiser.state(weights=True) | {"step": torch.tensor(step)}
+            if hardware.group.leads:
+                with atomic_path(checkpoint) as draft:
+                    save_file(state, draft)
+            del state
             reporter.saved()
             saved = time.monotonic()
         reporter.progress("Training", step, len(batches), f"loss {loss:.3f}")

@@ -6,7 +6,7 @@ import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from rlhf_core.models import head
+from rlhf_core.models import head, products
 from rlhf_core.models.decoder import Decoder
 from rlhf_core.models.head import TokenLoss
 from rlhf_core.models.policy import Policy
@@ -20,6 +20,12 @@ EPISODES = [
     Episode((1, 8, 9, 10, 11, 12, 13), (6, 7, 8, 9, 10, 11, 2)),
     Episode((1,), (2,)),
     Episode((1, 14, 15), (0, 16, 6)),
+    # These share, in turn: a prompt; that and the start of a response; all of it; and part of a prompt.
+    Episode((1, 9, 8, 7, 6, 9), (7, 7, 8, 2)),
+    Episode((1, 9, 8, 7, 6, 9), (8, 9, 2)),
+    Episode((1, 9, 8, 7, 6, 9), (8, 9, 10, 11)),
+    Episode((1, 9, 8, 7, 6, 9), (8, 9, 10, 11)),
+    Episode((1, 9, 8, 7, 12), (2,)),
 ]
 
 
@@ -34,7 +40,7 @@ def test_values_and_gradients_equal_the_plain_forward(architecture, monkeypatch)
     monkeypatch.setattr(head, "CHUNK_LOGITS", 100)
     plain = tiny.model(architecture)
     decoder = Decoder(copy.deepcopy(plain), tiny.cpu(), temperature=0.7)
-    weights = torch.linspace(-1, 2, 11)
+    weights = torch.linspace(-1, 2, 27)
 
     log_probs, entropy = map(torch.cat, zip(*(plain_forward(plain, e, 0.7) for e in EPISODES), strict=True))
     expected = (weights * (log_probs + 0.3 * entropy)).sum()
@@ -52,10 +58,12 @@ def test_values_and_gradients_equal_the_plain_forward(architecture, monkeypatch)
 @pytest.mark.parametrize("architecture", EVERY)
 @pytest.mark.parametrize("decoding", ["shrinking", "fixed"])
 def test_sampled_log_probs_equal_the_plain_forward(architecture, decoding):
-    hardware = tiny.cpu(micro_batch_tokens=9, decoding=decoding)
+    hardware = tiny.cpu(micro_batch_tokens=12, decoding=decoding)
     policy = tiny.policy(architecture, max_new_tokens=12, temperature=1.3, hardware=hardware)
     plain = tiny.model(architecture)
-    answers = policy.answer(["the film is very very old", "a", "a", "the book", "red blue red"] * 4, seed=0)
+    answers = policy.answer(
+        ["the film is very very old", "a", "a", "the book", "red blue red", "the film is very new"] * 4, seed=0
+    )
     assert len({len(answer.log_probs) for answer in answers}) > 2  # rows did drop out on the way
     for answer in answers:
         log_probs, entropy = plain_forward(plain, answer.episode, 1.3)
@@ -125,3 +133,31 @@ def test_logits_are_never_held_for_a_whole_batch(monkeypatch):
     decoder.loss(EPISODES, TokenLoss(lambda at, p, h: p.sum())).loss.backward()
     assert sum(rows) == sum(len(episode.response) for episode in EPISODES)
     assert max(rows) == 4
+
+
+@pytest.mark.parametrize(("share", "tokens"), [(True, 9 + 2 + 1 + 1 + 1), (False, 9 + 8 + 9 + 9 + 5)])
+def test_a_shared_start_passes_through_the_layers_once(share, tokens):
+    decoder, seen = Decoder(tiny.model(), tiny.cpu(share_prompts=share)), []
+    decoder.model.transformer.h[0].register_forward_hook(lambda block, inputs, output: seen.append(inputs[0].shape[1]))
+    decoder.log_probs(EPISODES[3:])
+    assert seen == [tokens]
+
+
+@pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="this torch has no oneDNN")
+@pytest.mark.parametrize("architecture", ["gpt2", "llama"])
+def test_products_as_convolutions_change_no_value_and_no_gradient(architecture, monkeypatch):
+    def run():
+        policy = tiny.policy(architecture, trainable=True)
+        sampled = torch.cat([answer.log_probs for answer in policy.answer(tiny.prompts(6), 0)])
+        scored = policy.decoder.loss(EPISODES, TokenLoss(lambda at, p, h: p.sum()))
+        with torch.profiler.profile() as profile:
+            scored.loss.backward()
+        used = any("convolution" in event.key for event in profile.key_averages())
+        return used, [sampled, scored.log_probs, *(own.grad for own in policy.model.parameters())]
+
+    unused, expected = run()
+    for name, value in {"convolves_faster": lambda: True, "NARROWEST": 1, "FEWEST_ROWS": 1}.items():
+        monkeypatch.setattr(products, name, value)
+    used, found = run()
+    assert used and not unused
+    torch.testing.assert_close(found, expected, atol=2e-4, rtol=1e-3)

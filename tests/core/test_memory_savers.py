@@ -81,3 +81,12 @@ def test_gradient_checkpointing_keeps_less_and_changes_nothing(architecture, opt
     (expected, whole), (found, less) = step(False), step(True)
     torch.testing.assert_close(found, expected, atol=0, rtol=0)
     assert less < 0.7 * whole
+
+
+def test_an_offloaded_model_is_fetched_for_each_use_and_a_trained_one_stays(monkeypatch):
+    """The moves are real, but on a CPU they go nowhere."""
+    ppo, moves = make_ppo(hardware=tiny.cpu(offload=True)), []
+    monkeypatch.setattr(torch.nn.Module, "to", lambda model, place: moves.append((model, place)))
+    metrics, reference = ppo.step(1).metrics, ppo.source.anchors.original.model
+    assert moves == [(reference, ppo.policy.hardware.device), (reference, "cpu")]
+    assert abs(metrics["policy/kl"]) < 1e-4

@@ -51,7 +51,7 @@ def test_a_sampler_that_disagrees_with_the_trainer_stops_the_step():
     rollout = ppo.source.roll(1)
     rollout.log_probs.sub_(0.3)
     with pytest.raises(RlhfError, match="training and sampling disagree"):
-        ppo.update(rollout, ppo.estimate(rollout), 1)
+        ppo.learn(rollout, ppo.estimate(rollout), 1)
 
 
 @pytest.mark.parametrize("critic", CRITICS)
@@ -63,7 +63,7 @@ def test_gradients_do_not_depend_on_the_micro_batch_split(critic, average):
         torch.nn.init.constant_(ppo.critic.head.weight, 0.05)
         rollout = ppo.source.roll(1, ppo.critic.head)
         ppo.accumulate_gradients(rollout, ppo.estimate(rollout).targets, range(16))
-        gradients.append([p.grad for p in ppo.policy_optimiser.parameters + ppo.critic_optimiser.parameters])
+        gradients.append([p.grad for p in ppo.optimiser.parameters + ppo.critic_optimiser.parameters])
     torch.testing.assert_close(gradients[0], gradients[2], atol=1e-5, rtol=1e-3)
     torch.testing.assert_close(gradients[1], gradients[2], atol=1e-5, rtol=1e-3)
 
@@ -74,7 +74,7 @@ def test_sharing_the_critics_first_pass_changes_nothing():
         ppo = make_ppo(hardware=tiny.cpu(micro_batch_tokens=40), reward=Scoring(len))
         torch.nn.init.normal_(ppo.critic.head.weight, std=0.1, generator=torch.Generator().manual_seed(0))
         rollout = ppo.source.roll(1)
-        metrics = ppo.update(rollout, ppo.estimate(rollout, learn=learn), 1)
+        metrics = ppo.learn(rollout, ppo.estimate(rollout, learn=learn), 1)
         results.append((metrics, ppo.state()))
     torch.testing.assert_close(results[1], results[0], atol=1e-5, rtol=1e-4)
 

@@ -135,9 +135,8 @@ def test_the_gradient_is_that_of_the_plain_formula_whatever_the_split(tmp_path, 
         loss = loss + (sum(terms) / len(terms) + 0.01 * r.mean() ** 2) / 2
     expected = torch.autograd.grad(loss, list(network.parameters()))
     optimiser = Optimiser("reward model", network.parameters(), tiny.cpu(), 1e-3)
-    training.accumulate_gradients(
-        model, training.encode_examples(model, comparisons, SILENT), optimiser, RewardTraining()
-    )
+    examples, settings = training.encode_examples(model, comparisons, SILENT), RewardTraining()
+    training.accumulate_gradients(model, examples, lambda e, r: training.example_loss(r, e, settings), optimiser, 0.01)
     torch.testing.assert_close([p.grad for p in network.parameters()], list(expected), atol=1e-4, rtol=1e-3)
 
 

@@ -2,12 +2,15 @@
 
 from dataclasses import dataclass, field
 
+from rlhf_core.data.records import Comparison, Response, Vote
 from rlhf_core.data.splits import SplitPrompt
 from rlhf_core.evaluation.gold import Examiner
 from rlhf_core.evaluation.settings import GuardSettings
 from rlhf_core.policy.algorithms import make_objective
+from rlhf_core.policy.dpo import DPO
 from rlhf_core.policy.rollout import Anchors, RolloutSource
 from rlhf_core.policy.settings import OptimizeSettings
+from rlhf_core.policy.sft import SFT
 from rlhf_core.policy.validation import Validator
 from tests import tiny
 
@@ -39,3 +42,23 @@ def make_validator(ppo, gold=None, every=2, patience=9, guards=NO_GUARDS):
     original = ppo.source.anchors.original
     examiner = Examiner(ROWS, gold or Scoring(), original, guards)
     return Validator(examiner, ppo.source.reward, original, every, patience, seed=0)
+
+
+def votes(count):
+    """Of uneven lengths."""
+    return [
+        Comparison(prompt, (Response(" good" * (1 + index % 3)), Response(" bad so")), (Vote((0, 1)),))
+        for index, prompt in enumerate(tiny.prompts(count))
+    ]
+
+
+def make_dpo(architecture="gpt2", *, hardware=None, **options):
+    settings = OptimizeSettings(**{"algorithm": "dpo", "batch_size": 14, "learning_rate": 3e-3} | options)
+    policy, reference = (tiny.policy(architecture, hardware=hardware, trainable=flag) for flag in (True, False))
+    return DPO(policy, reference, votes(30), settings, seed=0)
+
+
+def make_sft(architecture="gpt2", *, hardware=None, **options):
+    settings = OptimizeSettings(**{"batch_size": 7, "learning_rate": 3e-3} | options)
+    policy = tiny.policy(architecture, hardware=hardware, trainable=True)
+    return SFT(policy, settings, 0, [policy.episode(own.prompt, own.texts[0]) for own in votes(30)])

@@ -17,6 +17,14 @@ def likes_good(question):
     return f"Counted the word.\nVerdict: {'A' if a > b else 'B' if b > a else 'tie'}"
 
 
+def one_answer(question):
+    """Scores it, criticises it or rewrites it, as asked."""
+    answer = re.search(r"<(answer-\w+)>\n(.*?)\n</\1>", question, re.DOTALL)[2]
+    if question.startswith("Rewrite"):
+        return answer.replace("bad", "good") if "good" in answer or "bad" in answer else "good"
+    return f"It could be kinder.\nScore: {min(10, 2 + answer.count('good'))}"
+
+
 class Handler(BaseHTTPRequestHandler):
     def do_POST(self):
         server, body = self.server, json.loads(self.rfile.read(int(self.headers["Content-Length"])))

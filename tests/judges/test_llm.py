@@ -7,6 +7,7 @@ from pydantic import ValidationError
 from rlhf_core.errors import InputError, RlhfError
 from rlhf_core.judges.base import Request
 from rlhf_core.judges.llm import endpoint
+from rlhf_core.judges.llm.asking import Asker
 from rlhf_core.judges.llm.calls import Budget, CallLog
 from rlhf_core.judges.llm.judge import LLMComparer
 from rlhf_core.judges.llm.local import LocalModel
@@ -40,7 +41,7 @@ class Seen(Reporter):
 def judge(tmp_path, url, speaker=endpoint.Endpoint, may_stop_early=True, **options):
     settings = LLMJudge(**{"model": "judge", "base_url": url} | options)
     budget = Budget(CallLog(tmp_path / "calls.db"), "round 1", settings.max_calls)
-    return LLMComparer(settings, settings.model, speaker(settings), budget, may_stop_early)
+    return LLMComparer(settings, Asker(settings, settings.model, speaker(settings), budget, may_stop_early))
 
 
 def ranks(votes):
@@ -183,7 +184,7 @@ def test_a_real_server(tmp_path):
         real = judge(tmp_path, f"{url}/v1", model=folder, max_tokens=24, retries=0)
         request = [Request("What is the capital of France?", ("Paris.", "Bananas."))]
         votes = real.compare(request, seen := Seen())
-    assert seen.values["judge/calls"] == real.budget.spent == 2
+    assert seen.values["judge/calls"] == real.asker.budget.spent == 2
     assert bool(votes[0]) == (seen.values["judge/unreadable"] == 0)
     assert real.compare(request) == votes  # from the cache: the server is gone
 

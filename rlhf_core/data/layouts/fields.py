@@ -33,6 +33,12 @@ def decoded(value: Any) -> Any:
     return value
 
 
+def parse_list(value: Any, what: str) -> list[Any]:
+    if not isinstance(found := decoded(value), list):
+        raise BadRow(f"{what} is {'missing' if value is None else 'not a list'}")
+    return found
+
+
 def parse_number(value: Any, what: str) -> float | None:
     if is_blank(value):
         return None

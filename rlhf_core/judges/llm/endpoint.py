@@ -15,9 +15,9 @@ from urllib.parse import urlsplit
 import httpx
 
 from rlhf_core.errors import InputError, RlhfError
+from rlhf_core.judges.llm.asking import Call, Done, Refused
 from rlhf_core.judges.llm.calls import Budget
-from rlhf_core.judges.llm.judge import Call, Done, Refused, temperature
-from rlhf_core.judges.settings import LLMJudge
+from rlhf_core.judges.settings import LanguageModel
 
 FIRST_WAIT_SECONDS = 1.0
 LONGEST_WAIT_SECONDS = 900
@@ -30,7 +30,7 @@ class _Passing(Exception):
 
 
 class Endpoint:
-    def __init__(self, settings: LLMJudge) -> None:
+    def __init__(self, settings: LanguageModel) -> None:
         self._settings = settings
         # OpenAI's key goes to another provider only when the recipe says so.
         usual = urlsplit(settings.base_url or "").hostname in ("api.openai.com", "localhost", "127.0.0.1", "::1")
@@ -99,7 +99,7 @@ class Endpoint:
     async def _post(self, client: httpx.AsyncClient, call: Call, budget: Budget) -> str:
         settings, cap_name = self._settings, self._cap_name
         body = {"model": settings.model, "messages": [{"role": "user", "content": call.question}]}
-        options = {"temperature": temperature(settings), cap_name: settings.max_tokens}
+        options = {"temperature": settings.heat, cap_name: settings.max_tokens}
         try:
             async with asyncio.timeout(settings.timeout):
                 response = await client.post(f"{settings.base_url}/chat/completions", json=body | options)

@@ -1,47 +1,23 @@
 """Votes from a language model: every pair, in both orders."""
 
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import combinations
-from typing import Protocol
 
 from rlhf_core.data.records import Vote
-from rlhf_core.errors import InputError
 from rlhf_core.hashing import digest
 from rlhf_core.judges.base import Request
-from rlhf_core.judges.llm.calls import Budget
+from rlhf_core.judges.llm.asking import Asker, Call
 from rlhf_core.judges.llm.questions import question, read_verdict
-from rlhf_core.judges.settings import LLMJudge
+from rlhf_core.judges.settings import LanguageModel, LLMJudge
 from rlhf_core.reporter import SILENT, Reporter
 
 
-@dataclass(frozen=True)
-class Call:
-    key: str
-    question: str
-
-
-class Refused(Exception):
-    """One question was turned down for its text, at no cost."""
-
-
-Done = Callable[[Call, str | Refused], None]
-
-
-class Speaker(Protocol):
-    def ask(self, calls: Sequence[Call], budget: Budget, done: Done) -> None:
-        """Hand each reply to `done` as it comes; one that was cut off is empty. Stops at the budget."""
-
-
-def judge_identity(settings: LLMJudge, model: str) -> str:
+def judge_identity(settings: LanguageModel, model: str) -> str:
     """`model` identifies the weights, or names them at their endpoint."""
     chosen = settings.model_dump(include={"rubric", "principles", "samples", "temperature", "max_tokens"})
     return f"{model} ({digest(chosen)[:8]})"
-
-
-def temperature(settings: LLMJudge) -> float:
-    return float(settings.samples > 1) if settings.temperature is None else settings.temperature
 
 
 def calls_for(settings: LLMJudge, responses: int) -> int:
@@ -58,38 +34,13 @@ class _Ballot:
 @dataclass(frozen=True)
 class LLMComparer:
     settings: LLMJudge
-    model: str
-    speaker: Speaker
-    budget: Budget
-    may_stop_early: bool  # collection makes do with the votes that its budget bought; an evaluation cannot
+    asker: Asker
 
     def compare(self, requests: Sequence[Request], reporter: Reporter = SILENT) -> list[tuple[Vote, ...]]:
         ballots = [ballot for index, request in enumerate(requests) for ballot in self._ballots(index, request)]
         # In the order of their hashes, so that a budget that runs out has bought a random sample.
-        calls = {call.key: call for ballot in sorted(ballots, key=lambda b: b.calls[0].key) for call in ballot.calls}
-        replies = self.budget.log.replies(list(calls))
-        cached = len(replies)
-        refusals: list[Refused] = []
-
-        def done(call: Call, reply: str | Refused) -> None:
-            if isinstance(reply, Refused):
-                refusals.append(reply)  # not stored, so that it is asked again once the cause is mended
-            else:
-                self.budget.log.store(call.key, reply)
-            replies[call.key] = reply if isinstance(reply, str) else ""
-            reporter.progress("Asking the judge", len(replies), len(calls))
-
-        if missing := [call for key, call in calls.items() if key not in replies]:
-            reporter.progress("Asking the judge", cached, len(calls))
-            self.speaker.ask(missing, self.budget, done)
-            reporter.progress("Asking the judge", len(calls), len(calls))
-        if refusals:
-            reporter.say(f"  The judge refused {len(refusals):,} question(s), counted as unreadable: {refusals[0]}")
-        if len(replies) < len(calls):
-            stop = f"`max_calls` left {len(calls) - len(replies):,} of {len(calls):,} questions to the judge unasked."
-            if not self.may_stop_early:
-                raise InputError(f"{stop} Raise it and run the command again; the replies so far are kept.")
-            reporter.say(f"  {stop}")
+        calls = (call for ballot in sorted(ballots, key=lambda b: b.calls[0].key) for call in ballot.calls)
+        replies, cached = self.asker.ask(calls, reporter)
         votes: list[list[Vote]] = [[] for _ in requests]
         counts = Counter(calls=len(replies) - cached, cached=cached)
         for ballot in ballots:
@@ -103,8 +54,7 @@ class LLMComparer:
         settings, texts = self.settings, request.responses
 
         def call(first: str, second: str, sample: int) -> Call:
-            text = question(settings, request.prompt, first, second)
-            return Call(digest(self.model, temperature(settings), settings.max_tokens, text, sample), text)
+            return self.asker.call(question(settings, request.prompt, first, second), sample)
 
         return [
             _Ballot(index, (i, j), (call(texts[i], texts[j], sample), call(texts[j], texts[i], sample)))

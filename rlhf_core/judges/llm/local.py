@@ -4,9 +4,9 @@ from collections.abc import Sequence
 from itertools import takewhile
 
 from rlhf_core.hashing import derive_seed
+from rlhf_core.judges.llm.asking import Call, Done, Refused
 from rlhf_core.judges.llm.calls import Budget
-from rlhf_core.judges.llm.judge import Call, Done, Refused, temperature
-from rlhf_core.judges.settings import LLMJudge
+from rlhf_core.judges.settings import LanguageModel
 from rlhf_core.models.hardware import Hardware
 from rlhf_core.models.policy import Policy
 from rlhf_core.models.settings import Sampling
@@ -16,8 +16,8 @@ NEARLY_GREEDY = 1e-3
 
 
 class LocalModel:
-    def __init__(self, settings: LLMJudge, source: ModelSource, hardware: Hardware) -> None:
-        heat = max(temperature(settings), NEARLY_GREEDY)
+    def __init__(self, settings: LanguageModel, source: ModelSource, hardware: Hardware) -> None:
+        heat = max(settings.heat, NEARLY_GREEDY)
         sampling = Sampling(max_prompt_tokens=2**20, max_new_tokens=settings.max_tokens, temperature=heat)
         self._policy, self._batch = Policy.load(source, sampling, hardware), settings.concurrency
 

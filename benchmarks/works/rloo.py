@@ -1,0 +1,66 @@
+"""A critic-free step: 8 answers of 32 tokens to each of 4 prompts, a function as reward, a reference, one update."""
+
+from collections.abc import Sequence
+from itertools import count
+from tempfile import TemporaryDirectory
+
+import torch
+from transformers import AutoTokenizer
+
+from rlhf_core.judges.base import Request
+from rlhf_core.models.hardware import Hardware
+from rlhf_core.models.source import find_model
+from rlhf_core.policy.algorithms import make_objective
+from rlhf_core.policy.settings import OptimizeSettings
+
+from .ppo import LEARNING_RATE, Size, forward_cost, rollouts
+from .turns import OURS, SMOL, Clock, Work, make_prompts, peer_settings
+
+SIZE, GROUP, BETA = Size(make_prompts(4, 24, 96), 32), 8, 0.05
+ANSWERS = GROUP * len(SIZE.prompts)
+
+
+class Spaces:
+    def score(self, requests: Sequence[Request]) -> list[float]:
+        return spaces([text for request in requests for text in request.responses])
+
+
+def spaces(completions: list[str], **others: object) -> list[float]:
+    return [float(text.count(" ")) for text in completions]
+
+
+def ours(model: str, clock: Clock) -> None:
+    options = {"batch_size": ANSWERS, "group_size": GROUP, "epochs": 1, "learning_rate": LEARNING_RATE}
+    settings = OptimizeSettings(algorithm="rloo", kl={"beta": BETA}, **options)
+    method = make_objective(source := rollouts(model, SIZE, Spaces(), settings, Hardware()))
+    for number in count(1):
+        clock.on_step_end(operations=5 * forward_cost(source, method.step(number).audit)[1])
+
+
+def trl(model: str, clock: Clock) -> None:
+    from datasets import Dataset
+    from trl import RLOOConfig, RLOOTrainer
+
+    folder = str(find_model(model).folder)
+    with TemporaryDirectory() as output:
+        settings = RLOOConfig(
+            max_steps=1000,
+            per_device_train_batch_size=GROUP,
+            gradient_accumulation_steps=len(SIZE.prompts),
+            num_generations=GROUP,
+            max_completion_length=SIZE.new_tokens,
+            generation_kwargs={"min_new_tokens": SIZE.new_tokens},
+            beta=BETA,
+            learning_rate=LEARNING_RATE,
+            model_init_kwargs={"dtype": torch.float32},
+            **peer_settings(output),
+        )
+        tokenizer, prompts = (
+            AutoTokenizer.from_pretrained(folder, padding_side="left"),
+            Dataset.from_dict({"prompt": SIZE.prompts}),
+        )
+        trainer = RLOOTrainer(folder, spaces, settings, prompts, processing_class=tokenizer, callbacks=[clock])
+    trainer.train()
+
+
+WORK = Work(SMOL, {"TRL 1.20 RLOO": trl, OURS: ours}, trl="1.20.0")

@@ -1,0 +1,1 @@
+"""Running a stage in several processes, on one host or several."""

@@ -1,0 +1,78 @@
+"""Work for several processes, which import it by name."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+import transformers as hf
+from safetensors.torch import load_file
+
+from rlhf_core.data.records import PromptRow
+from rlhf_core.errors import InputError
+from rlhf_core.judges.base import Request
+from rlhf_core.models.sharding import is_slice, local
+from rlhf_core.models.source import find_model
+from rlhf_core.policy.checkpoints import Checkpoints, Progress
+from rlhf_core.reward.fitting import Fitting
+from rlhf_core.reward.settings import RewardTraining
+from tests import tiny
+from tests.core.training import Scoring, make_dpo, make_ppo, make_sft, votes
+
+ONCE = {"reward": Scoring(len), "epochs": 1, "max_grad_norm": 1e9}
+METHODS = {
+    "ppo": lambda own: make_ppo(hardware=own, kl={"target": 1}, ptx={"source": "unused"}, **ONCE),
+    "shared critic": lambda own: make_ppo("llama", hardware=own, critic={"kind": "shared"}, minibatches=2, **ONCE),
+    "one row for two": lambda own: make_ppo(hardware=own, batch_size=1, frozen_layers=1, **ONCE),
+    "lora": lambda own: make_ppo("gemma2", hardware=own, lora={"rank": 3}, **ONCE),
+    "grpo": lambda own: make_ppo("qwen2", hardware=own, algorithm="grpo", **ONCE),
+    "rejection sampling": lambda own: make_ppo(hardware=own, algorithm="rejection-sampling", **ONCE),
+    "dpo": lambda own: make_dpo("llama", hardware=own),
+    "sft": lambda own: make_sft(hardware=own),
+}
+
+
+def write_bases(folder):
+    for architecture in ("llama", "bert"):
+        tiny.save(folder / architecture, tiny.model(architecture, hf.AutoModel))
+
+
+@dataclass
+class Everything:
+    bases: Path
+    folder: Path
+
+    def __call__(self, hardware, reporter, judge):
+        reporter.say("once")
+        found = {"judged": judge.score([Request("a", ("good good",))]), "processes": hardware.accelerator.num_processes}
+        found |= {name: self.two_steps(name, hardware) for name in METHODS}
+        return found | {name: self.reward_model(name, hardware, reporter) for name in ("llama", "bert")}
+
+    def two_steps(self, name, hardware):
+        """With a checkpoint between them. After one update, Adam's first moment is a tenth of the gradient."""
+        first, second, checkpoints = METHODS[name](hardware), METHODS[name](hardware), Checkpoints(self.folder / name)
+        first.corpus = second.corpus = first.policy.windows([PromptRow("the old book is very red")], 3, 99)
+        steps = [first.step(1)]
+        gradients = {key: 10 * own for key, own in first.state().items() if key.endswith("exp_avg")}
+        checkpoints.save(first, Progress(step=1))
+        checkpoints.restore(second)
+        steps.append(second.step(2))
+        blocks = [own for key, own in first.policy.model.named_parameters() if ".0." in key]
+        return {
+            "gradients": gradients,
+            "metrics": [{key: x for key, x in step.metrics.items() if not key.startswith("time/")} for step in steps],
+            "answers": [row["response"] for step in steps for row in step.audit],
+            "held": sum(local(own).numel() for own in blocks) / sum(own.numel() for own in blocks),
+            "sharded": all(map(is_slice, blocks)),
+        }
+
+    def reward_model(self, name, hardware, reporter):
+        settings, folder = RewardTraining(batch_size=7, learning_rate=1e-3), self.folder / name
+        base, typical = find_model(str(self.bases / name)), (tiny.prompts(3), [" good", " bad", " so so"])
+        Fitting(base, settings, 1, 0, votes(22), [], [], typical, folder, folder / "output")(hardware, reporter)
+        return hardware.group.leads and load_file(folder / "output/model.safetensors")
+
+
+def fail_in_the_second(hardware, reporter):
+    if hardware.group.rank == 1:
+        raise InputError("the second process's own words")
+    hardware.group.add_up([torch.ones(1)])

@@ -1,0 +1,96 @@
+"""Two processes, really started through torchrun, against one."""
+
+from pathlib import Path
+
+import psutil
+import pytest
+import torch
+import transformers as hf
+
+from rlhf_core.errors import InputError
+from rlhf_core.models.group import Group
+from rlhf_core.models.settings import HardwareSettings
+from rlhf_core.parallel.launch import run_across
+from rlhf_core.reporter import SILENT, Reporter
+from tests import tiny
+from tests.core import spread
+from tests.core.training import Scoring
+
+
+class Listening(Reporter):
+    def __init__(self):
+        self.said, self.addresses = [], set()
+
+    def say(self, message):
+        self.said.append(message)
+        for process in psutil.Process().children(recursive=True):
+            if "rlhf_core.parallel" in " ".join(process.cmdline()):
+                self.addresses |= {own.laddr.ip for own in process.net_connections() if own.status == "LISTEN"}
+
+
+def run(folder, name, **hardware):
+    settings = HardwareSettings(precision="fp32", micro_batch_tokens=23, **hardware)
+    work, reporter, judge = spread.Everything(folder, folder / name), Listening(), Scoring()
+    found = run_across(settings, folder / "processes", work, reporter, judge=judge)
+    assert (found["judged"], len(judge.requests), reporter.said.count("once")) == ([2.0], 1, 1)
+    assert reporter.addresses <= {"127.0.0.1", "::1"}
+    return found
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    spread.write_bases(folder := tmp_path_factory.mktemp("spread"))
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("PYTHONPATH", str(Path(__file__).parents[2]))
+        yield folder
+
+
+@pytest.fixture(scope="module")
+def alone(folder):
+    return run(folder, "alone")
+
+
+@pytest.fixture(scope="module", params=["ddp", "fsdp"])
+def together(request, folder):
+    found = run(
+        folder, request.param, processes=2, strategy=request.param, gradient_checkpointing=request.param == "fsdp"
+    )
+    assert found["processes"] == 2
+    return found | {"strategy": request.param}
+
+
+@pytest.mark.parametrize("method", spread.METHODS)
+def test_two_processes_give_the_gradients_answers_and_metrics_of_one(alone, together, method):
+    found, expected = together[method], alone[method]
+    assert found["answers"] == expected["answers"] and expected["gradients"]
+    torch.testing.assert_close(found["gradients"], expected["gradients"], atol=1e-4, rtol=1e-3)
+    torch.testing.assert_close(found["metrics"], expected["metrics"], atol=2e-3, rtol=2e-3)
+    sharded = together["strategy"] == "fsdp"
+    assert (found["sharded"], found["held"]) == (sharded, pytest.approx(0.5 if sharded else 1, abs=0.02))
+
+
+@pytest.mark.parametrize("base", ["llama", "bert"])
+def test_two_processes_give_the_reward_model_of_one(folder, alone, together, base):
+    """By their scores: Adam makes a whole step of the rounding noise in a gradient that should be zero."""
+    texts = tiny.tokenizer()(
+        [f"{prompt} {word}" for prompt in tiny.prompts(9) for word in ("good", "bad")], return_tensors="pt"
+    )
+    one, two = (
+        hf.AutoModelForSequenceClassification.from_pretrained(folder / name / base / "output")(**texts).logits
+        for name in ("alone", together["strategy"])
+    )
+    assert together[base].keys() == alone[base].keys() and (one[::2] > one[1::2]).all()
+    torch.testing.assert_close(two, one, atol=1e-4, rtol=0)
+
+
+def test_one_processs_error_ends_the_others_and_is_the_one_shown(folder):
+    with pytest.raises(InputError, match="second process's own words"):
+        run_across(HardwareSettings(processes=2), folder / "processes", spread.fail_in_the_second, SILENT)
+    assert not [
+        own for own in psutil.process_iter(["cmdline"]) if str(folder / "processes") in (own.info["cmdline"] or ())
+    ]
+
+
+@pytest.mark.parametrize("sizes", [[], [5], [1, 1], [9, 1, 1, 1], [1, 1, 1, 9], [2] * 7])
+def test_shares_cover_every_item_once(sizes):
+    assert [index for own in Group(0, 3).shares(sizes) for index in range(len(sizes))[own]] == list(range(len(sizes)))

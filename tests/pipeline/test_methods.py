@@ -1,0 +1,156 @@
+"""Rounds that start before PPO, use something else, or learn another kind of reward."""
+
+import json
+import random
+from collections import Counter
+
+import pytest
+import transformers as hf
+
+from rlhf_core.models import loading
+from rlhf_pipeline.tasks.prompts import load_split
+from tests import tiny
+from tests.core.test_other_rewards import solutions
+from tests.judges.scripted import one_answer, scripted_server
+from tests.pipeline.test_rules import FUNCTION, QUICK, direct, from_file
+
+LEARNS = {"steps": 8, "max_new_tokens": 6, "learning_rate": 0.003}
+
+
+@pytest.fixture
+def trained_with(monkeypatch):
+    """The models that each training loaded."""
+    from rlhf_core.policy.optimisation import Optimisation
+
+    loads, every, load, call = [], [], loading.Loaded.__init__, Optimisation.__call__
+
+    def counted(self, *arguments, **options):
+        loads.clear()
+        result = call(self, *arguments, **options)
+        every.append(Counter(loads))
+        return result
+
+    monkeypatch.setattr(
+        loading.Loaded,
+        "__init__",
+        lambda self, model, *rest: loads.append(type(model).__name__) or load(self, model, *rest),
+    )
+    monkeypatch.setattr(Optimisation, "__call__", counted)
+    return every
+
+
+def write_rows(path, rows):
+    path.write_text("".join(json.dumps(row) + "\n" for row in rows))
+
+
+def test_sft_makes_the_original_and_dpo_goes_on_from_it_over_rounds(rlhf, tmp_path, trained_with):
+    write_rows(
+        tmp_path / "shown.jsonl", [{"instruction": prompt, "output": f"{prompt} old"} for prompt in tiny.prompts(200)]
+    )
+    sft, optimize = {"sources": ["shown.jsonl"], "learning_rate": 0.002}, LEARNS | {"algorithm": "dpo", "steps": 16}
+    recipe = tiny.write_project(tmp_path, name="direct", rounds=2, sft=sft, optimize=optimize)
+    original = rlhf("sft", recipe, "--json").json["ref"]
+    result = rlhf("run", recipe, "--json")
+    first, second = result.json["rounds"]
+    assert (original, first["original"], second["original"], first["promoted"]) == ("direct/policy:2",) * 3 + (True,)
+    assert first["reward"] is None and first["reward_accuracy"] > 0.7 and not rlhf.refs("direct", "reward")
+    assert trained_with == [{"GPT2LMHeadModel": 2}] * 2 and "belongs to a first round" in result.err
+
+    inputs, tuned = rlhf.registry.get(second["policy"]).origin.inputs, rlhf.registry.get(original)
+    assert (inputs["start"], inputs["preferences"]) == (first["policy"], second["preferences"])
+    split = load_split(rlhf.registry, first["prompts"])
+    assert tuned.origin.details["demonstrations"] == sum(split[own].side == "train" for own in tiny.prompts(200)) < 150
+    rlhf("export", original, tmp_path / "out")
+    assert hf.AutoTokenizer.from_pretrained(tmp_path / "out").chat_template
+    assert "direct/demonstrations:1" in (tmp_path / "out/README.md").read_text()
+
+    measured = rlhf("eval-reward", first["policy"], "--data", first["preferences"], "--probes", 0, "--json").json
+    assert measured["accuracy"] == pytest.approx(first["reward_accuracy"]) and "left out" in measured["notes"][0]
+
+
+def test_a_checker_is_the_reward_with_a_bonus_a_corpus_and_no_other_model(rlhf, tmp_path, trained_with):
+    write_rows(tmp_path / "asked.jsonl", [{"question": prompt, "rule": "good"} for prompt in tiny.prompts(300)])
+    reward = {"judge": {"kind": "regex", "column": "rule"}, "bonus": {"judge": {"kind": "regex", "pattern": "red"}}}
+    optimize = LEARNS | {
+        "algorithm": "grpo",
+        "grpo": {"reference": False},
+        "ptx": {"source": "prompts.txt", "tokens": 8},
+    }
+    recipe = direct(tmp_path, "checked", prompts={"source": "asked.jsonl"}, reward=reward, optimize=optimize)
+    assert "it has no `rules`" in rlhf("plan", recipe, "--set", "reward.judge.column=rules", code=2).err
+    (entry,) = rlhf("run", recipe, "--json").json["rounds"]
+    assert (trained_with, entry["outcome"], entry["kl"]) == ([{"GPT2LMHeadModel": 1}], "no_gold", None)
+    run = rlhf.registry.get(entry["policy"]).origin.run_id
+    first, *_, last = rlhf.mlflow.get_metric_history(run, "proxy/reward")
+    assert last.value > first.value + 0.2 and {"proxy/bonus", "policy/ptx_loss"} <= set(
+        rlhf.mlflow.get_run(run).data.metrics
+    )
+    rlhf("export", entry["policy"], tmp_path / "out")
+
+
+def test_a_pairwise_model_is_trained_and_judges_and_is_refused_as_a_reward(rlhf, tmp_path, monkeypatch):
+    recipe = from_file(
+        tmp_path,
+        "both",
+        count=200,
+        reward={"kind": "pairwise", "learning_rate": 0.003, "epochs": 8},
+        gold={"judge": FUNCTION},
+    )
+    trained = rlhf("train-reward", recipe, "--json").json
+    assert trained["accuracy"] > 0.9
+    assert rlhf("eval-reward", trained["ref"], "--data", tmp_path / "pairs.jsonl", "--json").json["accuracy"] > 0.9
+    gold = {"judge": {"kind": "model", "model": trained["ref"]}, "prompts": 16}
+    other = direct(tmp_path / "other", "by-pairs", gold=gold)
+    assert rlhf("run", other, "--json").json["rounds"][0]["win_rate"] is not None
+
+    monkeypatch.setattr(loading, "Loaded", None)  # nothing more may load
+    assert "gives no score" in rlhf("run", recipe, code=2).err
+    for reward in ({"from": trained["ref"]}, {"judge": gold["judge"]}):
+        assert "gives no score" in rlhf("run", other, "--more", 1, "--set", f"reward={json.dumps(reward)}", code=2).err
+    assert "compares answers" in rlhf("score", trained["ref"], "good", code=2).err
+
+
+def test_a_process_model_faces_the_gate_and_picks_the_best_of_n(rlhf, tmp_path):
+    rows, coin = (
+        [{"prompt": f"{s.prompt} ", "steps": s.steps, "labels": s.labels} for s in solutions(300)],
+        random.Random(0),
+    )
+    write_rows(tmp_path / "steps.jsonl", rows)
+    write_rows(
+        tmp_path / "noise.jsonl", [row | {"labels": [coin.random() < 0.5 for _ in row["steps"]]} for row in rows]
+    )
+    reward = {"kind": "process", "steps": {"source": "steps.jsonl"}, "learning_rate": 0.003, "epochs": 4}
+    recipe = direct(tmp_path, "stepwise", reward=reward, optimize=QUICK | {"algorithm": "rejection-sampling"})
+    assert "step accuracy" in rlhf("run", recipe, "--set", "reward.steps.source=noise.jsonl", code=3).err
+    (entry,) = rlhf("run", recipe, "--json").json["rounds"]
+    one, best = (
+        rlhf("generate", entry["policy"], "a ", "--samples", 9, "--best-of", n, "--reward", entry["reward"], "--json")
+        for n in (1, 8)
+    )
+    assert sum(own["score"] for own in best.json["answers"]) > sum(own["score"] for own in one.json["answers"])
+    pairs = tiny.write_pairs(tmp_path / "pairs.jsonl", 300)
+    assert rlhf("eval-reward", entry["reward"], "--data", pairs, "--probes", 0, "--json").json["accuracy"] > 0.9
+
+
+def test_a_judge_that_criticises_and_scores_is_benchmarked(rlhf, tmp_path):
+    with scripted_server() as server:
+        server.reply = one_answer
+        (tmp_path / "judge.yaml").write_text(json.dumps({"kind": "critique", "model": "m", "base_url": server.url}))
+        pairs = tiny.write_pairs(tmp_path / "pairs.jsonl", 8)
+        assert (
+            rlhf("eval-reward", tmp_path / "judge.yaml", "--data", pairs, "--probes", 0, "--json").json["accuracy"] == 1
+        )
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ("optimize.algorithm=dpo", "learns from preferences"),
+        ("sft={}", "nothing to learn"),
+        ("sft.chosen=true", "there are none"),
+        ("reward={kind: process}", "labelled steps"),
+        ("reward.judge={kind: llm, model: m}", "only compares"),
+    ],
+)
+def test_what_cannot_work_is_refused_with_its_reason(rlhf, tmp_path, change, message):
+    assert message in rlhf("run", direct(tmp_path, "refused"), "--set", change, code=2).err
