@@ -1,7 +1,7 @@
 """A model's matrix products, by whichever of torch's routines is fastest for their shape on a CPU.
 
 In fp32 they are four fifths of a training step. On AMD processors oneDNN's 1-by-1 convolution, which is the same
-product, runs about a tenth faster than MKL's for tall inputs, and twice as fast for the few rows of decoding.
+product, runs about a tenth faster than MKL's for tall inputs.
 """
 
 from collections.abc import Callable
@@ -14,7 +14,6 @@ from transformers.pytorch_utils import Conv1D
 
 FEWEST_ROWS = 64
 NARROWEST, WIDEST = 256, 16384  # of a weight. Beyond these, rearranging it at each call costs more than is gained
-_UNIT = [0, 0], [1, 1], [1, 1], 1  # padding, stride, dilation and groups
 
 
 @cache
@@ -92,22 +91,13 @@ def wide_product(linear: nn.Linear, inputs: Tensor) -> Tensor:
 
 def rearranged(module: Any, dtype: torch.dtype, rows: int | None) -> Callable[[Tensor], Tensor]:
     """The layer without gradient, on a copy of its weight in `dtype` and in oneDNN's layout for this many `rows`."""
-    weight, bias = (
-        _weight_of(module).detach().to(dtype),
-        None if module.bias is None else module.bias.detach().to(dtype),
-    )
+    weight = _weight_of(module).detach().to(dtype)
+    bias = None if module.bias is None else module.bias.detach().to(dtype)
     if rows is None:
         return partial(nn.functional.linear, weight=weight, bias=bias)
-    if dtype == torch.float32 and convolves_faster() and min(weight.shape) >= NARROWEST:
-        kernel = torch.ops.mkldnn._reorder_convolution_weight(_kernel(weight), *_UNIT, [1, weight.shape[1], rows, 1])
-        return partial(_packed_convolution, kernel, bias)
+    # Not a convolution: its layout holds for one number of rows, and rows leave the batch as they finish.
     return partial(_linear, torch.ops.mkldnn._reorder_linear_weight(weight, rows), bias)
 
 
 def _linear(weight: Tensor, bias: Tensor | None, inputs: Tensor) -> Tensor:
     return torch.ops.mkldnn._linear_pointwise(inputs.to(weight.dtype), weight, bias, "none", [], "")
-
-
-def _packed_convolution(kernel: Tensor, bias: Tensor | None, inputs: Tensor) -> Tensor:
-    image = torch.ops.mkldnn._convolution_pointwise(_image(inputs), kernel, bias, *_UNIT, "none", [], "")
-    return _rows(image).unflatten(0, inputs.shape[:-1])
