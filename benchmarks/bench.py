@@ -35,18 +35,8 @@ def peer_path(version: str | None) -> dict[str, str]:
     if version is None:
         return {}
     if not (folder := BUILD / f"trl-{version}").exists():
-        install = [
-            sys.executable,
-            "-m",
-            "pip",
-            "install",
-            "--quiet",
-            "--no-deps",
-            "--target",
-            folder,
-            f"trl=={version}",
-        ]
-        subprocess.run(install, check=True)
+        install = [sys.executable, "-m", "pip", "install", "--quiet", "--no-deps"]
+        subprocess.run([*install, "--target", folder, f"trl=={version}"], check=True)
     return {"PYTHONPATH": os.pathsep.join(filter(None, [str(folder), os.environ.get("PYTHONPATH")]))}
 
 
@@ -76,11 +66,10 @@ def wait_for(worker: "subprocess.Popen[str]") -> dict[str, float] | None:
     return found
 
 
-def compare(name: str, work: Work, iterations: int, model: str | None) -> str:
+def compare(name: str, work: Work, iterations: int, model: str | None, allocator: dict[str, str]) -> str:
     hardware, rows, rates = Hardware(), [], []
-    environment = (
-        os.environ | ALLOCATOR | {"ACCELERATE_MIXED_PRECISION": "bf16" if hardware.dtype == torch.bfloat16 else "no"}
-    )
+    precision = {"ACCELERATE_MIXED_PRECISION": "bf16" if hardware.dtype == torch.bfloat16 else "no"}
+    environment = os.environ | allocator | precision
     print(f"{name} on {hardware.device}, {torch.get_num_threads()} threads, {hardware.dtype}", flush=True)
     with ExitStack() as stack:
         workers = {}
@@ -121,6 +110,7 @@ def main() -> None:
     parser.add_argument("works", nargs="*", metavar="WORK", help=f"Of {', '.join([*WORKS, *ALONE])}. Default: all.")
     parser.add_argument("--iterations", type=int, default=3)
     parser.add_argument("--model", help="A folder to take the model from, where there is no network.")
+    parser.add_argument("--stock-malloc", action="store_true", help="Leave glibc's allocator as it is, on both sides.")
     parser.add_argument("--profile", action="store_true", help="Instead, show where one step of ours spends its time.")
     parser.add_argument("--side", help=argparse.SUPPRESS)
     options = parser.parse_args()
@@ -131,7 +121,8 @@ def main() -> None:
         work = WORKS[names[0]]
         work.sides[options.side or OURS](options.model or work.model, Clock(profile=options.profile))
         return
-    table = [compare(name, WORKS[name], options.iterations, options.model) for name in names if name in WORKS]
+    settings = options.iterations, options.model, {} if options.stock_malloc else ALLOCATOR
+    table = [compare(name, WORKS[name], *settings) for name in names if name in WORKS]
     if table:
         print("\n| Work | Peer | Ours | Peer's | Speed | Peak memory | Ours over the peer's | Of the machine's peak |")
         print("|---" * 8 + "|", *table, sep="\n", flush=True)

@@ -30,7 +30,7 @@ def row(key: str, field: FieldInfo) -> str:
 def tables(title: str, section: type[Section], path: str, judges: dict[str, type[Section]]) -> Iterator[str]:
     yield f"\n## {title}\n\n| Key | Default | Meaning |\n|---|---|---|"
     nested = {}
-    for name, field in section.model_fields.items():
+    for name, field in sorted(section.model_fields.items(), key=lambda item: item[0] != "kind"):
         key, inner = field.alias or name, sections_in(field.annotation)
         if inner and key != "judge":
             nested[path + key] = inner[0]
@@ -45,7 +45,7 @@ def page() -> str:
     judges: dict[str, type[Section]] = {}
     lines = [HEADER.rstrip(), *tables("Top level", Recipe, "", judges)]
     for kind, judge in judges.items():
-        lines += tables(f"A `{kind}` judge", judge, "", {})
+        lines += tables(f"A judge of the kind `{kind}`", judge, "", {})
     return "\n".join(lines) + "\n"
 
 
