@@ -87,16 +87,16 @@ def _weights(registry: Registry, settings: LanguageModel) -> str:
 
 
 def _trained_against(registry: Registry, settings: ImplicitJudge) -> tuple[ModelSource, float]:
-    """The reference and β: as given, else from the policy's lineage."""
+    """The reference and β: as given, else from a DPO policy's lineage."""
     reference, beta = settings.reference, settings.beta
     origin = registry.get(settings.model).origin if is_reference(settings.model) else None
-    if origin and (own := origin.settings.get("optimize")):
+    if origin and (own := origin.settings.get("optimize")) and own["algorithm"] == "dpo":
         reference = reference or origin.inputs[own["kl"]["reference"]]
-        beta = beta or (own["dpo"]["beta"] if own["algorithm"] == "dpo" else own["kl"]["beta"])
+        beta = beta or own["dpo"]["beta"]
     if reference is None:
         raise InputError(
-            f"{settings.model} was not optimised here, so its implicit reward has no reference. Give the judge in "
-            "YAML: `{kind: implicit, model: …, reference: …}`."
+            f"{settings.model} has no trained scoring head, and was not trained here by DPO. To score by its "
+            "log-ratio to another model, give the judge in YAML: `{kind: implicit, model: …, reference: …}`."
         )
     return resolve_model(registry, reference), beta or 0.1
 

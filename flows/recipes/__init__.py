@@ -29,7 +29,7 @@ def find_recipe(name: str | Path, overrides: Sequence[str] = ()) -> Recipe:
 
 
 def find_judge(model: str, label: str | None) -> Automatic:
-    """A model, `FILE.py:FUNCTION`, or a YAML file with a judge's keys. A policy judges by its implicit reward."""
+    """A model, `FILE.py:FUNCTION`, or a YAML file with a judge's keys. A DPO policy gives its implicit reward."""
     if model.endswith((".yaml", ".yml")):
         return load_judge_file(Path(model))
     if model.endswith(".py") or not model:

@@ -26,7 +26,7 @@ def solutions(count):
     """A step is wrong if it says "bad"."""
     kinds = [("good", "so", "red"), ("good", "bad", "so"), ("bad", "so"), ("so", "good", "bad")]
     return [
-        Solution(prompt, steps=steps, labels=tuple(step != "bad" for step in steps))
+        Solution(f"{prompt} ", steps=steps, labels=tuple(step != "bad" for step in steps))
         for index, prompt in enumerate(tiny.prompts(count))
         for steps in [kinds[index % 4]]
     ]
@@ -83,7 +83,7 @@ def test_a_pairwise_model_learns_and_the_order_does_not_matter(base, tmp_path):
 def test_a_process_model_finds_the_wrong_step(base, tmp_path):
     judge, unseen = fitted(base, tmp_path, "process"), solutions(96)[1::3]
     assert step_accuracy(judge.model, unseen, range(32)).value > 0.9
-    right, wrong = judge.score([Request("red song is", ("good\nso\nred", "good\nbad\nso"))])
+    right, wrong = judge.score([Request("red song is ", ("good\nso\nred", "good\nbad\nso"))])
     assert right > 0 > wrong
 
 

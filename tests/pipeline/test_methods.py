@@ -111,10 +111,8 @@ def test_a_pairwise_model_is_trained_and_judges_and_is_refused_as_a_reward(rlhf,
 
 
 def test_a_process_model_faces_the_gate_and_picks_the_best_of_n(rlhf, tmp_path):
-    rows, coin = (
-        [{"prompt": f"{s.prompt} ", "steps": s.steps, "labels": s.labels} for s in solutions(300)],
-        random.Random(0),
-    )
+    rows = [{"prompt": own.prompt, "steps": own.steps, "labels": own.labels} for own in solutions(300)]
+    coin = random.Random(0)
     write_rows(tmp_path / "steps.jsonl", rows)
     write_rows(
         tmp_path / "noise.jsonl", [row | {"labels": [coin.random() < 0.5 for _ in row["steps"]]} for row in rows]
