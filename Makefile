@@ -9,11 +9,11 @@ demo: $(READY)
 	$(BIN)/rlhf run demo
 
 test: $(READY)
-	$(BIN)/pytest --numprocesses 2 --dist loadfile --ignore tests/operations
+	$(BIN)/pytest --numprocesses 3 --dist loadfile --ignore tests/operations
 
 # With whole servers. Those of deploy/ need PostgreSQL, `weed` and `docker-compose`: see docs/development.md.
 test-operations: $(READY)
-	$(BIN)/pytest --numprocesses 2 --dist loadfile tests/operations
+	$(BIN)/pytest --numprocesses 3 --dist loadfile --no-loadscope-reorder tests/operations
 
 kills: $(READY)
 	$(BIN)/python -m tests.operations.kills
@@ -36,11 +36,13 @@ docs: $(READY)
 
 install: $(READY)
 
-# torch goes first: asked for by another package, pip may pick a different build.
+# torch goes first: asked for by another package, pip may pick a different build. pip would compile on one core;
+# like it, this passes over the few files that are for another Python.
 $(READY): pyproject.toml requirements.lock
 	$(PYTHON) -m venv .venv
-	$(BIN)/pip install --quiet --constraint requirements.lock torch==2.13.0
-	$(BIN)/pip install --quiet --constraint requirements.lock --editable '.[dev,team]'
+	$(BIN)/pip install --quiet --no-compile --constraint requirements.lock torch==2.13.0
+	$(BIN)/pip install --quiet --no-compile --constraint requirements.lock --editable '.[dev,team]'
+	$(BIN)/python -m compileall -qq -j 0 -x '/tests/' .venv/lib || true
 	touch $@
 
 lock:

@@ -42,7 +42,7 @@ def play_round(job: Job, fingerprint: str) -> Round:
         if job.trial:
             job.trial.collected = [collected]
     preferences = gather(job, basis, imported)
-    reward = None if job.recipe.optimize.algorithm == "dpo" else make_reward(job, basis, preferences)
+    reward = make_reward(job, basis, preferences) if job.recipe.optimize.needs_reward else None
     candidate = train_candidate(job, basis, reward, preferences)
     verdict = judge_candidate(job, basis, candidate.policy, reward, candidate.holdout)
     if job.trial and verdict.get("promoted"):
@@ -139,7 +139,7 @@ class Candidate:
 
 def train_candidate(job: Job, basis: Basis, reward: str | None, preferences: str | None) -> Candidate:
     """DPO has no reward until it is trained. What faces the gate is then its implicit one."""
-    direct = job.recipe.optimize.algorithm == "dpo"
+    direct = not job.recipe.optimize.needs_reward
     if not direct:
         gate(job, examine_reward(job, basis, reward, preferences))
     needs_judge = isinstance(job.recipe.gold_judge, HoldoutJudge)

@@ -90,7 +90,7 @@ def optimize(turn: Turn, reward: str | None, policy: str | None) -> dict[str, An
     require_workable(Registry(turn.workspace), turn.recipe)
     if reward:
         require_scalar(Registry(turn.workspace), reward, "the reward")
-    if (direct := turn.recipe.optimize.algorithm == "dpo") and reward:
+    if (direct := not turn.recipe.optimize.needs_reward) and reward:
         raise InputError("`dpo` learns from preferences and from no reward model. Leave out `--reward`.")
     with open_round(turn.recipe, turn.workspace) as job:
         imported = import_preferences(job)

@@ -116,11 +116,8 @@ class Recipe(Section):
     @model_validator(mode="after")
     def _complete(self) -> Self:
         has_votes, reward, sft = self.has_votes, self.reward, self.sft
-        if self.optimize.algorithm == "dpo" and not (self.learns_from_votes and has_votes and reward.bonus is None):
-            raise ValueError(
-                "`dpo` learns from preferences and from no reward. Give `preferences.sources`, `collect` or "
-                "`revise`, and none of `reward.from`, `reward.judge`, `reward.steps` and `reward.bonus`."
-            )
+        if not self.optimize.needs_reward:
+            self._require_no_reward()
         if sft and not (sft.sources or sft.chosen or self.revise):
             raise ValueError("`sft` has nothing to learn. Give `sft.sources`, `sft.chosen: true` or `revise`.")
         if sft and sft.chosen and not self.preferences.sources:
@@ -133,6 +130,14 @@ class Recipe(Section):
             raise ValueError("there are no prompts. Give `prompts.source`, or `preferences.sources` to take them from.")
         if self.collect and self.reward.judge:
             raise ValueError("`reward.judge` learns nothing from `collect`. Remove it, or make its judge `gold.judge`.")
+        if self.collect and reward.kind == "process":
+            raise ValueError(
+                "`kind: process` learns nothing from `collect`. Remove it, or make its judge `gold.judge`."
+            )
+        if self.revise and not (sft or self.learns_from_votes):
+            raise ValueError("nothing learns from `revise`. Add `sft: {}`, or train the reward on preferences.")
+        if self.revise and reward.criteria:
+            raise ValueError("`revise` gives votes with no criterion, which `reward.criteria` leaves out. Remove one.")
         if isinstance(self.gold.judge, HoldoutJudge) and not has_votes:
             raise ValueError("a `holdout` judge is trained on preferences. Give `preferences.sources` or `collect`.")
         if self.collect and self.reward.criteria and self.collect.criterion not in self.reward.criteria:
@@ -147,6 +152,22 @@ class Recipe(Section):
         if isinstance(gold, ModelJudge) and gold.model.startswith(own):
             raise ValueError(f"{gold.model} is this recipe's own reward, so it cannot be gold. Give another judge.")
         return self
+
+    def _require_no_reward(self) -> None:
+        if not (self.learns_from_votes and self.has_votes):
+            raise ValueError(
+                "`dpo` learns from preferences and from no reward. Give `preferences.sources`, `collect` or "
+                "`revise`, and none of `reward.from`, `reward.judge` and `reward.steps`."
+            )
+        given = {
+            "reward.bonus": self.reward.bonus,
+            "reward.criteria": self.reward.criteria,
+            "reward.ensemble": self.reward.ensemble > 1,
+            "optimize.length_penalty": self.optimize.length_penalty,
+            "collect.choose": self.collect and self.collect.choose != "random",
+        }
+        if key := next((key for key, value in given.items() if value), None):
+            raise ValueError(f"`{key}` needs a reward, and `dpo` has none. Remove it, or change the algorithm.")
 
     @property
     def gold_judge(self) -> GoldJudge | None:
@@ -183,6 +204,12 @@ class Recipe(Section):
         found = {"reward.judge": self.reward.judge, "reward.bonus.judge": self.reward.bonus and self.reward.bonus.judge}
         found |= {f"gold.suites.{name}.judge": suite.judge for name, suite in self.gold.suites.items()}
         return {key: judge for key, judge in found.items() if judge}
+
+    @property
+    def judges(self) -> dict[str, object]:
+        """All of them, by their keys."""
+        found = {"collect.judge": self.collect and self.collect.judge, "gold.judge": self.gold_judge}
+        return {key: judge for key, judge in (found | self.scorers).items() if judge}
 
     @property
     def sampling(self) -> Sampling:

@@ -12,10 +12,10 @@ from rlhf_core.judges.collection import Collector
 from rlhf_core.judges.settings import ImplicitJudge
 from rlhf_core.models.hardware import Hardware
 from rlhf_core.reports.curve_parts import describe_best_of
+from rlhf_pipeline.tasks.contest import load_policy
 from rlhf_pipeline.tasks.gold import resolve_gold
 from rlhf_pipeline.tasks.job import Basis, Job
 from rlhf_pipeline.tasks.judges import identify, load_judge, proxy_settings
-from rlhf_pipeline.tasks.policies import load_policy
 from rlhf_pipeline.tasks.prompts import load_split
 from rlhf_pipeline.tasks.stage import Stage, stage_task
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+from rlhf_core.data.prompts import read_prompts
 from rlhf_core.data.records import PromptRow
 from rlhf_core.errors import InputError
 from rlhf_core.judges.checkers import Checker
@@ -30,7 +31,7 @@ def require_scalar(registry: Registry, model: str, role: str) -> None:
 
 def require_checkable(recipe: Recipe, rows: Sequence[PromptRow]) -> None:
     """Every prompt must have what the recipe's checkers read from it."""
-    reward, collect = recipe.reward, recipe.collect
-    judges = [reward.judge, reward.bonus and reward.bonus.judge, collect and collect.judge, recipe.gold.judge]
-    for own in {repr(own): own for own in judges if isinstance(own, CheckerSettings)}.values():
-        Checker(own).require_rows(rows)
+    for key, judge in recipe.judges.items():
+        if isinstance(judge, CheckerSettings):
+            suite = recipe.gold.suites.get(key.removeprefix("gold.suites.").removesuffix(".judge"))
+            Checker(judge).require_rows(read_prompts(suite).records if suite else rows)

@@ -1,22 +1,23 @@
 """Setting up a test of policies from a recipe: gold, the suites and the retention text."""
 
 from collections.abc import Sequence
+from itertools import accumulate
 
 from pydantic import TypeAdapter
 
 from rlhf_core.atomic import atomic_path
 from rlhf_core.console import say
-from rlhf_core.data.prompts import read_prompts
-from rlhf_core.data.records import PromptRow
-from rlhf_core.data.settings import PromptSettings
+from rlhf_core.data.prompts import read_prompts, read_texts
+from rlhf_core.data.records import PromptRow, as_messages
+from rlhf_core.data.rows import Reading
 from rlhf_core.data.sources import reading_identity
-from rlhf_core.data.splits import Split, SplitPrompt, trained_on
+from rlhf_core.data.splits import Split, SplitPrompt, held_back, trained_on
 from rlhf_core.errors import InputError
 from rlhf_core.evaluation.contest import Contest, Entry
 from rlhf_core.evaluation.gold import Examiner
 from rlhf_core.judges.settings import Scoring
 from rlhf_core.models.hardware import Hardware
-from rlhf_core.models.policy import Policy
+from rlhf_core.models.policy import MOST_CHARACTERS_IN_A_TOKEN, Policy
 from rlhf_core.recipe import Recipe
 from rlhf_pipeline.artifacts.models import resolve_model
 from rlhf_pipeline.artifacts.registry import Registry
@@ -36,7 +37,7 @@ def guard_inputs(registry: Registry, recipe: Recipe) -> dict[str, str]:
 def suite_prompts(recipe: Recipe, name: str, split: Split) -> list[PromptRow]:
     """Without those that are trained on."""
     suite = recipe.gold.suites[name]
-    rows = _rows(suite)
+    rows = _rows(read_prompts(suite))
     unseen = [row for row, seen in zip(rows, trained_on(split, rows, recipe.split.similarity), strict=True) if not seen]
     if not unseen:
         raise InputError(f"Every prompt of the suite {name} is a training prompt. Give it prompts of its own.")
@@ -46,20 +47,29 @@ def suite_prompts(recipe: Recipe, name: str, split: Split) -> list[PromptRow]:
 
 
 def ptx_corpus(recipe: Recipe, split: Split) -> list[PromptRow]:
-    """Without any row that is one of the prompts held back from training."""
-    rows = _rows(recipe.optimize.ptx) if recipe.optimize.ptx else []
-    return [row for row in rows if row.prompt not in split or split[row.prompt].side == "train"]
+    """As much as will be read, less the rows that are of one family with a prompt held back from training."""
+    if (own := recipe.optimize.ptx) is None:
+        return []
+    if recipe.gold.retention and reading_identity(own) == reading_identity(recipe.gold.retention):
+        raise InputError("`optimize.ptx` trains on the text that `gold.retention` tests. Give one of them another.")
+    rows = _rows(read_texts(own))
+    ends = accumulate(sum(len(message.content) for message in as_messages(row.prompt)) for row in rows)
+    rows = rows[: 1 + sum(end < MOST_CHARACTERS_IN_A_TOKEN * own.max_tokens for end in ends)]
+    return [row for row, held in zip(rows, held_back(split, rows, recipe.split.similarity), strict=True) if not held]
 
 
 def retention_text(recipe: Recipe) -> list[PromptRow]:
-    return _rows(recipe.gold.retention) if recipe.gold.retention else []
+    return _rows(read_texts(recipe.gold.retention)) if recipe.gold.retention else []
 
 
-def _rows(source: PromptSettings) -> list[PromptRow]:
-    reading = read_prompts(source)
+def _rows(reading: Reading[PromptRow]) -> list[PromptRow]:
     for remark in reading.remarks():
         say(f"  {reading.source}: {remark}")
     return reading.records
+
+
+def load_policy(job: Job, model: str, hardware: Hardware) -> Policy:
+    return Policy.load(resolve_model(job.registry, model), job.recipe.sampling, hardware)
 
 
 def open_contest(
@@ -70,9 +80,9 @@ def open_contest(
     proxy: Scoring | None,
     baseline: str,
 ) -> Contest:
-    recipe, registry, hardware = job.recipe, job.registry, Hardware(job.recipe.hardware)
+    recipe, hardware = job.recipe, Hardware(job.recipe.hardware)
     judge = load_judge(job, gold, hardware, "gold")
-    original = Policy.load(resolve_model(registry, baseline), recipe.sampling, hardware)
+    original = load_policy(job, baseline, hardware)
     examiner = Examiner(prompts, judge, original, recipe.gold.guards, recipe.optimize.max_kl)
     suites = {
         name: (suite_prompts(recipe, name, split), job_scorer(job, suite.judge, hardware))
@@ -87,7 +97,7 @@ def enter(job: Job, contest: Contest, role: str, model: str | None, work: OpenSt
     path, form, policy = work.folder / f"{role}-1.json", TypeAdapter(Entry), contest.examiner.original
     if not path.exists():
         if model is not None:
-            policy = Policy.load(resolve_model(job.registry, model), job.recipe.sampling, policy.hardware)
+            policy = load_policy(job, model, policy.hardware)
         entry = contest.enter(policy, job.seed(f"test {role}"), work.reporter, role.capitalize())
         with atomic_path(path) as draft:
             draft.write_bytes(form.dump_json(entry))

@@ -15,14 +15,8 @@ from rlhf_pipeline.tasks.preferences import imported_by_hand
 from rlhf_pipeline.tasks.prompts import prompts_identity
 from rlhf_pipeline.tasks.stage import essentials
 
-_NO_BEARING = {
-    "rounds",
-    "experiment",
-    "hardware",
-    "schedule",
-    "trust_remote_code",
-    "sft",
-}  # only a first round fine-tunes
+# `sft` has none because only a first round fine-tunes.
+_NO_BEARING = {"rounds", "experiment", "hardware", "schedule", "trust_remote_code", "sft"}
 
 
 def fingerprint(registry: Registry, recipe: Recipe) -> str:

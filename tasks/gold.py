@@ -29,6 +29,8 @@ def resolve_gold(job: Job, holdout: str | None) -> Gold | None:
         trained_on = "other prompts of the same preferences: it shares their labellers' biases"
         if not recipe.learns_from_votes:
             trained_on = "the recipe's preferences: if the reward was too, it is not independent of the reward"
+        elif recipe.sft and recipe.sft.chosen:
+            trained_on += ", and `sft.chosen` has taught the original policy its winners"
         description = f"{holdout}, trained on {trained_on}."
         stored = job.registry.get(holdout).origin.details["report"]
         failures = judge_failures(stored and TypeAdapter(RewardReport).validate_python(stored), recipe.reward.gate)

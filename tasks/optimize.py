@@ -30,7 +30,7 @@ def optimize_policy(job: Job, basis: Basis, teacher: str | None, holdout: str | 
     recipe, gold = job.recipe, resolve_gold(job, holdout)
     if gold and isinstance(gold.judge.settings, HumanJudge):
         gold = None  # people decide the promotion, and are not asked during training
-    proxy = None if recipe.optimize.algorithm == "dpo" else proxy_settings(job, teacher)
+    proxy = proxy_settings(job, teacher) if recipe.optimize.needs_reward else None
     inputs = {"start": basis.start, "original": basis.original, "prompts": basis.prompts}
     inputs |= {"reward": identify(job.registry, proxy).identity} if proxy else {"preferences": teacher or ""}
     inputs |= {"gold": gold.judge.identity} if gold else {}
@@ -59,7 +59,7 @@ def _settings(job: Job, gold: Gold | None) -> dict[str, Any]:
     settings["gold"]["validation_prompts"] = recipe.gold.validation_prompts or settings["gold"]["prompts"]
     del settings["gold"]["prompts"]  # the size of the test is no reason to train again
     settings |= {"bonus_weight": recipe.reward.bonus.weight} if recipe.reward.bonus else {}
-    settings |= {"judge_share": judges_share(job)} if recipe.optimize.algorithm == "dpo" else {}
+    settings |= {} if recipe.optimize.needs_reward else {"judge_share": judges_share(job)}
     return settings | {"precision": recipe.hardware.precision, "gold_trusted": bool(gold and not gold.failures)}
 
 

@@ -10,7 +10,7 @@ from typing import Any
 from rlhf_core.console import say
 from rlhf_core.data.demonstrations import read_demonstrations
 from rlhf_core.data.preferences import read_preferences
-from rlhf_core.data.prompts import read_prompts
+from rlhf_core.data.prompts import read_prompts, read_texts
 from rlhf_core.data.records import Comparison, PromptRow, as_messages
 from rlhf_core.data.solutions import read_solutions
 from rlhf_core.data.splits import Split, extend_split
@@ -29,6 +29,7 @@ from rlhf_core.judges.settings import (
 )
 from rlhf_core.models.hardware import Hardware
 from rlhf_core.models.source import MEMBER, find_config, remote_code
+from rlhf_core.parallel.launch import require_devices
 from rlhf_core.recipe import Recipe
 from rlhf_core.sizing import Shape, Sizer, available, shape_of
 from rlhf_pipeline.artifacts.ledger import Ledger
@@ -74,13 +75,15 @@ def make_plan(workspace: Workspace, recipe: Recipe) -> dict[str, Any]:
     votes += [c for ref in imported_by_hand(registry, recipe.name) for c in load_comparisons(registry, ref)]
     for benchmark in recipe.reward.gate.benchmarks.values():
         read_preferences(benchmark)
-    for text in filter(None, [*recipe.gold.suites.values(), recipe.gold.retention, recipe.optimize.ptx]):
-        read_prompts(text)
+    for suite in recipe.gold.suites.values():
+        read_prompts(suite)
+    for text in filter(None, [recipe.gold.retention, recipe.optimize.ptx]):
+        read_texts(text)
     others: list[PromptRow] = [*read_solutions(recipe.reward.steps).records] if recipe.reward.steps else []
     for shown in recipe.sft.sources if recipe.sft else ():
         own = is_reference(shown.source)
         others += load_demonstrations(registry, shown.source) if own else read_demonstrations(shown).records
-    for judge in _judges(recipe):
+    for judge in recipe.judges.values():
         if isinstance(judge, FunctionJudge):
             load_function(judge.function)
     voted = [PromptRow(c.prompt, c.extra) for c in votes]
@@ -125,6 +128,11 @@ def estimate_memory(
     (own,) = shapes(policy, policy=True)
     if recipe.optimize.max_new_tokens >= own.context:
         raise InputError(f"The policy reads {own.context} tokens. Lower `optimize.max_new_tokens` below that.")
+    if (frozen_layers := recipe.optimize.frozen_layers or 0) >= own.layers:
+        raise InputError(
+            f"`optimize.frozen_layers` is {frozen_layers}, and the model has {own.layers} layers. Lower it."
+        )
+    require_devices(recipe.hardware)
     characters = fmean(sum(len(message.content) for message in as_messages(row.prompt)) for row in prompts)
     prompt_tokens = min(recipe.policy.max_prompt_tokens, characters / CHARACTERS_IN_A_TOKEN)
     base = shapes(reward.model)[0] if reward.model else own
@@ -145,9 +153,9 @@ def estimate_memory(
     for name, judge in {"revise": recipe.revise, "collect": recipe.collect and recipe.collect.judge}.items():
         if judge:
             stages[name] = sizer.answering(own, prompt_tokens) | {"judge": frozen(judge)}
-    if reward.is_trained and (recipe.optimize.algorithm != "dpo" or isinstance(gold, HoldoutJudge)):
+    if reward.is_trained and (recipe.optimize.needs_reward or isinstance(gold, HoldoutJudge)):
         stages["train-reward"] = sizer.reward_training(base, prompt_tokens + recipe.optimize.max_new_tokens)
-        proxy = models * sizer.frozen(base) * (recipe.optimize.algorithm != "dpo")
+        proxy = models * sizer.frozen(base) * recipe.optimize.needs_reward
     others = {"reward": proxy, "gold": frozen(gold), "bonus": frozen(reward.bonus and reward.bonus.judge)}
     stages["optimize"] = sizer.optimizing(own, others, prompt_tokens, first_round=first_round)
     # Each GPU is one process's own, and a host's memory is shared.
@@ -178,10 +186,6 @@ def _advice(recipe: Recipe) -> Iterator[str]:
     yield "a smaller policy"
 
 
-def _judges(recipe: Recipe) -> list[object]:
-    return [recipe.collect and recipe.collect.judge, recipe.gold_judge, *recipe.scorers.values()]
-
-
 def _judge_calls(recipe: Recipe, split: Split) -> Iterator[tuple[str, dict[str, Any]]]:
     """At most, in a round whose champion is not the original."""
     collect, gold, steps = recipe.collect, recipe.gold_judge, recipe.optimize.steps
@@ -189,8 +193,11 @@ def _judge_calls(recipe: Recipe, split: Split) -> Iterator[tuple[str, dict[str, 
         yield "collect", _cost(collect.judge, collect.prompts, collect.responses, collect.prompts * collect.responses)
     if recipe.revise:
         yield "revise", {"count": 2 * recipe.revise.revisions * recipe.revise.prompts, "unit": "calls"}
-    if recipe.reward.judge:
-        yield "reward", _cost(recipe.reward.judge, 0, 0, steps * recipe.optimize.batch_size)
+    for name, judge in {"reward": recipe.reward.judge, "bonus": recipe.scorers.get("reward.bonus.judge")}.items():
+        if judge:
+            yield name, _cost(judge, 0, 0, steps * recipe.optimize.batch_size)
+    for name, suite in recipe.gold.suites.items():
+        yield f"suite {name}", _cost(suite.judge, 0, 0, 3 * suite.prompts)
     if gold:
         validation = min(len(split.pool("validation")), recipe.gold.validation_prompts or recipe.gold.prompts)
         evaluations = 0 if isinstance(gold, HumanJudge) else -(-steps // recipe.gold.every) + 1

@@ -13,17 +13,13 @@ from rlhf_core.models.hardware import Hardware
 from rlhf_core.models.policy import Policy
 from rlhf_pipeline.artifacts.models import pin_model, resolve_model
 from rlhf_pipeline.tasks.allowance import allowance
-from rlhf_pipeline.tasks.contest import ptx_corpus, retention_text, suite_prompts
+from rlhf_pipeline.tasks.contest import load_policy, ptx_corpus, retention_text, suite_prompts
 from rlhf_pipeline.tasks.job import Basis, Job
 from rlhf_pipeline.tasks.judges import identify, job_scorer, load_judge
 from rlhf_pipeline.tasks.prompts import load_split
 from rlhf_pipeline.tasks.stage import Stage, stage_task
 
 PROBE_ANSWERS = 128
-
-
-def load_policy(job: Job, model: str, hardware: Hardware, *, trainable: bool = False) -> Policy:
-    return Policy.load(resolve_model(job.registry, model), job.recipe.sampling, hardware, trainable=trainable)
 
 
 @stage_task
@@ -45,7 +41,8 @@ def store_base(job: Job) -> str:
     if ref := stage.reusable():
         return ref
     # What cannot be a policy is refused before it is stored.
-    Policy.load(source, job.recipe.sampling, Hardware(job.recipe.hardware), template=job.recipe.sft is not None)
+    hardware, template = Hardware(job.recipe.hardware), job.recipe.sft is not None
+    Policy.load(source, job.recipe.sampling, hardware, template=template).decoder.trunk.require_shardable()
     with stage.open() as work:
         pin_model(source, work.output)
         return work.publish({})

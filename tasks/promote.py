@@ -46,7 +46,7 @@ def _test(
 ) -> dict[str, Any]:
     split, reporter = load_split(job.registry, basis.prompts), work.reporter
     draw = draw_test_prompts(split, job.recipe.gold.prompts, usage)
-    proxy = None if job.recipe.optimize.algorithm == "dpo" else proxy_settings(job, reward)
+    proxy = proxy_settings(job, reward) if job.recipe.optimize.needs_reward else None
     contest = open_contest(job, split, draw.prompts, gold.judge, proxy, basis.original)
     entries = {basis.original: enter(job, contest, "original", None, work)}
     if basis.champion != basis.original:

@@ -87,12 +87,14 @@ def describe_split(job: Job, ref: str) -> None:
         f"Prompts in {ref}: {sizes['train']:,} to train on, {sizes['heldout']:,} held out, "
         f"{sizes['validation']:,} for validation, {sizes['test']:,} for the test{aside}."
     )
+    recipe = job.recipe
+    measures = recipe.has_votes or recipe.reward.steps
     for side, purpose in _PURPOSES.items():
         families = len({row.family for row in split.prompts if row.side == side})
-        if families < FEW_FAMILIES:
+        if families < FEW_FAMILIES and (measures if side == "heldout" else recipe.gold_judge):
             say(f"  Warning: too few prompt families ({families}) to {purpose}. Add prompts, or raise `split.{side}`.")
-    if job.recipe.gold_judge and sizes["test"] < job.recipe.gold.prompts:
-        say(f"  Warning: `gold.prompts` is {job.recipe.gold.prompts}, and only {sizes['test']} test prompts exist.")
+    if recipe.gold_judge and sizes["test"] < recipe.gold.prompts:
+        say(f"  Warning: `gold.prompts` is {recipe.gold.prompts}, and only {sizes['test']} test prompts exist.")
 
 
 def require_prompts_for_rl(job: Job, ref: str) -> None:

@@ -27,11 +27,9 @@ class Revised:
 def revise_answers(job: Job, prompts: str, policy: str) -> Revised:
     recipe, own = job.recipe, job.recipe.revise
     assert own is not None
-    settings = {
-        "revise": own.model_dump(mode="json"),
-        "seed": recipe.seed,
-        "sampling": recipe.sampling.model_dump(mode="json"),
-    }
+    template = recipe.sft is not None and recipe.policy.format != "plain"  # as fine-tuning will learn the answers
+    settings = {"revise": own.model_dump(mode="json"), "seed": recipe.seed, "template": template}
+    settings["sampling"] = recipe.sampling.model_dump(mode="json")
     inputs = {"policy": policy, "prompts": prompts, "reviser": language_identity(job.registry, own)}
     pairs = Stage(job, "revise answers", settings, inputs, "preferences", PART)
     answers = Stage(job, "keep the revisions", settings, inputs, "demonstrations", PART)
@@ -42,7 +40,8 @@ def revise_answers(job: Job, prompts: str, policy: str) -> Revised:
         split, source = load_split(job.registry, prompts), resolve_model(job.registry, policy)
         counts = share_out(split, own.prompts).items()
         rows = [row for side, count in counts for row in prompts_to_collect(split, side, count, job.round, recipe.seed)]
-        requests = work.across(Answering(source, recipe.sampling, rows, 1, job.seed("revise"), work.folder))
+        answering = Answering(source, recipe.sampling, rows, 1, job.seed("revise"), work.folder, template=template)
+        requests = work.across(answering)
         revisions = revise(requests, own, asker, job.seed("principles"), work.reporter)
         changed = [each for each in revisions if each.changed]
         work.reporter.say(

@@ -59,10 +59,8 @@ def fine_tune(job: Job, base: str, prompts: str, sources: list[str]) -> str:
     """Only answers to training prompts are learned."""
     recipe, registry = job.recipe, job.registry
     assert recipe.sft is not None
-    settings = recipe.model_dump(mode="json", include={"sft", "policy", "seed"}) | {
-        "precision": recipe.hardware.precision
-    }
-    settings["max_new_tokens"] = recipe.optimize.max_new_tokens
+    settings = recipe.model_dump(mode="json", include={"sft", "policy", "seed"})
+    settings |= {"precision": recipe.hardware.precision, "sampling": recipe.sampling.model_dump(mode="json")}
     inputs = {"base": base, "prompts": prompts} | {f"demonstrations_{n}": ref for n, ref in enumerate(sources, 1)}
     stage = Stage(job, "fine-tune", settings, inputs, "policy")
     if ref := stage.reusable():

@@ -42,7 +42,9 @@ def winners(comparisons: Iterable[Comparison]) -> list[AnsweredPrompt]:
 
 def _parse(row: object, names: tuple[str, ...]) -> list[AnsweredPrompt]:
     columns = {names[0]: row} if isinstance(row, list) else dict(as_columns(row))
-    asked, answer = take_column(columns, *names), take_column(columns, *ANSWER_COLUMNS)
+    asked = take_column(columns, *names)
+    # Beside a whole conversation, a column such as `answer` is only its final result.
+    answer = None if _ends_answered(asked) else take_column(columns, *ANSWER_COLUMNS)
     if (instances := take_column(columns, "instances")) is not None:
         each = [dict(as_columns(own)) for own in parse_list(instances, "`instances`")]
         found = [_answered(asked, own, take_column(own, *ANSWER_COLUMNS)) for own in each]
@@ -53,6 +55,10 @@ def _parse(row: object, names: tuple[str, ...]) -> list[AnsweredPrompt]:
     if not (found := [(prompt, text) for prompt, text in found if text.strip()]):
         raise BadRow("it has no answer to learn")
     return [AnsweredPrompt(prompt, plain_values(columns), response=text) for prompt, text in found]
+
+
+def _ends_answered(asked: Any) -> bool:
+    return isinstance(asked, list) and [own.role for own in parse_messages(asked)[-1:]] == ["assistant"]
 
 
 def _answered(asked: Any, columns: dict[str, Any], answer: Any) -> tuple[Prompt, str]:

@@ -1,10 +1,10 @@
-"""Files of prompts, alone or each with an answer."""
+"""Files of prompts, alone or each with an answer, and of running text."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
-from rlhf_core.data.conversations import parse_prompt, parse_text
+from rlhf_core.data.conversations import parse_messages, parse_prompt, parse_text
 from rlhf_core.data.records import PromptRow
 from rlhf_core.data.rows import BadRow, Reading, as_columns, column_key, plain_values, take_column
 from rlhf_core.data.settings import PromptSettings
@@ -25,6 +25,11 @@ def read_prompts(settings: PromptSettings) -> Reading[PromptRow]:
 
 def read_answers(settings: PromptSettings) -> Reading[AnsweredPrompt]:
     return read_rows(settings, _parse_answer)
+
+
+def read_texts(settings: PromptSettings) -> Reading[PromptRow]:
+    """Each row whole: a conversation keeps its answers."""
+    return read_rows(settings, _parse_whole, ("text", "content", "messages", "conversations"))
 
 
 def read_rows(
@@ -48,6 +53,16 @@ def parse_prompt_row(row: object, names: tuple[str, ...]) -> PromptRow:
         found = ", ".join(columns)
         raise BadRow(f"it has no {' or '.join(names)} (its columns: {found}); name the column in `prompts.column`")
     return PromptRow(parse_prompt(value), plain_values(columns))
+
+
+def _parse_whole(row: object, names: tuple[str, ...]) -> PromptRow:
+    columns = {names[0]: row} if isinstance(row, str | list) else dict(as_columns(row))
+    if (value := take_column(columns, *names)) is None:
+        raise BadRow(f"it has no {' or '.join(names)} (its columns: {', '.join(columns)}); name one in `column`")
+    text = parse_messages(value) if isinstance(value, list | dict) else parse_text(value, "the text")
+    if not text:
+        raise BadRow("the text is empty")
+    return PromptRow(text)
 
 
 def _parse_answer(row: object, names: tuple[str, ...]) -> AnsweredPrompt:

@@ -55,11 +55,19 @@ class Split:
 
 def trained_on(split: Split, rows: Sequence[PromptRow], similarity: float) -> list[bool]:
     """Whether each is a training prompt or, if the split does not know it, of the same family as one."""
-    train = [row for row in split.prompts if row.side == "train"]
+    return _akin_to([row for row in split.prompts if row.side == "train"], split, rows, similarity)
+
+
+def held_back(split: Split, rows: Sequence[PromptRow], similarity: float) -> list[bool]:
+    """The same for the prompts that no training may see."""
+    return _akin_to([row for row in split.prompts if row.side != "train"], split, rows, similarity)
+
+
+def _akin_to(known: Sequence[PromptRow], split: Split, rows: Sequence[PromptRow], similarity: float) -> list[bool]:
     new = list({row.prompt: row for row in rows if row.prompt not in split}.values())
-    every, seen = [*train, *new], {row.prompt for row in train}
+    every, seen = [*known, *new], {row.prompt for row in known}
     for family in find_families(every, similarity) if new else ():
-        seen |= {every[index].prompt for index in family if family[0] < len(train)}
+        seen |= {every[index].prompt for index in family if family[0] < len(known)}
     return [row.prompt in seen for row in rows]
 
 

@@ -105,8 +105,9 @@ class Answering:
     seed: int
     folder: Path
     balance_lengths: bool = False
+    template: bool = False  # whether a model with no chat template gets one
 
     def __call__(self, hardware: Hardware, reporter: Reporter) -> list[Request]:
-        policy = cache(lambda: Policy.load(self.policy, self.sampling, hardware))
+        policy = cache(lambda: Policy.load(self.policy, self.sampling, hardware, template=self.template))
         collector = Collector(self.responses, self.folder, reporter, hardware.group)
         return collector.answer(policy, self.rows, self.seed, balance_lengths=self.balance_lengths)

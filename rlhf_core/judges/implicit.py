@@ -23,7 +23,6 @@ class ImplicitReward:
 
     @classmethod
     def load(cls, policy: ModelSource, reference: ModelSource, beta: float, hardware: Hardware) -> Self:
-        """It reads as much of a prompt and an answer as the policy did in training."""
         sampling = Sampling(**read_notes(policy.folder, "policy"))
         own, other = (Policy.load(source, sampling, hardware) for source in (policy, reference))
         if own.encoder.tokenizer.get_vocab() != other.encoder.tokenizer.get_vocab():
@@ -31,7 +30,9 @@ class ImplicitReward:
         return cls(own, other, beta)
 
     def score(self, requests: Sequence[Request]) -> list[float]:
-        episodes = [self.policy.episode(request.prompt, text) for request in requests for text in request.responses]
+        """Answers are read whole, as far as the context allows, whatever cap training had."""
+        limit = self.policy.context
+        episodes = [self.policy.episode(own.prompt, text, limit) for own in requests for text in own.responses]
         if not (distinct := list(dict.fromkeys(episodes))):  # equal texts must tie exactly
             return []
         own, before = (each.decoder.untempered().log_probs(distinct) for each in (self.policy, self.reference))

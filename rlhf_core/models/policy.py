@@ -23,6 +23,7 @@ from rlhf_core.models.settings import Lora, Sampling
 from rlhf_core.models.source import ModelSource, write_notes
 from rlhf_core.models.trunk import Episode
 
+MOST_CHARACTERS_IN_A_TOKEN = 32
 # For a base model. It needs no new token, so the embeddings stay as they are.
 CHAT_TEMPLATE = (
     "{{ bos_token or '' }}{% for message in messages %}"
@@ -122,7 +123,8 @@ class Policy:
 
     def windows(self, rows: Sequence[PromptRow], size: int, max_tokens: int) -> list[Episode]:
         """The rows as one plain text, in pieces. They share one token, so that each is predicted once."""
-        text = "\n".join(message.content for row in rows for message in as_messages(row.prompt))[: 32 * max_tokens]
+        text = "\n".join(message.content for row in rows for message in as_messages(row.prompt))
+        text = text[: MOST_CHARACTERS_IN_A_TOKEN * max_tokens]
         tokens = tuple(self.encoder.tokenizer(text, verbose=False)["input_ids"][: max_tokens + 1])
         if len(tokens) < 2:
             raise InputError(

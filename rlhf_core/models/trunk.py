@@ -10,6 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from rlhf_core.errors import InputError
 from rlhf_core.models.adapters import adapters_off
 from rlhf_core.models.attention import IMPLEMENTATION, FixedCache, KVCache, Packed
 from rlhf_core.models.encoding import Tokens
@@ -58,6 +59,12 @@ class Trunk:
         """Whether a step is known to have no branch on a tensor's value. Two kinds of RoPE have one, on position."""
         rope = str(getattr(self.layers.config, "rope_parameters", ""))
         return self.layers.config.model_type in VERIFIED and "dynamic" not in rope and "longrope" not in rope
+
+    def require_shardable(self) -> None:
+        """Only packed passes are the same in number on every process."""
+        if (own := self.hardware.settings).strategy == "fsdp" and own.world_size > 1 and not self.fast:
+            kind = self.layers.config.model_type
+            raise InputError(f"A {kind} model cannot be sharded. Set `hardware.strategy` to ddp.")
 
     def costs(self, items: Sequence[Sequence[Tokens]]) -> list[Cost]:
         return costs(items, share=self.fast and self.hardware.shares_prompts)

@@ -32,6 +32,11 @@ REMOTE_SHELL = "ssh -o BatchMode=yes -o ConnectTimeout=20 -o ServerAliveInterval
 SECONDS_TO_STOP = 10
 
 
+def require_devices(settings: HardwareSettings) -> None:
+    if torch.cuda.is_available() and settings.processes > (count := torch.cuda.device_count()):
+        raise InputError(f"`hardware.processes` is {settings.processes}, and there are {count} GPUs. Lower it.")
+
+
 def run_across(
     settings: HardwareSettings, folder: Path, work: Callable[..., T], reporter: Reporter, **served: Any
 ) -> T:
@@ -41,15 +46,10 @@ def run_across(
     """
     if settings.world_size == 1:
         return work(Hardware(settings), reporter, **served)
-    if torch.cuda.is_available():
-        if settings.processes > torch.cuda.device_count():
-            raise InputError(
-                f"`hardware.processes` is {settings.processes}, and there are {torch.cuda.device_count()} GPUs."
-            )
-        torch.cuda.empty_cache()
-    reporter.say(
-        f"  In {settings.world_size} processes" + f" on {1 + len(settings.hosts)} hosts" * bool(settings.hosts) + "."
-    )
+    require_devices(settings)
+    torch.cuda.empty_cache()
+    where = f" on {1 + len(settings.hosts)} hosts" if settings.hosts else ""
+    reporter.say(f"  In {settings.world_size} processes{where}.")
     remove(folder)
     folder.mkdir(parents=True)
     with TemporaryDirectory() as private, Server(Path(private), served | {"reporter": reporter}) as server:

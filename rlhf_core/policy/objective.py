@@ -40,10 +40,7 @@ class Objective(ABC):
         """Freeze and shard a model that will be trained."""
         if self.settings.frozen_layers is not None:
             freeze_first_layers(model, self.settings.frozen_layers)
-        if trunk.hardware.sharded and not trunk.fast:
-            raise InputError(
-                f"A {trunk.layers.config.model_type} model cannot be sharded. Set `hardware.strategy` to ddp."
-            )
+        trunk.require_shardable()
         trunk.hardware.shard(trunk.layers)
 
     def update(self, number: int, index: int = 0) -> dict[str, float]:

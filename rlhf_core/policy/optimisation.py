@@ -63,7 +63,7 @@ class Optimisation:
         """`reward` is any that is not a reward model."""
         settings, (policy, anchors) = self.settings, self._policies(hardware)
         objective: Objective
-        if settings.algorithm == "dpo":
+        if not settings.needs_reward:
             reference = anchors.reference(settings)
             objective = DPO(policy, reference, self.comparisons, settings, self.seed, reporter)
             reward = ImplicitReward(policy, reference, settings.dpo.beta)

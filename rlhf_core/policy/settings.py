@@ -101,13 +101,18 @@ class OptimizeSettings(Section):
         return self.group_size or (4 if self.algorithm in GROUPED else 1)
 
     @property
+    def needs_reward(self) -> bool:
+        """Without one, it learns from the stored preferences and samples nothing."""
+        return self.algorithm != "dpo"
+
+    @property
     def uses_reference(self) -> bool:
         return self.algorithm != "grpo" or self.grpo.reference
 
     @property
     def uses_start(self) -> bool:
         """Whether the round's first policy is run beside the one that learns: as the reference, or for the budget."""
-        budgeted = self.kl_budget is not None and self.algorithm != "dpo"
+        budgeted = self.kl_budget is not None and self.needs_reward
         return self.uses_reference and (self.kl.reference == "start" or budgeted)
 
     @property
@@ -121,7 +126,7 @@ class OptimizeSettings(Section):
 
     def penalty_for_unfinished(self, text_format: str) -> float:
         """A plain continuation has no natural end, so by default it is not penalised for lacking one."""
-        if self.algorithm == "dpo":
+        if not self.needs_reward:
             return 0.0
         return float(text_format == "chat") if self.unfinished_penalty is None else self.unfinished_penalty
 
@@ -145,8 +150,6 @@ class SftSettings(Section):
 
     def as_optimisation(self, count: int) -> OptimizeSettings:
         """The training loop's settings, for this many answers."""
-        size, shared = (
-            min(self.batch_size, count),
-            self.model_dump(include={"learning_rate", "checkpoint_every", "lora"}),
-        )
+        size = min(self.batch_size, count)
+        shared = self.model_dump(include={"learning_rate", "checkpoint_every", "lora"})
         return OptimizeSettings(steps=-(-self.epochs * count // size), batch_size=size, schedule="linear", **shared)

@@ -1,7 +1,7 @@
 """Supervised fine-tuning: the policy learns to write demonstrations' answers, and never their prompts."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from rlhf_core.data.prompts import AnsweredPrompt
@@ -58,9 +58,13 @@ class FineTuning:
             reporter.say(f"  {cut:,} answer(s) are too long, and are learned without their end. See `sft.max_length`.")
         objective = SFT(policy, own.as_optimisation(len(episodes)), self.seed, episodes)
         before = -float(objective.decoder.log_probs(heldout).mean()) if heldout else None
-        steps = train(objective, objective.settings, None, Checkpoints(self.folder), reporter).step
+        steps = train(objective, objective.settings, None, checkpoints := Checkpoints(self.folder), reporter).step
         if before is not None:
-            after = -float(objective.decoder.log_probs(heldout).mean())
+            # From its files: a run that was killed after its last step has restored no weights.
+            del objective, policy
+            folder = hardware.group.agree(checkpoints.policy_folder(steps))  # which waits until it is written
+            saved = replace(self.base, folder=folder)
+            after = -float(Policy.load(saved, self.sampling, hardware).decoder.untempered().log_probs(heldout).mean())
             reporter.metrics({"policy/heldout_loss_before": before, "policy/heldout_loss": after})
             reporter.say(f"  Loss on {len(heldout):,} held-out answers: {before:.3f} before, {after:.3f} after.")
         return steps

@@ -40,7 +40,7 @@ class Fitting:
         if isinstance(model, ProcessModel):
             if len({label for solution in self.solutions for label in solution.labels}) < 2:
                 raise InputError("The training side of `reward.steps` needs both right and wrong steps. Add some.")
-            fit(model, model.examples(self.solutions), Steps.loss, own, self.seed, self.folder, reporter)
+            fit(model, model.examples(self.solutions, reporter), Steps.loss, own, self.seed, self.folder, reporter)
         else:
             votes, heldout = self.comparisons, self.heldout
             if own.kind == "pairwise":

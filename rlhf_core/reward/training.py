@@ -127,15 +127,7 @@ def train_reward_model(
     reporter: Reporter = SILENT,
 ) -> None:
     examples = _prepare(model, comparisons, settings, seed, reporter)
-    fit(
-        model,
-        examples,
-        lambda example, rewards: example_loss(rewards, example, settings),
-        settings,
-        seed,
-        folder,
-        reporter,
-    )
+    fit(model, examples, lambda own, rewards: example_loss(rewards, own, settings), settings, seed, folder, reporter)
 
 
 def fit(
@@ -157,7 +149,7 @@ def fit(
     batches = [order[start : start + size] for order in orders for start in range(0, len(order), size)]
 
     checkpoint, done, saved = folder / "training-1.safetensors", 0, time.monotonic()
-    if checkpoint.exists():
+    if hardware.group.agree(checkpoint.exists()):
         state = load_file(checkpoint)
         done = int(state.pop("step"))
         optimiser.restore(state)

@@ -148,6 +148,7 @@ def test_the_implicit_reward_is_beta_times_the_log_ratio():
     first, second, again = judge.score([Request("the film", (" is good", " bad", " is good"))])
     own, other = (log_probability(tiny.model(seed=seed), "<s> the film", "is good </s>").item() for seed in (0, 1))
     assert first == again == pytest.approx(0.2 * (own - other), abs=1e-4) and second != first
+    assert len(set(judge.score([Request("a", (" so" * 20 + " good", " so" * 20 + " bad"))]))) == 2  # past the cap of 8
 
 
 def test_grpo_with_no_reference_runs_none_and_gold_still_holds_it_to_its_budget(tmp_path):

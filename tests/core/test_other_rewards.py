@@ -74,6 +74,12 @@ def test_the_process_loss_is_each_steps_own(base):
     assert reward == pytest.approx(min(first, second).item(), abs=1e-5)
 
 
+def test_steps_past_the_length_limit_are_not_learned(base):
+    model = ProcessModel.from_base(base, Scoring("plain", 8, kind="process"), tiny.cpu(), 0)
+    (example,) = model.examples([Solution("a ", steps=("so good", "so " * 9, "bad"), labels=(True, True, False))])
+    assert example.labels == (True,) and len(example.sequences) == 1
+
+
 def test_a_pairwise_model_learns_and_the_order_does_not_matter(base, tmp_path):
     judge = fitted(base, tmp_path, "pairwise")
     found = judge.compare([Request("red song", ("good", "bad so", "good")), Request("red song", ("bad so", "good"))])

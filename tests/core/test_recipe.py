@@ -108,3 +108,10 @@ print({{"torch", "transformers", "prefect", "mlflow"}} & set(sys.modules))
 """
     done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=True)
     assert done.stdout.endswith("set()\n")
+
+
+@pytest.mark.parametrize("key", ["reward.ensemble=2", "optimize.length_penalty=0.1", "reward.criteria={safe: {}}"])
+def test_dpo_refuses_what_only_a_reward_would_use(tmp_path, key):
+    (tmp_path / "recipe.yaml").write_text(SMALLEST)
+    with pytest.raises(InputError, match=f"{key.partition('=')[0]}` needs a reward"):
+        load_recipe(tmp_path / "recipe.yaml", ["optimize.algorithm=dpo", key])

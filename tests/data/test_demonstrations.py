@@ -3,6 +3,7 @@ import json
 import pytest
 
 from rlhf_core.data.demonstrations import read_demonstrations, winners
+from rlhf_core.data.prompts import read_texts
 from rlhf_core.data.records import Comparison, Message, Response, Vote
 from rlhf_core.data.settings import PromptSettings
 from rlhf_core.data.solutions import read_solutions
@@ -22,6 +23,7 @@ def read(folder, *rows, reader=read_demonstrations):
     [
         ({"prompt": "Hi", "messages": TURNS}, [((ASKED,), "Yes"), ((ASKED, SAID, AGAIN), "No")]),
         ({"messages": [TURNS[0], TURNS[1] | {"weight": 0}, *TURNS[2:]]}, [((ASKED, SAID, AGAIN), "No")]),
+        ({"messages": TURNS[:2], "answer": 42}, [((ASKED,), "Yes")]),
         ({"conversations": [{"from": "human", "value": "Hi"}, {"from": "gpt", "value": "Yes"}]}, [((ASKED,), "Yes")]),
         ({"instruction": "Add", "input": "1, 2", "output": 3}, [("Add\n\n1, 2", "3")]),
         ({"instruction": "And?", "history": [["Hi", "Yes"]], "output": "No"}, [((ASKED, SAID, AGAIN), "No")]),
@@ -54,6 +56,13 @@ def test_rows_with_nothing_to_learn_are_counted(tmp_path):
 def test_self_instruct(reference_data):
     reading = read_demonstrations(PromptSettings(source=str(reference_data / "self_instruct/seed_tasks.jsonl")))
     assert (len(reading.records), reading.skipped) == (175, []) and reading.records[1].prompt.endswith("Right : Left")
+
+
+def test_a_corpus_keeps_its_answers_and_prefers_its_text(tmp_path):
+    rows = read(tmp_path, {"prompt": "Hi", "text": "Hi there"}, {"messages": TURNS[:2]}, "Bare", reader=read_texts)
+    assert [row.prompt for row in rows.records] == ["Hi there", (ASKED, SAID), "Bare"]
+    with pytest.raises(InputError, match=r"no text.*question, answer"):
+        read(tmp_path, {"question": "Hi", "answer": "Yes"}, reader=read_texts)
 
 
 def test_a_tie_has_no_winner():

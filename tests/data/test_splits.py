@@ -6,7 +6,7 @@ import pytest
 from rlhf_core.data.parquet import read_split, write_split
 from rlhf_core.data.records import Message, PromptRow
 from rlhf_core.data.settings import SplitSettings
-from rlhf_core.data.splits import Split, extend_split
+from rlhf_core.data.splits import Split, extend_split, held_back
 from rlhf_core.judges.collection import prompts_to_collect, share_out
 
 LONG = "please write me a short and friendly note to my neighbour about the noise from their garden last night"
@@ -59,3 +59,10 @@ def test_collection_never_touches_gold_prompts_and_moves_on_each_round():
     split = split_of(rows(200))
     assert share_out(split, 60) == {"train": 52, "heldout": 8}
     assert len({row.prompt for number in (1, 2) for row in prompts_to_collect(split, "train", 52, number, 0)}) == 104
+
+
+def test_other_spellings_of_a_test_prompt_are_held_back():
+    split = split_of(rows(100))
+    train, test = split.pool("train")[0].prompt, split.pool("test")[0].prompt
+    texts = [train, LONG, test, test.upper(), (Message("user", test), Message("assistant", "Yes."))]
+    assert held_back(split, list(map(PromptRow, texts)), 0.8) == [False, False, True, True, True]

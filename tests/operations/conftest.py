@@ -1,1 +1,8 @@
 from tests.pipeline.conftest import prefect_url, rlhf, workspace  # noqa: F401
+
+SLOWEST = ["test_up", "test_team", "test_kills", "test_faults", "test_hosts"]
+
+
+def pytest_collection_modifyitems(items):
+    """The slowest files start first, so that no worker is left alone with one at the end."""
+    items.sort(key=lambda item: SLOWEST.index(item.path.stem) if item.path.stem in SLOWEST else len(SLOWEST))

@@ -38,7 +38,7 @@ def test_a_round_killed_in_each_of_them_ends_as_an_unbroken_one(rlhf, tmp_path):
             "reward": {"gate": {"enabled": False}},
             "optimize": {
                 "algorithm": "dpo",
-                "steps": 8,
+                "steps": 16,
                 "max_new_tokens": 6,
                 "learning_rate": 0.003,
                 "checkpoint_every": 2,

@@ -135,7 +135,8 @@ def through_the_browser(stack):
         assert first.data.params["optimize.steps"] == "6"
         back = re.search(r"\((http\S+)\)", first.data.tags["mlflow.note.content"])[1]
         visit(browser, f"{back}?tab=Logs", "tiny round 1", "Round 1", "to train on", picture="flow-run")
-        shown = [artifact.data for artifact in stack.prefect.read_artifacts()]
+        # Newest first: the command that collected left a link too, from before the ports were chosen.
+        shown = [own.data for own in sorted(stack.prefect.read_artifacts(), key=lambda own: own.created, reverse=True)]
         assert any("The champion is **tiny/policy:3**" in str(data) for data in shown)
         forth = next(re.search(r"\((http\S+)\)", data)[1] for data in map(str, shown) if "[Round 1, in MLflow]" in data)
         visit(browser, forth, "tiny round 1", "Open the flow run in Prefect")

@@ -78,6 +78,9 @@ def test_a_checker_is_the_reward_with_a_bonus_a_corpus_and_no_other_model(rlhf, 
     }
     recipe = direct(tmp_path, "checked", prompts={"source": "asked.jsonl"}, reward=reward, optimize=optimize)
     assert "it has no `rules`" in rlhf("plan", recipe, "--set", "reward.judge.column=rules", code=2).err
+    write_rows(tmp_path / "suite.jsonl", [{"question": f"new {n}", "rule": "(" * (n == 9) + "a"} for n in range(10)])
+    gold = {"judge": FUNCTION, "suites": {"late": {"source": "suite.jsonl", "judge": reward["judge"]}}}
+    assert "new 9" in rlhf("plan", recipe, "--set", f"gold={json.dumps(gold)}", code=2).err
     (entry,) = rlhf("run", recipe, "--json").json["rounds"]
     assert (trained_with, entry["outcome"], entry["kl"]) == ([{"GPT2LMHeadModel": 1}], "no_gold", None)
     run = rlhf.registry.get(entry["policy"]).origin.run_id
@@ -144,6 +147,8 @@ def test_a_judge_that_criticises_and_scores_is_benchmarked(rlhf, tmp_path):
     ("change", "message"),
     [
         ("optimize.algorithm=dpo", "learns from preferences"),
+        ("revise={model: m, principles: [Be kind.]}", "nothing learns from `revise`"),
+        ("optimize.frozen_layers=2", "has 2 layers"),
         ("sft={}", "nothing to learn"),
         ("sft.chosen=true", "there are none"),
         ("reward={kind: process}", "labelled steps"),
