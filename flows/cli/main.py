@@ -27,11 +27,11 @@ def build_app() -> App:
         default_parameter=Parameter(negative=(), show_default=False),
     )
     groups: dict[str, Sequence[Callable[..., Output]]] = {
-        "The loop": [operate.init, loop.plan, loop.run, loop.sweep],
-        "Its stages": [loop.sft, loop.revise, loop.collect, loop.train_reward, loop.optimize],
-        "Serve": [operate.up, label.label],
-        "Models": [evidence.eval_reward, evidence.compare, models.score, models.generate],
-        "What is stored": [inspect.status, inspect.lineage, inspect.export, operate.promote, operate.gc],
+        "The loop": (operate.init, loop.plan, loop.run, loop.sweep),
+        "Its stages": (loop.sft, loop.revise, loop.collect, loop.train_reward, loop.optimize),
+        "Serve": (operate.up, label.label),
+        "Models": (evidence.eval_reward, evidence.compare, models.score, models.generate),
+        "What is stored": (inspect.status, inspect.lineage, inspect.export, operate.promote, operate.gc),
     }
     for group, commands in groups.items():
         for order, command in enumerate(commands):
