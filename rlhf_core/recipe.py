@@ -27,8 +27,8 @@ from rlhf_core.settings import Location, Section, describe_errors, require_name
 
 FORMAT = 1
 ONLY_COMPARES = (
-    "A pairwise model says which of two answers is better, and gives no score for one. Train it with "
-    "`rlhf train-reward`, and use it as another recipe's `collect.judge` or `gold.judge`."
+    "A pairwise model says which of two answers is better, and gives no score for one. Once "
+    "`rlhf train-reward` has made it, it can be another recipe's `collect.judge` or `gold.judge`."
 )
 
 

@@ -26,7 +26,7 @@ class Section(BaseModel):
 
 
 def describe_errors(error: ValidationError) -> str:
-    return " ".join(map(_describe, error.errors()))
+    return "\n  ".join(map(_describe, error.errors()))
 
 
 def _describe(error: Any) -> str:
@@ -35,7 +35,8 @@ def _describe(error: Any) -> str:
         return f"`{key}` is required."
     if error["type"] == "value_error":
         return (f"in `{key}`, " if key else "") + str(error["ctx"]["error"])
-    wanted = {"model_type": "Input should be a section with keys", "tuple_type": "Input should be a list"}
+    section = "Input should be a section with keys: `{key: value}`, or `{}` for its defaults"
+    wanted = {"model_type": section, "tuple_type": "Input should be a list"}
     return f"`{key}` is {error['input']!r:.60}. {wanted.get(error['type'], error['msg']).replace('Input', 'It')}."
 
 

@@ -30,7 +30,7 @@ from rlhf_core.judges.settings import (
 from rlhf_core.models.hardware import Hardware
 from rlhf_core.models.source import MEMBER, find_config, remote_code
 from rlhf_core.parallel.launch import require_devices
-from rlhf_core.recipe import Recipe
+from rlhf_core.recipe import ONLY_COMPARES, Recipe
 from rlhf_core.sizing import Shape, Sizer, available, shape_of
 from rlhf_pipeline.artifacts.ledger import Ledger
 from rlhf_pipeline.artifacts.models import resolve_model
@@ -53,13 +53,15 @@ class Memory:
     stages: dict[str, dict[str, float]]
     available: float
     advice: list[str]
+    sharers: int  # processes, each of which has `available`
 
     @property
     def peak(self) -> float:
         return max(sum(roles.values()) for roles in self.stages.values())
 
     def __str__(self) -> str:
-        size = f"It needs about {self.peak / 1e9:.1f} GB, and there are {self.available / 1e9:.1f}."
+        each = f" for each of {self.sharers} processes" if self.sharers > 1 else ""
+        size = f"It needs about {self.peak / 1e9:.1f} GB, and there are {self.available / 1e9:.1f}{each}."
         return f"{size} Try: {'; '.join(self.advice)}." if self.peak > self.available else size
 
 
@@ -102,7 +104,17 @@ def make_plan(workspace: Workspace, recipe: Recipe) -> dict[str, Any]:
         "fits": memory.peak <= memory.available,
         "verdict": str(memory),
         "judge_calls": dict(_judge_calls(recipe, split)),
+        "notes": list(_notes(recipe)),
     }
+
+
+def _notes(recipe: Recipe) -> Iterator[str]:
+    if recipe.reward.kind == "pairwise":
+        yield f"This recipe is for `rlhf train-reward` alone: `rlhf run` refuses it. {ONLY_COMPARES}"
+    elif recipe.gold_judge is None:
+        yield "There is no `gold.judge`, so nothing will be promoted."
+    if not recipe.optimize.needs_reward and recipe.optimize.kl.model_fields_set & {"beta", "target"}:
+        yield "`dpo` is held by `optimize.dpo.beta`, and ignores `optimize.kl.beta` and `optimize.kl.target`."
 
 
 @stage_task
@@ -157,11 +169,11 @@ def estimate_memory(
         stages["train-reward"] = sizer.reward_training(base, prompt_tokens + recipe.optimize.max_new_tokens)
         proxy = models * sizer.frozen(base) * recipe.optimize.needs_reward
     others = {"reward": proxy, "gold": frozen(gold), "bonus": frozen(reward.bonus and reward.bonus.judge)}
-    stages["optimize"] = sizer.optimizing(own, others, prompt_tokens, first_round=first_round)
+    if reward.kind != "pairwise":
+        stages["optimize"] = sizer.optimizing(own, others, prompt_tokens, first_round=first_round)
     # Each GPU is one process's own, and a host's memory is shared.
-    return Memory(
-        stages, available(hardware) / (1 if hardware.gpu else recipe.hardware.processes), list(_advice(recipe))
-    )
+    sharers = 1 if hardware.gpu else recipe.hardware.processes
+    return Memory(stages, available(hardware) / sharers, list(_advice(recipe, sharers)), sharers)
 
 
 def _shapes(registry: Registry, name: str, *, policy: bool = False) -> list[Shape]:
@@ -170,8 +182,10 @@ def _shapes(registry: Registry, name: str, *, policy: bool = False) -> list[Shap
     return [shape_of(name, own, policy=policy) for own in sorted(folder.glob(f"{MEMBER}*")) or [folder]]
 
 
-def _advice(recipe: Recipe) -> Iterator[str]:
+def _advice(recipe: Recipe, sharers: int) -> Iterator[str]:
     """What saves most comes first."""
+    if sharers > 1:
+        yield "fewer `hardware.processes`"
     if not recipe.optimize.lora:
         yield "`optimize.lora: {}`"
     if recipe.optimize.algorithm == "ppo" and recipe.optimize.critic.kind == "separate":

@@ -45,7 +45,8 @@ def win_rate(entry: dict[str, Any]) -> str | None:
 
 def show_plan(console: Console, found: dict[str, Any]) -> None:
     sides = ", ".join(f"{side} {count:,}" for side, count in found["prompts"].items())
-    line(console, f"{found['comparisons']:,} comparisons. Prompts: {sides}.")
+    given = f"{found['comparisons']:,} comparisons. " if found["comparisons"] else ""
+    line(console, f"{given}Prompts: {sides}.")
     rows = [
         (stage, f"{sum(roles.values()) / 1e9:.1f}", ", ".join(f"{k} {size / 1e9:.1f}" for k, size in roles.items()))
         for stage, roles in found["memory"].items()
@@ -53,7 +54,8 @@ def show_plan(console: Console, found: dict[str, Any]) -> None:
     console.print(table(["Stage", "GB", "Of which"], rows))
     for purpose, own in found["judge_calls"].items():
         line(console, f"The {purpose} judge, in a round: up to {own['count']:,} {own['unit']}.")
-    line(console, found["verdict"])
+    for text in (*found["notes"], found["verdict"]):
+        line(console, text)
 
 
 def show_sweep(console: Console, found: dict[str, Any]) -> None:

@@ -32,7 +32,7 @@ class Source(Section):
 
 
 class PromptSettings(Source):
-    column: str | None = Field(None, description="The column with the prompts. Default: found by its name.")
+    column: str | None = Field(None, description="The column with the prompts or text. Default: found by its name.")
 
 
 class PreferenceSource(Source):

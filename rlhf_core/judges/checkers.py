@@ -38,7 +38,8 @@ class Checker:
         rule = own.rule if own.column is None else take_column(dict(row.extra), own.column)
         try:
             if rule is None or rule == "":
-                raise ValueError(f"it has no `{own.column}` (its other columns: {', '.join(row.extra) or 'none'})")
+                others = ", ".join(row.extra) or "none"
+                raise ValueError(f"it has no `{own.column}` (its other columns: {others}); set the judge's `column`")
             return self._test_for(rule if isinstance(rule, str) else json.dumps(rule))
         except ValueError as error:
             prompt = prompt_text(row.prompt)[:60]

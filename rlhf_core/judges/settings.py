@@ -155,7 +155,8 @@ def _one_of(union: Any) -> BeforeValidator:
                     f"a score for each answer is needed here, and `kind: {value['kind']}` only compares answers. "
                     "Use it in `collect` or `gold`, or use `kind: critique`."
                 )
-            raise ValueError(f"a judge here needs a `kind`, one of {', '.join(kinds)}.")
+            given = f" It has {value['kind']!r:.40}." if isinstance(value, dict) and "kind" in value else ""
+            raise ValueError(f"a judge here needs a `kind`, one of {', '.join(kinds)}.{given}")
         return kinds[value["kind"]].model_validate(value, context=info.context)
 
     return BeforeValidator(pick)

@@ -75,6 +75,7 @@ class Optimisation:
             objective = make_objective(source)
         if settings.ptx:
             objective.corpus = policy.windows(self.corpus, settings.ptx.tokens, settings.ptx.max_tokens)
+            reporter.say(f"  Mixing in {sum(len(own.response) for own in objective.corpus):,} tokens of text.")
         validator = None
         if (own := self.watch) and gold:
             assert anchors.original is not None

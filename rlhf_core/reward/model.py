@@ -63,7 +63,8 @@ class RewardModel:
         if loaded.untrained:
             raise InputError(
                 f"'{source.name}' has no trained scoring head (it lacks {loaded.untrained[0]}), so its scores would "
-                "be random. Use a sequence classifier or a reward model, or train one with this as `reward.model`."
+                "be random. Use a sequence classifier or a reward model, or train one with this as `reward.model`. "
+                "A DPO policy is a judge in YAML: `{kind: implicit, model: …, reference: …}`."
             )
         notes = read_notes(source.folder, "reward")
         scoring = Scoring(**notes) if notes else Scoring(text_format, max_length or 4096, label)

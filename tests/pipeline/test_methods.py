@@ -108,6 +108,8 @@ def test_a_pairwise_model_is_trained_and_judges_and_is_refused_as_a_reward(rlhf,
 
     monkeypatch.setattr(loading, "Loaded", None)  # nothing more may load
     assert "gives no score" in rlhf("run", recipe, code=2).err
+    planned = rlhf("plan", recipe, "--json").json
+    assert "`rlhf run` refuses it" in planned["notes"][0] and list(planned["memory"]) == ["train-reward"]
     for reward in ({"from": trained["ref"]}, {"judge": gold["judge"]}):
         assert "gives no score" in rlhf("run", other, "--more", 1, "--set", f"reward={json.dumps(reward)}", code=2).err
     assert "compares answers" in rlhf("score", trained["ref"], "good", code=2).err
