@@ -18,6 +18,7 @@ from rlhf_core.models.group import ALONE, Group
 from rlhf_core.models.packing import Cost
 from rlhf_core.models.settings import HardwareSettings
 from rlhf_core.models.sharding import gathered, shard
+from rlhf_core.models.spares import Scratch, make_lookups_sparse
 
 _KERNELS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 
@@ -49,6 +50,7 @@ class Hardware:
         self.fixed_shapes = self.gpu if self.settings.decoding == "auto" else self.settings.decoding == "fixed"
         self.shares_prompts = not self.gpu if self.settings.share_prompts is None else self.settings.share_prompts
         self._onednn = self.device.type == "cpu" and torch.backends.mkldnn.is_available()
+        self._scratch = Scratch()
         self._graph: torch.cuda.CUDAGraph | None = None
 
     @contextmanager
@@ -103,6 +105,8 @@ class Hardware:
                     module.to(self.dtype)
         if self._onednn and self.dtype == torch.float32 and products.convolves_faster():
             products.use_convolutions(model)
+        if trainable and self.device.type == "cpu":
+            make_lookups_sparse(model)
         model.to(self.device)
 
     def shard(self, layers: nn.Module) -> None:
@@ -123,11 +127,14 @@ class Hardware:
             if away:
                 model.to("cpu")
 
-    def project(self, linear: nn.Linear, inputs: Tensor) -> Tensor:
-        """A wide linear layer, without gradient."""
+    def project(self, linear: nn.Linear, inputs: Tensor, *, fleeting: bool = False) -> Tensor:
+        """A wide linear layer, without gradient. A `fleeting` result may be overwritten by the next such."""
         plain = type(linear) is nn.Linear and "forward" not in vars(linear) and not torch.is_grad_enabled()
         if plain and self._onednn and self.dtype == torch.float32:
-            return products.wide_product(linear, inputs)
+            shape = len(inputs), linear.out_features
+            return products.wide_product(
+                linear, inputs, self._scratch.matrix(*shape) if fleeting else torch.empty(shape)
+            )
         with self.autocast():
             return linear(inputs)
 

@@ -14,6 +14,7 @@ import torch
 from torch import Tensor, nn
 
 from rlhf_core.models.hardware import Hardware
+from rlhf_core.models.spares import is_large, room_for_gradient
 
 CHUNK_LOGITS = 3 * 2**23
 GPU_CHUNK_LOGITS = 2**27  # each chunk also passes over the whole weight and its gradient
@@ -34,9 +35,9 @@ class Head:
     temperature: float
     hardware: Hardware
 
-    def logits(self, hidden: Tensor) -> Tensor:
+    def logits(self, hidden: Tensor, *, fleeting: bool = False) -> Tensor:
         """[C, V] in fp32, of the distribution that is both sampled and scored."""
-        logits = self.hardware.project(self.linear, hidden).float()
+        logits = self.hardware.project(self.linear, hidden, fleeting=fleeting).float()
         if self.softcap is not None:
             logits = logits.div_(self.softcap).tanh_().mul_(self.softcap)
         return logits if self.temperature == 1 else logits.div_(self.temperature)
@@ -48,7 +49,10 @@ class Head:
 
     @torch.no_grad()
     def log_probs(self, hidden: Tensor, tokens: Tensor) -> Tensor:
-        parts = [_normalised(self.logits(hidden[c])).gather(1, tokens[c, None]) for c in self.chunks(len(tokens))]
+        parts = [
+            _normalised(self.logits(hidden[chunk], fleeting=True)).gather(1, tokens[chunk, None])
+            for chunk in self.chunks(len(tokens))
+        ]
         return torch.cat(parts)[:, 0]
 
     def loss(self, hidden: Tensor, tokens: Tensor, loss: TokenLoss) -> tuple[Tensor, Tensor]:
@@ -60,7 +64,7 @@ class Head:
 
         With p = softmax(z):  ∂log p[t]/∂z = onehot(t) - p  and  ∂H/∂z = -p·(log p + H).
         """
-        logits = self.logits(hidden)
+        logits = self.logits(hidden, fleeting=True)
         slope = None if self.softcap is None else 1 - (logits * (self.temperature / self.softcap)).square_()
         log_p = _normalised(logits)
         chosen = log_p.gather(1, tokens[:, None])[:, 0]
@@ -88,7 +92,7 @@ class _FusedLoss(torch.autograd.Function):
         dtype = head.hardware.dtype
         cast_weight = weight.to(dtype)
         d_hidden = torch.empty_like(hidden)
-        d_weight = torch.empty_like(weight) if weight.requires_grad else None
+        d_weight = room_for_gradient(weight) if weight.requires_grad else None
         d_bias = torch.zeros_like(bias) if bias is not None and bias.requires_grad else None
         values, log_probs = [], []
         for chunk in head.chunks(len(tokens)):
@@ -106,7 +110,7 @@ class _FusedLoss(torch.autograd.Function):
             elif d_weight is not None:
                 d_weight += gradient.T @ hidden[chunk].to(dtype)
             del gradient  # before the next chunk's logits are made
-        ctx.gradients = [d_hidden, d_weight, d_bias]
+        ctx.gradients, ctx.weight = [d_hidden, d_weight, d_bias], weight
         all_log_probs = torch.cat(log_probs)
         ctx.mark_non_differentiable(all_log_probs)
         return torch.stack(values).sum(), all_log_probs
@@ -116,4 +120,8 @@ class _FusedLoss(torch.autograd.Function):
         gradients, ctx.gradients = ctx.gradients, None
         if upstream[0] != 1:
             gradients = [None if gradient is None else gradient.mul_(upstream[0]) for gradient in gradients]
+        if gradients[1] is not None and is_large(ctx.weight):
+            # Left to autograd, it would be copied in order to add a tied embedding's sparse gradient to it.
+            ctx.weight.grad = gradients[1] if ctx.weight.grad is None else gradients[1].add_(ctx.weight.grad)
+            gradients[1] = None
         return (*gradients, None, None, None)

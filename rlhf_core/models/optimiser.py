@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from rlhf_core.errors import RlhfError
 from rlhf_core.models.hardware import Hardware
 from rlhf_core.models.sharding import is_slice, local, part_like, whole_like
+from rlhf_core.models.spares import dense_gradient, give_back
 
 
 class Optimiser:
@@ -44,6 +45,8 @@ class Optimiser:
         vars(self._adam)["grad_scale"] = norm / self._max_grad_norm if norm > self._max_grad_norm else None
         self._adam.param_groups[0]["lr"] = self._learning_rate * schedule
         self._adam.step()
+        for parameter, part in zip(self.parameters, self._parts, strict=True):
+            give_back(parameter, part.grad)
         self._adam.zero_grad()
         return float(norm)
 
@@ -54,12 +57,13 @@ class Optimiser:
             if parameter.grad is None and group.size == 1:
                 continue
             part.data = local(parameter)  # FSDP2 may have moved it
-            part.grad = torch.zeros_like(part) if parameter.grad is None else local(parameter.grad)
+            gradient = torch.zeros_like(part) if parameter.grad is None else local(parameter.grad)
+            part.grad = gradient = dense_gradient(parameter, gradient)
             parameter.grad = None
             if is_slice(parameter):
-                slices.append(part.grad.mul_(group.size))  # FSDP2 took the mean
+                slices.append(gradient.mul_(group.size))  # FSDP2 took the mean
             else:
-                copies.append(part.grad)
+                copies.append(gradient)
         group.add_up(copies)
         norm = nn.utils.get_total_norm(copies)
         if slices:

@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
 FEWEST_ROWS = 64
+STRIP = 1024  # of an output layer's rows, whose logits stay in the cache
 NARROWEST, WIDEST = 256, 16384  # of a weight. Beyond these, rearranging it at each call costs more than is gained
 
 
@@ -84,9 +85,12 @@ def _rows(image: Tensor) -> Tensor:
     return image[0, :, :, 0].T
 
 
-def wide_product(linear: nn.Linear, inputs: Tensor) -> Tensor:
+def wide_product(linear: nn.Linear, inputs: Tensor, out: Tensor) -> Tensor:
     """Without gradient. oneDNN does an output layer's shape up to half again as fast as BLAS."""
-    return _linear(linear.weight, linear.bias, inputs)
+    tall = convolves_faster() and len(inputs) >= FEWEST_ROWS  # the weight is then the image, and is not rearranged
+    for weight, part in zip(linear.weight.split(STRIP), out.split(STRIP, 1), strict=True):
+        part.copy_(_convolve(weight, inputs, None).T if tall else _linear(weight, None, inputs))
+    return out if linear.bias is None else out.add_(linear.bias)
 
 
 def rearranged(module: Any, dtype: torch.dtype, rows: int | None) -> Callable[[Tensor], Tensor]:

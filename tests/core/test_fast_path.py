@@ -128,8 +128,8 @@ def test_any_stop_token_ends_a_response():
 def test_logits_are_never_held_for_a_whole_batch(monkeypatch):
     monkeypatch.setattr(head, "CHUNK_LOGITS", 100)
     decoder, rows = Decoder(tiny.model(), tiny.cpu()), []
-    project = decoder.hardware.project
-    monkeypatch.setattr(decoder.hardware, "project", lambda linear, x: rows.append(len(x)) or project(linear, x))
+    real = decoder.hardware.project
+    monkeypatch.setattr(decoder.hardware, "project", lambda to, x, **how: rows.append(len(x)) or real(to, x, **how))
     decoder.loss(EPISODES, TokenLoss(lambda at, p, h: p.sum())).loss.backward()
     assert sum(rows) == sum(len(episode.response) for episode in EPISODES)
     assert max(rows) == 4

@@ -5,6 +5,7 @@ import torch
 import transformers as hf
 
 from rlhf_core.errors import InputError
+from rlhf_core.models import products, spares
 from rlhf_core.models.policy import Policy
 from rlhf_core.models.settings import Lora
 from rlhf_core.models.source import find_model
@@ -90,3 +91,22 @@ def test_an_offloaded_model_is_fetched_for_each_use_and_a_trained_one_stays(monk
     metrics, reference = ppo.step(1).metrics, ppo.source.anchors.original.model
     assert moves == [(reference, ppo.policy.hardware.device), (reference, "cpu")]
     assert abs(metrics["policy/kl"]) < 1e-4
+
+
+@pytest.mark.parametrize(
+    ("architecture", "options"),
+    [("gpt2", {}), ("llama", {}), ("gemma2", {"critic": {"kind": "shared", "warmup_steps": 1}})],
+)
+def test_reusing_memory_changes_no_gradient(monkeypatch, architecture, options):
+    """With tied and untied embeddings, several passes in an update, and an output layer in strips."""
+    found = []
+    for large, strip, rows in ((2**23, 1024, 10**6), (1, 8, 1)):
+        monkeypatch.setattr(spares, "LARGE", large)
+        monkeypatch.setattr(products, "STRIP", strip)
+        monkeypatch.setattr(products, "FEWEST_ROWS", rows)
+        ppo = make_ppo(architecture, hardware=tiny.cpu(micro_batch_tokens=60), learning_rate=1e-6, **options)
+        assert ppo.policy.model.get_input_embeddings().sparse == (large == 1)
+        for number in (1, 2):
+            ppo.step(number)
+        found.append({key: own for key, own in ppo.state().items() if key.endswith("exp_avg")})
+    torch.testing.assert_close(*found, atol=1e-5, rtol=1e-3)
