@@ -86,10 +86,13 @@ def _rows(image: Tensor) -> Tensor:
 
 
 def wide_product(linear: nn.Linear, inputs: Tensor, out: Tensor) -> Tensor:
-    """Without gradient. oneDNN does an output layer's shape up to half again as fast as BLAS."""
-    tall = convolves_faster() and len(inputs) >= FEWEST_ROWS  # the weight is then the image, and is not rearranged
-    for weight, part in zip(linear.weight.split(STRIP), out.split(STRIP, 1), strict=True):
-        part.copy_(_convolve(weight, inputs, None).T if tall else _linear(weight, None, inputs))
+    """Without gradient. For an output layer's shape, oneDNN is the faster on AMD processors and MKL on Intel's."""
+    if convolves_faster():
+        tall = len(inputs) >= FEWEST_ROWS  # the weight is then the image, and is not rearranged
+        for weight, part in zip(linear.weight.split(STRIP), out.split(STRIP, 1), strict=True):
+            part.copy_(_convolve(weight, inputs, None).T if tall else _linear(weight, None, inputs))
+    else:
+        torch.mm(inputs, linear.weight.T, out=out)
     return out if linear.bias is None else out.add_(linear.bias)
 
 

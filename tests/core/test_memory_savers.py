@@ -102,6 +102,7 @@ def test_reusing_memory_changes_no_gradient(monkeypatch, architecture, options):
     found = []
     for large, strip, rows in ((2**23, 1024, 10**6), (1, 8, 1)):
         monkeypatch.setattr(spares, "LARGE", large)
+        monkeypatch.setattr(products, "convolves_faster", lambda: True)
         monkeypatch.setattr(products, "STRIP", strip)
         monkeypatch.setattr(products, "FEWEST_ROWS", rows)
         ppo = make_ppo(architecture, hardware=tiny.cpu(micro_batch_tokens=60), learning_rate=1e-6, **options)
