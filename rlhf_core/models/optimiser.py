@@ -65,9 +65,9 @@ class Optimiser:
             else:
                 copies.append(gradient)
         group.add_up(copies)
-        norm = nn.utils.get_total_norm(copies)
+        norm = _norm(copies)
         if slices:
-            group.add_up([square := nn.utils.get_total_norm(slices).square()])
+            group.add_up([square := _norm(slices).square()])
             return (square + norm.square()).sqrt()
         return norm
 
@@ -98,3 +98,8 @@ class Optimiser:
                     local(parameter).copy_(part_like(tensor, parameter))
                 else:
                     self._adam.state[part][name] = part_like(tensor, parameter).to(part.device, copy=True)
+
+
+def _norm(tensors: Iterable[Tensor]) -> Tensor:
+    """By rows on a CPU. There torch adds a whole matrix up on one thread, and loses a vocabulary's third digit."""
+    return nn.utils.get_total_norm([own.norm(dim=-1) if own.is_cpu and own.ndim > 1 else own for own in tensors])

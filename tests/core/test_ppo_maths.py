@@ -71,3 +71,10 @@ def test_clipping_within_the_fused_step_equals_clipping_before_it(size):
         assert optimiser.step() == pytest.approx(float(torch.nn.utils.clip_grad_norm_([plain], 1.0)))
         adam.step()
     torch.testing.assert_close(ours, plain)
+
+
+def test_the_norm_of_a_gradient_as_large_as_a_vocabulary_is_accurate():
+    weight = torch.nn.Parameter(torch.zeros(50_000, 256))
+    weight.grad = torch.randn(weight.shape, generator=torch.Generator().manual_seed(0))
+    exact = float(weight.grad.double().norm())
+    assert Optimiser("policy", [weight], tiny.cpu(), 0.1).step() == pytest.approx(exact, rel=1e-5)
