@@ -72,7 +72,14 @@ class Packed:
             key, value = key.repeat_interleave(groups, 1), value.repeat_interleave(groups, 1)
         if value.is_cuda and value.dtype == torch.bfloat16 and rule.suits_flash(query, value):
             return self._flash(self._unshared(query), key, value, rule)
-        own, outputs = [length - shared for length, shared in zip(lengths, self.pack.shared, strict=True)], []
+        if value.is_cpu and value.dtype == torch.bfloat16:
+            with torch.autocast("cpu", enabled=False):  # on short sequences, a third of the time that bf16 takes
+                return self._in_turn(query.float(), key.float(), value.float(), rule).to(value.dtype)
+        return self._in_turn(query, key, value, rule)
+
+    def _in_turn(self, query: Tensor, key: Tensor, value: Tensor, rule: Rule) -> Tensor:
+        lengths, outputs = self.pack.lengths, []
+        own = [length - shared for length, shared in zip(lengths, self.pack.shared, strict=True)]
         for q, k, v in zip(query.split(own, 2), key.split(lengths, 2), value.split(lengths, 2), strict=True):
             (length, shared), visible = (k.shape[2], k.shape[2] - q.shape[2]), None
             if shared or length > (rule.window or length):

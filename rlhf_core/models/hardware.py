@@ -130,11 +130,10 @@ class Hardware:
     def project(self, linear: nn.Linear, inputs: Tensor, *, fleeting: bool = False) -> Tensor:
         """A wide linear layer, without gradient. A `fleeting` result may be overwritten by the next such."""
         plain = type(linear) is nn.Linear and "forward" not in vars(linear) and not torch.is_grad_enabled()
-        if plain and self._onednn and self.dtype == torch.float32:
+        if plain and self._onednn:
             shape = len(inputs), linear.out_features
-            return products.wide_product(
-                linear, inputs, self._scratch.matrix(*shape) if fleeting else torch.empty(shape)
-            )
+            out = self._scratch.matrix(*shape) if fleeting else torch.empty(shape)
+            return products.wide_product(linear, inputs, out, self.dtype)
         with self.autocast():
             return linear(inputs)
 

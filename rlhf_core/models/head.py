@@ -14,6 +14,7 @@ import torch
 from torch import Tensor, nn
 
 from rlhf_core.models.hardware import Hardware
+from rlhf_core.models.products import strips
 from rlhf_core.models.spares import is_large, room_for_gradient
 
 CHUNK_LOGITS = 3 * 2**23
@@ -84,14 +85,24 @@ def _normalised(logits: Tensor) -> Tensor:
     return torch.log_softmax(logits, -1, out=logits) if logits.is_cpu else logits.log_softmax(-1)
 
 
+def _add_product(total: Tensor, left: Tensor, right: Tensor, *, first: bool) -> None:
+    """With `first`, what `total` held is ignored."""
+    if total.dtype == left.dtype:
+        total.addmm_(left, right, beta=int(not first))
+    elif first:
+        total.copy_(left @ right)
+    else:
+        total += left @ right
+
+
 class _FusedLoss(torch.autograd.Function):
     @staticmethod
     def forward(
         ctx: Any, hidden: Tensor, weight: Tensor, bias: Tensor | None, head: Head, tokens: Tensor, loss: TokenLoss
     ) -> tuple[Tensor, Tensor]:
         dtype = head.hardware.dtype
-        cast_weight = weight.to(dtype)
-        d_hidden = torch.empty_like(hidden)
+        operand = weight if weight.is_cpu else weight.to(dtype)
+        d_hidden = torch.zeros_like(hidden)
         d_weight = room_for_gradient(weight) if weight.requires_grad else None
         d_bias = torch.zeros_like(bias) if bias is not None and bias.requires_grad else None
         values, log_probs = [], []
@@ -101,15 +112,13 @@ class _FusedLoss(torch.autograd.Function):
             log_probs.append(chosen)
             if d_bias is not None:
                 d_bias += gradient.sum(0)
-            gradient = gradient.to(dtype)
-            d_hidden[chunk] = gradient @ cast_weight
-            if d_weight is not None and dtype == d_weight.dtype:
-                d_weight.addmm_(gradient.T, hidden[chunk], beta=int(chunk.start > 0))  # at 0, what it held is ignored
-            elif d_weight is not None and chunk.start == 0:
-                d_weight.copy_(gradient.T @ hidden[chunk].to(dtype))
-            elif d_weight is not None:
-                d_weight += gradient.T @ hidden[chunk].to(dtype)
-            del gradient  # before the next chunk's logits are made
+            inputs = hidden[chunk].to(dtype)
+            for rows in strips(operand, dtype):
+                own = gradient[:, rows].to(dtype)
+                d_hidden[chunk] += own @ operand[rows].to(dtype)
+                if d_weight is not None:
+                    _add_product(d_weight[rows], own.T, inputs, first=chunk.start == 0)
+            del gradient, own  # before the next chunk's logits are made
         ctx.gradients, ctx.weight = [d_hidden, d_weight, d_bias], weight
         all_log_probs = torch.cat(log_probs)
         ctx.mark_non_differentiable(all_log_probs)

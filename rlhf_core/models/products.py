@@ -85,8 +85,20 @@ def _rows(image: Tensor) -> Tensor:
     return image[0, :, :, 0].T
 
 
-def wide_product(linear: nn.Linear, inputs: Tensor, out: Tensor) -> Tensor:
-    """Without gradient. For an output layer's shape, oneDNN is the faster on AMD processors and MKL on Intel's."""
+def strips(weight: Tensor, dtype: torch.dtype) -> list[slice]:
+    """Of an output layer's rows. A CPU converts one at a time, in its cache, and so never holds a copy of the whole."""
+    size = 2 * STRIP if weight.is_cpu and weight.dtype != dtype else len(weight)
+    return [slice(start, start + size) for start in range(0, len(weight), size)]
+
+
+def wide_product(linear: nn.Linear, inputs: Tensor, out: Tensor, dtype: torch.dtype) -> Tensor:
+    """Without gradient. For an output layer in fp32, oneDNN is the faster on AMD processors and MKL on Intel's."""
+    if dtype != out.dtype:
+        inputs = inputs.to(dtype)
+        for rows in strips(out.T, dtype):
+            bias = None if linear.bias is None else linear.bias[rows].to(dtype)
+            out[:, rows] = nn.functional.linear(inputs, linear.weight[rows].to(dtype), bias)
+        return out
     if convolves_faster():
         tall = len(inputs) >= FEWEST_ROWS  # the weight is then the image, and is not rearranged
         for weight, part in zip(linear.weight.split(STRIP), out.split(STRIP, 1), strict=True):

@@ -55,6 +55,30 @@ def test_values_and_gradients_equal_the_plain_forward(architecture, monkeypatch)
         torch.testing.assert_close(own.grad, other.grad, atol=2e-4, rtol=1e-3, msg=name)
 
 
+@pytest.mark.parametrize("architecture", sorted(VERIFIED))
+def test_in_bf16_the_error_is_about_that_of_the_plain_forward_in_bf16(architecture, monkeypatch):
+    monkeypatch.setattr(head, "CHUNK_LOGITS", 300)
+    monkeypatch.setattr(products, "STRIP", 4)
+    exact, rounded, fast = (tiny.model(architecture) for _ in range(3))
+    weights = torch.linspace(-1, 2, 27)
+
+    def with_gradient(model, log_probs):
+        return log_probs.detach(), torch.cat([own.grad.flatten() for own in model.parameters()])
+
+    def plainly(model):
+        with torch.autocast("cpu", enabled=model is rounded):
+            logits = [model(torch.tensor([e.inputs])).logits[0, len(e.prompt) - 1 :] for e in EPISODES]
+        tokens = torch.tensor([token for episode in EPISODES for token in episode.response])
+        log_probs = torch.distributions.Categorical(logits=torch.cat(logits).float()).log_prob(tokens)
+        (weights @ log_probs).backward()
+        return with_gradient(model, log_probs)
+
+    scored = Decoder(fast, tiny.cpu(precision="bf16")).loss(EPISODES, TokenLoss(lambda at, p, _: weights[at] @ p))
+    scored.loss.backward()
+    for truth, plain, ours in zip(plainly(exact), plainly(rounded), with_gradient(fast, scored.log_probs), strict=True):
+        assert 0 < (ours - truth).norm() < 2 * (plain - truth).norm()
+
+
 @pytest.mark.parametrize("architecture", EVERY)
 @pytest.mark.parametrize("decoding", ["shrinking", "fixed"])
 def test_sampled_log_probs_equal_the_plain_forward(architecture, decoding):
