@@ -15,6 +15,7 @@ from rlhf_core.models.adapters import adapters_off
 from rlhf_core.models.attention import IMPLEMENTATION, FixedCache, KVCache, Packed
 from rlhf_core.models.encoding import Tokens
 from rlhf_core.models.hardware import Hardware, Pass
+from rlhf_core.models.norms import fuse_norms
 from rlhf_core.models.packing import Cost, costs, pack
 
 # The tests hold these to the plain forward, in values and gradients. Others are checked as they load.
@@ -134,6 +135,8 @@ class Trunk:
             if getattr(config, "activation_function", None) == "gelu_new":
                 for block in self.layers.h:
                     block.mlp.act = nn.GELU("tanh").eval()  # the same function in one kernel
+            if self.hardware.device.type == "cpu":
+                fuse_norms(self.layers, self.hardware.dtype)
             return
         plain = config._attn_implementation
         size = self.layers.get_input_embeddings().num_embeddings

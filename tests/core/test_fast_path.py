@@ -39,6 +39,9 @@ def plain_forward(model, episode, temperature=1.0):
 def test_values_and_gradients_equal_the_plain_forward(architecture, monkeypatch):
     monkeypatch.setattr(head, "CHUNK_LOGITS", 100)
     plain = tiny.model(architecture)
+    for own in plain.parameters():
+        if own.ndim == 1:  # norms and biases start at one and zero, which would hide their misuse
+            own.data += 0.2 * torch.randn_like(own)
     decoder = Decoder(copy.deepcopy(plain), tiny.cpu(), temperature=0.7)
     weights = torch.linspace(-1, 2, 27)
 
