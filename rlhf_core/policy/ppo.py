@@ -44,7 +44,7 @@ class Learners:
     critic: bool
 
 
-BOTH = Learners(policy=True, critic=True)
+BOTH, CRITIC = Learners(policy=True, critic=True), Learners(policy=False, critic=True)
 
 
 class PPO(Penalised):
@@ -93,16 +93,20 @@ class PPO(Penalised):
         return Estimate(targets, group.total({"loss": loss})["loss"] if trunk and learn else None)
 
     def learn(self, rollout: Rollout, estimate: Estimate, number: int) -> dict[str, float]:
-        settings, fitted = self.settings, estimate.critic_loss
+        """A separate critic goes first, so that its gradients are freed before the policy's are made."""
+        settings, targets, separate = self.settings, estimate.targets, self.critic.trunk is not None
         warming_up = number <= settings.critic.warmup_steps
         schedule, updates = settings.rate_at(number), list[dict[str, float]]()
         for rows in minibatches(settings, self.source.seed, number):
-            learners = Learners(policy=not warming_up, critic=bool(updates) or fitted is None)
-            measured = self.accumulate_gradients(rollout, estimate.targets, rows, learners)
+            loss = None if updates else estimate.critic_loss
+            if separate and loss is None:
+                loss = self.accumulate_gradients(rollout, targets, rows, CRITIC)["critic/loss"]
+            norm = self.critic_optimiser.step(schedule) if separate else None
+            measured = self.accumulate_gradients(rollout, targets, rows, Learners(not warming_up, not separate))
             if not updates:
                 require_same_distribution(measured["policy/sampler_gap"], self.policy.hardware.dtype)
-                measured["critic/loss"] += fitted or 0.0
-            measured["critic/grad_norm"] = self.critic_optimiser.step(schedule)
+            measured["critic/loss"] += loss or 0.0
+            measured["critic/grad_norm"] = self.critic_optimiser.step(schedule) if norm is None else norm
             updates.append(measured | ({"policy/grad_norm": 0.0} if warming_up else self.update(number, len(updates))))
         return over_updates(updates)
 
