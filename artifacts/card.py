@@ -74,7 +74,7 @@ def _what_it_is(own: dict[str, Any], is_policy: bool) -> str:
     if "step" not in details:
         return "The original policy, unchanged."
     method = own["settings"]["optimize"]["algorithm"].upper()
-    distance = "" if details["kl"] is None else f", at KL {details['kl']:.1f} from the original in training"
+    distance = "" if details["kl"] is None else f", at KL {details['kl']:z.1f} from the original in training"
     return (
         f"A policy trained by {method}: step {details['step']} of round {details['round']}{distance}. "
         "`rlhf.json` holds how it was sampled."

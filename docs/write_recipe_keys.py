@@ -28,15 +28,16 @@ def row(key: str, field: FieldInfo) -> str:
 
 
 def tables(title: str, section: type[Section], path: str, judges: dict[str, type[Section]]) -> Iterator[str]:
-    yield f"\n## {title}\n\n| Key | Default | Meaning |\n|---|---|---|"
-    nested = {}
+    rows, nested = [], {}
     for name, field in sorted(section.model_fields.items(), key=lambda item: item[0] != "kind"):
         key, inner = field.alias or name, sections_in(field.annotation)
         if inner and key != "judge":
             nested[path + key] = inner[0]
         else:
             judges |= {judge.model_fields["kind"].default: judge for judge in inner}
-            yield row(key, field)
+            rows.append(row(key, field))
+    if rows:
+        yield from (f"\n## {title}\n\n| Key | Default | Meaning |\n|---|---|---|", *rows)
     for key, child in nested.items():
         yield from tables(f"`{key}`", child, f"{key}.", judges)
 

@@ -52,7 +52,7 @@ def play_next(turn: Turn) -> dict[str, Any]:
 def _summary(turn: Turn, note: str | None) -> dict[str, Any]:
     summary = summarise(turn.workspace, name := turn.recipe.name)
     rows = [
-        (e["round"], e["policy"], shown(e["win_rate"], ".1%"), shown(e["kl"], ".1f"), e["outcome"], e["reason"])
+        (e["round"], e["policy"], shown(e["win_rate"], ".1%"), shown(e["kl"], "z.1f"), e["outcome"], e["reason"])
         for e in summary["rounds"]
     ]
     table = markdown_table(Table(["Round", "Policy", "Wins over the original", "KL", "Outcome", "Why"], rows))

@@ -124,7 +124,8 @@ class Recipe(Section):
             raise ValueError("`sft.chosen` takes the winners in `preferences.sources`, and there are none.")
         if self.learns_from_votes and not has_votes:
             raise ValueError(
-                "there is no source of reward. Give `preferences.sources`, `collect`, `reward.from` or `reward.judge`."
+                "there is no source of reward. Give `preferences.sources`, `collect`, `reward.from` or `reward.judge`. "
+                f"For imported votes alone, list `{self.name}/preferences@latest` as a source."
             )
         if self.prompts is None and not self.preferences.sources:
             raise ValueError("there are no prompts. Give `prompts.source`, or `preferences.sources` to take them from.")

@@ -40,7 +40,7 @@ from rlhf_pipeline.artifacts.workspace import Workspace
 from rlhf_pipeline.tasks.compatibility import require_checkable, require_workable
 from rlhf_pipeline.tasks.job import Job
 from rlhf_pipeline.tasks.preferences import imported_by_hand, load_comparisons
-from rlhf_pipeline.tasks.prompts import load_split
+from rlhf_pipeline.tasks.prompts import load_split, shortages
 from rlhf_pipeline.tasks.sft import load_demonstrations
 from rlhf_pipeline.tasks.stage import stage_task
 
@@ -104,7 +104,7 @@ def make_plan(workspace: Workspace, recipe: Recipe) -> dict[str, Any]:
         "fits": memory.peak <= memory.available,
         "verdict": str(memory),
         "judge_calls": dict(_judge_calls(recipe, split)),
-        "notes": list(_notes(recipe)),
+        "notes": [*_notes(recipe), *shortages(recipe, split)],
     }
 
 

@@ -1,6 +1,7 @@
 """The stored split: which side each prompt is on."""
 
 from collections import Counter
+from collections.abc import Iterator
 
 from rlhf_core.console import say
 from rlhf_core.data.parquet import ANSWERS_FILE, SPLIT_FILE, read_split, read_stored_answers, write_split
@@ -13,6 +14,7 @@ from rlhf_core.data.splits import Split, extend_split
 from rlhf_core.errors import InputError
 from rlhf_core.evaluation.intervals import FEW_FAMILIES
 from rlhf_core.hashing import digest
+from rlhf_core.recipe import Recipe
 from rlhf_pipeline.artifacts.references import Reference, is_reference
 from rlhf_pipeline.artifacts.registry import Registry
 from rlhf_pipeline.tasks.compatibility import require_checkable
@@ -87,14 +89,19 @@ def describe_split(job: Job, ref: str) -> None:
         f"Prompts in {ref}: {sizes['train']:,} to train on, {sizes['heldout']:,} held out, "
         f"{sizes['validation']:,} for validation, {sizes['test']:,} for the test{aside}."
     )
-    recipe = job.recipe
+    for warning in shortages(job.recipe, split):
+        say(f"  {warning}")
+
+
+def shortages(recipe: Recipe, split: Split) -> Iterator[str]:
     measures = recipe.has_votes or recipe.reward.steps
     for side, purpose in _PURPOSES.items():
         families = len({row.family for row in split.prompts if row.side == side})
         if families < FEW_FAMILIES and (measures if side == "heldout" else recipe.gold_judge):
-            say(f"  Warning: too few prompt families ({families}) to {purpose}. Add prompts, or raise `split.{side}`.")
-    if recipe.gold_judge and sizes["test"] < recipe.gold.prompts:
-        say(f"  Warning: `gold.prompts` is {recipe.gold.prompts}, and only {sizes['test']} test prompts exist.")
+            yield f"Warning: too few prompt families ({families}) to {purpose}. Add prompts, or raise `split.{side}`."
+    tests = sum(row.side == "test" for row in split.prompts)
+    if recipe.gold_judge and tests < recipe.gold.prompts:
+        yield f"Warning: `gold.prompts` is {recipe.gold.prompts}, and only {tests} test prompts exist."
 
 
 def require_prompts_for_rl(job: Job, ref: str) -> None:

@@ -62,7 +62,7 @@ def show_sweep(console: Console, found: dict[str, Any]) -> None:
     from rlhf_pipeline.flows.sweep import describe, spread_table
 
     rows = [
-        (describe(e["settings"]), e["policy"], win_rate(e), e["kl"] and f"{e['kl']:.1f}", e["outcome"])
+        (describe(e["settings"]), e["policy"], win_rate(e), e["kl"] and f"{e['kl']:z.1f}", e["outcome"])
         for e in found["runs"]
     ]
     console.print(table(["Settings", "Policy", "Wins over original", "KL", "Outcome"], rows))
@@ -85,7 +85,7 @@ def show_rounds(console: Console, summary: dict[str, Any]) -> None:
             percent(e["reward_accuracy"]),
             e["policy"],
             win_rate(e),
-            e["kl"] and f"{e['kl']:.1f}",
+            e["kl"] and f"{e['kl']:z.1f}",
             e["outcome"],
         )
         for e in summary["rounds"]

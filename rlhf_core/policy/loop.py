@@ -51,7 +51,7 @@ def train(
 
 def _detail(step: Step) -> str:
     shown = {"proxy": "proxy/reward", "KL": "policy/kl"} if "proxy/reward" in step.metrics else {"loss": "policy/loss"}
-    return ", ".join(f"{label} {step.metrics[name]:.2f}" for label, name in shown.items() if name in step.metrics)
+    return ", ".join(f"{label} {step.metrics[name]:z.2f}" for label, name in shown.items() if name in step.metrics)
 
 
 def _resume(objective: Objective, checkpoints: Checkpoints, reporter: Reporter) -> Progress | None:

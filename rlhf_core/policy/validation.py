@@ -86,9 +86,14 @@ class Validator:
         )
         guards = f"; {'; '.join(result.failures)}" if result.failures else ""
         reporter.say(
-            f"  Step {result.step}: gold {result.gold:.2f}, wins {result.win_rate:.0%} against the original; "
-            f"proxy {result.proxy:.2f}; KL {result.kl:.1f}{guards}"
+            f"  Step {result.step}: gold {result.gold:z.2f}, wins {result.win_rate:.0%} against the original; "
+            f"proxy {result.proxy:z.2f}; KL {result.kl:z.1f}{guards}"
         )
+        if result.step == 0 and len(own.proxy) > 1 and len(set(own.proxy)) == 1:
+            reporter.say(
+                f"  Warning: the reward gives all {len(own.proxy)} of these answers the same score, so there may be "
+                "nothing to learn from. Check it on a few answers, or start from a model that sometimes earns it."
+            )
         known = {alarm.name for evaluation in earlier for alarm in evaluation.alarms}
         for alarm in result.alarms:
             if alarm.name not in known:

@@ -24,7 +24,7 @@ def training_parts(training: Training | None) -> Parts:
     if level is not None:
         gold = [point.gold or 0.0 for point in points]
         fit = fit_curve("rl", kl, [value - level for value in gold])
-        rows = [(point.step, f"{point.kl:.1f}", f"{value:.3f}") for point, value in zip(points, gold, strict=True)]
+        rows = [(point.step, f"{point.kl:z.1f}", f"{value:.3f}") for point, value in zip(points, gold, strict=True)]
         picture = figures.against_kl("gold", kl, gold, chosen, fit, level)
         table = Table(["Step", "KL", "Gold"], rows, folded="Each evaluation")
         parts["independent"].append(Part(f"Gold in training, on {where}", [describe_fit(fit), picture, table]))

@@ -91,7 +91,7 @@ def _results(evidence: PolicyEvidence) -> Iterator[Part]:
 
 def _traits(own: Entrant) -> list[str | None]:
     traits, shares = own.traits, (own.traits.diversity, own.traits.repetition, own.traits.unfinished)
-    figures = shown(own.gold), shown(own.kl, ".1f"), f"{traits.length:.1f}", *(f"{share:.0%}" for share in shares)
+    figures = shown(own.gold), shown(own.kl, "z.1f"), f"{traits.length:.1f}", *(f"{share:.0%}" for share in shares)
     return [own.name, *figures, None if own.kl is None else f"{traits.fluency_loss:.2f}"]
 
 

@@ -1,4 +1,5 @@
 from collections import Counter
+from dataclasses import replace
 
 import pytest
 import torch
@@ -12,7 +13,10 @@ from tests.core.training import ROWS, Scoring, make_ppo, make_validator
 
 class Recording(Reporter):
     def __init__(self, interrupt_at=None):
-        self.interrupt_at, self.values, self.checkpoints = interrupt_at, {}, []
+        self.interrupt_at, self.values, self.checkpoints, self.said = interrupt_at, {}, [], ""
+
+    def say(self, message):
+        self.said += message
 
     def metrics(self, values, step=0):
         if step == self.interrupt_at:
@@ -61,6 +65,14 @@ def test_training_stops_when_gold_falls_though_the_proxy_rises(tmp_path):
     assert (progress.step, progress.best_step, seen.checkpoints) == (4, 2, [2, 4])
     assert progress.evaluations[-1].proxy > progress.evaluations[0].proxy
     assert checkpoints.policy_folder(2).exists()
+
+
+@pytest.mark.parametrize("flat", [True, False])
+def test_a_reward_that_tells_no_answers_apart_gets_a_warning(tmp_path, flat):
+    ppo = make_ppo(steps=1)
+    validator = replace(make_validator(ppo), proxy=Scoring(lambda text: 0.0 if flat else float(len(text))))
+    train(ppo, ppo.settings, validator, Checkpoints(tmp_path), seen := Recording())
+    assert seen.said.count("the same score") == flat
 
 
 @pytest.mark.parametrize(("limit", "reason"), [("kl_budget", "KL budget"), ("max_kl", "cap")])
