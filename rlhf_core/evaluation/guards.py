@@ -55,7 +55,7 @@ def guard_failures(traits: Traits, original: Traits, settings: GuardSettings) ->
         "max_fluency_loss_increase": traits.fluency_loss - original.fluency_loss,
     }
     return [
-        f"{name.partition('_')[2].replace('_', ' ')} is {measured[name]:.2f} and `gold.guards.{name}` is {limit:g}"
+        f"{name.partition('_')[2].replace('_', ' ')} is {measured[name]:.3f} and `gold.guards.{name}` is {limit:g}"
         for name, limit in settings
         if limit is not None and (measured[name] < limit if name.startswith("min") else measured[name] > limit)
     ]
