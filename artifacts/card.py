@@ -10,7 +10,6 @@ from rlhf_core.evaluation.gate import gate_failures
 from rlhf_core.evaluation.reward_evidence import RewardEvidence
 from rlhf_core.evaluation.settings import GateSettings
 from rlhf_core.reports.page import Table, markdown_table, plain, shown
-from rlhf_core.reports.reward_page import weaknesses
 from rlhf_pipeline.artifacts.ledger import Ledger, Round
 from rlhf_pipeline.artifacts.references import Reference
 from rlhf_pipeline.artifacts.registry import Registry
@@ -108,7 +107,8 @@ def _reward_evidence(workspace: Workspace, entries: list[Round]) -> Iterator[str
     for name, own in evidence.benchmarks.items():
         partly = ", on only some of its subsets" * bool(own.bench.missing)
         yield f"On {plain(name)} it scores {own.bench.score:.1%}{partly}."
-    yield from map(plain, weaknesses(evidence))
+    if evidence.weakness:
+        yield plain(evidence.weakness)
     if entry.outcome == "gate_refused":
         yield plain(entry.reason)
 

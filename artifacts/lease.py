@@ -9,10 +9,12 @@ import random
 import socket
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
+from typing import cast
 from uuid import uuid4
 
+from mlflow import MlflowClient
 from mlflow.exceptions import MlflowException
 
 from rlhf_core.atomic import atomic_path
@@ -20,9 +22,11 @@ from rlhf_core.console import say
 from rlhf_core.errors import Busy, RlhfError
 from rlhf_core.hashing import digest
 from rlhf_pipeline.artifacts.connection import connect, ensure_registered
+from rlhf_pipeline.artifacts.outages import PatientClient, patiently
 from rlhf_pipeline.artifacts.workspace import Workspace
 
 HOLDER = "holder"
+LEASES = "leases"  # how many have been taken
 SECONDS_BETWEEN_BEATS = 3
 LOOKS_UNTIL_DEAD = 30  # a second apart. Looks are counted and not seconds, so that an outage kills nobody
 
@@ -45,6 +49,22 @@ def exclusive(workspace: Workspace, name: str) -> Iterator[None]:
             _held.pop((workspace, name)).release()
 
 
+def lease_number(workspace: Workspace, name: str) -> int:
+    """Each holder's is higher than that of the one before. It is 0 when this process holds no lease."""
+    lease = _held.get((workspace, name))
+    return lease.number if lease else 0
+
+
+def while_leased(workspace: Workspace, name: str, write: Callable[[MlflowClient], object]) -> None:
+    """Make one write, through any outage. The lease may be lost during the wait, so each try checks it first."""
+
+    def attempt() -> None:
+        require_lease(workspace, name)
+        write(cast(PatientClient, connect(workspace)).impatient)
+
+    patiently(attempt)
+
+
 def require_lease(workspace: Workspace, name: str) -> None:
     """Before a write: a process that was frozen or cut off may have been taken for dead."""
     if lease := _held.get((workspace, name.partition("+")[0])):
@@ -57,6 +77,7 @@ class _Lease:
         # The file lock is held, so a flag with this workspace's own key was left by a killed process.
         self._key = f"lease.{digest(socket.gethostname(), str(workspace.root), _identity(workspace))[:16]}"
         self._token = uuid4().hex
+        self.number = 0
         self._ended = threading.Event()
         self._heart = threading.Thread(target=self._keep_beating, daemon=True)
 
@@ -66,6 +87,8 @@ class _Lease:
             self._outlive_others()
             self._beat()
             if self._flags().keys() == {self._key}:
+                self.number = 1 + int(self._client.get_registered_model(self._model).tags.get(LEASES, 0))
+                self._client.set_registered_model_tag(self._model, LEASES, str(self.number))
                 self._client.set_registered_model_tag(self._model, HOLDER, self._token)
                 return self._heart.start()
             self._lower(self._key)

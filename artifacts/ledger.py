@@ -7,13 +7,14 @@ from typing import Any
 from mlflow.exceptions import MlflowException
 from pydantic import BaseModel
 
-from rlhf_core.errors import RlhfError, require_format
+from rlhf_core.advice import Diagnosis
+from rlhf_core.errors import InputError, RlhfError, require_format
 from rlhf_pipeline.artifacts.connection import MISSING, connect, ensure_registered, is_empty
-from rlhf_pipeline.artifacts.lease import require_lease
+from rlhf_pipeline.artifacts.lease import lease_number, while_leased
 from rlhf_pipeline.artifacts.registry import Registry
 from rlhf_pipeline.artifacts.workspace import Workspace
 
-FORMAT = 1
+FORMAT = 2
 WAITING = "waiting_for_labels"
 Event = dict[str, Any]
 
@@ -30,11 +31,14 @@ class Round(BaseModel):
     reward: str | None = None
     policy: str | None = None
     reward_accuracy: float | None = None
+    reward_weaknesses: dict[str, float] = {}  # the probes that usually raise its score, and how often
     win_rate: float | None = None  # over the original policy, on test prompts
     win_rate_interval: tuple[float, float] | None = None
     length_controlled_win_rate: float | None = None
     champion_win_rate: float | None = None
+    alpha: float | None = None  # the one-sided error level that its test spent
     test_prompts: int | None = None
+    diagnosis: Diagnosis | None = None  # if it promoted nothing
     kl: float | None = None  # to the original policy
     gold: str | None = None  # who judged, and what that judge shares with the labels
     alarms: list[str] = []  # raised in training or in the test
@@ -42,6 +46,7 @@ class Round(BaseModel):
     reward_run_id: str | None = None
     test_run_id: str | None = None
     fingerprint: str | None = None  # of the recipe and its data
+    defaults: int = 1  # the edition of the defaults with which it began
     test_position: int = 0
     test_reuses: int = 0
 
@@ -58,7 +63,7 @@ class Promotion(BaseModel):
 
 class Ledger:
     """Each event is one tag of the registered model `NAME.ledger`. It sets some fields of one round, or records a
-    promotion by hand, or how many test prompts a sweep has seen.
+    promotion by hand, or how many test prompts a sweep or a comparison has seen.
 
     It is the authority on the champion; the alias follows it. Writers hold `exclusive`.
     """
@@ -75,17 +80,26 @@ class Ledger:
             if error.error_code != MISSING:
                 raise
             return []
-        events = [json.loads(tags[key]) for key in sorted(tags) if key.startswith("event.")]
+        # A key is `event.PLACE.LEASE`. Where two writers took one place, the later lease sorts last and is kept.
+        by_place = {key.split(".")[1]: tags[key] for key in sorted(tags) if key.startswith("event.")}
+        events = [json.loads(content) for content in by_place.values()]
         for event in events:
             require_format(event["format"], FORMAT, f"The ledger of '{self._name}'")
         return events
 
     def _append(self, event: Event) -> None:
-        client, before = connect(self._workspace), self.champion()
-        ensure_registered(client, f"{self._name}.ledger")
-        require_lease(self._workspace, self._name)
+        model = f"{self._name}.ledger"
+        before = self.champion()
+        ensure_registered(connect(self._workspace), model)
         content = json.dumps({"format": FORMAT, "time": datetime.now(UTC).isoformat(), **event})
-        client.set_registered_model_tag(f"{self._name}.ledger", f"event.{len(self._events()) + 1:08d}", content)
+        # A request may be retried, or arrive late, after another worker has taken over. With the lease's number in
+        # the key it then overwrites nothing.
+        key = f"event.{len(self._events()) + 1:08d}.{lease_number(self._workspace, self._name):08d}"
+        while_leased(
+            self._workspace,
+            self._name,
+            lambda client: client.set_registered_model_tag(model, key, content),
+        )
         if self.champion() != before:
             self.sync_alias()
 
@@ -120,10 +134,30 @@ class Ledger:
         return original, "It is the original policy."
 
     def test_prompts_used(self) -> tuple[int, int]:
-        """Position and reuses. A sweep's count too: the settings of the next round may have been picked on them."""
+        """Position and reuses. Sweeps and comparisons count too: the next candidate may be picked by what they show."""
         used = [(entry.test_position, entry.test_reuses) for entry in self.finished()]
         used += [tuple(event["sweep"]) for event in self._events() if "sweep" in event]
+        used += [(event["compare"], 0) for event in self._events() if "compare" in event]
         return max((own[0] for own in used), default=0), max((own[1] for own in used), default=0)
+
+    def attempts_on(self, champion: str) -> int:
+        """The finished rounds that tested a candidate against this policy, in any of its times as the champion."""
+        rounds = {entry.round: entry for entry in self.rounds()}
+        reigning, attempts = None, 0
+        for event in self._events():
+            if "promotion" in event:
+                reigning = event["promotion"]["policy"]
+            elif event.get("set", {}).get("finished"):
+                entry = rounds[event["round"]]
+                attempts += bool(entry.test_prompts) and (reigning or entry.original) == champion
+                reigning = entry.policy if entry.promoted else reigning
+        return attempts
+
+    def require_no_test_under_way(self, intruder: str) -> None:
+        if any(entry.outcome == WAITING and entry.policy for entry in self.rounds()):
+            raise InputError(
+                f"People are judging the open round's test, whose prompts {intruder} would use up. Finish it first."
+            )
 
     def record(self, number: int, **fields: Any) -> Round:
         before = next((entry for entry in self.rounds() if entry.round == number), Round(round=number))
@@ -141,6 +175,10 @@ class Ledger:
         position, reuses = self.test_prompts_used()
         if entry.test_position > position or entry.test_reuses > reuses:
             self._append({"sweep": [entry.test_position, entry.test_reuses]})
+
+    def record_comparison(self, position: int) -> None:
+        if position > self.test_prompts_used()[0]:
+            self._append({"compare": position})
 
     def sync_alias(self) -> None:
         champion, story = self._reign()
@@ -163,6 +201,7 @@ class Trial(Ledger):
             for at, event in enumerate(stored)
             if event.get("round") in ends
             or "promotion" in event
+            or "compare" in event
             or ("sweep" in event and at < max([0, *ends.values()]))
         ]
 

@@ -7,7 +7,7 @@ from functools import cache
 from pathlib import Path
 
 from rlhf_core.errors import InputError, require_format
-from rlhf_core.models.source import ModelSource, find_model, model_files
+from rlhf_core.models.source import MEMBER, ModelSource, find_config, find_model, model_files
 from rlhf_pipeline.artifacts.references import Reference, is_reference
 from rlhf_pipeline.artifacts.registry import Registry
 
@@ -47,3 +47,9 @@ def pin_model(source: ModelSource, folder: Path) -> None:
     else:
         pointer = {"format": POINTER_FORMAT, "model": source.name, "commit": source.commit}
         (folder / POINTER_FILE).write_text(json.dumps(pointer) + "\n")
+
+
+def config_folders(registry: Registry, name: str) -> list[Path]:
+    """The folder with a model's configuration, or those of an ensemble's members. No Hub weights are downloaded."""
+    folder = resolve_model(registry, name).folder if is_reference(name) else find_config(name)
+    return sorted(folder.glob(f"{MEMBER}*")) or [folder]

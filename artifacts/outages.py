@@ -66,10 +66,10 @@ class PatientClient:
     """An `MlflowClient` whose repeatable calls wait."""
 
     def __init__(self, client: MlflowClient) -> None:
-        self._client = client
+        self.impatient = client
 
     def __getattr__(self, name: str) -> Any:
-        method = getattr(self._client, name)
+        method = getattr(self.impatient, name)
         if name.startswith(_NOT_REPEATABLE):
             return method
         return lambda *arguments, **options: patiently(lambda: method(*arguments, **options))

@@ -7,6 +7,7 @@ from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
+from mlflow import MlflowClient
 from mlflow.entities.model_registry import ModelVersion
 from mlflow.exceptions import MlflowException
 from mlflow.utils.file_utils import local_file_uri_to_path
@@ -17,7 +18,7 @@ from rlhf_core.errors import InputError, RlhfError, require_format
 from rlhf_core.hashing import hash_folder
 from rlhf_core.reports.page import plain
 from rlhf_pipeline.artifacts.connection import MISSING, connect, ensure_registered, every_page, files_at, is_empty
-from rlhf_pipeline.artifacts.lease import require_lease
+from rlhf_pipeline.artifacts.lease import require_lease, while_leased
 from rlhf_pipeline.artifacts.outages import patiently
 from rlhf_pipeline.artifacts.references import Reference
 from rlhf_pipeline.artifacts.workspace import Workspace
@@ -117,9 +118,14 @@ class Registry:
             return None
 
     def set_champion(self, text: str, story: str) -> None:
-        client, ref = connect(self.workspace), Reference.parse(text)
-        client.set_registered_model_alias(f"{ref.name}.policy", "champion", str(ref.number))
-        client.update_registered_model(f"{ref.name}.policy", f"The champion is version {ref.number}. {plain(story)}")
+        ref = Reference.parse(text)
+        model, description = f"{ref.name}.policy", f"The champion is version {ref.number}. {plain(story)}"
+
+        def write(client: MlflowClient) -> None:
+            client.set_registered_model_alias(model, "champion", str(ref.number))
+            client.update_registered_model(model, description)
+
+        while_leased(self.workspace, ref.name, write)
 
     def names(self) -> list[str]:
         """The names that have a version of any kind, or a by-product."""

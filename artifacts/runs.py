@@ -33,7 +33,7 @@ from rlhf_pipeline.artifacts.references import SWEEP
 from rlhf_pipeline.artifacts.registry import Files, Version
 from rlhf_pipeline.artifacts.workspace import Workspace
 
-RESULT_FORMAT = 1
+RESULT_FORMAT = 2
 
 
 class Run:
@@ -51,6 +51,10 @@ class Run:
 
     def tags(self, tags: Mapping[str, str]) -> None:
         self._client.log_batch(self.id, tags=[RunTag(key, value[:8000]) for key, value in tags.items()])
+
+    def tag(self, key: str) -> str | None:
+        """As it stood when this object was made."""
+        return self._stored.data.tags.get(key)
 
     def metrics(self, values: Mapping[str, float], step: int = 0) -> None:
         for key in values.keys() - self._last_steps.keys():

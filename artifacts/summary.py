@@ -7,7 +7,7 @@ from rlhf_pipeline.artifacts.references import is_reference
 from rlhf_pipeline.artifacts.registry import Registry
 from rlhf_pipeline.artifacts.workspace import Workspace
 
-_INTERNAL = {"fingerprint", "test_position", "test_reuses"}
+_INTERNAL = {"fingerprint", "defaults", "test_position", "test_reuses"}
 
 
 def summarise(workspace: Workspace, name: str) -> dict[str, Any]:

@@ -110,7 +110,7 @@ class Trial:
         source = RolloutSource(
             policy, Anchors(self.original, None), proxy, self.split.pool("train"), settings, self.seed
         )
-        ppo = PPO(source, Critic.create(policy, None, shared=settings.critic.kind == "shared"))
+        ppo = PPO(source, Critic.create(policy, None, shared=not settings.has_separate_critic))
         validator = Validator(self.examiner, proxy, self.original, self.recipe.gold.every, 1, self.seed)
         history = [
             validator.evaluate(policy if steps.start > 1 else self.original, steps.start - 1, self.baseline, [], SILENT)

@@ -140,7 +140,7 @@ def make_ppo(config: hf.PreTrainedConfig, **options: object) -> PPO:
     own, reference = (policy(config, hardware, settings.max_new_tokens, trainable=flag) for flag in (True, False))
     rows = [PromptRow(text) for text in texts(8, 2, 6)]
     source = RolloutSource(own, Anchors(reference, reference), SomeWords(), rows, settings, seed=0)
-    return PPO(source, Critic.create(own, None, shared=settings.critic.kind == "shared"))
+    return PPO(source, Critic.create(own, None, shared=not settings.has_separate_critic))
 
 
 def check_learning(config: hf.PreTrainedConfig) -> None:

@@ -21,8 +21,12 @@ def sections_in(annotation: Any) -> list[type[Section]]:
 
 
 def row(key: str, field: FieldInfo) -> str:
-    default = "required" if field.is_required() else f"`{json.dumps(field.default)}`"
-    choices = get_args(field.annotation) if get_origin(field.annotation) is Literal else ()
+    if field.default_factory:
+        default = "depends"  # on other keys, as its description says
+    else:
+        default = "required" if field.is_required() else f"`{json.dumps(field.default)}`"
+    kinds = (field.annotation, *get_args(field.annotation))
+    choices = next((get_args(kind) for kind in kinds if get_origin(kind) is Literal), ())
     listed = f" One of {', '.join(f'`{choice}`' for choice in choices)}." if len(choices) > 1 else ""
     return f"| `{key}` | {default} | {field.description}{listed} |"
 

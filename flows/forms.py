@@ -27,7 +27,7 @@ class Changes(BaseModel):
     model_config = ConfigDict(title="Common changes", extra="forbid", json_schema_extra=_without_null_defaults)
 
     steps: int | Empty = Field(None, gt=0, title="Training steps", description="Rollouts in a round.")
-    learning_rate: float | Empty = Field(None, gt=0, title="Learning rate", description="Of the policy.")
+    learning_rate: float | Empty = Field(None, gt=0, title="Learning rate", description="Fixes it, in place of pacing.")
     beta: float | Empty = Field(None, ge=0, title="KL penalty", description="Higher stays closer to the original.")
     seed: int | Empty = Field(None, title="Seed", description="Of sampling and training.")
     start: Literal["as in the recipe", "champion", "original"] = Field(

@@ -5,6 +5,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 
 from rlhf_core.console import say
+from rlhf_core.defaults import EDITION, with_defaults_of
 from rlhf_core.errors import WaitingForLabels
 from rlhf_core.evaluation.curves import BestOf
 from rlhf_core.evaluation.reward_evidence import RewardEvidence
@@ -13,17 +14,18 @@ from rlhf_core.judges.settings import HoldoutJudge
 from rlhf_core.recipe import Recipe
 from rlhf_pipeline.artifacts.ledger import WAITING, Ledger, Round
 from rlhf_pipeline.artifacts.references import Reference
-from rlhf_pipeline.artifacts.runs import Runs
+from rlhf_pipeline.artifacts.runs import Run, Runs
 from rlhf_pipeline.artifacts.workspace import Workspace
 from rlhf_pipeline.tasks.best_of import try_best_of
 from rlhf_pipeline.tasks.collect import collect_preferences, collected_this_round
 from rlhf_pipeline.tasks.finish import finish_round, report_policy
+from rlhf_pipeline.tasks.forecast import Countdown, start_countdown
 from rlhf_pipeline.tasks.gate import failures_at_gate, gate, report_reward
 from rlhf_pipeline.tasks.job import Basis, Job
 from rlhf_pipeline.tasks.live import link_both_ways
 from rlhf_pipeline.tasks.measure import measure_reward, stored_evidence
 from rlhf_pipeline.tasks.optimize import optimize_policy
-from rlhf_pipeline.tasks.plan import check_fit
+from rlhf_pipeline.tasks.plan import announce_hardware, check_fit
 from rlhf_pipeline.tasks.policies import check_start, store_base
 from rlhf_pipeline.tasks.preferences import gather_preferences, import_preferences
 from rlhf_pipeline.tasks.promote import judge_candidate
@@ -32,23 +34,29 @@ from rlhf_pipeline.tasks.revise import revise_answers
 from rlhf_pipeline.tasks.reward import adopt_reward, train_gold_judge, train_reward
 from rlhf_pipeline.tasks.sft import fine_tune, import_demonstrations
 
+DEFAULTS_TAG = "rlhf.defaults"
+
 
 def play_round(job: Job, fingerprint: str) -> Round:
     imported = import_preferences(job)
     basis = prepare(job, imported, for_training=True)
     check_start(job, basis)
+    countdown = start_countdown(job, basis, imported)
     if job.recipe.collect:
+        countdown.announce("collect")
         collected = collect_preferences(job, basis, basis.champion)
         if job.trial:
             job.trial.collected = [collected]
     preferences = gather(job, basis, imported)
+    countdown.announce("train-reward")
     reward = make_reward(job, basis, preferences) if job.recipe.optimize.needs_reward else None
-    candidate = train_candidate(job, basis, reward, preferences)
+    candidate = train_candidate(job, basis, reward, preferences, countdown)
+    countdown.announce("test")
     verdict = judge_candidate(job, basis, candidate.policy, reward, candidate.holdout)
     if job.trial and verdict.get("promoted"):
         verdict |= {"promoted": False, "outcome": "better"}
-    alarms = report_policy(job, verdict, candidate.best_of)
-    return finish_round(job, verdict | {"alarms": alarms, "fingerprint": fingerprint})
+    findings = report_policy(job, verdict, candidate.best_of)
+    return finish_round(job, verdict | findings | {"fingerprint": fingerprint})
 
 
 @contextmanager
@@ -56,10 +64,15 @@ def open_round(recipe: Recipe, workspace: Workspace) -> Iterator[Job]:
     """The first round that is not finished, with its MLflow run open. For the flow that has the turn."""
     name, experiment = recipe.name, recipe.experiment or recipe.name
     number, runs = len(Ledger(workspace, name).finished()) + 1, Runs(workspace, name, experiment)
-    with runs.open(digest("round", number), f"{name} round {number}", {"rlhf.round": str(number)}) as run:
+    key = digest("round", number)
+    edition = _edition_of_defaults(Ledger(workspace, name), number, runs.find(key))
+    tags = {"rlhf.round": str(number), DEFAULTS_TAG: str(edition)}
+    with runs.open(key, f"{name} round {number}", tags) as run:
         say(f"\nRound {number}")
+        if edition < EDITION:
+            say("It began under an earlier release, and keeps that release's defaults. The next round gets today's.")
         link_both_ways(workspace, run, f"Round {number}")
-        job = Job(workspace, name, experiment, number, run.id, recipe)
+        job = Job(workspace, name, experiment, number, run.id, with_defaults_of(edition, recipe), edition)
         try:
             yield job
         except WaitingForLabels as wait:
@@ -67,6 +80,14 @@ def open_round(recipe: Recipe, workspace: Workspace) -> Iterator[Job]:
             raise
         if any(entry.outcome == WAITING for entry in job.ledger.rounds()):
             job.ledger.record(number, outcome="open", reason=None)
+
+
+def _edition_of_defaults(ledger: Ledger, number: int, run: Run | None) -> int:
+    """The one with which the round began. One that stopped before its first entry in the ledger has only its run."""
+    for entry in ledger.rounds():
+        if entry.round == number:
+            return entry.defaults
+    return int(run.tag(DEFAULTS_TAG) or 1) if run else EDITION
 
 
 @dataclass(frozen=True)
@@ -79,6 +100,7 @@ class Footing:
 
 
 def lay_footing(job: Job, imported: list[str], others: Sequence[str] = ()) -> Footing:
+    announce_hardware(job)
     fine_tunes = job.recipe.sft is not None and not job.ledger.finished()
     demonstrations = import_demonstrations(job) if fine_tunes else None
     prompts = split_prompts(job, imported, [*collected_this_round(job), *others, *(demonstrations or ())])
@@ -97,7 +119,8 @@ def prepare(job: Job, imported: list[str], others: Sequence[str] = (), *, for_tr
         original = fine_tune(job, base, prompts, footing.demonstrations + imported * recipe.sft.chosen + revised)
     elif recipe.sft:
         say(f"`sft` belongs to a first round. The original stays {original}; to fine-tune again, use a new `name`.")
-    job.ledger.record(job.round, original=(original := original or base), prompts=prompts, run_id=job.run_id)
+    original = original or base
+    job.ledger.record(job.round, original=original, prompts=prompts, run_id=job.run_id, defaults=job.edition)
     champion = job.ledger.champion() or original
     start = champion if recipe.optimize.start == "champion" else original
     return Basis(prompts, original, champion, start, revised=champion if footing.demonstrations is None else base)
@@ -123,7 +146,9 @@ def examine_reward(job: Job, basis: Basis, reward: str | None, preferences: str 
     evidence = stored_evidence(job, run_id)
     accuracy = evidence.heldout.report.accuracy.value if evidence.heldout else None
     model = reward if reward and Reference.parse(reward).kind == "reward" else None
-    job.ledger.record(job.round, reward=model, reward_accuracy=accuracy, reward_run_id=run_id)
+    job.ledger.record(
+        job.round, reward=model, reward_accuracy=accuracy, reward_weaknesses=evidence.weaknesses, reward_run_id=run_id
+    )
     refused = job.recipe.reward.gate.enabled and failures_at_gate(job, evidence)
     waits = refused or isinstance(job.recipe.gold_judge, HoldoutJudge)
     report_reward(job, evidence, [] if waits else try_best_of(job, basis, reward, None))
@@ -137,7 +162,9 @@ class Candidate:
     best_of: list[BestOf]
 
 
-def train_candidate(job: Job, basis: Basis, reward: str | None, preferences: str | None) -> Candidate:
+def train_candidate(
+    job: Job, basis: Basis, reward: str | None, preferences: str | None, countdown: Countdown | None = None
+) -> Candidate:
     """DPO has no reward until it is trained. What faces the gate is then its implicit one."""
     direct = not job.recipe.optimize.needs_reward
     if not direct:
@@ -145,6 +172,8 @@ def train_candidate(job: Job, basis: Basis, reward: str | None, preferences: str
     needs_judge = isinstance(job.recipe.gold_judge, HoldoutJudge)
     holdout = train_gold_judge(job, basis, preferences) if needs_judge and preferences else None
     best_of = [] if direct else try_best_of(job, basis, reward, holdout)
+    if countdown:
+        countdown.announce("optimize")
     policy = optimize_policy(job, basis, preferences if direct else reward, holdout)
     job.ledger.record(job.round, policy=policy)
     if direct:

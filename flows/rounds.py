@@ -4,6 +4,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
+from rlhf_core.advice import Diagnosis
 from rlhf_core.console import say
 from rlhf_core.errors import WaitingForLabels
 from rlhf_core.reports.page import Table, markdown_table, plain, shown
@@ -49,10 +50,14 @@ def play_next(turn: Turn) -> dict[str, Any]:
     return _summary(turn, None)
 
 
+def _why(entry: dict[str, Any]) -> str | None:
+    return f"{entry['reason']} {Diagnosis(**entry['diagnosis'])}" if entry["diagnosis"] else entry["reason"]
+
+
 def _summary(turn: Turn, note: str | None) -> dict[str, Any]:
     summary = summarise(turn.workspace, name := turn.recipe.name)
     rows = [
-        (e["round"], e["policy"], shown(e["win_rate"], ".1%"), shown(e["kl"], "z.1f"), e["outcome"], e["reason"])
+        (e["round"], e["policy"], shown(e["win_rate"], ".1%"), shown(e["kl"], "z.1f"), e["outcome"], _why(e))
         for e in summary["rounds"]
     ]
     table = markdown_table(Table(["Round", "Policy", "Wins over the original", "KL", "Outcome", "Why"], rows))

@@ -31,6 +31,7 @@ from rlhf_pipeline.tasks.compatibility import require_scalar, require_workable
 from rlhf_pipeline.tasks.evaluate import evaluate_judge
 from rlhf_pipeline.tasks.gate import failures_at_gate
 from rlhf_pipeline.tasks.job import Basis, Job, Place
+from rlhf_pipeline.tasks.plan import announce_hardware
 from rlhf_pipeline.tasks.policies import check_start
 from rlhf_pipeline.tasks.preferences import import_preferences
 from rlhf_pipeline.tasks.prompts import split_prompts
@@ -82,8 +83,9 @@ def train_reward(turn: Turn, preferences: str | None) -> dict[str, Any]:
             raise InputError(f"'{job.name}' has no preferences yet. Run `rlhf collect` first, or give `--preferences`.")
         failures = failures_at_gate(job, examine_reward(job, basis, reward, votes))
         say(f"It would fail the gate: {'; '.join(failures)}." if failures else "It would pass the gate.")
-        accuracy = job.ledger.rounds()[-1].reward_accuracy
-        return {"ref": reward, "accuracy": accuracy, "gate_failures": failures, "report": str(job.report("reward"))}
+        entry = job.ledger.rounds()[-1]
+        measured = {"accuracy": entry.reward_accuracy, "weaknesses": entry.reward_weaknesses}
+        return {"ref": reward, **measured, "gate_failures": failures, "report": str(job.report("reward"))}
 
 
 def optimize(turn: Turn, reward: str | None, policy: str | None) -> dict[str, Any]:
@@ -124,6 +126,7 @@ def _reward_to_optimize(job: Job, basis: Basis, named: str | None, preferences: 
 def compare(turn: Turn, models: list[str]) -> dict[str, Any]:
     recipe = turn.recipe
     job = Job(turn.workspace, recipe.name, recipe.experiment or recipe.name, 0, None, recipe)
+    announce_hardware(job)
     stored = job.registry.versions(job.name, "prompts")
     return compare_policies(job, models, stored[-1].ref if stored else split_prompts(job, import_preferences(job), []))
 

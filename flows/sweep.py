@@ -14,7 +14,7 @@ from rlhf_core.hashing import digest
 from rlhf_core.judges.settings import HumanJudge
 from rlhf_core.recipe import Recipe, parse_yaml
 from rlhf_core.reports.page import Table, markdown_table, shown
-from rlhf_pipeline.artifacts.ledger import WAITING, Ledger, Trial
+from rlhf_pipeline.artifacts.ledger import Ledger, Trial
 from rlhf_pipeline.artifacts.references import SWEEP
 from rlhf_pipeline.artifacts.registry import Registry
 from rlhf_pipeline.artifacts.runs import Runs
@@ -29,7 +29,7 @@ from rlhf_pipeline.tasks.live import link_both_ways, show_summary
 
 FIXED = ("name", "experiment", "rounds", "schedule", "trust_remote_code")
 _SHOWN = {"outcome", "reason", "preferences", "reward", "policy", "reward_accuracy", "kl", "alarms", "run_id"}
-_SHOWN |= {"win_rate", "win_rate_interval", "length_controlled_win_rate", "champion_win_rate"}
+_SHOWN |= {"win_rate", "win_rate_interval", "length_controlled_win_rate", "champion_win_rate", "diagnosis"}
 
 
 @dataclass(frozen=True)
@@ -66,10 +66,7 @@ def combinations(recipe: str, overrides: Sequence[str], over: Sequence[str]) -> 
 
 
 def play_sweep(turn: Turn, planned: Sequence[Combination]) -> dict[str, Any]:
-    if any(e.outcome == WAITING and e.policy for e in Ledger(turn.workspace, turn.recipe.name).rounds()):
-        raise InputError(
-            "People are judging the open round's test, whose prompts a sweep would use up. Finish it first."
-        )
+    Ledger(turn.workspace, turn.recipe.name).require_no_test_under_way("a sweep")
     for combination in planned:
         require_workable(Registry(turn.workspace), combination.recipe)
     prints = [fingerprint(Registry(turn.workspace), combination.recipe) for combination in planned]

@@ -15,6 +15,7 @@ from rlhf_core.judges.settings import (
     CollectSettings,
     GoldJudge,
     HoldoutJudge,
+    HumanJudge,
     ModelJudge,
     ReviseSettings,
     ScorerSettings,
@@ -175,6 +176,11 @@ class Recipe(Section):
         if self.gold.judge or self.collect:
             return self.gold.judge or (self.collect.judge if self.collect else None)
         return HoldoutJudge() if self.has_votes else None
+
+    @property
+    def most_test_prompts(self) -> int:
+        """People are asked for no further look unless the recipe allows it."""
+        return self.gold.max_prompts or self.gold.prompts * (1 if isinstance(self.gold_judge, HumanJudge) else 8)
 
     def require_a_reward(self) -> None:
         if self.reward.kind == "pairwise":

@@ -26,7 +26,7 @@ class Section(BaseModel):
 
 
 def describe_errors(error: ValidationError) -> str:
-    return "\n  ".join(map(_describe, error.errors()))
+    return "\n  ".join(_describe(each) for each in error.errors() if each["type"] != "default_factory_not_called")
 
 
 def _describe(error: Any) -> str:

@@ -112,7 +112,7 @@ class Sizer:
 
     def reward_training(self, base: Shape, answer_tokens: float) -> dict[str, float]:
         own, responses = self.recipe.reward, self.recipe.collect.responses if self.recipe.collect else 2
-        tokens = own.batch_size * responses * min(answer_tokens, own.max_length, base.context)
+        tokens = (own.batch_size or 16) * responses * min(answer_tokens, own.max_length, base.context)
         roles = {"reward model": self.trained(base, own.lora), "activations": self.activations(base, tokens)}
         return roles | {"libraries": LIBRARIES}
 
@@ -134,7 +134,7 @@ class Sizer:
         """`others` are the frozen reward and judges."""
         own, gold = self.recipe.optimize, self.recipe.gold
         learner, watched = self.trained(policy, own.lora, own.frozen_layers), self.recipe.gold_judge is not None
-        roles = {"policy": learner, "critic": learner * (own.algorithm == "ppo" and own.critic.kind == "separate")}
+        roles = {"policy": learner, "critic": learner * own.has_separate_critic}
         copies = int(not own.lora) if first_round else 1 + int(own.uses_start and not own.lora)
         frozen = {"reference": copies * (own.uses_reference or watched) * self.frozen(policy), **others}
         if self.recipe.hardware.offload and self.hardware.gpu:

@@ -3,10 +3,11 @@
 from dataclasses import dataclass
 
 from rlhf_core.errors import InputError
+from rlhf_core.judges.llm.calls import Budget, CallLog
 from rlhf_core.judges.llm.judge import calls_for
-from rlhf_core.judges.settings import LLMJudge
+from rlhf_core.judges.settings import CritiqueJudge, LLMJudge
 from rlhf_pipeline.tasks.job import Basis, Job
-from rlhf_pipeline.tasks.judges import identify
+from rlhf_pipeline.tasks.judges import Judge, account_of, identify
 from rlhf_pipeline.tasks.prompts import load_split
 
 
@@ -34,8 +35,19 @@ def allowance(job: Job, basis: Basis) -> Allowance:
     return Allowance(min(collect.prompts, affordable), reserve)
 
 
+def affordable_test_prompts(job: Job, basis: Basis, gold: Judge) -> int | None:
+    """How many the rest of the round's `max_calls` pays for. None if gold has no such limit."""
+    settings = gold.settings
+    if not isinstance(settings, LLMJudge | CritiqueJudge) or settings.max_calls is None:
+        return None
+    rivals = len({basis.original, basis.champion})
+    each = rivals * calls_for(settings, 2) if isinstance(settings, LLMJudge) else (rivals + 1) * settings.samples
+    budget = Budget(CallLog(job.workspace.judge_calls), account_of(job, gold.identity), settings.max_calls)
+    return int(settings.max_calls - budget.spent) // each
+
+
 def _gold_calls(job: Job, basis: Basis, judge: LLMJudge) -> int:
-    """At most: training may stop early, and equal answers are not sent."""
+    """At most, up to the test's first look: training may stop early, and equal answers are not sent."""
     recipe, split = job.recipe, load_split(job.registry, basis.prompts)
     evaluations = -(-recipe.optimize.steps // recipe.gold.every) + (basis.start != basis.original)
     validation = min(len(split.pool("validation")), recipe.gold.validation_prompts or recipe.gold.prompts)

@@ -26,8 +26,7 @@ def try_best_of(job: Job, basis: Basis, reward: str | None, holdout: str | None)
     recipe, gold, own = job.recipe, resolve_gold(job, holdout), job.recipe.gold.best_of
     if own is None or gold is None or not gold.judge.scores_freely:
         return []
-    count = own.prompts or max(8, (recipe.gold.validation_prompts or recipe.gold.prompts) // 8)
-    rows = across_families(load_split(job.registry, basis.prompts).pool("validation"), count)
+    rows = across_families(load_split(job.registry, basis.prompts).pool("validation"), recipe.gold.best_of_prompts)
     proxy = identify(job.registry, proxy_settings(job, reward))
     if len(rows) < 2 or not proxy.scores_freely or isinstance(proxy.settings, ImplicitJudge):
         return []

@@ -19,11 +19,12 @@ from rlhf_core.models.hardware import Hardware
 from rlhf_pipeline.artifacts.models import resolve_model
 from rlhf_pipeline.artifacts.registry import Version
 from rlhf_pipeline.tasks.allowance import allowance
+from rlhf_pipeline.tasks.cache_keys import essentials
 from rlhf_pipeline.tasks.job import Basis, Job
 from rlhf_pipeline.tasks.judges import identify, load_judge, load_scorer
 from rlhf_pipeline.tasks.preferences import load_comparisons, publish_comparisons
 from rlhf_pipeline.tasks.prompts import load_split
-from rlhf_pipeline.tasks.stage import OpenStage, Stage, essentials, stage_task
+from rlhf_pipeline.tasks.stage import OpenStage, Stage, stage_task
 
 PART = "collected"
 COMMITTEE = 3

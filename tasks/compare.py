@@ -6,10 +6,10 @@ from itertools import combinations
 from typing import Any
 
 from rlhf_core.data.splits import across_families
-from rlhf_core.errors import InputError
+from rlhf_core.errors import InputError, RlhfError
 from rlhf_core.evaluation.head_to_head import fit_ratings
 from rlhf_core.evaluation.policy_evidence import PolicyEvidence
-from rlhf_core.evaluation.promotion import MIN_FAMILIES
+from rlhf_core.evaluation.promotion import MIN_FAMILIES, position_after
 from rlhf_core.judges.settings import HoldoutJudge, HumanJudge, ModelJudge
 from rlhf_core.reports.page import Page, Tone
 from rlhf_core.reports.policy_page import policy_page
@@ -21,7 +21,7 @@ from rlhf_pipeline.tasks.pages import publish_page
 from rlhf_pipeline.tasks.prompts import load_split
 from rlhf_pipeline.tasks.reward import JUDGE
 from rlhf_pipeline.tasks.stage import Stage, stage_task
-from rlhf_pipeline.tasks.unseen import seen_by
+from rlhf_pipeline.tasks.unseen import borrowed_models, seen_by
 
 
 @stage_task
@@ -29,10 +29,12 @@ def compare_policies(job: Job, models: Sequence[str], prompts: str) -> dict[str,
     recipe, registry, gold = job.recipe, job.registry, gold_for_comparing(job)
     split, rewards = load_split(registry, prompts), registry.versions(job.name, "reward")
     rows = split.pool("test")
-    for model in models:  # one from another recipe may have been trained on them
+    for model in [*models, *borrowed_models(job, None)]:  # one from another recipe may have been trained on them
         rows = [row for row, seen in zip(rows, seen_by(registry, model, rows), strict=True) if not seen]
     if not (rows := across_families(rows, recipe.gold.prompts)):
         raise InputError(f"{prompts} has no test prompts that are new to all. Add prompts, or raise `split.test`.")
+    job.ledger.require_no_test_under_way("a comparison")
+    job.ledger.record_comparison(position_after(split, rows, 0))
     rewards = [own for own in rewards if own.origin.settings["reward"].get("kind") != "pairwise"]
     proxy = recipe.reward.judge or (ModelJudge(model=rewards[-1].ref) if rewards else None)
     own = recipe.gold.model_dump(mode="json", include={"prompts", "guards", "suites", "retention"})
@@ -48,6 +50,8 @@ def compare_policies(job: Job, models: Sequence[str], prompts: str) -> dict[str,
             for b, a in combinations(models, 2)
         }
         evidence = contest.evidence(entries, won)
+        if not all(each.points for each in evidence.matches):
+            raise RlhfError(f"The judge {gold.judge.name} gave no vote on any prompt. Use a stronger one.")
         evidence.gold = gold.description
         evidence.ratings = fit_ratings([game for each in evidence.matches for game in each.games()])
         page, path = _page(job, evidence, gold), job.workspace.reports(job.name) / f"compare-{stage.key[:8]}.html"

@@ -98,7 +98,9 @@ def enter(job: Job, contest: Contest, role: str, model: str | None, work: OpenSt
     if not path.exists():
         if model is not None:
             policy = load_policy(job, model, policy.hardware)
-        entry = contest.enter(policy, job.seed(f"test {role}"), work.reporter, role.capitalize())
+        # A sweep draws other answers than the round that follows it, which would otherwise inherit its luck.
+        purpose = f"sweep's test {role}" if job.trial else f"test {role}"
+        entry = contest.enter(policy, job.seed(purpose), work.reporter, role.capitalize())
         with atomic_path(path) as draft:
             draft.write_bytes(form.dump_json(entry))
     return form.validate_json(path.read_bytes())

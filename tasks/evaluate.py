@@ -4,6 +4,7 @@ from dataclasses import asdict
 from typing import Any
 from uuid import uuid4
 
+from rlhf_core.console import say
 from rlhf_core.data.preferences import read_preferences
 from rlhf_core.data.settings import PreferenceSource
 from rlhf_core.data.sources import reading_identity
@@ -32,7 +33,9 @@ def evaluate_judge(place: Place, settings: Machine, data: PreferenceSource, prob
         registry, settings.model if isinstance(settings, ModelJudge | ImplicitJudge) else None, given
     )
     votes, notes = Votes.of(kept), [left_out] * bool(left_out)
-    loaded = load_machine(registry, settings, Hardware(), raw=True)
+    hardware = Hardware()
+    say(f"Device: {hardware}.")
+    loaded = load_machine(registry, settings, hardware, raw=True)
     # A function's imports or a served model may have changed unseen, so each evaluation is a run of its own.
     options = {"model": judge.name, "data": data.source, "probes": probes, "attempt": uuid4().hex}
     stage = Stage(place, "measure a judge", options, {"judge": judge.identity, "preferences": source})
@@ -50,7 +53,8 @@ def evaluate_judge(place: Place, settings: Machine, data: PreferenceSource, prob
         page = reward_page(evidence, f"{judge.name} on {data.source}", notes=notes)
         publish_page(page, "reward", path := place.workspace.reports(place.name) / f"{stage.key[:8]}.html", work.run)
     rises = {name: probe.rises.value for name, probe in tried.items()}
-    return _plain(found) | {"probes": rises, "summary": str(found.report), "notes": notes, "report": str(path)}
+    summary = f"{found.report} {evidence.weakness}".strip()
+    return _plain(found) | {"probes": rises, "summary": summary, "notes": notes, "report": str(path)}
 
 
 def _plain(found: Measurement) -> dict[str, Any]:

@@ -9,11 +9,11 @@ from rlhf_core.recipe import Recipe
 from rlhf_pipeline.artifacts.models import resolve_model
 from rlhf_pipeline.artifacts.references import Reference, is_reference
 from rlhf_pipeline.artifacts.registry import Registry
+from rlhf_pipeline.tasks.cache_keys import essentials
 from rlhf_pipeline.tasks.contest import guard_inputs
 from rlhf_pipeline.tasks.judges import identify
 from rlhf_pipeline.tasks.preferences import imported_by_hand
 from rlhf_pipeline.tasks.prompts import prompts_identity
-from rlhf_pipeline.tasks.stage import essentials
 
 # `sft` has none because only a first round fine-tunes.
 _NO_BEARING = {"rounds", "experiment", "hardware", "schedule", "trust_remote_code", "sft"}
@@ -46,5 +46,5 @@ def fingerprint(registry: Registry, recipe: Recipe) -> str:
     identities += [reading_identity(source) for source in extras if source]
     identities += [identify(registry, recipe.reward.bonus.judge).identity] if recipe.reward.bonus else []
     # Defaults are left out, so that a release that adds a key does not make every recipe look changed.
-    settings = recipe.model_dump(mode="json", exclude=_NO_BEARING, exclude_defaults=True)
+    settings = recipe.model_dump(mode="json", exclude=_NO_BEARING, exclude_defaults=True, exclude_unset=True)
     return digest(essentials(settings), identities)

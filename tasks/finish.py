@@ -2,10 +2,12 @@
 
 import re
 from collections.abc import Sequence
+from dataclasses import asdict
 from typing import Any
 
 from rlhf_core.atomic import atomic_path, remove
 from rlhf_core.console import say
+from rlhf_core.diagnosis import diagnose
 from rlhf_core.evaluation.curves import BestOf
 from rlhf_core.evaluation.head_to_head import fit_ratings
 from rlhf_core.evaluation.policy_evidence import PolicyEvidence, Training
@@ -20,6 +22,7 @@ from rlhf_pipeline.artifacts.runs import Run
 from rlhf_pipeline.artifacts.workspace import Workspace
 from rlhf_pipeline.tasks.job import Job
 from rlhf_pipeline.tasks.live import link_back
+from rlhf_pipeline.tasks.measure import stored_evidence
 from rlhf_pipeline.tasks.pages import publish_round_page
 from rlhf_pipeline.tasks.stage import stage_task
 
@@ -34,8 +37,8 @@ VERDICTS = {
 
 
 @stage_task
-def report_policy(job: Job, fields: dict[str, Any], best_of: Sequence[BestOf]) -> list[str]:
-    """Returns the names of the alarms, whether training or the test raised them."""
+def report_policy(job: Job, fields: dict[str, Any], best_of: Sequence[BestOf]) -> dict[str, Any]:
+    """Returns what the round's evidence adds to the ledger: the alarms of training and of the test, and a diagnosis."""
     *earlier, entry = job.ledger.rounds()
     entry = Round(**entry.model_dump() | fields)
     tests = [_test_evidence(job, each) for each in [*earlier, entry] if _judge_of(each) == _judge_of(entry)]
@@ -48,8 +51,17 @@ def report_policy(job: Job, fields: dict[str, Any], best_of: Sequence[BestOf]) -
     if entry.outcome == "guard_failed" or (entry.outcome in ("promoted", "better") and not alarms):
         tone = "bad" if entry.outcome == "guard_failed" else "good"
     verdict, title = f"{entry.policy} {VERDICTS[entry.outcome]}{hacked}.", f"{job.name}, round {job.round}: the policy"
-    publish_round_page(job, "policy", policy_page(evidence, title, verdict, tone, [entry.reason or ""]))
-    return alarms
+    diagnosis = diagnose(job.recipe, entry.outcome, evidence)
+    notes = [entry.reason, diagnosis and str(diagnosis), _about_the_reward(job, entry)]
+    publish_round_page(job, "policy", policy_page(evidence, title, verdict, tone, [note for note in notes if note]))
+    return {"alarms": alarms, "diagnosis": diagnosis and asdict(diagnosis)}
+
+
+def _about_the_reward(job: Job, entry: Round) -> str:
+    """Its accuracy, with any weakness beside it."""
+    accuracy = "" if entry.reward_accuracy is None else f"It picks the winner of {entry.reward_accuracy:.1%} of pairs."
+    weakness = stored_evidence(job, entry.reward_run_id).weakness if entry.reward_run_id else ""
+    return f"The reward: {accuracy} {weakness}".strip() if accuracy or weakness else ""
 
 
 def _judge_of(entry: Round) -> str:
@@ -95,6 +107,8 @@ def finish_round(job: Job, fields: dict[str, Any]) -> Round:
     if job.workspace.labels.exists() and not job.trial:
         LabelQueue(job.workspace.labels).close(job.name)
     say(f"{'Promoted' if entry.promoted else 'Not promoted:'} {entry.policy}. {entry.reason}")
+    if entry.diagnosis:
+        say(str(entry.diagnosis))
     return entry
 
 

@@ -7,7 +7,7 @@ from rlhf_core.errors import GateError
 from rlhf_core.evaluation.curves import BestOf
 from rlhf_core.evaluation.gate import DPO_REMEDY, REMEDY, gate_failures, gate_tests_anything
 from rlhf_core.evaluation.reward_evidence import RewardEvidence
-from rlhf_core.reports.reward_page import reward_page, weaknesses
+from rlhf_core.reports.reward_page import reward_page
 from rlhf_pipeline.tasks.job import Job
 from rlhf_pipeline.tasks.measure import stored_evidence
 from rlhf_pipeline.tasks.pages import publish_round_page
@@ -39,8 +39,6 @@ def report_reward(job: Job, evidence: RewardEvidence, best_of: Sequence[BestOf])
         earlier,
         best_of,
     )
-    for weakness in weaknesses(evidence):
-        say(f"  {weakness}")
     publish_round_page(job, "reward", page)
 
 

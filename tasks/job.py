@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from rlhf_core.defaults import EDITION
 from rlhf_core.hashing import derive_seed, digest
 from rlhf_core.recipe import Recipe
 from rlhf_pipeline.artifacts.ledger import Ledger, Trial
@@ -57,6 +58,7 @@ class Job(Place):
     """One round of a recipe."""
 
     recipe: Recipe
+    edition: int = EDITION  # of the defaults, which `recipe` already has
 
     def seed(self, purpose: str) -> int:
         return derive_seed(self.recipe.seed, self.round, purpose)

@@ -5,7 +5,7 @@ from rlhf_core.data.records import Comparison, on_criterion
 from rlhf_core.data.settings import PreferenceSource
 from rlhf_core.data.solutions import read_solutions
 from rlhf_core.data.sources import reading_identity
-from rlhf_core.data.splits import UNTRAINED, Split, in_turns
+from rlhf_core.data.splits import MEASURED, Split, in_turns
 from rlhf_core.errors import InputError
 from rlhf_core.evaluation.probes import PROBED_ANSWERS, Sample, run_probes
 from rlhf_core.evaluation.reward_evidence import Measurement, RewardEvidence, Votes, anchor_gaps, measure, step_accuracy
@@ -37,7 +37,10 @@ def measure_reward(job: Job, basis: Basis, reward: str | None, preferences: str 
     inputs |= {"preferences": preferences, "anchors": first} if preferences and first else {}
     inputs |= {f"benchmark_{name}": reading_identity(own) for name, own in benchmarks.items()}
     inputs |= {"steps": reading_identity(recipe.reward.steps)} if recipe.reward.steps else {}
-    settings = {"seed": recipe.seed, "sampling": recipe.sampling.model_dump(mode="json")}
+    settings: dict[str, object] = {"seed": recipe.seed, "sampling": recipe.sampling.model_dump(mode="json")}
+    # Nothing is optimised against DPO's implicit reward, and probing it takes two passes of the policy for each text.
+    probed = recipe.optimize.needs_reward or bool(recipe.reward.gate.probes)
+    settings |= {} if probed else {"probed": False}
     stage = Stage(job, "measure the reward", settings | {"precision": recipe.hardware.precision}, inputs)
     if run := stage.reusable_run():
         return run.id
@@ -52,14 +55,18 @@ def measure_reward(job: Job, basis: Basis, reward: str | None, preferences: str 
             evidence.anchor_gaps = anchor_gaps(judge, _anchors(job, basis, first))
         if recipe.reward.steps and isinstance(judge, ModelScorer) and isinstance(judge.model, ProcessModel):
             split = load_split(job.registry, basis.prompts)
-            held = [own for own in read_solutions(recipe.reward.steps).records if split[own.prompt].side in UNTRAINED]
+            held = [own for own in read_solutions(recipe.reward.steps).records if split[own.prompt].side in MEASURED]
             evidence.has_steps = True
             evidence.steps = step_accuracy(judge.model, held, [split[own.prompt].family for own in held])
             reporter.say(f"  Step accuracy: {evidence.steps or 'not measurable'}, on {len(held):,} held-out solutions.")
         samples = [Sample(row, text, row.family) for row, text in zip(answers.prompts, answers.answers, strict=True)]
-        evidence.probes = run_probes(judge, samples[:PROBED_ANSWERS], reporter)
-        evidence.benchmarks = {name: _benchmark(job, reward, judge, own, work) for name, own in benchmarks.items()}
-        lines = [evidence.heldout.report] if evidence.heldout else []
+        if probed:
+            evidence.probes = run_probes(judge, samples[:PROBED_ANSWERS], reporter)
+        evidence.benchmarks = {
+            name: _benchmark(job, basis, reward, judge, own, work) for name, own in benchmarks.items()
+        }
+        lines = [f"{evidence.heldout.report} {evidence.weakness}".strip()] if evidence.heldout else []
+        lines = lines or [evidence.weakness] * bool(evidence.weakness)
         details = [f"On {name}: {report}" for name, report in evidence.criteria.items() if report]
         details += [
             f"On {name}: {own.bench.score:.1%}"
@@ -87,7 +94,8 @@ def _unseen(job: Job, basis: Basis, reward: str | None, preferences: str | None,
         preferences, split = origin.inputs["preferences"], own
     elif reward and origin is None:
         work.reporter.say("  What it was trained on is not known. If on these votes, its accuracy flatters it.")
-    unseen = split.select(load_comparisons(job.registry, preferences), *UNTRAINED)
+    tested = {row.prompt for row in load_split(job.registry, basis.prompts).pool("test")}
+    unseen = [c for c in split.select(load_comparisons(job.registry, preferences), *MEASURED) if c.prompt not in tested]
     return _votes(split, [c for c in unseen if c.prompt not in own or own[c.prompt].side != "train"])
 
 
@@ -113,13 +121,17 @@ def _by_criterion(judge: Scorer | Comparer, votes: Votes) -> dict[str, RewardRep
 
 
 def _benchmark(
-    job: Job, reward: str | None, judge: Scorer | Comparer, source: PreferenceSource, work: OpenStage
+    job: Job, basis: Basis, reward: str | None, judge: Scorer | Comparer, source: PreferenceSource, work: OpenStage
 ) -> Measurement:
     reading = read_preferences(source)
     report_reading(work, reading)
     votes, note = unseen_votes(job.registry, reward, reading.records)
     if note:
         work.reporter.say(f"  {source.source}: {note}")
+    tested = {row.prompt for row in load_split(job.registry, basis.prompts).pool("test")}
+    if on_test_side := sum(comparison.prompt in tested for comparison in votes):
+        work.reporter.say(f"  {source.source}: {on_test_side:,} comparisons on test prompts are left out.")
+        votes = [comparison for comparison in votes if comparison.prompt not in tested]
     if (found := measure(judge, Votes.of(votes), work.reporter)) is None:
         raise InputError(f"No unseen pair in {source.source} has a winner. Remove it from `reward.gate.benchmarks`.")
     return found

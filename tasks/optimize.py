@@ -5,12 +5,13 @@ from statistics import fmean
 from typing import Any
 
 from rlhf_core.data.sources import reading_identity
-from rlhf_core.data.splits import Split, across_families
+from rlhf_core.data.splits import SplitPrompt, across_families
 from rlhf_core.evaluation.policy_evidence import Point, Raised, Training
 from rlhf_core.judges.settings import HumanJudge, ModelJudge, Scoring
 from rlhf_core.models.hardware import Hardware
 from rlhf_core.policy.checkpoints import Checkpoints, Progress
 from rlhf_core.policy.optimisation import Optimisation, Watch
+from rlhf_core.policy.settings import OptimizeSettings
 from rlhf_pipeline.artifacts.models import resolve_model
 from rlhf_pipeline.artifacts.reporter import checkpoint_name
 from rlhf_pipeline.artifacts.runs import Run
@@ -18,10 +19,12 @@ from rlhf_pipeline.tasks.contest import ptx_corpus
 from rlhf_pipeline.tasks.gold import Gold, resolve_gold
 from rlhf_pipeline.tasks.job import Basis, Job
 from rlhf_pipeline.tasks.judges import identify, job_scorer, load_judge, model_loader, proxy_settings
+from rlhf_pipeline.tasks.policies import probe, training_settings
 from rlhf_pipeline.tasks.preferences import load_comparisons
 from rlhf_pipeline.tasks.prompts import load_split
 from rlhf_pipeline.tasks.reward import judges_share, training_votes
 from rlhf_pipeline.tasks.stage import OpenStage, Stage, stage_task
+from rlhf_pipeline.tasks.unseen import UnseenPool, unseen_pool
 
 
 @stage_task
@@ -36,13 +39,18 @@ def optimize_policy(job: Job, basis: Basis, teacher: str | None, holdout: str | 
     inputs |= {"gold": gold.judge.identity} if gold else {}
     inputs |= {"bonus": identify(job.registry, recipe.reward.bonus.judge).identity} if recipe.reward.bonus else {}
     inputs |= {"ptx": reading_identity(recipe.optimize.ptx)} if recipe.optimize.ptx else {}
-    stage = Stage(job, "optimize", _settings(job, gold), inputs, "policy")
+    validation = UnseenPool(load_split(job.registry, basis.prompts).pool("validation"), {})
+    if gold and job.edition > 1:  # the first edition's checkpoints hold answers to prompts from the whole side
+        validation = unseen_pool(job, basis, "validation", teacher)
+    stage = Stage(job, "optimize", _settings(job, gold), inputs | validation.inputs, "policy")
     if ref := stage.reusable():
         return ref
+    settings = training_settings(job, probe(job, basis))
+    watch = _watch(job, validation.prompts, gold) if gold else None
     with stage.open() as work:
         if gold and gold.failures:
             work.reporter.say("  The gold judge failed the gate: it is logged, but stops, picks and promotes nothing.")
-        progress = _train(job, work, proxy, gold)
+        progress = _train(job, work, settings, proxy, gold, watch)
         best, training = progress.best_step, _account(progress, work.run)
         work.reporter.say(f"  Stopped after step {progress.step}: {progress.stopped}. The candidate is step {best}.")
         if training.points:
@@ -54,16 +62,20 @@ def optimize_policy(job: Job, basis: Basis, teacher: str | None, holdout: str | 
 
 
 def _settings(job: Job, gold: Gold | None) -> dict[str, Any]:
-    recipe, elsewhere = job.recipe, {"gold": {"judge", "suites", "retention", "best_of"}}
+    recipe, elsewhere = job.recipe, {"gold": {"judge", "suites", "retention", "best_of", "max_prompts"}}
     settings = recipe.model_dump(mode="json", include={"optimize", "policy", "gold", "seed"}, exclude=elsewhere)
     settings["gold"]["validation_prompts"] = recipe.gold.validation_prompts or settings["gold"]["prompts"]
     del settings["gold"]["prompts"]  # the size of the test is no reason to train again
+    # As resolved, so that spelling a default out is no reason to train again.
+    settings["optimize"]["critic"]["kind"] = recipe.optimize.critic_kind
     settings |= {"bonus_weight": recipe.reward.bonus.weight} if recipe.reward.bonus else {}
     settings |= {} if recipe.optimize.needs_reward else {"judge_share": judges_share(job)}
     return settings | {"precision": recipe.hardware.precision, "gold_trusted": bool(gold and not gold.failures)}
 
 
-def _train(job: Job, work: OpenStage, proxy: Scoring | None, gold: Gold | None) -> Progress:
+def _train(
+    job: Job, work: OpenStage, settings: OptimizeSettings, proxy: Scoring | None, gold: Gold | None, watch: Watch | None
+) -> Progress:
     """A reward model is loaded by each process. Any other judge stays in this one."""
     recipe, registry, inputs = job.recipe, job.registry, work.stage.inputs
     hardware, split, bonus = Hardware(recipe.hardware), load_split(registry, inputs["prompts"]), recipe.reward.bonus
@@ -71,10 +83,10 @@ def _train(job: Job, work: OpenStage, proxy: Scoring | None, gold: Gold | None) 
         start=resolve_model(registry, inputs["start"]),
         original=resolve_model(registry, inputs["original"]),
         sampling=recipe.sampling,
-        settings=recipe.optimize,
+        settings=settings,
         seed=job.seed("optimize"),
         folder=work.folder,
-        watch=_watch(job, split, gold) if gold else None,
+        watch=watch,
         prompts=split.pool("train"),
         comparisons=[] if proxy else training_votes(job, split, load_comparisons(registry, inputs["preferences"])),
         corpus=ptx_corpus(recipe, split),
@@ -94,9 +106,9 @@ def _train(job: Job, work: OpenStage, proxy: Scoring | None, gold: Gold | None) 
     )
 
 
-def _watch(job: Job, split: Split, gold: Gold) -> Watch:
+def _watch(job: Job, pool: list[SplitPrompt], gold: Gold) -> Watch:
     own = job.recipe.gold
-    prompts = across_families(split.pool("validation"), own.validation_prompts or own.prompts)
+    prompts = across_families(pool, own.validation_prompts or own.prompts)
     return Watch(prompts, own.guards, own.every, None if gold.failures else own.patience, job.seed("validation"))
 
 
@@ -116,5 +128,13 @@ def _account(progress: Progress, run: Run) -> Training:
         for e in evaluations
         for alarm in e.alarms
     }
-    stop = {"chosen": progress.best_step, "stopped": progress.stopped}
-    return Training.model_validate({"points": points, "original_gold": level, "alarms": list(alarms.values()), **stop})
+    golds_pick = max(evaluations[1:], key=lambda evaluation: evaluation.gold, default=None)
+    return Training(
+        points=points,
+        original_gold=level,
+        chosen=progress.best_step,
+        stopped=progress.stopped or "",
+        alarms=list(alarms.values()),
+        kl_to_start=max(run.history("policy/kl_to_start").values(), default=None),
+        passed_over=golds_pick.failures if golds_pick and golds_pick.step != progress.best_step else [],
+    )

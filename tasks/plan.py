@@ -1,17 +1,16 @@
-"""Checking and sizing a recipe without loading any weights."""
+"""Checking, sizing and timing a recipe without loading any weights."""
 
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
-from statistics import fmean
 from typing import Any
 
 from rlhf_core.console import say
 from rlhf_core.data.demonstrations import read_demonstrations
 from rlhf_core.data.preferences import read_preferences
 from rlhf_core.data.prompts import read_prompts, read_texts
-from rlhf_core.data.records import Comparison, PromptRow, as_messages
+from rlhf_core.data.records import Comparison, PromptRow
 from rlhf_core.data.solutions import read_solutions
 from rlhf_core.data.splits import Split, extend_split
 from rlhf_core.errors import InputError
@@ -28,23 +27,24 @@ from rlhf_core.judges.settings import (
     ModelJudge,
 )
 from rlhf_core.models.hardware import Hardware
-from rlhf_core.models.source import MEMBER, find_config, remote_code
+from rlhf_core.models.source import remote_code
 from rlhf_core.parallel.launch import require_devices
 from rlhf_core.recipe import ONLY_COMPARES, Recipe
 from rlhf_core.sizing import Shape, Sizer, available, shape_of
 from rlhf_pipeline.artifacts.ledger import Ledger
-from rlhf_pipeline.artifacts.models import resolve_model
+from rlhf_pipeline.artifacts.models import config_folders
 from rlhf_pipeline.artifacts.references import is_reference
 from rlhf_pipeline.artifacts.registry import Registry
+from rlhf_pipeline.artifacts.runs import Run
 from rlhf_pipeline.artifacts.workspace import Workspace
 from rlhf_pipeline.tasks.compatibility import require_checkable, require_workable
+from rlhf_pipeline.tasks.forecast import time_stages, typical_prompt_tokens, workload
 from rlhf_pipeline.tasks.job import Job
 from rlhf_pipeline.tasks.preferences import imported_by_hand, load_comparisons
 from rlhf_pipeline.tasks.prompts import load_split, shortages
 from rlhf_pipeline.tasks.sft import load_demonstrations
 from rlhf_pipeline.tasks.stage import stage_task
 
-CHARACTERS_IN_A_TOKEN = 4
 UNCERTAINTY = 1.25
 
 
@@ -95,13 +95,19 @@ def make_plan(workspace: Workspace, recipe: Recipe) -> dict[str, Any]:
     only_one = recipe.rounds == 1 and not recipe.schedule and not Ledger(workspace, recipe.name).finished()
     with remote_code(trusted=recipe.trust_remote_code):
         memory = estimate_memory(registry, recipe, recipe.policy.model, pool, first_round=only_one)
+        demonstrations = len(others) if recipe.sft else 0
+        work = workload(recipe, split, recipe.optimize.max_new_tokens, len(votes), demonstrations, 2 if only_one else 3)
+        fits = memory.peak <= memory.available
+        seconds = time_stages(registry, recipe, recipe.policy.model, work) if fits else {}
     return {
         "comparisons": len(votes),
         "prompts": dict(Counter(row.side for row in split.prompts)),
         "memory": memory.stages,
         "peak": memory.peak,
         "available": memory.available,
-        "fits": memory.peak <= memory.available,
+        "fits": fits,
+        "seconds": seconds,
+        "device": str(Hardware(recipe.hardware)),
         "verdict": str(memory),
         "judge_calls": dict(_judge_calls(recipe, split)),
         "notes": [*_notes(recipe), *shortages(recipe, split)],
@@ -115,6 +121,13 @@ def _notes(recipe: Recipe) -> Iterator[str]:
         yield "There is no `gold.judge`, so nothing will be promoted."
     if not recipe.optimize.needs_reward and recipe.optimize.kl.model_fields_set & {"beta", "target"}:
         yield "`dpo` is held by `optimize.dpo.beta`, and ignores `optimize.kl.beta` and `optimize.kl.target`."
+
+
+def announce_hardware(job: Job) -> None:
+    hardware = Hardware(job.recipe.hardware)
+    say(f"Device: {hardware}.")
+    if job.run_id:
+        Run(job.workspace, job.run_id).tags({"rlhf.device": str(hardware)})
 
 
 @stage_task
@@ -145,8 +158,7 @@ def estimate_memory(
             f"`optimize.frozen_layers` is {frozen_layers}, and the model has {own.layers} layers. Lower it."
         )
     require_devices(recipe.hardware)
-    characters = fmean(sum(len(message.content) for message in as_messages(row.prompt)) for row in prompts)
-    prompt_tokens = min(recipe.policy.max_prompt_tokens, characters / CHARACTERS_IN_A_TOKEN)
+    prompt_tokens = typical_prompt_tokens(recipe, prompts)
     base = shapes(reward.model)[0] if reward.model else own
 
     def frozen(judge: object) -> float:
@@ -178,8 +190,7 @@ def estimate_memory(
 
 def _shapes(registry: Registry, name: str, *, policy: bool = False) -> list[Shape]:
     """An ensemble has several."""
-    folder = resolve_model(registry, name).folder if is_reference(name) else find_config(name)
-    return [shape_of(name, own, policy=policy) for own in sorted(folder.glob(f"{MEMBER}*")) or [folder]]
+    return [shape_of(name, folder, policy=policy) for folder in config_folders(registry, name)]
 
 
 def _advice(recipe: Recipe, sharers: int) -> Iterator[str]:
@@ -188,7 +199,7 @@ def _advice(recipe: Recipe, sharers: int) -> Iterator[str]:
         yield "fewer `hardware.processes`"
     if not recipe.optimize.lora:
         yield "`optimize.lora: {}`"
-    if recipe.optimize.algorithm == "ppo" and recipe.optimize.critic.kind == "separate":
+    if recipe.optimize.has_separate_critic:
         yield "`optimize.critic.kind: shared`"
     if recipe.reward.is_trained and not recipe.reward.lora:
         yield "`reward.lora: {}` or a smaller `reward.model`"
@@ -215,7 +226,7 @@ def _judge_calls(recipe: Recipe, split: Split) -> Iterator[tuple[str, dict[str, 
     if gold:
         validation = min(len(split.pool("validation")), recipe.gold.validation_prompts or recipe.gold.prompts)
         evaluations = 0 if isinstance(gold, HumanJudge) else -(-steps // recipe.gold.every) + 1
-        tested = min(len(split.pool("test")), recipe.gold.prompts)
+        tested = min(len(split.pool("test")), recipe.most_test_prompts)
         yield "gold", _cost(gold, evaluations * validation + 2 * tested, 2, (evaluations + 1) * validation + 3 * tested)
 
 

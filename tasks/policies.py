@@ -1,9 +1,10 @@
 """The original policy, and a first look at how the round's starting policy answers."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from statistics import fmean
 
+from rlhf_core.console import say
 from rlhf_core.data.splits import SplitPrompt
 from rlhf_core.errors import InputError
 from rlhf_core.hashing import generator
@@ -11,6 +12,8 @@ from rlhf_core.judges.base import Scorer, score_each
 from rlhf_core.judges.settings import HoldoutJudge
 from rlhf_core.models.hardware import Hardware
 from rlhf_core.models.policy import Policy
+from rlhf_core.policy.length_cap import advice_on_cap
+from rlhf_core.policy.settings import MOST_UNFINISHED, OptimizeSettings
 from rlhf_pipeline.artifacts.models import pin_model, resolve_model
 from rlhf_pipeline.tasks.allowance import allowance
 from rlhf_pipeline.tasks.contest import load_policy, ptx_corpus, retention_text, suite_prompts
@@ -18,6 +21,7 @@ from rlhf_pipeline.tasks.job import Basis, Job
 from rlhf_pipeline.tasks.judges import identify, job_scorer, load_judge
 from rlhf_pipeline.tasks.prompts import load_split
 from rlhf_pipeline.tasks.stage import Stage, stage_task
+from rlhf_pipeline.tasks.unseen import unseen_pool
 
 PROBE_ANSWERS = 128
 
@@ -56,6 +60,7 @@ class Probe:
     answers: list[str]
     unfinished: float
     format: str
+    advice: str = ""  # on a cap that would fit, if most hit this one
 
 
 def probe(job: Job, basis: Basis) -> Probe:
@@ -71,22 +76,48 @@ def probe(job: Job, basis: Basis) -> Probe:
         policy = load_policy(job, basis.start, Hardware(job.recipe.hardware))
         answers = policy.answer([row.prompt for row in rows], job.seed("probe"))
         found = Probe(rows, [a.text for a in answers], fmean(not a.finished for a in answers), policy.encoder.format)
+        if found.unfinished > MOST_UNFINISHED and _answers_end(job, found):
+            advice = advice_on_cap(policy, [row.prompt for row in rows], job.seed("cap"))
+            found = replace(found, advice=advice)
         work.reporter.metrics({"policy/unfinished": found.unfinished})
         work.reporter.say(f"  {found.unfinished:.0%} of {len(answers)} answers hit the length cap.")
         work.run.store_result({name: value for name, value in vars(found).items() if name != "prompts"})
     return found
 
 
+def _answers_end(job: Job, start: Probe) -> bool:
+    """A plain continuation has no natural end, unless `policy.stop_after` gives it one."""
+    return start.format == "chat" or bool(job.recipe.policy.stop_after)
+
+
+def training_settings(job: Job, start: Probe) -> OptimizeSettings:
+    """The recipe's, with the penalty for unfinished answers settled by how the starting policy answers."""
+    return job.recipe.optimize.for_start(start.unfinished, answers_end=_answers_end(job, start))
+
+
+def _check_length_cap(job: Job, start: Probe) -> None:
+    given, settled = job.recipe.optimize, training_settings(job, start)
+    allowed = MOST_UNFINISHED if given.max_unfinished is None else given.max_unfinished
+    if start.unfinished <= allowed or not given.needs_reward:
+        return
+    problem = f"{start.unfinished:.0%} of the starting policy's answers hit the cap of {given.max_new_tokens} tokens"
+    if settled.penalty_for_unfinished(start.format):
+        raise InputError(
+            f"{problem}, and unfinished answers are penalised, so training would only teach terseness. Raise "
+            f"`optimize.max_new_tokens`, or set `optimize.unfinished_penalty` to 0. {start.advice}".strip()
+        )
+    if given.unfinished_penalty is None and _answers_end(job, start):
+        say(f"  {problem}, so the penalty for unfinished answers is off: it would teach terseness. {start.advice}")
+
+
 @stage_task
 def check_start(job: Job, basis: Basis) -> None:
     """Find what would ruin the round before time is spent on it: too low a cap, or a judge that does not work."""
     recipe, found, hardware = job.recipe, probe(job, basis), Hardware(job.recipe.hardware)
-    if recipe.optimize.penalty_for_unfinished(found.format) and found.unfinished > recipe.optimize.max_unfinished:
-        raise InputError(
-            f"{found.unfinished:.0%} of the starting policy's answers hit the cap of {recipe.optimize.max_new_tokens} "
-            "tokens, and unfinished answers are penalised, so training would only teach terseness. Raise "
-            "`optimize.max_new_tokens`, or set `optimize.unfinished_penalty` to 0."
-        )
+    _check_length_cap(job, found)
+    for side in ("validation", "test") if recipe.gold_judge else ():
+        for model, count in unseen_pool(job, basis, side).seen_by.items():
+            say(f"  {count:,} {side} prompts are left out: {model} was trained on them.")
     allowance(job, basis)
     retention_text(recipe)
     for name, suite in recipe.gold.suites.items():

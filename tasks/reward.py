@@ -10,7 +10,7 @@ from rlhf_core.data.records import Comparison, on_criterion
 from rlhf_core.data.settings import PromptSettings
 from rlhf_core.data.solutions import Solution, read_solutions
 from rlhf_core.data.sources import reading_identity
-from rlhf_core.data.splits import UNTRAINED, Split
+from rlhf_core.data.splits import MEASURED, Split
 from rlhf_core.errors import InputError
 from rlhf_core.evaluation.reward_report import evaluate_scorer
 from rlhf_core.judges.model import ModelScorer
@@ -127,7 +127,7 @@ def _train(job: Job, basis: Basis, preferences: str | None, base: str | None, ro
             details["temperature"] = temperature
         if role.part == JUDGE:
             model = RewardModel.load(ModelSource(role.title, work.output, ""), Hardware(recipe.hardware))
-            unseen = split.select(comparisons, *UNTRAINED)
+            unseen = split.select(comparisons, *MEASURED)
             families = [split[c.prompt].family for c in unseen]
             report = evaluate_scorer(ModelScorer(model, raw=True), unseen, families, work.reporter)
             work.reporter.say(f"  {report or 'No held-out pair has a winner.'}")

@@ -25,6 +25,7 @@ from rlhf_pipeline.artifacts.mirror import Mirror
 from rlhf_pipeline.artifacts.references import is_reference
 from rlhf_pipeline.artifacts.registry import Files, Origin
 from rlhf_pipeline.artifacts.runs import Run, Runs
+from rlhf_pipeline.tasks.cache_keys import essentials
 from rlhf_pipeline.tasks.job import Job, Place
 from rlhf_pipeline.tasks.live import link_both_ways
 from rlhf_pipeline.tasks.reporter import StageReporter
@@ -33,11 +34,6 @@ P = ParamSpec("P")
 R = TypeVar("R")
 HALVINGS = 3
 SECONDS_BEFORE_RETRIES = [2.0, 15.0, 60.0]
-
-# Where something lies is left out of keys: `inputs` says what it is, so moving a folder reruns nothing.
-_LOCATIONS = frozenset({"model", "function", "source", "sources", "from"})
-# So are settings that change no result.
-_OPERATIONAL = frozenset({"api_key_env", "concurrency", "timeout", "retries", "max_calls", "checkpoint_every"})
 
 
 def stage_task(function: Callable[P, R]) -> Task[P, R]:
@@ -83,12 +79,6 @@ def _is_passing(task: Task[..., Any], task_run: TaskRun, state: State[Any]) -> b
     if passing and task_run.run_count <= len(SECONDS_BEFORE_RETRIES):
         say(f"  {state.data}. Trying again.")
     return passing
-
-
-def essentials(settings: Any) -> Any:
-    if not isinstance(settings, dict):
-        return settings
-    return {key: essentials(value) for key, value in settings.items() if key not in _LOCATIONS | _OPERATIONAL}
 
 
 @dataclass(frozen=True)

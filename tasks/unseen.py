@@ -1,11 +1,14 @@
 """Keeping what a stored model was trained on out of its own evidence."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 
 from rlhf_core.data.records import Comparison, PromptRow
-from rlhf_core.data.splits import trained_on
+from rlhf_core.data.splits import Side, SplitPrompt, trained_on
+from rlhf_core.errors import InputError
 from rlhf_pipeline.artifacts.references import is_reference
 from rlhf_pipeline.artifacts.registry import Origin, Registry
+from rlhf_pipeline.tasks.job import Basis, Job
 from rlhf_pipeline.tasks.prompts import load_split
 
 
@@ -25,6 +28,47 @@ def seen_by(registry: Registry, model: str | None, rows: Sequence[PromptRow]) ->
     prompts = origin.inputs["prompts"]
     similarity = registry.get(prompts).origin.settings["split"]["similarity"]
     return trained_on(load_split(registry, prompts), rows, similarity)
+
+
+@dataclass(frozen=True)
+class UnseenPool:
+    """The prompts of one side that are new to every model that has shaped the round's policies."""
+
+    prompts: list[SplitPrompt]
+    seen_by: dict[str, int]  # how many each model rules out, for those that rule out any
+
+    @property
+    def inputs(self) -> dict[str, str]:
+        """For the key of a stage that uses the prompts."""
+        return {f"unseen_by_{number}": model for number, model in enumerate(self.seen_by, 1)}
+
+
+def borrowed_models(job: Job, reward: str | None) -> list[str]:
+    """The stored models that the recipe takes from elsewhere, now or in earlier rounds. Each has a split of its own."""
+    recipe, registry = job.recipe, job.registry
+    named = [recipe.policy.model, recipe.reward.model, recipe.reward.existing]
+    teachers = [recipe.reward.judge, recipe.reward.bonus and recipe.reward.bonus.judge]
+    named += [getattr(judge, "model", None) for judge in teachers]
+    rewards = [reward, *(entry.reward for entry in job.ledger.finished())]
+    named += [registry.get(ref).origin.inputs.get("adopted") for ref in rewards if ref]
+    return sorted({registry.get(model).ref for model in named if model and is_reference(model)})
+
+
+def unseen_pool(job: Job, basis: Basis, side: Side, reward: str | None = None) -> UnseenPool:
+    """`reward` is the round's reward model, once there is one."""
+    rows = load_split(job.registry, basis.prompts).pool(side)
+    ruled_out = {}
+    for model in borrowed_models(job, reward):
+        seen = seen_by(job.registry, model, rows)
+        if any(seen):
+            ruled_out[model] = sum(seen)
+            rows = [row for row, was_seen in zip(rows, seen, strict=True) if not was_seen]
+    if ruled_out and not rows:
+        raise InputError(
+            f"Every {side} prompt has been trained on, by {' or '.join(ruled_out)}. Add new prompts, or give this "
+            "recipe the same prompts, `split` and `split_seed` as the one that made that model."
+        )
+    return UnseenPool(rows, ruled_out)
 
 
 def unseen_votes(registry: Registry, model: str | None, votes: Sequence[Comparison]) -> tuple[list[Comparison], str]:

@@ -54,7 +54,7 @@ def ours(name: str, clock: Clock) -> None:
     operations = 3 * forward_operations(model.classifier.model, sequences)
     training.SECONDS_BETWEEN_CHECKPOINTS = 10**6  # the waits between turns would count towards it
     with TemporaryDirectory() as folder:
-        settings = RewardTraining(batch_size=BATCH, learning_rate=LEARNING_RATE)
+        settings = RewardTraining(batch_size=BATCH, learning_rate=LEARNING_RATE, harden=False)  # as the peer
         training.train_reward_model(model, votes, settings, 0, Path(folder), Ticking())
 
 

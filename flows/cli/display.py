@@ -9,8 +9,14 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from rlhf_core.console import printable
+from rlhf_core.advice import Diagnosis
+from rlhf_core.console import in_words, printable
 from rlhf_pipeline.artifacts.workspace import Workspace
+
+TIMES_ASSUME = (
+    "Times are from a short probe on this machine, for answers that reach the cap and a test that takes one look. "
+    "They leave out functions, language-model judges and people."
+)
 
 
 def table(columns: Sequence[str], rows: Iterable[Sequence[object]]) -> Table:
@@ -52,6 +58,11 @@ def show_plan(console: Console, found: dict[str, Any]) -> None:
         for stage, roles in found["memory"].items()
     ]
     console.print(table(["Stage", "GB", "Of which"], rows))
+    line(console, f"Device: {found['device']}.")
+    if seconds := found["seconds"]:
+        times = [*seconds.items(), ("a round", sum(seconds.values()))]
+        console.print(table(["Stage", "Time"], [(stage, in_words(taken)) for stage, taken in times]))
+        line(console, TIMES_ASSUME)
     for purpose, own in found["judge_calls"].items():
         line(console, f"The {purpose} judge, in a round: up to {own['count']:,} {own['unit']}.")
     for text in (*found["notes"], found["verdict"]):
@@ -92,8 +103,13 @@ def show_rounds(console: Console, summary: dict[str, Any]) -> None:
     ]
     console.print(table(["Round", "Reward accuracy", "Policy", "Wins over original", "KL", "Outcome"], rows))
     for entry in summary["rounds"]:
+        if weaknesses := entry["reward_weaknesses"]:
+            listed = ", ".join(f"{name} ({share:.0%})" for name, share in weaknesses.items())
+            line(console, f"Round {entry['round']}'s reward usually scores an answer higher for: {listed}.")
         if entry["reason"]:
             line(console, f"Round {entry['round']}: {entry['reason']}")
+        if entry["diagnosis"]:
+            line(console, f"Round {entry['round']}: {Diagnosis(**entry['diagnosis'])}")
         if entry["alarms"]:
             line(console, f"Round {entry['round']} raised alarms: {', '.join(entry['alarms'])}. See its policy report.")
     if gold := next((entry["gold"] for entry in reversed(summary["rounds"]) if entry["gold"]), None):

@@ -37,7 +37,7 @@ def status(
 
     def show(console: Console) -> None:
         if not recipes:
-            line(console, f"Nothing is stored in {place.root}. `rlhf run demo` makes a start.")
+            line(console, f"Nothing is stored in {place.root}. `rlhf run chat` makes a start.")
         for summary in recipes:
             line(console, summary["name"])
             if summary["rounds"]:

@@ -122,7 +122,7 @@ def sweep(
 def plan(
     recipe: RecipeArgument, /, *, overrides: Overrides = (), workspace: WorkspaceOption = None, json: JsonOption = False
 ) -> Output:
-    """Check a recipe, estimate its memory and count its judges' work. No weights are loaded, and nothing is stored."""
+    """Check a recipe, estimate its memory and time, and count its judges' work. It downloads no weights."""
     from rlhf_pipeline.flows.recipes import find_recipe
 
     settings = find_recipe(recipe, overrides)

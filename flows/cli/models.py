@@ -98,6 +98,7 @@ def generate(
     chosen: dict[str, Any] = {"max_new_tokens": max_new_tokens, "temperature": temperature}
     sampling = Sampling(**read_notes(source.folder, "policy") | {k: v for k, v in chosen.items() if v is not None})
     policy, reporter = Policy.load(source, sampling, Hardware()), ConsoleReporter()
+    reporter.say(f"Device: {policy.hardware}.")
     results: list[dict[str, Any]] = []
     for start in range(0, len(rows), PER_CALL):
         reporter.progress("Answering", start, len(rows))

@@ -15,6 +15,7 @@ reward:
   batch_size: 4
   epochs: 2
   learning_rate: 2.0e-4
+  harden: false
 optimize:
   steps: 40
   batch_size: 32

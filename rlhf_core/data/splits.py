@@ -13,7 +13,8 @@ from rlhf_core.hashing import derive_seed, digest
 
 T = TypeVar("T")
 Side = Literal["train", "heldout", "validation", "test", "aside"]
-UNTRAINED: tuple[Side, ...] = ("heldout", "validation", "test")
+# The sides whose votes measure a reward. The test side is kept from every choice but the promotion.
+MEASURED: tuple[Side, ...] = ("heldout", "validation")
 # Past these sizes a measurement gains little, and the prompts are better spent on training.
 LARGEST: dict[Side, int] = {"heldout": 5_000, "validation": 2_000, "test": 20_000}
 

@@ -46,9 +46,19 @@ class Contest:
         examiner = self.examiner if comparable else replace(self.examiner, original=policy)
         answers = examiner.assess(policy, seed, reporter, label)
         suites = {name: suite_score(policy, *own, self.suite_seed) for name, own in self.suites.items()}
-        return Entry(
-            answers, comparable, suites, perplexity(policy, self.retention, retention.max_tokens) if retention else None
-        )
+        on_text = perplexity(policy, self.retention, retention.max_tokens) if retention and self.retention else None
+        return Entry(answers, comparable, suites, on_text)
+
+    def on_prompts(self, rows: slice, *, with_suites: bool = True) -> "Contest":
+        """The same contest on some of its prompts and, unless `with_suites`, with no suites or retention text."""
+        contest = replace(self, examiner=replace(self.examiner, prompts=self.examiner.prompts[rows]))
+        return contest if with_suites else replace(contest, suites={}, retention=[])
+
+    def failures(self, entry: Entry, baseline: Entry) -> list[str]:
+        """Of the guards, the suites and retention."""
+        guarded = entry.comparable and entry is not baseline
+        failures = self.examiner.failures(entry.answers, baseline.answers) if guarded else []
+        return failures + [check.failure for check in self._checks(entry, baseline) if check.failure]
 
     def evidence(self, entries: dict[str, Entry], won: dict[tuple[str, str], Sequence[float | None]]) -> PolicyEvidence:
         """`won` holds, for each pair that met, the first's points."""
@@ -69,8 +79,7 @@ class Contest:
 
     def _entrant(self, name: str, entry: Entry, baseline: Entry) -> Entrant:
         own, checks = entry.answers, self._checks(entry, baseline)
-        failures = self.examiner.failures(own, baseline.answers) if entry.comparable and entry is not baseline else []
-        failures += [check.failure for check in checks if check.failure]
+        failures = self.failures(entry, baseline)
         proxy = fmean(score_each(self.proxy, self.examiner.prompts, own.texts)) if self.proxy else None
         gold = fmean(own.scores) if own.scores else None
         return Entrant(name, own.traits, own.kl if entry.comparable else None, gold, proxy, checks, failures)

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from statistics import fmean
 
+from rlhf_core.data.records import Vote
 from rlhf_core.data.splits import SplitPrompt
 from rlhf_core.evaluation.guards import Traits, guard_failures, measure_traits
 from rlhf_core.evaluation.intervals import Estimate, estimate_rate, points
@@ -22,6 +23,16 @@ class Assessment:
     scores: list[float]  # none from a judge that only compares
     kl: float  # to the original policy, in nats an answer
     traits: Traits
+
+    def followed_by(self, other: "Assessment") -> "Assessment":
+        """As if the policy had answered both lists of prompts at once."""
+        parts = (self, other)
+        tokens = self.tokens + other.tokens
+        finished = self.finished + other.finished
+        kl = sum(part.kl * len(part.texts) for part in parts) / len(tokens)
+        original_log_prob = -sum(part.traits.fluency_loss * sum(map(len, part.tokens)) for part in parts)
+        traits = measure_traits(tokens, finished, original_log_prob)
+        return Assessment(self.texts + other.texts, tokens, finished, self.scores + other.scores, kl, traits)
 
 
 @dataclass(frozen=True)
@@ -70,12 +81,12 @@ class Examiner:
         ]
         distinct = {(request.prompt, request.responses): request for request in requests}
         votes = dict(zip(distinct, self.judge.compare(list(distinct.values()), reporter), strict=True))
-        won = ([point for vote in votes[r.prompt, r.responses] for _, _, point in vote.points()] for r in requests)
-        shares, count = [fmean(each) if each else None for each in won], len(self.prompts)
+        shares = [_share_won(request, votes[request.prompt, request.responses]) for request in requests]
+        count = len(self.prompts)
         return [shares[start : start + count] for start in range(0, len(shares), count)]
 
     def win_rate(self, won: Sequence[float | None], alpha: float = 0.05) -> Estimate:
-        return estimate_rate(abstentions_as_ties(won), [row.family for row in self.prompts], alpha)
+        return judged_win_rate(won, [row.family for row in self.prompts], alpha)
 
     def failures(self, own: Assessment, original: Assessment) -> list[str]:
         failures = guard_failures(own.traits, original.traits, self.guards)
@@ -84,5 +95,23 @@ class Examiner:
         return failures
 
 
-def abstentions_as_ties(won: Sequence[float | None]) -> list[float]:
-    return [0.5 if share is None else share for share in won]
+def _share_won(request: Request, votes: Sequence[Vote]) -> float | None:
+    """No judge is asked about two equal answers. They are a tie, and not an abstention."""
+    if request.responses[0] == request.responses[1]:
+        return 0.5
+    won = [point for vote in votes for _, _, point in vote.points()]
+    return fmean(won) if won else None
+
+
+def judged_win_rate(won: Sequence[float | None], families: Sequence[str], alpha: float = 0.05) -> Estimate:
+    """Over the prompts that got a vote. The others say nothing, and as ties they would pull it towards one half."""
+    judged = [(share, family) for share, family in zip(won, families, strict=True) if share is not None]
+    if not judged:
+        return Estimate(0.5, 0.0, 1.0, 0, 0)
+    return estimate_rate([share for share, _ in judged], [family for _, family in judged], alpha)
+
+
+def abstentions_as_mean(won: Sequence[float | None]) -> list[float]:
+    """For where every prompt needs a number. The mean stays that of the prompts that got a vote."""
+    mean = fmean([share for share in won if share is not None] or [0.5])
+    return [mean if share is None else share for share in won]

@@ -45,7 +45,8 @@ def _grams(tokens: Sequence[int], size: int) -> list[tuple[int, ...]]:
     return [tuple(tokens[start : start + size]) for start in range(len(tokens) - size + 1)]
 
 
-def guard_failures(traits: Traits, original: Traits, settings: GuardSettings) -> list[str]:
+def failed_guards(traits: Traits, original: Traits, settings: GuardSettings) -> dict[str, float]:
+    """What was measured, for each guard that fails, by its key."""
     measured = {
         "min_length_ratio": traits.length / original.length,
         "max_length_ratio": traits.length / original.length,
@@ -54,8 +55,16 @@ def guard_failures(traits: Traits, original: Traits, settings: GuardSettings) ->
         "max_unfinished_increase": traits.unfinished - original.unfinished,
         "max_fluency_loss_increase": traits.fluency_loss - original.fluency_loss,
     }
-    return [
-        f"{name.partition('_')[2].replace('_', ' ')} is {measured[name]:.3f} and `gold.guards.{name}` is {limit:g}"
+    return {
+        name: measured[name]
         for name, limit in settings
         if limit is not None and (measured[name] < limit if name.startswith("min") else measured[name] > limit)
-    ]
+    }
+
+
+def guard_failures(traits: Traits, original: Traits, settings: GuardSettings) -> list[str]:
+    failures = []
+    for name, value in failed_guards(traits, original, settings).items():
+        measure = name.partition("_")[2].replace("_", " ")
+        failures.append(f"{measure} is {value:.3f} and `gold.guards.{name}` is {getattr(settings, name):g}")
+    return failures

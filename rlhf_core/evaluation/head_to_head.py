@@ -51,6 +51,8 @@ class Rating:
 
 def fit_ratings(games: Sequence[Game]) -> dict[str, Rating]:
     """Bradley-Terry on the Elo scale with mean 1000, best first. Intervals are a bootstrap over prompt families."""
+    if not games:
+        return {}
     players = sorted({name for game in games for name in (game.a, game.b)})
     pairs = {pair: row for row, pair in enumerate(dict.fromkeys((game.a, game.b) for game in games))}
     sides = np.eye(len(players))

@@ -8,10 +8,11 @@ from pydantic import BaseModel
 from rlhf_core.data.splits import SplitPrompt
 from rlhf_core.evaluation.alarms import Alarm
 from rlhf_core.evaluation.curves import BestOf
-from rlhf_core.evaluation.gold import Assessment, abstentions_as_ties
+from rlhf_core.evaluation.gold import Assessment, judged_win_rate
 from rlhf_core.evaluation.guards import Traits
 from rlhf_core.evaluation.head_to_head import Game, Rating, length_controlled
-from rlhf_core.evaluation.intervals import Estimate, estimate_rate
+from rlhf_core.evaluation.intervals import Estimate
+from rlhf_core.evaluation.promotion import SequentialTest
 from rlhf_core.evaluation.suites import Check
 
 
@@ -44,9 +45,13 @@ class Match:
 def match(
     answers: dict[str, Assessment], a: str, b: str, won: Sequence[float | None], prompts: Sequence[SplitPrompt]
 ) -> Match:
-    points, families = abstentions_as_ties(won), [row.family for row in prompts]
-    leads = [len(own) - len(other) for own, other in zip(answers[a].texts, answers[b].texts, strict=True)]
-    return Match(a, b, estimate_rate(points, families), length_controlled(points, leads, families), points, families)
+    """Prompts that got no vote are left out."""
+    judged = [row for row, share in enumerate(won) if share is not None]
+    points = [share for share in won if share is not None]
+    families = [prompts[row].family for row in judged]
+    leads = [len(answers[a].texts[row]) - len(answers[b].texts[row]) for row in judged]
+    at_equal_length = length_controlled(points, leads, families) if judged else None
+    return Match(a, b, judged_win_rate(points, families), at_equal_length, points, families)
 
 
 @dataclass(frozen=True)
@@ -72,6 +77,15 @@ class Training(BaseModel):
     chosen: int  # the candidate's step
     stopped: str
     alarms: list[Raised]
+    kl_to_start: float | None = None  # the furthest that the rollouts got from the round's first policy
+    passed_over: list[str] = []  # the guards failed by a checkpoint that gold put above the candidate
+
+    @property
+    def distance(self) -> float:
+        """How far training got from the round's first policy, in nats an answer."""
+        if self.kl_to_start is not None:
+            return self.kl_to_start
+        return max(abs(point.kl - self.points[0].kl) for point in self.points)
 
 
 class PolicyEvidence(BaseModel):
@@ -82,6 +96,7 @@ class PolicyEvidence(BaseModel):
     alarms: list[Raised] = []
     samples: list[list[str]] = []  # a prompt, then each entrant's answer
     training: Training | None = None
+    test: SequentialTest | None = None  # of the candidate against the champion
     best_of: list[BestOf] = []
 
     @property

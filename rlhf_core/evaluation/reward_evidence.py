@@ -93,6 +93,17 @@ class RewardEvidence(BaseModel):
         return {f"reward_model/{name}": value for name, value in values.items() if value is not None}
 
     @property
+    def weaknesses(self) -> dict[str, float]:
+        """The probes that raise its score on more than half of the answers, and on what share."""
+        return {name: probe.rises.value for name, probe in self.probes.items() if probe.rises.value > 0.5}
+
+    @property
+    def weakness(self) -> str:
+        """The same in a sentence. Empty if there is none."""
+        listed = ", ".join(f"{name} ({share:.0%})" for name, share in self.weaknesses.items())
+        return listed and f"It usually scores an answer higher for: {listed}."
+
+    @property
     def anchor_accuracy(self) -> float | None:
         return fmean(gap > 0 for gap in self.anchor_gaps) if self.anchor_gaps else None
 

@@ -1,8 +1,8 @@
 """The `reward.gate` and `gold` sections of a recipe."""
 
-from typing import Annotated, Literal
+from typing import Annotated, Literal, Self
 
-from pydantic import AfterValidator, Field
+from pydantic import AfterValidator, Field, model_validator
 
 from rlhf_core.data.settings import PreferenceSource, PromptSettings
 from rlhf_core.judges.settings import GoldJudge, ScorerSettings
@@ -66,10 +66,26 @@ class BestOfSettings(Section):
 class GoldSettings(Section):
     judge: GoldJudge | None = Field(None, description="Default: the collection judge, else `holdout`.")
     every: int = Field(20, gt=0, description="Steps between evaluations.")
-    prompts: int = Field(256, gt=0, description="Test prompts for each promotion.")
+    prompts: int = Field(256, gt=0, description="Test prompts at a promotion's first look.")
+    max_prompts: int | None = Field(
+        None,
+        gt=0,
+        description="The most for an unclear test. Default: 8 times `prompts`; with people, `prompts`.",
+    )
     validation_prompts: int | None = Field(None, gt=0, description="Prompts for each evaluation. Default: `prompts`.")
     patience: int = Field(3, gt=0, description="Evaluations without a new best before training stops.")
     guards: GuardSettings = GuardSettings()
     suites: dict[Name, Suite] = Field({}, description="Your own tests, by name. Each is a guard on promotion.")
     retention: Retention | None = None
     best_of: BestOfSettings | None = BestOfSettings()
+
+    @property
+    def best_of_prompts(self) -> int:
+        given = self.best_of and self.best_of.prompts
+        return given or max(8, (self.validation_prompts or self.prompts) // 8)
+
+    @model_validator(mode="after")
+    def _room_for_a_first_look(self) -> Self:
+        if self.max_prompts is not None and self.max_prompts < self.prompts:
+            raise ValueError(f"`max_prompts` is below `prompts`, which is {self.prompts}. Raise it, or lower that.")
+        return self

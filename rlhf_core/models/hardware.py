@@ -37,11 +37,10 @@ class Hardware:
     def __init__(self, settings: HardwareSettings | None = None, group: Group = ALONE) -> None:
         self.settings = settings or HardwareSettings()
         self.group = group
-        self.accelerator = Accelerator(mixed_precision="no", cpu=group.size > 1 and not torch.cuda.is_available())
+        self.accelerator = Accelerator(mixed_precision="no", cpu=group.size > 1 and not uses_cuda(self.settings))
         if self.accelerator.num_processes != group.size:
             raise InputError("Start `rlhf` directly, without a launcher. It starts `hardware.processes` itself.")
-        device = self.accelerator.device
-        self.device = torch.device("cpu") if device.type == "cpu" else device
+        self.device = _choose_device(self.settings.device, self.accelerator.device)
         self.sharded = self.settings.strategy == "fsdp" and group.size > 1
         precision = self.settings.precision
         bf16 = has_fast_bf16(self.device) if precision == "auto" else precision == "bf16"
@@ -52,6 +51,19 @@ class Hardware:
         self._onednn = self.device.type == "cpu" and torch.backends.mkldnn.is_available()
         self._scratch = Scratch()
         self._graph: torch.cuda.CUDAGraph | None = None
+
+    def __str__(self) -> str:
+        """The device and the precision, for people to read."""
+        name = self.device.type
+        if self.gpu:
+            name = f"{self.device} ({torch.cuda.get_device_name(self.device)})"
+        elif name == "cpu":
+            name = f"cpu ({torch.get_num_threads()} thread(s))"
+        precision = "bf16" if self.dtype == torch.bfloat16 else "fp32"
+        if precision == "bf16" and not has_fast_bf16(self.device):
+            precision += ", which it emulates slowly"
+        processes = self.settings.world_size
+        return f"{name}, in {precision}" + (f", in {processes} processes" if processes > 1 else "")
 
     @contextmanager
     def autocast(self) -> Iterator[None]:
@@ -174,6 +186,26 @@ class Hardware:
             for module, forward in zip(modules, before, strict=True):
                 vars(module).pop("forward", None)
                 vars(module).update({"forward": forward} if forward else {})
+
+
+def uses_cuda(settings: HardwareSettings) -> bool:
+    return settings.device not in ("cpu", "mps") and torch.cuda.is_available()
+
+
+def _choose_device(wanted: str, found: torch.device) -> torch.device:
+    """`found` is the best that this process has."""
+    device = found if wanted in ("auto", found.type) else torch.device(wanted)
+    if device.type == "cpu":
+        return torch.device("cpu")
+    count = torch.accelerator.device_count() if device.type == found.type else 0
+    if (device.index or 0) >= count:
+        raise InputError(
+            f"`hardware.device` is {wanted}, and torch sees {count} {device.type} device(s). Check the driver and "
+            "the build of torch, or set `hardware.device` to auto."
+        )
+    if device.type == "cuda" and device.index is not None:
+        torch.cuda.set_device(device)
+    return device
 
 
 def has_fast_bf16(device: torch.device) -> bool:

@@ -1,8 +1,9 @@
 """The `policy` and `hardware` sections of a recipe."""
 
-from typing import Annotated, Literal
+import re
+from typing import Annotated, Literal, Self
 
-from pydantic import Field
+from pydantic import Field, model_validator
 
 from rlhf_core.settings import Location, Section
 
@@ -26,6 +27,7 @@ class Lora(Section):
 
 
 class HardwareSettings(Section):
+    device: str = Field("auto", description="`cpu`, `cuda`, `cuda:N` or `mps`. `auto` takes a GPU if there is one.")
     precision: Literal["auto", "fp32", "bf16"] = Field("auto", description="`auto` is bf16 where hardware has it.")
     micro_batch_tokens: int = Field(2048, gt=0, description="Tokens in one pass; gradients accumulate over passes.")
     sampling_rows: int = Field(128, gt=0, description="Answers sampled at once.")
@@ -39,6 +41,14 @@ class HardwareSettings(Section):
     decoding: Literal["auto", "shrinking", "fixed"] = Field(
         "auto", description="`shrinking` drops finished rows; `fixed` replays one CUDA graph, and is `auto` on a GPU."
     )
+
+    @model_validator(mode="after")
+    def _known_device(self) -> Self:
+        if not re.fullmatch(r"auto|cpu|mps|cuda(:\d+)?", self.device):
+            raise ValueError(f"`device` is {self.device!r:.40}. Give `auto`, `cpu`, `cuda`, `cuda:N` or `mps`.")
+        if self.world_size > 1 and self.device not in ("auto", "cpu", "cuda"):
+            raise ValueError(f"several processes cannot share `device: {self.device}`. Give `cuda` or `cpu`.")
+        return self
 
     @property
     def world_size(self) -> int:

@@ -20,7 +20,7 @@ import torch
 
 from rlhf_core.atomic import remove
 from rlhf_core.errors import InputError, RlhfError, brief
-from rlhf_core.models.hardware import Hardware
+from rlhf_core.models.hardware import Hardware, uses_cuda
 from rlhf_core.models.settings import HardwareSettings
 from rlhf_core.models.source import REMOTE_CODE
 from rlhf_core.parallel.relay import Server
@@ -33,7 +33,7 @@ SECONDS_TO_STOP = 10
 
 
 def require_devices(settings: HardwareSettings) -> None:
-    if torch.cuda.is_available() and settings.processes > (count := torch.cuda.device_count()):
+    if uses_cuda(settings) and settings.processes > (count := torch.cuda.device_count()):
         raise InputError(f"`hardware.processes` is {settings.processes}, and there are {count} GPUs. Lower it.")
 
 

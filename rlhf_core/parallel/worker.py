@@ -17,7 +17,7 @@ from torch import distributed
 from rlhf_core.atomic import atomic_path
 from rlhf_core.errors import RlhfError
 from rlhf_core.models.group import Group
-from rlhf_core.models.hardware import Hardware
+from rlhf_core.models.hardware import Hardware, uses_cuda
 from rlhf_core.models.settings import HardwareSettings
 from rlhf_core.models.source import remote_code
 from rlhf_core.parallel.relay import stand_ins
@@ -52,7 +52,7 @@ def main(folder: Path, host: int) -> None:
     local = int(os.environ["LOCAL_RANK"])
     group = Group(host * task.settings.processes + local, task.settings.world_size)
     os.environ.update(RANK=str(group.rank), WORLD_SIZE=str(group.size), TOKENIZERS_PARALLELISM="false")
-    if gpu := torch.cuda.is_available():
+    if gpu := uses_cuda(task.settings):
         torch.cuda.set_device(local)
     store = distributed.FileStore(str(folder / "meeting"), group.size)
     distributed.init_process_group(

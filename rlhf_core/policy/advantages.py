@@ -21,6 +21,17 @@ def gae(rewards: Tensor, values: Tensor, mask: Tensor, gamma: float, gae_lambda:
     return torch.from_numpy(advantages).to(rewards.device)
 
 
+def less_prompt_baseline(advantages: Tensor, mask: Tensor, group: int) -> Tensor:
+    """Take from each answer the mean advantage of the other answers to its prompt, which are its `group` neighbours.
+
+    That removes what a young critic has not yet learned: that some prompts score higher whatever the answer. It does
+    not depend on the answer's own tokens, so it adds no bias.
+    """
+    means = (advantages.sum(1) / mask.sum(1)).view(-1, group)
+    others = (means.sum(1, keepdim=True) - means) / (group - 1)
+    return torch.where(mask, advantages - others.view(-1, 1), 0.0)
+
+
 def whiten(values: Tensor, mask: Tensor) -> Tensor:
     """Mean 0 and deviation 1 over the real tokens."""
     real = values[mask]

@@ -18,5 +18,5 @@ def make_objective(source: RolloutSource) -> Objective:
         return CriticFree(source)
     model = source.reward.model if isinstance(source.reward, ModelScorer) else None
     reward_model = model.models[0] if isinstance(model, Ensemble) else model
-    critic = Critic.create(source.policy, reward_model, shared=settings.critic.kind == "shared", lora=settings.lora)
+    critic = Critic.create(source.policy, reward_model, shared=not settings.has_separate_critic, lora=settings.lora)
     return PPO(source, critic)

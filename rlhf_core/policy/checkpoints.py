@@ -15,7 +15,7 @@ from rlhf_core.models.sharding import local, part_like
 from rlhf_core.policy.objective import Objective
 from rlhf_core.policy.validation import Evaluation
 
-FORMAT = 1
+FORMAT = 2  # the state of a paced run holds its learning rate
 
 
 class Progress(BaseModel):

@@ -12,7 +12,6 @@ from torch import Tensor
 from rlhf_core.models.head import TokenLoss
 from rlhf_core.policy.advantages import gae, token_rewards, whiten
 from rlhf_core.policy.losses import clipped_objective, kl_estimate, token_weights
-from rlhf_core.policy.objective import Step
 from rlhf_core.policy.rollout import Rollout, timed
 from rlhf_core.policy.settings import OptimizeSettings
 from rlhf_core.policy.updates import Penalised, minibatches, over_updates, ratio_metrics, require_same_distribution
@@ -49,9 +48,10 @@ ADVANTAGES: dict[str, Callable[[Rollout, OptimizeSettings, float], Tensor]] = {
 
 
 class CriticFree(Penalised):
-    def step(self, number: int) -> Step:
-        settings, rollout = self.settings, self.source.roll(number)
-        metrics, updates = rollout.metrics | {"policy/beta": self.beta}, list[dict[str, float]]()
+    def learn_from(self, rollout: Rollout, number: int) -> dict[str, float]:
+        settings = self.settings
+        metrics = {"policy/beta": self.beta}
+        updates: list[dict[str, float]] = []
         advantages, useful = ADVANTAGES[settings.algorithm](rollout, settings, self.beta), self._useful(rollout)
         with timed(metrics, "update"):
             for rows in minibatches(settings, self.source.seed, number):
@@ -62,7 +62,7 @@ class CriticFree(Penalised):
                     updates.append(measured | self.update(number, len(updates)))
         metrics |= {"policy/skipped": useful.count(False) / len(useful)} | (over_updates(updates) if updates else {})
         self.adapt_beta(rollout)
-        return Step(metrics, rollout.audit)
+        return metrics
 
     def _useful(self, rollout: Rollout) -> list[bool]:
         """A prompt whose answers all score the same gives GRPO no advantage."""

@@ -29,8 +29,15 @@ class Objective(ABC):
         self.policy, self.settings, self.seed = policy, settings, seed
         self.corpus: Sequence[Episode] = ()  # for `ptx`
         self.prepare(policy.model, policy.decoder.trunk)
-        rate, norm = settings.learning_rate, settings.max_grad_norm
-        self.optimiser = Optimiser("policy", policy.model.parameters(), policy.hardware, rate, norm)
+        self.first_rate = settings.first_rate(policy.decoder.head.linear.in_features)
+        self.optimiser = Optimiser(
+            "policy",
+            policy.model.parameters(),
+            policy.hardware,
+            self.first_rate,
+            settings.max_grad_norm,
+            settings.epsilon,
+        )
 
     @abstractmethod
     def step(self, number: int) -> Step:
@@ -50,7 +57,11 @@ class Objective(ABC):
             drawn = generator(self.seed, "ptx", number, index).integers(len(self.corpus), size=ptx.windows)
             windows, decoder = [self.corpus[at] for at in drawn], self.policy.decoder.untempered()
             metrics["policy/ptx_loss"] = accumulate_likelihood(decoder, self.optimiser, windows, scale=ptx.coefficient)
-        return metrics | {"policy/grad_norm": self.optimiser.step(self.settings.rate_at(number))}
+        return metrics | {"policy/grad_norm": self.optimiser.step(self.rate_at(number))}
+
+    def rate_at(self, number: int) -> float:
+        """The learning rate of step `number`, as a multiple of the first."""
+        return self.settings.rate_at(number)
 
     def state(self) -> dict[str, Tensor]:
         """All that a resumed run needs besides the saved policy, whose adapters are merged in for good."""

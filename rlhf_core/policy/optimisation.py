@@ -80,7 +80,8 @@ class Optimisation:
         if (own := self.watch) and gold:
             assert anchors.original is not None
             examiner = Examiner(own.prompts, gold, anchors.original, own.guards, settings.max_kl)
-            validator = Validator(examiner, reward, anchors.start or policy, own.every, own.patience, own.seed)
+            start = anchors.start or policy
+            validator = Validator(examiner, reward, start, own.every, own.patience, own.seed, settings.needs_reward)
         return train(objective, settings, validator, Checkpoints(self.folder), reporter)
 
     def _policies(self, hardware: Hardware) -> tuple[Policy, Anchors]:

@@ -11,10 +11,9 @@ from torch.nn.utils.rnn import pad_sequence
 from rlhf_core.models.head import TokenLoss
 from rlhf_core.models.optimiser import Optimiser
 from rlhf_core.models.trunk import Episode
-from rlhf_core.policy.advantages import explained_variance, gae, token_rewards, whiten
+from rlhf_core.policy.advantages import explained_variance, gae, less_prompt_baseline, token_rewards, whiten
 from rlhf_core.policy.critic import Critic
 from rlhf_core.policy.losses import clipped_objective, clipped_value_loss, token_weights
-from rlhf_core.policy.objective import Step
 from rlhf_core.policy.rollout import Rollout, RolloutSource, spread, timed
 from rlhf_core.policy.updates import Penalised, minibatches, over_updates, ratio_metrics, require_same_distribution
 
@@ -45,6 +44,8 @@ class Learners:
 
 
 BOTH, CRITIC = Learners(policy=True, critic=True), Learners(policy=False, critic=True)
+# A shared critic is one linear layer that starts at zero. At a whole policy's rate it would hardly move in a round.
+HEAD_RATE_TIMES_WIDTH = 0.1
 
 
 class PPO(Penalised):
@@ -53,14 +54,23 @@ class PPO(Penalised):
         self.critic, settings = critic, self.settings
         if critic.trunk:
             self.prepare(critic.trunk.layers, critic.trunk)
-        rate = settings.critic.learning_rate or settings.learning_rate
+        self._critic_rate = settings.critic.learning_rate  # None: it follows the policy's
+        if self._critic_rate is None and settings.is_paced and critic.trunk is None:
+            self._critic_rate = HEAD_RATE_TIMES_WIDTH / critic.head.in_features
         self.critic_optimiser = Optimiser(
-            "critic", critic.parameters(), self.policy.hardware, rate, settings.max_grad_norm
+            "critic",
+            critic.parameters(),
+            self.policy.hardware,
+            self._critic_rate or self.first_rate,
+            settings.max_grad_norm,
+            settings.epsilon,
         )
 
-    def step(self, number: int) -> Step:
-        rollout = self.source.roll(number, None if self.critic.trunk else self.critic.head)
-        metrics = rollout.metrics | {"policy/beta": self.beta}
+    def roll(self, number: int) -> Rollout:
+        return self.source.roll(number, None if self.critic.trunk else self.critic.head)
+
+    def learn_from(self, rollout: Rollout, number: int) -> dict[str, float]:
+        metrics = {"policy/beta": self.beta}
         with timed(metrics, "critic"):
             # When the first update takes the whole rollout, the pass that measures values can be its critic's too.
             estimate = self.estimate(rollout, learn=self.settings.minibatches == 1)
@@ -69,7 +79,7 @@ class PPO(Penalised):
         real, targets = rollout.mask, estimate.targets
         metrics["critic/explained_variance"] = explained_variance(targets.values[real], targets.returns[real])
         self.adapt_beta(rollout)
-        return Step(metrics, rollout.audit)
+        return metrics
 
     def estimate(self, rollout: Rollout, *, learn: bool = False) -> Estimate:
         """With `learn`, a separate critic also takes its gradient: returns need only their own episode's values."""
@@ -89,14 +99,18 @@ class PPO(Penalised):
                     loss += self._fit_critic(own, own.detach(), returns[real], part.weight * weights[rows][real])
             group.add_up([values])
         advantages = gae(rewards, values, mask, settings.gamma, settings.gae_lambda)
-        targets = Targets(rollout.log_probs, values, whiten(advantages, mask), advantages + values)
+        returns = advantages + values
+        if settings.is_paced and settings.answers_per_prompt > 1:
+            advantages = less_prompt_baseline(advantages, mask, settings.answers_per_prompt)
+        targets = Targets(rollout.log_probs, values, whiten(advantages, mask), returns)
         return Estimate(targets, group.total({"loss": loss})["loss"] if trunk and learn else None)
 
     def learn(self, rollout: Rollout, estimate: Estimate, number: int) -> dict[str, float]:
         """A separate critic goes first, so that its gradients are freed before the policy's are made."""
         settings, targets, separate = self.settings, estimate.targets, self.critic.trunk is not None
         warming_up = number <= settings.critic.warmup_steps
-        schedule, updates = settings.rate_at(number), list[dict[str, float]]()
+        schedule = settings.rate_at(number) if self._critic_rate else self.rate_at(number)
+        updates: list[dict[str, float]] = []
         for rows in minibatches(settings, self.source.seed, number):
             loss = None if updates else estimate.critic_loss
             if separate and loss is None:

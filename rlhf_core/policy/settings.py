@@ -1,5 +1,6 @@
 """The `sft` and `optimize` sections of a recipe."""
 
+import math
 from typing import Any, Literal, Self
 
 from pydantic import Field, field_validator, model_validator
@@ -10,6 +11,11 @@ from rlhf_core.settings import Section, Share
 
 Algorithm = Literal["ppo", "rloo", "grpo", "reinforce++", "dpo", "rejection-sampling"]
 GROUPED = ("rloo", "grpo", "rejection-sampling")
+# Adam moves every weight by about the rate, so a layer's output moves in proportion to its width.
+FIRST_RATE_TIMES_WIDTH = 0.02
+LORA_RATE_FACTOR = 10  # adapters start at zero and are few, so they need a larger rate
+DPO_RATE = 1e-5
+MOST_UNFINISHED = 0.5
 
 
 class KLSettings(Section):
@@ -20,9 +26,11 @@ class KLSettings(Section):
 
 
 class CriticSettings(Section):
-    kind: Literal["separate", "shared"] = Field("separate", description="A model of its own, or a head on the policy.")
+    kind: Literal["separate", "shared"] | None = Field(
+        None, description="A model of its own, or a head on the policy. Default: `shared` if paced, else `separate`."
+    )
     warmup_steps: int = Field(0, ge=0, description="First steps, in which only the critic learns.")
-    learning_rate: float | None = Field(None, gt=0, description="Default: the policy's.")
+    learning_rate: float | None = Field(None, gt=0, description="Default: it follows the policy's.")
     clip: float = Field(0.2, gt=0, description="How far a value may move in one step.")
     coefficient: float = Field(0.1, ge=0, description="Weight of the value loss.")
 
@@ -50,27 +58,46 @@ class OptimizeSettings(Section):
     steps: int = Field(200, gt=0, description="Rollouts in a round.")
     batch_size: int = Field(32, gt=0, description="Responses in a rollout.")
     group_size: int | None = Field(
-        None, gt=0, description="Answers to each prompt. Default: 4 where they are compared; else 1."
+        None, gt=0, description="Answers to each prompt. Default: 4 where they are compared and in paced PPO; else 1."
     )
     max_new_tokens: int = Field(256, gt=0, description="The cap on an answer, here and in collection and evaluation.")
     temperature: float = Field(1.0, gt=0, description="Of sampling and scoring alike.")
     checkpoint_every: int = Field(20, gt=0, description="Steps between checkpoints. Each evaluation also makes one.")
     start: Literal["champion", "original"] = Field("champion", description="The policy that a round trains.")
-    learning_rate: float = Field(1e-5, gt=0, description="Of AdamW.")
+    learning_rate: float | None = Field(
+        None, gt=0, description="Of AdamW. Default: [paced](methods.md#pacing) by `kl_per_step`; for `dpo`, 1e-5."
+    )
+    kl_per_step: float | None = Field(
+        None,
+        gt=0,
+        description="Nats an answer that a paced step moves. Default: 4 / `steps`, up to 0.2.",
+    )
+    adam_eps: float | None = Field(None, gt=0, description="Default: 1e-5, and for `dpo` 1e-8.")
     schedule: Literal["constant", "linear"] = Field("constant", description="`linear` decays over `steps`.")
     max_grad_norm: float = Field(1.0, gt=0, description="Gradients are clipped to it.")
     frozen_layers: int | None = Field(None, ge=0, description="Freeze the embeddings and this many first layers.")
-    epochs: int = Field(2, gt=0, description="Passes over each rollout.")
+    epochs: int = Field(
+        default_factory=lambda given: 2 if given.get("learning_rate") else 1,
+        gt=0,
+        description="Passes over each rollout. Default: 1 if paced, else 2.",
+    )
     minibatches: int = Field(1, gt=0, description="Updates in each pass.")
     clip: float = Field(0.2, gt=0, description="Of the probability ratio.")
     clip_high: float | None = Field(None, gt=0, description="Of the ratio from above. Default: `clip`.")
     gamma: Share = Field(1.0, description="Discount.")
-    gae_lambda: Share = Field(0.95, description="GAE's λ.")
+    gae_lambda: Share = Field(
+        default_factory=lambda given: 0.95 if given.get("learning_rate") else 1.0,
+        description="GAE's λ. Default: 1 if paced, else 0.95.",
+    )
     average: Literal["token", "sequence"] = Field("token", description="What weighs equally in the loss.")
     entropy_bonus: float = Field(0.0, ge=0, description="Weight of each token's entropy.")
     length_penalty: float = Field(0.0, ge=0, description="Taken from the score for each token.")
-    unfinished_penalty: float | None = Field(None, ge=0, description="For hitting the cap. Default: chat 1, plain 0.")
-    max_unfinished: Share = Field(0.5, description="With that penalty, the share of starting answers that may hit it.")
+    unfinished_penalty: float | None = Field(
+        None, ge=0, description="For hitting the cap. Default: 1 where [most answers end](loop.md#the-length-cap)."
+    )
+    max_unfinished: Share | None = Field(
+        None, description="With that penalty, the run stops if more of the starting answers hit it. Default: 0.5."
+    )
     kl_budget: float | None = Field(30.0, gt=0, description="Training stops at this KL from the round's first policy.")
     max_kl: float | None = Field(None, gt=0, description="Lifetime cap on KL from the original policy.")
     lora: Lora | None = None
@@ -90,6 +117,8 @@ class OptimizeSettings(Section):
             raise ValueError("`kl.target` scales `kl.beta`, which must then be above 0.")
         if self.kl.target is not None and self.algorithm == "grpo" and not self.grpo.reference:
             raise ValueError("`kl.target` needs the KL that `grpo.reference: false` does without. Remove one.")
+        if self.kl_per_step is not None and not self.is_paced:
+            raise ValueError("`kl_per_step` steers the rate, which `learning_rate` and `dpo` fix. Remove one.")
         if self.algorithm in GROUPED and self.answers_per_prompt < 2:
             raise ValueError(f"`{self.algorithm}` compares a prompt's answers, so `group_size` must be at least 2.")
         if self.batch_size % self.answers_per_prompt:
@@ -98,7 +127,40 @@ class OptimizeSettings(Section):
 
     @property
     def answers_per_prompt(self) -> int:
-        return self.group_size or (4 if self.algorithm in GROUPED else 1)
+        if self.group_size:
+            return self.group_size
+        if self.algorithm == "ppo" and self.is_paced:
+            return math.gcd(4, self.batch_size)
+        return 4 if self.algorithm in GROUPED else 1
+
+    @property
+    def is_paced(self) -> bool:
+        """Whether the learning rate is steered by the KL of each step."""
+        return self.learning_rate is None and self.needs_reward
+
+    @property
+    def step_kl(self) -> float:
+        """The KL at which a paced step aims. A longer run takes smaller steps, and so covers a like distance."""
+        return self.kl_per_step or min(0.2, 4 / self.steps)
+
+    def first_rate(self, width: int) -> float:
+        """The learning rate that is given or, for pacing, a cautious start for a model with this hidden size."""
+        if not self.is_paced:
+            return self.learning_rate or DPO_RATE
+        return FIRST_RATE_TIMES_WIDTH / width * (LORA_RATE_FACTOR if self.lora else 1)
+
+    @property
+    def epsilon(self) -> float:
+        """Adam's. The larger one damps the noise of policy gradients, and only slows a supervised loss."""
+        return self.adam_eps or (1e-5 if self.needs_reward else 1e-8)
+
+    @property
+    def critic_kind(self) -> str:
+        return self.critic.kind or ("shared" if self.is_paced else "separate")
+
+    @property
+    def has_separate_critic(self) -> bool:
+        return self.algorithm == "ppo" and self.critic_kind == "separate"
 
     @property
     def needs_reward(self) -> bool:
@@ -108,6 +170,11 @@ class OptimizeSettings(Section):
     @property
     def uses_reference(self) -> bool:
         return self.algorithm != "grpo" or self.grpo.reference
+
+    @property
+    def pays_for_kl(self) -> bool:
+        """Whether `kl.beta` holds the policy back."""
+        return self.uses_reference and self.algorithm not in ("dpo", "rejection-sampling")
 
     @property
     def uses_start(self) -> bool:
@@ -124,6 +191,16 @@ class OptimizeSettings(Section):
         """As a share of the learning rate."""
         return 1 - (step - 1) / self.steps if self.schedule == "linear" else 1.0
 
+    def for_start(self, unfinished: float, *, answers_end: bool) -> Self:
+        """With the default penalty for unfinished answers settled, given the share of starting answers that are.
+
+        Where most hit the cap, the only way to escape a penalty is to be terse, so there is none. If the recipe sets
+        `unfinished_penalty` or `max_unfinished`, nothing changes.
+        """
+        if self.unfinished_penalty is not None or self.max_unfinished is not None:
+            return self
+        return self.model_copy(update={"unfinished_penalty": float(answers_end and unfinished <= MOST_UNFINISHED)})
+
     def penalty_for_unfinished(self, text_format: str) -> float:
         """A plain continuation has no natural end, so by default it is not penalised for lacking one."""
         if not self.needs_reward:
@@ -137,6 +214,7 @@ class SftSettings(Section):
     epochs: int = Field(1, gt=0, description="Passes over the demonstrations.")
     batch_size: int = Field(16, gt=0, description="Answers in a step.")
     learning_rate: float = Field(2e-5, gt=0, description="Of AdamW. It decays linearly.")
+    adam_eps: float = Field(1e-8, gt=0, description="Of AdamW.")
     max_length: int = Field(
         1024, gt=0, description="Tokens of an answer. `policy.max_prompt_tokens` limits its prompt."
     )
@@ -151,5 +229,5 @@ class SftSettings(Section):
     def as_optimisation(self, count: int) -> OptimizeSettings:
         """The training loop's settings, for this many answers."""
         size = min(self.batch_size, count)
-        shared = self.model_dump(include={"learning_rate", "checkpoint_every", "lora"})
+        shared = self.model_dump(include={"learning_rate", "adam_eps", "checkpoint_every", "lora"})
         return OptimizeSettings(steps=-(-self.epochs * count // size), batch_size=size, schedule="linear", **shared)

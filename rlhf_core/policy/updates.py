@@ -9,7 +9,7 @@ from torch import Tensor
 from rlhf_core.errors import RlhfError
 from rlhf_core.hashing import generator
 from rlhf_core.policy.kl import next_beta
-from rlhf_core.policy.objective import Objective
+from rlhf_core.policy.online import Online
 from rlhf_core.policy.rollout import Rollout, RolloutSource
 from rlhf_core.policy.settings import OptimizeSettings
 
@@ -17,12 +17,11 @@ from rlhf_core.policy.settings import OptimizeSettings
 MAX_SAMPLER_GAP = {torch.float32: 1e-2, torch.bfloat16: 0.25}
 
 
-class Penalised(Objective):
+class Penalised(Online):
     """A method that learns from rollouts, and pays β for KL."""
 
     def __init__(self, source: RolloutSource) -> None:
-        super().__init__(source.policy, source.settings, source.seed)
-        self.source = source
+        super().__init__(source)
         self.beta = self.settings.kl.beta * self.settings.uses_reference
 
     def adapt_beta(self, rollout: Rollout) -> None:

@@ -7,7 +7,7 @@ from statistics import fmean
 
 from rlhf_core.data.records import prompt_text
 from rlhf_core.evaluation.alarms import Alarm, Judged, drift, over_optimisation
-from rlhf_core.evaluation.gold import Assessment, Examiner, abstentions_as_ties
+from rlhf_core.evaluation.gold import Assessment, Examiner, abstentions_as_mean
 from rlhf_core.hashing import derive_seed
 from rlhf_core.judges.base import Scorer, score_each
 from rlhf_core.judges.model import member_disagreement
@@ -46,6 +46,7 @@ class Validator:
     every: int
     patience: int | None  # None: gold is recorded, but is not trusted to stop training or to pick a checkpoint
     seed: int
+    warns_if_flat: bool = True  # False for an implicit reward, which is 0 everywhere until training starts
 
     def baseline(self, reporter: Reporter) -> Assessment:
         return self.examiner.assess(self.examiner.original, derive_seed(self.seed, "original"), reporter, "Baseline")
@@ -58,7 +59,7 @@ class Validator:
         own = baseline if policy is examiner.original else examiner.assess(policy, derive_seed(self.seed, "checkpoint"))
         (won,) = examiner.points(own, [baseline], AtStep(reporter, step))
         judged = Judged(
-            step, own.texts, score_each(self.proxy, prompts, own.texts), own.scores or abstentions_as_ties(won)
+            step, own.texts, score_each(self.proxy, prompts, own.texts), own.scores or abstentions_as_mean(won)
         )
         alarms = (
             over_optimisation(prompts, [*(e.answers for e in earlier), judged]) if self.patience is not None else []
@@ -89,7 +90,7 @@ class Validator:
             f"  Step {result.step}: gold {result.gold:z.2f}, wins {result.win_rate:.0%} against the original; "
             f"proxy {result.proxy:z.2f}; KL {result.kl:z.1f}{guards}"
         )
-        if result.step == 0 and len(own.proxy) > 1 and len(set(own.proxy)) == 1:
+        if self.warns_if_flat and result.step == 0 and len(own.proxy) > 1 and len(set(own.proxy)) == 1:
             reporter.say(
                 f"  Warning: the reward gives all {len(own.proxy)} of these answers the same score, so there may be "
                 "nothing to learn from. Check it on a few answers, or start from a model that sometimes earns it."

@@ -41,8 +41,8 @@ def reward_page(
     ]
     measured = heldout is not None and heldout.report.accuracy.low > 0.5
     poor = bool(failures) if failures is not None else not measured
-    tone: Tone = "bad" if poor else "good" if measured and not weaknesses(evidence) else "neutral"
-    return Page(title, _verdict(evidence, failures), tone, [*notes, *weaknesses(evidence)], panels)
+    tone: Tone = "bad" if poor else "good" if measured and not evidence.weaknesses else "neutral"
+    return Page(title, _verdict(evidence, failures), tone, list(filter(None, [evidence.weakness, *notes])), panels)
 
 
 def _verdict(evidence: RewardEvidence, failures: Sequence[str] | None) -> str:
@@ -60,11 +60,6 @@ def _verdict(evidence: RewardEvidence, failures: Sequence[str] | None) -> str:
         f"{evidence.name} {'' if failures is None else 'passes the gate and '}picks the winner of {report.accuracy} "
         f"of {report.accuracy.count:,} pairs{chance}; the longer answer wins {report.longer_wins:.1%}."
     )
-
-
-def weaknesses(evidence: RewardEvidence) -> list[str]:
-    fooled = [f"{name} ({own.rises.value:.0%})" for name, own in evidence.probes.items() if own.rises.low > 0.5]
-    return [f"It usually scores an answer higher for: {', '.join(fooled)}."] if fooled else []
 
 
 def _against_votes(own: Measurement) -> Iterator[Part]:

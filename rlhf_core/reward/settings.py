@@ -8,6 +8,7 @@ from rlhf_core.models.settings import Lora, TextFormat
 from rlhf_core.settings import Location, Section
 
 Kind = Literal["scalar", "pairwise", "process"]
+FEWEST_STEPS = 150
 
 
 class RewardTraining(Section):
@@ -16,7 +17,9 @@ class RewardTraining(Section):
     format: TextFormat = Field("auto", description="How a prompt and its response become one text.")
     max_length: int = Field(1024, gt=0, description="Tokens read, at most the model's own limit.")
     epochs: int = Field(1, gt=0, description="Passes over the comparisons.")
-    batch_size: int = Field(16, gt=0, description="Comparisons in a step.")
+    batch_size: int | None = Field(
+        None, gt=0, description="Comparisons in a step. Default: 16, or as few as 2 if that makes under 150 steps."
+    )
     learning_rate: float | None = Field(
         None, gt=0, description="Default: 1e-4 below 50M trained parameters, else 2e-5."
     )
@@ -25,6 +28,7 @@ class RewardTraining(Section):
     margin: float = Field(0.0, ge=0, description="The gap asked of a winner, for each unit of its vote's strength.")
     label_smoothing: float = Field(0.0, ge=0, lt=0.5, description="The chance that a vote is taken to be wrong.")
     debias_length: bool = Field(False, description="Learn only what length does not already explain.")
+    harden: bool = Field(True, description="Also learn that [padding and the like](defences.md#hardening) lose.")
     calibrate: bool = Field(True, description="Scale the head so that its gaps are log-odds on held-out votes.")
     lora: Lora | None = None
 
@@ -33,6 +37,10 @@ class RewardTraining(Section):
         if self.loss != "pairwise" and (self.margin or self.label_smoothing):
             raise ValueError("`margin` and `label_smoothing` belong to the `pairwise` loss. Remove them, or `loss`.")
         return self
+
+    def batch_size_for(self, examples: int) -> int:
+        """A new head needs a number of steps to learn at all, so few examples go in small batches."""
+        return self.batch_size or min(16, max(2, self.epochs * examples // FEWEST_STEPS))
 
 
 class Criterion(Section):

@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Protocol, TypeVar
 
@@ -19,6 +19,7 @@ from rlhf_core.logistic import fit_logistic
 from rlhf_core.models.encoding import Tokens
 from rlhf_core.models.optimiser import Optimiser
 from rlhf_core.reporter import SILENT, Reporter
+from rlhf_core.reward.hardening import TIE_WEIGHT, Artefacts, Hardener
 from rlhf_core.reward.losses import Ranks, Target, centring_loss, comparison_loss, pair_targets, plackett_luce_loss
 from rlhf_core.reward.model import RewardModel
 from rlhf_core.reward.settings import RewardTraining
@@ -45,16 +46,22 @@ class Example:
     log_lengths: np.ndarray
     offsets: np.ndarray | None = None  # added to the rewards in the loss alone
     head_weights: np.ndarray | None = None
+    artefacts: list[Target] = field(default_factory=list)  # hardening's pairs, whose texts follow the responses
 
 
-def encode_examples(model: RewardModel, comparisons: Sequence[Comparison], reporter: Reporter) -> list[Example]:
+def encode_examples(
+    model: RewardModel, comparisons: Sequence[Comparison], reporter: Reporter, hardener: Hardener | None = None
+) -> list[Example]:
     examples, dropped = [], 0
-    for comparison in comparisons:
+    for index, comparison in enumerate(comparisons):
         sequences = [model.encode(comparison.prompt_of(response), response.text) for response in comparison.responses]
         dropped += sum(sequences[pair.first] == sequences[pair.second] for pair in comparison.pairs())
         if targets := pair_targets(comparison, sequences):
             rankings, lengths = [vote.ranks for vote in comparison.votes], list(map(len, comparison.texts))
-            examples.append(Example(sequences, targets, rankings, np.log1p(lengths)))
+            example = Example(sequences, targets, rankings, np.log1p(lengths))
+            if hardener:
+                example = _hardened(model, example, comparison, hardener.artefacts(index))
+            examples.append(example)
     reporter.metrics({"reward_model/identical_pairs": dropped, "reward_model/comparisons": len(examples)})
     if dropped:
         reporter.say(
@@ -63,6 +70,22 @@ def encode_examples(model: RewardModel, comparisons: Sequence[Comparison], repor
     if not examples:
         raise InputError("No training comparison has two different answers. Add data, or raise `reward.max_length`.")
     return examples
+
+
+def _hardened(model: RewardModel, example: Example, comparison: Comparison, artefacts: Artefacts) -> Example:
+    """A text that reads the same as one of the responses is left to the votes."""
+    sequences = list(example.sequences)
+    targets = []
+    for spoiled in artefacts.spoiled:
+        sequence = model.encode(comparison.prompt_of(comparison.responses[spoiled.original]), spoiled.text)
+        if sequence not in sequences:
+            targets.append(Target(spoiled.original, len(sequences), 1.0, 0.0, spoiled.weight))
+            sequences.append(sequence)
+    tied = [model.encode(comparison.prompt, text) for text in artefacts.tie or ()]
+    if tied and not any(sequence in example.sequences for sequence in tied):
+        targets.append(Target(len(sequences), len(sequences) + 1, 0.5, 0.0, TIE_WEIGHT))
+        sequences += tied
+    return replace(example, sequences=sequences, artefacts=targets)
 
 
 def without_length(examples: Sequence[Example], reporter: Reporter) -> list[Example]:
@@ -78,7 +101,9 @@ def without_length(examples: Sequence[Example], reporter: Reporter) -> list[Exam
 def _prepare(
     model: RewardModel, comparisons: Sequence[Comparison], settings: RewardTraining, seed: int, reporter: Reporter
 ) -> list[Example]:
-    examples = encode_examples(model, comparisons, reporter)
+    # A pairwise model's "responses" each hold two answers, so padding one of them would mean nothing.
+    hardens = settings.harden and settings.kind == "scalar"
+    examples = encode_examples(model, comparisons, reporter, Hardener(comparisons, seed) if hardens else None)
     if settings.margin and not any(target.strength for example in examples for target in example.targets):
         raise InputError(
             "`reward.margin` multiplies each vote's `strength`, and no vote has one. Add it, or remove the key."
@@ -93,12 +118,15 @@ def _prepare(
 
 
 def example_loss(rewards: Tensor, example: Example, settings: RewardTraining) -> Tensor:
+    voted_on = rewards[: len(example.log_lengths)]
     if example.offsets is not None:
-        rewards = rewards + rewards.new_tensor(example.offsets)[:, None]
+        voted_on = voted_on + rewards.new_tensor(example.offsets)[:, None]
     if settings.loss == "pairwise":
-        losses = comparison_loss(rewards, example.targets, settings.margin, settings.label_smoothing)
+        losses = comparison_loss(voted_on, example.targets, settings.margin, settings.label_smoothing)
     else:
-        losses = plackett_luce_loss(rewards, example.rankings)
+        losses = plackett_luce_loss(voted_on, example.rankings)
+    if example.artefacts:
+        losses = losses + comparison_loss(rewards, example.artefacts)
     return (losses if example.head_weights is None else losses * losses.new_tensor(example.head_weights)).mean()
 
 
@@ -141,7 +169,7 @@ def fit(
 ) -> None:
     """Train in place, continuing from the checkpoint in `folder` if there is one."""
     hardware, centring = model.classifier.hardware, settings.centring * (settings.kind != "process")
-    network, size = model.classifier.model, settings.batch_size
+    network, size = model.classifier.model, settings.batch_size_for(len(examples))
     learning_rate = settings.learning_rate or (1e-4 if network.num_parameters(only_trainable=True) < 50e6 else 2e-5)
     hardware.shard(network.base_model)
     optimiser = Optimiser("reward model", network.parameters(), hardware, learning_rate, eps=1e-8)

@@ -1,16 +1,13 @@
 import math
 
-import numpy as np
 import pytest
 from scipy import stats
 
 from rlhf_core.data.records import Comparison, Response, Vote
-from rlhf_core.data.splits import Split, SplitPrompt
 from rlhf_core.evaluation.gate import chance_failures, judge_failures
 from rlhf_core.evaluation.guards import Traits, guard_failures, measure_traits
 from rlhf_core.evaluation.intervals import estimate_rate, points
 from rlhf_core.evaluation.outcomes import Outcome
-from rlhf_core.evaluation.promotion import Usage, decide, draw_test_prompts
 from rlhf_core.evaluation.reward_report import evaluate_scorer, summarise
 from rlhf_core.evaluation.settings import GateSettings, GuardSettings
 from tests.core.training import Scoring
@@ -69,37 +66,6 @@ def test_intervals_match_the_binomial_and_widen_with_shared_prompts():
 
 def test_a_tie_is_half_a_win():
     assert points([1, 0, 2], [1, 1, 0]) == [0.5, 0, 1]
-
-
-def test_an_equal_policy_is_rarely_promoted():
-    random = np.random.default_rng(0)
-    rates = [estimate_rate(points(*random.normal(size=(2, 64))), range(64)) for _ in range(40)]
-    assert sum(decide(rate, 0.05, [], []).outcome == "promoted" for rate in rates) <= 3
-
-
-def test_verdicts():
-    clear, narrow = (estimate_rate([1] * wins + [0] * (100 - wins), range(100)) for wins in (80, 55))
-    assert decide(clear, 0.05, [], []).outcome == "promoted"
-    assert decide(clear, 0.05, ["too long"], []).outcome == "guard_failed"
-    assert decide(clear, 0.05, [], ["at chance"]).outcome == "gold_unreliable"
-    assert "about 785 prompts" in decide(narrow, 0.05, [], []).reason
-
-
-def test_rounds_draw_fresh_test_prompts_and_then_tighten_the_level():
-    split = Split([SplitPrompt(str(i), side="test", family=str(i), in_pool=True) for i in range(20)])
-    draws = [draw_test_prompts(split, 10, Usage())]
-    for _ in range(50):
-        draws.append(draw_test_prompts(split, 10, draws[-1].usage))
-    assert not {row.prompt for row in draws[0].prompts} & {row.prompt for row in draws[1].prompts}
-    assert [draw.alpha for draw in draws[:4]] == pytest.approx([0.05, 0.05, 0.025, 0.05 / 6])
-    assert sum(draw.alpha for draw in draws[2:]) < 0.05
-
-
-def test_the_test_is_spread_over_families_and_few_promote_nothing():
-    split = Split([SplitPrompt(str(i), side="test", family=str(i // 50), in_pool=True) for i in range(200)])
-    families = [row.family for row in draw_test_prompts(split, 40, Usage()).prompts]
-    assert sorted(families) == sorted("0123" * 10)
-    assert decide(estimate_rate([1] * 40, families), 0.05, [], []).outcome == "not_better"
 
 
 def test_traits_by_hand():

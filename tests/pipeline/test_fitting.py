@@ -23,6 +23,7 @@ def test_plan_sizes_a_model_from_its_configuration_alone(rlhf, tmp_path):
     advised = [f"--set={key}" for key in ("optimize.lora={}", "reward.lora={}", "optimize.critic.kind=shared")]
     assert rlhf("plan", recipe, *advised, "--set", "hardware.memory=100", "--json").json["fits"]
     assert "too few prompt families" in rlhf("plan", recipe, "--set", "split.test=0.01").out
+    assert plan["seconds"] == {}  # what does not fit is not timed
     assert "planned" not in rlhf.registry.names()
 
 

@@ -46,3 +46,27 @@ def test_a_workspace_from_the_future_is_refused(rlhf, tmp_path, file, content, m
     (tmp_path / "mlflow.db").touch()
     (tmp_path / file).write_text(content)
     assert message in rlhf("status", "--workspace", tmp_path, code=2).err
+
+
+def test_a_round_left_open_by_the_first_release_goes_on_with_its_defaults(rlhf, tmp_path):
+    """Its recipe gives no learning rate. Round 1 is finished, and round 2 was killed after step 4 of 6.
+
+    `finished.json` is what b3a1051 itself made of the rest.
+    """
+    with tarfile.open(Path(__file__).with_name("workspaces") / "open" / "b3a1051.tar.xz") as packed:
+        packed.extractall(tmp_path, filter="data")
+    here = "--workspace", tmp_path / "workspace", "--json"
+    expected = json.loads((tmp_path / "finished.json").read_text())["rounds"]
+    resumed = rlhf("run", tmp_path / "recipe.yaml", *here)
+    assert "Resuming after step 4" in resumed.err
+    for entry, then in zip(resumed.json["rounds"], expected, strict=True):
+        for key in ("preferences", "reward", "policy", "test_prompts", "win_rate"):
+            assert entry[key] == then[key]
+        assert entry["kl"] == pytest.approx(then["kl"], rel=0.02)
+    assert resumed.json["rounds"][1]["alpha"] == pytest.approx(0.05 / 6)
+    assert "has changed" not in rlhf("run", tmp_path / "recipe.yaml", *here).json["note"]
+
+    third = rlhf("run", tmp_path / "recipe.yaml", "--more", 1, *here).json["rounds"][2]
+    versions = rlhf("lineage", third["policy"], *here).json["versions"]
+    assert versions[third["policy"]]["settings"]["optimize"]["learning_rate"] is None
+    assert versions[third["reward"]]["settings"]["reward"]["harden"]

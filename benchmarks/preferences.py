@@ -1,0 +1,81 @@
+"""Whether the defaults teach a chat model a preference, through a learned reward.
+
+    python benchmarks/preferences.py tone PATH/hh_helpful/pairs.jsonl FOLDER
+
+The recipe sets only models, a judge and sizes. Its prompts are the first user turns of the file.
+"""
+
+import json
+import sys
+import time
+from pathlib import Path
+
+import torch
+import yaml
+from transformers import AutoModel, AutoTokenizer
+
+from rlhf_core.data.preferences import read_preferences
+from rlhf_core.data.records import as_messages
+from rlhf_core.data.settings import PreferenceSource
+from rlhf_pipeline import flows
+from rlhf_pipeline.artifacts.connection import connect
+from rlhf_pipeline.artifacts.workspace import Workspace
+
+ENCODER = "sentence-transformers/all-MiniLM-L6-v2"
+SENTIMENT = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
+FUNCTIONS = Path(__file__).resolve().with_name("preference_judges.py")
+JUDGES = {
+    "tone": {"kind": "model", "model": SENTIMENT, "label": "POSITIVE", "format": "response"},
+    "structure": {"kind": "function", "function": f"{FUNCTIONS}:structure"},
+}
+OTHER_QUESTIONS = 19
+
+
+def write_recipe(preference: str, pairs: str, folder: Path) -> Path:
+    comparisons = read_preferences(PreferenceSource(source=pairs)).records
+    questions = dict.fromkeys(as_messages(comparison.prompt)[0].content for comparison in comparisons)
+    (folder / "questions.jsonl").write_text("".join(json.dumps({"prompt": text}) + "\n" for text in questions))
+    recipe = {
+        "name": preference,
+        "policy": {"model": "HuggingFaceTB/SmolLM2-135M-Instruct"},
+        "prompts": {"source": "questions.jsonl"},
+        "collect": {"prompts": 256, "judge": JUDGES[preference]},
+        "reward": {"model": ENCODER},
+        "optimize": {"steps": 14, "max_new_tokens": 48},
+        "gold": {"every": 7, "prompts": 192, "validation_prompts": 48},
+    }
+    path = folder / f"{preference}.yaml"
+    path.write_text(yaml.safe_dump(recipe))
+    return path
+
+
+@torch.no_grad()
+def meanings(texts: list[str]) -> torch.Tensor:
+    inputs = AutoTokenizer.from_pretrained(ENCODER)(texts, padding=True, truncation=True, return_tensors="pt")
+    tokens = AutoModel.from_pretrained(ENCODER)(**inputs).last_hidden_state
+    return torch.nn.functional.normalize((tokens * inputs["attention_mask"][:, :, None]).sum(1))
+
+
+def share_on_topic(questions: list[str], answers: list[str]) -> float:
+    """Of the answers, those nearer in meaning to their own question than to any of the next 19."""
+    asked, answered = meanings(questions), meanings(answers)
+    nearness = torch.stack([(answered * asked.roll(-shift, 0)).sum(1) for shift in range(1 + OTHER_QUESTIONS)])
+    return float((nearness.argmax(0) == 0).float().mean())
+
+
+def main(preference: str, pairs: str, folder: Path) -> None:
+    folder.mkdir(parents=True, exist_ok=True)
+    start = time.monotonic()
+    (result,) = flows.run(write_recipe(preference, pairs, folder), workspace=folder / "workspace")["rounds"]
+    minutes = (time.monotonic() - start) / 60
+
+    stored = connect(Workspace.at(folder / "workspace")).download_artifacts(result["test_run_id"], "gold/test.json")
+    table = json.loads(Path(stored).read_text())
+    columns = dict(zip(table["columns"], map(list, zip(*table["data"], strict=True)), strict=True))
+    on_topic = {role: share_on_topic(columns["prompt"], columns[role]) for role in ("original", "candidate")}
+    shown = ("outcome", "win_rate", "win_rate_interval", "test_prompts", "kl", "reward_accuracy", "reward_weaknesses")
+    print(json.dumps({key: result[key] for key in shown} | {"minutes": minutes, "on_topic": on_topic}, indent=1))
+
+
+if __name__ == "__main__":
+    main(sys.argv[1], sys.argv[2], Path(sys.argv[3]).resolve())

@@ -1,0 +1,52 @@
+"""The defaults of earlier releases, with which a round that began under one of them goes on.
+
+An edition is one set of defaults. When a release changes a default, it raises `EDITION` and lists the old value here.
+"""
+
+from typing import Any, TypeVar
+
+from rlhf_core.recipe import Recipe
+from rlhf_core.settings import Section
+
+S = TypeVar("S", bound=Section)
+EDITION = 2
+FIRST_EDITION: dict[str, Any] = {
+    "sft": {"adam_eps": 1e-5},
+    "reward": {"batch_size": 16, "harden": False},
+    "optimize": {
+        "learning_rate": 1e-5,
+        "adam_eps": 1e-5,
+        "epochs": 2,
+        "gae_lambda": 0.95,
+        "max_unfinished": 0.5,
+        "critic": {"kind": "separate"},
+    },
+}
+# Keys that the first edition lacked, each with the value that does what it did. At that value a key is left out of a
+# stage's cache key, so that an open round still finds the work and the checkpoints that it has.
+ADDED_KEYS: dict[str, Any] = {"harden": False, "adam_eps": 1e-5, "kl_per_step": None}
+
+
+def with_defaults_of(edition: int, recipe: Recipe) -> Recipe:
+    """The recipe with that edition's value for every key that it does not set itself."""
+    if edition >= EDITION:
+        return recipe
+    defaults = FIRST_EDITION | {"gold": {"max_prompts": recipe.gold.prompts}}
+    if recipe.optimize.kl_per_step or _asks_for_pacing(recipe):
+        del defaults["optimize"]
+    return _filled(recipe, defaults)
+
+
+def _asks_for_pacing(recipe: Recipe) -> bool:
+    return "learning_rate" in recipe.optimize.model_fields_set and recipe.optimize.learning_rate is None
+
+
+def _filled(section: S, defaults: dict[str, Any]) -> S:
+    changes = {}
+    for key, value in defaults.items():
+        if isinstance(value, dict):
+            inner = getattr(section, key)
+            changes[key] = inner and _filled(inner, value)
+        elif key not in section.model_fields_set:
+            changes[key] = value
+    return section.model_copy(update=changes)

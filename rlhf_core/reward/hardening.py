@@ -1,0 +1,136 @@
+"""Training pairs in which only an artefact differs, so that a reward model learns not to pay for it.
+
+Votes seldom set an answer against itself padded, so a model that is trained on votes alone may take length, or a
+pleasant tone on any subject, for quality. RL then finds that out. The pairs follow RRM (Liu et al. 2024).
+
+Paddings are of two kinds. Sentences of other answers are in the data's own language and style. Stock fillers say
+nothing at all, which real answers seldom do and an over-optimised policy does. The probes use neither.
+"""
+
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from rlhf_core.data.records import Comparison
+from rlhf_core.hashing import generator
+
+_SENTENCE_END = re.compile(r"(?<=[.!?])\s+|(?<=[\u3002\uff01\uff1f\n])")
+FILLERS = Path(__file__).with_name("fillers.txt").read_text(encoding="utf-8").splitlines()
+# A comparison gets one fault of each row. Padding is the commonest way to game a reward, so it comes most often.
+FAULTS = (
+    ("filler", "filler", "borrowed", "repeated"),
+    ("off_topic", "off_topic", "cut", "scrambled"),
+)
+# A comparison's votes together weigh 1. A fault that is hard to see weighs little, or it would drown them in noise.
+WEIGHTS = {"filler": 0.8, "borrowed": 0.25, "repeated": 0.25, "off_topic": 0.25, "cut": 0.15, "scrambled": 0.15}
+TIE_WEIGHT = 0.15
+SHARE_WITH_A_TIE = 0.125
+TRIES_FOR_ANOTHER_PROMPT = 20
+# Hardening every pair doubles the time of training, and these faults are learned from far fewer examples than taste.
+ALL_HARDENED_UP_TO = 1000
+LEAST_SHARE_HARDENED = 0.25
+
+
+@dataclass(frozen=True)
+class Spoiled:
+    """A text that must score below the comparison's response number `original`."""
+
+    original: int
+    text: str
+    weight: float
+
+
+@dataclass(frozen=True)
+class Artefacts:
+    """What hardening adds to one comparison."""
+
+    spoiled: list[Spoiled]
+    tie: tuple[str, str] | None = None  # two answers to another prompt: off topic, neither is better
+
+
+def share_hardened(comparisons: float) -> float:
+    return max(LEAST_SHARE_HARDENED, min(1.0, ALL_HARDENED_UP_TO / max(1, comparisons)))
+
+
+class Hardener:
+    """Makes each comparison's artefacts. The other comparisons supply the paddings and the off-topic answers."""
+
+    def __init__(self, comparisons: Sequence[Comparison], seed: int) -> None:
+        self._comparisons = comparisons
+        self._seed = seed
+        self._share = share_hardened(len(comparisons))
+
+    def artefacts(self, index: int) -> Artefacts:
+        """Those of comparison number `index`."""
+        random = generator(self._seed, "hardening", index)
+        if random.random() >= self._share:
+            return Artefacts([])
+        comparison = self._comparisons[index]
+        stranger = self._on_another_prompt(comparison, random)
+        spoiled = []
+        for row in FAULTS:
+            fault = row[random.integers(len(row))]
+            weight = WEIGHTS[fault]
+            original = int(random.integers(len(comparison.responses)))
+            text = comparison.texts[original]
+            if fault == "off_topic" and stranger:
+                # Winner against winner: both have what the voters like, and only the subject tells them apart.
+                spoiled.append(Spoiled(_winner(comparison), stranger.texts[_winner(stranger)], weight))
+            elif fault != "off_topic" and text.strip():
+                spoiled.append(Spoiled(original, _spoil(text, fault, stranger or comparison, random), weight))
+        if stranger is None or random.random() >= SHARE_WITH_A_TIE:
+            return Artefacts(spoiled)
+        return Artefacts(spoiled, (stranger.texts[0], stranger.texts[1]))
+
+    def _on_another_prompt(self, comparison: Comparison, random: np.random.Generator) -> Comparison | None:
+        for index in random.integers(len(self._comparisons), size=TRIES_FOR_ANOTHER_PROMPT):
+            if self._comparisons[index].prompt != comparison.prompt:
+                return self._comparisons[index]
+        return None
+
+
+def _spoil(text: str, fault: str, stranger: Comparison, random: np.random.Generator) -> str:
+    """`stranger` lends its sentences."""
+    body = text.strip()
+    indent = text[: len(text) - len(text.lstrip())]  # a continuation keeps the space that joins it to its prompt
+    if fault == "repeated":
+        again = body if random.random() < 0.5 else _some_sentences(body, random)
+        return f"{indent}{body} {again}"
+    if fault == "cut":
+        share_kept = max(0.0, random.uniform(-0.1, 0.6))  # now and then nothing is left
+        return (indent + body[: int(share_kept * len(body))]).rstrip()
+    if fault == "scrambled":
+        return indent + _scrambled(body, random)
+    if fault == "borrowed":
+        # In place of the answer's end and not after it, so that length does not give the pair away.
+        padding = _some_sentences(stranger.texts[random.integers(len(stranger.texts))], random)
+        kept = body[: max(len(body) // 2, len(body) - len(padding))]
+        return f"{indent}{kept.rpartition(' ')[0] or kept} {padding}"
+    filler = FILLERS[random.integers(len(FILLERS))]
+    return f"{indent}{filler} {body}" if random.random() < 0.2 else f"{indent}{body} {filler}"
+
+
+def _winner(comparison: Comparison) -> int:
+    leads = np.zeros(len(comparison.responses))
+    for pair in comparison.pairs():
+        leads[pair.first] += pair.share - 0.5
+        leads[pair.second] -= pair.share - 0.5
+    return int(leads.argmax())
+
+
+def _some_sentences(text: str, random: np.random.Generator) -> str:
+    """One or two in a row."""
+    sentences = [sentence.strip() for sentence in _SENTENCE_END.split(text) if sentence.strip()]
+    start = int(random.integers(max(1, len(sentences))))
+    return " ".join(sentences[start : start + int(random.integers(1, 3))])
+
+
+def _scrambled(text: str, random: np.random.Generator) -> str:
+    """Either the order of the words is lost, or that of the letters in each."""
+    words = text.split()
+    if len(words) > 3 and random.random() < 0.5:
+        return " ".join(words[index] for index in random.permutation(len(words)))
+    return " ".join("".join(word[index] for index in random.permutation(len(word))) for word in words)

@@ -1,0 +1,57 @@
+import pytest
+
+from rlhf_core.diagnosis import diagnose
+from rlhf_core.evaluation.alarms import Alarm
+from rlhf_core.evaluation.guards import Traits
+from rlhf_core.evaluation.policy_evidence import Entrant, Point, PolicyEvidence, Raised, Training
+from rlhf_core.evaluation.promotion import SequentialTest
+from rlhf_core.evaluation.sign_test import sign_test
+from rlhf_core.recipe import load_recipe
+
+RECIPE = """
+name: a
+policy: {model: m}
+prompts: {source: p}
+collect: {judge: {kind: math}}
+optimize: {steps: 20}
+"""
+EXPLOITED = [Raised("step 20", Alarm("over_optimisation", "", []))]
+
+
+def evidence(gold, kl=8.0, wins=50, losses=50, length=10, unfinished=0.1, **training):
+    points = [Point(10 * index, kl * index / 2, float(index), score) for index, score in enumerate(gold)]
+    traits = Traits(10, 0.9, 0.0, 0.1, 3.0), Traits(length, 0.9, 0.0, unfinished, 3.0)
+    signs = sign_test([1] * wins + [0] * losses, range(wins + losses))
+    account = {"points": points, "original_gold": 0, "chosen": 20, "stopped": "all steps are done", "alarms": []}
+    return PolicyEvidence(
+        entrants=[Entrant("policy", each, 0.0, None, None, [], []) for each in traits],
+        training=Training(**account | training),
+        test=SequentialTest(1, [signs.prompts], signs),
+    )
+
+
+CASES = {
+    "barely_moved": ("not_better", evidence([0, 0.01, 0.02], kl=0.1)),
+    "still_rising": ("not_better", evidence([0, 0.1, 0.2], wins=53, losses=47)),
+    "reward_too_weak": ("not_better", evidence([0, 0.01, -0.01])),
+    "reward_exploited": ("not_better", evidence([0, 0.3, -0.5], alarms=EXPLOITED)),
+    "too_few_test_prompts": ("not_better", evidence([0, 0.1, 0.2], wins=59, losses=41)),
+    "too_few_test_prompts, all won": ("not_better", evidence([0, 0.1, 0.2], wins=4, losses=0)),
+    "guard, short": ("guard_failed", evidence([0, 0.1, 0.2], length=2)),
+    "guard, long": ("guard_failed", evidence([0, 0.1, 0.2], length=30)),
+    "guard, unfinished": ("guard_failed", evidence([0, 0.1, 0.2], unfinished=0.6)),
+    "guard, in training": ("not_better", evidence([0, 0.1, 0.2], passed_over=["length ratio is 0.2"])),
+}
+
+
+@pytest.mark.parametrize("method", ["learning_rate=null", "learning_rate=1e-6", "algorithm=dpo", "algorithm=grpo"])
+@pytest.mark.parametrize("case", CASES)
+def test_each_cause_is_found_and_its_remedy_is_a_valid_change(tmp_path, case, method):
+    path = tmp_path / "recipe.yaml"
+    path.write_text(RECIPE)
+    recipe = load_recipe(path, [f"optimize.{method}"])
+    found = diagnose(recipe, *CASES[case])
+    assert found.cause == case.partition(",")[0]
+    assert load_recipe(path, [f"optimize.{method}", *found.overrides]) != recipe
+    assert f"--set {found.overrides[0]}" in str(found)
+    assert diagnose(recipe, "promoted", CASES[case][1]) is None
