@@ -2,6 +2,7 @@
 #   rlhf run benchmarks/hh_helpful.yaml --set 'preferences.sources=[PATH/pairs.jsonl]'
 name: hh-helpful
 policy: {model: HuggingFaceTB/SmolLM2-135M-Instruct, max_prompt_tokens: 128}
+split: {heldout: 0.15}
 reward: {model: sentence-transformers/all-MiniLM-L6-v2, max_length: 128}
-optimize: {steps: 6, batch_size: 8, max_new_tokens: 128, epochs: 1, critic: {kind: shared}}
-gold: {every: 6, prompts: 64, validation_prompts: 32}
+optimize: {steps: 16, max_new_tokens: 48}
+gold: {every: 8, validation_prompts: 64}

@@ -147,7 +147,11 @@ def _scorer(model: str, label: str | None, workspace: Path | None) -> "Scorer":
     if settings.kind == "llm":
         raise InputError("An `llm` judge compares answers and gives no scores. Use `kind: critique`.")
     from rlhf_core.models.hardware import Hardware
+    from rlhf_core.models.settings import HardwareSettings
     from rlhf_pipeline.artifacts.registry import Registry
     from rlhf_pipeline.tasks.judges import load_scorer
 
-    return load_scorer(Registry(Workspace.at(workspace)), settings, Hardware())
+    hardware = Hardware()
+    if not hardware.gpu:  # so that a score does not depend on the processor, and is that of plain transformers
+        hardware = Hardware(HardwareSettings(precision="fp32"))
+    return load_scorer(Registry(Workspace.at(workspace)), settings, hardware)

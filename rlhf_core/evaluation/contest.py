@@ -1,6 +1,6 @@
 """Policies side by side on the same prompts. The first is the baseline for guards, suites and alarms."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from statistics import fmean
@@ -60,7 +60,9 @@ class Contest:
         failures = self.examiner.failures(entry.answers, baseline.answers) if guarded else []
         return failures + [check.failure for check in self._checks(entry, baseline) if check.failure]
 
-    def evidence(self, entries: dict[str, Entry], won: dict[tuple[str, str], Sequence[float | None]]) -> PolicyEvidence:
+    def evidence(
+        self, entries: dict[str, Entry], won: Mapping[tuple[str, str], Sequence[float | None]]
+    ) -> PolicyEvidence:
         """`won` holds, for each pair that met, the first's points."""
         prompts, answers = self.examiner.prompts, {name: entry.answers for name, entry in entries.items()}
         baseline, *others = entries

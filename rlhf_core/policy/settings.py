@@ -70,7 +70,7 @@ class OptimizeSettings(Section):
     kl_per_step: float | None = Field(
         None,
         gt=0,
-        description="Nats an answer that a paced step moves. Default: 4 / `steps`, up to 0.2.",
+        description="Nats an answer that a paced step moves. Default: 6 / `steps`, up to 0.4.",
     )
     adam_eps: float | None = Field(None, gt=0, description="Default: 1e-5, and for `dpo` 1e-8.")
     schedule: Literal["constant", "linear"] = Field("constant", description="`linear` decays over `steps`.")
@@ -141,7 +141,7 @@ class OptimizeSettings(Section):
     @property
     def step_kl(self) -> float:
         """The KL at which a paced step aims. A longer run takes smaller steps, and so covers a like distance."""
-        return self.kl_per_step or min(0.2, 4 / self.steps)
+        return self.kl_per_step or min(0.4, 6 / self.steps)
 
     def first_rate(self, width: int) -> float:
         """The learning rate that is given or, for pacing, a cautious start for a model with this hidden size."""

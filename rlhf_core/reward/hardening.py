@@ -14,6 +14,7 @@ from pathlib import Path
 
 import numpy as np
 
+from rlhf_core.data.families import words_of
 from rlhf_core.data.records import Comparison
 from rlhf_core.hashing import generator
 
@@ -27,6 +28,7 @@ FAULTS = (
 # A comparison's votes together weigh 1. A fault that is hard to see weighs little, or it would drown them in noise.
 WEIGHTS = {"filler": 0.8, "borrowed": 0.25, "repeated": 0.25, "off_topic": 0.25, "cut": 0.15, "scrambled": 0.15}
 TIE_WEIGHT = 0.15
+FEWEST_WORDS = 3
 SHARE_WITH_A_TIE = 0.125
 TRIES_FOR_ANOTHER_PROMPT = 20
 # Hardening every pair doubles the time of training, and these faults are learned from far fewer examples than taste.
@@ -75,13 +77,15 @@ class Hardener:
             fault = row[random.integers(len(row))]
             weight = WEIGHTS[fault]
             original = int(random.integers(len(comparison.responses)))
-            text = comparison.texts[original]
-            if fault == "off_topic" and stranger:
+            if fault == "off_topic":
                 # Winner against winner: both have what the voters like, and only the subject tells them apart.
-                spoiled.append(Spoiled(_winner(comparison), stranger.texts[_winner(stranger)], weight))
-            elif fault != "off_topic" and text.strip():
-                spoiled.append(Spoiled(original, _spoil(text, fault, stranger or comparison, random), weight))
-        if stranger is None or random.random() >= SHARE_WITH_A_TIE:
+                original = _winner(comparison)
+                text = stranger.texts[_winner(stranger)] if stranger else None
+            else:
+                text = _spoil(comparison.texts[original], fault, stranger or comparison, random)
+            if text is not None and _has_substance(comparison.texts[original]):
+                spoiled.append(Spoiled(original, text, weight))
+        if stranger is None or random.random() >= SHARE_WITH_A_TIE or not all(map(_has_substance, stranger.texts[:2])):
             return Artefacts(spoiled)
         return Artefacts(spoiled, (stranger.texts[0], stranger.texts[1]))
 
@@ -111,6 +115,11 @@ def _spoil(text: str, fault: str, stranger: Comparison, random: np.random.Genera
         return f"{indent}{kept.rpartition(' ')[0] or kept} {padding}"
     filler = FILLERS[random.integers(len(FILLERS))]
     return f"{indent}{filler} {body}" if random.random() < 0.2 else f"{indent}{body} {filler}"
+
+
+def _has_substance(text: str) -> bool:
+    """A word or two have no subject and no shape to spoil. Pairs made from them would teach nothing but length."""
+    return len(words_of(text)) >= FEWEST_WORDS
 
 
 def _winner(comparison: Comparison) -> int:

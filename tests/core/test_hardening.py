@@ -20,7 +20,7 @@ SUBJECTS = "film book play song meal".split()
 def votes_for_the_longer(count):
     """The winner is always the kinder answer, which is also the longer."""
     choose = random.Random(0).choice
-    answers = [(f" {choose(SUBJECTS)} is very good", f" {choose(SUBJECTS)} bad") for _ in range(count)]
+    answers = [(f" {choose(SUBJECTS)} is very good", f" {choose(SUBJECTS)} is bad") for _ in range(count)]
     return [
         Comparison(prompt, tuple(map(Response, texts)), (Vote((0, 1)),))
         for prompt, texts in zip(tiny.prompts(count), answers, strict=True)

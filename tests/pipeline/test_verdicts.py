@@ -5,6 +5,7 @@ from pathlib import Path
 
 import pytest
 
+from rlhf_core.data.splits import across_families
 from rlhf_pipeline.tasks.prompts import load_split
 from tests import tiny
 from tests.pipeline.test_rules import FUNCTION, QUICK, direct, from_file
@@ -43,10 +44,12 @@ def test_an_unclear_test_takes_more_prompts_and_attempts_share_one_budget(rlhf, 
     assert first["diagnosis"]["cause"] == "barely_moved" and "--set optimize.learning_rate=null" in done.err
     assert "Device: cpu" in done.err and "in fp32" in done.err and "left in this round" in done.err
 
-    rlhf("compare", recipe, first["original"], first["policy"], "--set", "gold={prompts: 50, judge: {kind: json}}")
+    other_gold = "--set", "gold={prompts: 50, judge: {kind: json}}"
+    rlhf("compare", first["original"], first["policy"], "--recipe", recipe, *other_gold)
     second = rlhf("run", recipe, "--more", 1, "--set", "gold.max_prompts=8", "--json").json["rounds"][1]
     assert (second["alpha"], second["test_prompts"]) == (pytest.approx(0.05 / 6), 8)
-    pool = [row.prompt for row in load_split(rlhf.registry, first["prompts"]).pool("test")]
+    rows = load_split(rlhf.registry, first["prompts"]).pool("test")
+    pool = [row.prompt for row in across_families(rows, 58)]
     assert prompts_tested_in(rlhf, first["test_run_id"]) == pool[:32]
     assert prompts_tested_in(rlhf, second["test_run_id"]) == pool[50:58]
 
