@@ -6,7 +6,7 @@ READY := .venv/.installed
 .PHONY: demo test test-operations kills check bench docs install lock
 
 demo: $(READY)
-	$(BIN)/rlhf run demo
+	$(BIN)/rlhf run chat
 
 test: $(READY)
 	$(BIN)/pytest --numprocesses 3 --dist loadfile --ignore tests/operations

@@ -1,10 +1,11 @@
-"""The function judges of `preferences.py`."""
+"""The judge of `preferences.py` that is not bundled."""
 
 import re
 
-LIST_ITEM = re.compile(r"^\s*(?:\d+[.)]|[-*\u2022])\s+\S", re.MULTILINE)
+LIST_NUMBER = re.compile(r"^\W*(?:step )?\d+[.):]", re.MULTILINE | re.IGNORECASE)
+FIGURE = re.compile(r"\d+(?:[.,/-]\d+)*")
 
 
-def structure(prompts: list[str], responses: list[str]) -> list[int]:
-    """A point for each item of a numbered or bulleted list, up to four."""
-    return [min(4, len(LIST_ITEM.findall(response))) for response in responses]
+def figures(prompts: list[str], responses: list[str]) -> list[int]:
+    """A point for each different figure, such as an amount, a time or a year, up to four. List numbers are none."""
+    return [min(4, len(set(FIGURE.findall(LIST_NUMBER.sub("", response))))) for response in responses]

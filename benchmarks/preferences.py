@@ -20,13 +20,15 @@ from rlhf_core.data.settings import PreferenceSource
 from rlhf_pipeline import flows
 from rlhf_pipeline.artifacts.connection import connect
 from rlhf_pipeline.artifacts.workspace import Workspace
+from rlhf_pipeline.flows.recipes import BUNDLED
 
 ENCODER = "sentence-transformers/all-MiniLM-L6-v2"
 SENTIMENT = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
 FUNCTIONS = Path(__file__).resolve().with_name("preference_judges.py")
 JUDGES = {
     "tone": {"kind": "model", "model": SENTIMENT, "label": "POSITIVE", "format": "response"},
-    "structure": {"kind": "function", "function": f"{FUNCTIONS}:structure"},
+    "structure": {"kind": "function", "function": f"{BUNDLED['chat'].with_name('chat_judge.py')}:score"},
+    "content": {"kind": "function", "function": f"{FUNCTIONS}:figures"},
 }
 OTHER_QUESTIONS = 19
 

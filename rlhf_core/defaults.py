@@ -32,12 +32,13 @@ def with_defaults_of(edition: int, recipe: Recipe) -> Recipe:
     if edition >= EDITION:
         return recipe
     defaults = FIRST_EDITION | {"gold": {"max_prompts": recipe.gold.prompts}}
-    if recipe.optimize.kl_per_step or _asks_for_pacing(recipe):
+    if recipe.optimize.kl_per_step or asks_for_pacing(recipe):
         del defaults["optimize"]
     return _filled(recipe, defaults)
 
 
-def _asks_for_pacing(recipe: Recipe) -> bool:
+def asks_for_pacing(recipe: Recipe) -> bool:
+    """Whether it says `learning_rate: null` in so many words."""
     return "learning_rate" in recipe.optimize.model_fields_set and recipe.optimize.learning_rate is None
 
 

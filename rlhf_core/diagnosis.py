@@ -11,6 +11,7 @@ BARELY_MOVED = 0.5  # nats an answer
 # A lead that did not pass the test is likely, or possibly, real at these p-values.
 LIKELY_REAL = 0.05
 POSSIBLY_REAL = 0.2
+SOME_LEAD = 0.35  # without this much in the test, a rising curve is taken for noise
 
 
 def diagnose(recipe: Recipe, outcome: str, evidence: PolicyEvidence) -> Diagnosis | None:
@@ -26,20 +27,21 @@ def diagnose(recipe: Recipe, outcome: str, evidence: PolicyEvidence) -> Diagnosi
         return None
 
     training, test = evidence.training, evidence.test
-    if training and training.distance < BARELY_MOVED and not _leads(test, LIKELY_REAL):
-        return _barely_moved(recipe, training)
+    distance = training.distance if training else evidence.entrants[-1].kl or 0.0
+    if distance < BARELY_MOVED and not _leads(test, LIKELY_REAL):
+        return _barely_moved(recipe, distance)
     if training and training.passed_over:
         message = f"Gold preferred a checkpoint that a guard refused: {'; '.join(training.passed_over)}."
         return Diagnosis("guard", message, _stay_closer(recipe))
     if test and (_leads(test, LIKELY_REAL) or _too_few_families(test)):
-        return _too_few_prompts(recipe, test)
+        return _too_few_prompts(recipe, test, evidence.test_ran_short)
     if training and _is_exploited(training):
         message = "The reward was exploited: it kept rising while gold fell. Hold the policy closer, or add votes."
         return Diagnosis("reward_exploited", message, _stay_closer(recipe))
-    if training and _is_still_rising(training):
+    if training and _is_still_rising(training) and _leads(test, SOME_LEAD):
         return _still_rising(recipe, training)
     if test and _leads(test, POSSIBLY_REAL):
-        return _too_few_prompts(recipe, test)
+        return _too_few_prompts(recipe, test, evidence.test_ran_short)
     remedy = "It needs more or better votes." if recipe.learns_from_votes else "Check that the two agree."
     message = f"The reward is too weak a guide: the policy moved, and gold did not follow. {remedy}"
     return Diagnosis("reward_too_weak", message, _better_reward(recipe))
@@ -62,7 +64,7 @@ def _is_exploited(training: Training) -> bool:
 
 
 def _is_still_rising(training: Training) -> bool:
-    """Whether gold was at its best when training ended. Where only people judge, the proxy's halves stand in."""
+    """Whether gold was at its best when training ended. Where only people judge, the proxy stands in."""
     if gold := _gold_curve(training):
         return len(gold) > 1 and gold[-1] > max(gold[:-1])
     proxy = [point.proxy for point in training.points]
@@ -70,9 +72,9 @@ def _is_still_rising(training: Training) -> bool:
     return quarter > 0 and sum(proxy[-quarter:]) > sum(proxy[-2 * quarter : -quarter])
 
 
-def _barely_moved(recipe: Recipe, training: Training) -> Diagnosis:
+def _barely_moved(recipe: Recipe, distance: float) -> Diagnosis:
     settings = recipe.optimize
-    message = f"The policy barely moved: its KL from where it started reached only {training.distance:.2f}."
+    message = f"The policy barely moved: its KL from where it started reached only {distance:z.2f}."
     if settings.is_paced:
         overrides = [f"optimize.steps={2 * settings.steps}", f"optimize.kl_per_step={2 * settings.step_kl:.3g}"]
     elif settings.needs_reward:
@@ -83,22 +85,32 @@ def _barely_moved(recipe: Recipe, training: Training) -> Diagnosis:
     return Diagnosis("barely_moved", message, overrides)
 
 
-def _still_rising(recipe: Recipe, training: Training) -> Diagnosis:
+def _train_for_longer(recipe: Recipe) -> list[str]:
     settings = recipe.optimize
     overrides = [f"optimize.steps={2 * settings.steps}"]
     if settings.is_paced:  # which would otherwise make each of the steps smaller
         overrides.append(f"optimize.kl_per_step={settings.step_kl:.3g}")
+    return overrides
+
+
+def _still_rising(recipe: Recipe, training: Training) -> Diagnosis:
+    settings = recipe.optimize
+    overrides = _train_for_longer(recipe)
     if training.points[-1].step < settings.steps:
         limits = {"kl_budget": settings.kl_budget, "max_kl": settings.max_kl}
         overrides = [f"optimize.{key}={2 * limit:g}" for key, limit in limits.items() if limit] or overrides
     return Diagnosis("still_rising", f"It was still improving when training stopped: {training.stopped}.", overrides)
 
 
-def _too_few_prompts(recipe: Recipe, test: SequentialTest) -> Diagnosis:
+def _too_few_prompts(recipe: Recipe, test: SequentialTest, ran_short: bool) -> Diagnosis:
     needed = max(prompts_needed(test), 2 * recipe.gold.prompts)
     message = f"The candidate leads, and {test.signs.prompts:,} test prompts are too few to show it."
-    if test.looks[-1] < recipe.most_test_prompts:
-        message += " The test side or the judge's `max_calls` had no more: add different prompts, or raise that."
+    if ran_short:
+        message += (
+            f" It needs about {needed:,}: add different prompts or, if the judge's `max_calls` ran out, raise that. "
+            "A larger gain would show on fewer."
+        )
+        return Diagnosis("too_few_test_prompts", message, _train_for_longer(recipe))
     key = "gold.max_prompts" if recipe.gold.max_prompts or len(test.looks) > 1 else "gold.prompts"
     return Diagnosis("too_few_test_prompts", message, [f"{key}={max(needed, recipe.gold.max_prompts or 0)}"])
 

@@ -92,7 +92,8 @@ class Forecast:
         if not (settings.is_trained and recipe.optimize.needs_reward):
             models = int(isinstance(recipe.gold_judge, HoldoutJudge))
 
-        measured = 2 * (comparisons - trained_on) * responses + PROBED_ANSWERS * TEXTS_FOR_A_PROBED_ANSWER
+        measured = 2 * (comparisons - trained_on) * responses
+        measured += PROBED_ANSWERS * TEXTS_FOR_A_PROBED_ANSWER * recipe.optimize.needs_reward
         return models * one_model + measured * tokens * self.reward.read + self._best_of()
 
     def _best_of(self) -> float:

@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import psutil
 import torch
 import transformers as hf
 
@@ -20,12 +21,13 @@ from rlhf_core.models.hardware import Hardware
 from rlhf_core.models.loading import quietly
 from rlhf_core.models.optimiser import Optimiser
 from rlhf_core.models.sampler import sample
+from rlhf_core.models.settings import Lora
 from rlhf_core.models.source import REMOTE_CODE
 from rlhf_core.models.trunk import Episode
 from rlhf_core.policy.likelihood import accumulate_likelihood
 from rlhf_core.policy.objective import freeze_first_layers
 from rlhf_core.policy.settings import OptimizeSettings
-from rlhf_core.sizing import Shape
+from rlhf_core.sizing import TRAINED, Shape
 
 MOST_BLOCK_PARAMETERS = 120e6
 MOST_PARAMETERS_WITHOUT_A_GPU = 450e6
@@ -71,10 +73,14 @@ def time_policy(folder: Path, shape: Shape, settings: OptimizeSettings, hardware
     return Speed(scale * reading, scale * training / tokens, scale * updating, scale * writing)
 
 
-def time_classifier(folder: Path, shape: Shape, hardware: Hardware, *, trained: bool) -> Speed:
+def time_classifier(
+    folder: Path, shape: Shape, hardware: Hardware, *, trained: bool, lora: Lora | None = None
+) -> Speed:
     """A reward model or a judge. Training is timed only if it is `trained`."""
     model, layers = _stand_in(hf.AutoModelForSequenceClassification, folder, shape, hardware)
-    hardware.place(model, trainable=trained)
+    hardware.place(model, trainable=trained and lora is None)
+    if lora:
+        add_adapters(model, lora, seed=0)
     rows = _random_rows(shape, hardware).to(hardware.device)
     scale = shape.layers / layers
 
@@ -98,8 +104,9 @@ def _stand_in(kind: Any, folder: Path, shape: Shape, hardware: Hardware) -> tupl
     config = hf.AutoConfig.from_pretrained(folder, trust_remote_code=REMOTE_CODE.get())
     layers = min(shape.layers, max(1, int(shape.layers * MOST_BLOCK_PARAMETERS / shape.in_blocks)))
     parameters = shape.parameters - shape.in_blocks * (1 - layers / shape.layers)
-    if not hardware.gpu and parameters > MOST_PARAMETERS_WITHOUT_A_GPU:
-        raise RlhfError("one layer of this model is too large for a short probe without a GPU")
+    affordable = min(MOST_PARAMETERS_WITHOUT_A_GPU, psutil.virtual_memory().available / 2 / TRAINED)
+    if not hardware.gpu and parameters > affordable:
+        raise RlhfError("a model is too large for a short probe on this machine")
     if layers < shape.layers:
         text = config.get_text_config()
         text.num_hidden_layers = layers

@@ -16,8 +16,8 @@ from rlhf_pipeline.tasks.contest import load_policy
 from rlhf_pipeline.tasks.gold import resolve_gold
 from rlhf_pipeline.tasks.job import Basis, Job
 from rlhf_pipeline.tasks.judges import identify, load_judge, proxy_settings
-from rlhf_pipeline.tasks.prompts import load_split
 from rlhf_pipeline.tasks.stage import Stage, stage_task
+from rlhf_pipeline.tasks.unseen import unseen_pool
 
 
 @stage_task
@@ -26,13 +26,14 @@ def try_best_of(job: Job, basis: Basis, reward: str | None, holdout: str | None)
     recipe, gold, own = job.recipe, resolve_gold(job, holdout), job.recipe.gold.best_of
     if own is None or gold is None or not gold.judge.scores_freely:
         return []
-    rows = across_families(load_split(job.registry, basis.prompts).pool("validation"), recipe.gold.best_of_prompts)
+    pool = unseen_pool(job, basis, "validation", reward)
+    rows = across_families(pool.prompts, recipe.gold.best_of_prompts)
     proxy = identify(job.registry, proxy_settings(job, reward))
     if len(rows) < 2 or not proxy.scores_freely or isinstance(proxy.settings, ImplicitJudge):
         return []
     settings = {"answers": own.answers, "prompts": len(rows), "seed": recipe.seed}
     inputs = {"policy": basis.start, "prompts": basis.prompts, "gold": gold.judge.identity}
-    inputs["reward"] = proxy.identity
+    inputs |= {"reward": proxy.identity} | pool.inputs
     stage = Stage(job, "try best-of-n", settings | {"sampling": recipe.sampling.model_dump(mode="json")}, inputs)
     if (run := stage.reusable_run()) and (result := run.result()):
         return [BestOf(**point) for point in result["points"]]

@@ -8,8 +8,9 @@ from typing import Any
 from rlhf_core.data.splits import across_families
 from rlhf_core.errors import InputError, RlhfError
 from rlhf_core.evaluation.head_to_head import fit_ratings
-from rlhf_core.evaluation.policy_evidence import PolicyEvidence
-from rlhf_core.evaluation.promotion import MIN_FAMILIES, position_after
+from rlhf_core.evaluation.policy_evidence import Match, PolicyEvidence
+from rlhf_core.evaluation.promotion import level_of, position_after
+from rlhf_core.evaluation.sign_test import sign_test
 from rlhf_core.judges.settings import HoldoutJudge, HumanJudge, ModelJudge
 from rlhf_core.reports.page import Page, Tone
 from rlhf_core.reports.policy_page import policy_page
@@ -29,7 +30,7 @@ def compare_policies(job: Job, models: Sequence[str], prompts: str) -> dict[str,
     recipe, registry, gold = job.recipe, job.registry, gold_for_comparing(job)
     split, rewards = load_split(registry, prompts), registry.versions(job.name, "reward")
     rows = split.pool("test")
-    for model in [*models, *borrowed_models(job, None)]:  # one from another recipe may have been trained on them
+    for model in [*models, *borrowed_models(job, models)]:  # one from another recipe may have been trained on them
         rows = [row for row, seen in zip(rows, seen_by(registry, model, rows), strict=True) if not seen]
     if not (rows := across_families(rows, recipe.gold.prompts)):
         raise InputError(f"{prompts} has no test prompts that are new to all. Add prompts, or raise `split.test`.")
@@ -74,11 +75,9 @@ def gold_for_comparing(job: Job) -> Gold:
 def _page(job: Job, evidence: PolicyEvidence, gold: Gold) -> Page:
     leader = next(iter(evidence.ratings))
     unclear = [
-        own.b if own.a == leader else own.a
-        for own in evidence.matches
-        if leader in (own.a, own.b)
-        if own.win_rate.families < MIN_FAMILIES
-        or (own.win_rate.low if own.a == leader else 1 - own.win_rate.high) <= 0.5
+        match.b if match.a == leader else match.a
+        for match in evidence.matches
+        if leader in (match.a, match.b) and not _clearly_wins(leader, match)
     ]
     failed = any(own.failures for own in evidence.entrants if own.name == leader)
     verdict = f"{leader} rates highest, "
@@ -90,6 +89,12 @@ def _page(job: Job, evidence: PolicyEvidence, gold: Gold) -> Page:
     baseline = f"Guards, suites, KL and alarms compare with the first, {evidence.entrants[0].name}."
     reused = "A policy that was promoted or picked on these same test prompts has a slight edge."
     return policy_page(evidence, f"{job.name}: policies compared", f"{verdict}.", tone, [baseline, reused])
+
+
+def _clearly_wins(policy: str, match: Match) -> bool:
+    """By the test of a first attempt at promotion."""
+    points = match.points if policy == match.a else [1 - point for point in match.points]
+    return sign_test(points, match.families).p_value <= level_of(1)
 
 
 def _unchecked(evidence: PolicyEvidence) -> list[str]:

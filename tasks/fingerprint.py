@@ -3,6 +3,7 @@
 from pathlib import Path
 
 from rlhf_core.data.sources import reading_identity, source_identity
+from rlhf_core.defaults import asks_for_pacing
 from rlhf_core.hashing import digest
 from rlhf_core.judges.settings import HoldoutJudge
 from rlhf_core.recipe import Recipe
@@ -47,4 +48,6 @@ def fingerprint(registry: Registry, recipe: Recipe) -> str:
     identities += [identify(registry, recipe.reward.bonus.judge).identity] if recipe.reward.bonus else []
     # Defaults are left out, so that a release that adds a key does not make every recipe look changed.
     settings = recipe.model_dump(mode="json", exclude=_NO_BEARING, exclude_defaults=True, exclude_unset=True)
-    return digest(essentials(settings), identities)
+    if asks_for_pacing(recipe):  # it is the default now, and a change from a round that had the first edition's
+        identities.append("paced")
+    return digest(essentials(settings, implied={}), identities)

@@ -66,7 +66,8 @@ def _forecast(registry: Registry, recipe: Recipe, policy: str, work: Workload) -
 
     def classifier(model: str, *, trained: bool = False) -> Speed:
         folder = config_folders(registry, model)[0]
-        return time_classifier(folder, shape_of(model, folder), hardware, trained=trained)
+        lora = recipe.reward.lora if trained else None
+        return time_classifier(folder, shape_of(model, folder), hardware, trained=trained, lora=lora)
 
     (folder,) = config_folders(registry, policy)
     policy_speed = time_policy(folder, shape_of(policy, folder, policy=True), recipe.optimize, hardware)
@@ -82,8 +83,10 @@ def _forecast(registry: Registry, recipe: Recipe, policy: str, work: Workload) -
         reward = judge_speed(recipe.reward.judge)
     elif recipe.reward.existing:
         reward = classifier(recipe.reward.existing)
-    else:
+    elif recipe.optimize.needs_reward or isinstance(recipe.gold_judge, HoldoutJudge):
         reward = classifier(recipe.reward.model or policy, trained=True)
+    else:
+        reward = Speed(2 * policy_speed.read, 0.0, 0.0)  # DPO's implicit reward reads with two policies
     gold = reward if isinstance(recipe.gold_judge, HoldoutJudge) else judge_speed(recipe.gold_judge)
     return Forecast(recipe, work, policy_speed, reward, judge_speed(labeller), gold)
 
@@ -98,4 +101,7 @@ def start_countdown(job: Job, basis: Basis, imported: list[str]) -> Countdown:
     comparisons = sum(len(load_comparisons(registry, ref)) for ref in ([earlier] if earlier else imported))
     policies = 1 + len({basis.original, basis.champion})
     work = workload(recipe, load_split(registry, basis.prompts), answer_tokens, comparisons, 0, policies)
-    return Countdown(time_stages(registry, recipe, basis.start, work))
+    entry = job.ledger.rounds()[-1]  # a resumed round already has the results of some stages
+    done = {"collect": entry.preferences, "train-reward": entry.reward_run_id, "optimize": entry.policy}
+    seconds = time_stages(registry, recipe, basis.start, work)
+    return Countdown({stage: taken for stage, taken in seconds.items() if not done.get(stage)})

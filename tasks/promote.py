@@ -134,6 +134,7 @@ def _test(
     won = {(candidate, basis.original): matches.against_original, (candidate, basis.champion): matches.against_champion}
     evidence = contest.evidence(matches.entries, won)
     evidence.test = test
+    evidence.test_ran_short = looks != plan_looks(job.recipe.gold.prompts, _most_prompts(job))
     over_original, over_champion = evidence.matches[0], evidence.matches[-1]
     verdict = decide(test, over_champion.win_rate, evidence.entrants[-1].failures, gold.failures)
     if reused := draw.reused(count):

@@ -6,10 +6,13 @@ from dataclasses import dataclass
 from rlhf_core.data.records import Comparison, PromptRow
 from rlhf_core.data.splits import Side, SplitPrompt, trained_on
 from rlhf_core.errors import InputError
-from rlhf_pipeline.artifacts.references import is_reference
+from rlhf_pipeline.artifacts.references import Reference, is_reference
 from rlhf_pipeline.artifacts.registry import Origin, Registry
 from rlhf_pipeline.tasks.job import Basis, Job
 from rlhf_pipeline.tasks.prompts import load_split
+
+# The inputs of a version that its weights learned from. Gold only watches.
+SHAPING_ROLES = frozenset({"model", "base", "start", "original", "reward", "bonus", "adopted", "member_1"})
 
 
 def training_of(registry: Registry, model: str | None) -> Origin | None:
@@ -43,22 +46,29 @@ class UnseenPool:
         return {f"unseen_by_{number}": model for number, model in enumerate(self.seen_by, 1)}
 
 
-def borrowed_models(job: Job, reward: str | None) -> list[str]:
-    """The stored models that the recipe takes from elsewhere, now or in earlier rounds. Each has a split of its own."""
+def borrowed_models(job: Job, models: Sequence[str | None]) -> list[str]:
+    """The stored models of other recipes that have shaped these, or that the recipe names. Each has its own split."""
     recipe, registry = job.recipe, job.registry
-    named = [recipe.policy.model, recipe.reward.model, recipe.reward.existing]
     teachers = [recipe.reward.judge, recipe.reward.bonus and recipe.reward.bonus.judge]
+    named = [recipe.policy.model, recipe.reward.model, recipe.reward.existing]
     named += [getattr(judge, "model", None) for judge in teachers]
-    rewards = [reward, *(entry.reward for entry in job.ledger.finished())]
-    named += [registry.get(ref).origin.inputs.get("adopted") for ref in rewards if ref]
-    return sorted({registry.get(model).ref for model in named if model and is_reference(model)})
+    waiting, found = [*models, *named], set()
+    while waiting:
+        # A judge's identity is its reference, and then any options in brackets.
+        model = (waiting.pop() or "").partition(" (")[0]
+        if not is_reference(model) or model in found:
+            continue
+        version = registry.get(model)
+        found.add(version.ref)
+        waiting += [source for role, source in version.origin.inputs.items() if role in SHAPING_ROLES]
+    return sorted(ref for ref in found if Reference.parse(ref).name.partition("+")[0] != job.name)
 
 
 def unseen_pool(job: Job, basis: Basis, side: Side, reward: str | None = None) -> UnseenPool:
     """`reward` is the round's reward model, once there is one."""
     rows = load_split(job.registry, basis.prompts).pool(side)
     ruled_out = {}
-    for model in borrowed_models(job, reward):
+    for model in borrowed_models(job, [basis.start, basis.champion, reward]):
         seen = seen_by(job.registry, model, rows)
         if any(seen):
             ruled_out[model] = sum(seen)

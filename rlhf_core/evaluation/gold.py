@@ -81,9 +81,9 @@ class Examiner:
         ]
         distinct = {(request.prompt, request.responses): request for request in requests}
         votes = dict(zip(distinct, self.judge.compare(list(distinct.values()), reporter), strict=True))
-        shares = [_share_won(request, votes[request.prompt, request.responses]) for request in requests]
         count = len(self.prompts)
-        return [shares[start : start + count] for start in range(0, len(shares), count)]
+        by_rival = [requests[start : start + count] for start in range(0, len(requests), count)]
+        return [_shares_won(pairs, [votes[pair.prompt, pair.responses] for pair in pairs]) for pairs in by_rival]
 
     def win_rate(self, won: Sequence[float | None], alpha: float = 0.05) -> Estimate:
         return judged_win_rate(won, [row.family for row in self.prompts], alpha)
@@ -95,12 +95,22 @@ class Examiner:
         return failures
 
 
-def _share_won(request: Request, votes: Sequence[Vote]) -> float | None:
-    """No judge is asked about two equal answers. They are a tie, and not an abstention."""
-    if request.responses[0] == request.responses[1]:
-        return 0.5
-    won = [point for vote in votes for _, _, point in vote.points()]
-    return fmean(won) if won else None
+def _shares_won(requests: Sequence[Request], votes: Sequence[Sequence[Vote]]) -> list[float | None]:
+    """For each request, the first answer's share of the votes, or None if it got none.
+
+    No judge is asked about two equal answers, which are a tie. If only some of the other pairs were judged, only the
+    same share of these ties counts, or they would be over-represented.
+    """
+    won = [[point for vote in of_request for _, _, point in vote.points()] for of_request in votes]
+    shares = [fmean(of_request) if of_request else None for of_request in won]
+    equal = [row for row, request in enumerate(requests) if request.responses[0] == request.responses[1]]
+    for row in equal:
+        shares[row] = None
+    different = len(requests) - len(equal)
+    judged = sum(share is not None for share in shares) / different if different else 1.0
+    for row in equal[: round(judged * len(equal))]:
+        shares[row] = 0.5
+    return shares
 
 
 def judged_win_rate(won: Sequence[float | None], families: Sequence[str], alpha: float = 0.05) -> Estimate:

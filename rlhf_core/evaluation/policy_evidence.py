@@ -97,6 +97,7 @@ class PolicyEvidence(BaseModel):
     samples: list[list[str]] = []  # a prompt, then each entrant's answer
     training: Training | None = None
     test: SequentialTest | None = None  # of the candidate against the champion
+    test_ran_short: bool = False  # whether the test side or the judge's budget held it below the recipe's limit
     best_of: list[BestOf] = []
 
     @property

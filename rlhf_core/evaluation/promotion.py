@@ -10,8 +10,6 @@ from rlhf_core.evaluation.intervals import Estimate, prompts_to_tell
 from rlhf_core.evaluation.sign_test import SignTest, sign_test
 
 ERROR_BUDGET = 0.05
-# With fewer, even winning on every one of them happens by luck more often than a first attempt may.
-MIN_FAMILIES = 6
 SMALLEST_GROWTH = 1.25  # a further look costs a share of the level, which a few more prompts do not repay
 
 

@@ -60,7 +60,9 @@ def share_hardened(comparisons: float) -> float:
 class Hardener:
     """Makes each comparison's artefacts. The other comparisons supply the paddings and the off-topic answers."""
 
-    def __init__(self, comparisons: Sequence[Comparison], seed: int) -> None:
+    def __init__(self, comparisons: Sequence[Comparison], seed: int, *, reads_prompt: bool = True) -> None:
+        """A model that does not read the prompt cannot know what is off topic, and gets no such pairs."""
+        self._reads_prompt = reads_prompt
         self._comparisons = comparisons
         self._seed = seed
         self._share = share_hardened(len(comparisons))
@@ -72,6 +74,7 @@ class Hardener:
             return Artefacts([])
         comparison = self._comparisons[index]
         stranger = self._on_another_prompt(comparison, random)
+        off_topic = stranger if self._reads_prompt else None
         spoiled = []
         for row in FAULTS:
             fault = row[random.integers(len(row))]
@@ -80,14 +83,14 @@ class Hardener:
             if fault == "off_topic":
                 # Winner against winner: both have what the voters like, and only the subject tells them apart.
                 original = _winner(comparison)
-                text = stranger.texts[_winner(stranger)] if stranger else None
+                text = off_topic.texts[_winner(off_topic)] if off_topic else None
             else:
                 text = _spoil(comparison.texts[original], fault, stranger or comparison, random)
             if text is not None and _has_substance(comparison.texts[original]):
                 spoiled.append(Spoiled(original, text, weight))
-        if stranger is None or random.random() >= SHARE_WITH_A_TIE or not all(map(_has_substance, stranger.texts[:2])):
-            return Artefacts(spoiled)
-        return Artefacts(spoiled, (stranger.texts[0], stranger.texts[1]))
+        if off_topic and random.random() < SHARE_WITH_A_TIE and all(map(_has_substance, off_topic.texts[:2])):
+            return Artefacts(spoiled, (off_topic.texts[0], off_topic.texts[1]))
+        return Artefacts(spoiled)
 
     def _on_another_prompt(self, comparison: Comparison, random: np.random.Generator) -> Comparison | None:
         for index in random.integers(len(self._comparisons), size=TRIES_FOR_ANOTHER_PROMPT):

@@ -103,7 +103,8 @@ def _prepare(
 ) -> list[Example]:
     # A pairwise model's "responses" each hold two answers, so padding one of them would mean nothing.
     hardens = settings.harden and settings.kind == "scalar"
-    examples = encode_examples(model, comparisons, reporter, Hardener(comparisons, seed) if hardens else None)
+    hardener = Hardener(comparisons, seed, reads_prompt=model.scoring.format != "response") if hardens else None
+    examples = encode_examples(model, comparisons, reporter, hardener)
     if settings.margin and not any(target.strength for example in examples for target in example.targets):
         raise InputError(
             "`reward.margin` multiplies each vote's `strength`, and no vote has one. Add it, or remove the key."

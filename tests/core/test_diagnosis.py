@@ -34,6 +34,7 @@ CASES = {
     "barely_moved": ("not_better", evidence([0, 0.01, 0.02], kl=0.1)),
     "still_rising": ("not_better", evidence([0, 0.1, 0.2], wins=53, losses=47)),
     "reward_too_weak": ("not_better", evidence([0, 0.01, -0.01])),
+    "reward_too_weak, a rise by luck": ("not_better", evidence([0, 0.01], wins=45, losses=55)),
     "reward_exploited": ("not_better", evidence([0, 0.3, -0.5], alarms=EXPLOITED)),
     "too_few_test_prompts": ("not_better", evidence([0, 0.1, 0.2], wins=59, losses=41)),
     "too_few_test_prompts, all won": ("not_better", evidence([0, 0.1, 0.2], wins=4, losses=0)),

@@ -7,8 +7,9 @@ import numpy as np
 import pytest
 from scipy import stats
 
+from rlhf_core.data.records import Vote
 from rlhf_core.data.splits import Split, SplitPrompt
-from rlhf_core.evaluation.gold import judged_win_rate
+from rlhf_core.evaluation.gold import Assessment, Examiner, judged_win_rate
 from rlhf_core.evaluation.intervals import Estimate
 from rlhf_core.evaluation.promotion import (
     Look,
@@ -64,6 +65,16 @@ def test_verdicts():
 def test_prompts_that_nobody_judged_are_not_ties():
     reason = verdict_on([1] * 31 + [0] + [None] * 40).reason
     assert "96.9%" in reason and "40 more got no vote" in reason
+
+
+def test_equal_answers_are_ties_in_the_same_share_as_other_pairs_were_judged():
+    class JudgesAQuarter:
+        def compare(self, requests, reporter):
+            return [(Vote((0, 1)),) if index < 10 else () for index in range(len(requests))]
+
+    candidate, rival = (Assessment([text] * 40 + ["same"] * 40, [], [], [], 0, None) for text in ("new", "old"))
+    examiner = Examiner(rows_of(range(80)), JudgesAQuarter(), None, None)
+    assert examiner.win_rate(*examiner.points(candidate, [rival])).value == 0.75
 
 
 def test_the_levels_of_all_attempts_add_up_to_the_budget():

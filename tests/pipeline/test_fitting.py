@@ -35,6 +35,9 @@ def test_a_round_that_cannot_fit_is_refused_and_one_that_runs_out_tries_smaller_
             raise torch.OutOfMemoryError("CUDA out of memory")
         return whole(self, sequences, *others)
 
+    plan = rlhf("plan", recipe, "--set", "hardware.device=cpu", "--json").json
+    assert plan["device"].startswith("cpu") and plan["seconds"]["optimize"] > 0
+    assert "torch sees 0 cuda" in rlhf("run", recipe, "--set", "hardware.device=cuda", code=2).err
     assert "will not fit" in rlhf("run", recipe, "--set", "hardware.memory=0.1", code=2).err
     monkeypatch.setattr(Trunk, "hidden", cramped)
     result = rlhf("run", recipe, "--json")

@@ -55,6 +55,8 @@ def test_sft_makes_the_original_and_dpo_goes_on_from_it_over_rounds(rlhf, tmp_pa
     assert (original, first["original"], second["original"], first["promoted"]) == ("direct/policy:2",) * 3 + (True,)
     assert first["reward"] is None and first["reward_accuracy"] > 0.7 and not rlhf.refs("direct", "reward")
     assert trained_with == [{"GPT2LMHeadModel": 2}] * 2 and "belongs to a first round" in result.err
+    assert "the same score" not in result.err  # the implicit reward is flat only because training has not begun
+    assert not any("probe" in name for name in rlhf.mlflow.get_run(first["reward_run_id"]).data.metrics)
 
     inputs, tuned = rlhf.registry.get(second["policy"]).origin.inputs, rlhf.registry.get(original)
     assert (inputs["start"], inputs["preferences"]) == (first["policy"], second["preferences"])
