@@ -5,4 +5,4 @@ policy: {model: HuggingFaceTB/SmolLM2-135M-Instruct, max_prompt_tokens: 128}
 split: {heldout: 0.15}
 reward: {model: sentence-transformers/all-MiniLM-L6-v2, max_length: 128}
 optimize: {steps: 16, max_new_tokens: 48}
-gold: {every: 8, validation_prompts: 64}
+gold: {every: 8, prompts: 192, max_prompts: 192, validation_prompts: 48}
