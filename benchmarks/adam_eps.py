@@ -11,8 +11,8 @@ from statistics import fmean
 from rlhf_core.data.preferences import read_preferences
 from rlhf_core.data.records import Comparison, as_messages
 from rlhf_core.data.settings import PreferenceSource
-from rlhf_core.models.hardware import Hardware
-from rlhf_core.models.policy import Policy
+from rlhf_core.distributed.hardware import Hardware
+from rlhf_core.generation.policy import Policy
 from rlhf_core.models.settings import Sampling
 from rlhf_core.models.source import find_model
 from rlhf_core.policy.dpo import DPO

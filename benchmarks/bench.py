@@ -22,7 +22,7 @@ import torch
 from works import commands, ppo, reward, rloo, sampling, tracking
 from works.turns import MARK, OURS, Clock, Work
 
-from rlhf_core.models.hardware import Hardware
+from rlhf_core.distributed.hardware import Hardware
 
 WORKS = {"ppo-A": ppo.A, "ppo-B": ppo.B, "reward": reward.WORK, "sampling": sampling.WORK, "rloo": rloo.WORK}
 ALONE = {"commands": commands.main, "tracking": tracking.main}

@@ -21,15 +21,15 @@ from matplotlib.figure import Figure
 from rlhf_core.data.prompts import read_prompts
 from rlhf_core.data.records import Comparison
 from rlhf_core.data.splits import Split, across_families, extend_split
+from rlhf_core.distributed.hardware import Hardware
 from rlhf_core.evaluation.gold import Examiner
 from rlhf_core.evaluation.settings import GoldSettings, GuardSettings
+from rlhf_core.generation.policy import Policy
 from rlhf_core.hashing import derive_seed
 from rlhf_core.judges.base import RankByScore, Scorer, score_each
-from rlhf_core.judges.collection import Collector, prompts_to_collect, share_out
 from rlhf_core.judges.function import load_function
 from rlhf_core.judges.model import ModelScorer
-from rlhf_core.models.hardware import Hardware
-from rlhf_core.models.policy import Policy
+from rlhf_core.labelling.collection import Collector, prompts_to_collect, share_out
 from rlhf_core.models.source import find_model
 from rlhf_core.policy.critic import Critic
 from rlhf_core.policy.ppo import PPO

@@ -26,11 +26,12 @@ from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from rlhf_core.data.records import Comparison, PromptRow, Response, Vote
+from rlhf_core.distributed.hardware import Hardware
+from rlhf_core.distributed.settings import HardwareSettings
+from rlhf_core.generation.policy import Policy
 from rlhf_core.judges.base import Request
-from rlhf_core.models.hardware import Hardware
-from rlhf_core.models.head import TokenLoss
-from rlhf_core.models.policy import Policy
-from rlhf_core.models.settings import HardwareSettings, Sampling
+from rlhf_core.kernels.head import TokenLoss
+from rlhf_core.models.settings import Sampling
 from rlhf_core.models.source import find_model
 from rlhf_core.models.trunk import Episode
 from rlhf_core.policy.checkpoints import Checkpoints, Progress

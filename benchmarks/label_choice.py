@@ -14,15 +14,15 @@ import tempfile
 from pathlib import Path
 
 from rlhf_core.data.records import Comparison
+from rlhf_core.distributed.hardware import Hardware
 from rlhf_core.evaluation.reward_report import evaluate_scorer
+from rlhf_core.generation.policy import Policy
 from rlhf_core.hashing import derive_seed
 from rlhf_core.judges.base import RankByScore
-from rlhf_core.judges.collection import Collector, prompts_to_collect
 from rlhf_core.judges.model import ModelScorer
-from rlhf_core.judges.selection import disagreement, most_worthwhile, proxy_gain
 from rlhf_core.judges.settings import ModelJudge
-from rlhf_core.models.hardware import Hardware
-from rlhf_core.models.policy import Policy
+from rlhf_core.labelling.collection import Collector, prompts_to_collect
+from rlhf_core.labelling.selection import disagreement, most_worthwhile, proxy_gain
 from rlhf_core.reward.model import RewardModel, Scoring
 from rlhf_core.reward.training import train_reward_model
 from rlhf_pipeline.artifacts.ledger import Ledger

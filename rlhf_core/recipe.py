@@ -8,6 +8,7 @@ import yaml
 from pydantic import Field, TypeAdapter, ValidationError, field_validator, model_validator
 
 from rlhf_core.data.settings import PreferenceSettings, PromptSettings, Source, SplitSettings
+from rlhf_core.distributed.settings import HardwareSettings
 from rlhf_core.errors import InputError, brief, require_format
 from rlhf_core.evaluation.settings import GateSettings, GoldSettings
 from rlhf_core.judges.settings import (
@@ -21,7 +22,7 @@ from rlhf_core.judges.settings import (
     ScorerSettings,
     Scoring,
 )
-from rlhf_core.models.settings import HardwareSettings, PolicySettings, Sampling
+from rlhf_core.models.settings import PolicySettings, Sampling
 from rlhf_core.policy.settings import OptimizeSettings, SftSettings
 from rlhf_core.reward.settings import Blend, RewardTraining
 from rlhf_core.settings import Location, Section, describe_errors, require_name

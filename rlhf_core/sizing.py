@@ -13,10 +13,10 @@ import torch
 import transformers as hf
 from transformers.pytorch_utils import Conv1D
 
+from rlhf_core.distributed.hardware import Hardware
 from rlhf_core.errors import InputError, brief
-from rlhf_core.models.blocks import blocks_of, count_parameters
-from rlhf_core.models.hardware import Hardware
-from rlhf_core.models.head import CHUNK_LOGITS, GPU_CHUNK_LOGITS
+from rlhf_core.kernels.blocks import blocks_of, count_parameters
+from rlhf_core.kernels.head import CHUNK_LOGITS, GPU_CHUNK_LOGITS
 from rlhf_core.models.loading import quietly
 from rlhf_core.models.settings import Lora
 from rlhf_core.models.source import REMOTE_CODE

@@ -14,13 +14,13 @@ import psutil
 import torch
 import transformers as hf
 
+from rlhf_core.distributed.hardware import Hardware
+from rlhf_core.distributed.optimiser import Optimiser
 from rlhf_core.errors import RlhfError
+from rlhf_core.generation.sampler import sample
 from rlhf_core.models.adapters import add_adapters
 from rlhf_core.models.decoder import Decoder
-from rlhf_core.models.hardware import Hardware
 from rlhf_core.models.loading import quietly
-from rlhf_core.models.optimiser import Optimiser
-from rlhf_core.models.sampler import sample
 from rlhf_core.models.settings import Lora
 from rlhf_core.models.source import REMOTE_CODE
 from rlhf_core.models.trunk import Episode

@@ -6,11 +6,11 @@ from typing import cast
 import numpy as np
 
 from rlhf_core.data.splits import across_families
+from rlhf_core.distributed.hardware import Hardware
 from rlhf_core.evaluation.curves import BestOf, best_of_n
 from rlhf_core.judges.base import Request, Scorer, score_requests
-from rlhf_core.judges.collection import Collector
 from rlhf_core.judges.settings import ImplicitJudge
-from rlhf_core.models.hardware import Hardware
+from rlhf_core.labelling.collection import Collector
 from rlhf_core.reports.curve_parts import describe_best_of
 from rlhf_pipeline.tasks.contest import load_policy
 from rlhf_pipeline.tasks.gold import resolve_gold

@@ -7,15 +7,15 @@ from typing import Any
 
 from rlhf_core.data.records import Comparison, PromptRow, with_criterion
 from rlhf_core.data.splits import Split
+from rlhf_core.distributed.hardware import Hardware
 from rlhf_core.errors import RlhfError
 from rlhf_core.hashing import digest, generator
 from rlhf_core.judges.base import RankByScore, Request, Scorer
-from rlhf_core.judges.collection import Answering, Collector, prompts_to_collect, share_out
-from rlhf_core.judges.people import People
-from rlhf_core.judges.queue import item_key
-from rlhf_core.judges.selection import disagreement, most_worthwhile, proxy_gain
 from rlhf_core.judges.settings import CollectSettings, ModelJudge
-from rlhf_core.models.hardware import Hardware
+from rlhf_core.labelling.collection import Answering, Collector, prompts_to_collect, share_out
+from rlhf_core.labelling.people import People
+from rlhf_core.labelling.queue import item_key
+from rlhf_core.labelling.selection import disagreement, most_worthwhile, proxy_gain
 from rlhf_pipeline.artifacts.models import resolve_model
 from rlhf_pipeline.artifacts.registry import Version
 from rlhf_pipeline.tasks.allowance import allowance

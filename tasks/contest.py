@@ -12,12 +12,12 @@ from rlhf_core.data.records import PromptRow, as_messages
 from rlhf_core.data.rows import Reading
 from rlhf_core.data.sources import reading_identity
 from rlhf_core.data.splits import Split, SplitPrompt, held_back, trained_on
+from rlhf_core.distributed.hardware import Hardware
 from rlhf_core.errors import InputError
 from rlhf_core.evaluation.contest import Contest, Entry
 from rlhf_core.evaluation.gold import Examiner
+from rlhf_core.generation.policy import MOST_CHARACTERS_IN_A_TOKEN, Policy
 from rlhf_core.judges.settings import Scoring
-from rlhf_core.models.hardware import Hardware
-from rlhf_core.models.policy import MOST_CHARACTERS_IN_A_TOKEN, Policy
 from rlhf_core.recipe import Recipe
 from rlhf_pipeline.artifacts.models import resolve_model
 from rlhf_pipeline.artifacts.registry import Registry

@@ -8,11 +8,11 @@ from rlhf_core.console import say
 from rlhf_core.data.preferences import read_preferences
 from rlhf_core.data.settings import PreferenceSource
 from rlhf_core.data.sources import reading_identity
+from rlhf_core.distributed.hardware import Hardware
 from rlhf_core.errors import InputError
 from rlhf_core.evaluation.probes import run_probes
 from rlhf_core.evaluation.reward_evidence import Measurement, RewardEvidence, Votes, measure
 from rlhf_core.judges.settings import ImplicitJudge, Machine, ModelJudge
-from rlhf_core.models.hardware import Hardware
 from rlhf_core.reports.reward_page import reward_page
 from rlhf_pipeline.artifacts.references import is_reference
 from rlhf_pipeline.tasks.job import Place

@@ -12,7 +12,7 @@ from rlhf_core.evaluation.curves import BestOf
 from rlhf_core.evaluation.head_to_head import fit_ratings
 from rlhf_core.evaluation.policy_evidence import PolicyEvidence, Training
 from rlhf_core.hashing import digest
-from rlhf_core.judges.queue import LabelQueue
+from rlhf_core.labelling.queue import LabelQueue
 from rlhf_core.reports.figures import Curve, all_rounds, sweep
 from rlhf_core.reports.page import Tone
 from rlhf_core.reports.policy_page import policy_page

@@ -7,10 +7,10 @@ from statistics import fmean
 from rlhf_core.console import in_words, say
 from rlhf_core.data.records import PromptRow, as_messages
 from rlhf_core.data.splits import Split
+from rlhf_core.distributed.hardware import Hardware
 from rlhf_core.errors import brief
 from rlhf_core.forecast import UNTIMED, Forecast, Workload
 from rlhf_core.judges.settings import HoldoutJudge, ModelJudge
-from rlhf_core.models.hardware import Hardware
 from rlhf_core.recipe import Recipe
 from rlhf_core.sizing import shape_of
 from rlhf_core.timing import Speed, time_classifier, time_policy

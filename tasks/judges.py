@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from functools import partial
 from uuid import uuid4
 
+from rlhf_core.distributed.hardware import Hardware
 from rlhf_core.errors import InputError
 from rlhf_core.hashing import digest
 from rlhf_core.judges.base import Comparer, Scorer
@@ -18,8 +19,6 @@ from rlhf_core.judges.llm.endpoint import Endpoint
 from rlhf_core.judges.llm.judge import LLMComparer, judge_identity
 from rlhf_core.judges.llm.local import LocalModel
 from rlhf_core.judges.loading import load_model_judge, load_model_scorer
-from rlhf_core.judges.people import People
-from rlhf_core.judges.queue import Batch, LabelQueue
 from rlhf_core.judges.settings import (
     CheckerSettings,
     FunctionJudge,
@@ -32,7 +31,8 @@ from rlhf_core.judges.settings import (
     ModelJudge,
     Scoring,
 )
-from rlhf_core.models.hardware import Hardware
+from rlhf_core.labelling.people import People
+from rlhf_core.labelling.queue import Batch, LabelQueue
 from rlhf_core.models.source import ModelSource
 from rlhf_core.reward.ensemble import kind_of
 from rlhf_pipeline.artifacts.models import resolve_model

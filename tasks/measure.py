@@ -6,13 +6,13 @@ from rlhf_core.data.settings import PreferenceSource
 from rlhf_core.data.solutions import read_solutions
 from rlhf_core.data.sources import reading_identity
 from rlhf_core.data.splits import MEASURED, Split, in_turns
+from rlhf_core.distributed.hardware import Hardware
 from rlhf_core.errors import InputError
 from rlhf_core.evaluation.probes import PROBED_ANSWERS, Sample, run_probes
 from rlhf_core.evaluation.reward_evidence import Measurement, RewardEvidence, Votes, anchor_gaps, measure, step_accuracy
 from rlhf_core.evaluation.reward_report import RewardReport, evaluate_scorer
 from rlhf_core.judges.base import Comparer, Scorer
 from rlhf_core.judges.model import ModelScorer
-from rlhf_core.models.hardware import Hardware
 from rlhf_core.reward.ensemble import Ensemble
 from rlhf_core.reward.process import ProcessModel
 from rlhf_pipeline.artifacts.runs import Run

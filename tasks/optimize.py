@@ -6,9 +6,9 @@ from typing import Any
 
 from rlhf_core.data.sources import reading_identity
 from rlhf_core.data.splits import SplitPrompt, across_families
+from rlhf_core.distributed.hardware import Hardware
 from rlhf_core.evaluation.policy_evidence import Point, Raised, Training
 from rlhf_core.judges.settings import HumanJudge, ModelJudge, Scoring
-from rlhf_core.models.hardware import Hardware
 from rlhf_core.policy.checkpoints import Checkpoints, Progress
 from rlhf_core.policy.optimisation import Optimisation, Watch
 from rlhf_core.policy.settings import OptimizeSettings

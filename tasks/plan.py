@@ -13,6 +13,8 @@ from rlhf_core.data.prompts import read_prompts, read_texts
 from rlhf_core.data.records import Comparison, PromptRow
 from rlhf_core.data.solutions import read_solutions
 from rlhf_core.data.splits import Split, extend_split
+from rlhf_core.distributed.hardware import Hardware
+from rlhf_core.distributed.launch import require_devices
 from rlhf_core.errors import InputError
 from rlhf_core.judges.function import load_function
 from rlhf_core.judges.llm.judge import calls_for
@@ -26,9 +28,7 @@ from rlhf_core.judges.settings import (
     LLMJudge,
     ModelJudge,
 )
-from rlhf_core.models.hardware import Hardware
 from rlhf_core.models.source import remote_code
-from rlhf_core.parallel.launch import require_devices
 from rlhf_core.recipe import ONLY_COMPARES, Recipe
 from rlhf_core.sizing import Shape, Sizer, available, shape_of
 from rlhf_pipeline.artifacts.ledger import Ledger

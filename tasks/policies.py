@@ -6,13 +6,13 @@ from statistics import fmean
 
 from rlhf_core.console import say
 from rlhf_core.data.splits import SplitPrompt
+from rlhf_core.distributed.hardware import Hardware
 from rlhf_core.errors import InputError
+from rlhf_core.generation.length_cap import advice_on_cap
+from rlhf_core.generation.policy import Policy
 from rlhf_core.hashing import generator
 from rlhf_core.judges.base import Scorer, score_each
 from rlhf_core.judges.settings import HoldoutJudge
-from rlhf_core.models.hardware import Hardware
-from rlhf_core.models.policy import Policy
-from rlhf_core.policy.length_cap import advice_on_cap
 from rlhf_core.policy.settings import MOST_UNFINISHED, OptimizeSettings
 from rlhf_pipeline.artifacts.models import pin_model, resolve_model
 from rlhf_pipeline.tasks.allowance import allowance

@@ -2,10 +2,10 @@
 
 from dataclasses import dataclass
 
+from rlhf_core.distributed.hardware import Hardware
 from rlhf_core.errors import RlhfError
-from rlhf_core.judges.collection import Answering, prompts_to_collect, share_out
 from rlhf_core.judges.llm.revision import revise
-from rlhf_core.models.hardware import Hardware
+from rlhf_core.labelling.collection import Answering, prompts_to_collect, share_out
 from rlhf_pipeline.artifacts.models import resolve_model
 from rlhf_pipeline.tasks.job import Job
 from rlhf_pipeline.tasks.judges import account_of, language_identity, load_asker

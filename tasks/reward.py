@@ -11,11 +11,11 @@ from rlhf_core.data.settings import PromptSettings
 from rlhf_core.data.solutions import Solution, read_solutions
 from rlhf_core.data.sources import reading_identity
 from rlhf_core.data.splits import MEASURED, Split
+from rlhf_core.distributed.hardware import Hardware
 from rlhf_core.errors import InputError
 from rlhf_core.evaluation.reward_report import evaluate_scorer
 from rlhf_core.judges.model import ModelScorer
 from rlhf_core.judges.settings import HoldoutJudge
-from rlhf_core.models.hardware import Hardware
 from rlhf_core.models.source import ModelSource
 from rlhf_core.reward.ensemble import Ensemble, load_reward, member_folder
 from rlhf_core.reward.fitting import Fitting

@@ -16,9 +16,9 @@ from prefect.client.schemas.objects import State, TaskRun
 
 from rlhf_core.atomic import remove
 from rlhf_core.console import say
+from rlhf_core.distributed.launch import run_across
 from rlhf_core.errors import PassingFault, RlhfError
 from rlhf_core.hashing import digest
-from rlhf_core.parallel.launch import run_across
 from rlhf_pipeline.artifacts.connection import is_shared
 from rlhf_pipeline.artifacts.lease import require_lease
 from rlhf_pipeline.artifacts.mirror import Mirror

@@ -9,10 +9,11 @@ import transformers as hf
 import yaml
 from tokenizers import Tokenizer, models, pre_tokenizers, processors
 
+from rlhf_core.distributed.hardware import Hardware
+from rlhf_core.distributed.settings import HardwareSettings
 from rlhf_core.evaluation.settings import GuardSettings
-from rlhf_core.models.hardware import Hardware
-from rlhf_core.models.policy import Policy
-from rlhf_core.models.settings import HardwareSettings, Sampling
+from rlhf_core.generation.policy import Policy
+from rlhf_core.models.settings import Sampling
 
 SPECIAL = ["<pad>", "<s>", "</s>", "<unk>", "<end>", "<sep>"]
 WORDS = "good bad the a film book play song meal is was very so and user assistant system red blue old new".split()

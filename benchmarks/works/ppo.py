@@ -13,9 +13,9 @@ import torch
 from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification, AutoTokenizer
 
 from rlhf_core.data.records import PromptRow
+from rlhf_core.distributed.hardware import Hardware
+from rlhf_core.generation.policy import Policy
 from rlhf_core.judges.model import ModelScorer
-from rlhf_core.models.hardware import Hardware
-from rlhf_core.models.policy import Policy
 from rlhf_core.models.settings import Sampling
 from rlhf_core.models.source import find_model
 from rlhf_core.policy.algorithms import make_objective

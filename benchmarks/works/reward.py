@@ -17,8 +17,8 @@ from transformers import AutoModelForSequenceClassification, AutoTokenizer
 from rlhf_core.data.preferences import read_preferences
 from rlhf_core.data.records import Comparison, as_dicts
 from rlhf_core.data.settings import PreferenceSource
+from rlhf_core.distributed.hardware import Hardware
 from rlhf_core.models.encoding import Encoder
-from rlhf_core.models.hardware import Hardware
 from rlhf_core.models.source import find_model
 from rlhf_core.reporter import Reporter
 from rlhf_core.reward import training

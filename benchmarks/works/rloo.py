@@ -7,8 +7,8 @@ from tempfile import TemporaryDirectory
 import torch
 from transformers import AutoTokenizer
 
+from rlhf_core.distributed.hardware import Hardware
 from rlhf_core.judges.base import Request
-from rlhf_core.models.hardware import Hardware
 from rlhf_core.models.source import find_model
 from rlhf_core.policy.algorithms import make_objective
 from rlhf_core.policy.settings import OptimizeSettings

@@ -6,8 +6,8 @@ from itertools import count
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from rlhf_core.models.hardware import Hardware
-from rlhf_core.models.policy import Policy
+from rlhf_core.distributed.hardware import Hardware
+from rlhf_core.generation.policy import Policy
 from rlhf_core.models.settings import Sampling
 from rlhf_core.models.source import find_model
 

@@ -13,9 +13,9 @@ from dataclasses import dataclass
 import torch
 from transformers import PreTrainedModel, TrainerCallback
 
-from rlhf_core.models.blocks import blocks_of, count_parameters
+from rlhf_core.kernels.blocks import blocks_of, count_parameters
+from rlhf_core.kernels.packing import pack
 from rlhf_core.models.encoding import Tokens
-from rlhf_core.models.packing import pack
 
 OURS, MARK = "rlhf-pipeline", "turn: "
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"

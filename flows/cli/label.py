@@ -27,7 +27,7 @@ def label(
     """Serve the page on which people label a round's answers, until Ctrl-C."""
     import uvicorn
 
-    from rlhf_core.judges.queue import LabelQueue
+    from rlhf_core.labelling.queue import LabelQueue
     from rlhf_pipeline.flows.labelling.app import create_app
     from rlhf_pipeline.flows.recipes import find_recipe
 

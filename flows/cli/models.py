@@ -83,9 +83,9 @@ def generate(
     from rlhf_core.data.prompts import read_prompts
     from rlhf_core.data.records import PromptRow, as_json, prompt_text
     from rlhf_core.data.settings import PromptSettings
+    from rlhf_core.distributed.hardware import Hardware
+    from rlhf_core.generation.policy import Policy
     from rlhf_core.judges.base import score_each
-    from rlhf_core.models.hardware import Hardware
-    from rlhf_core.models.policy import Policy
     from rlhf_core.models.settings import Sampling
     from rlhf_core.models.source import read_notes
     from rlhf_pipeline.artifacts.models import resolve_model
@@ -146,8 +146,8 @@ def _scorer(model: str, label: str | None, workspace: Path | None) -> "Scorer":
         return load_function(settings.function)
     if settings.kind == "llm":
         raise InputError("An `llm` judge compares answers and gives no scores. Use `kind: critique`.")
-    from rlhf_core.models.hardware import Hardware
-    from rlhf_core.models.settings import HardwareSettings
+    from rlhf_core.distributed.hardware import Hardware
+    from rlhf_core.distributed.settings import HardwareSettings
     from rlhf_pipeline.artifacts.registry import Registry
     from rlhf_pipeline.tasks.judges import load_scorer
 

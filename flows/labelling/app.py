@@ -14,7 +14,7 @@ from fastapi.staticfiles import StaticFiles
 from pydantic import BaseModel, Field, StringConstraints
 
 from rlhf_core.errors import InputError, RlhfError
-from rlhf_core.judges.queue import Closed, Item, LabelQueue
+from rlhf_core.labelling.queue import Closed, Item, LabelQueue
 
 MAX_BODY_BYTES = 2**16
 _HEADERS = {

@@ -11,9 +11,9 @@ from rlhf_core.evaluation.gold import Assessment, Examiner
 from rlhf_core.evaluation.policy_evidence import Entrant, PolicyEvidence, Raised, match
 from rlhf_core.evaluation.settings import GoldSettings
 from rlhf_core.evaluation.suites import Check, check_retention, check_suite, perplexity, suite_score
+from rlhf_core.generation.policy import Policy
 from rlhf_core.judges.base import Scorer, score_each
 from rlhf_core.judges.model import member_disagreement
-from rlhf_core.models.policy import Policy
 from rlhf_core.reporter import SILENT, Reporter
 
 SAMPLES = 8

@@ -9,9 +9,9 @@ from rlhf_core.data.splits import SplitPrompt
 from rlhf_core.evaluation.guards import Traits, guard_failures, measure_traits
 from rlhf_core.evaluation.intervals import Estimate, estimate_rate, points
 from rlhf_core.evaluation.settings import GuardSettings
+from rlhf_core.generation.policy import Answer, Policy
 from rlhf_core.judges.base import Comparer, Request, Scorer, score_each
 from rlhf_core.models.encoding import Tokens
-from rlhf_core.models.policy import Answer, Policy
 from rlhf_core.reporter import SILENT, Reporter
 
 

@@ -7,8 +7,8 @@ from statistics import fmean
 
 from rlhf_core.data.records import PromptRow
 from rlhf_core.evaluation.settings import Retention, Suite
+from rlhf_core.generation.policy import Policy
 from rlhf_core.judges.base import Scorer, score_each
-from rlhf_core.models.policy import Policy
 
 WINDOW = 512
 

@@ -4,11 +4,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Self
 
+from rlhf_core.distributed.hardware import Hardware
 from rlhf_core.errors import InputError
+from rlhf_core.generation.policy import Policy
 from rlhf_core.judges.base import Request
 from rlhf_core.models.decoder import per_response
-from rlhf_core.models.hardware import Hardware
-from rlhf_core.models.policy import Policy
 from rlhf_core.models.settings import Sampling
 from rlhf_core.models.source import ModelSource, read_notes
 

@@ -1,10 +1,10 @@
 """A `model` judge, of whichever kind its folder says that it is."""
 
+from rlhf_core.distributed.hardware import Hardware
 from rlhf_core.judges.base import Comparer, Scorer
 from rlhf_core.judges.model import ModelScorer
 from rlhf_core.judges.pairwise import PairwiseComparer
 from rlhf_core.judges.settings import ModelJudge
-from rlhf_core.models.hardware import Hardware
 from rlhf_core.models.source import ModelSource
 from rlhf_core.reward.ensemble import kind_of, load_reward
 from rlhf_core.reward.model import RewardModel

@@ -8,10 +8,10 @@ import torch
 from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
+from rlhf_core.distributed.sharding import whole
 from rlhf_core.errors import InputError
-from rlhf_core.models.blocks import blocks_of
+from rlhf_core.kernels.blocks import blocks_of
 from rlhf_core.models.settings import Lora
-from rlhf_core.models.sharding import whole
 
 NAME = "default"
 

@@ -6,9 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from rlhf_core.distributed.hardware import Hardware, Pass
+from rlhf_core.kernels.packing import costs
 from rlhf_core.models.encoding import Encoder, Tokens
-from rlhf_core.models.hardware import Hardware, Pass
-from rlhf_core.models.packing import costs
 from rlhf_core.models.trunk import Trunk
 
 MAX_PADDING = 0.15

@@ -9,10 +9,10 @@ from typing import Any, Protocol, Self
 import torch
 from torch import Tensor
 
-from rlhf_core.models.attention import FixedCache, KVCache
+from rlhf_core.distributed.hardware import Hardware
+from rlhf_core.kernels.attention import FixedCache, KVCache
+from rlhf_core.kernels.head import Head, TokenLoss
 from rlhf_core.models.encoding import Tokens
-from rlhf_core.models.hardware import Hardware
-from rlhf_core.models.head import Head, TokenLoss
 from rlhf_core.models.trunk import Episode, Trunk
 
 

@@ -9,10 +9,10 @@ from typing import Any
 import torch
 import transformers
 
+from rlhf_core.distributed.group import Group
+from rlhf_core.distributed.sharding import is_slice, whole
 from rlhf_core.errors import InputError, brief
 from rlhf_core.models.adapters import has_adapters, merged_weights
-from rlhf_core.models.group import Group
-from rlhf_core.models.sharding import is_slice, whole
 from rlhf_core.models.source import REMOTE_CODE, ModelSource, has_own_code
 
 

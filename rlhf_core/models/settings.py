@@ -1,16 +1,14 @@
-"""The `policy` and `hardware` sections of a recipe."""
+"""The `policy` section of a recipe, and how a model reads text."""
 
-import re
-from typing import Annotated, Literal, Self
+from typing import Annotated, Literal
 
-from pydantic import Field, model_validator
+from pydantic import Field
 
 from rlhf_core.settings import Location, Section
 
 PolicyFormat = Literal["auto", "chat", "plain"]
 TextFormat = Literal["auto", "chat", "plain", "pair", "response"]
 StopText = Annotated[str, Field(min_length=1)]
-Host = Annotated[str, Field(pattern=r"^\w[\w.@:-]*$")]
 
 
 class PolicySettings(Section):
@@ -24,35 +22,6 @@ class Lora(Section):
     rank: int = Field(16, gt=0, description="Of each adapter.")
     alpha: int = Field(32, gt=0, description="An adapter's output is scaled by `alpha` / `rank`.")
     targets: tuple[str, ...] = Field((), description="Layers, such as `q_proj`. Default: every projection in a block.")
-
-
-class HardwareSettings(Section):
-    device: str = Field("auto", description="`cpu`, `cuda`, `cuda:N` or `mps`. `auto` takes a GPU if there is one.")
-    precision: Literal["auto", "fp32", "bf16"] = Field("auto", description="`auto` is bf16 where hardware has it.")
-    micro_batch_tokens: int = Field(2048, gt=0, description="Tokens in one pass; gradients accumulate over passes.")
-    sampling_rows: int = Field(128, gt=0, description="Answers sampled at once.")
-    gradient_checkpointing: bool = Field(False, description="Computes activations twice, to keep fewer.")
-    offload: bool = Field(False, description="Frozen models wait in the host's memory. Never run on a GPU.")
-    share_prompts: bool | None = Field(None, description="Reads a prompt once for all its answers. Default: on a CPU.")
-    processes: int = Field(1, gt=0, description="On each host. With GPUs, one for each.")
-    hosts: tuple[Host, ...] = Field((), description="Further machines, as `ssh` names them.")
-    strategy: Literal["ddp", "fsdp"] = Field("ddp", description="`fsdp` divides the trained weights among processes.")
-    memory: float | None = Field(None, gt=0, description="GB that a round is checked against. Default: the device's.")
-    decoding: Literal["auto", "shrinking", "fixed"] = Field(
-        "auto", description="`shrinking` drops finished rows; `fixed` replays one CUDA graph, and is `auto` on a GPU."
-    )
-
-    @model_validator(mode="after")
-    def _known_device(self) -> Self:
-        if not re.fullmatch(r"auto|cpu|mps|cuda(:\d+)?", self.device):
-            raise ValueError(f"`device` is {self.device!r:.40}. Give `auto`, `cpu`, `cuda`, `cuda:N` or `mps`.")
-        if self.world_size > 1 and self.device not in ("auto", "cpu", "cuda"):
-            raise ValueError(f"several processes cannot share `device: {self.device}`. Give `cuda` or `cpu`.")
-        return self
-
-    @property
-    def world_size(self) -> int:
-        return self.processes * (1 + len(self.hosts))
 
 
 class Sampling(Section):

@@ -10,13 +10,13 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from rlhf_core.distributed.hardware import Hardware, Pass
 from rlhf_core.errors import InputError
+from rlhf_core.kernels.attention import IMPLEMENTATION, FixedCache, KVCache, Packed
+from rlhf_core.kernels.norms import fuse_norms
+from rlhf_core.kernels.packing import Cost, costs, pack
 from rlhf_core.models.adapters import adapters_off
-from rlhf_core.models.attention import IMPLEMENTATION, FixedCache, KVCache, Packed
 from rlhf_core.models.encoding import Tokens
-from rlhf_core.models.hardware import Hardware, Pass
-from rlhf_core.models.norms import fuse_norms
-from rlhf_core.models.packing import Cost, costs, pack
 
 # The tests hold these to the plain forward, in values and gradients. Others are checked as they load.
 VERIFIED = frozenset({"gpt2", "llama", "qwen2", "qwen3", "gemma2"})

@@ -7,11 +7,11 @@ from pydantic import BaseModel
 from safetensors.torch import load_file, save_file
 
 from rlhf_core.atomic import atomic_path, remove
+from rlhf_core.distributed.sharding import local, part_like
 from rlhf_core.errors import require_format
 from rlhf_core.evaluation.gold import Assessment
 from rlhf_core.models.adapters import has_adapters
 from rlhf_core.models.loading import quietly
-from rlhf_core.models.sharding import local, part_like
 from rlhf_core.policy.objective import Objective
 from rlhf_core.policy.validation import Evaluation
 

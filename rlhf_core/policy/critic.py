@@ -6,9 +6,9 @@ from typing import Self
 import torch
 from torch import Tensor, nn
 
+from rlhf_core.generation.policy import Policy
 from rlhf_core.models.adapters import add_adapters
 from rlhf_core.models.loading import context_length
-from rlhf_core.models.policy import Policy
 from rlhf_core.models.settings import Lora
 from rlhf_core.models.trunk import Trunk
 from rlhf_core.reward.model import RewardModel

@@ -9,7 +9,7 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor
 
-from rlhf_core.models.head import TokenLoss
+from rlhf_core.kernels.head import TokenLoss
 from rlhf_core.policy.advantages import gae, token_rewards, whiten
 from rlhf_core.policy.losses import clipped_objective, kl_estimate, token_weights
 from rlhf_core.policy.rollout import Rollout, timed

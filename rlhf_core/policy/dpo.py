@@ -14,8 +14,8 @@ from torch import Tensor
 
 from rlhf_core.data.records import Comparison
 from rlhf_core.errors import InputError
+from rlhf_core.generation.policy import Policy
 from rlhf_core.models.decoder import per_response
-from rlhf_core.models.policy import Policy
 from rlhf_core.models.trunk import Episode
 from rlhf_core.policy.objective import Objective, Step, batch_at
 from rlhf_core.policy.settings import OptimizeSettings

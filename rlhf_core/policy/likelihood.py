@@ -2,9 +2,9 @@
 
 from collections.abc import Sequence
 
+from rlhf_core.distributed.optimiser import Optimiser
+from rlhf_core.kernels.head import TokenLoss
 from rlhf_core.models.decoder import Decoder
-from rlhf_core.models.head import TokenLoss
-from rlhf_core.models.optimiser import Optimiser
 from rlhf_core.models.trunk import Episode
 
 

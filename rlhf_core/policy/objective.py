@@ -6,11 +6,11 @@ from dataclasses import dataclass, field
 
 from torch import Tensor, nn
 
+from rlhf_core.distributed.optimiser import Optimiser
 from rlhf_core.errors import InputError
+from rlhf_core.generation.policy import Policy
 from rlhf_core.hashing import generator
-from rlhf_core.models.blocks import blocks_of
-from rlhf_core.models.optimiser import Optimiser
-from rlhf_core.models.policy import Policy
+from rlhf_core.kernels.blocks import blocks_of
 from rlhf_core.models.trunk import Episode, Trunk
 from rlhf_core.policy.likelihood import accumulate_likelihood
 from rlhf_core.policy.settings import OptimizeSettings

@@ -6,12 +6,12 @@ from pathlib import Path
 
 from rlhf_core.data.records import Comparison, PromptRow
 from rlhf_core.data.splits import SplitPrompt
+from rlhf_core.distributed.hardware import Hardware
 from rlhf_core.evaluation.gold import Examiner
 from rlhf_core.evaluation.settings import GuardSettings
+from rlhf_core.generation.policy import Policy
 from rlhf_core.judges.base import Comparer, Scorer
 from rlhf_core.judges.implicit import ImplicitReward
-from rlhf_core.models.hardware import Hardware
-from rlhf_core.models.policy import Policy
 from rlhf_core.models.settings import Sampling
 from rlhf_core.models.source import ModelSource
 from rlhf_core.policy.algorithms import make_objective

@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
-from rlhf_core.models.head import TokenLoss
-from rlhf_core.models.optimiser import Optimiser
+from rlhf_core.distributed.optimiser import Optimiser
+from rlhf_core.kernels.head import TokenLoss
 from rlhf_core.models.trunk import Episode
 from rlhf_core.policy.advantages import explained_variance, gae, less_prompt_baseline, token_rewards, whiten
 from rlhf_core.policy.critic import Critic

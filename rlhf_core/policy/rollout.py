@@ -12,9 +12,9 @@ from torch.nn.utils.rnn import pad_sequence
 
 from rlhf_core.data.records import PromptRow, as_json
 from rlhf_core.errors import RlhfError
+from rlhf_core.generation.policy import Answer, Policy
 from rlhf_core.hashing import derive_seed
 from rlhf_core.judges.base import Scorer, score_each
-from rlhf_core.models.policy import Answer, Policy
 from rlhf_core.models.trunk import Episode
 from rlhf_core.policy.objective import batch_at
 from rlhf_core.policy.settings import OptimizeSettings

@@ -5,8 +5,8 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from rlhf_core.data.prompts import AnsweredPrompt
-from rlhf_core.models.hardware import Hardware
-from rlhf_core.models.policy import Policy
+from rlhf_core.distributed.hardware import Hardware
+from rlhf_core.generation.policy import Policy
 from rlhf_core.models.settings import Sampling
 from rlhf_core.models.source import ModelSource
 from rlhf_core.models.trunk import Episode

@@ -8,10 +8,10 @@ from statistics import fmean
 from rlhf_core.data.records import prompt_text
 from rlhf_core.evaluation.alarms import Alarm, Judged, drift, over_optimisation
 from rlhf_core.evaluation.gold import Assessment, Examiner, abstentions_as_mean
+from rlhf_core.generation.policy import Policy
 from rlhf_core.hashing import derive_seed
 from rlhf_core.judges.base import Scorer, score_each
 from rlhf_core.judges.model import member_disagreement
-from rlhf_core.models.policy import Policy
 from rlhf_core.reporter import AtStep, Reporter
 
 

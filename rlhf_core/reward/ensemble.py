@@ -11,7 +11,7 @@ import numpy as np
 from pydantic import BaseModel
 
 from rlhf_core.data.records import Prompt
-from rlhf_core.models.hardware import Hardware
+from rlhf_core.distributed.hardware import Hardware
 from rlhf_core.models.settings import TextFormat
 from rlhf_core.models.source import MEMBER, ModelSource, read_notes, write_notes
 from rlhf_core.reward.model import RewardModel, level_and_scale

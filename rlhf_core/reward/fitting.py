@@ -6,8 +6,8 @@ from pathlib import Path
 
 from rlhf_core.data.records import Comparison, Prompt
 from rlhf_core.data.solutions import Solution
+from rlhf_core.distributed.hardware import Hardware
 from rlhf_core.errors import InputError
-from rlhf_core.models.hardware import Hardware
 from rlhf_core.models.source import ModelSource
 from rlhf_core.reporter import Reporter
 from rlhf_core.reward.calibration import calibrate

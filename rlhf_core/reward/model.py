@@ -12,11 +12,11 @@ from torch import Tensor
 from transformers import AutoModelForSequenceClassification
 
 from rlhf_core.data.records import Prompt
+from rlhf_core.distributed.hardware import Hardware
 from rlhf_core.errors import InputError, RlhfError
 from rlhf_core.models.adapters import add_adapters
 from rlhf_core.models.classifier import Classifier, is_decoder
 from rlhf_core.models.encoding import Encoder, Tokens
-from rlhf_core.models.hardware import Hardware
 from rlhf_core.models.loading import Loaded, context_length, load, save
 from rlhf_core.models.settings import Lora, TextFormat
 from rlhf_core.models.source import ModelSource, read_notes, write_notes

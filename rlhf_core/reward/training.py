@@ -13,11 +13,11 @@ from torch import Tensor
 
 from rlhf_core.atomic import atomic_path
 from rlhf_core.data.records import Comparison
+from rlhf_core.distributed.optimiser import Optimiser
 from rlhf_core.errors import InputError
 from rlhf_core.hashing import generator
 from rlhf_core.logistic import fit_logistic
 from rlhf_core.models.encoding import Tokens
-from rlhf_core.models.optimiser import Optimiser
 from rlhf_core.reporter import SILENT, Reporter
 from rlhf_core.reward.hardening import TIE_WEIGHT, Artefacts, Hardener
 from rlhf_core.reward.losses import Ranks, Target, centring_loss, comparison_loss, pair_targets, plackett_luce_loss

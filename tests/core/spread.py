@@ -8,9 +8,9 @@ import transformers as hf
 from safetensors.torch import load_file
 
 from rlhf_core.data.records import PromptRow
+from rlhf_core.distributed.sharding import is_slice, local
 from rlhf_core.errors import InputError
 from rlhf_core.judges.base import Request
-from rlhf_core.models.sharding import is_slice, local
 from rlhf_core.models.source import find_model
 from rlhf_core.policy.checkpoints import Checkpoints, Progress
 from rlhf_core.reward.fitting import Fitting

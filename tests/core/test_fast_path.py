@@ -6,10 +6,10 @@ import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from rlhf_core.models import head, products
+from rlhf_core.generation.policy import Policy
+from rlhf_core.kernels import head, products
+from rlhf_core.kernels.head import TokenLoss
 from rlhf_core.models.decoder import Decoder
-from rlhf_core.models.head import TokenLoss
-from rlhf_core.models.policy import Policy
 from rlhf_core.models.settings import Sampling
 from rlhf_core.models.trunk import VERIFIED, Episode
 from tests import tiny

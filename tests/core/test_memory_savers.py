@@ -5,8 +5,8 @@ import torch
 import transformers as hf
 
 from rlhf_core.errors import InputError
-from rlhf_core.models import products, spares
-from rlhf_core.models.policy import Policy
+from rlhf_core.generation.policy import Policy
+from rlhf_core.kernels import products, spares
 from rlhf_core.models.settings import Lora
 from rlhf_core.models.source import find_model
 from rlhf_core.policy.checkpoints import Checkpoints

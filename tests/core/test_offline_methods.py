@@ -8,9 +8,9 @@ from torch.nn.functional import cross_entropy, logsigmoid
 
 from rlhf_core.data.prompts import AnsweredPrompt
 from rlhf_core.data.records import Comparison, Message, PromptRow, Response, Vote
+from rlhf_core.generation.policy import Policy
 from rlhf_core.judges.base import Request
 from rlhf_core.judges.implicit import ImplicitReward
-from rlhf_core.models.policy import Policy
 from rlhf_core.models.settings import Sampling
 from rlhf_core.models.source import find_model
 from rlhf_core.policy.checkpoints import Checkpoints

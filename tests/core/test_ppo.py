@@ -6,8 +6,8 @@ import torch
 
 from rlhf_core.data.records import PromptRow
 from rlhf_core.errors import RlhfError
+from rlhf_core.generation.policy import Policy
 from rlhf_core.judges.model import ModelScorer
-from rlhf_core.models.policy import Policy
 from rlhf_core.models.settings import Sampling
 from rlhf_core.models.source import find_model
 from rlhf_core.models.trunk import Episode

@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from rlhf_core.models.optimiser import Optimiser
+from rlhf_core.distributed.optimiser import Optimiser
 from rlhf_core.policy.advantages import gae, token_rewards, whiten
 from rlhf_core.policy.kl import next_beta
 from rlhf_core.policy.losses import clipped_objective, clipped_value_loss, token_weights

@@ -7,10 +7,10 @@ import pytest
 import torch
 import transformers as hf
 
+from rlhf_core.distributed.group import Group
+from rlhf_core.distributed.launch import run_across
+from rlhf_core.distributed.settings import HardwareSettings
 from rlhf_core.errors import InputError
-from rlhf_core.models.group import Group
-from rlhf_core.models.settings import HardwareSettings
-from rlhf_core.parallel.launch import run_across
 from rlhf_core.reporter import SILENT, Reporter
 from tests import tiny
 from tests.core import spread
@@ -24,7 +24,7 @@ class Listening(Reporter):
     def say(self, message):
         self.said.append(message)
         for process in psutil.Process().children(recursive=True):
-            if "rlhf_core.parallel" in " ".join(process.cmdline()):
+            if "rlhf_core.distributed" in " ".join(process.cmdline()):
                 self.addresses |= {own.laddr.ip for own in process.net_connections() if own.status == "LISTEN"}
 
 

@@ -9,10 +9,10 @@ import torch
 import transformers as hf
 
 from rlhf_core.data.records import Comparison, Pair, Response, Vote
+from rlhf_core.distributed.optimiser import Optimiser
 from rlhf_core.errors import InputError, RlhfError
 from rlhf_core.judges.base import Request
 from rlhf_core.judges.model import ModelScorer
-from rlhf_core.models.optimiser import Optimiser
 from rlhf_core.models.source import find_model
 from rlhf_core.reporter import SILENT, Reporter
 from rlhf_core.reward import training

@@ -7,7 +7,7 @@ from rlhf_core.data.parquet import read_split, write_split
 from rlhf_core.data.records import Message, PromptRow
 from rlhf_core.data.settings import SplitSettings
 from rlhf_core.data.splits import Split, extend_split, held_back
-from rlhf_core.judges.collection import prompts_to_collect, share_out
+from rlhf_core.labelling.collection import prompts_to_collect, share_out
 
 LONG = "please write me a short and friendly note to my neighbour about the noise from their garden last night"
 

@@ -14,11 +14,11 @@ import pytest
 from fastapi.testclient import TestClient
 
 from rlhf_core.errors import WaitingForLabels
-from rlhf_core.judges import queue as queue_module
 from rlhf_core.judges.base import Request
-from rlhf_core.judges.people import People
-from rlhf_core.judges.queue import Batch, Closed, LabelQueue
 from rlhf_core.judges.settings import HumanJudge
+from rlhf_core.labelling import queue as queue_module
+from rlhf_core.labelling.people import People
+from rlhf_core.labelling.queue import Batch, Closed, LabelQueue
 from rlhf_pipeline.flows.cli.label import token_for
 from rlhf_pipeline.flows.labelling.app import create_app
 

@@ -1,7 +1,7 @@
 import pytest
 
 from rlhf_core.judges.base import Request
-from rlhf_core.judges.selection import closest_in_length, disagreement, most_worthwhile, proxy_gain
+from rlhf_core.labelling.selection import closest_in_length, disagreement, most_worthwhile, proxy_gain
 from tests.core.training import Scoring
 
 

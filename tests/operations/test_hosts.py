@@ -45,7 +45,7 @@ def test_a_sharded_round_fails_at_once_when_a_process_dies_and_then_resumes(rlhf
     def kill_the_second():
         eventually(lambda: list(rlhf.workspace.work("sharded").glob("optimize/*/step-*")), 400)
         workers = [
-            own for own in psutil.Process().children(recursive=True) if "rlhf_core.parallel.worker" in own.cmdline()
+            own for own in psutil.Process().children(recursive=True) if "rlhf_core.distributed.worker" in own.cmdline()
         ]
         next(own for own in workers if own.environ()["LOCAL_RANK"] == "1").kill()
 
@@ -62,7 +62,7 @@ def test_a_sharded_round_fails_at_once_when_a_process_dies_and_then_resumes(rlhf
     assert "Process 1 was ended by SIGKILL" in rlhf("run", recipe, code=1).err
     killer.join()
     assert not [
-        own for own in psutil.Process().children(recursive=True) if "rlhf_core.parallel" in " ".join(own.cmdline())
+        own for own in psutil.Process().children(recursive=True) if "rlhf_core.distributed" in " ".join(own.cmdline())
     ]
     result = rlhf("run", recipe, "--json")
     (entry,) = result.json["rounds"]

@@ -3,12 +3,12 @@
 from collections.abc import Sequence
 from itertools import takewhile
 
+from rlhf_core.distributed.hardware import Hardware
+from rlhf_core.generation.policy import Policy
 from rlhf_core.hashing import derive_seed
 from rlhf_core.judges.llm.asking import Call, Done, Refused
 from rlhf_core.judges.llm.calls import Budget
 from rlhf_core.judges.settings import LanguageModel
-from rlhf_core.models.hardware import Hardware
-from rlhf_core.models.policy import Policy
 from rlhf_core.models.settings import Sampling
 from rlhf_core.models.source import ModelSource
 

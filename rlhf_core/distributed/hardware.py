@@ -11,14 +11,14 @@ from accelerate import Accelerator
 from torch import Tensor, nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
+from rlhf_core.distributed.group import ALONE, Group
+from rlhf_core.distributed.settings import HardwareSettings
+from rlhf_core.distributed.sharding import gathered, shard
 from rlhf_core.errors import InputError
-from rlhf_core.models import products
-from rlhf_core.models.blocks import recomputing
-from rlhf_core.models.group import ALONE, Group
-from rlhf_core.models.packing import Cost
-from rlhf_core.models.settings import HardwareSettings
-from rlhf_core.models.sharding import gathered, shard
-from rlhf_core.models.spares import Scratch, make_lookups_sparse
+from rlhf_core.kernels import products
+from rlhf_core.kernels.blocks import recomputing
+from rlhf_core.kernels.buffers import Scratch, make_lookups_sparse
+from rlhf_core.kernels.packing import Cost
 
 _KERNELS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 

@@ -15,12 +15,12 @@ import torch
 from torch import distributed
 
 from rlhf_core.atomic import atomic_path
+from rlhf_core.distributed.group import Group
+from rlhf_core.distributed.hardware import Hardware, uses_cuda
+from rlhf_core.distributed.relay import stand_ins
+from rlhf_core.distributed.settings import HardwareSettings
 from rlhf_core.errors import RlhfError
-from rlhf_core.models.group import Group
-from rlhf_core.models.hardware import Hardware, uses_cuda
-from rlhf_core.models.settings import HardwareSettings
 from rlhf_core.models.source import remote_code
-from rlhf_core.parallel.relay import stand_ins
 
 TASK, RESULT, FAILURE = "task.pickle", "result.pickle", "failure"
 PATIENCE = timedelta(days=1)  # a judge may be slow, and it is the launcher that notices a dead process

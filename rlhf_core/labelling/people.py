@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from rlhf_core.data.records import Vote
 from rlhf_core.errors import WaitingForLabels
 from rlhf_core.judges.base import Request
-from rlhf_core.judges.queue import Batch, LabelQueue, item_key
 from rlhf_core.judges.settings import HumanJudge
+from rlhf_core.labelling.queue import Batch, LabelQueue, item_key
 from rlhf_core.reporter import SILENT, Reporter
 
 

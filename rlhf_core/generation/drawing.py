@@ -8,8 +8,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor, nn
 
+from rlhf_core.distributed.hardware import Hardware
 from rlhf_core.models.decoder import CachedDecoding, Decoding
-from rlhf_core.models.hardware import Hardware
 
 STEPS_BETWEEN_CHECKS = 16
 

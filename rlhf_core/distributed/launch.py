@@ -19,12 +19,12 @@ from typing import Any, TypeVar
 import torch
 
 from rlhf_core.atomic import remove
+from rlhf_core.distributed.hardware import Hardware, uses_cuda
+from rlhf_core.distributed.relay import Server
+from rlhf_core.distributed.settings import HardwareSettings
+from rlhf_core.distributed.worker import FAILURE, RESULT, TASK, Task
 from rlhf_core.errors import InputError, RlhfError, brief
-from rlhf_core.models.hardware import Hardware, uses_cuda
-from rlhf_core.models.settings import HardwareSettings
 from rlhf_core.models.source import REMOTE_CODE
-from rlhf_core.parallel.relay import Server
-from rlhf_core.parallel.worker import FAILURE, RESULT, TASK, Task
 from rlhf_core.reporter import Reporter
 
 T = TypeVar("T")
@@ -69,7 +69,7 @@ def run_across(
 @contextmanager
 def _host(settings: HardwareSettings, folder: Path, index: int) -> Iterator["subprocess.Popen[bytes]"]:
     """A host's processes end when its standard input closes, which it does even if this process is killed."""
-    command = [sys.executable, "-P", "-m", "rlhf_core.parallel.host"]
+    command = [sys.executable, "-P", "-m", "rlhf_core.distributed.host"]
     if index:
         shell = shlex.split(os.environ.get("RLHF_SSH") or REMOTE_SHELL)
         command = [*shell, settings.hosts[index - 1], *map(shlex.quote, command)]

@@ -10,13 +10,13 @@ from typing import Any
 from rlhf_core.atomic import atomic_path
 from rlhf_core.data.records import Comparison, PromptRow, Response, Vote
 from rlhf_core.data.splits import Side, Split
+from rlhf_core.distributed.group import ALONE, Group
+from rlhf_core.distributed.hardware import Hardware
 from rlhf_core.errors import require_format
+from rlhf_core.generation.policy import Policy
 from rlhf_core.hashing import derive_seed, generator
 from rlhf_core.judges.base import Comparer, RankByScore, Request
-from rlhf_core.judges.selection import closest_in_length
-from rlhf_core.models.group import ALONE, Group
-from rlhf_core.models.hardware import Hardware
-from rlhf_core.models.policy import Policy
+from rlhf_core.labelling.selection import closest_in_length
 from rlhf_core.models.settings import Sampling
 from rlhf_core.models.source import ModelSource
 from rlhf_core.reporter import SILENT, Reporter

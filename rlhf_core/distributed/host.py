@@ -37,7 +37,9 @@ def main() -> None:
         options = [f"--nproc-per-node={order['processes']}", "--local-addr=127.0.0.1", f"--log-dir={own}"]
         options += ["--rdzv-backend=c10d", f"--rdzv-endpoint={own}/meeting", "--rdzv-conf=store_type=file"]
         try:
-            run.run(run.parse_args([*options, "-m", "rlhf_core.parallel.worker", order["folder"], str(order["host"])]))
+            run.run(
+                run.parse_args([*options, "-m", "rlhf_core.distributed.worker", order["folder"], str(order["host"])])
+            )
         except ChildFailedError as error:
             _, first = error.get_first_failure()
             how = f"was ended by {first.signal_name()}" if first.exitcode < 0 else "failed, as shown above"

@@ -4,8 +4,8 @@ import math
 from collections.abc import Sequence
 
 from rlhf_core.data.records import Prompt
-from rlhf_core.models.policy import Policy
-from rlhf_core.models.sampler import sample
+from rlhf_core.generation.policy import Policy
+from rlhf_core.generation.sampler import sample
 
 ANSWERS = 16
 SHARE_TO_FIT = 0.75

@@ -19,7 +19,7 @@ from torch.nn import functional
 from torch.nn.attention.varlen import varlen_attn
 from transformers import AttentionInterface
 
-from rlhf_core.models.packing import Pack
+from rlhf_core.kernels.packing import Pack
 
 IMPLEMENTATION = "rlhf_layout"
 

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from rlhf_core.models.blocks import blocks_of
+from rlhf_core.kernels.blocks import blocks_of
 
 FAMILIES = frozenset({"llama", "qwen2", "qwen3"})
 

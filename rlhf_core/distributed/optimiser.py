@@ -9,10 +9,10 @@ from collections.abc import Iterable, Mapping
 import torch
 from torch import Tensor, nn
 
+from rlhf_core.distributed.hardware import Hardware
+from rlhf_core.distributed.sharding import is_slice, local, part_like, whole_like
 from rlhf_core.errors import RlhfError
-from rlhf_core.models.hardware import Hardware
-from rlhf_core.models.sharding import is_slice, local, part_like, whole_like
-from rlhf_core.models.spares import dense_gradient, give_back
+from rlhf_core.kernels.buffers import dense_gradient, give_back
 
 
 class Optimiser:

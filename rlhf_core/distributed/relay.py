@@ -8,7 +8,7 @@ from pathlib import Path
 from types import SimpleNamespace
 from typing import Any, Self
 
-from rlhf_core.models.group import ALONE, Group
+from rlhf_core.distributed.group import ALONE, Group
 from rlhf_core.reporter import SILENT, Reporter
 
 _METHODS = ("score", "compare", *(name for name in vars(Reporter) if not name.startswith("_")))

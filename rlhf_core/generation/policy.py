@@ -11,14 +11,14 @@ import torch
 from transformers import AutoModelForCausalLM
 
 from rlhf_core.data.records import Prompt, PromptRow, as_messages
+from rlhf_core.distributed.hardware import Hardware
 from rlhf_core.errors import InputError
+from rlhf_core.generation.sampler import Sample, sample
 from rlhf_core.hashing import derive_seed
 from rlhf_core.models.adapters import add_adapters
 from rlhf_core.models.decoder import Decoder
 from rlhf_core.models.encoding import Encoder
-from rlhf_core.models.hardware import Hardware
 from rlhf_core.models.loading import context_length, load, save
-from rlhf_core.models.sampler import Sample, sample
 from rlhf_core.models.settings import Lora, Sampling
 from rlhf_core.models.source import ModelSource, write_notes
 from rlhf_core.models.trunk import Episode

@@ -13,9 +13,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from rlhf_core.models.hardware import Hardware
-from rlhf_core.models.products import strips
-from rlhf_core.models.spares import is_large, room_for_gradient
+from rlhf_core.distributed.hardware import Hardware
+from rlhf_core.kernels.buffers import is_large, room_for_gradient
+from rlhf_core.kernels.products import strips
 
 CHUNK_LOGITS = 3 * 2**23
 GPU_CHUNK_LOGITS = 2**27  # each chunk also passes over the whole weight and its gradient

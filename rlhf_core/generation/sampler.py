@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 
 from rlhf_core.errors import RlhfError
+from rlhf_core.generation.drawing import Draws, draw_fixed, draw_shrinking
 from rlhf_core.models.decoder import CachedDecoding, Decoder
-from rlhf_core.models.drawing import Draws, draw_fixed, draw_shrinking
 from rlhf_core.models.encoding import Tokens
 from rlhf_core.models.trunk import Episode
 

@@ -11,7 +11,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from rlhf_core.models.blocks import blocks_of
+from rlhf_core.kernels.blocks import blocks_of
 
 _HOOKS = ("_forward_pre_hooks", "_forward_hooks")
 

@@ -1,0 +1,1 @@
+"""Generators, which write a policy's answers."""

@@ -1,0 +1,1 @@
+"""Attention without padding, the fused output layer, norms and matrix products."""

@@ -1,0 +1,118 @@
+"""Registries of judges, objectives and generators, and loading the ones that users write.
+
+A recipe names a built-in by a word, such as `rloo`. It names a plug-in by a target: `FILE.py:NAME`, or
+`package.module:NAME`. A registry holds each built-in as a target too, so both are loaded in the same way. Nothing is
+imported until it is asked for, which lets a recipe be read without torch.
+"""
+
+import re
+import sys
+import traceback
+from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import cache
+from importlib import import_module
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+from pydantic import ValidationInfo
+
+from rlhf_core.errors import InputError, brief
+from rlhf_core.hashing import hash_file
+from rlhf_core.settings import locate
+
+_TARGET = re.compile(r"(?:.+\.py|\w+(?:\.\w+)*):\w+")
+
+
+@dataclass(frozen=True)
+class Plugin:
+    """A class or a function that a target names."""
+
+    value: Any
+    name: str  # for messages, such as `judge.py:Brevity`
+    identity: str  # its name and the hash of its file, so that an edit makes cached results stale
+    file: Path
+
+
+class Registry:
+    """The built-ins of one seam, by their names in a recipe."""
+
+    def __init__(self, noun: str, built_ins: Mapping[str, str]) -> None:
+        """`noun` is what messages call an entry, such as "algorithm". `built_ins` gives each name's target."""
+        self.noun = noun
+        self.built_ins = dict(built_ins)
+
+    def require_known(self, name: str) -> None:
+        """Raise ValueError, as a validator of settings should, unless `name` is a built-in or a target."""
+        if name not in self.built_ins and not is_target(name):
+            raise ValueError(
+                f"{name!r:.40} is no {self.noun}. Give one of {', '.join(self.built_ins)}, or your own as FILE.py:NAME."
+            )
+
+    def load(self, name: str) -> Plugin:
+        """Import the built-in of that name, or the plug-in at that target."""
+        return load_plugin(self.built_ins.get(name, name))
+
+
+def is_target(text: str) -> bool:
+    """Whether the text has the form `FILE.py:NAME` or `package.module:NAME`."""
+    return _TARGET.fullmatch(text) is not None
+
+
+def locate_target(target: str, info: ValidationInfo) -> str:
+    """Make the file of a recipe's `FILE.py:NAME` absolute. Anything else is returned as it is."""
+    place, _, name = target.rpartition(":")
+    if not place.endswith(".py"):
+        return target
+    return f"{locate(place, info)}:{name}"
+
+
+def load_plugin(target: str) -> Plugin:
+    """Import what a target names. A file is run once for each content that it has had in this process."""
+    place, _, name = target.rpartition(":")
+    if place.endswith(".py"):
+        file = Path(place)
+        if not file.is_file():
+            raise InputError(f"The file {file} does not exist. In a recipe, a path is relative to the recipe.")
+        module = _run_file(file, hash_file(file))
+        shown = file.name
+    else:
+        module = _import(place)
+        file = Path(module.__file__ or place)
+        shown = place
+    value = getattr(module, name, None)
+    if not callable(value):
+        raise InputError(f"{place} defines no function or class named '{name}'.")
+    return Plugin(value, f"{shown}:{name}", f"{name}@sha256:{hash_file(file)}", file)
+
+
+def at_line(error: BaseException, file: Path) -> str:
+    """The words " at line N" for the last line of `file` in the error's traceback, or "" if it has none."""
+    lines = [frame.lineno for frame in traceback.extract_tb(error.__traceback__) if frame.filename == str(file)]
+    return f" at line {lines[-1]}" if lines else ""
+
+
+def _import(name: str) -> ModuleType:
+    try:
+        return import_module(name)
+    except (Exception, SystemExit) as error:
+        raise InputError(
+            f"The module {name} cannot be imported ({brief(error)}). Install it, or give its file as FILE.py:NAME."
+        ) from error
+
+
+@cache
+def _run_file(file: Path, sha256: str) -> ModuleType:
+    module = ModuleType(f"rlhf_plugin_{sha256[:12]}")
+    module.__file__ = str(file)
+    sys.modules[module.__name__] = module
+    folder = str(file.resolve().parent)
+    if folder not in sys.path:
+        sys.path.append(folder)  # so that it can import the modules beside it
+    try:
+        # Compiled from source: cached bytecode can be stale after a quick edit, and would not match the hash.
+        exec(compile(file.read_bytes(), str(file), "exec"), vars(module))
+    except (Exception, SystemExit) as error:
+        raise InputError(f"{file} failed on import{at_line(error, file)}: {brief(error)}") from error
+    return module
