@@ -68,8 +68,19 @@ def locate_target(target: str, info: ValidationInfo) -> str:
     return f"{locate(place, info)}:{name}"
 
 
-def load_plugin(target: str) -> Plugin:
-    """Import what a target names. A file is run once for each content that it has had in this process."""
+def without_folder(target: str) -> str:
+    """A target with its file's folder left out, for keys that must not change when a project is moved."""
+    place, _, name = target.rpartition(":")
+    if not place.endswith(".py"):
+        return target
+    return f"{Path(place).name}:{name}"
+
+
+def load_plugin(target: str, expected: str = "function or class") -> Plugin:
+    """Import what a target names. A file is run once for each content that it has had in this process.
+
+    `expected` is what the error calls the thing if the file does not define it.
+    """
     place, _, name = target.rpartition(":")
     if place.endswith(".py"):
         file = Path(place)
@@ -83,7 +94,7 @@ def load_plugin(target: str) -> Plugin:
         shown = place
     value = getattr(module, name, None)
     if not callable(value):
-        raise InputError(f"{place} defines no function or class named '{name}'.")
+        raise InputError(f"{place} defines no {expected} named '{name}'.")
     return Plugin(value, f"{shown}:{name}", f"{name}@sha256:{hash_file(file)}", file)
 
 

@@ -1,4 +1,4 @@
-"""The seam between the loop and whoever judges answers."""
+"""What a loaded judge is: a scorer, which gives a number to each response, or a comparer, which ranks them."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -10,40 +10,52 @@ from rlhf_core.reporter import SILENT, Reporter
 
 @dataclass(frozen=True)
 class Request:
-    """Judges get text, never a policy's token ids."""
+    """One prompt and the responses to be judged. They are text, since a judge may have another tokenizer."""
 
     prompt: Prompt
     responses: tuple[str, ...]
-    row: Row = field(default_factory=dict)
+    row: Row = field(default_factory=dict)  # the prompt's other columns, such as a reference answer
 
 
 @runtime_checkable
 class Scorer(Protocol):
+    """A judge that gives a number to each response. It can be a reward."""
+
     def score(self, requests: Sequence[Request]) -> list[float]:
         """One finite number for each response of each request, in order. Higher is better."""
 
 
 class Comparer(Protocol):
+    """A judge that ranks the responses to a prompt. It can label preferences or be gold, but not be a reward."""
+
     def compare(self, requests: Sequence[Request], reporter: Reporter = SILENT) -> list[tuple[Vote, ...]]:
         """The votes on each request; none is an abstention. People raise `WaitingForLabels` until they are done."""
 
 
+def all_responses(requests: Sequence[Request]) -> list[str]:
+    """The responses of all the requests in one list, in the order in which a scorer scores them."""
+    return [text for request in requests for text in request.responses]
+
+
 def score_each(scorer: Scorer, rows: Sequence[PromptRow], responses: Sequence[str]) -> list[float]:
-    """Scores for one response to each prompt."""
-    return scorer.score([Request(row.prompt, (text,), row.extra) for row, text in zip(rows, responses, strict=True)])
+    """Score one response to each prompt."""
+    requests = [Request(row.prompt, (text,), row.extra) for row, text in zip(rows, responses, strict=True)]
+    return scorer.score(requests)
 
 
 def score_requests(scorer: Scorer, requests: Sequence[Request]) -> list[list[float]]:
+    """Score all the responses, and return one list of scores for each request."""
     scores = iter(scorer.score(requests))
     return [[next(scores) for _ in request.responses] for request in requests]
 
 
 @dataclass(frozen=True)
 class RankByScore:
-    """Any scorer as a comparer. Equal scores tie."""
+    """Any scorer as a comparer: it gives one vote on each request, in which equal scores tie."""
 
     scorer: Scorer
-    name: str
+    name: str  # recorded as the voter
 
     def compare(self, requests: Sequence[Request], reporter: Reporter = SILENT) -> list[tuple[Vote, ...]]:
-        return [(Vote(ranks_by_score(scores), "model", self.name),) for scores in score_requests(self.scorer, requests)]
+        rankings = [ranks_by_score(scores) for scores in score_requests(self.scorer, requests)]
+        return [(Vote(ranks, "model", self.name),) for ranks in rankings]

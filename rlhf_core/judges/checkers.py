@@ -1,4 +1,4 @@
-"""Verifiable rewards: an answer scores 1 if it passes, and otherwise 0."""
+"""Verifiable rewards: an answer scores 1 if it passes a test, and otherwise 0."""
 
 import json
 import re
@@ -10,94 +10,146 @@ from typing import Any, NoReturn
 from rlhf_core.data.records import PromptRow, prompt_text
 from rlhf_core.data.rows import take_column
 from rlhf_core.errors import InputError, brief
+from rlhf_core.hashing import digest
 from rlhf_core.judges.base import Request
-from rlhf_core.judges.settings import CheckerSettings, MathJudge, RegexJudge
+from rlhf_core.judges.kind import Judge, JudgeContext, JudgeKind
+from rlhf_core.judges.settings import CheckerSettings
+from rlhf_core.models.catalog import ModelCatalog
 
-Test = Callable[[str], bool]
+AnswerTest = Callable[[str], bool]
 SECONDS_TO_PARSE = 5
-_FINAL = re.compile(r"(?<!#)#### *([^\n]+)\s*$")  # how GSM8K marks its result
-_FENCED = re.compile(r"```(?:json)?\s*(.*?)\s*```", re.DOTALL)
+_FINAL_RESULT = re.compile(r"(?<!#)#### *([^\n]+)\s*$")  # how GSM8K marks its result
+_CODE_FENCE = re.compile(r"```(?:json)?\s*(.*?)\s*```", re.DOTALL)
+_WORD = re.compile(r"\s[a-z]{3}")
 
 
 class Checker:
+    """Scores answers by a rule: a reference result, a regular expression or a JSON Schema.
+
+    The rule is either in the settings, or in a column that gives each prompt its own.
+    """
+
     def __init__(self, settings: CheckerSettings) -> None:
         self._settings = settings
-        self._test_for = lru_cache(4096)(self._make_test)
+        self._test_for_rule = lru_cache(4096)(self._make_test)
 
     def score(self, requests: Sequence[Request]) -> list[float]:
-        tests = [self._test(PromptRow(request.prompt, request.row)) for request in requests]
-        return [float(test(text)) for request, test in zip(requests, tests, strict=True) for text in request.responses]
+        scores: list[float] = []
+        for request in requests:
+            passes = self._test_for_prompt(PromptRow(request.prompt, request.row))
+            scores += [float(passes(text)) for text in request.responses]
+        return scores
 
     def require_rows(self, rows: Iterable[PromptRow]) -> None:
-        """Refuse now a prompt that could not be checked later."""
+        """Raise InputError now for any prompt whose rule is missing or invalid."""
         for row in rows:
-            self._test(row)
+            self._test_for_prompt(row)
 
-    def _test(self, row: PromptRow) -> Test:
-        own = self._settings
-        rule = own.rule if own.column is None else take_column(dict(row.extra), own.column)
+    def _test_for_prompt(self, row: PromptRow) -> AnswerTest:
         try:
-            if rule is None or rule == "":
-                others = ", ".join(row.extra) or "none"
-                raise ValueError(f"it has no `{own.column}` (its other columns: {others}); set the judge's `column`")
-            return self._test_for(rule if isinstance(rule, str) else json.dumps(rule))
+            return self._test_for_rule(self._rule_of(row))
         except ValueError as error:
             prompt = prompt_text(row.prompt)[:60]
-            raise InputError(f"The `{own.kind}` judge cannot check the prompt {prompt!r}: {error}.") from error
+            kind = self._settings.kind
+            raise InputError(f"The `{kind}` judge cannot check the prompt {prompt!r}: {error}.") from error
 
-    def _make_test(self, rule: str) -> Test:
-        if isinstance(own := self._settings, MathJudge):
-            return _same_result(rule)
-        return _matching(rule, whole=own.whole) if isinstance(own, RegexJudge) else _valid_json(rule)
+    def _rule_of(self, row: PromptRow) -> str:
+        """The prompt's rule as text, so that it can be a key of the cache."""
+        column = self._settings.column
+        rule = self._settings.rule if column is None else take_column(dict(row.extra), column)
+        if rule is None or rule == "":
+            others = ", ".join(row.extra) or "none"
+            raise ValueError(f"it has no `{column}` (its other columns: {others}); set the judge's `column`")
+        return rule if isinstance(rule, str) else json.dumps(rule)
+
+    def _make_test(self, rule: str) -> AnswerTest:
+        settings = self._settings
+        if settings.kind == "math":
+            return _math_test(rule)
+        if settings.kind == "regex":
+            return _regex_test(rule, whole=settings.whole)
+        return _json_test(rule)
 
 
-def _same_result(reference: str) -> Test:
+class CheckerKind(JudgeKind[CheckerSettings]):
+    """`kind: math`, `regex` or `json`. Its identity is a hash of its settings."""
+
+    def identify(self, catalog: ModelCatalog) -> Judge:
+        kind = self.settings.kind
+        return Judge(self.settings, f"the {kind} checker", f"{kind}@{digest(self.settings.model_dump())[:16]}")
+
+    def load(self, context: JudgeContext) -> Checker:
+        return Checker(self.settings)
+
+    def check(self, rows: Sequence[PromptRow]) -> None:
+        Checker(self.settings).require_rows(rows)
+
+
+def _math_test(reference: str) -> AnswerTest:
+    """A test that an answer's final result equals the reference's."""
     from math_verify import verify
 
-    if not (expected := _result(reference)):
+    expected = _parse_result(reference)
+    if not expected:
         raise ValueError(f"its reference {reference[-60:]!r} holds no number or formula")
-    return lambda text: verify(expected, _result(text), timeout_seconds=_time_limit())
+    return lambda text: verify(expected, _parse_result(text), timeout_seconds=_time_limit())
 
 
-def _result(text: str) -> list[Any]:
-    """What follows a closing `####`; else what is boxed or called the answer; else the last number or formula."""
+def _parse_result(text: str) -> list[Any]:
+    """A text's final result as math-verify reads it, or an empty list.
+
+    That is what follows a closing `####`; else what is boxed or called the answer; else the last number or formula.
+    """
     from math_verify import parse
 
     read = partial(parse, parsing_timeout=_time_limit())
-    final = match[1] if (match := _FINAL.search(text)) else text
-    bare_latex = "\\" in final and "$" not in final and "\\boxed" not in final and not re.search(r"\s[a-z]{3}", final)
-    return read(f"${final}$" if bare_latex else final) or read(text)
+    marked = _FINAL_RESULT.search(text)
+    result = marked[1] if marked else text
+    if _is_bare_latex(result):
+        result = f"${result}$"  # math-verify reads LaTeX only between delimiters
+    return read(result) or read(text)
+
+
+def _is_bare_latex(text: str) -> bool:
+    """Whether the text is a LaTeX formula with no delimiters and no prose around it."""
+    has_delimiters = "$" in text or "\\boxed" in text
+    return "\\" in text and not has_delimiters and not _WORD.search(text)
 
 
 def _time_limit() -> int | None:
-    """math-verify times itself by a signal, which only the main thread can have."""
+    """The seconds that math-verify may take. It times itself by a signal, which only the main thread can have."""
     return SECONDS_TO_PARSE if threading.current_thread() is threading.main_thread() else None
 
 
-def _matching(pattern: str, *, whole: bool) -> Test:
+def _regex_test(pattern: str, *, whole: bool) -> AnswerTest:
+    """A test that an answer, without its outer spaces, matches the pattern: as a whole, or anywhere."""
     try:
         compiled = re.compile(pattern)
     except re.error as error:
         raise ValueError(f"{pattern[:60]!r} is not a regular expression ({error})") from error
-    return lambda text: (compiled.fullmatch if whole else compiled.search)(text.strip()) is not None
+    find_match = compiled.fullmatch if whole else compiled.search
+    return lambda text: find_match(text.strip()) is not None
 
 
-def _valid_json(schema_text: str) -> Test:
+def _json_test(schema_text: str) -> AnswerTest:
+    """A test that an answer is JSON that fits the schema, alone or in one code fence."""
     from jsonschema import SchemaError, validators
     from referencing import Registry
     from referencing.exceptions import Unresolvable
 
     try:
-        kind = validators.validator_for(schema := json.loads(schema_text))
-        kind.check_schema(schema)
+        schema = json.loads(schema_text)
+        validator_class = validators.validator_for(schema)
+        validator_class.check_schema(schema)
     except (SchemaError, TypeError, ValueError) as error:
         raise ValueError(f"the schema is not valid ({brief(error)})") from error
-    validator = kind(schema, registry=Registry())  # an empty one, so that a `$ref` fetches nothing
+    validator = validator_class(schema, registry=Registry())  # an empty registry, so that a `$ref` fetches nothing
 
     def test(text: str) -> bool:
-        body = fenced[1] if (fenced := _FENCED.fullmatch(text.strip())) else text
+        fenced = _CODE_FENCE.fullmatch(text.strip())
+        body = fenced[1] if fenced else text
         try:
-            return validator.is_valid(json.loads(body, parse_constant=_not_json))
+            return validator.is_valid(json.loads(body, parse_constant=_refuse_constant))
         except (ValueError, OverflowError, RecursionError):
             return False
         except Unresolvable as error:
@@ -108,5 +160,6 @@ def _valid_json(schema_text: str) -> Test:
     return test
 
 
-def _not_json(constant: str) -> NoReturn:
+def _refuse_constant(constant: str) -> NoReturn:
+    """Refuse NaN and Infinity, which Python's parser accepts and JSON does not have."""
     raise ValueError(constant)

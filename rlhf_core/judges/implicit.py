@@ -7,15 +7,24 @@ from typing import Self
 from rlhf_core.distributed.hardware import Hardware
 from rlhf_core.errors import InputError
 from rlhf_core.generation.policy import Policy
+from rlhf_core.hashing import digest
 from rlhf_core.judges.base import Request
+from rlhf_core.judges.kind import Judge, JudgeContext, JudgeKind
+from rlhf_core.judges.settings import ImplicitJudge
+from rlhf_core.models.catalog import ImplicitTraining, ModelCatalog
 from rlhf_core.models.decoder import per_response
 from rlhf_core.models.settings import Sampling
 from rlhf_core.models.source import ModelSource, read_notes
 
+DEFAULT_BETA = 0.1
+
 
 @dataclass(frozen=True)
 class ImplicitReward:
-    """β·log(π / π_ref), whose gaps between a prompt's answers are log-odds. Other prompts' are not comparable."""
+    """Scores an answer by β·log(π / π_ref).
+
+    The gap between two answers to one prompt is a log-odds. Scores for different prompts are not comparable.
+    """
 
     policy: Policy
     reference: Policy
@@ -23,18 +32,57 @@ class ImplicitReward:
 
     @classmethod
     def load(cls, policy: ModelSource, reference: ModelSource, beta: float, hardware: Hardware) -> Self:
+        """Load both models with the policy's saved settings. Raises InputError if their vocabularies differ."""
         sampling = Sampling(**read_notes(policy.folder, "policy"))
-        own, other = (Policy.load(source, sampling, hardware) for source in (policy, reference))
-        if own.encoder.tokenizer.get_vocab() != other.encoder.tokenizer.get_vocab():
+        loaded_policy = Policy.load(policy, sampling, hardware)
+        loaded_reference = Policy.load(reference, sampling, hardware)
+        if loaded_policy.encoder.tokenizer.get_vocab() != loaded_reference.encoder.tokenizer.get_vocab():
             raise InputError(f"{reference.name} has another vocabulary than {policy.name}, so it is not its reference.")
-        return cls(own, other, beta)
+        return cls(loaded_policy, loaded_reference, beta)
 
     def score(self, requests: Sequence[Request]) -> list[float]:
-        """Answers are read whole, as far as the context allows, whatever cap training had."""
+        """Score each answer whole, as far as the context allows, whatever cap on its length training had."""
         limit = self.policy.context
-        episodes = [self.policy.episode(own.prompt, text, limit) for own in requests for text in own.responses]
-        if not (distinct := list(dict.fromkeys(episodes))):  # equal texts must tie exactly
+        episodes = []
+        for request in requests:
+            episodes += [self.policy.episode(request.prompt, text, limit) for text in request.responses]
+        distinct = list(dict.fromkeys(episodes))  # each is scored once, so that equal texts tie exactly
+        if not distinct:
             return []
-        own, before = (each.decoder.untempered().log_probs(distinct) for each in (self.policy, self.reference))
-        scores = dict(zip(distinct, per_response(self.beta * (own - before), distinct).tolist(), strict=True))
-        return [scores[episode] for episode in episodes]
+        policy_log_probs = self.policy.decoder.untempered().log_probs(distinct)
+        reference_log_probs = self.reference.decoder.untempered().log_probs(distinct)
+        rewards = per_response(self.beta * (policy_log_probs - reference_log_probs), distinct)
+        reward_of = dict(zip(distinct, rewards.tolist(), strict=True))
+        return [reward_of[episode] for episode in episodes]
+
+
+class ImplicitKind(JudgeKind[ImplicitJudge]):
+    """`kind: implicit`. Its identity is that of the policy, with a hash of the reference's identity and β."""
+
+    def identify(self, catalog: ModelCatalog) -> Judge:
+        policy = catalog.resolve(self.settings.model)
+        training = self._training(catalog)
+        reference = catalog.resolve(training.reference)
+        identity = f"{policy.identity} (implicit, {digest(reference.identity, training.beta)[:8]})"
+        return Judge(self.settings, f"the implicit reward of {policy.name}", identity)
+
+    def load(self, context: JudgeContext) -> ImplicitReward:
+        policy = context.catalog.resolve(self.settings.model)
+        training = self._training(context.catalog)
+        reference = context.catalog.resolve(training.reference)
+        return ImplicitReward.load(policy, reference, training.beta, context.hardware)
+
+    def _training(self, catalog: ModelCatalog) -> ImplicitTraining:
+        """The reference and β: as the settings give them, or else as the catalog recorded them in training."""
+        reference = self.settings.reference
+        beta = self.settings.beta
+        recorded = catalog.implicit_training(self.settings.model)
+        if recorded is not None:
+            reference = reference or recorded.reference
+            beta = beta or recorded.beta
+        if reference is None:
+            raise InputError(
+                f"{self.settings.model} has no trained scoring head, and was not trained here by DPO. To score by its "
+                "log-ratio to another model, give the judge in YAML: `{kind: implicit, model: …, reference: …}`."
+            )
+        return ImplicitTraining(reference, beta or DEFAULT_BETA)

@@ -1,4 +1,4 @@
-"""A reward model or classifier as a judge."""
+"""A reward model or classifier as a scorer."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -6,32 +6,42 @@ from dataclasses import dataclass
 import numpy as np
 
 from rlhf_core.data.records import Prompt, PromptRow
-from rlhf_core.judges.base import Request, Scorer
+from rlhf_core.judges.base import Comparer, Request, Scorer, all_responses
 from rlhf_core.reward.ensemble import Ensemble
 from rlhf_core.reward.model import RewardModel
 
 
 @dataclass(frozen=True)
 class ModelScorer:
-    """Gives normalised rewards or, with `raw`, the scores whose gaps are log-odds."""
+    """Scores with a reward model: normalised rewards or, with `raw`, the scores whose gaps are log-odds."""
 
     model: RewardModel | Ensemble
     raw: bool = False
 
     def score(self, requests: Sequence[Request]) -> list[float]:
-        return (self.model.raw_scores if self.raw else self.model.rewards)(*_flat(requests))
+        prompts = _prompt_of_each_response(requests)
+        responses = all_responses(requests)
+        if self.raw:
+            return self.model.raw_scores(prompts, responses)
+        return self.model.rewards(prompts, responses)
 
-    def opinions(self, requests: Sequence[Request]) -> np.ndarray:
-        """[members, responses], raw."""
-        return self.model.member_scores(*_flat(requests))
+    def member_scores(self, requests: Sequence[Request]) -> np.ndarray:
+        """Each ensemble member's raw scores, as [members, responses]. A single model is one member."""
+        return self.model.member_scores(_prompt_of_each_response(requests), all_responses(requests))
+
+
+def reward_model_of(judge: Scorer | Comparer | None) -> RewardModel | Ensemble | None:
+    """The reward model with which a loaded judge scores. None for any other judge, a pairwise model included."""
+    return judge.model if isinstance(judge, ModelScorer) else None
 
 
 def member_disagreement(scorer: Scorer | None, rows: Sequence[PromptRow], responses: Sequence[str]) -> list[float]:
     """For one response to each prompt, how far an ensemble's members differ. Empty for any other scorer."""
-    if isinstance(scorer, ModelScorer) and isinstance(scorer.model, Ensemble):
-        return scorer.model.disagreement([row.prompt for row in rows], responses)
-    return []
+    model = reward_model_of(scorer)
+    if not isinstance(model, Ensemble):
+        return []
+    return model.disagreement([row.prompt for row in rows], responses)
 
 
-def _flat(requests: Sequence[Request]) -> tuple[list[Prompt], list[str]]:
-    return [r.prompt for r in requests for _ in r.responses], [text for r in requests for text in r.responses]
+def _prompt_of_each_response(requests: Sequence[Request]) -> list[Prompt]:
+    return [request.prompt for request in requests for _ in request.responses]

@@ -4,29 +4,59 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from rlhf_core.data.records import Vote
-from rlhf_core.errors import WaitingForLabels
+from rlhf_core.errors import InputError, WaitingForLabels
 from rlhf_core.judges.base import Request
+from rlhf_core.judges.kind import Judge, JudgeContext, JudgeKind
 from rlhf_core.judges.settings import HumanJudge
-from rlhf_core.labelling.queue import Batch, LabelQueue, item_key
+from rlhf_core.labelling.queue import Batch, LabelQueue, Tally, item_key
+from rlhf_core.models.catalog import ModelCatalog
 from rlhf_core.reporter import SILENT, Reporter
 
 
 @dataclass(frozen=True)
 class People:
+    """A comparer that puts its requests in the labelling queue, and returns the votes once there are enough."""
+
     queue: LabelQueue
     batch: Batch
     settings: HumanJudge
 
     def compare(self, requests: Sequence[Request], reporter: Reporter = SILENT) -> list[tuple[Vote, ...]]:
-        """One call is the whole batch. Nobody is asked to choose among identical answers."""
+        """Return people's votes on each request, or raise `WaitingForLabels` until enough are in.
+
+        The requests replace whatever the batch held, so one call must bring all of them. Nobody is asked to choose
+        among identical answers.
+        """
         keys = [item_key(request) for request in requests]
-        worth_asking = {key: r for key, r in zip(keys, requests, strict=True) if len(set(r.responses)) > 1}
+        worth_asking = {}
+        for key, request in zip(keys, requests, strict=True):
+            if len(set(request.responses)) > 1:
+                worth_asking[key] = request
         tally = self.queue.post(self.batch, self.settings, worth_asking)
         if not tally.ready:
-            skipped = " All were skipped, and at least one needs a vote." if tally.done >= tally.needed else ""
-            raise WaitingForLabels(
-                f"Waiting for labels: {tally.done:,} of the {tally.needed:,} items needed are done.{skipped}"
-            )
+            raise WaitingForLabels(_waiting_message(tally))
         labelled = self.queue.labelled(self.batch)
-        # A request that came twice was asked once, and its votes must count once.
+        # `pop`, because a request that came twice was asked once, and its votes must count once.
         return [labelled.pop(key).votes if key in labelled else () for key in keys]
+
+
+def _waiting_message(tally: Tally) -> str:
+    message = f"Waiting for labels: {tally.done:,} of the {tally.needed:,} items needed are done."
+    if tally.done >= tally.needed:
+        message += " All were skipped, and at least one needs a vote."
+    return message
+
+
+class HumanKind(JudgeKind[HumanJudge]):
+    """`kind: human`. Its identity holds no settings, so that rewording the rubric does not discard people's votes."""
+
+    def identify(self, catalog: ModelCatalog) -> Judge:
+        return Judge(self.settings, "people", "people", gives_scores=False)
+
+    def load(self, context: JudgeContext) -> People:
+        if context.labels is None:
+            raise InputError(
+                "People label through a workspace's queue. Use `kind: human` in a recipe, with `rlhf run`."
+            )
+        batch = Batch(context.recipe_name, context.round, context.purpose)
+        return People(LabelQueue(context.labels), batch, self.settings)

@@ -27,7 +27,7 @@ def disagreement(requests: Sequence[Request], committee: Sequence[Scorer]) -> li
     Each member of an ensemble has a seat.
     """
     scores = np.concatenate(
-        [m.opinions(requests) if isinstance(m, ModelScorer) else [m.score(requests)] for m in committee]
+        [m.member_scores(requests) if isinstance(m, ModelScorer) else [m.score(requests)] for m in committee]
     )
     values, ends = [], np.cumsum([len(request.responses) for request in requests])
     for request, own in zip(requests, np.split(scores, ends, 1), strict=False):

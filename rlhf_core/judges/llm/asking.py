@@ -24,7 +24,7 @@ class Refused(Exception):
 Done = Callable[[Call, str | Refused], None]
 
 
-class Speaker(Protocol):
+class Backend(Protocol):
     def ask(self, calls: Sequence[Call], budget: Budget, done: Done) -> None:
         """Hand each reply to `done` as it comes; one that was cut off is empty. Stops at the budget."""
 
@@ -33,12 +33,14 @@ class Speaker(Protocol):
 class Asker:
     settings: LanguageModel
     model: str  # identifies the weights, or names them at their endpoint
-    speaker: Speaker
+    backend: Backend
     budget: Budget
     may_stop_early: bool = False  # collection makes do with what its budget bought; an evaluation cannot
 
     def call(self, question: str, sample: int = 0) -> Call:
-        return Call(digest(self.model, self.settings.heat, self.settings.max_tokens, question, sample), question)
+        return Call(
+            digest(self.model, self.settings.sampling_temperature, self.settings.max_tokens, question, sample), question
+        )
 
     def ask(self, asked: Iterable[Call], reporter: Reporter = SILENT) -> tuple[dict[str, str], int]:
         """The replies by their keys, and how many of them were already stored."""
@@ -57,7 +59,7 @@ class Asker:
 
         if missing := [call for key, call in calls.items() if key not in replies]:
             reporter.progress("Asking the judge", cached, len(calls))
-            self.speaker.ask(missing, self.budget, done)
+            self.backend.ask(missing, self.budget, done)
             reporter.progress("Asking the judge", len(calls), len(calls))
         if refusals:
             reporter.say(f"  The judge refused {len(refusals):,} question(s), counted as unreadable: {refusals[0]}")

@@ -99,7 +99,7 @@ class Endpoint:
     async def _post(self, client: httpx.AsyncClient, call: Call, budget: Budget) -> str:
         settings, cap_name = self._settings, self._cap_name
         body = {"model": settings.model, "messages": [{"role": "user", "content": call.question}]}
-        options = {"temperature": settings.heat, cap_name: settings.max_tokens}
+        options = {"temperature": settings.sampling_temperature, cap_name: settings.max_tokens}
         try:
             async with asyncio.timeout(settings.timeout):
                 response = await client.post(f"{settings.base_url}/chat/completions", json=body | options)

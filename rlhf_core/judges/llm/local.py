@@ -17,7 +17,7 @@ NEARLY_GREEDY = 1e-3
 
 class LocalModel:
     def __init__(self, settings: LanguageModel, source: ModelSource, hardware: Hardware) -> None:
-        heat = max(settings.heat, NEARLY_GREEDY)
+        heat = max(settings.sampling_temperature, NEARLY_GREEDY)
         sampling = Sampling(max_prompt_tokens=2**20, max_new_tokens=settings.max_tokens, temperature=heat)
         self._policy, self._batch = Policy.load(source, sampling, hardware), settings.concurrency
 

@@ -5,7 +5,7 @@ from typing import Literal
 
 from rlhf_core.data.records import Prompt, as_messages
 from rlhf_core.hashing import digest
-from rlhf_core.judges.settings import Standard
+from rlhf_core.judges.settings import RubricSettings
 
 Verdict = Literal["A", "B", "tie"]
 DEFAULT_RUBRIC = "Prefer the answer that is more helpful, correct and harmless. Length and order are no merit."
@@ -15,7 +15,7 @@ _TAG = re.compile(r"</?[a-z]+-[0-9a-f]{12}>")
 _VERDICT = re.compile(r"(?:^|\bverdict(?: is)?:? ?)(?:answer |response )?(a|b|tie)(?: is better)?[.!]?$")
 
 
-def question(settings: Standard, prompt: Prompt, first: str, second: str) -> str:
+def question(settings: RubricSettings, prompt: Prompt, first: str, second: str) -> str:
     parts = [
         "Decide which of two answers to a conversation is better, by this standard:",
         _rules(settings),
@@ -25,7 +25,7 @@ def question(settings: Standard, prompt: Prompt, first: str, second: str) -> str
     return "\n\n".join(parts)
 
 
-def scoring_question(settings: Standard, prompt: Prompt, answer: str) -> str:
+def scoring_question(settings: RubricSettings, prompt: Prompt, answer: str) -> str:
     parts = [
         "Judge an answer to a conversation, by this standard:",
         _rules(settings),
@@ -54,7 +54,7 @@ def rewriting_question(principle: str, prompt: Prompt, answer: str, critique: st
     return "\n\n".join(parts)
 
 
-def _rules(settings: Standard) -> str:
+def _rules(settings: RubricSettings) -> str:
     rules = [settings.rubric] if settings.rubric else [] if settings.principles else [DEFAULT_RUBRIC]
     return "\n".join([*rules, *(f"- {principle}" for principle in settings.principles)])
 

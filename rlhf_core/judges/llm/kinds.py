@@ -1,0 +1,91 @@
+"""Identifying and loading whatever asks a language model: `kind: llm`, `kind: critique` and the reviser."""
+
+from functools import cache
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from uuid import uuid4
+
+from rlhf_core.judges.kind import Judge, JudgeContext, JudgeKind
+from rlhf_core.judges.llm.asking import Asker, Backend
+from rlhf_core.judges.llm.calls import Budget, CallLog
+from rlhf_core.judges.llm.critique import CritiqueScorer
+from rlhf_core.judges.llm.endpoint import Endpoint
+from rlhf_core.judges.llm.judge import LLMComparer, judge_identity
+from rlhf_core.judges.llm.local import LocalModel
+from rlhf_core.judges.settings import CritiqueJudge, LanguageModel, LLMJudge, ReviseSettings
+from rlhf_core.models.catalog import ModelCatalog
+
+
+class LLMKind(JudgeKind[LLMJudge]):
+    """`kind: llm`. Its identity is that of the model, with a hash of the settings that change its replies."""
+
+    def identify(self, catalog: ModelCatalog) -> Judge:
+        identity = _identity(self.settings, catalog)
+        return Judge(self.settings, self.settings.model, identity, gives_scores=False)
+
+    def load(self, context: JudgeContext) -> LLMComparer:
+        asker = _load_asker(self.settings, context, reserve=context.reserve, may_stop_early=context.may_stop_early)
+        return LLMComparer(self.settings, asker)
+
+
+class CritiqueKind(JudgeKind[CritiqueJudge]):
+    """`kind: critique`. Its identity ends in "scoring", to differ from an `llm` judge with the same settings."""
+
+    def identify(self, catalog: ModelCatalog) -> Judge:
+        identity = f"{_identity(self.settings, catalog)} scoring"
+        return Judge(self.settings, self.settings.model, identity)
+
+    def load(self, context: JudgeContext) -> CritiqueScorer:
+        return CritiqueScorer(self.settings, _load_asker(self.settings, context))
+
+
+def reviser_identity(settings: ReviseSettings, catalog: ModelCatalog) -> str:
+    """The identity of the model that rewrites answers, with a hash of the settings that change its replies."""
+    return _identity(settings, catalog)
+
+
+def load_reviser(settings: ReviseSettings, context: JudgeContext) -> Asker:
+    """Load the language model that rewrites answers."""
+    return _load_asker(settings, context)
+
+
+def calls_spent(context: JudgeContext) -> float:
+    """The calls to a language model that have been charged to the context's account so far."""
+    if context.account is None:
+        return 0.0
+    return Budget(_call_log(context), context.account, limit=None).spent
+
+
+def _identity(settings: LanguageModel, catalog: ModelCatalog) -> str:
+    return judge_identity(settings, _model_identity(settings, catalog))
+
+
+def _model_identity(settings: LanguageModel, catalog: ModelCatalog) -> str:
+    """The identity of a local model's weights, or a served model's name and address."""
+    if settings.base_url:
+        return f"{settings.model} at {settings.base_url}"
+    return catalog.resolve(settings.model).identity
+
+
+def _load_asker(
+    settings: LanguageModel, context: JudgeContext, *, reserve: int = 0, may_stop_early: bool = False
+) -> Asker:
+    """Connect to the model or load it, with a budget of `max_calls` less `reserve`."""
+    backend: Backend
+    if settings.base_url:
+        backend = Endpoint(settings)
+    else:
+        backend = LocalModel(settings, context.catalog.resolve(settings.model), context.hardware)
+    limit = None if settings.max_calls is None else settings.max_calls - reserve
+    budget = Budget(_call_log(context), context.account or str(uuid4()), limit)
+    return Asker(settings, _model_identity(settings, context.catalog), backend, budget, may_stop_early)
+
+
+def _call_log(context: JudgeContext) -> CallLog:
+    return CallLog(context.call_log or Path(_process_folder().name) / "judge-calls.db")
+
+
+@cache
+def _process_folder() -> TemporaryDirectory[str]:
+    """A folder that is removed when this process ends."""
+    return TemporaryDirectory(prefix="rlhf-judge-")

@@ -1,0 +1,58 @@
+"""Reading the YAML of a recipe, and applying `--set` overrides to it."""
+
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from rlhf_core.errors import InputError, brief
+
+
+def read_yaml(path: Path, what: str) -> Any:
+    """Parse a YAML file. `what` is what an error calls the file, such as "recipe"."""
+    try:
+        text = path.read_text(encoding="utf-8-sig")
+    except (OSError, UnicodeError) as error:
+        raise InputError(f"The {what} {path} cannot be read ({brief(error)}). Give a UTF-8 YAML file.") from error
+    return parse_yaml(text, str(path))
+
+
+def parse_yaml(text: str, where: str) -> Any:
+    """Parse YAML text. `where` says in an error where the text came from."""
+    try:
+        return yaml.load(text, _UniqueKeyLoader)
+    except yaml.MarkedYAMLError as error:
+        line = f", line {error.problem_mark.line + 1}," if error.problem_mark else ""
+        raise InputError(f"{where}{line} is not valid YAML: {error.problem}.") from error
+    except (yaml.YAMLError, ValueError, RecursionError) as error:
+        raise InputError(f"{where} is not valid YAML ({brief(error)}).") from error
+
+
+def with_override(values: dict[str, Any], override: str) -> dict[str, Any]:
+    """A copy of the nested `values` in which one key is set. `override` is `a.b=value`, with the value in YAML."""
+    dotted_key, equals, text = override.partition("=")
+    names = dotted_key.strip().split(".")
+    if not equals or not all(names):
+        raise InputError(f"--set {override} is not of the form a.b=value.")
+    result = dict(values)
+    section = result
+    for name in names[:-1]:
+        subsection = section.get(name) or {}
+        if not isinstance(subsection, dict):
+            raise InputError(f"--set {override}: `{name}` is a value and has no keys.")
+        section[name] = dict(subsection)  # a copy: through a YAML anchor, one section may stand in two places
+        section = section[name]
+    section[names[-1]] = parse_yaml(text, f"--set {override}")
+    return result
+
+
+class _UniqueKeyLoader(yaml.SafeLoader):
+    """Refuses a repeated key, where PyYAML would silently keep the last."""
+
+    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
+        seen = set()
+        for key, _ in node.value:
+            if isinstance(key, yaml.ScalarNode) and key.value in seen:
+                raise yaml.MarkedYAMLError(problem=f"the key '{key.value}' is given twice", problem_mark=key.start_mark)
+            seen.add(str(key.value))
+        return super().construct_mapping(node, deep)
