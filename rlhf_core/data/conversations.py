@@ -1,4 +1,7 @@
-"""Text and conversations, in the spellings that files use."""
+"""Parses text, prompts and answers in the forms that files use: plain text, lists of messages, and transcripts.
+
+A transcript is hh-rlhf's form: one text in which each turn starts with `Human:` or `Assistant:` after a blank line.
+"""
 
 import re
 from collections.abc import Sequence
@@ -8,121 +11,167 @@ from typing import Any
 from rlhf_core.data.records import Message, Prompt, Response, as_messages
 from rlhf_core.data.rows import BadRow, column_key
 
-_TURN = re.compile(r"\n\n(Human|Assistant): ?")
-_REPLY = "\n\nAssistant:"
-_ROLES = {"human": "user", "prompter": "user", "gpt": "assistant", "bot": "assistant", "model": "assistant"}
+Conversation = tuple[Message, ...]
+_TURN_MARKER = re.compile(r"\n\n(Human|Assistant): ?")
+_REPLY_MARKER = "\n\nAssistant:"
+_ROLE_ALIASES = {"human": "user", "prompter": "user", "gpt": "assistant", "bot": "assistant", "model": "assistant"}
 
 
 def parse_text(value: object, what: str) -> str:
-    if isinstance(value, int | float) and value == value:
+    """Return a text, number or boolean as text, or raise `BadRow`. `what` names the value in the message."""
+    if isinstance(value, int | float) and value == value:  # NaN is unequal to itself
         return str(value).lower()
     if not isinstance(value, str):
         raise BadRow(f"{what} is {'missing' if value is None else 'not text'}")
     if not value.isascii():
         try:
-            value.encode()
+            value.encode()  # fails on the lone surrogates that stand for bytes that could not be decoded
         except UnicodeEncodeError:
             raise BadRow(f"{what} holds bytes that are not text in the file's encoding") from None
     return value
 
 
 def parse_prompt(value: object) -> Prompt:
-    """A prompt to be answered: answers at the end of a conversation are left off."""
-    prompt: Prompt
+    """Return a text or conversation as a prompt to be answered: answers at the end of a conversation are left off."""
     if isinstance(value, list | dict | tuple) or is_transcript(value):
-        prompt = parse_transcript(value) if isinstance(value, str) else parse_messages(value)
-        while prompt and prompt[-1].role == "assistant":
-            prompt = prompt[:-1]
+        messages = parse_transcript(value) if isinstance(value, str) else parse_messages(value)
+        while messages and messages[-1].role == "assistant":
+            messages = messages[:-1]
+        if any(message.content.strip() for message in messages):
+            return messages
     else:
-        prompt = parse_text(value, "the prompt")
-    if not (prompt.strip() if isinstance(prompt, str) else any(message.content.strip() for message in prompt)):
-        raise BadRow("the prompt is empty")
-    return prompt
+        text = parse_text(value, "the prompt")
+        if text.strip():
+            return text
+    raise BadRow("the prompt is empty")
 
 
-def parse_messages(value: Any) -> tuple[Message, ...]:
-    """A list of messages, one message, or an object that holds `messages`."""
-    if isinstance(value, tuple):
+def with_system_message(prompt: Prompt, system: str) -> Conversation:
+    """Return the prompt's messages after this system message, unless they start with one already."""
+    messages = as_messages(prompt)
+    if messages[0].role == "system":
+        return messages
+    return (Message("system", system), *messages)
+
+
+def parse_messages(value: Any) -> Conversation:
+    """Return the conversation in a list of messages, in one message, or in an object that holds `messages`."""
+    if isinstance(value, tuple):  # already parsed
         return value
     if isinstance(value, dict):
         value = next((inner for key, inner in value.items() if column_key(key) == "messages"), [value])
     if not isinstance(value, list) or not all(isinstance(message, dict) for message in value):
         raise BadRow("each message needs a role and a content")
-    return tuple(_message({column_key(key): item for key, item in m.items() if item is not None}) for m in value)
+    return tuple(_parse_message(message) for message in value)
 
 
-def _message(fields: dict[str, Any]) -> Message:
+def _parse_message(message: dict[str, Any]) -> Message:
+    """Return one message, given with OpenAI's keys (`role`, `content`) or ShareGPT's (`from`, `value`)."""
+    fields = {column_key(key): value for key, value in message.items() if value is not None}
     role = parse_text(fields.get("role", fields.get("from")), "a message's role").strip().lower()
     if fields.get("tool_calls"):
         raise BadRow("it holds tool calls, which are not text")
     content = fields.get("content", fields.get("value", fields.get("text")))
     if isinstance(content, list) and all(isinstance(part, dict) and part.get("type") == "text" for part in content):
         content = "".join(parse_text(part.get("text"), "a message") for part in content)
-    return Message(_ROLES.get(role, role), parse_text(content, "a message's content"))
+    return Message(_ROLE_ALIASES.get(role, role), parse_text(content, "a message's content"))
 
 
 def is_transcript(value: object) -> bool:
-    return isinstance(value, str) and value.lstrip().startswith("Human:") and _REPLY in value.replace("\r\n", "\n")
+    """Return whether a value is a text that starts with `Human:` and has an `Assistant:` turn."""
+    if not isinstance(value, str):
+        return False
+    return value.lstrip().startswith("Human:") and _REPLY_MARKER in value.replace("\r\n", "\n")
 
 
-def parse_transcript(text: str) -> tuple[Message, ...]:
-    """hh-rlhf's turns. Two in a row from one speaker are joined, since chat templates want them to alternate."""
-    parts = _TURN.split("\n\n" + parse_text(text, "the transcript").replace("\r\n", "\n").lstrip())
+def parse_transcript(text: str) -> Conversation:
+    """Return a transcript's turns. Two in a row from one speaker are joined: chat templates want them to alternate."""
+    text = parse_text(text, "the transcript").replace("\r\n", "\n").lstrip()
+    parts = _TURN_MARKER.split("\n\n" + text)  # "", speaker, content, speaker, content...
     messages: list[Message] = []
     for speaker, content in zip(parts[1::2], parts[2::2], strict=True):
         role = "user" if speaker == "Human" else "assistant"
-        earlier = messages.pop().content + "\n\n" if messages and messages[-1].role == role else ""
-        messages.append(Message(role, earlier + content))
+        if messages and messages[-1].role == role:
+            content = messages.pop().content + "\n\n" + content
+        messages.append(Message(role, content))
     return tuple(messages)
 
 
 def parse_answers(
     prompt: Prompt | None, answers: Sequence[Any], turn: int | None = None
 ) -> tuple[Prompt, list[Response]]:
-    """Answers are texts, transcripts, or conversations in which reply `turn` is judged: by default the last."""
+    """Return the prompt and the responses in a row's answers, which are texts, transcripts or conversations.
+
+    `prompt` is what the row gives apart from its answers, if anything. In conversations, the judged reply is number
+    `turn`, counting from 1, or by default the last.
+    """
     if all(map(is_transcript, answers)):
-        return _from_transcripts([answer.replace("\r\n", "\n") for answer in answers])
+        return _split_transcripts([answer.replace("\r\n", "\n") for answer in answers])
     if all(isinstance(answer, list | dict | tuple) for answer in answers):
-        return _from_conversations(prompt, [_up_to(parse_messages(answer), turn) for answer in answers])
+        conversations = [_up_to_reply(parse_messages(answer), turn) for answer in answers]
+        return _split_conversations(prompt, conversations)
     if prompt is None:
         raise BadRow("its prompt is empty, or is in a column that needs naming with `--column prompt=NAME`")
     return prompt, [Response(parse_text(answer, "an answer")) for answer in answers]
 
 
-def _up_to(messages: tuple[Message, ...], turn: int | None) -> tuple[Message, ...]:
-    replies = [index for index, message in enumerate(messages) if message.role == "assistant"]
-    if turn is None and (not replies or replies[-1] != len(messages) - 1):
-        raise BadRow("each conversation must end with the assistant's message")
-    if turn is not None and not 1 <= turn <= len(replies):
-        raise BadRow(f"it judges turn {turn}, and a conversation has {len(replies)} replies")
-    return messages[: replies[(turn or 0) - 1] + 1]
+def _up_to_reply(messages: Conversation, turn: int | None) -> Conversation:
+    """Return a conversation as far as the judged reply."""
+    if turn is None:
+        if not messages or messages[-1].role != "assistant":
+            raise BadRow("each conversation must end with the assistant's message")
+        return messages
+    reply_indices = [index for index, message in enumerate(messages) if message.role == "assistant"]
+    if not 1 <= turn <= len(reply_indices):
+        raise BadRow(f"it judges turn {turn}, and a conversation has {len(reply_indices)} replies")
+    return messages[: reply_indices[turn - 1] + 1]
 
 
-def _from_conversations(given: Prompt | None, sides: list[tuple[Message, ...]]) -> tuple[Prompt, list[Response]]:
-    contexts = [side[:-1] for side in sides]
-    if isinstance(given, tuple) and any(contexts):
-        # The answers either repeat the prompt's messages or carry on from them.
-        carry_on = all(side[0].role == "assistant" for side in sides)
-        system = given[:1] if given[0].role == "system" and sides[0][0].role != "system" else ()
-        contexts = [(given if carry_on else system) + context for context in contexts]
-    elif given is not None and not any(context and context[0].role != "assistant" for context in contexts):
-        if not any(contexts):
-            return given, [Response(side[-1].content) for side in sides]
-        contexts = [as_messages(given) + context for context in contexts]
-    count = next(
-        (i for i, turns in enumerate(zip(*contexts, strict=False)) if len(set(turns)) > 1), min(map(len, contexts))
-    )
-    if not any(message.role == "user" for message in contexts[0][:count]):
+def _split_conversations(row_prompt: Prompt | None, conversations: list[Conversation]) -> tuple[Prompt, list[Response]]:
+    """Split conversations into the prompt that they share and, for each, its last reply and the turns between."""
+    if row_prompt is not None and all(len(conversation) == 1 for conversation in conversations):
+        return row_prompt, [Response(conversation[0].content) for conversation in conversations]
+    opening = _missing_opening(row_prompt, conversations)
+    contexts = [opening + conversation[:-1] for conversation in conversations]
+    shared = _shared_start(contexts)
+    if not any(message.role == "user" for message in shared):
         raise BadRow("its conversations do not start with the same prompt")
-    prompt = parse_prompt(contexts[0][:count])
-    return prompt, [Response(s[-1].content, None, c[len(prompt) :]) for s, c in zip(sides, contexts, strict=True)]
+    prompt = parse_prompt(shared)
+    responses = []
+    for conversation, context in zip(conversations, contexts, strict=True):
+        responses.append(Response(conversation[-1].content, lead_up=context[len(prompt) :]))
+    return prompt, responses
 
 
-def _from_transcripts(transcripts: list[str]) -> tuple[Prompt, list[Response]]:
+def _missing_opening(row_prompt: Prompt | None, conversations: list[Conversation]) -> Conversation:
+    """Return the messages of the row's prompt that the conversations leave out."""
+    if row_prompt is None:
+        return ()
+    if all(conversation[0].role == "assistant" for conversation in conversations):
+        return as_messages(row_prompt)  # they carry on from the prompt
+    # They repeat the prompt, though perhaps not its system message.
+    if isinstance(row_prompt, tuple) and row_prompt[0].role == "system" and conversations[0][0].role != "system":
+        return row_prompt[:1]
+    return ()
+
+
+def _shared_start(conversations: list[Conversation]) -> Conversation:
+    """Return the messages with which all the conversations start."""
+    shared = []
+    for messages in zip(*conversations, strict=False):
+        if len(set(messages)) > 1:
+            break
+        shared.append(messages[0])
+    return tuple(shared)
+
+
+def _split_transcripts(transcripts: list[str]) -> tuple[Prompt, list[Response]]:
+    """Split transcripts into the prompt that they share and each one's reply."""
     # A reply may itself contain the marker, so the split is at the last one that all share.
-    start = commonprefix(transcripts).rfind(_REPLY)  # noqa: RUF071 (text, not paths)
-    if start < 0:
+    marker_start = commonprefix(transcripts).rfind(_REPLY_MARKER)  # noqa: RUF071 (text, not paths)
+    if marker_start < 0:
         raise BadRow("the transcripts differ before the first reply")
-    start += len(_REPLY)
-    replies = [Response(parse_text(text[start:], "a reply").removeprefix(" ")) for text in transcripts]
-    return parse_prompt(transcripts[0][:start]), replies
+    reply_start = marker_start + len(_REPLY_MARKER)
+    replies = [parse_text(transcript[reply_start:], "a reply").removeprefix(" ") for transcript in transcripts]
+    prompt = parse_prompt(transcripts[0][:reply_start])
+    return prompt, [Response(reply) for reply in replies]

@@ -6,7 +6,7 @@ import re
 from collections.abc import Callable, Iterator
 from typing import BinaryIO, TextIO
 
-from rlhf_core.data.rows import MAX_ROW_CHARACTERS, Unclear, too_long
+from rlhf_core.data.rows import MAX_ROW_CHARACTERS, BadSource, too_long
 
 _BLOCK = 2**20
 _MARKS = {
@@ -51,7 +51,7 @@ def _find_encoding(raw: BinaryIO, note: Callable[[str], None]) -> str:
     from charset_normalizer import from_bytes
 
     guess = from_bytes(block).best()
-    raise Unclear(
+    raise BadSource(
         f"it is not UTF-8. Name its encoding, perhaps `--encoding {guess.encoding if guess else 'cp1251'}` "
         "(in a recipe, the source's `encoding`), or save it as UTF-8."
     )
@@ -62,5 +62,5 @@ def bounded_lines(text: TextIO) -> Iterator[str]:
     while line := text.readline(MAX_ROW_CHARACTERS + 1):
         number += 1
         if len(line) > MAX_ROW_CHARACTERS:
-            raise Unclear(f"line {number}: {too_long()}")
+            raise BadSource(f"line {number}: {too_long()}")
         yield line

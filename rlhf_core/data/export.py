@@ -1,102 +1,151 @@
-"""Comparisons for other tools: TRL, Label Studio and spreadsheets."""
+"""Writes comparisons for other tools: TRL, Label Studio and spreadsheets."""
 
 import csv
 import json
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal, TextIO
 
 from rlhf_core.atomic import atomic_path
-from rlhf_core.data.records import Comparison, Message, Response, as_dicts, as_json, as_messages
-from rlhf_core.data.tables import OTHER_COLUMNS, QUOTED
+from rlhf_core.data.records import Comparison, Message, Response, Row, Vote, as_dicts, as_json
+from rlhf_core.data.tables import OTHER_COLUMNS, QUOTED_CELLS
 from rlhf_core.hashing import digest
 
 Format = Literal["trl", "label-studio", "csv"]
 BY_SUFFIX: dict[str, Format] = {".jsonl": "trl", ".json": "label-studio", ".csv": "csv"}
+# The columns of a table of votes: those that every row fills, then those that may be empty.
+PAIR_COLUMNS = ("prompt", "response_a", "response_b", "winner")
+DETAIL_COLUMNS = ("model_a", "model_b", "annotator", "voter_kind", "strength", "criterion", "reason")
+_WINNER_BY_POINT = {1: "a", 0: "b", 0.5: "tie"}
+# The start of a cell that a spreadsheet would calculate, including the full-width forms of = + - and @.
 _FORMULA = re.compile(r"[\t\r\n]|[\s\x00-\x1f]*[=+\-@\uff1d\uff0b\uff0d\uff20]")
-_COLUMNS = "prompt response_a response_b winner model_a model_b annotator voter_kind strength criterion reason".split()
 
 
 @dataclass(frozen=True)
 class Exported:
+    """How many rows an export wrote."""
+
     rows: int
     left_out: int = 0  # pairs with no majority, which TRL's format cannot hold
 
 
+@dataclass(frozen=True)
+class VoteRow:
+    """One vote on one pair of answers, as a row of a table."""
+
+    cells: Row  # by the names in PAIR_COLUMNS and DETAIL_COLUMNS, in that order
+    extra: Row  # the other columns of the row that the vote was read from
+
+
 def export_comparisons(comparisons: Sequence[Comparison], path: Path, form: Format) -> Exported:
-    write = {"trl": _trl, "label-studio": _label_studio, "csv": _csv}[form]
-    # Without the mark, Excel reads a CSV file in the system's own encoding.
+    """Write comparisons to a file in one of the export formats."""
+    writers = {"trl": _write_trl, "label-studio": _write_label_studio, "csv": _write_csv}
+    # Without a byte order mark, Excel reads a CSV file in the system's own encoding.
     encoding = "utf-8-sig" if form == "csv" else "utf-8"
     with atomic_path(path) as draft, draft.open("w", encoding=encoding, newline="") as file:
-        return write(comparisons, file)
+        return writers[form](comparisons, file)
 
 
-def _turns(response: Response) -> list[dict[str, str]]:
-    return as_dicts((*response.lead_up, Message("assistant", response.text)))
+def _answer(response: Response, *, as_chat: bool) -> str | list[dict[str, str]]:
+    """Return a response as its text or, for a chat, as its messages."""
+    if as_chat:
+        return as_dicts((*response.lead_up, Message("assistant", response.text)))
+    return response.text
 
 
-def _trl(comparisons: Sequence[Comparison], file: TextIO) -> Exported:
-    """The majority on each pair. One chat makes every row a chat, since a column has one type."""
-    chat, rows, left_out = any(not isinstance(c.prompt, str) for c in comparisons), 0, 0
+def _write_trl(comparisons: Sequence[Comparison], file: TextIO) -> Exported:
+    """Write a JSON line with `prompt`, `chosen` and `rejected` for each pair that has a majority."""
+    # One chat makes every row a chat, since a column has one type.
+    as_chat = any(not isinstance(comparison.prompt, str) for comparison in comparisons)
+    written = 0
+    left_out = 0
     for comparison in comparisons:
         for pair in comparison.pairs():
             if pair.share == 0.5:
                 left_out += 1
                 continue
-            order = (pair.first, pair.second) if pair.share > 0.5 else (pair.second, pair.first)
-            chosen, rejected = (_turns(r) if chat else r.text for r in (comparison.responses[i] for i in order))
-            prompt = as_dicts(comparison.prompt) if chat else comparison.prompt
-            file.write(
-                json.dumps({"prompt": prompt, "chosen": chosen, "rejected": rejected}, ensure_ascii=False) + "\n"
-            )
-            rows += 1
-    return Exported(rows, left_out)
+            chosen = pair.first if pair.share > 0.5 else pair.second
+            rejected = pair.second if pair.share > 0.5 else pair.first
+            row = {
+                "prompt": as_dicts(comparison.prompt) if as_chat else comparison.prompt,
+                "chosen": _answer(comparison.responses[chosen], as_chat=as_chat),
+                "rejected": _answer(comparison.responses[rejected], as_chat=as_chat),
+            }
+            file.write(json.dumps(row, ensure_ascii=False) + "\n")
+            written += 1
+    return Exported(written, left_out)
 
 
-def _label_studio(comparisons: Sequence[Comparison], file: TextIO) -> Exported:
-    """A task for each pair, to be labelled afresh: it shows no vote and no model's name."""
-
-    def spelled(messages: Sequence[Message]) -> str:
-        return "".join(f"{message.role.capitalize()}: {message.content}\n\n" for message in messages)
-
+def _write_label_studio(comparisons: Sequence[Comparison], file: TextIO) -> Exported:
+    """Write a task for each pair, to be labelled afresh: it shows no vote and no model's name."""
     tasks = []
-    for c in comparisons:
-        prompt = c.prompt if isinstance(c.prompt, str) else spelled(as_messages(c.prompt)).rstrip()
-        texts = [spelled(r.lead_up) + "Assistant: " * bool(r.lead_up) + r.text for r in c.responses]
-        for pair in c.pairs():
-            # Sorted, because a file of chosen and rejected would always put the winner on the left.
+    for comparison in comparisons:
+        prompt = comparison.prompt
+        shown_prompt = prompt if isinstance(prompt, str) else _transcript(prompt).rstrip()
+        texts = [response.whole_text for response in comparison.responses]
+        for pair in comparison.pairs():
+            # Sorted by hash, because a file of chosen and rejected would always put the winner on the left.
             left, right = sorted((texts[pair.first], texts[pair.second]), key=digest)
-            tasks.append(
-                {"data": {"prompt": as_json(c.prompt), "prompt_text": prompt, "answer1": left, "answer2": right}}
-            )
+            data = {"prompt": as_json(prompt), "prompt_text": shown_prompt, "answer1": left, "answer2": right}
+            tasks.append({"data": data})
     json.dump(tasks, file, ensure_ascii=False, indent=1)
     return Exported(len(tasks))
 
 
-def _csv(comparisons: Sequence[Comparison], file: TextIO) -> Exported:
-    """A row for each vote on each pair. Text that a spreadsheet would calculate gets a leading quote."""
-    writer, rows = csv.writer(file, quoting=csv.QUOTE_ALL), 0
-    writer.writerow([*_COLUMNS, OTHER_COLUMNS, QUOTED])
-    for values in _vote_rows(comparisons):
-        cells = [json.dumps(value, ensure_ascii=False) if isinstance(value, list | dict) else value for value in values]
-        risky = [index for index, cell in enumerate(cells) if isinstance(cell, str) and _FORMULA.match(cell)]
-        cells = [f"'{cell}" if index in risky else cell for index, cell in enumerate(cells)]
-        writer.writerow([*cells, " ".join(_COLUMNS[index] for index in risky)])
-        rows += 1
-    return Exported(rows)
+def _transcript(messages: Sequence[Message]) -> str:
+    return "\n\n".join(f"{message.role.capitalize()}: {message.content}" for message in messages)
 
 
-def _vote_rows(comparisons: Sequence[Comparison]) -> Iterator[list[Any]]:
-    for c in comparisons:
-        answers = [_turns(r) if any(r.lead_up for r in c.responses) else r.text for r in c.responses]
-        for vote in c.votes:
-            for i, j, point in vote.points():
-                # Where no order is known, any will do but the stored one, in which the winner may always be first.
-                if vote.shown.index(j) < vote.shown.index(i) if vote.shown else digest(answers[j]) < digest(answers[i]):
-                    i, j, point = j, i, 1 - point
-                sides = [answers[i], answers[j], {1: "a", 0: "b", 0.5: "tie"}[point]]
-                voter = [vote.voter, vote.voter_kind, vote.strength, vote.criterion, vote.reason]
-                extra = {**c.extra, **(vote.extra or {})} or None
-                yield [as_json(c.prompt), *sides, c.responses[i].model, c.responses[j].model, *voter, extra]
+def _write_csv(comparisons: Sequence[Comparison], file: TextIO) -> Exported:
+    """Write a row for each vote on each pair. Text that a spreadsheet would calculate gets a leading quote."""
+    writer = csv.writer(file, quoting=csv.QUOTE_ALL)
+    writer.writerow([*PAIR_COLUMNS, *DETAIL_COLUMNS, OTHER_COLUMNS, QUOTED_CELLS])
+    written = 0
+    for row in vote_rows(comparisons):
+        cells = {name: _csv_cell(value) for name, value in row.cells.items()}
+        quoted_names = [name for name, cell in cells.items() if isinstance(cell, str) and _FORMULA.match(cell)]
+        for name in quoted_names:
+            cells[name] = f"'{cells[name]}"
+        writer.writerow([*cells.values(), _csv_cell(row.extra or None), " ".join(quoted_names)])
+        written += 1
+    return Exported(written)
+
+
+def _csv_cell(value: Any) -> Any:
+    return json.dumps(value, ensure_ascii=False) if isinstance(value, list | dict) else value
+
+
+def vote_rows(comparisons: Iterable[Comparison]) -> Iterator[VoteRow]:
+    """Yield a row for each vote on each pair of answers. A ranking of three answers gives three rows."""
+    for comparison in comparisons:
+        as_chat = any(response.lead_up for response in comparison.responses)
+        answers = [_answer(response, as_chat=as_chat) for response in comparison.responses]
+        for vote in comparison.votes:
+            for first, second, point in vote.points():
+                swapped = _comes_before(second, first, vote, answers)
+                left = second if swapped else first
+                right = first if swapped else second
+                cells = {
+                    "prompt": as_json(comparison.prompt),
+                    "response_a": answers[left],
+                    "response_b": answers[right],
+                    "winner": _WINNER_BY_POINT[1 - point if swapped else point],
+                    "model_a": comparison.responses[left].model,
+                    "model_b": comparison.responses[right].model,
+                    "annotator": vote.voter,
+                    "voter_kind": vote.voter_kind,
+                    "strength": vote.strength,
+                    "criterion": vote.criterion,
+                    "reason": vote.reason,
+                }
+                yield VoteRow(cells, {**comparison.extra, **(vote.extra or {})})
+
+
+def _comes_before(one: int, other: int, vote: Vote, answers: Sequence[object]) -> bool:
+    """Return whether answer `one` is to be listed before answer `other`: as the voter saw them, if that is known."""
+    if vote.shown:
+        return vote.shown.index(one) < vote.shown.index(other)
+    # Any order will do but the stored one, in which the winner may always be first.
+    return digest(answers[one]) < digest(answers[other])

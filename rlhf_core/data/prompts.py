@@ -1,63 +1,83 @@
-"""Files of prompts, alone or each with an answer, and of running text."""
+"""Reads prompts, prompts that each have an answer, and running text."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
 from rlhf_core.data.conversations import parse_messages, parse_prompt, parse_text
 from rlhf_core.data.records import PromptRow
-from rlhf_core.data.rows import BadRow, Reading, as_columns, column_key, plain_values, take_column
+from rlhf_core.data.rows import BadRow, PlacedRows, Reading, as_columns, column_key, plain_values, take_column
 from rlhf_core.data.settings import PromptSettings
 from rlhf_core.data.sources import source_rows
 
 T = TypeVar("T")
+# The usual names of the column that holds the prompt, or the text. Where a row has several, the first counts.
 PROMPT_COLUMNS = ("prompt", "messages", "conversations", "question", "instruction", "problem", "text")
+TEXT_COLUMNS = ("text", "content", "messages", "conversations")
 
 
 @dataclass(frozen=True, kw_only=True)
 class AnsweredPrompt(PromptRow):
+    """A prompt with one answer to it."""
+
     response: str
 
 
-def read_prompts(settings: PromptSettings) -> Reading[PromptRow]:
-    return read_rows(settings, parse_prompt_row)
+def read_prompts(settings: PromptSettings, rows: PlacedRows | None = None) -> Reading[PromptRow]:
+    """Read a prompt from each row of a source. If `rows` is given, it is read in place of the source's files."""
+    return read_rows(settings, parse_prompt_row, rows=rows)
 
 
 def read_answers(settings: PromptSettings) -> Reading[AnsweredPrompt]:
-    return read_rows(settings, _parse_answer)
+    """Read a prompt and its answer from each row of a source. A bare line of text is an answer to an empty prompt."""
+    return read_rows(settings, _parse_answer_row)
 
 
 def read_texts(settings: PromptSettings) -> Reading[PromptRow]:
-    """Each row whole: a conversation keeps its answers."""
-    return read_rows(settings, _parse_whole, ("text", "content", "messages", "conversations"))
+    """Read each row of a source as a whole text: unlike a prompt, a conversation keeps its last answer."""
+    return read_rows(settings, _parse_text_row, TEXT_COLUMNS)
 
 
 def read_rows(
-    settings: PromptSettings, parse: Callable[[Any, tuple[str, ...]], T], usual: tuple[str, ...] = PROMPT_COLUMNS
+    settings: PromptSettings,
+    parse: Callable[[Any, tuple[str, ...]], T],
+    usual_names: tuple[str, ...] = PROMPT_COLUMNS,
+    rows: PlacedRows | None = None,
 ) -> Reading[T]:
-    """`parse` gets each row, and the names that its prompt's column may have."""
+    """Make a record of each row of a source with `parse(row, names)`.
+
+    `names` are those that the prompt's column may have: the one in the settings, or else `usual_names`.
+    """
     reading: Reading[T] = Reading(settings.source)
-    names = (column_key(settings.column),) if settings.column else usual
-    rows = source_rows(settings, lambda cells: any(column_key(cell) in names for cell in cells), reading.note)
-    reading.records = [record for _, record in reading.parse(rows, lambda row: parse(row, names))]
+    names = (column_key(settings.column),) if settings.column else usual_names
+
+    def is_header(cells: Sequence[str]) -> bool:
+        return any(column_key(cell) in names for cell in cells)
+
+    if rows is None:
+        rows = source_rows(settings, is_header, reading.note)
+    parsed = reading.parse(rows, lambda row: parse(row, names))
+    reading.records = [record for _, record in parsed]
     reading.require_records()
     return reading
 
 
 def parse_prompt_row(row: object, names: tuple[str, ...]) -> PromptRow:
+    """Return a row's prompt with its other columns. The row may also be a bare text or conversation."""
     if isinstance(row, str | list):
         return PromptRow(parse_prompt(row))
     columns = dict(as_columns(row))
     value = take_column(columns, *names)
     if value is None:
-        found = ", ".join(columns)
-        raise BadRow(f"it has no {' or '.join(names)} (its columns: {found}); name the column in `prompts.column`")
+        listed = ", ".join(columns)
+        raise BadRow(f"it has no {' or '.join(names)} (its columns: {listed}); name the column in `prompts.column`")
     return PromptRow(parse_prompt(value), plain_values(columns))
 
 
-def _parse_whole(row: object, names: tuple[str, ...]) -> PromptRow:
+def _parse_text_row(row: object, names: tuple[str, ...]) -> PromptRow:
     columns = {names[0]: row} if isinstance(row, str | list) else dict(as_columns(row))
-    if (value := take_column(columns, *names)) is None:
+    value = take_column(columns, *names)
+    if value is None:
         raise BadRow(f"it has no {' or '.join(names)} (its columns: {', '.join(columns)}); name one in `column`")
     text = parse_messages(value) if isinstance(value, list | dict) else parse_text(value, "the text")
     if not text:
@@ -65,11 +85,12 @@ def _parse_whole(row: object, names: tuple[str, ...]) -> PromptRow:
     return PromptRow(text)
 
 
-def _parse_answer(row: object, names: tuple[str, ...]) -> AnsweredPrompt:
+def _parse_answer_row(row: object, names: tuple[str, ...]) -> AnsweredPrompt:
     if isinstance(row, str):
         return AnsweredPrompt("", response=parse_text(row, "the response"))
     columns = dict(as_columns(row))
-    if (response := take_column(columns, "response", "completion", "answer")) is None:
+    response = take_column(columns, "response", "completion", "answer")
+    if response is None:
         raise BadRow(f"it has no response (its columns: {', '.join(columns)})")
-    asked = parse_prompt_row(columns, names)
-    return AnsweredPrompt(asked.prompt, asked.extra, response=parse_text(response, "the response"))
+    prompt_row = parse_prompt_row(columns, names)
+    return AnsweredPrompt(prompt_row.prompt, prompt_row.extra, response=parse_text(response, "the response"))

@@ -1,8 +1,11 @@
-"""Rows, whatever they mean and wherever they come from: each is used, or counted with its place and reason."""
+"""What all readers share: rows with their places, the errors that reject a row or a file, and the result of reading.
+
+Every row is either used, or counted with its place (such as `line 7`) and the reason why it was left out.
+"""
 
 import json
 import re
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import lru_cache
 from typing import Any, Generic, TypeVar
@@ -14,25 +17,30 @@ T = TypeVar("T")
 R = TypeVar("R")
 MAX_ROW_CHARACTERS = 2**24
 MAX_NESTING = 64
+_SKIPPED_ROWS_SHOWN = 5
 
-Placed = Iterator[tuple[str, object]]  # where a row is, and the row or a BadRow
+# Each item is where a row is, such as "line 7", and either the row or the BadRow that says why it cannot be read.
+PlacedRows = Iterator[tuple[str, object]]
+# Says whether a table's row of cells is its header.
 IsHeader = Callable[[Sequence[str]], bool]
 
 
 class BadRow(ValueError):
-    """Why one row cannot be used."""
+    """One row cannot be used. It is left out, and the message says why."""
 
 
-class Unclear(ValueError):
-    """Why the whole source cannot be read without guessing, or at all."""
+class BadSource(ValueError):
+    """The whole source cannot be read, or not without guessing. The caller adds the source's name to the message."""
 
 
-class TableRow(dict[str, str]):
-    """A row of a CSV file or a sheet: all its cells are text, and a list in one is spelled out."""
+class TableRow(dict[str, Any]):
+    """A row of a CSV file, a sheet or a DataFrame, in which a cell of text may spell out a list."""
 
 
 @dataclass(frozen=True)
 class Skipped:
+    """A row that was left out."""
+
     place: str
     reason: str
 
@@ -42,16 +50,20 @@ class Skipped:
 
 @dataclass
 class Reading(Generic[T]):
+    """The result of reading a source: its records, the rows that were left out, and what was assumed."""
+
     source: str
     records: list[T] = field(default_factory=list)
     skipped: list[Skipped] = field(default_factory=list)
-    notes: list[str] = field(default_factory=list)  # what was assumed in reading it
+    notes: list[str] = field(default_factory=list)
 
     def note(self, text: str) -> None:
+        """Record an assumption for the user to see, unless it is already recorded."""
         if text not in self.notes:
             self.notes.append(text)
 
-    def parse(self, rows: Placed, parse: Callable[[Any], R]) -> Iterator[tuple[str, R]]:
+    def parse(self, rows: PlacedRows, parse: Callable[[Any], R]) -> Iterator[tuple[str, R]]:
+        """Yield each row's place and `parse(row)`. A row that raises `BadRow` goes into `skipped`."""
         for place, row in rows:
             try:
                 if isinstance(row, BadRow):
@@ -59,32 +71,45 @@ class Reading(Generic[T]):
                 record = parse(row)
             except BadRow as problem:
                 self.skipped.append(Skipped(place, str(problem)))
-            except Unclear as problem:
+            except BadSource as problem:
                 raise InputError(f"{self.source}, {place}: {problem}") from None
             else:
                 yield place, record
 
     def require_records(self) -> None:
-        if not self.records:
-            skipped = self.skipped
-            cause = f"Of {len(skipped)} row(s), the first is {skipped[0]}." if skipped else "It is empty."
-            raise InputError(f"{self.source} has no usable rows. {cause}")
+        """Raise `InputError` if no row could be used."""
+        if self.records:
+            return
+        cause = f"Of {len(self.skipped)} row(s), the first is {self.skipped[0]}." if self.skipped else "It is empty."
+        raise InputError(f"{self.source} has no usable rows. {cause}")
 
     def remarks(self) -> list[str]:
-        more = f"; and {len(self.skipped) - 5} more" if len(self.skipped) > 5 else ""
-        left_out = f"Left out {len(self.skipped)} row(s): {'; '.join(map(str, self.skipped[:5]))}{more}"
-        return [*self.notes, *([left_out] if self.skipped else [])]
+        """Return the lines to show the user: the notes, then a summary of any rows that were left out."""
+        if not self.skipped:
+            return list(self.notes)
+        examples = "; ".join(str(row) for row in self.skipped[:_SKIPPED_ROWS_SHOWN])
+        summary = f"Left out {len(self.skipped)} row(s): {examples}"
+        if len(self.skipped) > _SKIPPED_ROWS_SHOWN:
+            summary += f"; and {len(self.skipped) - _SKIPPED_ROWS_SHOWN} more"
+        return [*self.notes, summary]
+
+
+def numbered(rows: Iterable[object]) -> PlacedRows:
+    """Give rows the places `row 1`, `row 2` and so on."""
+    for number, row in enumerate(rows, 1):
+        yield f"row {number}", row
 
 
 @lru_cache(4096)
 def column_key(name: str) -> str:
-    """`Response A`, `responseA` and `response-a` are all `response_a`."""
-    spaced = re.sub(r"(?<=[a-z])(?=[A-Z])|(?<=[A-Za-z])(?=\d)", "_", name)
-    return "_".join(re.findall(r"[^\W_]+", spaced.casefold())) or name
+    """Return a column's name in snake case: `Response A`, `responseA` and `response-a` are all `response_a`."""
+    separated = re.sub(r"(?<=[a-z])(?=[A-Z])|(?<=[A-Za-z])(?=\d)", "_", name)
+    words = re.findall(r"[^\W_]+", separated.casefold())
+    return "_".join(words) or name
 
 
 def take_column(row: dict[str, Any], *names: str) -> Any:
-    """Remove and return the first of these columns that has a value."""
+    """Remove the first of these columns that has a value from the row, and return the value, or else None."""
     for name in names:
         for key in row:
             if column_key(key) == column_key(name) and row[key] is not None:
@@ -93,26 +118,40 @@ def take_column(row: dict[str, Any], *names: str) -> Any:
 
 
 def as_columns(row: object) -> dict[str, Any]:
+    """Return the row if it is a dictionary, and raise `BadRow` if not."""
     if not isinstance(row, dict):
         raise BadRow("it is not an object with named fields")
     return row
 
 
 def plain_values(row: Row) -> Row:
-    """The columns as they will read after storage."""
+    """Return a copy of the row with only JSON's types, which is how it will read after being stored."""
     if all(value is None or type(value) in (str, int, float, bool) for value in row.values()):
         return dict(row)
-    level: list[Any] = [row]
+    _require_shallow(row)
+    return json.loads(json.dumps(row, default=str))
+
+
+def _require_shallow(row: Row) -> None:
+    """Raise `BadSource` if lists and dictionaries are nested more than `MAX_NESTING` deep in the row."""
+    containers: list[Any] = [row]
     for _ in range(MAX_NESTING):
-        inner = (item.values() if isinstance(item, dict) else item for item in level)
-        if not (level := [value for values in inner for value in values if isinstance(value, dict | list)]):
-            return json.loads(json.dumps(row, default=str))
+        children: list[Any] = []
+        for container in containers:
+            children.extend(container.values() if isinstance(container, dict) else container)
+        containers = [child for child in children if isinstance(child, dict | list)]
+        if not containers:
+            return
     raise too_deep()
 
 
-def too_deep() -> Unclear:
-    return Unclear(f"a row is nested more than {MAX_NESTING} levels deep. Flatten or remove it.")
+def too_deep() -> BadSource:
+    """Return the error for a row that is nested past `MAX_NESTING`."""
+    return BadSource(f"a row is nested more than {MAX_NESTING} levels deep. Flatten or remove it.")
 
 
-def too_long() -> Unclear:
-    return Unclear(f"a row is longer than {MAX_ROW_CHARACTERS:,} characters. Look for an unclosed quote, or remove it.")
+def too_long() -> BadSource:
+    """Return the error for a row that is longer than `MAX_ROW_CHARACTERS`."""
+    return BadSource(
+        f"a row is longer than {MAX_ROW_CHARACTERS:,} characters. Look for an unclosed quote, or remove it."
+    )

@@ -11,7 +11,7 @@ ROLES = (
     *("prompt", "system", "chosen", "rejected", "response_a", "response_b", "winner", "response", "score"),
     *("ranked", "responses", "ranks", "order", "scores", "annotator", "strength", "criterion", "reason", "turn"),
 )
-SEVERAL = ("winner", "prompt")  # roles that may take several columns
+MULTI_COLUMN_ROLES = ("winner", "prompt")  # roles that may take several columns
 
 
 class Source(Section):
@@ -47,7 +47,7 @@ class PreferenceSource(Source):
         for role, names in columns.items():
             if role not in ROLES:
                 raise ValueError(f"'{role}' is not a role. The roles are {', '.join(ROLES)}.")
-            if role not in SEVERAL and not isinstance(names, str):
+            if role not in MULTI_COLUMN_ROLES and not isinstance(names, str):
                 raise ValueError(f"'{role}' takes one column. Only `winner` and `prompt` take several.")
         return columns
 

@@ -10,7 +10,7 @@ from typing import BinaryIO, cast
 
 from rlhf_core.data.decoding import bounded_lines, open_text
 from rlhf_core.data.json_rows import json_rows
-from rlhf_core.data.rows import IsHeader, Placed, Unclear
+from rlhf_core.data.rows import BadSource, IsHeader, PlacedRows
 from rlhf_core.data.settings import PreferenceSource, PromptSettings, Source
 from rlhf_core.data.tables import csv_rows
 from rlhf_core.errors import InputError, brief
@@ -67,7 +67,7 @@ def reading_identity(settings: Source) -> str:
     return source_identity(settings) + (f" ({digest(options)[:8]})" if options else "")
 
 
-def source_rows(settings: Source, is_header: IsHeader, note: Callable[[str], None]) -> Placed:
+def source_rows(settings: Source, is_header: IsHeader, note: Callable[[str], None]) -> PlacedRows:
     """`is_header` tells a table's header from the titles above it."""
     if _is_remote(settings):
         yield from _hub_rows(settings)
@@ -78,13 +78,13 @@ def source_rows(settings: Source, is_header: IsHeader, note: Callable[[str], Non
         try:
             for place, row in _file_rows(path, settings, is_header, note):
                 yield prefix + place, row
-        except Unclear as error:
+        except BadSource as error:
             raise InputError(f"{path}: {error}") from None
         except (OSError, EOFError, ValueError, KeyError, SyntaxError, zlib.error, zipfile.BadZipFile) as error:
             raise InputError(f"{path} cannot be read ({brief(error)}). Repair it or export it again.") from error
 
 
-def _file_rows(path: Path, settings: Source, is_header: IsHeader, note: Callable[[str], None]) -> Placed:
+def _file_rows(path: Path, settings: Source, is_header: IsHeader, note: Callable[[str], None]) -> PlacedRows:
     suffix = _suffix(path)
     with path.open("rb") as stored:
         compressed = stored.read(2) == b"\x1f\x8b"
@@ -110,7 +110,7 @@ def _file_rows(path: Path, settings: Source, is_header: IsHeader, note: Callable
                     yield from ((f"line {number}", line.rstrip("\r\n")) for number, line in lines if line.strip())
 
 
-def _hub_rows(settings: Source) -> Placed:
+def _hub_rows(settings: Source) -> PlacedRows:
     import datasets
 
     split = BENCHMARK_SPLITS.get(settings.source, "train") if settings.split == "train" else settings.split
@@ -123,5 +123,5 @@ def _hub_rows(settings: Source) -> Placed:
         ) from error
 
 
-def _numbered(rows: Iterable[object]) -> Placed:
+def _numbered(rows: Iterable[object]) -> PlacedRows:
     return ((f"row {number}", row) for number, row in enumerate(rows, 1))

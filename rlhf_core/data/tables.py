@@ -1,77 +1,136 @@
-"""Tables as people save them: any separator, titles above the header, blank rows, line breaks in cells."""
+"""Reads tables as people save them: any separator, titles above the header, blank rows, line breaks in cells."""
 
 import csv
 import io
-from collections.abc import Callable, Iterator, Sequence
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
 from itertools import chain, islice
 from typing import TextIO
 
 from rlhf_core.data.decoding import bounded_lines
-from rlhf_core.data.rows import MAX_ROW_CHARACTERS, BadRow, IsHeader, Placed, TableRow, Unclear, column_key, too_long
+from rlhf_core.data.rows import (
+    MAX_ROW_CHARACTERS,
+    BadRow,
+    BadSource,
+    IsHeader,
+    PlacedRows,
+    TableRow,
+    column_key,
+    too_long,
+)
 
-HEADER_WITHIN = 50
+HEADER_WITHIN = 50  # rows from the top
 SEPARATORS = ",\t;|"
-# The column in which our own exports list the cells that got a leading quote to keep them from being formulas.
-QUOTED = "quoted_cells"
-OTHER_COLUMNS = "other_columns"  # where they keep the extra columns, as JSON
+# Two columns of our own CSV exports. The first lists the cells that got a leading quote to keep them from being
+# formulas. The second holds the comparison's extra columns, as JSON.
+QUOTED_CELLS = "quoted_cells"
+OTHER_COLUMNS = "other_columns"
+_END_OF_FILE_MARK = "\x1a"  # Ctrl-Z, which some Windows programs append
 
-Cells = Iterator[tuple[str, Sequence[str]]]
+# Each item is where a row is, such as "line 7", and the text of its cells.
+PlacedCells = Iterator[tuple[str, Sequence[str]]]
 
 
-def csv_rows(text: TextIO, is_header: IsHeader, note: Callable[[str], None]) -> Placed:
+@dataclass(frozen=True)
+class _Dialect:
+    separator: str
+    space_after_separator: bool = False
+
+
+def csv_rows(text: TextIO, is_header: IsHeader, note: Callable[[str], None]) -> PlacedRows:
+    """Return the rows of a CSV or TSV file, whichever separator it uses."""
     csv.field_size_limit(MAX_ROW_CHARACTERS)
     text.seek(0)
-    separator, spaced = _dialect(text.read(2**16), is_header)
+    dialect = _find_dialect(text.read(2**16), is_header)
     text.seek(0)
-    return table_rows(_records(text, separator, spaced), is_header, note)
+    return table_rows(_csv_cells(text, dialect), is_header, note)
 
 
-def _dialect(start: str, is_header: IsHeader) -> tuple[str, bool]:
-    """The separator that makes the earliest and widest header, and whether a space follows it."""
-    found = []
-    for separator in SEPARATORS:
-        rows = islice(csv.reader(io.StringIO(start, newline=""), delimiter=separator), HEADER_WITHIN)
-        for number, cells in enumerate(rows):
+def _find_dialect(start: str, is_header: IsHeader) -> _Dialect:
+    """Return the dialect that gives the start of a file the earliest header and, among those, the widest."""
+    candidates = []
+    for preference, separator in enumerate(SEPARATORS):
+        rows = csv.reader(io.StringIO(start, newline=""), delimiter=separator)
+        for row_number, cells in enumerate(islice(rows, HEADER_WITHIN)):
             if is_header(cells):
-                spaced = all(cell[:1] == " " for cell in cells[1:]) and cells[0][:1] != " "
-                found.append((number, -len(cells), SEPARATORS.index(separator), spaced and len(cells) > 1))
-    if found:
-        return SEPARATORS[min(found)[2]], min(found)[3]
-    return max(SEPARATORS, key=start.strip().partition("\n")[0].count), False
+                rank = (row_number, -len(cells), preference)
+                candidates.append((rank, _Dialect(separator, _has_space_after_separator(cells))))
+    if candidates:
+        _, dialect = min(candidates, key=lambda candidate: candidate[0])
+        return dialect
+    first_line = start.strip().partition("\n")[0]
+    return _Dialect(max(SEPARATORS, key=first_line.count))
 
 
-def _records(text: TextIO, separator: str, spaced: bool) -> Cells:
-    reader, line = csv.reader(bounded_lines(text), delimiter=separator, skipinitialspace=spaced, strict=True), 1
+def _has_space_after_separator(header: Sequence[str]) -> bool:
+    if len(header) < 2 or header[0].startswith(" "):
+        return False
+    return all(name.startswith(" ") for name in header[1:])
+
+
+def _csv_cells(text: TextIO, dialect: _Dialect) -> PlacedCells:
+    """Yield the cells of each row, with the line on which the row starts."""
+    reader = csv.reader(
+        bounded_lines(text), delimiter=dialect.separator, skipinitialspace=dialect.space_after_separator, strict=True
+    )
+    line = 1
     try:
         for cells in reader:
             yield f"line {line}", cells
             line = reader.line_num + 1
     except csv.Error as error:
-        if "field limit" in str(error):
-            raise Unclear(f"line {line}: {too_long()}") from None
-        raise Unclear(f"line {line} has a stray or unclosed quote ({error}). Repair it or export it again.") from None
+        if "field limit" in str(error):  # the csv module has one exception type for all its faults
+            raise BadSource(f"line {line}: {too_long()}") from None
+        raise BadSource(f"line {line} has a stray or unclosed quote ({error}). Repair it or export it again.") from None
 
 
-def table_rows(rows: Cells, is_header: IsHeader, note: Callable[[str], None]) -> Placed:
-    filled = ((place, cells) for place, cells in rows if any(cell.strip("\x1a").strip() for cell in cells))
-    top = list(islice(filled, HEADER_WITHIN))
-    if not top:
+def table_rows(rows: PlacedCells, is_header: IsHeader, note: Callable[[str], None]) -> PlacedRows:
+    """Find a table's header, and yield each row below it as a dictionary. Blank rows are passed over."""
+    filled_rows = ((place, cells) for place, cells in rows if _has_text(cells))
+    top_rows = list(islice(filled_rows, HEADER_WITHIN))
+    if not top_rows:
         return
-    index = next((i for i, (_, cells) in enumerate(top) if is_header(cells)), 0)
-    if index:
-        note(f"The header is on {top[index][0]}; the {index} row(s) above it were taken as titles.")
-    header = [name.strip() for name in top[index][1]]
-    keys = [column_key(name) for name in header if name]
-    if repeated := next((key for key in keys if keys.count(key) > 1), None) if len(set(keys)) < len(keys) else None:
-        raise Unclear(f"two columns are called '{repeated}'. Rename one.")
-    for place, cells in chain(top[index + 1 :], filled):
-        if any(cell.strip() for cell in cells[len(header) :]) or any(header[len(cells) :]):
-            yield place, BadRow(f"it has {len(cells)} cells and the header has {len(header)}")
-        elif [cell.strip().lstrip("\ufeff") for cell in cells] == header:
-            yield place, BadRow("it repeats the header")
-        else:
-            pairs = enumerate(zip(header, cells, strict=False), 1)
-            row = TableRow((name or f"column {n}", cell) for n, (name, cell) in pairs if name or cell)
-            for name in row.pop(QUOTED, "").split():
-                row[name] = row.get(name, "").removeprefix("'")
-            yield place, row
+    header_index = next((index for index, (_, cells) in enumerate(top_rows) if is_header(cells)), 0)
+    header_place, header_cells = top_rows[header_index]
+    if header_index:
+        note(f"The header is on {header_place}; the {header_index} row(s) above it were taken as titles.")
+    header = [name.strip() for name in header_cells]
+    require_distinct_names(header)
+    for place, cells in chain(top_rows[header_index + 1 :], filled_rows):
+        yield place, _table_row(header, cells)
+
+
+def _has_text(cells: Sequence[str]) -> bool:
+    return any(cell.strip(_END_OF_FILE_MARK).strip() for cell in cells)
+
+
+def require_distinct_names(header: Iterable[str]) -> None:
+    """Raise `BadSource` if two columns have the same name, whatever its case and spacing."""
+    counts = Counter(column_key(name) for name in header if name)
+    for key, count in counts.items():
+        if count > 1:
+            raise BadSource(f"two columns are called '{key}'. Rename one.")
+
+
+def _table_row(header: list[str], cells: Sequence[str]) -> TableRow | BadRow:
+    """Return one row's cells by column name, or the reason why they do not fit the header."""
+    has_surplus_cells = any(cell.strip() for cell in cells[len(header) :])
+    lacks_cells = any(header[len(cells) :])
+    if has_surplus_cells or lacks_cells:
+        return BadRow(f"it has {len(cells)} cells and the header has {len(header)}")
+    if [cell.strip().lstrip("\ufeff") for cell in cells] == header:
+        return BadRow("it repeats the header")
+    row = TableRow()
+    for number, (name, cell) in enumerate(zip(header, cells, strict=False), 1):
+        if name or cell:
+            row[name or f"column {number}"] = cell
+    remove_formula_quotes(row)
+    return row
+
+
+def remove_formula_quotes(row: TableRow) -> None:
+    """Take the leading quote off the cells that our CSV export listed in `quoted_cells`, and drop that column."""
+    quoted_names = str(row.pop(QUOTED_CELLS, None) or "").split()
+    for name in quoted_names:
+        row[name] = str(row.get(name, "")).removeprefix("'")

@@ -11,25 +11,27 @@ from typing import Any, BinaryIO
 import openpyxl
 from openpyxl.utils.escape import unescape
 
-from rlhf_core.data.rows import IsHeader, Placed, Unclear
-from rlhf_core.data.tables import HEADER_WITHIN, Cells, table_rows
+from rlhf_core.data.rows import BadSource, IsHeader, PlacedRows
+from rlhf_core.data.tables import HEADER_WITHIN, PlacedCells, table_rows
 
 MAX_UNPACKED_BYTES = 2**31
 
 
-def sheet_rows(raw: BinaryIO, name: str | None, is_header: IsHeader, note: Callable[[str], None]) -> Placed:
+def sheet_rows(raw: BinaryIO, name: str | None, is_header: IsHeader, note: Callable[[str], None]) -> PlacedRows:
     if sum(part.file_size for part in zipfile.ZipFile(raw).infolist()) > MAX_UNPACKED_BYTES:
-        raise Unclear(f"it unpacks to more than {MAX_UNPACKED_BYTES:,} bytes. Save it as CSV.")
+        raise BadSource(f"it unpacks to more than {MAX_UNPACKED_BYTES:,} bytes. Save it as CSV.")
     names = [sheet.title for sheet in _open(raw, results=False).worksheets]
     if name is None:
         known = [n for n in names if any(is_header(cells) for _, cells in islice(_cells(raw, n), HEADER_WITHIN))]
         if len(known) > 1:
-            raise Unclear(f"the sheets {', '.join(known)} all have data. Choose with `--sheet` (in a recipe, `sheet`).")
+            raise BadSource(
+                f"the sheets {', '.join(known)} all have data. Choose with `--sheet` (in a recipe, `sheet`)."
+            )
         name = (known or names)[0]
         if len(names) > 1:
             note(f"Of its {len(names)} sheets, '{name}' was read.")
     elif name not in names:
-        raise Unclear(f"it has no sheet '{name}'. Its sheets are {', '.join(names)}.")
+        raise BadSource(f"it has no sheet '{name}'. Its sheets are {', '.join(names)}.")
     return table_rows(_cells(raw, name), is_header, note)
 
 
@@ -45,7 +47,7 @@ def _rows(raw: BinaryIO, name: str, *, results: bool) -> Iterator[tuple[int, Any
     yield from enumerate(sheet.iter_rows(), 1)
 
 
-def _cells(raw: BinaryIO, name: str) -> Cells:
+def _cells(raw: BinaryIO, name: str) -> PlacedCells:
     """A formula counts as its result. One with none was never calculated: it is text that starts with `=`."""
     results, width = _rows(raw, name, results=True), 0
     for number, row in _rows(raw, name, results=False):

@@ -1,14 +1,17 @@
-"""Which column plays which role, by its name or by the user's mapping."""
+"""Finds which column of a preference file plays which role, by its name or by the user's mapping.
+
+A role is a part of a vote, such as `prompt`, `chosen` or `winner`. Names are compared as `column_key` spells them.
+"""
 
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from rlhf_core.data.rows import Unclear, column_key
-from rlhf_core.data.settings import SEVERAL, PreferenceSource
+from rlhf_core.data.rows import BadSource, column_key
+from rlhf_core.data.settings import MULTI_COLUMN_ROLES, PreferenceSource
 
 # For each role, its usual names. Where a row has several, the first counts.
-NAMES = {
+USUAL_NAMES = {
     "prompt": "prompt question instruction query messages conversations conversation user_prompt input context",
     "input": "input",
     "history": "history",
@@ -34,9 +37,17 @@ NAMES = {
     "tie": "winner_tie tie",
     "annotations": "annotations",
 }
+# For these roles the first name does not simply win: a row that has two of them may be refused as ambiguous.
+_RIVAL_NAMES = {
+    "winner": USUAL_NAMES["winner"].split(),
+    "score": USUAL_NAMES["score"].split(),
+    "prompt": ["instruction", "context", "prompt", "user_prompt", "question", "query"],
+}
+_VAGUE_WINNER_NAMES = ("label", "comparison", "selected")  # these often mean something else
+
 _ANSWER = "response|answer|output|completion|conversation|reply|option|candidate|text"
 _SUFFIX = r"([a-i]|\d{1,2}|left|right)"
-# Columns that come one for each answer, such as `response_a` and `model_a`.
+# A series has one column for each answer, told apart by a suffix: `response_a` and `response_b`, say.
 _SERIES = {
     "answer": re.compile(rf"(?:{_ANSWER})_?{_SUFFIX}|model_{_SUFFIX}_(?:{_ANSWER})"),
     "model": re.compile(rf"model_?{_SUFFIX}"),
@@ -44,73 +55,121 @@ _SERIES = {
     "score": re.compile(rf"(?:score|rating)_?{_SUFFIX}"),
     "rank": re.compile(rf"rank_?{_SUFFIX}"),
 }
+# `rater_1` holds one annotator's votes, but `rater_name` is only about an annotator.
 _VOTER = re.compile(r"(?:annotator|rater|labell?er|judge|reviewer|worker|vote|label)_\w+")
 _ABOUT_A_VOTER = re.compile(
     r".*_(id|name|kind|type|model|email|notes?|comments?|reason|rationale|time|confidence|count)"
 )
-_VAGUE = ("label", "comparison", "selected")  # names that often mean something else
-_PROMPT_PARTS = ("instruction", "context", "prompt", "user_prompt", "question", "query")
 
 
 @dataclass(frozen=True)
 class Columns:
-    roles: dict[str, str]
-    series: dict[str, dict[str, str]]  # for each kind, the column of each suffix
-    winners: list[str]  # one, or one for each annotator
-    prompts: list[str]  # those that the mapping joins into one
-    rivals: dict[str, list[str]]  # for a role, columns that could equally play it
+    """What a row's columns are for. `role in columns` says whether some column plays that role."""
+
+    roles: dict[str, str]  # the column that plays each role
+    series: dict[str, dict[str, str]]  # for each kind of series, such as "answer", the column of each suffix
+    winners: list[str]  # the column that names the winner, or one for each annotator
+    prompts: list[str]  # the columns that the user's mapping joins into one prompt
+    rivals: dict[str, list[str]]  # for a role, the columns that could equally play it
 
     def __contains__(self, role: str) -> bool:
         return role in self.roles
 
     @property
     def suffixes(self) -> list[str]:
+        """The suffixes of the answers' columns, such as `a` and `b`."""
         return list(self.series["answer"])
 
     def has_series(self, kind: str) -> bool:
+        """Return whether there are several answers, each with a column of this kind, such as `score_a`."""
         return len(self.suffixes) > 1 and self.series[kind].keys() >= set(self.suffixes)
 
-    def require_clear(self, role: str, rivals: list[str] | None = None) -> None:
-        if len(rivals := self.rivals.get(role, []) if rivals is None else rivals) > 1:
-            several = " Repeat it to use several." * (role in SEVERAL)
-            raise Unclear(f"{' and '.join(rivals)} could each be the {role}. {mapping_hint(role, rivals[0])}{several}")
+    def require_unambiguous(self, role: str) -> None:
+        """Raise `BadSource` if more than one column could play the role."""
+        rivals = self.rivals.get(role, [])
+        if len(rivals) < 2:
+            return
+        message = f"{' and '.join(rivals)} could each be the {role}. {mapping_hint(role, rivals[0])}"
+        if role in MULTI_COLUMN_ROLES:
+            message += " Repeat it to use several."
+        raise BadSource(message)
 
 
 def mapping_hint(role: str, column: str = "NAME") -> str:
+    """Return the sentence that tells the user how to give a column a role."""
     return f"Say so with `--column '{role}={column}'` (in a recipe, the source's `columns`)."
 
 
+def as_names(mapped: str | Sequence[str]) -> Sequence[str]:
+    """Return a value of the user's mapping, which is one column's name or several, as a sequence."""
+    return [mapped] if isinstance(mapped, str) else mapped
+
+
 def find_columns(names: Sequence[str], settings: PreferenceSource) -> Columns:
-    free = {column_key(name): name for name in names}
-    mapped: dict[str, list[str]] = {}
-    for role, wanted in settings.columns.items():
-        keys = [column_key(name) for name in ([wanted] if isinstance(wanted, str) else wanted)]
-        mapped[role] = [free.pop(key) for key in keys if key in free]
+    """Give roles to a row's columns: first by the user's mapping, and then by their usual names."""
+    unassigned = {column_key(name): name for name in names}
+    mapped = _take_mapped_columns(unassigned, settings)
+    rivals = {}
+    for role, keys in _RIVAL_NAMES.items():
+        if role not in mapped:
+            rivals[role] = [unassigned[key] for key in keys if key in unassigned]
+
     roles = {role: columns[0] for role, columns in mapped.items() if columns}
-    rivals = {
-        role: [free[key] for key in keys if key in free]
-        for role, keys in (
-            ("winner", NAMES["winner"].split()),
-            ("score", NAMES["score"].split()),
-            ("prompt", _PROMPT_PARTS),
-        )
-        if role not in mapped
-    }
-    for role, usual in NAMES.items():
-        if role not in mapped and (key := next((key for key in usual.split() if key in free), None)):
-            roles[role] = free.pop(key)
-    series: dict[str, dict[str, str]] = {kind: {} for kind in _SERIES}
-    for key in sorted(free, key=lambda key: (key.startswith("conversation"), len(key), key)):
-        for kind, pattern in _SERIES.items():
-            if match := pattern.fullmatch(key):
-                series[kind].setdefault(match[1] or match[2], free[key])
+    for role, usual_names in USUAL_NAMES.items():
+        present = [key for key in usual_names.split() if key in unassigned]
+        if present and role not in mapped:
+            roles[role] = unassigned.pop(present[0])
+
+    series = _find_series(unassigned)
     if "response_a" in mapped or "response_b" in mapped:
-        given = {side: roles[f"response_{side}"] for side in "ab" if f"response_{side}" in roles}
-        series["answer"] = {side: column for side in "ab" if (column := given.get(side, series["answer"].get(side)))}
-    voters = [name for key, name in free.items() if _VOTER.fullmatch(key) and not _ABOUT_A_VOTER.fullmatch(key)]
-    if named := rivals.get("winner"):
-        definite = [name for name in named if column_key(name) not in _VAGUE]
-        others = [name for kind in ("won", "score", "rank") for name in series[kind].values()]
-        rivals["winner"] = (definite or named + others[:1]) + voters * (len(voters) > 1)
+        series["answer"] = _mapped_answers(roles, series["answer"])
+
+    voters = [name for key, name in unassigned.items() if _VOTER.fullmatch(key) and not _ABOUT_A_VOTER.fullmatch(key)]
+    if rivals.get("winner"):
+        rivals["winner"] = _winner_rivals(rivals["winner"], series, voters)
     winners = mapped.get("winner") or rivals.get("winner", [])[:1] or voters
     return Columns(roles, series, winners, mapped.get("prompt", []), rivals)
+
+
+def _take_mapped_columns(unassigned: dict[str, str], settings: PreferenceSource) -> dict[str, list[str]]:
+    """Remove the columns that the user's mapping names from `unassigned`, and return them by role."""
+    mapped = {}
+    for role, wanted in settings.columns.items():
+        keys = [column_key(name) for name in as_names(wanted)]
+        mapped[role] = [unassigned.pop(key) for key in keys if key in unassigned]
+    return mapped
+
+
+def _find_series(unassigned: dict[str, str]) -> dict[str, dict[str, str]]:
+    """Return, for each kind of series, the column of each suffix."""
+    series: dict[str, dict[str, str]] = {kind: {} for kind in _SERIES}
+    # Shorter names come first, so 2 is before 10. `conversation_a` counts only where there is no `response_a`.
+    for key in sorted(unassigned, key=lambda key: (key.startswith("conversation"), len(key), key)):
+        for kind, pattern in _SERIES.items():
+            match = pattern.fullmatch(key)
+            if match:
+                suffix = match[1] or match[2]
+                series[kind].setdefault(suffix, unassigned[key])
+    return series
+
+
+def _mapped_answers(roles: dict[str, str], answers_by_name: dict[str, str]) -> dict[str, str]:
+    """Return the columns of answers a and b where the user has mapped at least one of them."""
+    answers = {}
+    for suffix in ("a", "b"):
+        column = roles.get(f"response_{suffix}", answers_by_name.get(suffix))
+        if column:
+            answers[suffix] = column
+    return answers
+
+
+def _winner_rivals(named: list[str], series: dict[str, dict[str, str]], voters: list[str]) -> list[str]:
+    """Return the columns that could hold the verdict, given those (`named`) that have one of a winner's usual names."""
+    rivals = [name for name in named if column_key(name) not in _VAGUE_WINNER_NAMES]
+    if not rivals:
+        # A vague name does not outrank a verdict that is given as one-hot columns, scores or ranks.
+        series_columns = [*series["won"].values(), *series["score"].values(), *series["rank"].values()]
+        rivals = named + series_columns[:1]
+    if len(voters) > 1:
+        rivals += voters
+    return rivals

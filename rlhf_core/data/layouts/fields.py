@@ -1,30 +1,34 @@
-"""One row, read by role."""
+"""Reads one row of a preference file by role. The layouts build their comparisons from these pieces."""
 
 import ast
 import json
 import math
 from collections.abc import Callable, Sequence
-from contextlib import suppress
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import Any
 
-from rlhf_core.data.conversations import parse_answers, parse_messages, parse_prompt, parse_text
+from rlhf_core.data.conversations import parse_answers, parse_messages, parse_prompt, parse_text, with_system_message
 from rlhf_core.data.layouts.columns import Columns
-from rlhf_core.data.records import Comparison, Message, Prompt, Response, Row, Vote, as_messages
+from rlhf_core.data.records import Comparison, Message, Prompt, Response, Row, Vote, VoterKind, as_messages
 from rlhf_core.data.rows import BadRow, TableRow, plain_values
 from rlhf_core.data.settings import PreferenceSource
 from rlhf_core.data.tables import OTHER_COLUMNS
 
 MAX_RESPONSES = 256
+_BOOLEANS = {"true": 1.0, "false": 0.0}
+_VOTER_KINDS: dict[str | None, VoterKind] = {"person": "person", "model": "model"}
 
 
 def is_blank(value: object) -> bool:
-    return value is None or value != value or (isinstance(value, str) and not value.strip())
+    """Return whether a value is None, NaN, or text with nothing but white space."""
+    if isinstance(value, str):
+        return not value.strip()
+    return value is None or value != value
 
 
-def decoded(value: Any) -> Any:
-    """A list that is spelled out in JSON or as Python prints it; anything else as it is."""
-    if isinstance(value, str) and value.lstrip()[:1] == "[":
+def decode_list(value: Any) -> Any:
+    """Return the list that a text spells out, in JSON or as Python prints it. Any other value comes back as it is."""
+    if isinstance(value, str) and value.lstrip().startswith("["):
         for parse in (json.loads, ast.literal_eval):
             try:
                 return parse(value.strip())
@@ -34,153 +38,234 @@ def decoded(value: Any) -> Any:
 
 
 def parse_list(value: Any, what: str) -> list[Any]:
-    if not isinstance(found := decoded(value), list):
+    """Return a list, which may be spelled out as text, or raise `BadRow`. `what` names the value in the message."""
+    items = decode_list(value)
+    if not isinstance(items, list):
         raise BadRow(f"{what} is {'missing' if value is None else 'not a list'}")
-    return found
+    return items
 
 
 def parse_number(value: Any, what: str) -> float | None:
+    """Return a cell's number, or None if it is blank. A decimal comma, `true` and `false` are understood."""
     if is_blank(value):
         return None
     text = str(value).strip().lower().replace("\N{MINUS SIGN}", "-")
+    if text in _BOOLEANS:
+        return _BOOLEANS[text]
     try:
-        number = {"true": 1.0, "false": 0.0}[text] if text in ("true", "false") else float(text.replace(",", "."))
+        number = float(text.replace(",", "."))
     except ValueError:
         number = math.nan
-    # 1,234 may be a thousand or one.
-    if not math.isfinite(number) or ("," in text and len(text.rpartition(",")[2]) == 3 and text[:2] != "0,"):
+    # 1,234 may be about a thousand or about one.
+    may_be_thousands = "," in text and len(text.rpartition(",")[2]) == 3 and not text.startswith("0,")
+    if not math.isfinite(number) or may_be_thousands:
         raise BadRow(f"{what} is {value!r:.40}, which is not plainly a number")
     return number
 
 
+def parse_label(value: Any) -> str | None:
+    """Return a short text, such as a model's or an annotator's name, without outer spaces; None if it is blank."""
+    return None if is_blank(value) else parse_text(value, "a label").strip()
+
+
+@dataclass(frozen=True, slots=True)
+class Answers:
+    """A prompt and the responses that a row compares."""
+
+    prompt: Prompt
+    responses: tuple[Response, ...]
+
+
 class Fields:
-    """Columns that no layout takes become the comparison's extra columns."""
+    """One row, with the roles of its columns.
+
+    It remembers which columns have been read through `take` and `get`. The rest become the comparison's extra columns.
+    """
 
     def __init__(self, row: Row, columns: Columns, settings: PreferenceSource, note: Callable[[str], None]) -> None:
-        self.row, self.columns, self.settings, self.note = row, columns, settings, note
+        self.row = row
+        self.columns = columns
+        self.settings = settings
+        self.note = note
         self._taken: set[str] = set()
 
     def take(self, column: str | None) -> Any:
+        """Return a column's value and mark the column as used. No column gives None."""
         if column is None:
             return None
         self._taken.add(column)
         return self.row[column]
 
     def get(self, role: str) -> Any:
+        """Return the value of the column that plays a role, if one does, and mark the column as used."""
         return self.take(self.columns.roles.get(role))
 
-    def label(self, value: Any) -> str | None:
-        return None if is_blank(value) else parse_text(value, "a label").strip()
+    def peek(self, role: str) -> Any:
+        """Return the value of the column that plays a role, if one does, without marking the column as used."""
+        column = self.columns.roles.get(role)
+        return None if column is None else self.row[column]
 
-    def content(self, value: Any) -> Any:
-        """Text stays text, unless it is a table's cell that spells out a conversation."""
-        if isinstance(self.row, TableRow) and value and value[:2] == "[{":
-            found = decoded(value)
-            if found is value:  # NumPy prints a list without commas
-                found = decoded(value.replace("}\n {", "}, {"))
-            if isinstance(found, list) and all(isinstance(m, dict) and {"role", "from"} & set(m) for m in found):
-                return found
+    @property
+    def used_columns(self) -> list[str]:
+        """The columns that have been read so far, in the row's order."""
+        return [name for name in self.row if name in self._taken]
+
+    def decode_conversation(self, value: Any) -> Any:
+        """Return the list of messages that a table's cell spells out. Any other value comes back as it is."""
+        if not (isinstance(self.row, TableRow) and isinstance(value, str) and value.startswith("[{")):
+            return value
+        messages = decode_list(value)
+        if messages is value:  # NumPy prints a list without commas
+            messages = decode_list(value.replace("}\n {", "}, {"))
+        if isinstance(messages, list) and all(_is_message(message) for message in messages):
+            return messages
         return value
 
     def prompt(self) -> Prompt | None:
-        """With what Alpaca's and similar layouts keep apart: `input`, `history` and `system`."""
+        """Return the row's prompt, or None if it has none.
+
+        The parts that Alpaca's and similar layouts keep apart are joined to it: `input`, `history` and `system`.
+        """
         value = self._prompt_value()
         if is_blank(value) or value == []:
             return None
-        prompt, roles = parse_prompt(value), self.columns.roles
-        if "input" in roles and isinstance(prompt, str) and isinstance(more := self.row[roles["input"]], str):
-            self.get("input")
-            prompt = f"{prompt}\n{parse_text(more, 'the input')}" if more.strip() else prompt
-        before: list[Message] = []
-        history = [] if is_blank(history := decoded(self.get("history"))) else history
-        if not isinstance(history, list) or not all(isinstance(turn, list) and len(turn) == 2 for turn in history):
-            raise BadRow("its history is not a list of question and answer pairs")
-        for asked, answered in history:
-            before += [
-                Message("user", parse_text(asked, "a turn")),
-                Message("assistant", parse_text(answered, "a turn")),
-            ]
-        return self.with_system((*before, *as_messages(prompt)) if before else prompt)
+        prompt = self._with_input(parse_prompt(value))
+        history = self._history()
+        if history:
+            prompt = (*history, *as_messages(prompt))
+        return self._with_system(prompt)
 
     def _prompt_value(self) -> Any:
+        """Return what the prompt's column holds, or the joined text of the columns that the user mapped to it."""
         if len(self.columns.prompts) > 1:
             parts = [self.take(column) for column in self.columns.prompts]
             return "\n\n".join(parse_text(part, "the prompt") for part in parts if not is_blank(part))
-        value = self.content(self.get("prompt"))
-        if isinstance(value, str) and len(rivals := self.columns.rivals.get("prompt", [])) > 1:
-            texts = {name: text for name in rivals if isinstance(text := self.row[name], str) and text.strip()}
-            if any(text not in value for text in texts.values()):
-                self.columns.require_clear("prompt", rivals)
+        value = self.decode_conversation(self.get("prompt"))
+        rivals = self.columns.rivals.get("prompt", [])
+        if isinstance(value, str) and len(rivals) > 1:
+            # A second column, such as `context`, is harmless only if the prompt already holds its text.
+            for column in rivals:
+                text = self.row[column]
+                if isinstance(text, str) and text.strip() and text not in value:
+                    self.columns.require_unambiguous("prompt")
         return value
 
-    def with_system(self, prompt: Prompt) -> Prompt:
-        if is_blank(system := self.get("system")) or as_messages(prompt)[0].role == "system":
+    def _with_input(self, prompt: Prompt) -> Prompt:
+        """Return a text prompt with the `input` column added on a new line."""
+        if not isinstance(prompt, str) or not isinstance(self.peek("input"), str):
             return prompt
-        return (Message("system", parse_text(system, "the system message")), *as_messages(prompt))
+        input_text = self.get("input")
+        if not input_text.strip():
+            return prompt
+        return f"{prompt}\n{parse_text(input_text, 'the input')}"
 
-    def _opened(self, values: list[Any]) -> list[Any]:
-        """A prompt may end with the start of the assistant's reply, which each answer then carries on."""
-        given = self.content(self.row[self.columns.roles["prompt"]]) if "prompt" in self.columns else None
-        if not isinstance(given, list) or not given or not all(isinstance(value, str) for value in values):
-            return values
-        last = parse_messages(given[-1:])[0]
-        return (
-            [last.content + value for value in values]
-            if last.role == "assistant" and last.content not in values
-            else values
-        )
+    def _history(self) -> list[Message]:
+        """Return the earlier turns in the `history` column, which is a list of [question, answer] pairs."""
+        history = decode_list(self.get("history"))
+        if is_blank(history):
+            return []
+        if not isinstance(history, list) or not all(isinstance(turn, list) and len(turn) == 2 for turn in history):
+            raise BadRow("its history is not a list of question and answer pairs")
+        messages = []
+        for question, answer in history:
+            messages.append(Message("user", parse_text(question, "a turn")))
+            messages.append(Message("assistant", parse_text(answer, "a turn")))
+        return messages
 
-    def answers(self, values: Sequence[Any], models: Sequence[Any] = ()) -> tuple[Prompt, tuple[Response, ...]]:
+    def _with_system(self, prompt: Prompt) -> Prompt:
+        """Return the prompt with the `system` column as its first message, unless it starts with one already."""
+        system = self.get("system")
+        if is_blank(system) or as_messages(prompt)[0].role == "system":
+            return prompt
+        return with_system_message(prompt, parse_text(system, "the system message"))
+
+    def answers(self, values: Sequence[Any], models: Sequence[Any] = ()) -> Answers:
+        """Return the prompt and responses, given the values of the answers' cells and any names of their models."""
         if not 2 <= len(values) <= MAX_RESPONSES:
             raise BadRow(f"it has {len(values)} answer(s), and a comparison takes 2 to {MAX_RESPONSES}")
         if all(map(is_blank, values)):
             raise BadRow("all its answers are empty")
-        values = self._opened([self.content(value) for value in values])
-        turn = None
-        if "turn" in self.columns and isinstance(values[0], list) and len(values[0]) > 1:
-            turn = parse_number(self.row[self.columns.roles["turn"]], "its turn")
-        prompt, responses = parse_answers(self.prompt(), values, None if turn is None else int(turn))
+        values = self._with_prefill([self.decode_conversation(value) for value in values])
+        turn = self._judged_turn(values[0])
+        prompt, responses = parse_answers(self.prompt(), values, turn)
         if any(models):
-            responses = [replace(r, model=self.label(model)) for r, model in zip(responses, models, strict=True)]
-        return self.with_system(prompt), tuple(responses)
+            named = zip(responses, models, strict=True)
+            responses = [replace(response, model=parse_label(model)) for response, model in named]
+        return Answers(self._with_system(prompt), tuple(responses))
+
+    def _with_prefill(self, values: list[Any]) -> list[Any]:
+        """Return the answers in full where the prompt ends with the start of a reply, which each answer carries on."""
+        messages = self.decode_conversation(self.peek("prompt"))
+        if not isinstance(messages, list) or not messages or not all(isinstance(value, str) for value in values):
+            return values
+        last = parse_messages(messages[-1:])[0]
+        if last.role != "assistant" or last.content in values:
+            return values
+        return [last.content + value for value in values]
+
+    def _judged_turn(self, first_answer: Any) -> int | None:
+        """Return which reply is judged, counting from 1, if the answers are conversations and the row says."""
+        if not isinstance(first_answer, list) or len(first_answer) < 2:
+            return None
+        turn = parse_number(self.peek("turn"), "its turn")
+        return None if turn is None else int(turn)
 
     def vote(self, ranks: Sequence[int | None], *, voter: str | None = None, in_order: bool = False) -> Vote:
-        """`in_order`: the row lists the answers as the voter saw them, and not sorted by the verdict."""
+        """Return a vote with these ranks, and with the row's annotator, strength, criterion and reason.
+
+        `in_order` says that the row lists the answers as the voter saw them, and not sorted by the verdict.
+        """
         if sum(rank is not None for rank in ranks) < 2:
             raise BadRow("it places fewer than two answers")
-        kind = self.label(self.get("voter_kind"))
-        try:
-            column = self.columns.roles.get("strength")
-            strength = parse_number(self.row[column], "strength") if column else None
-            self.take(column)
-        except BadRow:
-            strength = None  # a word, such as "slightly": it stays an extra column
+        stated_kind = parse_label(self.get("voter_kind"))
         return Vote(
-            tuple(ranks),
-            "person" if kind == "person" else "model" if kind == "model" else self.settings.voters,
-            voter or self._text("annotator"),
-            strength,
-            self._text("criterion"),
-            self._text("reason"),
-            tuple(range(len(ranks))) if in_order else None,
-            self.settings.source.rpartition("/")[2],
+            ranks=tuple(ranks),
+            voter_kind=_VOTER_KINDS.get(stated_kind, self.settings.voters),
+            voter=voter or self._label("annotator"),
+            strength=self._strength(),
+            criterion=self._label("criterion"),
+            reason=self._label("reason"),
+            shown=tuple(range(len(ranks))) if in_order else None,
+            source=self.settings.source.rpartition("/")[2],
         )
 
-    def _text(self, role: str) -> str | None:
-        column = self.columns.roles.get(role)
-        return None if column is None or isinstance(self.row[column], list | dict) else self.label(self.take(column))
+    def _strength(self) -> float | None:
+        try:
+            strength = parse_number(self.peek("strength"), "strength")
+        except BadRow:
+            return None  # a word, such as "slightly": it stays an extra column
+        self.get("strength")
+        return strength
+
+    def _label(self, role: str) -> str | None:
+        """Return the text of the column that plays a role. A list or an object there stays an extra column."""
+        if isinstance(self.peek(role), list | dict):
+            return None
+        return parse_label(self.get(role))
 
     def extra(self, more: Row | None = None) -> Row:
-        rest = {name: value for name, value in self.row.items() if name not in self._taken}
-        if isinstance(self.row, TableRow) and OTHER_COLUMNS in rest:
-            with suppress(ValueError, TypeError, RecursionError):
-                rest = dict(json.loads(rest[OTHER_COLUMNS] or "{}")) | rest
-                del rest[OTHER_COLUMNS]
-        return plain_values(rest | dict(more or {}))
+        """Return the columns that have not been used, along with `more`."""
+        unused = {name: value for name, value in self.row.items() if name not in self._taken}
+        if isinstance(self.row, TableRow) and OTHER_COLUMNS in unused:
+            unused = _unpack_other_columns(unused)
+        return plain_values(unused | dict(more or {}))
 
-    @property
-    def used(self) -> list[str]:
-        return [name for name in self.row if name in self._taken]
+    def comparison(self, answers: Answers, *votes: Vote) -> Comparison:
+        """Return the row's comparison. Call it last, since the columns that are still unused become its extra ones."""
+        return Comparison(answers.prompt, answers.responses, votes, self.extra())
 
-    def comparison(self, answers: tuple[Prompt, tuple[Response, ...]], *votes: Vote) -> Comparison:
-        return Comparison(*answers, votes, self.extra())
+
+def _is_message(value: object) -> bool:
+    return isinstance(value, dict) and ("role" in value or "from" in value)
+
+
+def _unpack_other_columns(columns: dict[str, Any]) -> dict[str, Any]:
+    """Replace `other_columns`, in which our own tables of votes pack the extra columns, by what it holds."""
+    packed = columns[OTHER_COLUMNS] or {}
+    try:
+        unpacked = dict(json.loads(packed) if isinstance(packed, str) else packed)
+    except (ValueError, TypeError, RecursionError):
+        return columns  # someone else's column of the same name
+    merged = unpacked | columns
+    del merged[OTHER_COLUMNS]
+    return merged

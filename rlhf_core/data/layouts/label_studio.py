@@ -1,79 +1,107 @@
-"""Label Studio's JSON export, with Pairwise, Choices or Ranker results."""
+"""The layout of Label Studio's JSON export, with Pairwise, Choices or Ranker results."""
 
 from collections.abc import Iterator
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import Any
 
 from rlhf_core.data.layouts.columns import mapping_hint
-from rlhf_core.data.layouts.fields import Fields
+from rlhf_core.data.layouts.fields import Fields, parse_label
+from rlhf_core.data.layouts.ordered import Ranks
 from rlhf_core.data.layouts.side_by_side import read_sides, winner_ranks
 from rlhf_core.data.records import Comparison, Row, Vote
-from rlhf_core.data.rows import BadRow, Unclear
+from rlhf_core.data.rows import BadRow, BadSource
+
+
+@dataclass(frozen=True)
+class _Verdict:
+    """One annotator's answer to one question of a task."""
+
+    result: Row  # an item of the annotation's `result` list
+    completed_by: Any  # the annotator's id, or an object with their `email` or `id`
+    criterion: str | None  # the question's name, if the annotation answers several
 
 
 def is_task(row: Row) -> bool:
+    """Return whether a row is a task that Label Studio exported."""
     return isinstance(row.get("data"), dict) and isinstance(row.get("annotations"), list)
 
 
 def flatten_task(row: Row) -> dict[str, Any]:
+    """Return a task as a flat row: its id, the columns of its `data`, and its annotations."""
     return {"task_id": row.get("id"), **row["data"], "annotations": row["annotations"]}
 
 
 def label_studio(fields: Fields) -> Comparison:
+    """Read a flattened task, with a vote for each verdict in its annotations."""
     try:
-        results = list(_results(fields.get("annotations")))
-        if not results:
+        verdicts = list(_verdicts(fields.get("annotations")))
+        if not verdicts:
             raise BadRow("it has no pairwise, choices or ranker annotation")
-        if results[0][1]["type"] == "ranker":
-            return _ranker(fields, results)
-        if len(fields.columns.suffixes) != 2:
-            raise Unclear(f"the task's left and right texts are not known. {mapping_hint('response_a')} Likewise b.")
-        answers, models = read_sides(fields)
-        votes = []
-        for annotation, result in results:
-            value = result["value"]
-            choice = value["selected"] if result["type"] == "pairwise" else " and ".join(value["choices"])
-            votes.append(_vote(fields, annotation, winner_ranks(fields, "annotations", choice, models)))
-        return fields.comparison(answers, *votes)
+        if verdicts[0].result["type"] == "ranker":
+            return _ranked_comparison(fields, verdicts)
+        return _pairwise_comparison(fields, verdicts)
     except (KeyError, TypeError, AttributeError) as error:
         raise BadRow(f"its annotations are not as Label Studio writes them ({error!r})") from None
 
 
-def _results(annotations: list[Row]) -> Iterator[tuple[Row, Row]]:
+def _verdicts(annotations: list[Row]) -> Iterator[_Verdict]:
+    """Yield each annotation's Pairwise and Ranker results or, if it has none, its one Choices result."""
     for annotation in annotations:
-        results = [] if annotation.get("was_cancelled") else annotation["result"]
-        verdicts = [result for result in results if result["type"] in ("pairwise", "ranker")]
-        choices = [] if verdicts else [result for result in results if result["type"] == "choices"]
-        if len(choices) > 1:
-            raise Unclear("it answers several Choices questions. Remove all but the one that picks the better answer.")
-        for result in verdicts or choices:
-            yield {**annotation, "criterion": result.get("from_name") if len(verdicts) > 1 else None}, result
+        if annotation.get("was_cancelled"):
+            continue
+        results = [result for result in annotation["result"] if result["type"] in ("pairwise", "ranker")]
+        if not results:
+            results = [result for result in annotation["result"] if result["type"] == "choices"]
+            if len(results) > 1:
+                raise BadSource(
+                    "it answers several Choices questions. Remove all but the one that picks the better answer."
+                )
+        for result in results:
+            criterion = result.get("from_name") if len(results) > 1 else None
+            yield _Verdict(result, annotation.get("completed_by"), criterion)
 
 
-def _ranker(fields: Fields, results: list[tuple[Row, Row]]) -> Comparison:
-    lists = [name for name, value in fields.row.items() if name != "annotations" and _has_ids(value)]
-    if len(lists) != 1:
+def _pairwise_comparison(fields: Fields, verdicts: list[_Verdict]) -> Comparison:
+    """Read a task in which annotators picked the better of two texts."""
+    if len(fields.columns.suffixes) != 2:
+        raise BadSource(f"the task's left and right texts are not known. {mapping_hint('response_a')} Likewise b.")
+    sides = read_sides(fields)
+    votes = []
+    for verdict in verdicts:
+        value = verdict.result["value"]
+        choice = value["selected"] if verdict.result["type"] == "pairwise" else " and ".join(value["choices"])
+        ranks = winner_ranks(fields, "annotations", choice, sides.models)
+        votes.append(_vote(fields, verdict, ranks))
+    return fields.comparison(sides.answers, *votes)
+
+
+def _ranked_comparison(fields: Fields, verdicts: list[_Verdict]) -> Comparison:
+    """Read a task in which annotators sorted a list of items, each with an id and a text."""
+    item_columns = [name for name, value in fields.row.items() if name != "annotations" and _is_item_list(value)]
+    if len(item_columns) != 1:
         raise BadRow("it needs exactly one list of items with ids")
-    items = fields.take(lists[0])
+    items = fields.take(item_columns[0])
     answers = fields.answers([item.get("body", item.get("html", item.get("title"))) for item in items])
     votes = []
-    for annotation, result in results:
-        order, *buckets = result["value"]["ranker"].values()
-        if buckets:
-            raise Unclear("its ranker sorts into buckets, and the export does not say which is best. Use one list.")
-        places = {str(identifier): place for place, identifier in enumerate(order)}
-        votes.append(_vote(fields, annotation, tuple(places.get(str(item["id"])) for item in items)))
+    for verdict in verdicts:
+        sorted_ids, *other_buckets = verdict.result["value"]["ranker"].values()
+        if other_buckets:
+            raise BadSource("its ranker sorts into buckets, and the export does not say which is best. Use one list.")
+        place_by_id = {str(item_id): place for place, item_id in enumerate(sorted_ids)}
+        ranks = tuple(place_by_id.get(str(item["id"])) for item in items)
+        votes.append(_vote(fields, verdict, ranks))
     return fields.comparison(answers, *votes)
 
 
-def _has_ids(value: Any) -> bool:
+def _is_item_list(value: Any) -> bool:
     return isinstance(value, list) and bool(value) and all(isinstance(item, dict) and "id" in item for item in value)
 
 
-def _vote(fields: Fields, annotation: Row, ranks: tuple[int | None, ...]) -> Vote:
-    by = annotation.get("completed_by")
-    vote = fields.vote(
-        ranks, voter=fields.label(by.get("email", by.get("id")) if isinstance(by, dict) else by), in_order=True
-    )
-    kind = "person" if vote.voter_kind == "unknown" else vote.voter_kind
-    return replace(vote, voter_kind=kind, criterion=annotation["criterion"] or vote.criterion)
+def _vote(fields: Fields, verdict: _Verdict, ranks: Ranks) -> Vote:
+    """Return a verdict's vote. It counts as a person's unless the row or the settings say otherwise."""
+    annotator = verdict.completed_by
+    if isinstance(annotator, dict):
+        annotator = annotator.get("email", annotator.get("id"))
+    vote = fields.vote(ranks, voter=parse_label(annotator), in_order=True)
+    voter_kind = "person" if vote.voter_kind == "unknown" else vote.voter_kind
+    return replace(vote, voter_kind=voter_kind, criterion=verdict.criterion or vote.criterion)

@@ -1,87 +1,122 @@
-"""Rows whose answers come sorted or placed: chosen and rejected, and ranked lists."""
+"""Layouts in which a row's answers come sorted or placed: chosen and rejected, and ranked lists."""
 
+from collections.abc import Sequence
 from typing import Any
 
 from rlhf_core.data.layouts.columns import mapping_hint
-from rlhf_core.data.layouts.fields import Fields, decoded, parse_number
+from rlhf_core.data.layouts.fields import Fields, decode_list, parse_number
 from rlhf_core.data.records import Comparison, ranks_by_score
-from rlhf_core.data.rows import BadRow, Unclear, column_key, take_column
+from rlhf_core.data.rows import BadRow, BadSource, column_key, take_column
+
+Ranks = tuple[int | None, ...]
 
 
 def chosen_and_rejected(fields: Fields) -> Comparison:
-    chosen, rejected = fields.get("chosen"), fields.get("rejected")
-    if len(sides := list(fields.columns.series["answer"].values())) > 1 and "chosen" not in fields.settings.columns:
+    """Read a row with a `chosen` and a `rejected` answer or, as in RewardBench 2, a list of each."""
+    chosen = fields.get("chosen")
+    rejected = fields.get("rejected")
+    answer_columns = list(fields.columns.series["answer"].values())
+    if len(answer_columns) > 1 and "chosen" not in fields.settings.columns:
         column = fields.columns.roles["chosen"]
-        raise Unclear(
-            f"'{column}' may hold the better answer, or name the better of {' and '.join(sides)}. If it names one: "
-            f"{mapping_hint('winner', column)} If not, its role is `chosen`."
+        raise BadSource(
+            f"'{column}' may hold the better answer, or name the better of {' and '.join(answer_columns)}. "
+            f"If it names one: {mapping_hint('winner', column)} If not, its role is `chosen`."
         )
+    # Only in RewardBench 2, known by this column, is a text that looks like a list taken for several answers.
     if any(column_key(name) == "num_correct" for name in fields.row):
-        chosen, rejected = decoded(chosen), decoded(rejected)
-    # RewardBench 2 has several of each.
-    good, bad = (side if _is_texts(side) else [side] for side in (chosen, rejected))
-    return fields.comparison(fields.answers(good + bad), fields.vote([0] * len(good) + [1] * len(bad)))
+        chosen = decode_list(chosen)
+        rejected = decode_list(rejected)
+    better = _as_answer_list(chosen)
+    worse = _as_answer_list(rejected)
+    answers = fields.answers(better + worse)
+    ranks = [0] * len(better) + [1] * len(worse)
+    return fields.comparison(answers, fields.vote(ranks))
 
 
-def _is_texts(value: Any) -> bool:
-    return isinstance(value, list) and bool(value) and all(isinstance(item, str) for item in value)
+def _as_answer_list(value: Any) -> list[Any]:
+    """Return a list of texts as it is, and anything else, such as a conversation, as a list of one answer."""
+    if isinstance(value, list) and value and all(isinstance(item, str) for item in value):
+        return value
+    return [value]
 
 
 def ranked_list(fields: Fields) -> Comparison:
+    """Read a row with a list of answers, which is either best first or comes with ranks or scores."""
     roles = fields.columns.roles
-    role = next(role for role in ("ranked", "responses", "response", "ranking") if role in roles)
-    items = decoded(fields.get(role))
+    list_role = next(role for role in ("ranked", "responses", "response", "ranking") if role in roles)
+    column = roles[list_role]
+    items = decode_list(fields.get(list_role))
     if not isinstance(items, list):
-        raise BadRow(f"'{roles[role]}' is not a list of answers, and no column has a score or a winner")
-    if role == "ranking" and fields.columns.suffixes:
-        raise Unclear(f"'{roles[role]}' may list places or answers. Give each answer a column such as `rank_1`.")
+        raise BadRow(f"'{column}' is not a list of answers, and no column has a score or a winner")
+    if list_role == "ranking" and fields.columns.suffixes:
+        raise BadSource(f"'{column}' may list places or answers. Give each answer a column such as `rank_1`.")
     if items and all(isinstance(item, dict) and "role" not in item for item in items):
-        return _described_items(fields, [dict(item) for item in items], role)
+        return _list_of_objects(fields, [dict(item) for item in items], list_role)
     answers = fields.answers(items)
-    ranks = _ranks_beside(fields, len(items), role)
-    return fields.comparison(answers, fields.vote(ranks or range(len(items)), in_order=bool(ranks)))
+    ranks = _ranks_from_other_column(fields, len(items), list_role)
+    if ranks is None:
+        return fields.comparison(answers, fields.vote(range(len(items))))
+    return fields.comparison(answers, fields.vote(ranks, in_order=True))
 
 
-def _described_items(fields: Fields, items: list[dict[str, Any]], role: str) -> Comparison:
-    """Each answer is an object, as in UltraFeedback and Nectar."""
+def _list_of_objects(fields: Fields, items: list[dict[str, Any]], list_role: str) -> Comparison:
+    """Read a list in which each answer is an object with its text and rank or score, as in UltraFeedback and Nectar."""
     texts = [take_column(item, "response", "answer", "text", "completion", "content", "output") for item in items]
-    answers = fields.answers(texts, [take_column(item, "model") for item in items])
+    models = [take_column(item, "model") for item in items]
+    answers = fields.answers(texts, models)
     places = [parse_number(take_column(item, "rank"), "a rank") for item in items]
     scores = [parse_number(take_column(item, "score", "overall_score", "rating"), "a score") for item in items]
-    ranks: Any = ranks_by_score(scores) if any(score is not None for score in scores) else None
+    ranks: Sequence[int | None]
     if any(place is not None for place in places):
-        ranks = by_place(places)
-    vote = fields.vote(ranks or _ranks_beside(fields, len(items), role) or range(len(items)))
-    rest = {fields.columns.roles[role]: items} if any(items) else {}
-    return Comparison(*answers, (vote,), fields.extra(rest))
+        ranks = ranks_by_place(places)
+    elif any(score is not None for score in scores):
+        ranks = ranks_by_score(scores)
+    else:
+        ranks = _ranks_from_other_column(fields, len(items), list_role) or range(len(items))
+    vote = fields.vote(ranks)
+    unused_fields = {fields.columns.roles[list_role]: items} if any(items) else {}
+    return Comparison(answers.prompt, answers.responses, (vote,), fields.extra(unused_fields))
 
 
-def by_place(places: list[float | None]) -> tuple[int | None, ...]:
+def ranks_by_place(places: list[float | None]) -> Ranks:
+    """Return ranks from 0 for places on any scale on which lower is better."""
     return ranks_by_score([None if place is None else -place for place in places])
 
 
-def _ranks_beside(fields: Fields, count: int, list_role: str) -> tuple[int | None, ...] | None:
-    """The ranks that another column gives, or None for a list that is itself best first."""
+def _ranks_from_other_column(fields: Fields, count: int, list_role: str) -> Ranks | None:
+    """Return the ranks that another column gives the `count` answers, or None if their list is itself best first."""
     roles = fields.columns.roles
     role = next((role for role in ("ranks", "order", "scores") if role in roles), None)
-    if role is None and list_role != "ranking" and "ranking" in roles:
-        raise Unclear(
+    if role is None:
+        _require_sorted(fields, list_role)
+        return None
+    column = roles[role]
+    values = decode_list(fields.get(role))
+    if not isinstance(values, list) or len(values) != count:
+        raise BadRow(f"'{column}' is not a list with one value for each of the {count} answers")
+    numbers = [parse_number(value, f"a value of '{column}'") for value in values]
+    if role == "scores":
+        return ranks_by_score(numbers)
+    if role == "ranks":
+        return ranks_by_place(numbers)
+    # An order lists the answers' numbers from best to worst, counting from 0 or from 1.
+    first = 0 if 0 in numbers else 1
+    if set(numbers) != set(range(first, first + count)):
+        raise BadRow(f"'{column}' does not name each answer once")
+    return tuple(numbers.index(first + index) for index in range(count))
+
+
+def _require_sorted(fields: Fields, list_role: str) -> None:
+    """Raise `BadSource` unless the name of the list of answers says that its best is first."""
+    roles = fields.columns.roles
+    if list_role != "ranking" and "ranking" in roles:
+        raise BadSource(
             f"'{roles['ranking']}' may give each answer's place, or the answers' numbers from best to worst. "
             f"For places: {mapping_hint('ranks', roles['ranking'])} For numbers, the role is `order`."
         )
     column = roles[list_role]
-    says_sorted = list_role in ("ranked", "ranking") or (column_key(column) == "output" and not fields.columns.winners)
-    if role is None and not says_sorted:
-        raise Unclear(f"nothing says that '{column}' is sorted. If its best is first: {mapping_hint('ranked', column)}")
-    if role is None:
-        return None
-    values = decoded(fields.get(role))
-    if not isinstance(values, list) or len(values) != count:
-        raise BadRow(f"'{roles[role]}' is not a list with one value for each of the {count} answers")
-    numbers = [parse_number(value, f"a value of '{roles[role]}'") for value in values]
-    if role != "order":
-        return ranks_by_score(numbers) if role == "scores" else by_place(numbers)
-    first = 0 if 0 in numbers else 1
-    if set(numbers) != set(range(first, first + count)):
-        raise BadRow(f"'{roles[role]}' does not name each answer once")
-    return tuple(numbers.index(first + index) for index in range(count))
+    is_alpaca_output = column_key(column) == "output" and not fields.columns.winners
+    if list_role not in ("ranked", "ranking") and not is_alpaca_output:
+        raise BadSource(
+            f"nothing says that '{column}' is sorted. If its best is first: {mapping_hint('ranked', column)}"
+        )

@@ -1,133 +1,188 @@
-"""Rows with a column for each answer, and a verdict: a winner, several annotators', one-hot, scores or ranks."""
+"""The layout with a column for each answer, and a verdict.
+
+The verdict is a winner, one for each of several annotators, one-hot columns, or a score or a rank for each answer.
+"""
 
 import re
 from collections.abc import Iterator
+from dataclasses import dataclass
 from typing import Any
 
 from rlhf_core.data.conversations import parse_text
-from rlhf_core.data.layouts.fields import Fields, decoded, is_blank, parse_number
-from rlhf_core.data.layouts.ordered import by_place
-from rlhf_core.data.records import Comparison, Message, Prompt, Response, Vote, ranks_by_score
-from rlhf_core.data.rows import BadRow, Unclear, column_key
+from rlhf_core.data.layouts.fields import Answers, Fields, decode_list, is_blank, parse_label, parse_number
+from rlhf_core.data.layouts.ordered import Ranks, ranks_by_place
+from rlhf_core.data.records import Comparison, Message, Vote, ranks_by_score
+from rlhf_core.data.rows import BadRow, BadSource, column_key
 
-Ranks = tuple[int | None, ...]
+# The ways in which a winner's cell says "tie", as `column_key` spells them.
 _TIE = re.compile(
     r"tie(_both_?bad|_inconsistent)?|tied|draw|equal|(about_the_)?same|neither|none|no_preference|="
     r"|(both|equally)(_are)?(_equally)?(_?(good|bad))?"
 )
-_NAMED = re.compile(
+# Picks the `b` out of a phrase such as `response_b_is_much_better`.
+_SIDE_IN_PHRASE = re.compile(
     r"(?:(?:model|response|answer|output|option|completion|assistant)_?)?(.+?)"
     r"(?:_is)?(?:_much|_slightly|_clearly|_significantly)?(?:_better|_wins)?"
 )
 _NO_VOTE = ("n/a", "na", "-", "skip", "skipped")
-_SIDES = {"a": 0, "left": 0, "first": 0, "b": 1, "right": 1, "second": 1}
+_SIDE_INDEX = {"a": 0, "left": 0, "first": 0, "b": 1, "right": 1, "second": 1}
 _NUMBER = re.compile(r"[-+]?\d+(?:[.,]\d+)?|true|false|yes|no")
+_ZERO_DECIMALS = re.compile(r"(?<=\d)[.,]0+$")
+
+
+@dataclass(frozen=True, slots=True)
+class Sides:
+    """The answers of a row, and for each the value of its `model_…` column or None."""
+
+    answers: Answers
+    models: list[Any]
 
 
 def side_by_side(fields: Fields) -> Comparison:
+    """Read a row with a column for each answer, such as `response_a` and `response_b`, and a verdict."""
     columns = fields.columns
-    answers, models = read_sides(fields)
+    sides = read_sides(fields)
     if columns.winners:
-        columns.require_clear("winner")
-        votes = list(_votes(fields, models))
+        columns.require_unambiguous("winner")
+        votes = list(_winner_votes(fields, sides.models))
     elif columns.has_series("won"):
-        votes = [fields.vote(_one_hot(fields), in_order=True)]
+        votes = [fields.vote(_one_hot_ranks(fields), in_order=True)]
     else:
-        kind = "rank" if columns.has_series("rank") else "score"
-        numbers = [parse_number(fields.take(columns.series[kind][s]), f"a {kind}") for s in columns.suffixes]
-        ranks = by_place(numbers) if kind == "rank" else ranks_by_score(numbers)
-        votes = [fields.vote(ranks[: len(models)], in_order=True)]
+        ranks = _numeric_ranks(fields)[: len(sides.models)]
+        votes = [fields.vote(ranks, in_order=True)]
     if not votes:
         raise BadRow("it has no vote")
-    return fields.comparison(answers, *votes)
+    return fields.comparison(sides.answers, *votes)
 
 
-def read_sides(fields: Fields) -> tuple[tuple[Prompt, tuple[Response, ...]], list[Any]]:
+def read_sides(fields: Fields) -> Sides:
+    """Read the answers' columns and their models'. Blank answers at the end, past the second, are left off."""
     columns = fields.columns
     values = [fields.take(column) for column in columns.series["answer"].values()]
     while len(values) > 2 and is_blank(values[-1]):
         values.pop()
-    models = [fields.take(columns.series["model"].get(suffix)) for suffix in columns.suffixes][: len(values)]
-    if "prompt" in columns:
-        values = _arena_turns(fields, values)
-    return fields.answers(values, models), models
+    models = [fields.take(columns.series["model"].get(suffix)) for suffix in columns.suffixes]
+    models = models[: len(values)]
+    conversations = _arena_conversations(fields, values)
+    if conversations is not None:
+        values = conversations
+        fields.row = {**fields.row, columns.roles["prompt"]: None}  # the prompt is now inside each conversation
+    return Sides(fields.answers(values, models), models)
 
 
-def _arena_turns(fields: Fields, values: list[Any]) -> list[Any]:
-    """Some arena files spell the user's turns, and each side's replies, as lists."""
-    if not isinstance(asked := decoded(fields.row[fields.columns.roles["prompt"]]), list):
-        return values
-    sides = list(map(decoded, values))
-    lists = all(isinstance(turns, list) and len(turns) == len(asked) > 0 for turns in (asked, *sides))
-    if not lists or not all(isinstance(turn, str) for turn in asked):
-        return values
-    fields.row = {**fields.row, fields.columns.roles["prompt"]: None}
-    return [
-        tuple(
-            Message(role, parse_text(text, "a turn"))
-            for exchange in zip(asked, replies, strict=True)
-            for role, text in zip(("user", "assistant"), exchange, strict=True)
-        )
-        for replies in sides
-    ]
+def _arena_conversations(fields: Fields, values: list[Any]) -> list[tuple[Message, ...]] | None:
+    """Return each side's conversation if the row lists the user's turns and each side's replies, as some arenas do."""
+    questions = decode_list(fields.peek("prompt"))
+    if not isinstance(questions, list) or not questions or not all(isinstance(turn, str) for turn in questions):
+        return None
+    replies_by_side = [decode_list(value) for value in values]
+    if not all(isinstance(replies, list) and len(replies) == len(questions) for replies in replies_by_side):
+        return None
+    conversations = []
+    for replies in replies_by_side:
+        messages = []
+        for question, reply in zip(questions, replies, strict=True):
+            messages.append(Message("user", parse_text(question, "a turn")))
+            messages.append(Message("assistant", parse_text(reply, "a turn")))
+        conversations.append(tuple(messages))
+    return conversations
 
 
-def _votes(fields: Fields, models: list[Any]) -> Iterator[Vote]:
-    winners = fields.columns.winners
-    for column in winners:
-        value = decoded(fields.take(column))
-        if isinstance(value, str) and column_key(column) == "votes":
-            value = re.split(r"[,;|]", value)
-        for each in value if isinstance(value, list) else [value]:
-            voter = column if len(winners) > 1 else None
-            if isinstance(each, dict):
-                voter = fields.label(next((each[key] for key in ("annotator", "rater", "judge") if key in each), voter))
-                each = next((each[key] for key in ("winner", "selected", "vote", "choice") if key in each), str(each))
-            if not is_blank(each) and str(each).strip().lower() not in _NO_VOTE:
-                yield fields.vote(winner_ranks(fields, column, each, models), voter=voter, in_order=True)
+def _winner_votes(fields: Fields, models: list[Any]) -> Iterator[Vote]:
+    """Yield the votes in the winner's columns. Where there are several, each is named after its annotator."""
+    winner_columns = fields.columns.winners
+    for column in winner_columns:
+        for verdict in _verdicts_in(fields.take(column), column):
+            voter = column if len(winner_columns) > 1 else None
+            if isinstance(verdict, dict):
+                voter = parse_label(_first_value(verdict, ("annotator", "rater", "judge"), default=voter))
+                verdict = _first_value(verdict, ("winner", "selected", "vote", "choice"), default=str(verdict))
+            if is_blank(verdict) or str(verdict).strip().lower() in _NO_VOTE:
+                continue
+            ranks = winner_ranks(fields, column, verdict, models)
+            yield fields.vote(ranks, voter=voter, in_order=True)
+
+
+def _verdicts_in(cell: Any, column: str) -> list[Any]:
+    """Return the verdicts in one cell: a list of them, `a;b;a` in a column called `votes`, or just one."""
+    value = decode_list(cell)
+    if isinstance(value, str) and column_key(column) == "votes":
+        return re.split(r"[,;|]", value)
+    return value if isinstance(value, list) else [value]
+
+
+def _first_value(values: dict[str, Any], keys: tuple[str, ...], default: Any) -> Any:
+    return next((values[key] for key in keys if key in values), default)
 
 
 def winner_ranks(fields: Fields, column: str, value: Any, models: list[Any]) -> Ranks:
-    """The winner is first, and any others share second place."""
-    text = re.sub(r"(?<=\d)[.,]0+$", "", str(value).strip().lower())
-    given = {str(key).strip().lower(): meaning for key, meaning in fields.settings.winner_values.items()}
-    if text in given:
-        index = _SIDES.get(given[text])
-    elif given and _NUMBER.fullmatch(text):
-        raise Unclear(f"'{column}' is {text}, which `--winner-values` does not explain. Add it.")
+    """Return the ranks that a winner's cell gives: 0 for the winner and 1 for the others, or all 0 for a tie."""
+    text = _ZERO_DECIMALS.sub("", str(value).strip().lower())  # spreadsheets write 1 as 1.0
+    meanings = {str(key).strip().lower(): meaning for key, meaning in fields.settings.winner_values.items()}
+    if text in meanings:
+        winner = _SIDE_INDEX.get(meanings[text])
+    elif not _NUMBER.fullmatch(text):
+        winner = _named_winner(fields, column, text, models)
+    elif meanings:
+        raise BadSource(f"'{column}' is {text}, which `--winner-values` does not explain. Add it.")
     else:
-        index = _winner(fields, column, text, models)
-    if index is not None and index >= len(models):
+        winner = _numbered_winner(fields, column, text)
+    if winner is None:
+        return (0,) * len(models)
+    if winner >= len(models):
         raise BadRow(f"'{column}' names an answer that is empty")
-    return tuple(int(index is not None and other != index) for other in range(len(models)))
+    return tuple(0 if index == winner else 1 for index in range(len(models)))
 
 
-def _winner(fields: Fields, column: str, text: str, models: list[Any]) -> int | None:
-    suffixes, key = fields.columns.suffixes, column_key(text)
-    if _NUMBER.fullmatch(text):
-        # The columns themselves are numbered. HelpSteer 3's are too, but its preference is a scale from -3 to 3.
-        if text in suffixes and column_key(column) != "overall_preference":
-            return suffixes.index(text)
-        raise Unclear(
-            f"'{column}' is {text}, and such values could mean either answer or a tie. Say what each means, for "
-            "example `--winner-values 0=a,1=b,2=tie` (in a recipe, the source's `winner_values`)."
-        )
-    names = [column_key(name) for name in fields.columns.series["answer"].values()]
-    side = _NAMED.fullmatch(key)
-    for options, wanted in ((names, key), (suffixes, side and side[1]), ([str(m).lower() for m in models if m], text)):
-        if wanted and options.count(wanted) == 1 and len(options) >= len(models):
-            return options.index(wanted)
-    if side and side[1] in _SIDES and len(suffixes) == 2:
-        return _SIDES[side[1]]
+def _numbered_winner(fields: Fields, column: str, text: str) -> int:
+    """Return the index of the answer whose column carries this number, as `output_2` does."""
+    suffixes = fields.columns.suffixes
+    # HelpSteer 3's columns are numbered too, but its `overall_preference` is a scale from -3 to 3.
+    if text in suffixes and column_key(column) != "overall_preference":
+        return suffixes.index(text)
+    raise BadSource(
+        f"'{column}' is {text}, and such values could mean either answer or a tie. Say what each means, for "
+        "example `--winner-values 0=a,1=b,2=tie` (in a recipe, the source's `winner_values`)."
+    )
+
+
+def _named_winner(fields: Fields, column: str, text: str, models: list[Any]) -> int | None:
+    """Return the index of the answer that `text` names by its column, suffix, model or side; None for a tie."""
+    key = column_key(text)
+    phrase = _SIDE_IN_PHRASE.fullmatch(key)
+    side = phrase[1] if phrase else ""
+    suffixes = fields.columns.suffixes
+    column_keys = [column_key(name) for name in fields.columns.series["answer"].values()]
+    model_names = [str(model).lower() for model in models if model]
+    for wanted, names in ((key, column_keys), (side, suffixes), (text, model_names)):
+        # If some answer has no such name, a position among the names would not be an answer's index.
+        if wanted and names.count(wanted) == 1 and len(names) >= len(models):
+            return names.index(wanted)
+    if side in _SIDE_INDEX and len(suffixes) == 2:
+        return _SIDE_INDEX[side]
     if _TIE.fullmatch(key):
         return None
     raise BadRow(f"'{column}' is {text!r:.40}, which names no answer and no tie (`--winner-values` can explain it)")
 
 
-def _one_hot(fields: Fields) -> Ranks:
-    columns = fields.columns
-    won = [bool(parse_number(fields.take(columns.series["won"][s]), "a winner column")) for s in columns.suffixes]
+def _series_numbers(fields: Fields, kind: str, what: str) -> list[float | None]:
+    """Return each answer's number in a series of columns, such as `score_a` and `score_b`."""
+    columns = fields.columns.series[kind]
+    return [parse_number(fields.take(columns[suffix]), what) for suffix in fields.columns.suffixes]
+
+
+def _numeric_ranks(fields: Fields) -> Ranks:
+    """Return the ranks from the `rank_…` columns or, if there are none, from the `score_…` columns."""
+    if fields.columns.has_series("rank"):
+        return ranks_by_place(_series_numbers(fields, "rank", "a rank"))
+    return ranks_by_score(_series_numbers(fields, "score", "a score"))
+
+
+def _one_hot_ranks(fields: Fields) -> Ranks:
+    """Return the ranks from one-hot columns, such as `winner_model_a`, `winner_model_b` and `winner_tie`."""
+    won = [bool(number) for number in _series_numbers(fields, "won", "a winner column")]
     tied = bool(parse_number(fields.get("tie"), "the tie column"))
-    if sum(won) + tied != 1:
-        raise BadRow(f"{sum(won) + tied} of its winner and tie columns are set, and one should be")
-    return tuple(int(not tied and not flag) for flag in won)
+    columns_set = sum(won) + tied
+    if columns_set != 1:
+        raise BadRow(f"{columns_set} of its winner and tie columns are set, and one should be")
+    return tuple(0 if tied or has_won else 1 for has_won in won)
