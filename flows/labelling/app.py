@@ -1,4 +1,7 @@
-"""The page's API. It keeps nothing in memory: a vote is in the queue's file before it is acknowledged."""
+"""The web server behind `rlhf label`: the labelling page and its API.
+
+It keeps nothing in memory: a vote is in the queue's file before it is acknowledged.
+"""
 
 import hmac
 import ipaddress
@@ -17,7 +20,7 @@ from rlhf_core.errors import InputError, RlhfError
 from rlhf_core.labelling.queue import Closed, Item, LabelQueue
 
 MAX_BODY_BYTES = 2**16
-_HEADERS = {
+_SECURITY_HEADERS = {
     "Content-Security-Policy": "default-src 'self'; img-src data:; base-uri 'none'; frame-ancestors 'none'",
     "X-Content-Type-Options": "nosniff",
     "Referrer-Policy": "same-origin",
@@ -26,20 +29,27 @@ _HEADERS = {
 
 
 class Labeller(BaseModel):
+    """The body of a request that says only who is labelling."""
+
     labeller: Annotated[str, StringConstraints(strip_whitespace=True, min_length=1, max_length=80)]
 
 
-class Target(Labeller):
+class ItemChoice(Labeller):
+    """The body of a request to skip an item, or to undo a vote on it."""
+
     item: int = Field(gt=0, lt=2**62)
 
 
-class Ballot(Target):
+class Ballot(ItemChoice):
+    """The body of a vote."""
+
     ranks: list[Annotated[int, Field(ge=0, le=9)]] = Field(description="Each shown answer's place; lower is better.")
     strength: int | None = Field(None, ge=1, le=3)
     reason: str = Field("", max_length=10_000)
 
 
 def is_loopback(host: str | None) -> bool:
+    """Whether a host name or address can only mean this machine."""
     try:
         return host == "localhost" or ipaddress.ip_address(host or "").is_loopback
     except ValueError:
@@ -47,19 +57,18 @@ def is_loopback(host: str | None) -> bool:
 
 
 def create_app(queue: LabelQueue, name: str | None = None, token: str | None = None) -> FastAPI:
-    """`name` keeps to one recipe's items. With no `token`, only requests addressed to loopback are served."""
+    """Build the server. Every route of its API answers with the page's next state.
+
+    `name` keeps it to one recipe's items. With no `token`, only requests addressed to loopback are served.
+    """
     app = FastAPI(openapi_url=None)
 
     def state(labeller: str, item: Item | None = None) -> dict[str, Any]:
-        item, tallies = item or queue.next(labeller, name), queue.waiting(name).values()
-        progress = {key: sum(getattr(tally, key) for tally in tallies) for key in ("items", "done", "needed")}
-        history, ready = queue.history(labeller, name), bool(tallies) and all(tally.ready for tally in tallies)
-        own = {"yours": len(history), "last": history[-1] if history else None}
-        return {"item": item and asdict(item), **progress, "ready": ready, **own}
+        return _page_state(queue, name, labeller, item or queue.next(labeller, name))
 
     @app.post("/api/next")
-    def next_item(who: Labeller) -> dict[str, Any]:
-        return state(who.labeller)
+    def next_item(body: Labeller) -> dict[str, Any]:
+        return state(body.labeller)
 
     @app.post("/api/vote")
     def vote(ballot: Ballot) -> dict[str, Any]:
@@ -67,49 +76,88 @@ def create_app(queue: LabelQueue, name: str | None = None, token: str | None = N
         return state(ballot.labeller)
 
     @app.post("/api/skip")
-    def skip(target: Target) -> dict[str, Any]:
-        queue.mark(target.item, target.labeller, None)
-        return state(target.labeller)
+    def skip(choice: ItemChoice) -> dict[str, Any]:
+        queue.mark(choice.item, choice.labeller, None)
+        return state(choice.labeller)
 
     @app.post("/api/undo")
-    def undo(target: Target) -> dict[str, Any]:
-        return state(target.labeller, queue.undo(target.item, target.labeller))
+    def undo(choice: ItemChoice) -> dict[str, Any]:
+        item = queue.undo(choice.item, choice.labeller)
+        return state(choice.labeller, item)
 
     @app.exception_handler(RlhfError)
     def refuse(request: Request, error: RlhfError) -> Response:
-        return _error(409 if isinstance(error, Closed) else 422 if isinstance(error, InputError) else 503, str(error))
+        return _error(_status_of(error), str(error))
 
     @app.exception_handler(RequestValidationError)
     def refuse_invalid(request: Request, error: RequestValidationError) -> Response:
-        return _error(422, " ".join(f"{each['loc'][-1]}: {each['msg']}." for each in error.errors()))
+        problems = [f"{problem['loc'][-1]}: {problem['msg']}." for problem in error.errors()]
+        return _error(422, " ".join(problems))
 
     @app.middleware("http")
     async def guard(request: Request, serve: Callable[[Request], Awaitable[Response]]) -> Response:
         response = _refusal(request, token) or await serve(request)
-        response.headers.update(_HEADERS)
+        response.headers.update(_SECURITY_HEADERS)
         return response
 
     app.mount("/", StaticFiles(directory=Path(__file__).with_name("page"), html=True))
     return app
 
 
+def _page_state(queue: LabelQueue, name: str | None, labeller: str, item: Item | None) -> dict[str, Any]:
+    """What the page shows: the item to label, the progress of the open batches, and this person's part in it."""
+    tallies = list(queue.waiting(name).values())
+    history = queue.history(labeller, name)
+    return {
+        "item": asdict(item) if item else None,
+        "items": sum(tally.items for tally in tallies),
+        "done": sum(tally.done for tally in tallies),
+        "needed": sum(tally.needed for tally in tallies),
+        "ready": bool(tallies) and all(tally.ready for tally in tallies),
+        "yours": len(history),
+        "last": history[-1] if history else None,  # the item that Undo goes back to
+    }
+
+
+def _status_of(error: RlhfError) -> int:
+    """The HTTP status for one of the queue's errors."""
+    if isinstance(error, Closed):
+        return 409
+    if isinstance(error, InputError):
+        return 422
+    return 503
+
+
 def _refusal(request: Request, token: str | None) -> Response | None:
+    """The error response for a request that must not be served, or None if it may be."""
     headers = request.headers
     # Another site's name can be pointed at loopback, and its pages would then count as ours.
     if token is None and not is_loopback(request.url.hostname):
         return _error(403, "Without a token, this server answers only to a loopback address.")
     if request.method in ("GET", "HEAD"):
         return None  # the page itself, which holds no data
-    foreign = "origin" in headers and headers["origin"].partition("://")[2] != headers.get("host")
-    if foreign or headers.get("sec-fetch-site", "same-origin") != "same-origin":
+    if _is_from_another_site(request):
         return _error(403, "Posts from other sites are refused.")
-    if token and not hmac.compare_digest(headers.get("authorization", "").encode(), f"Bearer {token}".encode()):
+    authorization = headers.get("authorization", "")
+    if token and not hmac.compare_digest(authorization.encode(), f"Bearer {token}".encode()):
         return _error(401, "This page needs its token. Open the whole link that `rlhf label` printed.")
-    if headers.get("content-type", "").partition(";")[0] != "application/json":
+    media_type = headers.get("content-type", "").partition(";")[0]
+    if media_type != "application/json":
         return _error(415, "Send JSON.")
-    if not headers.get("content-length", "").isdecimal() or int(headers["content-length"]) > MAX_BODY_BYTES:
+    length = headers.get("content-length", "")
+    if not length.isdecimal() or int(length) > MAX_BODY_BYTES:
         return _error(413, f"A request needs a length, of at most {MAX_BODY_BYTES:,} bytes.")
     return None
+
+
+def _is_from_another_site(request: Request) -> bool:
+    """Whether the browser says, by either of two headers, that another site's page sent the request."""
+    headers = request.headers
+    if "origin" in headers:
+        origin_host = headers["origin"].partition("://")[2]
+        if origin_host != headers.get("host"):
+            return True
+    return headers.get("sec-fetch-site", "same-origin") != "same-origin"
 
 
 def _error(status: int, message: str) -> Response:

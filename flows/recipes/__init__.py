@@ -13,7 +13,10 @@ BUNDLED = {path.stem: path for path in Path(__file__).parent.glob("*.yaml")}
 
 
 def find_recipe(name: str | Path, overrides: Sequence[str] = ()) -> Recipe:
-    """Also refuses missing data files, which takes no time, before anything slow starts."""
+    """Load the recipe at a path, or the bundled one of that name, with `--set` overrides.
+
+    It also refuses missing data files, which takes no time, before anything slow starts.
+    """
     path = Path(name).expanduser()
     if not path.is_file():
         if str(name) not in BUNDLED:
@@ -29,11 +32,17 @@ def find_recipe(name: str | Path, overrides: Sequence[str] = ()) -> Recipe:
 
 
 def find_judge(model: str, label: str | None) -> Automatic:
-    """A model, `FILE.py:FUNCTION`, or a YAML file with a judge's keys. A DPO policy gives its implicit reward."""
+    """The settings of the judge that a command-line argument names.
+
+    That is a model, `FILE.py:FUNCTION`, or a YAML file with a judge's keys. A stored policy gives its implicit reward.
+    `label` is the class to reward, for a classifier with several.
+    """
     if model.endswith((".yaml", ".yml")):
         return load_judge_file(Path(model))
     if model.endswith(".py") or not model:
         raise InputError(f"'{model}' names no judge. Give a model, or FILE.py:FUNCTION.")
     if is_reference(model) and Reference.parse(model).kind == "policy":
         return ImplicitJudge(model=model)
-    return FunctionJudge(function=model) if FUNCTION.fullmatch(model) else ModelJudge(model=model, label=label)
+    if FUNCTION.fullmatch(model):
+        return FunctionJudge(function=model)
+    return ModelJudge(model=model, label=label)

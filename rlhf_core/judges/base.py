@@ -49,6 +49,12 @@ def score_requests(scorer: Scorer, requests: Sequence[Request]) -> list[list[flo
     return [[next(scores) for _ in request.responses] for request in requests]
 
 
+def vote_on_pair(request: Request, places: dict[int, int], voter: str, reason: str | None = None) -> Vote:
+    """A model's vote that ranks two of a request's responses and no others. `places` maps their indices to ranks."""
+    ranks = tuple(places.get(index) for index in range(len(request.responses)))
+    return Vote(ranks, "model", voter, reason=reason)
+
+
 @dataclass(frozen=True)
 class RankByScore:
     """Any scorer as a comparer: it gives one vote on each request, in which equal scores tie."""

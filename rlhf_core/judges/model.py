@@ -25,14 +25,18 @@ class ModelScorer:
             return self.model.raw_scores(prompts, responses)
         return self.model.rewards(prompts, responses)
 
-    def member_scores(self, requests: Sequence[Request]) -> np.ndarray:
-        """Each ensemble member's raw scores, as [members, responses]. A single model is one member."""
-        return self.model.member_scores(_prompt_of_each_response(requests), all_responses(requests))
-
 
 def reward_model_of(judge: Scorer | Comparer | None) -> RewardModel | Ensemble | None:
     """The reward model with which a loaded judge scores. None for any other judge, a pairwise model included."""
     return judge.model if isinstance(judge, ModelScorer) else None
+
+
+def member_scores(scorer: Scorer, requests: Sequence[Request]) -> np.ndarray:
+    """The raw scores of each member of an ensemble, as [members, responses]. Any other scorer is one member."""
+    model = reward_model_of(scorer)
+    if model is None:
+        return np.array([scorer.score(requests)])
+    return model.member_scores(_prompt_of_each_response(requests), all_responses(requests))
 
 
 def member_disagreement(scorer: Scorer | None, rows: Sequence[PromptRow], responses: Sequence[str]) -> list[float]:

@@ -1,11 +1,11 @@
-"""A pairwise model as a judge."""
+"""A pairwise model as a judge: it reads two answers together, and says which is better."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import combinations
 
-from rlhf_core.data.records import Vote
-from rlhf_core.judges.base import Request
+from rlhf_core.data.records import Prompt, Vote
+from rlhf_core.judges.base import Request, vote_on_pair
 from rlhf_core.reporter import SILENT, Reporter
 from rlhf_core.reward.model import RewardModel
 from rlhf_core.reward.pairwise import both_orders
@@ -14,22 +14,45 @@ PAIRS_PER_CALL = 64
 
 
 @dataclass(frozen=True)
+class _Pair:
+    """Two responses of one request, by their indices."""
+
+    request: int
+    first: int
+    second: int
+
+
+@dataclass(frozen=True)
 class PairwiseComparer:
+    """Compares responses two at a time, showing the model each pair in both orders."""
+
     model: RewardModel
 
     def compare(self, requests: Sequence[Request], reporter: Reporter = SILENT) -> list[tuple[Vote, ...]]:
-        """A vote on each pair. They need not agree with any one ranking."""
-        pairs = [(at, *pair) for at, own in enumerate(requests) for pair in combinations(range(len(own.responses)), 2)]
-        votes: list[tuple[Vote, ...]] = [() for _ in requests]
+        """One vote on each pair of a request's responses. The votes need not agree with any one ranking."""
+        pairs: list[_Pair] = []
+        for index, request in enumerate(requests):
+            pairs += [_Pair(index, first, second) for first, second in combinations(range(len(request.responses)), 2)]
+        votes: list[list[Vote]] = [[] for _ in requests]
         for start in range(0, len(pairs), PAIRS_PER_CALL):
             reporter.progress("Comparing", start, len(pairs))
-            part = pairs[start : start + PAIRS_PER_CALL]
-            texts = [both_orders(self.model, requests[at].responses[i], requests[at].responses[j]) for at, i, j in part]
-            prompts = [requests[at].prompt for at, _, _ in part for _ in range(2)]
-            scores = self.model.raw_scores(prompts, [text for own in texts for text in own])
-            for (at, i, j), first, second in zip(part, scores[::2], scores[1::2], strict=True):
-                ranks = {i: int(first < second), j: int(second < first)}
-                places = tuple(map(ranks.get, range(len(requests[at].responses))))
-                votes[at] += (Vote(places, "model", self.model.name),)
+            batch = pairs[start : start + PAIRS_PER_CALL]
+            for pair, vote in zip(batch, self._vote(batch, requests), strict=True):
+                votes[pair.request].append(vote)
         reporter.progress("Comparing", len(pairs), len(pairs))
+        return [tuple(request_votes) for request_votes in votes]
+
+    def _vote(self, pairs: Sequence[_Pair], requests: Sequence[Request]) -> list[Vote]:
+        """One vote for each pair. The winner is the response that gives the higher score when it is shown first."""
+        prompts: list[Prompt] = []
+        texts: list[str] = []
+        for pair in pairs:
+            request = requests[pair.request]
+            prompts += [request.prompt, request.prompt]
+            texts += both_orders(self.model, request.responses[pair.first], request.responses[pair.second])
+        scores = self.model.raw_scores(prompts, texts)
+        votes = []
+        for pair, in_order, swapped in zip(pairs, scores[::2], scores[1::2], strict=True):
+            places = {pair.first: int(in_order < swapped), pair.second: int(swapped < in_order)}
+            votes.append(vote_on_pair(requests[pair.request], places, self.model.name))
         return votes

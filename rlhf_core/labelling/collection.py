@@ -1,6 +1,7 @@
-"""Fresh preferences: K answers to each prompt, ranked by a judge."""
+"""Collecting fresh preferences: the policy gives several answers to each prompt, and a judge ranks them."""
 
 import json
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cache
@@ -26,24 +27,30 @@ FORMAT = 1
 
 
 def share_out(split: Split, count: int) -> dict[Side, int]:
-    """Training and held-out prompts in proportion."""
-    train, heldout = len(split.pool("train")), len(split.pool("heldout"))
-    held = min(count - 1, -(-count * heldout // (train + heldout)))
-    return {"train": count - held, "heldout": held}
+    """Divide `count` prompts between the training and held-out sides, in proportion. Training gets at least one."""
+    train_size = len(split.pool("train"))
+    heldout_size = len(split.pool("heldout"))
+    heldout_share = math.ceil(count * heldout_size / (train_size + heldout_size))
+    heldout = min(count - 1, heldout_share)
+    return {"train": count - heldout, "heldout": heldout}
 
 
 def prompts_to_collect(split: Split, side: Side, count: int, round_number: int, seed: int) -> list[PromptRow]:
-    """Rounds take turns through one shuffled order."""
+    """The `count` prompts of one side for a round. Each round takes the next ones of one shuffle, which wraps round."""
     rows = split.pool(side)
     order = generator(seed, "collect").permutation(len(rows))
-    return [rows[order[index % len(rows)]] for index in range((round_number - 1) * count, round_number * count)]
+    start = (round_number - 1) * count
+    return [rows[order[position % len(rows)]] for position in range(start, start + count)]
 
 
 @dataclass(frozen=True)
 class Collector:
-    """Each part of the work is saved in `folder`, so that a rerun continues after it, with the very same answers."""
+    """Samples answers and has them judged, in parts.
 
-    responses: int
+    Each part is saved in `folder`, so that a rerun continues after the last one, with the very same answers.
+    """
+
+    responses: int  # to each prompt
     folder: Path
     reporter: Reporter = SILENT
     group: Group = ALONE
@@ -51,39 +58,64 @@ class Collector:
     def answer(
         self, policy: Callable[[], Policy], rows: Sequence[PromptRow], seed: int, *, balance_lengths: bool = False
     ) -> list[Request]:
-        drawn = self.responses * (2 if balance_lengths else 1)
+        """Sample `responses` answers to each prompt.
 
-        def sample(part: slice) -> list[Any]:
-            prompts = [row.prompt for row in rows[part] for _ in range(drawn)]
+        `policy` is a function, so that nothing is loaded if every part is saved already. With `balance_lengths`, twice
+        the answers are sampled, and those closest in length are kept.
+        """
+        sampled_per_prompt = 2 * self.responses if balance_lengths else self.responses
+
+        def answer_part(part: slice) -> list[Sequence[str]]:
+            prompts = [row.prompt for row in rows[part] for _ in range(sampled_per_prompt)]
             texts = [answer.text for answer in policy().answer(prompts, derive_seed(seed, part.start))]
-            groups = [texts[start : start + drawn] for start in range(0, len(texts), drawn)]
-            return [closest_in_length(group, self.responses) for group in groups] if balance_lengths else list(groups)
+            kept: list[Sequence[str]] = []
+            for start in range(0, len(texts), sampled_per_prompt):
+                sampled = texts[start : start + sampled_per_prompt]
+                kept.append(closest_in_length(sampled, self.responses) if balance_lengths else sampled)
+            return kept
 
-        texts = self._in_parts("Answering", f"answers-{seed}", len(rows), sample)
-        return [Request(row.prompt, tuple(own), row.extra) for row, own in zip(rows, texts, strict=True)]
+        answers = self._in_parts("Answering", f"answers-{seed}", len(rows), answer_part)
+        return [Request(row.prompt, tuple(texts), row.extra) for row, texts in zip(rows, answers, strict=True)]
 
     def judge(self, judge: Comparer, requests: Sequence[Request], version: str) -> list[Comparison]:
-        """`version` wrote the answers. Comparers other than scorers keep their own record, and get all at once."""
-        if isinstance(judge, RankByScore):
-            ranks = self._in_parts(
-                "Judging", "ranks", len(requests), lambda p: [v.ranks for (v,) in judge.compare(requests[p])]
-            )
-            votes: list[tuple[Vote, ...]] = [(Vote(tuple(each), "model", judge.name),) for each in ranks]
-        else:
-            votes = judge.compare(requests, self.reporter)
-        return [
-            Comparison(r.prompt, tuple(Response(text, version) for text in r.responses), own, r.row)
-            for r, own in zip(requests, votes, strict=True)
-            if own
-        ]
+        """Have the answers ranked, and return a comparison for each request that got a vote.
 
-    def _in_parts(self, label: str, name: str, count: int, work: Callable[[slice], list[Any]]) -> list[Any]:
-        results, size = [], max(1, ANSWERS_PER_PART // self.responses)
-        for start in range(0, count, size):
-            path = self.folder / f"{name}-{start:08d}.json"
-            if (content := self.group.agree(path.read_text() if path.exists() else None)) is None:
+        `version` names the policy that wrote the answers. A scorer's verdicts are saved here, in parts. Any other judge
+        keeps its own record, and gets all the requests at once.
+        """
+        if isinstance(judge, RankByScore):
+            all_votes = self._rank_in_parts(judge, requests)
+        else:
+            all_votes = judge.compare(requests, self.reporter)
+        comparisons = []
+        for request, votes in zip(requests, all_votes, strict=True):
+            if votes:
+                responses = tuple(Response(text, version) for text in request.responses)
+                comparisons.append(Comparison(request.prompt, responses, votes, request.row))
+        return comparisons
+
+    def _rank_in_parts(self, judge: RankByScore, requests: Sequence[Request]) -> list[tuple[Vote, ...]]:
+        def rank_part(part: slice) -> list[Any]:
+            return [vote.ranks for (vote,) in judge.compare(requests[part])]
+
+        rankings = self._in_parts("Judging", "ranks", len(requests), rank_part)
+        return [(Vote(tuple(ranks), "model", judge.name),) for ranks in rankings]
+
+    def _in_parts(self, label: str, file_prefix: str, count: int, work: Callable[[slice], list[Any]]) -> list[Any]:
+        """Run `work` on consecutive slices of `count` prompts, and join its results, which must be JSON values.
+
+        A slice whose file exists is read and not run. `label` is shown with the progress.
+        """
+        results = []
+        prompts_per_part = max(1, ANSWERS_PER_PART // self.responses)
+        for start in range(0, count, prompts_per_part):
+            path = self.folder / f"{file_prefix}-{start:08d}.json"
+            # All processes go by the leader's file, since they must do the work together or not at all.
+            content = self.group.agree(path.read_text() if path.exists() else None)
+            if content is None:
                 self.reporter.progress(label, start, count)
-                content = json.dumps({"format": FORMAT, "results": work(slice(start, start + size))})
+                part = slice(start, start + prompts_per_part)
+                content = json.dumps({"format": FORMAT, "results": work(part)})
                 if self.group.leads:
                     with atomic_path(path) as draft:
                         draft.write_text(content)
@@ -96,7 +128,7 @@ class Collector:
 
 @dataclass(frozen=True)
 class Answering:
-    """`Collector.answer` as plain data, for any process to run."""
+    """A call of `Collector.answer` as picklable data, so that it can be sent to worker processes and run there."""
 
     policy: ModelSource
     sampling: Sampling
@@ -108,6 +140,9 @@ class Answering:
     template: bool = False  # whether a model with no chat template gets one
 
     def __call__(self, hardware: Hardware, reporter: Reporter) -> list[Request]:
-        policy = cache(lambda: Policy.load(self.policy, self.sampling, hardware, template=self.template))
+        @cache
+        def load_policy() -> Policy:
+            return Policy.load(self.policy, self.sampling, hardware, template=self.template)
+
         collector = Collector(self.responses, self.folder, reporter, hardware.group)
-        return collector.answer(policy, self.rows, self.seed, balance_lengths=self.balance_lengths)
+        return collector.answer(load_policy, self.rows, self.seed, balance_lengths=self.balance_lengths)

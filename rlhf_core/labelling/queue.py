@@ -1,11 +1,16 @@
-"""What people have been asked to label, and their votes. Nothing here is ever deleted."""
+"""The labelling queue: what people have been asked to label, and their votes, in one SQLite file.
+
+A batch is what one round asks for one purpose. An item is one prompt with its answers. A mark is one person's vote on
+an item, or their skip. A lease holds an item for one person while they look at it. No item or mark is ever deleted: an
+item stops being `wanted`, and a mark is `undone`.
+"""
 
 import json
 import math
 import sqlite3
 import time
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 
 from rlhf_core.data.conversations import parse_messages
@@ -35,41 +40,58 @@ CREATE VIEW tallies AS SELECT items.*,
 """
 # An item is offered until votes and other people's leases fill it. A labeller's own lease comes first, then
 # items that nobody has skipped, and among those the nearest to full.
-_NEXT = """
+_NEXT_ITEM = """
 SELECT tallies.id FROM tallies JOIN batches ON batches.id = batch
 WHERE open AND (:name IS NULL OR name = :name)
   AND NOT EXISTS (SELECT 1 FROM marks WHERE item = tallies.id AND labeller = :who AND NOT undone)
   AND voted + (SELECT count(*) FROM leases WHERE item = tallies.id AND labeller != :who AND until > :now) < votes
 ORDER BY tallies.id IS NOT (SELECT item FROM leases WHERE labeller = :who), marked >= votes, batch, -marked, key LIMIT 1
 """
+_UPSERT_BATCH = """
+INSERT INTO batches (name, round, purpose, rubric, votes, enough)
+VALUES (:name, :round, :purpose, :rubric, :votes, :enough)
+ON CONFLICT DO UPDATE SET rubric = :rubric, votes = :votes, enough = :enough RETURNING id
+"""
+_UPSERT_ITEM = "INSERT INTO items VALUES (NULL, ?, ?, ?, ?, ?, 1) ON CONFLICT DO UPDATE SET wanted = 1"
+_VOTES_OF_BATCH = """
+SELECT key, prompt, responses, extra, labeller, ranks, strength, reason, shown FROM marks
+JOIN items ON items.id = item JOIN batches ON batches.id = batch
+WHERE (name, round, purpose) = (:name, :round, :purpose) AND ranks IS NOT NULL AND NOT undone ORDER BY item, marks.id
+"""
+_UNDO_MARK = "UPDATE marks SET undone = 1 WHERE item = ? AND labeller = ? AND NOT undone"
 
 
 class Closed(InputError):
-    """The round has gone on without this item."""
+    """The item can no longer be labelled: its round has gone on without it."""
 
 
 @dataclass(frozen=True)
 class Batch:
-    name: str
+    """All that one round of a recipe asks people for one purpose."""
+
+    name: str  # of the recipe
     round: int
-    purpose: str
+    purpose: str  # "collect" or "gold"
 
 
 @dataclass(frozen=True)
 class Tally:
+    """How far the labelling of a batch has come."""
+
     items: int
-    done: int  # with all their votes, a skip counting as one
-    needed: int
-    votes: int
+    done: int  # items with all their votes, a skip counting as one
+    needed: int  # items that must be done
+    votes: int  # on all the items, without skips
 
     @property
     def ready(self) -> bool:
+        """Whether the round can go on: enough items are done, and not all by skipping."""
         return self.done >= self.needed and (self.votes > 0 or not self.items)
 
 
 @dataclass(frozen=True)
 class Item:
-    """As one labeller sees it: shuffled, and with no model's name."""
+    """A prompt and its answers as one labeller sees them: shuffled, and with no model's name."""
 
     id: int
     batch: Batch
@@ -79,85 +101,81 @@ class Item:
 
 
 def item_key(request: Request) -> str:
+    """A hash of a prompt and its answers, by which a rerun finds the votes that they already have."""
     return digest(as_json(request.prompt), request.responses)
 
 
 class LabelQueue(Database):
+    """The queue that a round posts to and that the labelling page serves. `name` is always that of a recipe."""
+
     def __init__(self, path: Path) -> None:
         super().__init__(path, _SCHEMA, FORMAT)
 
     def post(self, batch: Batch, settings: HumanJudge, requests: Mapping[str, Request]) -> Tally:
-        """Make these the batch's items. If it has enough votes, it closes in the same step, so that none comes late."""
+        """Make these requests, by their item keys, the batch's items, and close the recipe's other batches.
+
+        If the batch has enough votes already, it closes in the same transaction, so that no vote comes too late.
+        """
+        rules = {"rubric": settings.rubric, "votes": settings.votes, "enough": settings.enough}
         with self.transaction() as db:
-            (number,) = db.execute(
-                "INSERT INTO batches (name, round, purpose, rubric, votes, enough) VALUES (?1, ?2, ?3, ?4, ?5, ?6) "
-                "ON CONFLICT DO UPDATE SET rubric = ?4, votes = ?5, enough = ?6 RETURNING id",
-                (batch.name, batch.round, batch.purpose, settings.rubric, settings.votes, settings.enough),
-            ).fetchone()
-            db.execute("UPDATE items SET wanted = 0 WHERE batch = ?", (number,))
-            db.executemany(
-                "INSERT INTO items VALUES (NULL, ?, ?, ?, ?, ?, 1) ON CONFLICT DO UPDATE SET wanted = 1",
-                [
-                    (number, key, *map(json.dumps, (as_json(r.prompt), r.responses, r.row)))
-                    for key, r in requests.items()
-                ],
-            )
-            tally = _tally(db, number)
+            (batch_id,) = db.execute(_UPSERT_BATCH, asdict(batch) | rules).fetchone()
+            db.execute("UPDATE items SET wanted = 0 WHERE batch = ?", (batch_id,))
+            for key, request in requests.items():
+                prompt = json.dumps(as_json(request.prompt))
+                responses = json.dumps(request.responses)
+                db.execute(_UPSERT_ITEM, (batch_id, key, prompt, responses, json.dumps(request.row)))
+            tally = _tally(db, batch_id)
             db.execute("UPDATE batches SET open = 0 WHERE name = ?", (batch.name,))
-            db.execute("UPDATE batches SET open = ? WHERE id = ?", (not tally.ready, number))
+            db.execute("UPDATE batches SET open = ? WHERE id = ?", (not tally.ready, batch_id))
         return tally
 
     def labelled(self, batch: Batch) -> dict[str, Comparison]:
-        """Every item with a vote, by its key, whether or not it is still wanted."""
+        """Every item of the batch that has a vote, by its key, whether or not it is still wanted."""
         with self.transaction() as db:
-            rows = db.execute(
-                "SELECT key, prompt, responses, extra, labeller, ranks, strength, reason, shown FROM marks "
-                "JOIN items ON items.id = item JOIN batches ON batches.id = batch "
-                "WHERE (name, round, purpose) = (?, ?, ?) AND ranks IS NOT NULL AND NOT undone ORDER BY item, marks.id",
-                (batch.name, batch.round, batch.purpose),
-            ).fetchall()
-        found: dict[str, Comparison] = {}
+            rows = db.execute(_VOTES_OF_BATCH, asdict(batch)).fetchall()
+        comparisons: dict[str, Comparison] = {}
         for row in rows:
-            prompt, texts, extra, ranks, shown = (
-                json.loads(row[c]) for c in ("prompt", "responses", "extra", "ranks", "shown")
-            )
-            vote = Vote(tuple(ranks), "person", row["labeller"], row["strength"], None, row["reason"], tuple(shown))
-            votes = (*found[row["key"]].votes, vote) if row["key"] in found else (vote,)
-            prompt = prompt if isinstance(prompt, str) else parse_messages(prompt)
-            found[row["key"]] = Comparison(prompt, tuple(map(Response, texts)), votes, extra)
-        return found
+            key = row["key"]
+            vote = _vote_of(row)
+            if key in comparisons:
+                comparisons[key] = replace(comparisons[key], votes=(*comparisons[key].votes, vote))
+            else:
+                comparisons[key] = _comparison_of(row, vote)
+        return comparisons
 
     def waiting(self, name: str | None = None) -> dict[Batch, Tally]:
+        """The open batches of one recipe, or of all, with how far each has come."""
         with self.transaction() as db:
             rows = db.execute("SELECT * FROM batches WHERE open AND (?1 IS NULL OR name = ?1)", (name,)).fetchall()
-            return {Batch(row["name"], row["round"], row["purpose"]): _tally(db, row["id"]) for row in rows}
+            return {_batch_of(row): _tally(db, row["id"]) for row in rows}
 
     def close(self, name: str) -> None:
+        """Stop offering the items of a recipe."""
         with self.transaction() as db:
             db.execute("UPDATE batches SET open = 0 WHERE name = ?", (name,))
 
     def next(self, labeller: str, name: str | None = None) -> Item | None:
+        """Lease to this person the next item that they should label. None if nothing is left for them."""
         with self.transaction() as db:
-            row = db.execute(_NEXT, {"who": labeller, "name": name, "now": time.time()}).fetchone()
+            row = db.execute(_NEXT_ITEM, {"who": labeller, "name": name, "now": time.time()}).fetchone()
             return _lease(db, row["id"], labeller) if row else None
 
     def mark(
         self, item: int, labeller: str, ranks: Sequence[int] | None, strength: float | None = None, reason: str = ""
     ) -> None:
-        """A vote, with `ranks` in the order shown, or a skip. Sent again, it replaces itself."""
+        """Record a vote, with `ranks` in the order shown, or a skip if they are None. It replaces an earlier one."""
         with self.transaction() as db:
-            shown = _order(_open_item(db, item), labeller)
-            if ranks is not None and len(ranks) != len(shown):
-                raise InputError(f"This item has {len(shown)} answers, and the vote ranks {len(ranks)}.")
-            stored = None if ranks is None else json.dumps([ranks[shown.index(i)] for i in range(len(shown))])
-            db.execute("UPDATE marks SET undone = 1 WHERE item = ? AND labeller = ? AND NOT undone", (item, labeller))
-            values = item, labeller, stored, strength, reason.strip() or None, json.dumps(shown), time.time()
+            shown = _shown_order(_open_item(db, item), labeller)
+            stored_ranks = None if ranks is None else json.dumps(_unshuffled(ranks, shown))
+            db.execute(_UNDO_MARK, (item, labeller))
+            values = (item, labeller, stored_ranks, strength, reason.strip() or None, json.dumps(shown), time.time())
             db.execute("INSERT INTO marks VALUES (NULL, ?, ?, ?, ?, ?, ?, ?, 0)", values)
             db.execute("DELETE FROM leases WHERE labeller = ?", (labeller,))
 
     def undo(self, item: int, labeller: str) -> Item:
+        """Withdraw this person's vote or skip, and lease the item to them again."""
         with self.transaction() as db:
-            db.execute("UPDATE marks SET undone = 1 WHERE item = ? AND labeller = ? AND NOT undone", (item, labeller))
+            db.execute(_UNDO_MARK, (item, labeller))
             return _lease(db, item, labeller)
 
     def history(self, labeller: str, name: str | None = None) -> list[int]:
@@ -171,28 +189,59 @@ class LabelQueue(Database):
             return [row["item"] for row in rows]
 
 
-def _tally(db: sqlite3.Connection, batch: int) -> Tally:
+def _batch_of(row: sqlite3.Row) -> Batch:
+    return Batch(row["name"], row["round"], row["purpose"])
+
+
+def _vote_of(row: sqlite3.Row) -> Vote:
+    ranks = tuple(json.loads(row["ranks"]))
+    shown = tuple(json.loads(row["shown"]))
+    return Vote(ranks, "person", row["labeller"], strength=row["strength"], reason=row["reason"], shown=shown)
+
+
+def _comparison_of(row: sqlite3.Row, first_vote: Vote) -> Comparison:
+    prompt = json.loads(row["prompt"])
+    if not isinstance(prompt, str):
+        prompt = parse_messages(prompt)
+    responses = tuple(Response(text) for text in json.loads(row["responses"]))
+    return Comparison(prompt, responses, (first_vote,), json.loads(row["extra"]))
+
+
+def _tally(db: sqlite3.Connection, batch_id: int) -> Tally:
     enough, items, done, votes = db.execute(
         "SELECT enough, count(tallies.id), total(marked >= votes), total(voted) "
         "FROM batches LEFT JOIN tallies ON batch = batches.id WHERE batches.id = ?",
-        (batch,),
+        (batch_id,),
     ).fetchone()
-    return Tally(items, int(done), math.ceil(round(enough * items, 6)), int(votes))
+    needed = math.ceil(round(enough * items, 6))  # rounded first, or 0.07 of 100 would need 8
+    return Tally(items, int(done), needed, int(votes))
 
 
 def _open_item(db: sqlite3.Connection, item: int) -> sqlite3.Row:
+    """The item's row, joined with its batch's. Raises `Closed` unless the batch is open."""
     row = db.execute("SELECT * FROM items JOIN batches ON batches.id = batch WHERE items.id = ?", (item,)).fetchone()
     if row is None or not row["open"]:
         raise Closed("This item is no longer open: its round has gone on.")
     return row
 
 
-def _order(item: sqlite3.Row, labeller: str) -> list[int]:
-    return generator(item["key"], labeller).permutation(len(json.loads(item["responses"]))).tolist()
+def _shown_order(item: sqlite3.Row, labeller: str) -> list[int]:
+    """The indices of the item's answers in the order in which this person sees them: random, and the same each time."""
+    answers = len(json.loads(item["responses"]))
+    return generator(item["key"], labeller).permutation(answers).tolist()
+
+
+def _unshuffled(ranks: Sequence[int], shown: list[int]) -> list[int]:
+    """Ranks that were given in the order shown, put in the order in which the answers are stored."""
+    if len(ranks) != len(shown):
+        raise InputError(f"This item has {len(shown)} answers, and the vote ranks {len(ranks)}.")
+    return [ranks[shown.index(index)] for index in range(len(shown))]
 
 
 def _lease(db: sqlite3.Connection, item: int, labeller: str) -> Item:
+    """Hold the item for this person, in place of any other that they held, and return it as they should see it."""
     row = _open_item(db, item)
     db.execute("INSERT OR REPLACE INTO leases VALUES (?, ?, ?)", (labeller, item, time.time() + LEASE_SECONDS))
-    texts, batch = json.loads(row["responses"]), Batch(row["name"], row["round"], row["purpose"])
-    return Item(item, batch, row["rubric"], json.loads(row["prompt"]), [texts[i] for i in _order(row, labeller)])
+    texts = json.loads(row["responses"])
+    answers = [texts[index] for index in _shown_order(row, labeller)]
+    return Item(item, _batch_of(row), row["rubric"], json.loads(row["prompt"]), answers)

@@ -1,4 +1,4 @@
-"""Which questions are worth a label."""
+"""Choosing which prompts and answers are worth a label."""
 
 from collections.abc import Sequence
 
@@ -6,44 +6,61 @@ import numpy as np
 from scipy.special import expit
 
 from rlhf_core.judges.base import Request, Scorer, score_requests
-from rlhf_core.judges.model import ModelScorer
+from rlhf_core.judges.model import member_scores
 
 
 def closest_in_length(texts: Sequence[str], count: int) -> tuple[str, ...]:
-    """The `count` whose lengths differ by the smallest factor, in their own order. Repeats are a last resort."""
-    indices = sorted({text: index for index, text in enumerate(texts)}.values(), key=lambda index: len(texts[index]))
-    if len(indices) < count:
-        return tuple([*dict.fromkeys(texts), *texts][:count])
-    windows = [indices[start : start + count] for start in range(len(indices) - count + 1)]
-    best = min(windows, key=lambda window: (len(texts[window[-1]]) + 1) / (len(texts[window[0]]) + 1))
-    return tuple(texts[index] for index in sorted(best))
+    """The `count` texts whose lengths differ by the smallest factor, in their given order.
+
+    A text is repeated only if there are too few different ones.
+    """
+    index_of_text = {text: index for index, text in enumerate(texts)}
+    if len(index_of_text) < count:
+        distinct_first = [*index_of_text, *texts]
+        return tuple(distinct_first[:count])
+    by_length = sorted(index_of_text, key=len)
+    windows = [by_length[start : start + count] for start in range(len(by_length) - count + 1)]
+    closest = min(windows, key=lambda window: (len(window[-1]) + 1) / (len(window[0]) + 1))
+    return tuple(sorted(closest, key=lambda text: index_of_text[text]))
 
 
 def disagreement(requests: Sequence[Request], committee: Sequence[Scorer]) -> list[float]:
-    """The chance that two verdicts drawn from the committee differ, 2·p·(1 - p), averaged over a request's pairs.
+    """For each request, the chance that two verdicts drawn from the committee differ: 2·p·(1 - p), over its pairs.
 
-    p is the members' mean probability that the first answer wins, from raw scores. It is highest where they
+    p is the members' mean probability that the first answer wins, from raw scores. The chance is highest where they
     contradict each other or are unsure, so a committee of one also has an opinion. Equal answers count as 0.
-    Each member of an ensemble has a seat.
+    Each member of an ensemble is a member of the committee.
     """
-    scores = np.concatenate(
-        [m.member_scores(requests) if isinstance(m, ModelScorer) else [m.score(requests)] for m in committee]
-    )
-    values, ends = [], np.cumsum([len(request.responses) for request in requests])
-    for request, own in zip(requests, np.split(scores, ends, 1), strict=False):
+    all_scores = np.concatenate([member_scores(scorer, requests) for scorer in committee])  # [members, responses]
+    chances = []
+    start = 0
+    for request in requests:
         texts = request.responses
-        p = expit(own[:, :, None] - own[:, None, :]).mean(0)
-        differ = np.array([[a != b for b in texts] for a in texts])
-        values.append(float((2 * p * (1 - p))[differ].sum() / (len(texts) * (len(texts) - 1))))
-    return values
+        scores = all_scores[:, start : start + len(texts)]
+        start += len(texts)
+        gaps = scores[:, :, None] - scores[:, None, :]  # [members, first answer, second answer]
+        first_wins = expit(gaps).mean(0)
+        verdicts_differ = 2 * first_wins * (1 - first_wins)
+        texts_differ = np.array([[first != second for second in texts] for first in texts])
+        ordered_pairs = len(texts) * (len(texts) - 1)
+        chances.append(float(verdicts_differ[texts_differ].sum() / ordered_pairs))
+    return chances
 
 
 def proxy_gain(requests: Sequence[Request], originals: Sequence[str], proxy: Scorer) -> list[float]:
-    """How far the proxy rates the answers above the original policy's: where it is being exploited, if anywhere."""
-    before = proxy.score([Request(r.prompt, (text,), r.row) for r, text in zip(requests, originals, strict=True)])
-    return [float(np.mean(now)) - then for now, then in zip(score_requests(proxy, requests), before, strict=True)]
+    """For each request, how far the proxy rates its answers, on average, above the original policy's answer.
+
+    If the proxy is being exploited anywhere, it is where this is largest.
+    """
+    original_requests = [
+        Request(request.prompt, (original,), request.row) for request, original in zip(requests, originals, strict=True)
+    ]
+    original_scores = proxy.score(original_requests)
+    mean_scores = [float(np.mean(scores)) for scores in score_requests(proxy, requests)]
+    return [mean - original for mean, original in zip(mean_scores, original_scores, strict=True)]
 
 
 def most_worthwhile(requests: Sequence[Request], worth: Sequence[float], count: int) -> list[Request]:
+    """The `count` requests with the highest `worth`, in their given order."""
     best = sorted(range(len(requests)), key=lambda index: -worth[index])[:count]
     return [requests[index] for index in sorted(best)]

@@ -45,8 +45,8 @@ def test_every_gsm8k_answer_passes_and_none_with_its_final_number_changed(refere
 )
 def test_maths_reads_the_final_result_in_any_thread(reference, right, wrong):
     with ThreadPoolExecutor() as other:
-        found = other.submit(verdicts, checker("math"), [*right, *wrong], answer=reference).result()
-    assert found == [1.0] * len(right) + [0.0] * len(wrong)
+        scores = other.submit(verdicts, checker("math"), [*right, *wrong], answer=reference).result()
+    assert scores == [1.0] * len(right) + [0.0] * len(wrong)
 
 
 def test_a_pattern_matches_a_part_or_the_whole_and_may_come_from_the_row():

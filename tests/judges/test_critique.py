@@ -53,7 +53,7 @@ def test_revisions_are_model_labelled_and_one_that_was_cut_off_is_left_out(serve
     server.reply = lambda question: "" if "odd" in question else one_answer(question)
     requests = [Request("a", (text,)) for text in (" so bad", " good", " odd")]
     mended, kept = revise(requests, settings, asker(tmp_path, settings), 0)
-    assert [(own.text, own.changed) for own in (mended, kept)] == [(" so good", True), (" good", False)]
+    assert [(revision.text, revision.changed) for revision in (mended, kept)] == [(" so good", True), (" good", False)]
     pair = mended.comparison("m", "tiny/policy:1")
     assert (pair.texts, pair.votes[0].ranks, pair.votes[0].voter_kind) == ((" so good", " so bad"), (0, 1), "model")
     assert pair.votes[0].reason.count("Be kind.") == 2 and mended.demonstration("m").extra == {"written_by_model": "m"}

@@ -42,7 +42,7 @@ def label_server(workspace, *arguments):
     command = [Path(sys.executable).with_name("rlhf"), "label", *arguments, "--port", "0", "--workspace", workspace]
     with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process:
         try:
-            process.url = next(found[0] for line in process.stderr if (found := re.search(r"http://\S+", line)))
+            process.url = next(match[0] for line in process.stderr if (match := re.search(r"http://\S+", line)))
             yield process
         finally:
             process.kill()
@@ -57,7 +57,7 @@ def test_answers_are_shuffled_and_votes_land_on_the_right_ones(tmp_path):
             people.queue.mark(item.id, who, longest_first(item.answers), 2, "why")
     votes = people.compare(requests)
     assert len(orders) > 3
-    assert {tuple((v.voter, v.ranks, v.strength, v.reason, v.voter_kind) for v in own) for own in votes} == {
+    assert {tuple((v.voter, v.ranks, v.strength, v.reason, v.voter_kind) for v in item) for item in votes} == {
         tuple((who, (2, 1, 0), 2, "why", "person") for who in ("r1", "r2"))
     }
     with pytest.raises(Closed):
@@ -142,7 +142,7 @@ def test_twenty_labellers_and_a_kill_9_lose_no_acknowledged_vote(tmp_path):
         work = [pool.submit(label, server.url, f"r{number}") for number in range(20)]
         assert halfway.wait(120)
         server.kill()
-    assert all(isinstance(each.exception(), httpx.TransportError) for each in work)
+    assert all(isinstance(future.exception(), httpx.TransportError) for future in work)
     assert set(acknowledged) <= set(stored())
 
     with label_server(tmp_path) as server, ThreadPoolExecutor(20) as pool:

@@ -1,8 +1,8 @@
-"""Questions to a language model, each paid for once."""
+"""Asking a language model questions. Every reply is stored, so that no question is paid for twice."""
 
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 from rlhf_core.errors import InputError
 from rlhf_core.hashing import digest
@@ -10,27 +10,42 @@ from rlhf_core.judges.llm.calls import Budget
 from rlhf_core.judges.settings import LanguageModel
 from rlhf_core.reporter import SILENT, Reporter
 
+_PROGRESS_LABEL = "Asking the judge"
+
 
 @dataclass(frozen=True)
 class Call:
-    key: str
+    """One question to a language model."""
+
+    key: str  # a hash of all that decides the reply, which is stored under it
     question: str
 
 
 class Refused(Exception):
-    """One question was turned down for its text, at no cost."""
+    """The model turned one question down because of its text, such as its length. The others can still be asked."""
 
 
-Done = Callable[[Call, str | Refused], None]
+OnReply = Callable[[Call, str | Refused], None]
 
 
 class Backend(Protocol):
-    def ask(self, calls: Sequence[Call], budget: Budget, done: Done) -> None:
-        """Hand each reply to `done` as it comes; one that was cut off is empty. Stops at the budget."""
+    """Whatever produces the replies: an API, or a model in this process."""
+
+    def ask(self, calls: Sequence[Call], budget: Budget, on_reply: OnReply) -> None:
+        """Make the calls until the budget is spent, and pass on each reply as it comes. One that was cut off is ""."""
+
+
+class Replies(NamedTuple):
+    """What `Asker.ask` got."""
+
+    by_key: dict[str, str]  # "" for a reply that was cut off or refused
+    cached: int  # how many of them were stored already
 
 
 @dataclass(frozen=True)
 class Asker:
+    """Gets replies from the log of earlier calls where it can, and from the backend, within a budget, otherwise."""
+
     settings: LanguageModel
     model: str  # identifies the weights, or names them at their endpoint
     backend: Backend
@@ -38,34 +53,38 @@ class Asker:
     may_stop_early: bool = False  # collection makes do with what its budget bought; an evaluation cannot
 
     def call(self, question: str, sample: int = 0) -> Call:
-        return Call(
-            digest(self.model, self.settings.sampling_temperature, self.settings.max_tokens, question, sample), question
-        )
+        """Prepare a question for `ask`. Each `sample` number gets a reply of its own to the same question."""
+        settings = self.settings
+        key = digest(self.model, settings.sampling_temperature, settings.max_tokens, question, sample)
+        return Call(key, question)
 
-    def ask(self, asked: Iterable[Call], reporter: Reporter = SILENT) -> tuple[dict[str, str], int]:
-        """The replies by their keys, and how many of them were already stored."""
-        calls = {call.key: call for call in asked}
-        replies = self.budget.log.replies(list(calls))
+    def ask(self, calls: Iterable[Call], reporter: Reporter = SILENT) -> Replies:
+        """Get the reply to each call. If the budget runs out, raise InputError or, with `may_stop_early`, omit some."""
+        distinct = {call.key: call for call in calls}
+        replies = self.budget.log.replies(list(distinct))
         cached = len(replies)
         refusals: list[Refused] = []
 
-        def done(call: Call, reply: str | Refused) -> None:
+        def record(call: Call, reply: str | Refused) -> None:
             if isinstance(reply, Refused):
                 refusals.append(reply)  # not stored, so that it is asked again once the cause is mended
+                replies[call.key] = ""
             else:
                 self.budget.log.store(call.key, reply)
-            replies[call.key] = reply if isinstance(reply, str) else ""
-            reporter.progress("Asking the judge", len(replies), len(calls))
+                replies[call.key] = reply
+            reporter.progress(_PROGRESS_LABEL, len(replies), len(distinct))
 
-        if missing := [call for key, call in calls.items() if key not in replies]:
-            reporter.progress("Asking the judge", cached, len(calls))
-            self.backend.ask(missing, self.budget, done)
-            reporter.progress("Asking the judge", len(calls), len(calls))
+        missing = [call for call in distinct.values() if call.key not in replies]
+        if missing:
+            reporter.progress(_PROGRESS_LABEL, cached, len(distinct))
+            self.backend.ask(missing, self.budget, record)
+            reporter.progress(_PROGRESS_LABEL, len(distinct), len(distinct))
         if refusals:
             reporter.say(f"  The judge refused {len(refusals):,} question(s), counted as unreadable: {refusals[0]}")
-        if len(replies) < len(calls):
-            stop = f"`max_calls` left {len(calls) - len(replies):,} of {len(calls):,} questions to the judge unasked."
+        unasked = len(distinct) - len(replies)
+        if unasked:
+            message = f"`max_calls` left {unasked:,} of {len(distinct):,} questions to the judge unasked."
             if not self.may_stop_early:
-                raise InputError(f"{stop} Raise it and run the command again; the replies so far are kept.")
-            reporter.say(f"  {stop}")
-        return replies, cached
+                raise InputError(f"{message} Raise it and run the command again; the replies so far are kept.")
+            reporter.say(f"  {message}")
+        return Replies(replies, cached)

@@ -1,4 +1,4 @@
-"""Every reply that was paid for, and how many calls each round has made."""
+"""The record of calls to language models: every reply that was paid for, and how many calls each round has made."""
 
 from dataclasses import dataclass
 from pathlib import Path
@@ -10,40 +10,58 @@ _SCHEMA = """
 CREATE TABLE replies (key TEXT PRIMARY KEY, reply TEXT NOT NULL);
 CREATE TABLE accounts (account TEXT PRIMARY KEY, calls INTEGER NOT NULL)
 """
+_CHARGE_WITHIN_LIMIT = """
+UPDATE accounts SET calls = calls + :calls
+WHERE account = :account AND (:limit IS NULL OR calls + :calls <= :limit)
+"""
 
 
 class CallLog(Database):
+    """A SQLite file of replies, by the keys of their calls."""
+
     def __init__(self, path: Path) -> None:
         super().__init__(path, _SCHEMA, FORMAT)
 
     def replies(self, keys: list[str]) -> dict[str, str]:
+        """The stored replies, for those of the keys that have one."""
+        replies = {}
         with self.transaction() as db:
-            rows = (db.execute("SELECT reply FROM replies WHERE key = ?", (key,)).fetchone() for key in keys)
-            return {key: row[0] for key, row in zip(keys, rows, strict=True) if row}
+            for key in keys:
+                row = db.execute("SELECT reply FROM replies WHERE key = ?", (key,)).fetchone()
+                if row:
+                    replies[key] = row["reply"]
+        return replies
 
     def store(self, key: str, reply: str) -> None:
+        """Store a reply. If the key has one already, that is kept."""
         with self.transaction() as db:
             db.execute("INSERT OR IGNORE INTO replies VALUES (?, ?)", (key, reply))
 
 
 @dataclass(frozen=True)
 class Budget:
-    """A call is charged before it is made, so that no crash can take a round past its cap."""
+    """A cap on the calls of one account, such as one judge in one round, that holds across reruns and processes.
+
+    A call is charged before it is made, so that no crash can take a round past its cap.
+    """
 
     log: CallLog
     account: str
-    limit: int | None
+    limit: int | None  # None counts the calls, and does not cap them
 
     @property
     def spent(self) -> int:
+        """The calls that have been charged to the account."""
         with self.log.transaction() as db:
             return db.execute("SELECT total(calls) FROM accounts WHERE account = ?", (self.account,)).fetchone()[0]
 
     def charge(self, calls: int = 1) -> bool:
+        """Add calls to the account and return True, or add none and return False if they would pass the limit."""
+        values = {"calls": calls, "account": self.account, "limit": self.limit}
         with self.log.transaction() as db:
             db.execute("INSERT OR IGNORE INTO accounts VALUES (?, 0)", (self.account,))
-            update = "UPDATE accounts SET calls = calls + ?1 WHERE account = ?2 AND (?3 IS NULL OR calls + ?1 <= ?3)"
-            return db.execute(update, (calls, self.account, self.limit)).rowcount > 0
+            return db.execute(_CHARGE_WITHIN_LIMIT, values).rowcount > 0
 
     def refund(self) -> None:
+        """Take back one call that was charged and cost nothing."""
         self.charge(-1)

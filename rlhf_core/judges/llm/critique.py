@@ -2,36 +2,50 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import chain
 from statistics import fmean
 
 from rlhf_core.console import say
 from rlhf_core.errors import RlhfError
 from rlhf_core.judges.base import Request
-from rlhf_core.judges.llm.asking import Asker
+from rlhf_core.judges.llm.asking import Asker, Call
 from rlhf_core.judges.llm.questions import LOWEST, read_score, scoring_question
 from rlhf_core.judges.settings import CritiqueJudge
 
-ENOUGH_TO_TELL = 4
+# If this many answers or more all get no readable score, the fault is the judge's and not the answers'.
+UNREADABLE_ANSWERS_TO_FAIL = 4
 
 
 @dataclass(frozen=True)
 class CritiqueScorer:
+    """Asks a language model to criticise each answer and score it from 1 to 10, `samples` times."""
+
     settings: CritiqueJudge
     asker: Asker
 
     def score(self, requests: Sequence[Request]) -> list[float]:
-        """An answer with no readable score gets the lowest, so that confusing the judge never pays."""
-        questions = [scoring_question(self.settings, r.prompt, text) for r in requests for text in r.responses]
-        calls = [
-            [self.asker.call(question, sample) for sample in range(self.settings.samples)] for question in questions
-        ]
-        replies, _ = self.asker.ask(call for own in calls for call in own)
-        scores = [[value for call in own if (value := read_score(replies[call.key])) is not None] for own in calls]
-        if len(scores) >= ENOUGH_TO_TELL and not any(scores):
+        """The mean of each answer's readable scores. With none it gets the lowest, so confusing a judge never pays."""
+        calls_by_answer = [self._calls(request, text) for request in requests for text in request.responses]
+        replies = self.asker.ask(chain.from_iterable(calls_by_answer)).by_key
+        scores_by_answer = [_readable_scores(calls, replies) for calls in calls_by_answer]
+        answers = len(scores_by_answer)
+        unreadable = scores_by_answer.count([])
+        if answers >= UNREADABLE_ANSWERS_TO_FAIL and unreadable == answers:
+            first_reply = replies[calls_by_answer[0][0].key]
             raise RlhfError(
                 f"None of {len(replies)} replies of the judge {self.settings.model} ends in a score. Raise "
-                f"`max_tokens`, or use a stronger model. One ends: {replies[calls[0][0].key][-80:]!r}"
+                f"`max_tokens`, or use a stronger model. One ends: {first_reply[-80:]!r}"
             )
-        if unreadable := scores.count([]):
-            say(f"  The judge gave {unreadable} of {len(scores)} answers no readable score, so they get {LOWEST}.")
-        return [fmean(own or [LOWEST]) for own in scores]
+        if unreadable:
+            say(f"  The judge gave {unreadable} of {answers} answers no readable score, so they get {LOWEST}.")
+        return [fmean(scores or [LOWEST]) for scores in scores_by_answer]
+
+    def _calls(self, request: Request, answer: str) -> list[Call]:
+        """One call for each sample of the answer's score."""
+        question = scoring_question(self.settings, request.prompt, answer)
+        return [self.asker.call(question, sample) for sample in range(self.settings.samples)]
+
+
+def _readable_scores(calls: Sequence[Call], replies: dict[str, str]) -> list[float]:
+    scores = [read_score(replies[call.key]) for call in calls]
+    return [score for score in scores if score is not None]

@@ -1,90 +1,127 @@
-"""Votes from a language model: every pair, in both orders."""
+"""Votes from a language model, which is asked about every pair of answers in both orders."""
 
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import combinations
 
 from rlhf_core.data.records import Vote
 from rlhf_core.hashing import digest
-from rlhf_core.judges.base import Request
+from rlhf_core.judges.base import Request, vote_on_pair
 from rlhf_core.judges.llm.asking import Asker, Call
-from rlhf_core.judges.llm.questions import question, read_verdict
+from rlhf_core.judges.llm.questions import Verdict, comparing_question, read_verdict
 from rlhf_core.judges.settings import LanguageModel, LLMJudge
 from rlhf_core.reporter import SILENT, Reporter
 
+# The verdicts, in order and then swapped, on which both orders agree.
+_FIRST_WINS = ("A", "B")
+_SECOND_WINS = ("B", "A")
+_BOTH_TIE = ("tie", "tie")
+
 
 def judge_identity(settings: LanguageModel, model: str) -> str:
-    """`model` identifies the weights, or names them at their endpoint."""
-    chosen = settings.model_dump(include={"rubric", "principles", "samples", "temperature", "max_tokens"})
-    return f"{model} ({digest(chosen)[:8]})"
+    """`model`, which identifies the weights or their endpoint, with a hash of the settings that change a reply."""
+    options = settings.model_dump(include={"rubric", "principles", "samples", "temperature", "max_tokens"})
+    return f"{model} ({digest(options)[:8]})"
 
 
 def calls_for(settings: LLMJudge, responses: int) -> int:
-    return responses * (responses - 1) * settings.samples
+    """The calls that comparing this many responses to one prompt takes."""
+    return settings.calls_to_compare(responses)
 
 
 @dataclass(frozen=True)
 class _Ballot:
+    """The two calls that give one vote on two responses of a request. All three numbers are indices."""
+
     request: int
-    pair: tuple[int, int]
-    calls: tuple[Call, Call]  # with the pair's first answer shown first, and then second
+    first: int
+    second: int
+    in_order: Call  # shows `first` as answer A
+    swapped: Call  # shows `second` as answer A
+
+
+@dataclass
+class _Statistics:
+    """How the judge behaved in one `compare`: what it cost, and how much the order of the answers swayed it."""
+
+    calls: int
+    cached: int
+    verdicts: Counter[Verdict | None] = field(default_factory=Counter)  # None is an unreadable reply
+    pairs: int = 0  # with two readable replies
+    agreeing_pairs: int = 0
+
+    def add(self, verdicts: tuple[Verdict | None, Verdict | None]) -> None:
+        """Count one ballot's verdicts."""
+        self.verdicts.update(verdicts)
+        if None not in verdicts:
+            self.pairs += 1
+        if verdicts in (_FIRST_WINS, _SECOND_WINS, _BOTH_TIE):
+            self.agreeing_pairs += 1
+
+    def report(self, reporter: Reporter) -> None:
+        """Log the `judge/` metrics and print one line, unless nothing was asked."""
+        if not (self.calls or self.cached):
+            return
+        unreadable = self.verdicts[None]
+        metrics: dict[str, float] = {"calls": self.calls, "cached": self.cached, "unreadable": unreadable}
+        text = f"  Judge: {self.calls:,} calls, {self.cached:,} cached, {unreadable:,} unreadable"
+        decided = self.verdicts["A"] + self.verdicts["B"]
+        if decided:
+            metrics["first_wins"] = self.verdicts["A"] / decided
+            text += f"; it picks the answer shown first {metrics['first_wins']:.0%} of the time"
+        if self.pairs:
+            metrics["order_agreement"] = self.agreeing_pairs / self.pairs
+            text += f"; both orders agree on {metrics['order_agreement']:.0%} of pairs"
+        reporter.metrics({f"judge/{name}": value for name, value in metrics.items()})
+        reporter.say(f"{text}.")
 
 
 @dataclass(frozen=True)
 class LLMComparer:
+    """Compares answers by asking a language model. A win needs both orders to agree, which cancels position bias."""
+
     settings: LLMJudge
     asker: Asker
 
     def compare(self, requests: Sequence[Request], reporter: Reporter = SILENT) -> list[tuple[Vote, ...]]:
+        """Up to `samples` votes on each pair of different answers. An unreadable reply gives no vote."""
         ballots = [ballot for index, request in enumerate(requests) for ballot in self._ballots(index, request)]
-        # In the order of their hashes, so that a budget that runs out has bought a random sample.
-        calls = (call for ballot in sorted(ballots, key=lambda b: b.calls[0].key) for call in ballot.calls)
+        # Asked in the order of their hashes, so that a budget that runs out has bought a random sample.
+        calls = []
+        for ballot in sorted(ballots, key=lambda ballot: ballot.in_order.key):
+            calls += [ballot.in_order, ballot.swapped]
         replies, cached = self.asker.ask(calls, reporter)
+        statistics = _Statistics(calls=len(replies) - cached, cached=cached)
         votes: list[list[Vote]] = [[] for _ in requests]
-        counts = Counter(calls=len(replies) - cached, cached=cached)
         for ballot in ballots:
-            if all(call.key in replies for call in ballot.calls):
-                both = [replies[call.key] for call in ballot.calls]
-                votes[ballot.request] += self._vote(ballot, both, len(requests[ballot.request].responses), counts)
-        _report(counts, reporter)
-        return list(map(tuple, votes))
+            if ballot.in_order.key not in replies or ballot.swapped.key not in replies:
+                continue  # the budget ran out
+            in_order = replies[ballot.in_order.key]
+            swapped = replies[ballot.swapped.key]
+            verdicts = (read_verdict(in_order), read_verdict(swapped))
+            statistics.add(verdicts)
+            if None in verdicts:
+                continue
+            # Verdicts that contradict each other leave both in place 0, which is a tie.
+            places = {ballot.first: int(verdicts == _SECOND_WINS), ballot.second: int(verdicts == _FIRST_WINS)}
+            reason = f"In this order: {in_order.strip()}\n\nSwapped: {swapped.strip()}"
+            votes[ballot.request].append(vote_on_pair(requests[ballot.request], places, self.settings.model, reason))
+        statistics.report(reporter)
+        return [tuple(request_votes) for request_votes in votes]
 
     def _ballots(self, index: int, request: Request) -> list[_Ballot]:
-        settings, texts = self.settings, request.responses
-
-        def call(first: str, second: str, sample: int) -> Call:
-            return self.asker.call(question(settings, request.prompt, first, second), sample)
-
-        return [
-            _Ballot(index, (i, j), (call(texts[i], texts[j], sample), call(texts[j], texts[i], sample)))
-            for i, j in combinations(range(len(texts)), 2)
-            if texts[i] != texts[j]
-            for sample in range(settings.samples)
-        ]
-
-    def _vote(self, ballot: _Ballot, replies: list[str], size: int, counts: Counter[str]) -> list[Vote]:
-        """A win needs both orders to agree, and anything else that can be read is a tie."""
-        verdicts = [read_verdict(reply) for reply in replies]
-        counts.update(verdict or "unreadable" for verdict in verdicts)
-        if None in verdicts:
-            return []
-        places = {("A", "B"): (0, 1), ("B", "A"): (1, 0)}.get((str(verdicts[0]), str(verdicts[1])), (0, 0))
-        counts.update(pairs=1, consistent=places != (0, 0) or verdicts == ["tie", "tie"])
-        ranks = dict(zip(ballot.pair, places, strict=True))
-        reason = f"In this order: {replies[0].strip()}\n\nSwapped: {replies[1].strip()}"
-        return [Vote(tuple(ranks.get(index) for index in range(size)), "model", self.settings.model, reason=reason)]
-
-
-def _report(counts: Counter[str], reporter: Reporter) -> None:
-    values: dict[str, float] = {name: counts[name] for name in ("calls", "cached", "unreadable")}
-    text = f"  Judge: {counts['calls']:,} calls, {counts['cached']:,} cached, {counts['unreadable']:,} unreadable"
-    if decided := counts["A"] + counts["B"]:
-        values["first_wins"] = counts["A"] / decided
-        text += f"; it picks the answer shown first {values['first_wins']:.0%} of the time"
-    if counts["pairs"]:
-        values["order_agreement"] = counts["consistent"] / counts["pairs"]
-        text += f"; both orders agree on {values['order_agreement']:.0%} of pairs"
-    if counts["calls"] or counts["cached"]:
-        reporter.metrics({f"judge/{name}": value for name, value in values.items()})
-        reporter.say(f"{text}.")
+        """`samples` ballots for each pair of the request's responses that differ."""
+        texts = request.responses
+        ballots = []
+        for first, second in combinations(range(len(texts)), 2):
+            if texts[first] == texts[second]:
+                continue
+            in_order = comparing_question(self.settings, request.prompt, texts[first], texts[second])
+            swapped = comparing_question(self.settings, request.prompt, texts[second], texts[first])
+            for sample in range(self.settings.samples):
+                ballot = _Ballot(
+                    index, first, second, self.asker.call(in_order, sample), self.asker.call(swapped, sample)
+                )
+                ballots.append(ballot)
+        return ballots

@@ -1,4 +1,4 @@
-"""A Hugging Face model, in this process."""
+"""Asking a Hugging Face model that is loaded in this process."""
 
 from collections.abc import Sequence
 from itertools import takewhile
@@ -6,30 +6,44 @@ from itertools import takewhile
 from rlhf_core.distributed.hardware import Hardware
 from rlhf_core.generation.policy import Policy
 from rlhf_core.hashing import derive_seed
-from rlhf_core.judges.llm.asking import Call, Done, Refused
+from rlhf_core.judges.llm.asking import Call, OnReply, Refused
 from rlhf_core.judges.llm.calls import Budget
 from rlhf_core.judges.settings import LanguageModel
 from rlhf_core.models.settings import Sampling
 from rlhf_core.models.source import ModelSource
 
-NEARLY_GREEDY = 1e-3
+NEARLY_GREEDY = 1e-3  # the sampler takes no temperature of 0
+NO_PROMPT_LIMIT = 2**20  # so that only the model's context limits a question
 
 
 class LocalModel:
-    def __init__(self, settings: LanguageModel, source: ModelSource, hardware: Hardware) -> None:
-        heat = max(settings.sampling_temperature, NEARLY_GREEDY)
-        sampling = Sampling(max_prompt_tokens=2**20, max_new_tokens=settings.max_tokens, temperature=heat)
-        self._policy, self._batch = Policy.load(source, sampling, hardware), settings.concurrency
+    """The backend for a judge with no `base_url`. It generates `concurrency` replies at a time."""
 
-    def ask(self, calls: Sequence[Call], budget: Budget, done: Done) -> None:
-        for start in range(0, len(calls), self._batch):
-            part = list(takewhile(lambda call: budget.charge(), calls[start : start + self._batch]))
-            if not part:
+    def __init__(self, settings: LanguageModel, source: ModelSource, hardware: Hardware) -> None:
+        sampling = Sampling(
+            max_prompt_tokens=NO_PROMPT_LIMIT,
+            max_new_tokens=settings.max_tokens,
+            temperature=max(settings.sampling_temperature, NEARLY_GREEDY),
+        )
+        self._policy = Policy.load(source, sampling, hardware)
+        self._batch_size = settings.concurrency
+
+    def ask(self, calls: Sequence[Call], budget: Budget, on_reply: OnReply) -> None:
+        """Answer the calls in batches, until they are done or the budget is spent."""
+        for start in range(0, len(calls), self._batch_size):
+            batch = calls[start : start + self._batch_size]
+            paid_for = list(takewhile(lambda call: budget.charge(), batch))
+            if not paid_for:
                 return
             # A question cut to fit would lose its rubric, so it goes unanswered.
-            fitting = [call for call in part if self._policy.fits(call.question)]
-            seed = derive_seed([call.key for call in fitting])
-            answers = self._policy.answer([call.question for call in fitting], seed) if fitting else []
-            replies = {call: answer.text for call, answer in zip(fitting, answers, strict=True) if answer.finished}
-            for call in part:
-                done(call, replies.get(call, "") if call in fitting else Refused("it is longer than the model reads"))
+            replies = self._generate([call for call in paid_for if self._policy.fits(call.question)])
+            for call in paid_for:
+                on_reply(call, replies.get(call, Refused("it is longer than the model reads")))
+
+    def _generate(self, calls: Sequence[Call]) -> dict[Call, str]:
+        """The reply to each call, or "" for one that `max_tokens` cut off."""
+        if not calls:
+            return {}
+        seed = derive_seed([call.key for call in calls])
+        answers = self._policy.answer([call.question for call in calls], seed)
+        return {call: answer.text if answer.finished else "" for call, answer in zip(calls, answers, strict=True)}

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Self
 
 from rlhf_core.data.prompts import AnsweredPrompt
 from rlhf_core.data.records import Comparison, Response, Vote
@@ -15,45 +16,76 @@ from rlhf_core.reporter import SILENT, Reporter
 
 @dataclass(frozen=True)
 class Revision:
+    """One of the policy's answers, and what the reviser has made of it."""
+
     request: Request  # with the policy's one answer
-    text: str
-    reason: str  # the principles, each with its critique
+    text: str  # the latest rewrite
+    reason: str  # the principles, each with its critique; empty until there is a rewrite
 
     @property
     def changed(self) -> bool:
+        """Whether the rewrite differs from the policy's answer by more than outer spaces."""
         return self.text.strip() != self.request.responses[0].strip()
 
+    def rewritten(self, text: str, principle: str, critique: str) -> Self:
+        """This revision after one more rewrite."""
+        # A plain continuation keeps the space that joins it to its prompt.
+        leading_space = self.text.removesuffix(self.text.lstrip())
+        reason = f"{self.reason}\n\n{principle}\n{critique}".strip()
+        return type(self)(self.request, leading_space + text, reason)
+
     def demonstration(self, reviser: str) -> AnsweredPrompt:
-        return AnsweredPrompt(
-            self.request.prompt, {**self.request.row, "written_by_model": reviser}, response=self.text
-        )
+        """The rewrite as an example for fine-tuning, marked as written by the model named `reviser`."""
+        row = {**self.request.row, "written_by_model": reviser}
+        return AnsweredPrompt(self.request.prompt, row, response=self.text)
 
     def comparison(self, reviser: str, policy: str) -> Comparison:
-        """The rewrite is taken to be better. No one has checked that, so the vote is the reviser's."""
-        responses = Response(self.text, reviser), Response(self.request.responses[0], policy)
+        """The rewrite preferred to the policy's answer. No one has checked that, so the vote is the reviser's."""
+        rewrite = Response(self.text, reviser)
+        original = Response(self.request.responses[0], policy)
         vote = Vote((0, 1), "model", reviser, reason=self.reason)
-        return Comparison(self.request.prompt, responses, (vote,), self.request.row)
+        return Comparison(self.request.prompt, (rewrite, original), (vote,), self.request.row)
 
 
 def revise(
     requests: Sequence[Request], settings: ReviseSettings, asker: Asker, seed: int, reporter: Reporter = SILENT
 ) -> list[Revision]:
-    """Each time by a principle drawn at random. An answer whose every rewrite was cut off or refused is left out."""
-    current = [Revision(request, request.responses[0], "") for request in requests]
+    """Rewrite each request's one answer `settings.revisions` times, each time by a principle drawn at random.
 
-    def ask(questions: dict[int, str]) -> dict[int, str]:
-        calls = {row: asker.call(question) for row, question in questions.items()}
-        replies, _ = asker.ask(calls.values(), reporter)
-        return {row: text for row, call in calls.items() if (text := without_tags(replies[call.key]))}
+    An answer whose every rewrite was cut off or refused is left out.
+    """
+    revisions = [Revision(request, request.responses[0], "") for request in requests]
+    for number in range(settings.revisions):
+        drawn = generator(seed, "principles", number).integers(len(settings.principles), size=len(revisions))
+        principles = [settings.principles[index] for index in drawn]
+        revisions = _revise_once(revisions, principles, asker, reporter)
+    return [revision for revision in revisions if revision.reason]
 
-    for turn in range(settings.revisions):
-        drawn = generator(seed, "principles", turn).integers(len(settings.principles), size=len(current))
-        cases = [
-            (settings.principles[at], own.request.prompt, own.text) for at, own in zip(drawn, current, strict=True)
-        ]
-        critiques = ask({row: critique_question(*case) for row, case in enumerate(cases)})
-        for row, text in ask({row: rewriting_question(*cases[row], own) for row, own in critiques.items()}).items():
-            own, (principle, _, before) = current[row], cases[row]
-            space = before[: len(before) - len(before.lstrip())]  # a continuation keeps what joins it to its prompt
-            current[row] = Revision(own.request, space + text, f"{own.reason}\n\n{principle}\n{critiques[row]}".strip())
-    return [own for own in current if own.reason]
+
+def _revise_once(
+    revisions: Sequence[Revision], principles: Sequence[str], asker: Asker, reporter: Reporter
+) -> list[Revision]:
+    """Criticise and then rewrite each text by its principle. One stays as it was if either reply is empty."""
+    questions = {}
+    for index, revision in enumerate(revisions):
+        questions[index] = critique_question(principles[index], revision.request.prompt, revision.text)
+    critiques = _ask(questions, asker, reporter)
+
+    questions = {}
+    for index, critique in critiques.items():
+        revision = revisions[index]
+        questions[index] = rewriting_question(principles[index], revision.request.prompt, revision.text, critique)
+    rewrites = _ask(questions, asker, reporter)
+
+    revised = list(revisions)
+    for index, text in rewrites.items():
+        revised[index] = revisions[index].rewritten(text, principles[index], critiques[index])
+    return revised
+
+
+def _ask(questions: dict[int, str], asker: Asker, reporter: Reporter) -> dict[int, str]:
+    """The replies that are not empty, by the same keys as their questions."""
+    calls = {index: asker.call(question) for index, question in questions.items()}
+    replies = asker.ask(calls.values(), reporter).by_key
+    texts = {index: without_tags(replies[call.key]) for index, call in calls.items()}
+    return {index: text for index, text in texts.items() if text}
