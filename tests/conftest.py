@@ -8,8 +8,31 @@ import torch
 import rlhf_pipeline.artifacts
 import rlhf_pipeline.tasks  # noqa: F401
 
-os.environ["CUDA_VISIBLE_DEVICES"] = ""  # benchmarks/gpu.py checks the GPU
+# Tests stay on the CPU, and so do the processes that they start. Only `pytest -m gpu` gets the GPUs back.
+USERS_GPUS = os.environ.get("CUDA_VISIBLE_DEVICES")
+os.environ["CUDA_VISIBLE_DEVICES"] = ""
 torch.set_num_threads(1)  # tiny models are slower on more
+
+
+def pytest_configure(config):
+    config.addinivalue_line("markers", "gpu: needs a CUDA GPU, and runs only under `pytest -m gpu`")
+    if config.getoption("markexpr").strip() != "gpu":
+        return
+    if USERS_GPUS is None:
+        del os.environ["CUDA_VISIBLE_DEVICES"]
+    else:
+        os.environ["CUDA_VISIBLE_DEVICES"] = USERS_GPUS
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not torch.cuda.is_available():
+        pytest.skip("needs a CUDA GPU, and `pytest -m gpu`")
+
+
+@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def device(request):
+    """A test that takes this runs once on the CPU, and once on the GPU under the `gpu` marker."""
+    return request.param
 
 
 @pytest.fixture(scope="session", autouse=True)

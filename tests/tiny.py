@@ -37,10 +37,20 @@ ARCHITECTURES = {
     "bloom": (hf.BloomConfig, {"hidden_size": 32, "n_layer": 2, "n_head": 4}),
     "bert": (hf.BertConfig, SIZES | {"max_position_embeddings": 128}),
 }
+# In bf16, a frozen model's layers are cast only if they are over 64 wide. "wide-llama" and its like are.
+WIDE = {"hidden_size": 96, "intermediate_size": 128, "num_attention_heads": 8, "num_key_value_heads": 4, "head_dim": 24}
+ARCHITECTURES["wide-gpt2"] = (hf.GPT2Config, ARCHITECTURES["gpt2"][1] | {"n_embd": 96})
+for _name in ("llama", "qwen2", "qwen3", "gemma2"):
+    _config, _sizes = ARCHITECTURES[_name]
+    ARCHITECTURES[f"wide-{_name}"] = (_config, _sizes | WIDE)
+
+
+def on(device, **settings):
+    return Hardware(HardwareSettings(**{"device": device, "precision": "fp32"} | settings))
 
 
 def cpu(**settings):
-    return Hardware(HardwareSettings(**{"precision": "fp32"} | settings))
+    return on("cpu", **settings)
 
 
 def tokenizer(words=WORDS, *, chat=False, pad="<pad>", padding_side="right"):

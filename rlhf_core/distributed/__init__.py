@@ -1,1 +1,1 @@
-"""Running a stage in several processes, on one host or several."""
+"""Where models run: the device, micro-batches, and several processes on one host or on many."""

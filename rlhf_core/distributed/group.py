@@ -1,4 +1,4 @@
-"""The processes that work on a stage together.
+"""The processes that work on a stage together, and the ways in which they exchange results.
 
 Each runs the same code on the same batch, computes its share of the rows, and then gets the others'. So whatever is
 worked out from a batch, such as whitening, KL control and stopping, is global with no further care. Every process
@@ -6,7 +6,7 @@ must make the same calls here, in the same order, even when its share is empty.
 """
 
 from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import chain, pairwise
 from typing import Any, TypeVar
@@ -21,52 +21,75 @@ BUCKET = 2**23  # elements in one all-reduce
 
 @dataclass(frozen=True)
 class Group:
+    """A group of `size` processes, as seen by the one numbered `rank`."""
+
     rank: int = 0
     size: int = 1
 
     @property
     def leads(self) -> bool:
-        """Only the first process writes and reports."""
+        """Whether this is the first process, which alone writes files and reports."""
         return self.rank == 0
 
     def shares(self, sizes: Sequence[float]) -> list[slice]:
-        """For each process, consecutive items of about the same total size."""
-        middles = np.cumsum(sizes) - np.array(sizes) / 2
-        cuts = np.searchsorted(middles, sum(sizes) * np.arange(1, self.size) / self.size).tolist()
-        return [slice(*ends) for ends in pairwise([0, *cuts, len(sizes)])]
+        """Divide items of these sizes into one run for each process, all of about the same total size."""
+        midpoints = np.cumsum(sizes) - np.array(sizes) / 2
+        even_cuts = sum(sizes) * np.arange(1, self.size) / self.size
+        cuts = np.searchsorted(midpoints, even_cuts).tolist()
+        return [slice(start, stop) for start, stop in pairwise([0, *cuts, len(sizes)])]
 
     def divide(self, sizes: Sequence[float], work: Callable[[slice], list[T]]) -> list[T]:
-        """`work` on all the items. Its results must not be on a GPU."""
-        own = self.shares(sizes)[self.rank]
-        return list(chain(*self._gather(work(own) if own.stop > own.start else [])))
+        """Run `work` on this process's share of the items, and return all processes' results in the items' order.
+
+        The results are pickled, and must not be on a GPU.
+        """
+        share = self.shares(sizes)[self.rank]
+        results = work(share) if share.stop > share.start else []
+        return list(chain.from_iterable(self._gather(results)))
 
     def total(self, values: Mapping[str, float]) -> dict[str, float]:
+        """The sum of each named value over all processes."""
         totals: Counter[str] = Counter()
-        for own in self._gather(values):
-            totals.update(own)
+        for rank_values in self._gather(values):
+            totals.update(rank_values)
         return dict(totals)
 
     def agree(self, value: T) -> T:
-        """The first process's."""
+        """Return the first process's `value` in every process. None returns before all have called."""
         return self._gather(value if self.leads else None)[0]
 
     def add_up(self, tensors: Sequence[Tensor]) -> None:
-        """Make each the sum of all the processes'. Small ones travel together."""
-        start = used = 0
-        for end, tensor in enumerate(tensors if self.size > 1 else (), 1):
-            if (used := used + tensor.numel()) >= BUCKET or end == len(tensors):
-                distributed.all_reduce(flat := torch.cat([own.flatten() for own in tensors[start:end]]))
-                for own, part in zip(
-                    tensors[start:end], flat.split([t.numel() for t in tensors[start:end]]), strict=True
-                ):
-                    own.copy_(part.view_as(own))
-                start, used = end, 0
+        """Replace each tensor, in place, by its sum over all processes."""
+        if self.size == 1:
+            return
+        for bucket in _buckets(tensors):
+            flat = torch.cat([tensor.flatten() for tensor in bucket])
+            distributed.all_reduce(flat)
+            sums = flat.split([tensor.numel() for tensor in bucket])
+            for tensor, summed in zip(bucket, sums, strict=True):
+                tensor.copy_(summed.view_as(tensor))
 
     def _gather(self, value: Any) -> list[Any]:
+        """Every process's `value`, by rank."""
         values = [value] * self.size
         if self.size > 1:
             distributed.all_gather_object(values, value)
         return values
+
+
+def _buckets(tensors: Sequence[Tensor]) -> Iterator[list[Tensor]]:
+    """Runs of tensors with about `BUCKET` elements in all, so that small tensors travel together."""
+    bucket: list[Tensor] = []
+    elements = 0
+    for tensor in tensors:
+        bucket.append(tensor)
+        elements += tensor.numel()
+        if elements >= BUCKET:
+            yield bucket
+            bucket = []
+            elements = 0
+    if bucket:
+        yield bucket
 
 
 ALONE = Group()

@@ -1,6 +1,6 @@
 """AdamW with clipping, a check for non-finite steps, and state that safetensors can hold.
 
-With several processes, a step first adds up their gradients. The state is the same however many there are.
+With several processes, a step first adds up their gradients. The saved state is the same however many there are.
 """
 
 import math
@@ -12,10 +12,12 @@ from torch import Tensor, nn
 from rlhf_core.distributed.hardware import Hardware
 from rlhf_core.distributed.sharding import is_slice, local, part_like, whole_like
 from rlhf_core.errors import RlhfError
-from rlhf_core.kernels.buffers import dense_gradient, give_back
+from rlhf_core.kernels.buffers import dense_gradient, release_gradient_buffer
 
 
 class Optimiser:
+    """Trains those of `parameters` that require gradients. `role`, such as "policy", names it in errors and state."""
+
     def __init__(
         self,
         role: str,
@@ -27,79 +29,103 @@ class Optimiser:
     ) -> None:
         self.role = role
         self.parameters = [parameter for parameter in parameters if parameter.requires_grad]
-        self._parts = list(map(local, self.parameters))  # what Adam sees
+        # Adam sees plain tensors: the part of each parameter that this process holds, on the same memory.
+        self._local_parts = [local(parameter) for parameter in self.parameters]
         self._learning_rate = learning_rate
         self._max_grad_norm = max_grad_norm
-        self._adam = torch.optim.AdamW(self._parts, learning_rate, eps=eps, weight_decay=0, fused=True)
+        self._adam = torch.optim.AdamW(self._local_parts, learning_rate, eps=eps, weight_decay=0, fused=True)
         self._hardware = hardware
 
     def backward(self, loss: Tensor) -> None:
+        """Add the loss's gradients to those accumulated so far."""
         self.require_finite(loss, "loss")
         self._hardware.accelerator.backward(loss)
 
     def step(self, schedule: float = 1.0) -> float:
-        """Apply and clear the accumulated gradients; return their norm before clipping."""
-        norm = self._take_gradients()
+        """Apply and clear the gradients, at `schedule` times the learning rate. Returns their norm before clipping."""
+        norm = self._collect_gradients()
         self.require_finite(norm, "gradient")
         # Fused Adam divides the gradients by this as it reads them, which saves clipping a pass of its own.
         vars(self._adam)["grad_scale"] = norm / self._max_grad_norm if norm > self._max_grad_norm else None
         self._adam.param_groups[0]["lr"] = self._learning_rate * schedule
         self._adam.step()
-        for parameter, part in zip(self.parameters, self._parts, strict=True):
-            give_back(parameter, part.grad)
+        for parameter, part in zip(self.parameters, self._local_parts, strict=True):
+            release_gradient_buffer(parameter, part.grad)
         self._adam.zero_grad()
         return float(norm)
 
-    def _take_gradients(self) -> Tensor:
-        """Hand Adam the sum over all processes, and return its norm."""
-        group, copies, slices = self._hardware.group, list[Tensor](), list[Tensor]()
-        for parameter, part in zip(self.parameters, self._parts, strict=True):
+    def _collect_gradients(self) -> Tensor:
+        """Move the gradients to the tensors that Adam sees, summed over all processes. Returns their norm."""
+        group = self._hardware.group
+        replicated: list[Tensor] = []
+        sharded: list[Tensor] = []
+        for parameter, part in zip(self.parameters, self._local_parts, strict=True):
             if parameter.grad is None and group.size == 1:
                 continue
             part.data = local(parameter)  # FSDP2 may have moved it
             gradient = torch.zeros_like(part) if parameter.grad is None else local(parameter.grad)
-            part.grad = gradient = dense_gradient(parameter, gradient)
+            gradient = dense_gradient(parameter, gradient)
+            part.grad = gradient
             parameter.grad = None
             if is_slice(parameter):
-                slices.append(gradient.mul_(group.size))  # FSDP2 took the mean
+                sharded.append(gradient.mul_(group.size))  # FSDP2 took the mean
             else:
-                copies.append(gradient)
-        group.add_up(copies)
-        norm = _norm(copies)
-        if slices:
-            group.add_up([square := _norm(slices).square()])
-            return (square + norm.square()).sqrt()
-        return norm
+                replicated.append(gradient)
+
+        group.add_up(replicated)
+        replicated_norm = _total_norm(replicated)
+        if not sharded:
+            return replicated_norm
+        sharded_square = _total_norm(sharded).square()
+        group.add_up([sharded_square])
+        return (sharded_square + replicated_norm.square()).sqrt()
 
     def require_finite(self, value: Tensor, what: str) -> None:
-        if not math.isfinite(value.item()):
-            for tensor in (*self.parameters, *self._parts):
-                tensor.grad = None
-            raise RlhfError(
-                f"The {self.role}'s {what} is {float(value.detach())}, so the step was not taken. "
-                "Lower the learning rate, or set `hardware.precision` to fp32."
-            )
+        """Drop the accumulated gradients and raise RlhfError, if the scalar `value` is infinite or NaN."""
+        if math.isfinite(value.item()):
+            return
+        for tensor in (*self.parameters, *self._local_parts):
+            tensor.grad = None
+        raise RlhfError(
+            f"The {self.role}'s {what} is {float(value.detach())}, so the step was not taken. "
+            "Lower the learning rate, or set `hardware.precision` to fp32."
+        )
 
     def state(self, *, weights: bool) -> dict[str, Tensor]:
+        """Adam's state as whole tensors named `ROLE/INDEX/NAME`; with `weights`, the trained weights too.
+
+        All processes must call this together.
+        """
         tensors: dict[str, Tensor] = {}
-        for index, (parameter, part) in enumerate(zip(self.parameters, self._parts, strict=True)):
-            own = self._adam.state.get(part, {}) | ({"weight": local(parameter)} if weights else {})
-            for name in sorted(own):
-                tensors[f"{self.role}/{index}/{name}"] = whole_like(own[name], parameter).contiguous()
+        for index, (parameter, part) in enumerate(zip(self.parameters, self._local_parts, strict=True)):
+            local_state = dict(self._adam.state.get(part, {}))
+            if weights:
+                local_state["weight"] = local(parameter)
+            for name in sorted(local_state):
+                tensors[f"{self.role}/{index}/{name}"] = whole_like(local_state[name], parameter).contiguous()
         return tensors
 
     @torch.no_grad()
     def restore(self, tensors: Mapping[str, Tensor]) -> None:
+        """Load what `state` returned. Tensors of other roles are ignored."""
         for key, tensor in tensors.items():
             role, index, name = key.split("/")
-            if role == self.role:
-                parameter, part = self.parameters[int(index)], self._parts[int(index)]
-                if name == "weight":
-                    local(parameter).copy_(part_like(tensor, parameter))
-                else:
-                    self._adam.state[part][name] = part_like(tensor, parameter).to(part.device, copy=True)
+            if role != self.role:
+                continue
+            parameter = self.parameters[int(index)]
+            part = self._local_parts[int(index)]
+            saved_part = part_like(tensor, parameter)
+            if name == "weight":
+                local(parameter).copy_(saved_part)
+            else:
+                self._adam.state[part][name] = saved_part.to(part.device, copy=True)
 
 
-def _norm(tensors: Iterable[Tensor]) -> Tensor:
-    """By rows on a CPU. There torch adds a whole matrix up on one thread, and loses a vocabulary's third digit."""
-    return nn.utils.get_total_norm([own.norm(dim=-1) if own.is_cpu and own.ndim > 1 else own for own in tensors])
+def _total_norm(tensors: Iterable[Tensor]) -> Tensor:
+    """The L2 norm of all the tensors' elements together.
+
+    On a CPU each row's norm is taken first. There torch adds a whole matrix up on one thread, which loses the third
+    digit for a matrix of a vocabulary's size.
+    """
+    reduced = [tensor.norm(dim=-1) if tensor.is_cpu and tensor.ndim > 1 else tensor for tensor in tensors]
+    return nn.utils.get_total_norm(reduced)

@@ -1,4 +1,7 @@
-"""Calls from a stage's first process to objects in the launching one, over a socket that only their user can open."""
+"""Remote calls from a stage's workers to the reporter and the judges, which stay in the launching process.
+
+Only the first worker makes the calls, over a Unix socket that only its user can open.
+"""
 
 import socket
 from contextlib import suppress
@@ -8,45 +11,49 @@ from pathlib import Path
 from types import SimpleNamespace
 from typing import Any, Self
 
-from rlhf_core.distributed.group import ALONE, Group
+from rlhf_core.distributed.group import Group
 from rlhf_core.reporter import SILENT, Reporter
 
-_METHODS = ("score", "compare", *(name for name in vars(Reporter) if not name.startswith("_")))
-_served: dict[str, Any] = {}
+# The methods that workers may call, for each served object by its name. It is None where the object is None.
+ServedMethods = dict[str, list[str] | None]
+
+_JUDGE_METHODS = ("score", "compare")
+_REPORTER_METHODS = tuple(name for name in vars(Reporter) if not name.startswith("_"))
+
+_served_objects: dict[str, Any] = {}  # of the server that is running in this process
 
 
-class Server:
-    """Calls are answered in the thread that asks for that. An error in one is raised there, and ends the stage."""
+class RelayServer:
+    """The launching process's end. Calls run inside `answer`, so an error in one is raised there and ends the stage."""
 
-    def __init__(self, private: Path, served: dict[str, Any]) -> None:
-        self.address, self._objects = str(private / "relay"), served
-        self.methods = {
-            name: None if own is None else [method for method in _METHODS if hasattr(own, method)]
-            for name, own in served.items()
-        }
+    def __init__(self, private_folder: Path, served: dict[str, Any]) -> None:
+        self.address = str(private_folder / "relay")
+        self.methods: ServedMethods = {name: _relayed_methods(target) for name, target in served.items()}
+        self._objects = served
         self._listener = socket.create_server(self.address, family=socket.AF_UNIX)
         self._connection: Connection | None = None
 
     def __enter__(self) -> Self:
-        _served.update(self._objects)
+        _served_objects.update(self._objects)
         return self
 
     def __exit__(self, *error: object) -> None:
-        _served.clear()
+        _served_objects.clear()
         self._listener.close()
         if self._connection:
             self._connection.close()
 
     def answer(self, seconds: float) -> None:
-        """One call, if it comes within that time."""
+        """Wait up to `seconds` for a worker to connect or to make a call, and handle that."""
         if not wait([self._connection or self._listener], seconds):
             return
         if self._connection is None:
-            self._connection = Connection(self._listener.accept()[0].detach())
+            client, _ = self._listener.accept()
+            self._connection = Connection(client.detach())
             return
         try:
             name, method, arguments = self._connection.recv()
-        except (EOFError, OSError):  # the process has ended, and its host will say how
+        except (EOFError, OSError):  # the worker has ended, and its host will say how
             self._connection.close()
             self._connection = None
             return
@@ -55,28 +62,45 @@ class Server:
             self._connection.send(result)
 
 
-class _StandIn(SimpleNamespace):
-    """Passed back as an argument, it becomes the object that it stands for."""
+def _relayed_methods(target: Any) -> list[str] | None:
+    if target is None:
+        return None
+    return [method for method in (*_JUDGE_METHODS, *_REPORTER_METHODS) if hasattr(target, method)]
+
+
+class _Proxy(SimpleNamespace):
+    """A worker's stand-in for a served object. Sent back as an argument of a call, it unpickles as that object."""
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _look_up, (self.name,)
+        return _served_object, (self.name,)
 
 
-def _look_up(name: str) -> Any:
-    return _served[name]
+def _served_object(name: str) -> Any:
+    return _served_objects[name]
 
 
-def stand_ins(address: str, methods: dict[str, list[str] | None], group: Group) -> dict[str, Any]:
-    """Only the first process reports. A judge is asked once, by the first, and all get its answer."""
+def connect_proxies(address: str, methods: ServedMethods, group: Group) -> dict[str, Any]:
+    """A worker's proxy for each served object, by name.
+
+    Only the first worker reports; the others get a silent reporter. A judge is asked once, by the first worker, and
+    all of them get its answer.
+    """
     connection = Client(address) if group.leads else None
 
     def call(name: str, method: str, *arguments: Any) -> Any:
+        result = None
         if connection:
             connection.send((name, method, arguments))
-        return (ALONE if name == "reporter" else group).agree(connection.recv() if connection else None)
+            result = connection.recv()
+        return result if name == "reporter" else group.agree(result)
 
-    found: dict[str, Any] = {
-        name: own and _StandIn(name=name, **{method: partial(call, name, method) for method in own})
-        for name, own in methods.items()
-    }
-    return found if group.leads else found | {"reporter": SILENT}
+    proxies: dict[str, Any] = {}
+    for name, method_names in methods.items():
+        if method_names:
+            remote_calls = {method: partial(call, name, method) for method in method_names}
+            proxies[name] = _Proxy(name=name, **remote_calls)
+        else:
+            proxies[name] = None
+    if not group.leads:
+        proxies["reporter"] = SILENT
+    return proxies

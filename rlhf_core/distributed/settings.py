@@ -3,14 +3,19 @@
 import re
 from typing import Annotated, Literal, Self
 
-from pydantic import Field, model_validator
+from pydantic import Field, ValidationInfo, field_validator, model_validator
 
+from rlhf_core.plugins import Registry, locate_target
 from rlhf_core.settings import Section
+
+GENERATORS = Registry("generator", {"built-in": "rlhf_core.generation.sampler:BuiltInGenerator"})
 
 Host = Annotated[str, Field(pattern=r"^\w[\w.@:-]*$")]
 
 
 class HardwareSettings(Section):
+    """Where and how a round computes: the device, the precision, the processes and ways to save memory."""
+
     device: str = Field("auto", description="`cpu`, `cuda`, `cuda:N` or `mps`. `auto` takes a GPU if there is one.")
     precision: Literal["auto", "fp32", "bf16"] = Field("auto", description="`auto` is bf16 where hardware has it.")
     micro_batch_tokens: int = Field(2048, gt=0, description="Tokens in one pass; gradients accumulate over passes.")
@@ -25,6 +30,13 @@ class HardwareSettings(Section):
     decoding: Literal["auto", "shrinking", "fixed"] = Field(
         "auto", description="`shrinking` drops finished rows; `fixed` replays one CUDA graph, and is `auto` on a GPU."
     )
+    generator: str = Field("built-in", description="What samples answers: `built-in`, or your own as `FILE.py:NAME`.")
+
+    @field_validator("generator")
+    @classmethod
+    def _known_generator(cls, name: str, info: ValidationInfo) -> str:
+        GENERATORS.require_known(name)
+        return locate_target(name, info)
 
     @model_validator(mode="after")
     def _known_device(self) -> Self:
@@ -36,4 +48,5 @@ class HardwareSettings(Section):
 
     @property
     def world_size(self) -> int:
+        """The number of processes on all hosts together."""
         return self.processes * (1 + len(self.hosts))

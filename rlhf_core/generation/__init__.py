@@ -1,1 +1,1 @@
-"""Generators, which write a policy's answers."""
+"""The policy, and the generators that sample its answers."""

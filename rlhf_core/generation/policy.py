@@ -1,4 +1,4 @@
-"""A language model that answers prompts: text in, text out."""
+"""The policy: a language model that answers prompts, text in and text out."""
 
 from collections.abc import Sequence
 from copy import copy
@@ -7,24 +7,26 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any, Self
 
-import torch
+from torch import nn
 from transformers import AutoModelForCausalLM
 
 from rlhf_core.data.records import Prompt, PromptRow, as_messages
 from rlhf_core.distributed.hardware import Hardware
 from rlhf_core.errors import InputError
-from rlhf_core.generation.sampler import Sample, sample
+from rlhf_core.generation.generator import GenerationRequest, Generator, load_generator
+from rlhf_core.generation.samples import Sample, draw_samples
+from rlhf_core.generation.stop_tokens import closing_token, end_tokens, tokens_containing
 from rlhf_core.hashing import derive_seed
 from rlhf_core.models.adapters import add_adapters
 from rlhf_core.models.decoder import Decoder
-from rlhf_core.models.encoding import Encoder
+from rlhf_core.models.encoding import Encoder, Tokens
 from rlhf_core.models.loading import context_length, load, save
 from rlhf_core.models.settings import Lora, Sampling
 from rlhf_core.models.source import ModelSource, write_notes
 from rlhf_core.models.trunk import Episode
 
 MOST_CHARACTERS_IN_A_TOKEN = 32
-# For a base model. It needs no new token, so the embeddings stay as they are.
+# For a base model that has no template. It needs no new token, so the embeddings stay as they are.
 CHAT_TEMPLATE = (
     "{{ bos_token or '' }}{% for message in messages %}"
     "{{ message.role | capitalize + ':\\n' + message.content + (eos_token if message.role == 'assistant' else '') }}"
@@ -34,10 +36,17 @@ CHAT_TEMPLATE = (
 
 @dataclass(frozen=True)
 class Answer(Sample):
+    """A sample with its response's text."""
+
     text: str
 
 
 class Policy:
+    """A causal language model on the device, with its text format and sampling settings.
+
+    `encoder` turns text into tokens, `generator` samples responses, and `decoder` scores them.
+    """
+
     def __init__(
         self, model: Any, tokenizer: Any, sampling: Sampling, hardware: Hardware, *, trainable: bool = False
     ) -> None:
@@ -47,13 +56,14 @@ class Policy:
         self.hardware = hardware
         self.encoder = Encoder(tokenizer, sampling.format)
         self.decoder = Decoder(model, hardware, sampling.temperature)
-        self.context = context = context_length(model, tokenizer)
-        self._prompt_limit = min(sampling.max_prompt_tokens, context - sampling.max_new_tokens)
-        if self._prompt_limit < 1:
+        self.context = context_length(model, tokenizer)
+        self.prompt_limit = min(sampling.max_prompt_tokens, self.context - sampling.max_new_tokens)
+        if self.prompt_limit < 1:
             raise InputError(
-                f"The policy reads {context} tokens, so answers of {sampling.max_new_tokens} leave no room for a "
+                f"The policy reads {self.context} tokens, so answers of {sampling.max_new_tokens} leave no room for a "
                 "prompt. Lower `optimize.max_new_tokens`."
             )
+        self._generator: Generator | None = None
 
     @classmethod
     def load(
@@ -65,10 +75,10 @@ class Policy:
         trainable: bool = False,
         template: bool = False,
     ) -> Self:
-        """With `template`, a model that has no chat template gets one."""
+        """Load a trained causal language model. With `template`, one that has no chat template gets one."""
         loaded = load(AutoModelForCausalLM, source)
-        saved_as = loaded.model.config.architectures or [""]
-        if loaded.untrained or saved_as[0].endswith(("Classification", "MaskedLM")):
+        saved_classes = loaded.model.config.architectures or [""]
+        if loaded.untrained or saved_classes[0].endswith(("Classification", "MaskedLM")):
             raise InputError(f"'{source.name}' is not a trained causal language model, so it cannot be a policy.")
         if template and not loaded.tokenizer.chat_template:
             if loaded.tokenizer.eos_token is None:
@@ -77,52 +87,89 @@ class Policy:
         return cls(loaded.model, loaded.tokenizer, sampling, hardware, trainable=trainable)
 
     def adapt(self, settings: Lora, seed: int) -> Self:
-        """Give a frozen policy adapters to train. Returns it as it was, on the same weights and so at no cost."""
+        """Give this frozen policy LoRA adapters to train, and return the policy as it was without them.
+
+        The two share their weights, so the returned one takes no memory.
+        """
         add_adapters(self.model, settings, seed)
-        before = copy(self)
-        before.decoder = copy(self.decoder)
-        before.decoder.trunk = copy(self.decoder.trunk)
-        before.decoder.trunk.without_adapters = True
-        return before
+        original = copy(self)
+        original.decoder = self.decoder.without_adapters()
+        original._generator = None  # it needs one for its own decoder
+        return original
 
     def save(self, folder: Path) -> None:
+        """Save a folder that plain transformers loads, with the sampling settings. All processes call this together."""
         # transformers loads sampling options without `do_sample`, but refuses to save them.
-        generation = self.model.generation_config
-        if any(getattr(generation, key, None) not in (None, 1) for key in ("temperature", "top_p", "top_k", "min_p")):
-            generation.do_sample = True
+        config = self.model.generation_config
+        if any(getattr(config, key, None) not in (None, 1) for key in ("temperature", "top_p", "top_k", "min_p")):
+            config.do_sample = True
         save(self.model, self.encoder.tokenizer, folder, self.hardware.group)
         if self.hardware.group.leads:
             write_notes(folder, "policy", self.sampling.model_dump(mode="json"))
 
+    @property
+    def generator(self) -> Generator:
+        """The one that `hardware.generator` names. It is created on first use, since a reference may never sample."""
+        if self._generator is None:
+            self._generator = load_generator(self.hardware.settings.generator, self.decoder)
+        return self._generator
+
+    def weights_changed(self, version: int) -> None:
+        """Have the generator take the model's present weights. Later answers carry `version` as `policy_version`.
+
+        All processes call this together, after training or a restored checkpoint has changed the weights.
+        """
+        self.generator.update_weights(version)
+
     def answer(
-        self, prompts: Sequence[Prompt], seed: int, value_head: torch.nn.Module | None = None, first: int = 0
+        self, prompts: Sequence[Prompt], seed: int, value_head: nn.Module | None = None, first: int = 0
     ) -> list[Answer]:
-        """`first` numbers the first prompt, so that a list answered in parts gets the answers that it would whole."""
+        """Sample one answer to each prompt. With a `value_head`, the answers also hold its value at each token.
+
+        `first` numbers the first prompt, so that a list answered in parts gets the answers that it would whole.
+        """
         distinct = list(dict.fromkeys(prompts))
-        encoded = dict(zip(distinct, self.encoder.prompts(distinct, self._prompt_limit), strict=True))
+        tokens_of = dict(zip(distinct, self.encoder.prompts(distinct, self.prompt_limit), strict=True))
+        encoded = [tokens_of[prompt] for prompt in prompts]
         seeds = [derive_seed(seed, first + row) for row in range(len(prompts))]
-        tokens = [encoded[prompt] for prompt in prompts]
-        samples = sample(self.decoder, tokens, seeds, self.sampling.max_new_tokens, self.stop_tokens, value_head)
-        return [Answer(**vars(drawn), text=self._text(drawn)) for drawn in samples]
+        samples = self.sample(encoded, seeds, self.sampling.max_new_tokens, value_head)
+        return [Answer(**vars(sample), text=self._response_text(sample.episode)) for sample in samples]
+
+    def sample(
+        self, prompts: Sequence[Tokens], seeds: Sequence[int], max_new_tokens: int, value_head: nn.Module | None = None
+    ) -> list[Sample]:
+        """Have the generator sample one response to each encoded prompt, each from its own seed."""
+        request = GenerationRequest(prompts, seeds, max_new_tokens, self.stop_tokens, value_head)
+        return draw_samples(self.generator, self.decoder, request)
 
     def episode(self, prompt: Prompt, response: str, limit: int | None = None) -> Episode:
-        """As if the policy had written it: up to its stop token or, lacking one, cut at `limit` or the usual cap."""
-        tokens, ends = self.encoder.response(prompt, response), self._end_tokens
-        tokens = tokens[: next((index + 1 for index, token in enumerate(tokens) if token in ends), None)]
-        if ends and not (tokens and tokens[-1] in self.stop_tokens):
-            tokens += (self._closing,)
-        tokens = tokens[
-            : min(limit or self.sampling.max_new_tokens, self.context - min(self._prompt_limit, self.context // 4))
-        ]
-        return Episode(self.encoder.prompt(prompt, min(self._prompt_limit, self.context - len(tokens))), tokens)
+        """Encode a given response as if the policy had written it, ending in a stop token.
 
-    @cached_property
-    def _closing(self) -> int:
-        written = [*self.encoder.answer("Hello", "Hi", 2**20)[-2:], self.encoder.tokenizer.eos_token_id]
-        return next((token for token in written if token in self._end_tokens), min(self._end_tokens))
+        A response of more than `limit` tokens (by default `max_new_tokens`) is cut, and so has no stop token.
+        """
+        tokens = self._ending_in_a_stop_token(self.encoder.response(prompt, response))
+        kept_for_prompt = min(self.prompt_limit, self.context // 4)
+        response_limit = min(limit or self.sampling.max_new_tokens, self.context - kept_for_prompt)
+        tokens = tokens[:response_limit]
+        prompt_limit = min(self.prompt_limit, self.context - len(tokens))
+        return Episode(self.encoder.prompt(prompt, prompt_limit), tokens)
+
+    def _ending_in_a_stop_token(self, tokens: Tokens) -> Tokens:
+        """Cut a response after its first end token, or add one if it does not stop."""
+        for index, token in enumerate(tokens):
+            if token in self._end_tokens:
+                tokens = tokens[: index + 1]
+                break
+        stops = bool(tokens) and tokens[-1] in self.stop_tokens
+        if self._end_tokens and not stops:
+            tokens += (self._closing_token,)
+        return tokens
 
     def windows(self, rows: Sequence[PromptRow], size: int, max_tokens: int) -> list[Episode]:
-        """The rows as one plain text, in pieces. They share one token, so that each is predicted once."""
+        """Join the rows into one plain text, and cut its first `max_tokens` into episodes of `size` tokens.
+
+        Each episode's prompt is the one token before it, so that every token is predicted once.
+        """
         text = "\n".join(message.content for row in rows for message in as_messages(row.prompt))
         text = text[: MOST_CHARACTERS_IN_A_TOKEN * max_tokens]
         tokens = tuple(self.encoder.tokenizer(text, verbose=False)["input_ids"][: max_tokens + 1])
@@ -131,39 +178,29 @@ class Policy:
                 "The text in `gold.retention` or `optimize.ptx` has fewer than two tokens. Give a longer one."
             )
         size = min(size, self.context)
-        return [Episode(tokens[i : i + 1], tokens[i + 1 : i + 1 + size]) for i in range(0, len(tokens) - 1, size)]
+        starts = range(1, len(tokens), size)
+        return [Episode(prompt=(tokens[start - 1],), response=tokens[start : start + size]) for start in starts]
 
     def fits(self, prompt: Prompt) -> bool:
-        """Whether the prompt is read whole."""
-        return len(self.encoder.prompt(prompt, 2**62)) <= self._prompt_limit
+        """Whether the policy reads the prompt whole, without shortening it."""
+        return len(self.encoder.prompt(prompt, limit=2**62)) <= self.prompt_limit
 
-    def _text(self, drawn: Sample) -> str:
-        response = drawn.episode.response
-        ended = response[-1] in self._end_tokens
-        return self.encoder.continuation(drawn.episode.prompt, response[:-1] if ended else response)
-
-    @cached_property
-    def _end_tokens(self) -> set[int]:
-        """Tokenizer, config and generation config may each name different ones."""
-        owners = self.encoder.tokenizer, self.model.config, self.model.generation_config
-        named = [getattr(owner, "eos_token_id", None) for owner in owners]
-        ends = {token for ids in named if ids is not None for token in ([ids] if isinstance(ids, int) else ids)}
-        if self.encoder.format == "chat":
-            # Some models, such as Gemma 2, name their end of turn only in the template.
-            closing = self.encoder.answer("Hello", "Hi", 2**20)[-2:]
-            added = self.encoder.tokenizer.added_tokens_decoder
-            ends |= {token for token in closing if token in added and added[token].special}
-        return ends
+    def _response_text(self, episode: Episode) -> str:
+        """The response without its end token. A token that stopped it through `stop_after` is text, and stays."""
+        response = episode.response
+        if response[-1] in self._end_tokens:
+            response = response[:-1]
+        return self.encoder.continuation(episode.prompt, response)
 
     @cached_property
     def stop_tokens(self) -> list[int]:
-        stops = set(self._end_tokens)
-        if self.sampling.stop_after:
-            tokenizer = self.encoder.tokenizer
-            pieces = tokenizer.batch_decode([[token] for token in range(len(tokenizer))], skip_special_tokens=True)
-            for text in self.sampling.stop_after:
-                found = {token for token, piece in enumerate(pieces) if text in piece}
-                if not found:
-                    raise InputError(f"No single token contains {text!r}. Shorten it in `policy.stop_after`.")
-                stops |= found
-        return sorted(stops)
+        """The tokens that end an answer: the model's end tokens, and those that `stop_after` asks for."""
+        return sorted(self._end_tokens | tokens_containing(self.encoder.tokenizer, self.sampling.stop_after))
+
+    @cached_property
+    def _end_tokens(self) -> set[int]:
+        return end_tokens(self.model, self.encoder)
+
+    @cached_property
+    def _closing_token(self) -> int:
+        return closing_token(self.encoder, self._end_tokens)

@@ -1,1 +1,1 @@
-"""Attention without padding, the fused output layer, norms and matrix products."""
+"""Fast and frugal replacements for parts of a transformer: attention, the output layer, norms and products."""

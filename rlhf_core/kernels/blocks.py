@@ -1,15 +1,19 @@
-"""A transformer's stack of blocks, whatever its architecture calls it."""
+"""Finding a transformer's stack of blocks, and gradient checkpointing over it."""
 
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from functools import partial
 
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
+from rlhf_core.kernels.forwards import forward_replaced
+
 
 def blocks_of(model: nn.Module) -> nn.ModuleList:
-    return max((module for module in model.modules() if isinstance(module, nn.ModuleList)), key=count_parameters)
+    """The model's transformer blocks. Architectures name them differently, so this takes the largest `ModuleList`."""
+    module_lists = [module for module in model.modules() if isinstance(module, nn.ModuleList)]
+    return max(module_lists, key=count_parameters)
 
 
 def count_parameters(module: nn.Module) -> int:
@@ -17,19 +21,18 @@ def count_parameters(module: nn.Module) -> int:
 
 
 @contextmanager
-def recomputing(model: nn.Module, again: Callable[[], AbstractContextManager[None]]) -> Iterator[None]:
-    """Blocks that run here keep only their input, and run a second time, inside `again`, in the backward pass.
+def recomputing(model: nn.Module, autocast: Callable[[], AbstractContextManager[None]]) -> Iterator[None]:
+    """Gradient checkpointing: blocks that run in this context keep only their input for the backward pass.
 
-    transformers' own checkpointing needs training mode, which would turn dropout on. The last block is left out: its
-    activations are needed at once.
+    The backward pass runs each block a second time, inside `autocast()`. The last block is left out, since its
+    activations are needed at once. transformers' own checkpointing needs training mode, which would turn dropout on.
     """
-    blocks = list(blocks_of(model))[:-1]
-    try:
-        for block in blocks:
-            block.forward = partial(
-                checkpoint, block.forward, use_reentrant=False, context_fn=lambda: (nullcontext(), again())
-            )
+
+    def contexts() -> tuple[AbstractContextManager[None], AbstractContextManager[None]]:
+        return nullcontext(), autocast()  # for the first run, and for the second
+
+    with ExitStack() as stack:
+        for block in list(blocks_of(model))[:-1]:
+            checkpointed = partial(checkpoint, block.forward, use_reentrant=False, context_fn=contexts)
+            stack.enter_context(forward_replaced(block, checkpointed))
         yield
-    finally:
-        for block in blocks:
-            vars(block).pop("forward", None)

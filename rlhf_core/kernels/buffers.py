@@ -1,7 +1,7 @@
-"""Memory for a CPU's largest tensors, kept from one use to the next.
+"""Reusing the memory of a CPU's largest tensors: the logits, and the gradients of the vocabulary's weights.
 
 The C library gives a block over 32 MB back to the system when it is freed, and faulting it in again takes about as long
-as the product that fills it. Those blocks are the logits and the gradients of the vocabulary's weights.
+as the product that fills it. So these blocks are kept from one use to the next.
 """
 
 import torch
@@ -10,45 +10,52 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 LARGE = 2**23  # elements
 
-_gradients = WeakIdKeyDictionary()  # for each weight that has asked for room, its last gradient or None
+# For each large weight that has asked for a gradient buffer: its free buffer, or None while that is in use.
+_gradient_buffers = WeakIdKeyDictionary()
 
 
 def is_large(weight: Tensor) -> bool:
+    """Whether the weight is on a CPU, and large enough for its gradient's memory to be worth keeping."""
     return weight.is_cpu and weight.numel() >= LARGE
 
 
 def make_lookups_sparse(model: nn.Module) -> None:
-    """An embedding's gradient is then only the rows that were looked up, until the optimiser needs it whole."""
+    """Give large embeddings sparse gradients: only the rows that were looked up, until the optimiser needs them all."""
     for module in model.modules():
         if isinstance(module, nn.Embedding) and is_large(module.weight):
             module.sparse = True
 
 
-def room_for_gradient(weight: Tensor) -> Tensor:
-    """What it holds means nothing."""
-    spare = _gradients.get(weight)
+def take_gradient_buffer(weight: Tensor) -> Tensor:
+    """An uninitialised tensor of the weight's shape. For a large weight it is the one last released, if any."""
+    buffer = _gradient_buffers.get(weight)
     if is_large(weight):
-        _gradients[weight] = None
-    return torch.empty_like(weight) if spare is None else spare
+        _gradient_buffers[weight] = None
+    return torch.empty_like(weight) if buffer is None else buffer
+
+
+def release_gradient_buffer(weight: Tensor, gradient: Tensor | None) -> None:
+    """Keep a gradient that the optimiser has applied, for the weight's next `take_gradient_buffer`."""
+    if gradient is not None and weight in _gradient_buffers:
+        _gradient_buffers[weight] = gradient
 
 
 def dense_gradient(weight: Tensor, gradient: Tensor) -> Tensor:
-    return room_for_gradient(weight).zero_().add_(gradient) if gradient.is_sparse else gradient
+    """The weight's gradient as a dense tensor. A sparse one is written into a reused buffer."""
+    if not gradient.is_sparse:
+        return gradient
+    return take_gradient_buffer(weight).zero_().add_(gradient)
 
 
-def give_back(weight: Tensor, gradient: Tensor | None) -> None:
-    """Once the optimiser has applied it."""
-    if gradient is not None and weight in _gradients:
-        _gradients[weight] = gradient
-
-
-class Scratch:
-    """One matrix at a time: each overwrites the last."""
+class MatrixBuffer:
+    """Memory for one fp32 matrix at a time, which grows to the largest that has been asked for."""
 
     def __init__(self) -> None:
         self._memory = torch.empty(0)
 
     def matrix(self, rows: int, columns: int) -> Tensor:
-        if len(self._memory) < rows * columns:
-            self._memory = torch.empty(rows * columns)
-        return self._memory[: rows * columns].view(rows, columns)
+        """An uninitialised matrix, on the same memory as the one returned before."""
+        size = rows * columns
+        if len(self._memory) < size:
+            self._memory = torch.empty(size)
+        return self._memory[:size].view(rows, columns)

@@ -1,1 +1,1 @@
-"""Text encoding, loading, sampling and log-probabilities."""
+"""Finding and loading models, turning text into tokens, log-probabilities, classifiers and adapters."""

@@ -11,64 +11,82 @@ from transformers.pytorch_utils import Conv1D
 from rlhf_core.distributed.sharding import whole
 from rlhf_core.errors import InputError
 from rlhf_core.kernels.blocks import blocks_of
+from rlhf_core.kernels.products import linear_layers
 from rlhf_core.models.settings import Lora
 
-NAME = "default"
+ADAPTER_NAME = "default"
 
 
-def _adapted(model: nn.Module) -> dict[str, Any]:
+def _adapted_layers(model: nn.Module) -> dict[str, Any]:
     return {name: module for name, module in model.named_modules() if hasattr(module, "lora_A")}
 
 
 def has_adapters(model: nn.Module) -> bool:
-    return bool(_adapted(model))
+    return bool(_adapted_layers(model))
 
 
 def add_adapters(model: nn.Module, settings: Lora, seed: int) -> None:
-    """To a frozen model, whose output they do not yet change. Any that it already has are kept."""
+    """Give a frozen model trainable fp32 adapters, which do not yet change its output. Any that it has are kept."""
     from peft import LoraConfig, inject_adapter_in_model
 
     if not has_adapters(model):
-        inside = set(blocks_of(model).modules())
-        layers = {
-            name: own for name, own in model.named_modules() if own in inside and type(own) in (nn.Linear, Conv1D)
-        }
-        known = sorted({name.rpartition(".")[2] for name in layers})
-        if unknown := [name for name in settings.targets if name not in known]:
-            raise InputError(f"`lora.targets` names '{unknown[0]}'. This model's layers are {', '.join(known)}.")
+        targets = _target_layers(model, settings)
         config = LoraConfig(
             r=settings.rank,
             lora_alpha=settings.alpha,
-            target_modules=[name for name in layers if name.rpartition(".")[2] in (settings.targets or known)],
-            fan_in_fan_out=any(isinstance(own, Conv1D) for own in layers.values()),
+            target_modules=targets,
+            fan_in_fan_out=any(isinstance(layer, Conv1D) for layer in linear_layers(blocks_of(model))),
         )
         with torch.random.fork_rng():
             torch.manual_seed(seed)
-            inject_adapter_in_model(config, model, NAME)
-    for layer in _adapted(model.eval()).values():
-        for part in (layer.lora_A, layer.lora_B):
-            part.float().requires_grad_(True)
+            inject_adapter_in_model(config, model, ADAPTER_NAME)
+    model.eval()
+    for layer in _adapted_layers(model).values():
+        layer.lora_A.float().requires_grad_(True)
+        layer.lora_B.float().requires_grad_(True)
+
+
+def _target_layers(model: nn.Module, settings: Lora) -> list[str]:
+    """The full names of the layers to adapt: the blocks' linear layers, or those of them that `targets` names."""
+    candidates = set(linear_layers(blocks_of(model)))
+    short_names = {name: name.rpartition(".")[2] for name, module in model.named_modules() if module in candidates}
+    known = sorted(set(short_names.values()))
+    for target in settings.targets:
+        if target not in known:
+            raise InputError(f"`lora.targets` names '{target}'. This model's layers are {', '.join(known)}.")
+    wanted = settings.targets or known
+    return [name for name, short_name in short_names.items() if short_name in wanted]
 
 
 @contextmanager
 def adapters_off(model: nn.Module) -> Iterator[None]:
-    """By their scale: PEFT's own switch would also change which of them are trained."""
-    layers = _adapted(model).values()
+    """Make the model compute as it would without its adapters, inside the block.
+
+    Their scale is set to 0, since PEFT's own switch would also change which of them are trained.
+    """
+    layers = _adapted_layers(model).values()
     try:
         for layer in layers:
-            layer.set_scale(NAME, 0)
+            layer.set_scale(ADAPTER_NAME, 0)
         yield
     finally:
         for layer in layers:
-            layer.set_scale(NAME, 1)
+            layer.set_scale(ADAPTER_NAME, 1)
 
 
 @torch.no_grad()
 def merged_weights(model: nn.Module) -> dict[str, Tensor]:
-    """Those of the plain model that computes the same. The model itself is left as it is, to go on training."""
-    own = {key.replace(".base_layer.", "."): whole(tensor) for key, tensor in model.state_dict().items()}
-    weights = {key: tensor for key, tensor in own.items() if ".lora_" not in key}
-    for name, layer in _adapted(model).items():
-        delta = own[f"{name}.lora_B.{NAME}.weight"] @ own[f"{name}.lora_A.{NAME}.weight"] * layer.scaling[NAME]
-        weights[f"{name}.weight"] = (own[f"{name}.weight"].float() + (delta.T if layer.fan_in_fan_out else delta)).cpu()
-    return {key: each.float() if each.is_floating_point() else each for key, each in weights.items()}
+    """The fp32 state dict of a plain model that computes the same: W + scale · B·A for each adapted layer.
+
+    The model itself is left as it is, to go on training.
+    """
+    state = {key.replace(".base_layer.", "."): whole(tensor) for key, tensor in model.state_dict().items()}
+    merged = {key: tensor for key, tensor in state.items() if ".lora_" not in key}
+    for name, layer in _adapted_layers(model).items():
+        lora_a = state[f"{name}.lora_A.{ADAPTER_NAME}.weight"]
+        lora_b = state[f"{name}.lora_B.{ADAPTER_NAME}.weight"]
+        delta = lora_b @ lora_a * layer.scaling[ADAPTER_NAME]
+        if layer.fan_in_fan_out:  # GPT-2 stores its weights transposed
+            delta = delta.T
+        merged[f"{name}.weight"] = (state[f"{name}.weight"].float() + delta).cpu()
+    return {key: tensor.float() if tensor.is_floating_point() else tensor for key, tensor in merged.items()}

@@ -1,4 +1,4 @@
-"""A sequence classifier, on an encoder or a decoder, whose output does not depend on its batch."""
+"""Running a sequence classifier, on an encoder or a decoder, so that its output does not depend on its batch."""
 
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -6,15 +6,20 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from rlhf_core.distributed.hardware import Hardware, Pass
+from rlhf_core.distributed.hardware import Hardware
+from rlhf_core.distributed.micro_batches import Pass
 from rlhf_core.kernels.packing import costs
 from rlhf_core.models.encoding import Encoder, Tokens
-from rlhf_core.models.trunk import Trunk
+from rlhf_core.models.trunk import Episode, Trunk
 
-MAX_PADDING = 0.15
+# A padded batch may hold this share of padding, or this many pad tokens if that is more.
+MAX_PADDING_SHARE = 0.15
+FREE_PADDING_TOKENS = 32
 
 
 class Classifier:
+    """A transformers classifier on the device. A decoder on the fast path runs packed; any other model runs padded."""
+
     def __init__(self, model: Any, encoder: Encoder, hardware: Hardware, *, trainable: bool = False) -> None:
         hardware.place(model, trainable=trainable)
         self.model = model
@@ -22,63 +27,91 @@ class Classifier:
         self.hardware = hardware
         self.trunk = Trunk(model, hardware) if is_decoder(model) else None
         if self.trunk is not None:
-            self.trunk.speed_up(lambda episodes: self.logits([episode.inputs for episode in episodes]))
+            self.trunk.speed_up(self._probe)
 
     def passes(self, items: Sequence[Sequence[Tokens]]) -> list[Pass]:
-        return self.hardware.passes(self.trunk.costs(items) if self.trunk else costs(items, share=False))
+        """This process's training passes over the items. The sequences of one item stay in one pass."""
+        item_costs = self.trunk.costs(items) if self.trunk else costs(items, share=False)
+        return self.hardware.passes(item_costs)
 
     def logits(self, sequences: Sequence[Tokens]) -> Tensor:
-        """[sequences, classes] in fp32. In training they are one pass: all their activations are kept anyway."""
+        """The logits [sequences, classes], in fp32."""
+        training = torch.is_grad_enabled()
         if self.trunk is not None and self.trunk.fast:
-            parts = [slice(None)] if torch.is_grad_enabled() else self.trunk.parts(sequences)
-            return torch.cat([self._packed(self.trunk, sequences[part]) for part in parts])
-        if self.hardware.sharded and torch.is_grad_enabled():
-            return self._padded(sequences)  # every process must run the layers the same number of times
-        groups = list(self._similar_lengths(sequences))
-        logits = torch.cat([self._padded([sequences[index] for index in group]) for group in groups])
-        return logits[torch.tensor([index for group in groups for index in group]).argsort()]
+            # In training, smaller passes would save nothing: all their activations are kept anyway.
+            parts = [slice(None)] if training else self.trunk.parts(sequences)
+            return torch.cat([self._packed_logits(self.trunk, sequences[part]) for part in parts])
+        if self.hardware.sharded and training:
+            return self._padded_logits(sequences)  # every process must run the layers the same number of times
 
-    def _packed(self, trunk: Trunk, sequences: Sequence[Tokens]) -> Tensor:
-        # transformers pools at the last token that is not its pad token. Following it, even where a text ends
-        # in an EOS that is also the pad token, keeps our scores equal to those of the exported model.
-        pad, start, pooled = self.model.config.pad_token_id, 0, []
+        logits = []
+        order: list[int] = []
+        for batch in self._batches_of_similar_length(sequences):
+            logits.append(self._padded_logits([sequences[index] for index in batch]))
+            order += batch
+        return torch.cat(logits)[torch.tensor(order).argsort()]
+
+    def _probe(self, episodes: Sequence[Episode]) -> Tensor:
+        return self.logits([episode.inputs for episode in episodes])
+
+    def _packed_logits(self, trunk: Trunk, sequences: Sequence[Tokens]) -> Tensor:
+        pooled = []
+        start = 0
         for sequence in sequences:
-            pooled.append(start + next((i for i in reversed(range(len(sequence))) if sequence[i] != pad), 0))
+            pooled.append(start + _pooled_position(sequence, self.model.config.pad_token_id))
             start += len(sequence)
         head = self.model.score
-        return head(trunk.hidden(sequences, pooled).to(head.weight.dtype)).float()
+        hidden = trunk.hidden(sequences, pooled)
+        return head(hidden.to(head.weight.dtype)).float()
 
-    def _similar_lengths(self, sequences: Sequence[Tokens]) -> Iterator[list[int]]:
+    def _batches_of_similar_length(self, sequences: Sequence[Tokens]) -> Iterator[list[int]]:
+        """Group the sequences' indices, shortest first, into batches that fit the budget with little padding."""
         can_pad = getattr(self.model.config, "pad_token_id", None) is not None
         budget = self.hardware.settings.micro_batch_tokens if can_pad else 0
-        group: list[int] = []
-        tokens = 0
+        batch: list[int] = []
+        real_tokens = 0
         for index in sorted(range(len(sequences)), key=lambda index: len(sequences[index])):
             length = len(sequences[index])
-            padded = length * (len(group) + 1)
-            if group and (padded > budget or padded - tokens - length > max(32, MAX_PADDING * padded)):
-                yield group
-                group, tokens = [], 0
-            group.append(index)
-            tokens += length
-        yield group
+            padded_size = length * (len(batch) + 1)  # were this sequence to join the batch
+            padding = padded_size - real_tokens - length
+            too_much_padding = padding > max(FREE_PADDING_TOKENS, MAX_PADDING_SHARE * padded_size)
+            if batch and (padded_size > budget or too_much_padding):
+                yield batch
+                batch = []
+                real_tokens = 0
+            batch.append(index)
+            real_tokens += length
+        yield batch
 
-    def _padded(self, sequences: Sequence[Tokens]) -> Tensor:
+    def _padded_logits(self, sequences: Sequence[Tokens]) -> Tensor:
         width = max(map(len, sequences))
 
-        def pad(rows: Sequence[Sequence[int]], value: int | None) -> Tensor:
-            return torch.tensor([[*row, *[value] * (width - len(row))] for row in rows], device=self.hardware.device)
+        def pad_right(rows: Sequence[Sequence[int]], value: int | None) -> Tensor:
+            padded = [[*row] + [value] * (width - len(row)) for row in rows]
+            return torch.tensor(padded, device=self.hardware.device)
 
         inputs = {
-            "input_ids": pad(sequences, getattr(self.model.config, "pad_token_id", None)),
-            "attention_mask": pad([[1] * len(sequence) for sequence in sequences], 0),
+            "input_ids": pad_right(sequences, getattr(self.model.config, "pad_token_id", None)),
+            "attention_mask": pad_right([[1] * len(sequence) for sequence in sequences], 0),
         }
         if getattr(self.model.config, "type_vocab_size", 0) > 1:
-            inputs["token_type_ids"] = pad([self.encoder.token_types(sequence) for sequence in sequences], 0)
+            inputs["token_type_ids"] = pad_right([self.encoder.token_types(sequence) for sequence in sequences], 0)
         with self.hardware.running(self.model):
             return self.model(**inputs).logits.float()
 
 
+def _pooled_position(sequence: Tokens, pad_token: int | None) -> int:
+    """The position from which transformers takes a decoder's score: that of the last token that is not its pad token.
+
+    Following it, even where a text ends in an EOS that is also the pad token, keeps our scores equal to those of the
+    exported model.
+    """
+    for position in reversed(range(len(sequence))):
+        if sequence[position] != pad_token:
+            return position
+    return 0
+
+
 def is_decoder(model: Any) -> bool:
-    """transformers gives its decoder classifiers one linear layer named `score`."""
+    """Whether a classifier is built on a decoder. transformers gives those one linear layer named `score`."""
     return isinstance(getattr(model, "score", None), torch.nn.Linear)

@@ -1,184 +1,153 @@
-"""A causal language model, on the fast path where that is exact and on its plain forward where not."""
+"""Log-probabilities and losses of a causal language model.
+
+It runs on the fast path (packed sequences and the chunked output layer) where that is exact, and otherwise on the
+model's plain forward, one sequence at a time.
+
+Shapes: B responses, R tokens of all the responses end to end, d hidden size.
+"""
 
 from collections.abc import Callable, Sequence
 from copy import copy
 from dataclasses import dataclass, replace
-from itertools import accumulate, chain
-from typing import Any, Protocol, Self
+from itertools import chain
+from typing import Any, NamedTuple, Self
 
 import torch
 from torch import Tensor
 
 from rlhf_core.distributed.hardware import Hardware
-from rlhf_core.kernels.attention import FixedCache, KVCache
 from rlhf_core.kernels.head import Head, TokenLoss
+from rlhf_core.models.decoding import CachedDecoding, Decoding, PlainDecoding
 from rlhf_core.models.encoding import Tokens
 from rlhf_core.models.trunk import Episode, Trunk
 
 
 @dataclass(frozen=True)
 class Scored:
-    """A differentiable loss over R response tokens."""
+    """A differentiable loss over response tokens, with what was computed on the way."""
 
     loss: Tensor
     log_probs: Tensor  # [R], without gradient
     hidden: Tensor  # [R, d], for a critic on the same trunk
 
 
-class Decoding(Protocol):
-    """N rows partway through their responses."""
-
-    hidden: Tensor  # [N, d]
-
-    def logits(self) -> Tensor:
-        """[N, V] for the next token."""
-
-    def advance(self, rows: Tensor, tokens: Tensor) -> None:
-        """Go on with only these rows, in this order, each with its token."""
+class _PlainOutput(NamedTuple):
+    log_probs: Tensor  # [R]
+    entropies: Tensor  # [R]
+    hidden: Tensor  # [R, d]
 
 
 class Decoder:
+    """A causal language model as its `trunk` (tokens to hidden states) and its `head` (hidden states to logits)."""
+
     def __init__(self, model: Any, hardware: Hardware, temperature: float = 1.0) -> None:
         self.model = model
         self.hardware = hardware
         self.trunk = Trunk(model, hardware)
         softcap = getattr(model.config, "final_logit_softcapping", None)
-        self.head = Head(model.get_output_embeddings(), softcap, temperature, hardware)
+        self.head = Head(model.get_output_embeddings(), softcap, temperature, hardware.projector)
         self.trunk.speed_up(self._probe)
 
     def untempered(self) -> Self:
-        """At temperature 1, for text that was not sampled from it."""
+        """The same model at temperature 1, for scoring text that was not sampled from it."""
         other = copy(self)
         other.head = replace(self.head, temperature=1.0)
         return other
 
+    def without_adapters(self) -> Self:
+        """The same model, on the same weights, with its LoRA adapters switched off."""
+        other = copy(self)
+        other.trunk = copy(self.trunk)
+        other.trunk.without_adapters = True
+        return other
+
     @torch.no_grad()
     def log_probs(self, episodes: Sequence[Episode]) -> Tensor:
-        """[R] for the episodes' response tokens, end to end."""
+        """The log-probability [R] of each response token, without gradient. All processes call this together."""
+        group = self.hardware.group
         with self.hardware.at_hand(self.model):
-            if (group := self.hardware.group).size == 1:
-                return self._log_probs(episodes)
+            if group.size == 1:
+                return self._local_log_probs(episodes)
             sizes = [len(episode.inputs) for episode in episodes]
-            return torch.cat(group.divide(sizes, lambda own: [self._log_probs(episodes[own]).cpu()])).to(
-                self.hardware.device
-            )
+            by_rank = group.divide(sizes, lambda share: [self._local_log_probs(episodes[share]).cpu()])
+            return torch.cat(by_rank).to(self.hardware.device)
 
-    def _log_probs(self, episodes: Sequence[Episode]) -> Tensor:
+    def _local_log_probs(self, episodes: Sequence[Episode]) -> Tensor:
         if not self.trunk.fast:
-            return torch.cat([self._plain(episode)[0] for episode in episodes])
-        parts = [episodes[part] for part in self.trunk.parts([episode.inputs for episode in episodes])]
-        return torch.cat([self.head.log_probs(self.trunk.response_hidden(p), self._targets(p)) for p in parts])
+            return self._plain_log_probs(episodes)
+        log_probs = []
+        for part in self.trunk.parts([episode.inputs for episode in episodes]):
+            hidden = self.trunk.response_hidden(episodes[part])
+            log_probs.append(self.head.log_probs(hidden, self._response_tokens(episodes[part])))
+        return torch.cat(log_probs)
 
     def loss(self, episodes: Sequence[Episode], loss: TokenLoss) -> Scored:
+        """A loss that is a sum over the response tokens of one micro-batch."""
         if self.trunk.fast:
             hidden = self.trunk.response_hidden(episodes)
-            return Scored(*self.head.loss(hidden, self._targets(episodes), loss), hidden)
-        log_probs, entropy, hidden = map(torch.cat, zip(*map(self._plain, episodes), strict=True))
-        return Scored(loss.of(slice(None), log_probs, entropy), log_probs.detach(), hidden)
+            value, log_probs = self.head.loss(hidden, self._response_tokens(episodes), loss)
+            return Scored(value, log_probs, hidden)
+        outputs = [self._plain_forward(episode) for episode in episodes]
+        log_probs = torch.cat([output.log_probs for output in outputs])
+        entropies = torch.cat([output.entropies for output in outputs])
+        hidden = torch.cat([output.hidden for output in outputs])
+        return Scored(loss.of(slice(None), log_probs, entropies), log_probs.detach(), hidden)
 
     def loss_of_responses(self, episodes: Sequence[Episode], loss: Callable[[Tensor], Tensor]) -> Tensor:
-        """A loss of whole responses' log-probabilities [B]. Its slopes are found first, and then weigh each token."""
+        """A loss, such as DPO's, that is a function of the whole responses' log-probabilities [B].
+
+        The chunked head can only differentiate a sum over tokens. So the loss's slope for each response is computed
+        first, and the gradient is that of the tokens' log-probabilities weighted by those slopes.
+        """
         if not self.trunk.fast:
-            return loss(per_response(torch.cat([self._plain(episode)[0] for episode in episodes]), episodes))
-        hidden, targets = self.trunk.response_hidden(episodes), self._targets(episodes)
-        sums = per_response(self.head.log_probs(hidden, targets), episodes).requires_grad_()
-        (slopes,) = torch.autograd.grad(value := loss(sums), sums)
-        weights = slopes.repeat_interleave(self.trunk.tensor([len(episode.response) for episode in episodes]))
-        linear, _ = self.head.loss(hidden, targets, TokenLoss(lambda at, log_probs, _: weights[at] @ log_probs))
-        return value.detach() + (linear - linear.detach())
+            return loss(per_response(self._plain_log_probs(episodes), episodes))
+        hidden = self.trunk.response_hidden(episodes)
+        tokens = self._response_tokens(episodes)
+        response_log_probs = per_response(self.head.log_probs(hidden, tokens), episodes).requires_grad_()
+        value = loss(response_log_probs)
+        (slopes,) = torch.autograd.grad(value, response_log_probs)
+
+        lengths = self.trunk.tensor([len(episode.response) for episode in episodes])
+        token_weights = slopes.repeat_interleave(lengths)
+        weighted_sum = TokenLoss(lambda chunk, log_probs, entropies: token_weights[chunk] @ log_probs)
+        surrogate, _ = self.head.loss(hidden, tokens, weighted_sum)
+        return value.detach() + (surrogate - surrogate.detach())  # the loss's value, with the surrogate's gradient
 
     def start(self, prompts: Sequence[Tokens], new_tokens: int) -> Decoding:
-        return CachedDecoding(self, prompts, new_tokens) if self.trunk.fast else PlainDecoding(self, prompts)
+        """Read the prompts, ready to decode up to `new_tokens` more tokens after each."""
+        if self.trunk.fast:
+            return CachedDecoding(self.trunk, self.head, prompts, new_tokens)
+        return PlainDecoding(self.model, self.trunk, self.head.temperature, prompts)
 
-    def forward(self, tokens: Tensor, **options: Any) -> Any:
+    def _response_tokens(self, episodes: Sequence[Episode]) -> Tensor:
+        return self.trunk.tensor(list(chain.from_iterable(episode.response for episode in episodes)))
+
+    def _plain_log_probs(self, episodes: Sequence[Episode]) -> Tensor:
+        return torch.cat([self._plain_forward(episode).log_probs for episode in episodes])
+
+    def _plain_forward(self, episode: Episode) -> _PlainOutput:
+        """Score one response with the model's own forward."""
+        inputs = self.trunk.tensor(episode.inputs)[None]
         with self.trunk.running():
-            return self.model(input_ids=tokens[None], output_hidden_states=True, **options)
-
-    def _targets(self, episodes: Sequence[Episode]) -> Tensor:
-        return self.trunk.tensor(list(chain(*(episode.response for episode in episodes))))
-
-    def _plain(self, episode: Episode) -> tuple[Tensor, Tensor, Tensor]:
-        """Log-probabilities, entropies and hidden states of one response."""
-        output = self.forward(self.trunk.tensor(episode.inputs), use_cache=False)
-        start = len(episode.prompt) - 1
+            output = self.model(input_ids=inputs, output_hidden_states=True, use_cache=False)
+        start = len(episode.prompt) - 1  # the prompt's last token predicts the response's first
         log_p = (output.logits[0, start:].float() / self.head.temperature).log_softmax(-1)
-        chosen = log_p.gather(1, self._targets([episode])[:, None])[:, 0]
-        return chosen, -(log_p.exp() * log_p).sum(-1), output.hidden_states[-1][0, start:]
+        chosen = log_p.gather(1, self._response_tokens([episode])[:, None])[:, 0]
+        entropies = -(log_p.exp() * log_p).sum(-1)
+        return _PlainOutput(chosen, entropies, output.hidden_states[-1][0, start:])
 
     def _probe(self, episodes: Sequence[Episode]) -> Tensor:
-        """Logits after a prompt and after each further token: this passes through packing, cache and head."""
+        """The logits after each prompt and each further token. Computing them uses packing, the cache and the head."""
         decoding = self.start([episode.prompt for episode in episodes], len(episodes[0].response))
+        all_rows = self.trunk.tensor(range(len(episodes)))
         logits = [decoding.logits()]
-        for tokens in zip(*(episode.response for episode in episodes), strict=True):
-            decoding.advance(self.trunk.tensor(range(len(episodes))), self.trunk.tensor(tokens))
+        for next_tokens in zip(*(episode.response for episode in episodes), strict=True):
+            decoding.advance(all_rows, self.trunk.tensor(next_tokens))
             logits.append(decoding.logits())
         return torch.cat(logits)
 
 
 def per_response(values: Tensor, episodes: Sequence[Episode]) -> Tensor:
-    """[R] as the sum over each response, [B]."""
-    return torch.stack([own.sum() for own in values.split([len(episode.response) for episode in episodes])])
-
-
-class CachedDecoding:
-    """All rows in one pass. A prompt is read once, however many rows answer it."""
-
-    def __init__(self, decoder: Decoder, prompts: Sequence[Tokens], new_tokens: int) -> None:
-        self._trunk, self._head = decoder.trunk, decoder.head
-        rows: dict[Tokens, list[int]] = {}
-        for row, prompt in enumerate(prompts):
-            rows.setdefault(prompt, []).append(row)
-        distinct = list(rows)
-        self._cache = KVCache(list(rows.values()), self._trunk.tensor([len(p) for p in prompts]), new_tokens)
-        last: dict[Tokens, Tensor] = {}
-        for part in self._trunk.parts(distinct):
-            ends = [end - 1 for end in accumulate(map(len, distinct[part]))]
-            hidden = self._trunk.hidden(distinct[part], ends, self._cache, part.start)
-            last.update(zip(distinct[part], hidden, strict=True))
-        self.hidden = torch.stack([last[prompt] for prompt in prompts])
-
-    def logits(self) -> Tensor:
-        return self._head.logits(self.hidden)
-
-    def advance(self, rows: Tensor, tokens: Tensor) -> None:
-        self._cache.keep(rows)
-        self.hidden = self._trunk.step(tokens, self._cache)
-
-    @property
-    def capturable(self) -> bool:
-        return self._trunk.never_asks_the_host
-
-    def fix_shapes(self) -> None:
-        """From here on, all rows go on together by `advance_all`."""
-        self._fixed = FixedCache(self._cache)
-
-    def advance_all(self, tokens: Tensor) -> None:
-        self.hidden = self._trunk.step(tokens, self._fixed)
-
-
-class PlainDecoding:
-    """Each row alone, with the model's own cache: slow, but right for any architecture."""
-
-    def __init__(self, decoder: Decoder, prompts: Sequence[Tokens]) -> None:
-        self._decoder = decoder
-        self._read([(decoder.trunk.tensor(prompt), {}) for prompt in prompts])
-
-    def logits(self) -> Tensor:
-        return self._logits / self._decoder.head.temperature
-
-    def advance(self, rows: Tensor, tokens: Tensor) -> None:
-        inputs = []
-        for row, token in zip(rows.tolist(), tokens[:, None], strict=True):
-            read, cache = self._rows[row]
-            inputs.append((torch.cat([read, token]), cache))
-        self._read(inputs)
-
-    def _read(self, inputs: Sequence[tuple[Tensor, dict[str, Any]]]) -> None:
-        self._rows, logits, hidden = [], [], []
-        for tokens, cache in inputs:
-            output = self._decoder.forward(tokens[-1:] if cache else tokens, use_cache=True, **cache)
-            name = next((key for key in output if key in ("cache", "past_key_values", "cache_params")), None)
-            self._rows.append((tokens, {name: output[name]} if name else {}))
-            logits.append(output.logits[0, -1].to(torch.float32, copy=True))
-            hidden.append(output.hidden_states[-1][0, -1])
-        self._logits, self.hidden = torch.stack(logits), torch.stack(hidden)
+    """Sum the tokens' values [R] over each response, giving [B]."""
+    lengths = [len(episode.response) for episode in episodes]
+    return torch.stack([response_values.sum() for response_values in values.split(lengths)])

@@ -12,6 +12,8 @@ StopText = Annotated[str, Field(min_length=1)]
 
 
 class PolicySettings(Section):
+    """The model that training starts from, and how it reads prompts."""
+
     model: Location = Field(description="A Hub id, a folder or a reference.")
     format: PolicyFormat = Field("auto", description="`chat` uses the chat template; `auto` does if there is one.")
     max_prompt_tokens: int = Field(512, gt=0, description="Longer prompts lose their oldest turns.")
@@ -19,6 +21,8 @@ class PolicySettings(Section):
 
 
 class Lora(Section):
+    """Low-rank adapters, which are trained in place of the whole model."""
+
     rank: int = Field(16, gt=0, description="Of each adapter.")
     alpha: int = Field(32, gt=0, description="An adapter's output is scaled by `alpha` / `rank`.")
     targets: tuple[str, ...] = Field((), description="Layers, such as `q_proj`. Default: every projection in a block.")

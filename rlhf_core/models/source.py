@@ -1,13 +1,13 @@
-"""Where a model's files are, and exactly which they are."""
+"""Finding a model's files, on disk or on the Hugging Face Hub, and identifying exactly which they are."""
 
 import json
-from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
-from contextvars import ContextVar
+from contextlib import nullcontext
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from rlhf_core.distributed.remote_code import REMOTE_CODE as REMOTE_CODE
+from rlhf_core.distributed.remote_code import remote_code as remote_code
 from rlhf_core.errors import InputError, brief, require_format
 from rlhf_core.hashing import hash_files
 
@@ -15,71 +15,70 @@ NOTES_FILE = "rlhf.json"
 NOTES_FORMAT = 1
 MEMBER = "member-"  # and a number: the folders of an ensemble
 MODEL_FILES = ("*.json", "*.safetensors", "*.txt", "*.jinja", "*.model", "*.tiktoken")
-REMOTE_CODE = ContextVar("remote_code", default=False)
-
-
-@contextmanager
-def remote_code(*, trusted: bool) -> Iterator[None]:
-    """Whether models that load in this block may run the code that comes with them."""
-    token = REMOTE_CODE.set(trusted)
-    try:
-        yield
-    finally:
-        REMOTE_CODE.reset(token)
-
-
-def has_own_code(folder: Path) -> bool:
-    configs = [folder / "config.json", folder / "tokenizer_config.json"]
-    return any(b'"auto_map"' in path.read_bytes() for path in configs if path.is_file())
 
 
 @dataclass(frozen=True)
 class ModelSource:
+    """A model whose files are on this machine."""
+
     name: str  # as the user wrote it
     folder: Path
     identity: str  # `HUB-ID@COMMIT`, or a hash of the files
     commit: str | None = None
 
 
+def has_custom_code(folder: Path) -> bool:
+    """Whether the model or its tokenizer is defined by Python files that come with it."""
+    configs = [folder / "config.json", folder / "tokenizer_config.json"]
+    return any(b'"auto_map"' in path.read_bytes() for path in configs if path.is_file())
+
+
 def model_files(folder: Path) -> list[Path]:
-    return sorted(
-        path
-        for own in [folder, *folder.glob(f"{MEMBER}*")]
-        for pattern in [*MODEL_FILES, *["*.py"] * has_own_code(own)]
-        for path in own.glob(pattern)
-        if path.is_file()
-    )
+    """The files that make up the model in `folder`, those of an ensemble's members included."""
+    files: list[Path] = []
+    for model_folder in [folder, *folder.glob(f"{MEMBER}*")]:
+        patterns = list(MODEL_FILES)
+        if has_custom_code(model_folder):
+            patterns.append("*.py")
+        for pattern in patterns:
+            files += [path for path in model_folder.glob(pattern) if path.is_file()]
+    return sorted(files)
 
 
 def find_model(name: str, commit: str | None = None) -> ModelSource:
-    """A local folder, or a Hub model, downloaded and pinned to its commit."""
+    """Find the model in the folder `name`, or else download that Hub model and pin it to its commit."""
     folder = Path(name).expanduser()
-    local = commit is None and folder.is_dir()
-    if not local:
+    is_local = commit is None and folder.is_dir()
+    if not is_local:
         folder = _download(name, commit)
-    first = folder / f"{MEMBER}1" if read_notes(folder, "ensemble") else folder
-    if not (first / "config.json").is_file() or not any(first.glob("*.safetensors")):
+    first_model = folder / f"{MEMBER}1" if read_notes(folder, "ensemble") else folder
+    if not (first_model / "config.json").is_file() or not any(first_model.glob("*.safetensors")):
         raise InputError(f"'{name}' lacks config.json or safetensors weights. Save the model with `save_pretrained`.")
-    if local:
+    if is_local:
         return ModelSource(name, folder, f"sha256:{hash_files(folder, model_files(folder))}")
-    return ModelSource(name, folder, f"{name}@{folder.name}", folder.name)
+    commit = folder.name  # the Hub's cache names a snapshot after its commit
+    return ModelSource(name, folder, f"{name}@{commit}", commit)
 
 
 def find_config(name: str) -> Path:
-    """The model's folder, for which no weights are downloaded."""
-    return (
-        folder if (folder := Path(name).expanduser()).is_dir() else _download(name, None, ("config.json", NOTES_FILE))
-    )
+    """The folder that holds the model's configuration. No weights are downloaded."""
+    folder = Path(name).expanduser()
+    if folder.is_dir():
+        return folder
+    return _download(name, None, ("config.json", NOTES_FILE))
 
 
 def _download(name: str, commit: str | None, files: tuple[str, ...] = MODEL_FILES) -> Path:
+    """Download a Hub model's top-level `files` and Python code, unless they are cached. Returns their folder."""
     from huggingface_hub import snapshot_download, try_to_load_from_cache
     from huggingface_hub.utils import disable_progress_bars
 
-    if name.startswith(("/", ".", "~")) or name.count("/") > 1 or Path(name).is_file():
+    looks_like_a_path = name.startswith(("/", ".", "~")) or name.count("/") > 1 or Path(name).is_file()
+    if looks_like_a_path:
         raise InputError(f"There is no model folder at {name}. Give a folder, a Hub id or a reference.")
     try:
-        with disable_progress_bars() if try_to_load_from_cache(name, "config.json") else nullcontext():
+        is_cached = try_to_load_from_cache(name, "config.json")
+        with disable_progress_bars() if is_cached else nullcontext():
             patterns = [*files, "*.py"]
             return Path(snapshot_download(name, revision=commit, allow_patterns=patterns, ignore_patterns="*/*"))
     except Exception as error:
@@ -90,11 +89,12 @@ def _download(name: str, commit: str | None, files: tuple[str, ...] = MODEL_FILE
 
 
 def write_notes(folder: Path, kind: str, notes: dict[str, Any]) -> None:
-    """Store beside the weights what a consumer needs to use them as they were trained."""
+    """Store beside the weights what a consumer needs to use them as they were trained, under the key `kind`."""
     (folder / NOTES_FILE).write_text(json.dumps({"format": NOTES_FORMAT, kind: notes}, indent=2) + "\n")
 
 
 def read_notes(folder: Path, kind: str) -> dict[str, Any]:
+    """What `write_notes` stored under `kind`, or an empty dictionary."""
     path = folder / NOTES_FILE
     if not path.exists():
         return {}

@@ -20,14 +20,16 @@ from tests.core.training import Scoring, make_dpo, make_ppo, make_sft, votes
 
 ONCE = {"reward": Scoring(len), "epochs": 1, "max_grad_norm": 1e9}
 METHODS = {
-    "ppo": lambda own: make_ppo(hardware=own, kl={"target": 1}, ptx={"source": "unused"}, **ONCE),
-    "shared critic": lambda own: make_ppo("llama", hardware=own, critic={"kind": "shared"}, minibatches=2, **ONCE),
-    "one row for two": lambda own: make_ppo(hardware=own, batch_size=1, frozen_layers=1, **ONCE),
-    "lora": lambda own: make_ppo("gemma2", hardware=own, lora={"rank": 3}, **ONCE),
-    "grpo": lambda own: make_ppo("qwen2", hardware=own, algorithm="grpo", **ONCE),
-    "rejection sampling": lambda own: make_ppo(hardware=own, algorithm="rejection-sampling", **ONCE),
-    "dpo": lambda own: make_dpo("llama", hardware=own),
-    "sft": lambda own: make_sft(hardware=own),
+    "ppo": lambda hardware: make_ppo(hardware=hardware, kl={"target": 1}, ptx={"source": "unused"}, **ONCE),
+    "shared critic": lambda hardware: make_ppo(
+        "llama", hardware=hardware, critic={"kind": "shared"}, minibatches=2, **ONCE
+    ),
+    "one row for two": lambda hardware: make_ppo(hardware=hardware, batch_size=1, frozen_layers=1, **ONCE),
+    "lora": lambda hardware: make_ppo("gemma2", hardware=hardware, lora={"rank": 3}, **ONCE),
+    "grpo": lambda hardware: make_ppo("qwen2", hardware=hardware, algorithm="grpo", **ONCE),
+    "rejection sampling": lambda hardware: make_ppo(hardware=hardware, algorithm="rejection-sampling", **ONCE),
+    "dpo": lambda hardware: make_dpo("llama", hardware=hardware),
+    "sft": lambda hardware: make_sft(hardware=hardware),
 }
 
 
@@ -43,25 +45,28 @@ class Everything:
 
     def __call__(self, hardware, reporter, judge):
         reporter.say("once")
-        found = {"judged": judge.score([Request("a", ("good good",))]), "processes": hardware.accelerator.num_processes}
-        found |= {name: self.two_steps(name, hardware) for name in METHODS}
-        return found | {name: self.reward_model(name, hardware, reporter) for name in ("llama", "bert")}
+        results = {
+            "judged": judge.score([Request("a", ("good good",))]),
+            "processes": hardware.accelerator.num_processes,
+        }
+        results |= {name: self.two_steps(name, hardware) for name in METHODS}
+        return results | {name: self.reward_model(name, hardware, reporter) for name in ("llama", "bert")}
 
     def two_steps(self, name, hardware):
         """With a checkpoint between them. After one update, Adam's first moment is a tenth of the gradient."""
         first, second, checkpoints = METHODS[name](hardware), METHODS[name](hardware), Checkpoints(self.folder / name)
         first.corpus = second.corpus = first.policy.windows([PromptRow("the old book is very red")], 3, 99)
         steps = [first.step(1)]
-        gradients = {key: 10 * own for key, own in first.state().items() if key.endswith("exp_avg")}
+        gradients = {key: 10 * tensor for key, tensor in first.state().items() if key.endswith("exp_avg")}
         checkpoints.save(first, Progress(step=1))
         checkpoints.restore(second)
         steps.append(second.step(2))
-        blocks = [own for key, own in first.policy.model.named_parameters() if ".0." in key]
+        blocks = [tensor for key, tensor in first.policy.model.named_parameters() if ".0." in key]
         return {
             "gradients": gradients,
             "metrics": [{key: x for key, x in step.metrics.items() if not key.startswith("time/")} for step in steps],
             "answers": [row["response"] for step in steps for row in step.audit],
-            "held": sum(local(own).numel() for own in blocks) / sum(own.numel() for own in blocks),
+            "held": sum(local(tensor).numel() for tensor in blocks) / sum(tensor.numel() for tensor in blocks),
             "sharded": all(map(is_slice, blocks)),
         }
 
@@ -73,6 +78,8 @@ class Everything:
 
 
 def fail_in_the_second(hardware, reporter):
+    reporter.say("both have started")
+    hardware.group.agree(None)
     if hardware.group.rank == 1:
         raise InputError("the second process's own words")
     hardware.group.add_up([torch.ones(1)])

@@ -13,6 +13,7 @@ from rlhf_core.models.decoder import Decoder
 from rlhf_core.models.settings import Sampling
 from rlhf_core.models.trunk import VERIFIED, Episode
 from tests import tiny
+from tests.core.training import make_ppo
 
 OTHERS = {"gpt_neox": True, "granite": False, "bloom": False}  # whether the check at load finds the fast path exact
 EVERY = [*sorted(VERIFIED), *OTHERS]
@@ -30,20 +31,23 @@ EPISODES = [
 
 
 def plain_forward(model, episode, temperature=1.0):
-    logits = model(torch.tensor([episode.prompt + episode.response])).logits[0, len(episode.prompt) - 1 : -1]
+    tokens = torch.tensor([episode.prompt + episode.response], device=model.device)
+    logits = model(tokens).logits[0, len(episode.prompt) - 1 : -1]
     distribution = torch.distributions.Categorical(logits=logits / temperature)
-    return distribution.log_prob(torch.tensor(episode.response)), distribution.entropy()
+    return distribution.log_prob(tokens[0, len(episode.prompt) :]), distribution.entropy()
 
 
 @pytest.mark.parametrize("architecture", EVERY)
-def test_values_and_gradients_equal_the_plain_forward(architecture, monkeypatch):
+def test_values_and_gradients_equal_the_plain_forward(architecture, device, monkeypatch):
     monkeypatch.setattr(head, "CHUNK_LOGITS", 100)
+    monkeypatch.setattr(head, "GPU_CHUNK_LOGITS", 100)
     plain = tiny.model(architecture)
-    for own in plain.parameters():
-        if own.ndim == 1:  # norms and biases start at one and zero, which would hide their misuse
-            own.data += 0.2 * torch.randn_like(own)
-    decoder = Decoder(copy.deepcopy(plain), tiny.cpu(), temperature=0.7)
-    weights = torch.linspace(-1, 2, 27)
+    for parameter in plain.parameters():
+        if parameter.ndim == 1:  # norms and biases start at one and zero, which would hide their misuse
+            parameter.data += 0.2 * torch.randn_like(parameter)
+    plain.to(device)
+    decoder = Decoder(copy.deepcopy(plain), tiny.on(device, share_prompts=True), temperature=0.7)
+    weights = torch.linspace(-1, 2, 27, device=device)
 
     log_probs, entropy = map(torch.cat, zip(*(plain_forward(plain, e, 0.7) for e in EPISODES), strict=True))
     expected = (weights * (log_probs + 0.3 * entropy)).sum()
@@ -54,40 +58,70 @@ def test_values_and_gradients_equal_the_plain_forward(architecture, monkeypatch)
     assert decoder.trunk.fast == OTHERS.get(architecture, True)
     torch.testing.assert_close(scored.log_probs, log_probs.detach(), atol=1e-4, rtol=0)
     torch.testing.assert_close(decoder.log_probs(EPISODES), log_probs.detach(), atol=1e-4, rtol=0)
-    for (name, own), other in zip(decoder.model.named_parameters(), plain.parameters(), strict=True):
-        torch.testing.assert_close(own.grad, other.grad, atol=2e-4, rtol=1e-3, msg=name)
+    for (name, parameter), other in zip(decoder.model.named_parameters(), plain.parameters(), strict=True):
+        torch.testing.assert_close(parameter.grad, other.grad, atol=2e-4, rtol=1e-3, msg=name)
 
 
 @pytest.mark.parametrize("architecture", sorted(VERIFIED))
-def test_in_bf16_the_error_is_about_that_of_the_plain_forward_in_bf16(architecture, monkeypatch):
+def test_in_bf16_the_error_is_about_that_of_the_plain_forward_in_bf16(architecture, device, monkeypatch):
     monkeypatch.setattr(head, "CHUNK_LOGITS", 300)
-    monkeypatch.setattr(products, "STRIP", 4)
-    exact, rounded, fast = (tiny.model(architecture) for _ in range(3))
-    weights = torch.linspace(-1, 2, 27)
+    monkeypatch.setattr(products, "STRIP_ROWS", 8)
+    exact, rounded, fast = (tiny.model(f"wide-{architecture}", initializer_range=0.1).to(device) for _ in range(3))
+    weights = torch.linspace(-1, 2, 27, device=device)
 
     def with_gradient(model, log_probs):
-        return log_probs.detach(), torch.cat([own.grad.flatten() for own in model.parameters()])
+        return log_probs.detach(), torch.cat([parameter.grad.flatten() for parameter in model.parameters()])
 
     def plainly(model):
-        with torch.autocast("cpu", enabled=model is rounded):
-            logits = [model(torch.tensor([e.inputs])).logits[0, len(e.prompt) - 1 :] for e in EPISODES]
-        tokens = torch.tensor([token for episode in EPISODES for token in episode.response])
+        with torch.autocast(device, torch.bfloat16, enabled=model is rounded):
+            logits = [model(torch.tensor([e.inputs], device=device)).logits[0, len(e.prompt) - 1 :] for e in EPISODES]
+        tokens = torch.tensor([token for episode in EPISODES for token in episode.response], device=device)
         log_probs = torch.distributions.Categorical(logits=torch.cat(logits).float()).log_prob(tokens)
         (weights @ log_probs).backward()
         return with_gradient(model, log_probs)
 
-    scored = Decoder(fast, tiny.cpu(precision="bf16")).loss(EPISODES, TokenLoss(lambda at, p, _: weights[at] @ p))
+    decoder = Decoder(fast, tiny.on(device, precision="bf16"))
+    scored = decoder.loss(EPISODES, TokenLoss(lambda at, p, _: weights[at] @ p))
     scored.loss.backward()
     for truth, plain, ours in zip(plainly(exact), plainly(rounded), with_gradient(fast, scored.log_probs), strict=True):
         assert 0 < (ours - truth).norm() < 2 * (plain - truth).norm()
 
 
+@pytest.mark.parametrize("architecture", sorted(VERIFIED))
+def test_in_bf16_a_frozen_model_is_stored_in_bf16_and_scores_as_the_trainable_one(architecture, device):
+    """The vocabulary is wide too, so the output layer is cast unless it is tied to the embeddings."""
+
+    def load(trainable):
+        model = tiny.model(f"wide-{architecture}", vocab_size=80)
+        hardware = tiny.on(device, precision="bf16")
+        return Policy(model, tiny.tokenizer(), Sampling(max_new_tokens=8), hardware, trainable=trainable)
+
+    frozen, trainable = load(False), load(True)
+    embeddings = [module.weight for module in frozen.model.modules() if isinstance(module, torch.nn.Embedding)]
+    matrices = {parameter for parameter in frozen.model.parameters() if parameter.ndim == 2} - set(embeddings)
+    assert {matrix.dtype for matrix in matrices} == {torch.bfloat16}
+    assert {parameter.dtype for parameter in [*embeddings, *trainable.model.parameters()]} == {torch.float32}
+    assert torch.equal(frozen.decoder.log_probs(EPISODES), trainable.decoder.log_probs(EPISODES))
+
+
+@pytest.mark.parametrize(("precision", "rounding"), [("fp32", 1e-4), ("bf16", 0.2)])
+def test_a_ppo_step_starts_at_its_reference_and_moves_every_weight(device, precision, rounding):
+    ppo = make_ppo("wide-llama", hardware=tiny.on(device, precision=precision), epochs=1, learning_rate=1e-5)
+    before = copy.deepcopy(ppo.policy.model.state_dict())
+    metrics = ppo.step(1).metrics
+    assert abs(metrics["policy/kl"]) < rounding
+    assert metrics["policy/sampler_gap"] < rounding
+    for name, weight in ppo.policy.model.state_dict().items():
+        assert (weight.device.type, weight.dtype) == (device, torch.float32)
+        assert 0 < (weight - before[name]).abs().max() < 2e-5, name  # Adam's first step is at most its rate
+
+
 @pytest.mark.parametrize("architecture", EVERY)
 @pytest.mark.parametrize("decoding", ["shrinking", "fixed"])
-def test_sampled_log_probs_equal_the_plain_forward(architecture, decoding):
-    hardware = tiny.cpu(micro_batch_tokens=12, decoding=decoding)
+def test_sampled_log_probs_equal_the_plain_forward(architecture, decoding, device):
+    hardware = tiny.on(device, micro_batch_tokens=12, decoding=decoding)
     policy = tiny.policy(architecture, max_new_tokens=12, temperature=1.3, hardware=hardware)
-    plain = tiny.model(architecture)
+    plain = tiny.model(architecture).to(device)
     answers = policy.answer(
         ["the film is very very old", "a", "a", "the book", "red blue red", "the film is very new"] * 4, seed=0
     )
@@ -132,7 +166,7 @@ def test_the_fixed_step_gives_the_same_answers_with_one_list_of_shapes_and_no_re
             yield
 
     steps, fixed = [], tiny.policy(architecture, max_new_tokens=40, hardware=tiny.cpu(decoding="fixed"))
-    fixed.hardware.repeatedly = recorded
+    fixed.hardware.step_repeater.repeat = recorded
     answers, expected = (p.answer(tiny.prompts(9), 0) for p in (fixed, tiny.policy(architecture, max_new_tokens=40)))
     assert [(a.episode, a.finished) for a in answers] == [(a.episode, a.finished) for a in expected]
     assert len(steps) > 10
@@ -155,8 +189,10 @@ def test_any_stop_token_ends_a_response():
 def test_logits_are_never_held_for_a_whole_batch(monkeypatch):
     monkeypatch.setattr(head, "CHUNK_LOGITS", 100)
     decoder, rows = Decoder(tiny.model(), tiny.cpu()), []
-    real = decoder.hardware.project
-    monkeypatch.setattr(decoder.hardware, "project", lambda to, x, **how: rows.append(len(x)) or real(to, x, **how))
+    real = decoder.head.projector.project
+    monkeypatch.setattr(
+        decoder.head.projector, "project", lambda to, x, **how: rows.append(len(x)) or real(to, x, **how)
+    )
     decoder.loss(EPISODES, TokenLoss(lambda at, p, h: p.sum())).loss.backward()
     assert sum(rows) == sum(len(episode.response) for episode in EPISODES)
     assert max(rows) == 4
@@ -168,23 +204,3 @@ def test_a_shared_start_passes_through_the_layers_once(share, tokens):
     decoder.model.transformer.h[0].register_forward_hook(lambda block, inputs, output: seen.append(inputs[0].shape[1]))
     decoder.log_probs(EPISODES[3:])
     assert seen == [tokens]
-
-
-@pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="this torch has no oneDNN")
-@pytest.mark.parametrize("architecture", ["gpt2", "llama"])
-def test_products_as_convolutions_change_no_value_and_no_gradient(architecture, monkeypatch):
-    def run():
-        policy = tiny.policy(architecture, trainable=True)
-        sampled = torch.cat([answer.log_probs for answer in policy.answer(tiny.prompts(6), 0)])
-        scored = policy.decoder.loss(EPISODES, TokenLoss(lambda at, p, h: p.sum()))
-        with torch.profiler.profile() as profile:
-            scored.loss.backward()
-        used = any("convolution" in event.key for event in profile.key_averages())
-        return used, [sampled, scored.log_probs, *(own.grad for own in policy.model.parameters())]
-
-    unused, expected = run()
-    for name, value in {"convolves_faster": lambda: True, "NARROWEST": 1, "FEWEST_ROWS": 1}.items():
-        monkeypatch.setattr(products, name, value)
-    used, found = run()
-    assert used and not unused
-    torch.testing.assert_close(found, expected, atol=2e-4, rtol=1e-3)

@@ -6,7 +6,7 @@ import transformers as hf
 
 from rlhf_core.errors import InputError
 from rlhf_core.generation.policy import Policy
-from rlhf_core.kernels import products, spares
+from rlhf_core.kernels import buffers
 from rlhf_core.models.settings import Lora
 from rlhf_core.models.source import find_model
 from rlhf_core.policy.checkpoints import Checkpoints
@@ -27,7 +27,7 @@ def test_lora_learns_its_reference_stays_the_original_and_the_merged_model_is_th
     ppo = make_ppo(architecture, batch_size=8 if architecture == "bloom" else 32, **LORA)
     first, *_, last = (ppo.step(number).metrics for number in range(1, 5))
     assert abs(first["policy/kl"]) < 1e-4 and first["policy/sampler_gap"] < 1e-4 and last["policy/kl"] > 0.1
-    trained = {name for name, own in ppo.critic.trunk.layers.named_parameters() if own.requires_grad}
+    trained = {name for name, weight in ppo.critic.trunk.layers.named_parameters() if weight.requires_grad}
     assert trained and all("lora_" in name for name in trained)
 
     episodes, original = ppo.source.roll(9).episodes, tiny.policy(architecture)
@@ -43,7 +43,9 @@ def test_lora_learns_its_reference_stays_the_original_and_the_merged_model_is_th
 @pytest.mark.parametrize("precision", ["fp32", "bf16"])
 def test_a_resumed_lora_run_equals_an_unbroken_one(tmp_path, precision):
     def run(folder, reporter):
-        ppo = make_ppo(hardware=tiny.cpu(precision=precision), steps=3, checkpoint_every=1, batch_size=4, **LORA)
+        hardware = tiny.cpu(precision=precision)
+        ppo = make_ppo("wide-gpt2", hardware=hardware, steps=3, checkpoint_every=1, batch_size=4, **LORA)
+        assert ppo.policy.model.transformer.h[0].mlp.c_fc.base_layer.weight.dtype == hardware.dtype
         train(ppo, ppo.settings, None, Checkpoints(tmp_path / folder), reporter)
         return (Checkpoints(tmp_path / folder).policy_folder(3) / "model.safetensors").read_bytes()
 
@@ -75,12 +77,12 @@ def test_an_unknown_target_lists_the_layers():
 def test_gradient_checkpointing_keeps_less_and_changes_nothing(architecture, options):
     def step(checkpointing):
         ppo, kept = make_ppo(architecture, hardware=tiny.cpu(gradient_checkpointing=checkpointing), **options), []
-        with torch.autograd.graph.saved_tensors_hooks(lambda own: kept.append(own.numel()) or own, lambda own: own):
+        with torch.autograd.graph.saved_tensors_hooks(lambda x: kept.append(x.numel()) or x, lambda x: x):
             ppo.step(1)
         return ppo.policy.model.state_dict() | ppo.state(), sum(kept)
 
-    (expected, whole), (found, less) = step(False), step(True)
-    torch.testing.assert_close(found, expected, atol=0, rtol=0)
+    (expected, whole), (actual, less) = step(False), step(True)
+    torch.testing.assert_close(actual, expected, atol=0, rtol=0)
     assert less < 0.7 * whole
 
 
@@ -98,16 +100,14 @@ def test_an_offloaded_model_is_fetched_for_each_use_and_a_trained_one_stays(monk
     [("gpt2", {}), ("llama", {}), ("gemma2", {"critic": {"kind": "shared", "warmup_steps": 1}})],
 )
 def test_reusing_memory_changes_no_gradient(monkeypatch, architecture, options):
-    """With tied and untied embeddings, several passes in an update, and an output layer in strips."""
-    found = []
-    for large, strip, rows in ((2**23, 1024, 10**6), (1, 8, 1)):
-        monkeypatch.setattr(spares, "LARGE", large)
-        monkeypatch.setattr(products, "convolves_faster", lambda: True)
-        monkeypatch.setattr(products, "STRIP", strip)
-        monkeypatch.setattr(products, "FEWEST_ROWS", rows)
+    """With tied and untied embeddings, and several passes in an update."""
+    moments = []
+    for large in (2**23, 1):
+        monkeypatch.setattr(buffers, "LARGE", large)
         ppo = make_ppo(architecture, hardware=tiny.cpu(micro_batch_tokens=60), learning_rate=1e-6, **options)
         assert ppo.policy.model.get_input_embeddings().sparse == (large == 1)
         for number in (1, 2):
             ppo.step(number)
-        found.append({key: own for key, own in ppo.state().items() if key.endswith("exp_avg")})
-    torch.testing.assert_close(*found, atol=1e-5, rtol=1e-3)
+        moments.append({key: tensor for key, tensor in ppo.state().items() if key.endswith("exp_avg")})
+    assert moments[0]
+    torch.testing.assert_close(*moments, atol=1e-5, rtol=1e-3)

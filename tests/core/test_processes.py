@@ -11,7 +11,7 @@ from rlhf_core.distributed.group import Group
 from rlhf_core.distributed.launch import run_across
 from rlhf_core.distributed.settings import HardwareSettings
 from rlhf_core.errors import InputError
-from rlhf_core.reporter import SILENT, Reporter
+from rlhf_core.reporter import Reporter
 from tests import tiny
 from tests.core import spread
 from tests.core.training import Scoring
@@ -25,21 +25,24 @@ class Listening(Reporter):
         self.said.append(message)
         for process in psutil.Process().children(recursive=True):
             if "rlhf_core.distributed" in " ".join(process.cmdline()):
-                self.addresses |= {own.laddr.ip for own in process.net_connections() if own.status == "LISTEN"}
+                self.addresses |= {socket.laddr.ip for socket in process.net_connections() if socket.status == "LISTEN"}
 
 
 def run(folder, name, **hardware):
     settings = HardwareSettings(precision="fp32", micro_batch_tokens=23, **hardware)
     work, reporter, judge = spread.Everything(folder, folder / name), Listening(), Scoring()
-    found = run_across(settings, folder / "processes", work, reporter, judge=judge)
-    assert (found["judged"], len(judge.requests), reporter.said.count("once")) == ([2.0], 1, 1)
-    assert reporter.addresses <= {"127.0.0.1", "::1"}
-    return found
+    results = run_across(settings, folder / "processes", work, reporter, judge=judge)
+    assert (results["judged"], len(judge.requests), reporter.said.count("once")) == ([2.0], 1, 1)
+    if settings.world_size > 1:
+        assert reporter.addresses, "the workers listen for each other, so their sockets were missed"
+        assert reporter.addresses <= {"127.0.0.1", "::1"}
+    return results
 
 
 @pytest.fixture(scope="module")
 def folder(tmp_path_factory):
-    spread.write_bases(folder := tmp_path_factory.mktemp("spread"))
+    folder = tmp_path_factory.mktemp("spread")
+    spread.write_bases(folder)
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("PYTHONPATH", str(Path(__file__).parents[2]))
         yield folder
@@ -52,21 +55,23 @@ def alone(folder):
 
 @pytest.fixture(scope="module", params=["ddp", "fsdp"])
 def together(request, folder):
-    found = run(
+    results = run(
         folder, request.param, processes=2, strategy=request.param, gradient_checkpointing=request.param == "fsdp"
     )
-    assert found["processes"] == 2
-    return found | {"strategy": request.param}
+    assert results["processes"] == 2
+    return results | {"strategy": request.param}
 
 
 @pytest.mark.parametrize("method", spread.METHODS)
 def test_two_processes_give_the_gradients_answers_and_metrics_of_one(alone, together, method):
-    found, expected = together[method], alone[method]
-    assert found["answers"] == expected["answers"] and expected["gradients"]
-    torch.testing.assert_close(found["gradients"], expected["gradients"], atol=1e-4, rtol=1e-3)
-    torch.testing.assert_close(found["metrics"], expected["metrics"], atol=2e-3, rtol=2e-3)
+    results, expected = together[method], alone[method]
+    assert expected["gradients"]
+    assert expected["answers"] or method in ("dpo", "sft")  # these two sample nothing
+    assert results["answers"] == expected["answers"]
+    torch.testing.assert_close(results["gradients"], expected["gradients"], atol=1e-4, rtol=1e-3)
+    torch.testing.assert_close(results["metrics"], expected["metrics"], atol=2e-3, rtol=2e-3)
     sharded = together["strategy"] == "fsdp"
-    assert (found["sharded"], found["held"]) == (sharded, pytest.approx(0.5 if sharded else 1, abs=0.02))
+    assert (results["sharded"], results["held"]) == (sharded, pytest.approx(0.5 if sharded else 1, abs=0.02))
 
 
 @pytest.mark.parametrize("base", ["llama", "bert"])
@@ -84,13 +89,22 @@ def test_two_processes_give_the_reward_model_of_one(folder, alone, together, bas
 
 
 def test_one_processs_error_ends_the_others_and_is_the_one_shown(folder):
+    def workers():
+        processes = psutil.process_iter(["cmdline"])
+        return [process for process in processes if str(folder / "processes") in (process.info["cmdline"] or ())]
+
+    class Counting(Reporter):
+        def say(self, message):
+            self.workers = len(workers())
+
+    reporter = Counting()
     with pytest.raises(InputError, match="second process's own words"):
-        run_across(HardwareSettings(processes=2), folder / "processes", spread.fail_in_the_second, SILENT)
-    assert not [
-        own for own in psutil.process_iter(["cmdline"]) if str(folder / "processes") in (own.info["cmdline"] or ())
-    ]
+        run_across(HardwareSettings(processes=2), folder / "processes", spread.fail_in_the_second, reporter)
+    assert reporter.workers == 2
+    assert not workers()
 
 
 @pytest.mark.parametrize("sizes", [[], [5], [1, 1], [9, 1, 1, 1], [1, 1, 1, 9], [2] * 7])
 def test_shares_cover_every_item_once(sizes):
-    assert [index for own in Group(0, 3).shares(sizes) for index in range(len(sizes))[own]] == list(range(len(sizes)))
+    shares = Group(0, 3).shares(sizes)
+    assert [index for share in shares for index in range(len(sizes))[share]] == list(range(len(sizes)))

@@ -1,0 +1,57 @@
+"""Choosing the device and the precision from the `hardware` settings, and naming them for people."""
+
+import torch
+
+from rlhf_core.distributed.settings import HardwareSettings
+from rlhf_core.errors import InputError
+from rlhf_core.kernels.precision import Precision, has_fast_bf16
+
+
+def uses_cuda(settings: HardwareSettings) -> bool:
+    """Whether these settings lead to a CUDA GPU on this machine."""
+    return settings.device not in ("cpu", "mps") and torch.cuda.is_available()
+
+
+def choose_precision(settings: HardwareSettings, best_device: torch.device) -> Precision:
+    """The device and compute type that the settings ask for. `auto` is `best_device`, in bf16 if that is fast."""
+    device = _choose_device(settings.device, best_device)
+    use_bf16 = has_fast_bf16(device) if settings.precision == "auto" else settings.precision == "bf16"
+    return Precision(device, torch.bfloat16 if use_bf16 else torch.float32)
+
+
+def _choose_device(wanted: str, best_device: torch.device) -> torch.device:
+    """The device named `wanted`, which must exist. A numbered GPU also becomes torch's current one."""
+    device = best_device if wanted in ("auto", best_device.type) else torch.device(wanted)
+    if device.type == "cpu":
+        return torch.device("cpu")
+    count = torch.accelerator.device_count() if device.type == best_device.type else 0
+    if (device.index or 0) >= count:
+        raise InputError(
+            f"`hardware.device` is {wanted}, and torch sees {count} {device.type} device(s). Check the driver and "
+            "the build of torch, or set `hardware.device` to auto."
+        )
+    if device.type == "cuda" and device.index is not None:
+        torch.cuda.set_device(device)
+    return device
+
+
+def describe(precision: Precision, processes: int) -> str:
+    """A phrase such as "cpu (2 thread(s)), in fp32, in 2 processes"."""
+    device = precision.device
+    if precision.gpu:
+        parts = [f"{device} ({torch.cuda.get_device_name(device)})"]
+    elif device.type == "cpu":
+        parts = [f"cpu ({torch.get_num_threads()} thread(s))"]
+    else:
+        parts = [device.type]
+
+    if precision.dtype != torch.bfloat16:
+        parts.append("in fp32")
+    elif has_fast_bf16(device):
+        parts.append("in bf16")
+    else:
+        parts.append("in bf16, which it emulates slowly")
+
+    if processes > 1:
+        parts.append(f"in {processes} processes")
+    return ", ".join(parts)

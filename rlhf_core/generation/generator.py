@@ -1,0 +1,83 @@
+"""The interface between a policy and whatever samples its answers.
+
+The recipe's `hardware.generator` names a subclass of `Generator`: the built-in one, or a user's as `FILE.py:NAME`.
+"""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Literal
+
+from torch import Tensor, nn
+
+from rlhf_core.distributed.settings import GENERATORS
+from rlhf_core.errors import InputError, brief
+from rlhf_core.models.decoder import Decoder
+from rlhf_core.models.encoding import Tokens
+
+StopReason = Literal["stop", "length"]  # a stop token was drawn, or `max_new_tokens` was reached
+
+
+@dataclass(frozen=True)
+class GenerationRequest:
+    """A batch of prompts, each of which is to get one response."""
+
+    prompts: Sequence[Tokens]
+    seeds: Sequence[int]  # one for each prompt, so that a response need not depend on its batch
+    max_new_tokens: int
+    stop_tokens: Sequence[int]  # any of these ends a response, and is its last token
+    value_head: nn.Module | None = None  # a critic's layer on the policy's hidden states; see `Generation.values`
+
+
+@dataclass(frozen=True)
+class Generation:
+    """One sampled response. `log_probs`, `entropies` and `values` have one number for each token."""
+
+    tokens: Sequence[int]  # at least one
+    log_probs: Tensor | Sequence[float]  # under the distribution that was sampled, after temperature
+    stop_reason: StopReason
+    policy_version: int  # of the weights that wrote it
+
+    # A generator may leave these out. Entropy is then estimated from `log_probs`, and values take one more pass.
+    entropies: Tensor | Sequence[float] | None = None
+    values: Tensor | Sequence[float] | None = None
+
+
+class Generator(ABC):
+    """Samples responses from one policy.
+
+    `decoder.model` is the policy's transformers model, which training updates in place, and `decoder.head.temperature`
+    is the temperature to sample at. With several processes, each has a generator and asks it for a share of the batch.
+    """
+
+    def __init__(self, decoder: Decoder) -> None:
+        self.decoder = decoder
+        self.policy_version = 0
+
+    @abstractmethod
+    def generate(self, request: GenerationRequest) -> list[Generation]:
+        """Sample one response to each prompt, in order, from the whole softmax: with no top-k, top-p or penalty."""
+
+    def update_weights(self, version: int) -> None:
+        """Take the present weights of `decoder.model`, which are numbered `version`.
+
+        A generator that keeps its own copy of the weights overrides this, to refresh the copy, and calls it too.
+        """
+        self.policy_version = version
+
+
+def load_generator(name: str, decoder: Decoder) -> Generator:
+    """Create the generator that `name` stands for, to sample from `decoder`."""
+    plugin = GENERATORS.load(name)
+    if not (isinstance(plugin.value, type) and issubclass(plugin.value, Generator)):
+        raise InputError(
+            f"`hardware.generator` is {plugin.name}, which is no generator. "
+            "Make it a subclass of rlhf_core.generation.generator.Generator."
+        )
+    try:
+        return plugin.value(decoder)
+    except TypeError as error:
+        raise InputError(
+            f"The generator {plugin.name} could not be created ({brief(error)}). It must define `generate`, and its "
+            "constructor must take the decoder alone."
+        ) from error
