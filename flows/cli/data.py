@@ -1,4 +1,4 @@
-"""`data check`, `data import` and `data export`."""
+"""The commands `data check`, `data import` and `data export`, which work on preference files."""
 
 from dataclasses import asdict, dataclass
 from pathlib import Path
@@ -9,7 +9,7 @@ from rich.console import Console
 
 from rlhf_core.errors import InputError, brief
 from rlhf_pipeline.artifacts.workspace import Workspace
-from rlhf_pipeline.flows.cli.display import line, percent, table
+from rlhf_pipeline.flows.cli.display import percent, print_line, print_table
 from rlhf_pipeline.flows.cli.options import JsonOption, Output, WorkspaceOption, check_name
 
 if TYPE_CHECKING:
@@ -18,11 +18,13 @@ if TYPE_CHECKING:
 
 FileArgument = Annotated[str, Parameter(help="A preference file, a folder of them, or a Hub data set.")]
 SHOWN_ANNOTATORS = 20
+LENGTH_BIAS_MARGIN = 0.15  # how far from half the longer answer's win rate may be before it is remarked on
 
 
 @Parameter(name="*", group="Reading")
 @dataclass(frozen=True)
 class ReadingOptions:
+    # The flags that say how to read a preference file. Every command that reads one takes them all.
     column: Annotated[tuple[str, ...], Parameter(help="`ROLE=NAME`, such as `winner=Pick`. May be repeated.")] = ()
     winner_values: Annotated[
         str | None, Parameter(help="What each value means, such as `0=a,1=b,2=tie`.", allow_leading_hyphen=True)
@@ -35,34 +37,51 @@ class ReadingOptions:
     split: Annotated[str, Parameter(help="Of a Hub data set. Default: train.")] = "train"
 
     def source(self, file: str) -> "PreferenceSource":
+        """Return the settings that a recipe would hold to read `file` with these options."""
         from pydantic import ValidationError
 
         from rlhf_core.data.settings import PreferenceSource
         from rlhf_core.settings import describe_errors
 
-        named: dict[str, list[str]] = {}
-        for role, equals, name in (text.partition("=") for text in self.column):
-            if not equals:
-                raise InputError(f"--column {role} is not of the form ROLE=NAME.")
-            named.setdefault(role.strip(), []).append(name)
-        meanings = [text.rpartition("=") for text in self.winner_values.split(",")] if self.winner_values else []
-        values: dict[str, Any] = {name: value for name, value in vars(self).items() if name != "column"}
-        values["columns"] = {role: names[0] if len(names) == 1 else names for role, names in named.items()}
-        values["winner_values"] = {value.strip(): meaning.strip().lower() for value, _, meaning in meanings}
+        settings: dict[str, Any] = {name: value for name, value in vars(self).items() if name != "column"}
+        settings["columns"] = _parse_columns(self.column)
+        settings["winner_values"] = _parse_winner_values(self.winner_values)
         try:
-            return PreferenceSource(source=file, **values)
+            return PreferenceSource(source=file, **settings)
         except ValidationError as error:
             raise InputError(describe_errors(error)) from None
 
 
-AS_FOUND = ReadingOptions()
+DEFAULT_READING = ReadingOptions()
+
+
+def _parse_columns(flags: tuple[str, ...]) -> dict[str, str | list[str]]:
+    """Turn `ROLE=NAME` flags into each role's column name, or its list of names if the role is repeated."""
+    names_by_role: dict[str, list[str]] = {}
+    for flag in flags:
+        role, equals, name = flag.partition("=")
+        if not equals:
+            raise InputError(f"--column {role} is not of the form ROLE=NAME.")
+        names_by_role.setdefault(role.strip(), []).append(name)
+    return {role: names[0] if len(names) == 1 else names for role, names in names_by_role.items()}
+
+
+def _parse_winner_values(flag: str | None) -> dict[str, str]:
+    """Turn `0=a,1=b` into `{"0": "a", "1": "b"}`."""
+    if not flag:
+        return {}
+    meanings = {}
+    for item in flag.split(","):
+        value, _, meaning = item.rpartition("=")
+        meanings[value.strip()] = meaning.strip().lower()
+    return meanings
 
 
 def check(
     file: FileArgument,
     /,
     *,
-    how: ReadingOptions = AS_FOUND,
+    reading_options: ReadingOptions = DEFAULT_READING,
     workspace: WorkspaceOption = None,
     json: JsonOption = False,
 ) -> Output:
@@ -70,45 +89,61 @@ def check(
     from rlhf_core.data.description import describe
     from rlhf_core.data.preferences import read_preferences
 
-    reading = read_preferences(how.source(file))
-    found = describe(reading.records)
+    reading = read_preferences(reading_options.source(file))
+    description = describe(reading.records)
 
     def show(console: Console) -> None:
-        _show_description(console, found, len(reading.skipped))
+        _show_description(console, description, len(reading.skipped))
+        _show_annotators(console, description)
         for remark in reading.remarks():
-            line(console, remark)
+            print_line(console, remark)
 
-    rest = {"skipped": len(reading.skipped), "skipped_rows": list(map(asdict, reading.skipped)), "notes": reading.notes}
-    return Output(asdict(found) | rest, show)
+    result = {
+        **asdict(description),
+        "skipped": len(reading.skipped),
+        "skipped_rows": [asdict(row) for row in reading.skipped],
+        "notes": reading.notes,
+    }
+    return Output(result, show)
 
 
-def _show_description(console: Console, found: "Description", skipped: int) -> None:
-    def lean(rate: float | None, what: str) -> str:
-        return f"a reward model may learn {what} alone" if rate is not None and abs(rate - 0.5) > 0.15 else ""
+def _show_description(console: Console, description: "Description", skipped: int) -> None:
+    """Print the counts and rates of a set of preferences, leaving out those that do not apply to it."""
+    voter_counts = ", ".join(f"{kind}: {count:,}" for kind, count in description.voters.items())
+    position_remark = "far from 50% is position bias, unless the file is sorted"
+    length_remark = ""
+    if description.longer_wins is not None and abs(description.longer_wins - 0.5) > LENGTH_BIAS_MARGIN:
+        length_remark = "a reward model may learn length alone"
 
     rows = [
-        ("Comparisons", f"{found.comparisons:,}", ""),
-        ("Votes", f"{found.votes:,}", ", ".join(f"{kind}: {count:,}" for kind, count in found.voters.items())),
-        ("Pairs with a winner", f"{found.pairs:,}", "over all votes"),
-        ("Ties", f"{found.ties:,}", ""),
+        ("Comparisons", f"{description.comparisons:,}", ""),
+        ("Votes", f"{description.votes:,}", voter_counts),
+        ("Pairs with a winner", f"{description.pairs:,}", "over all votes"),
+        ("Ties", f"{description.ties:,}", ""),
         ("Rows left out", f"{skipped:,}", ""),
-        ("Longer answer wins", percent(found.longer_wins), lean(found.longer_wins, "length")),
-        ("First answer wins", percent(found.first_wins), "far from 50% is position bias, unless the file is sorted"),
-        ("Identical answers", f"{found.identical:,}", "training leaves these pairs out"),
-        ("Empty answers", f"{found.empty:,}", "kept"),
-        ("Duplicate votes", f"{found.duplicates:,}", "kept"),
-        ("Contradictions", f"{found.contradictions:,}", "pairs with a vote for each side"),
-        ("Agreement", percent(found.agreement), "between votes that name a winner"),
-        ("Agreement with ties", percent(found.agreement_with_ties), ""),
+        ("Longer answer wins", percent(description.longer_wins), length_remark),
+        ("First answer wins", percent(description.first_wins), position_remark),
+        ("Identical answers", f"{description.identical:,}", "training leaves these pairs out"),
+        ("Empty answers", f"{description.empty:,}", "kept"),
+        ("Duplicate votes", f"{description.duplicates:,}", "kept"),
+        ("Contradictions", f"{description.contradictions:,}", "pairs with a vote for each side"),
+        ("Agreement", percent(description.agreement), "between votes that name a winner"),
+        ("Agreement with ties", percent(description.agreement_with_ties), ""),
     ]
-    console.print(table(["Measure", "Value", ""], [row for row in rows if row[1] is not None]))
-    if len(found.annotators) > 1:
-        busiest = sorted(found.annotators.items(), key=lambda item: -item[1].votes)[:SHOWN_ANNOTATORS]
-        console.print(
-            table(["Annotator", "Votes", "Agreement"], [(n, a.votes, percent(a.agreement)) for n, a in busiest])
-        )
-        if len(found.annotators) > SHOWN_ANNOTATORS:
-            line(console, f"`--json` lists all {len(found.annotators):,} annotators.")
+    measured_rows = [(measure, value, remark) for measure, value, remark in rows if value is not None]
+    print_table(console, ["Measure", "Value", ""], measured_rows)
+
+
+def _show_annotators(console: Console, description: "Description") -> None:
+    """Print the annotators who gave the most votes, if there is more than one annotator."""
+    annotators = description.annotators
+    if len(annotators) <= 1:
+        return
+    busiest = sorted(annotators, key=lambda name: -annotators[name].votes)[:SHOWN_ANNOTATORS]
+    rows = [(name, annotators[name].votes, percent(annotators[name].agreement)) for name in busiest]
+    print_table(console, ["Annotator", "Votes", "Agreement"], rows)
+    if len(annotators) > SHOWN_ANNOTATORS:
+        print_line(console, f"`--json` lists all {len(annotators):,} annotators.")
 
 
 def import_file(
@@ -116,7 +151,7 @@ def import_file(
     /,
     *,
     name: Annotated[str, Parameter(help="Stored as NAME/preferences. A recipe of this name learns from it.")],
-    how: ReadingOptions = AS_FOUND,
+    reading_options: ReadingOptions = DEFAULT_READING,
     workspace: WorkspaceOption = None,
     json: JsonOption = False,
 ) -> Output:
@@ -124,14 +159,18 @@ def import_file(
     from rlhf_core.data.sources import require_source
 
     check_name(name)
-    require_source(source := how.source(file))
+    source = reading_options.source(file)
+    require_source(source)
+
+    # These are slow to import, so bad input is reported first.
     from rlhf_pipeline.artifacts.lease import exclusive
     from rlhf_pipeline.tasks.job import Place
     from rlhf_pipeline.tasks.preferences import import_source
 
-    with exclusive(place := Workspace.at(workspace), name):
+    place = Workspace.at(workspace)
+    with exclusive(place, name):
         ref = import_source(Place(place, name, name, 0, None), source)
-    return Output({"ref": ref}, lambda console: line(console, ref))
+    return Output.with_message({"ref": ref}, ref)
 
 
 def export(
@@ -139,7 +178,7 @@ def export(
     file: Annotated[Path, Parameter(help="A new file: `.jsonl` for TRL, `.json` for Label Studio, or `.csv`.")],
     /,
     *,
-    form: Annotated[
+    file_format: Annotated[
         Literal["trl", "label-studio", "csv"] | None, Parameter(name="--format", help="Default: by the file's suffix.")
     ] = None,
     workspace: WorkspaceOption = None,
@@ -148,19 +187,23 @@ def export(
     """Write stored preferences for TRL, Label Studio or a spreadsheet."""
     from rlhf_core.data.export import BY_SUFFIX, export_comparisons
 
-    if (form := form or BY_SUFFIX.get(file.suffix.lower())) is None:
+    file_format = file_format or BY_SUFFIX.get(file.suffix.lower())
+    if file_format is None:
         raise InputError(f"{file} does not end in {', '.join(BY_SUFFIX)}. Rename it, or give `--format`.")
     if file.exists():
         raise InputError(f"{file} exists. Export to a new file, so that nothing is overwritten.")
+
+    # These are slow to import, so bad input is reported first.
     from rlhf_pipeline.artifacts.registry import Registry
     from rlhf_pipeline.tasks.preferences import load_comparisons
 
     registry = Registry(Workspace.at(workspace))
     ref = registry.get(ref, "preferences").ref
     try:
-        done = export_comparisons(load_comparisons(registry, ref), file, form)
+        exported = export_comparisons(load_comparisons(registry, ref), file, file_format)
     except OSError as error:
         raise InputError(f"{file} could not be written ({brief(error)}).") from error
-    text = f"Wrote {done.rows:,} rows to {file}."
-    text += f" Left out {done.left_out:,} pair(s) with no majority." * bool(done.left_out)
-    return Output({"ref": ref, "path": str(file.resolve()), **asdict(done)}, lambda console: line(console, text))
+    message = f"Wrote {exported.rows:,} rows to {file}."
+    if exported.left_out:
+        message += f" Left out {exported.left_out:,} pair(s) with no majority."
+    return Output.with_message({"ref": ref, "path": str(file.resolve()), **asdict(exported)}, message)

@@ -1,4 +1,4 @@
-"""`status`, `lineage` and `export`."""
+"""The commands `status`, `lineage` and `export`, which read what a workspace stores."""
 
 from pathlib import Path
 from typing import Annotated, Any
@@ -12,7 +12,8 @@ from rlhf_core.console import printable
 from rlhf_core.errors import InputError, brief
 from rlhf_pipeline.artifacts.references import KINDS, Reference
 from rlhf_pipeline.artifacts.workspace import Workspace
-from rlhf_pipeline.flows.cli.display import line, show_rounds
+from rlhf_pipeline.flows.cli.display import print_line
+from rlhf_pipeline.flows.cli.loop_display import show_rounds
 from rlhf_pipeline.flows.cli.options import JsonOption, Output, WorkspaceOption
 
 RefArgument = Annotated[str, Parameter(help="Such as `demo/policy@champion` or `demo/reward:1`.")]
@@ -29,22 +30,27 @@ def status(
     from rlhf_pipeline.artifacts.registry import Registry
     from rlhf_pipeline.artifacts.summary import summarise
 
-    registry = Registry(place := Workspace.at(workspace))
-    recipes: list[dict[str, Any]] = [
-        summarise(place, each) | {"newest": [v.ref for kind in KINDS for v in registry.versions(each, kind)[-1:]]}
-        for each in registry.require_names(name)
-    ]
+    store = Workspace.at(workspace)
+    registry = Registry(store)
+    summaries = []
+    for recipe_name in registry.require_names(name):
+        newest = []
+        for kind in KINDS:
+            versions = registry.versions(recipe_name, kind)
+            if versions:
+                newest.append(versions[-1].ref)
+        summaries.append(summarise(store, recipe_name) | {"newest": newest})
 
     def show(console: Console) -> None:
-        if not recipes:
-            line(console, f"Nothing is stored in {place.root}. `rlhf run chat` makes a start.")
-        for summary in recipes:
-            line(console, summary["name"])
+        if not summaries:
+            print_line(console, f"Nothing is stored in {store.root}. `rlhf run chat` makes a start.")
+        for summary in summaries:
+            print_line(console, summary["name"])
             if summary["rounds"]:
                 show_rounds(console, summary)
-            line(console, f"Newest: {', '.join(summary['newest'])}\n")
+            print_line(console, f"Newest: {', '.join(summary['newest'])}\n")
 
-    return Output({"workspace": str(place.root), "recipes": recipes}, show)
+    return Output({"workspace": str(store.root), "recipes": summaries}, show)
 
 
 def lineage(ref: RefArgument, /, *, workspace: WorkspaceOption = None, json: JsonOption = False) -> Output:
@@ -52,24 +58,53 @@ def lineage(ref: RefArgument, /, *, workspace: WorkspaceOption = None, json: Jso
     from rlhf_pipeline.artifacts import summary
     from rlhf_pipeline.artifacts.registry import Registry
 
-    found = summary.lineage(Registry(Workspace.at(workspace)), ref)
-    return Output(found, lambda console: console.print(_tree(found["ref"], "", found["versions"], set())))
+    result = summary.lineage(Registry(Workspace.at(workspace)), ref)
+
+    def show(console: Console) -> None:
+        console.print(_lineage_tree(result["ref"], role="", versions=result["versions"], drawn=set()))
+
+    return Output(result, show)
 
 
-def _tree(source: str, role: str, versions: dict[str, Any], seen: set[str]) -> Tree:
+def _lineage_tree(source: str, role: str, versions: dict[str, Any], drawn: set[str]) -> Tree:
+    """Return a tree with `source` at its root and everything that it was made from below it.
+
+    `source` is a stored version's reference, or names something outside the store, such as a file. `role` is what it
+    was to its parent in the tree. `drawn` collects the versions that have been drawn, so that none is expanded twice.
+    """
     label = f"{role}: {source}" if role else source
-    if source not in versions or source in seen:
-        return Tree(Text(printable(label + " (see above)" * (source in seen))))
-    seen.add(source)
-    settings, details = versions[source]["settings"], versions[source]["details"]
-    notes = [f"{key} {details[key]}" for key in ("round", "step", "comparisons") if details.get(key)]
-    notes += [f"{kind} votes {count:,}" for kind, count in details.get("voters", {}).items()]
-    notes += [
-        f"from {place}" for place in [settings.get("source") or (settings.get("prompts") or {}).get("source")] if place
-    ]
-    tree = Tree(Text(printable(f"{label} ({', '.join(notes)})" if notes else label)))
-    tree.children += [_tree(ref, name, versions, seen) for name, ref in versions[source]["inputs"].items()]
+    if source in drawn:
+        return _node(f"{label} (see above)")
+    if source not in versions:
+        return _node(label)
+    drawn.add(source)
+
+    notes = _version_notes(versions[source])
+    if notes:
+        label += f" ({', '.join(notes)})"
+    tree = _node(label)
+    for input_role, input_source in versions[source]["inputs"].items():
+        tree.children.append(_lineage_tree(input_source, input_role, versions, drawn))
     return tree
+
+
+def _node(label: str) -> Tree:
+    return Tree(Text(printable(label)))
+
+
+def _version_notes(version: dict[str, Any]) -> list[str]:
+    """Return short facts to print beside a version: its round and step, its votes, and the file that it came from."""
+    details = version["details"]
+    notes = [f"{key} {details[key]}" for key in ("round", "step", "comparisons") if details.get(key)]
+    for voter_kind, count in details.get("voters", {}).items():
+        notes.append(f"{voter_kind} votes {count:,}")
+
+    settings = version["settings"]
+    prompt_settings = settings.get("prompts") or {}
+    file = settings.get("source") or prompt_settings.get("source")
+    if file:
+        notes.append(f"from {file}")
+    return notes
 
 
 def export(
@@ -88,19 +123,24 @@ def export(
     from rlhf_pipeline.artifacts.models import copy_model, resolve_model
     from rlhf_pipeline.artifacts.registry import Registry
 
-    registry, target = Registry(Workspace.at(workspace)), folder.resolve()
+    registry = Registry(Workspace.at(workspace))
     version = registry.get(ref)
+    requested = Reference.parse(ref)
+    target = folder.resolve()
     if target.exists() and (not target.is_dir() or any(target.iterdir()) or target == Path.cwd()):
         raise InputError(f"{folder} is in use. Export to a new folder, so that nothing is overwritten.")
     try:
         with atomic_path(target) as draft:
-            if Reference.parse(ref).kind in ("policy", "reward"):
+            if requested.kind in ("policy", "reward"):
                 copy_model(resolve_model(registry, version.ref), draft)
-                (draft / "README.md").write_text(model_card(Workspace.at(workspace), version.ref), encoding="utf-8")
+                (draft / "README.md").write_text(model_card(registry.workspace, version.ref), encoding="utf-8")
             else:
                 shutil.copytree(registry.fetch(version), draft)
     except OSError as error:
         raise InputError(f"{folder} could not be written ({brief(error)}).") from error
-    original = Reference.parse(ref).alias == "champion" and "step" not in version.origin.details
-    text = f"Exported {version.ref} to {target}" + ". It is the original policy: nothing has been promoted" * original
-    return Output({"ref": version.ref, "path": str(target)}, lambda console: line(console, text))
+
+    message = f"Exported {version.ref} to {target}"
+    was_trained = "step" in version.origin.details
+    if requested.alias == "champion" and not was_trained:
+        message += ". It is the original policy: nothing has been promoted"
+    return Output.with_message({"ref": version.ref, "path": str(target)}, message)

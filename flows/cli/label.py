@@ -1,4 +1,4 @@
-"""`label`."""
+"""The command `label`, which serves the page on which people vote."""
 
 import os
 import secrets
@@ -13,6 +13,8 @@ from rlhf_core.console import say
 from rlhf_core.errors import InputError, brief
 from rlhf_pipeline.artifacts.workspace import Workspace
 from rlhf_pipeline.flows.cli.options import JsonOption, Output, WorkspaceOption
+
+SHORTEST_TOKEN = 16
 
 
 def label(
@@ -31,33 +33,64 @@ def label(
     from rlhf_pipeline.flows.labelling.app import create_app
     from rlhf_pipeline.flows.recipes import find_recipe
 
-    place = Workspace.at(workspace)
-    if not place.labels.exists():
-        raise InputError(f"No round in {place.root} has asked for labels. Run a recipe with a `human` judge first.")
-    name = find_recipe(name).name if name and Path(name).is_file() else name
-    queue, token = LabelQueue(place.labels), token_for(host)
-    try:
-        listener = socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
-    except (OSError, OverflowError) as error:
-        raise InputError(f"Cannot listen on {host}, port {port} ({brief(error)}). Give another `--port`.") from error
+    store = Workspace.at(workspace)
+    if not store.labels.exists():
+        raise InputError(f"No round in {store.root} has asked for labels. Run a recipe with a `human` judge first.")
+    if name and Path(name).is_file():
+        name = find_recipe(name).name
+    queue = LabelQueue(store.labels)
+    token = token_for(host)
+    listener = _listen(host, port)
+
     waiting = queue.waiting(name)
     for batch, tally in waiting.items():
         say(f"{batch.name}, round {batch.round}: {tally.done:,} of {tally.items:,} items are done.")
     if not waiting:
-        say(f"Nothing is waiting for labels{f' under the name {name}' if name else ''} now.")
-    shown = socket.gethostname() if host in ("0.0.0.0", "::") else f"[{host}]" if ":" in host else host
-    say(f"Label at http://{shown}:{listener.getsockname()[1]}/{f'#token={quote(token)}' if token else ''}")
+        scope = f" under the name {name}" if name else ""
+        say(f"Nothing is waiting for labels{scope} now.")
+    say(f"Label at {_page_url(host, listener.getsockname()[1], token)}")
+
+    config = uvicorn.Config(create_app(queue, name, token), log_level="warning")
     try:
-        uvicorn.Server(uvicorn.Config(create_app(queue, name, token), log_level="warning")).run([listener])
+        uvicorn.Server(config).run([listener])
     except KeyboardInterrupt:
         say("Stopped. Every vote is saved.")
-    return Output({}, lambda console: None)
+    return Output.json_only({})
 
 
 def token_for(host: str) -> str | None:
+    """Return the secret that the page's visitors must present, or None if they need none.
+
+    It is RLHF_LABEL_TOKEN if that is set. Otherwise a random one is made, unless only this machine can reach `host`.
+    """
     from rlhf_pipeline.flows.labelling.app import is_loopback
 
-    given = os.environ.get("RLHF_LABEL_TOKEN")
-    if given and (len(given) < 16 or not given.isascii() or not given.isprintable() or " " in given):
-        raise InputError("RLHF_LABEL_TOKEN must be 16 or more ASCII characters, with no spaces.")
-    return given or (None if is_loopback(host) else secrets.token_urlsafe(24))
+    token = os.environ.get("RLHF_LABEL_TOKEN")
+    if token:
+        if len(token) < SHORTEST_TOKEN or not token.isascii() or not token.isprintable() or " " in token:
+            raise InputError(f"RLHF_LABEL_TOKEN must be {SHORTEST_TOKEN} or more ASCII characters, with no spaces.")
+        return token
+    if is_loopback(host):
+        return None
+    return secrets.token_urlsafe(24)
+
+
+def _listen(host: str, port: int) -> socket.socket:
+    """Open the server's listening socket, or raise `InputError` with the reason."""
+    family = socket.AF_INET6 if ":" in host else socket.AF_INET
+    try:
+        return socket.create_server((host, port), family=family)
+    except (OSError, OverflowError) as error:
+        raise InputError(f"Cannot listen on {host}, port {port} ({brief(error)}). Give another `--port`.") from error
+
+
+def _page_url(host: str, port: int, token: str | None) -> str:
+    """Return the address that people open in their browsers."""
+    if host in ("0.0.0.0", "::"):  # these mean "every interface", which a browser cannot open
+        host = socket.gethostname()
+    elif ":" in host:
+        host = f"[{host}]"
+    url = f"http://{host}:{port}/"
+    if token:
+        url += f"#token={quote(token)}"
+    return url

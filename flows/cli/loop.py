@@ -1,4 +1,4 @@
-"""`run`, and its stages one at a time."""
+"""The commands `run`, `sweep` and `plan`, and those that run one stage of a round."""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -9,7 +9,7 @@ from rich.console import Console
 
 from rlhf_core.errors import GateError, WaitingForLabels
 from rlhf_pipeline.artifacts.workspace import Workspace
-from rlhf_pipeline.flows.cli.display import line, show_next_steps, show_plan, show_rounds, show_samples, show_sweep
+from rlhf_pipeline.flows.cli.loop_display import show_next_steps, show_plan, show_rounds, show_samples, show_sweep
 from rlhf_pipeline.flows.cli.options import JsonOption, Output, Overrides, RecipeArgument, WorkspaceOption
 
 
@@ -25,44 +25,55 @@ def run(
     """Run the loop up to the recipe's `rounds`. The same command continues after an interruption."""
     from rlhf_pipeline.flows.recipes import find_recipe
 
-    place = Workspace.at(workspace)
+    store = Workspace.at(workspace)
     try:
         summary = _launch("iterate", recipe, overrides, workspace, more=more)
     except GateError as error:
         from rlhf_pipeline.artifacts.summary import summarise
 
-        return Output(summarise(place, find_recipe(recipe, overrides).name), lambda console: None, error)
+        name = find_recipe(recipe, overrides).name
+        return Output.json_only(summarise(store, name), error)
 
-    if (last := summary["rounds"][-1])["outcome"] == "waiting_for_labels":
-        return Output(summary, lambda console: None, WaitingForLabels(last["reason"]))
+    last_round = summary["rounds"][-1]
+    if last_round["outcome"] == "waiting_for_labels":
+        return Output.json_only(summary, WaitingForLabels(last_round["reason"]))
 
     def show(console: Console) -> None:
-        from rlhf_pipeline.artifacts.runs import Run
-
         show_rounds(console, summary)
-        tested = [entry for entry in summary["rounds"] if entry["test_run_id"]]
-        shown = next(reversed([entry for entry in tested if entry["promoted"]] or tested), None)
-        if shown and (result := Run(place, shown["test_run_id"]).result()):
-            show_samples(console, shown["policy"], result["samples"])
-        if summary["rounds"][-1]["policy"]:
-            show_next_steps(console, summary, [recipe, *(x for text in overrides for x in ("--set", text))], place)
+        _show_test_answers(console, summary["rounds"], store)
+        if last_round["policy"]:
+            show_next_steps(console, summary, recipe, overrides, store)
 
     return Output(summary, show)
+
+
+def _show_test_answers(console: Console, rounds: list[dict[str, Any]], workspace: Workspace) -> None:
+    """Print sample answers from the last round that promoted its policy or, if none did, the last that was tested."""
+    from rlhf_pipeline.artifacts.runs import Run
+
+    tested = [entry for entry in rounds if entry["test_run_id"]]
+    if not tested:
+        return
+    promoted = [entry for entry in tested if entry["promoted"]]
+    chosen = promoted[-1] if promoted else tested[-1]
+    test_result = Run(workspace, chosen["test_run_id"]).result()
+    if test_result:
+        show_samples(console, chosen["policy"], test_result["samples"])
 
 
 def sft(
     recipe: RecipeArgument, /, *, overrides: Overrides = (), workspace: WorkspaceOption = None, json: JsonOption = False
 ) -> Output:
     """Fine-tune on demonstrations, as a first round does."""
-    return _stored(_launch("sft", recipe, overrides, workspace))
+    return _reference_output(_launch("sft", recipe, overrides, workspace))
 
 
 def revise(
     recipe: RecipeArgument, /, *, overrides: Overrides = (), workspace: WorkspaceOption = None, json: JsonOption = False
 ) -> Output:
     """Have a language model criticise and rewrite the policy's answers, by written principles."""
-    found = _launch("revise", recipe, overrides, workspace)
-    return Output(found, lambda console: line(console, f"{found['ref']}\n{found['demonstrations']}"))
+    result = _launch("revise", recipe, overrides, workspace)
+    return Output.with_message(result, f"{result['ref']}\n{result['demonstrations']}")
 
 
 def collect(
@@ -75,7 +86,7 @@ def collect(
     json: JsonOption = False,
 ) -> Output:
     """Sample answers and have the judge rank them."""
-    return _stored(_launch("collect", recipe, overrides, workspace, policy=policy))
+    return _reference_output(_launch("collect", recipe, overrides, workspace, policy=policy))
 
 
 def train_reward(
@@ -88,7 +99,7 @@ def train_reward(
     json: JsonOption = False,
 ) -> Output:
     """Train a reward model and measure it."""
-    return _stored(_launch("train_reward", recipe, overrides, workspace, preferences=preferences))
+    return _reference_output(_launch("train_reward", recipe, overrides, workspace, preferences=preferences))
 
 
 def optimize(
@@ -102,7 +113,7 @@ def optimize(
     json: JsonOption = False,
 ) -> Output:
     """Pass the gate and train a candidate. It is not tested or promoted."""
-    return _stored(_launch("optimize", recipe, overrides, workspace, reward=reward, policy=policy))
+    return _reference_output(_launch("optimize", recipe, overrides, workspace, reward=reward, policy=policy))
 
 
 def sweep(
@@ -115,8 +126,8 @@ def sweep(
     json: JsonOption = False,
 ) -> Output:
     """Try the next round with every combination of seeds or settings. It promotes nothing."""
-    found = _launch("sweep", recipe, overrides, workspace, over=over)
-    return Output(found, lambda console: show_sweep(console, found))
+    result = _launch("sweep", recipe, overrides, workspace, over=over)
+    return Output(result, lambda console: show_sweep(console, result))
 
 
 def plan(
@@ -126,17 +137,21 @@ def plan(
     from rlhf_pipeline.flows.recipes import find_recipe
 
     settings = find_recipe(recipe, overrides)
+
+    # This is slow to import, so a bad recipe is reported first.
     from rlhf_pipeline.tasks.plan import make_plan
 
-    found = make_plan(Workspace.at(workspace), settings)
-    return Output(found, lambda console: show_plan(console, found))
+    result = make_plan(Workspace.at(workspace), settings)
+    return Output(result, lambda console: show_plan(console, result))
 
 
 def _launch(flow: str, recipe: str, overrides: Sequence[str], workspace: Path | None, **options: Any) -> dict[str, Any]:
+    """Run the named flow on a recipe, and return its result."""
     from rlhf_pipeline.flows.launch import launch
 
     return launch(flow, recipe, overrides, workspace, **options)
 
 
-def _stored(result: dict[str, Any]) -> Output:
-    return Output(result, lambda console: line(console, result["ref"]))
+def _reference_output(result: dict[str, Any]) -> Output:
+    """Return the output of a command that stores one version. A person sees only that version's reference."""
+    return Output.with_message(result, result["ref"])

@@ -1,4 +1,4 @@
-"""Parsing, output and exit codes."""
+"""The entry point of `rlhf`: it parses the arguments, runs one command, and prints its result or its error."""
 
 import json
 import os
@@ -16,10 +16,11 @@ from rlhf_pipeline.artifacts.workspace import Workspace
 from rlhf_pipeline.flows.cli import data, evidence, inspect, label, loop, models, operate
 from rlhf_pipeline.flows.cli.options import Output
 
-INTERRUPTED = 130
+EXIT_INTERRUPTED = 130
 
 
 def build_app() -> App:
+    """Return the parser, with every command in its group. A command's docstring is its `--help` text."""
     app = App(
         "rlhf",
         "Run the whole RLHF loop, and learn whether it worked.",
@@ -36,50 +37,64 @@ def build_app() -> App:
     for group, commands in groups.items():
         for order, command in enumerate(commands):
             app.command(command, group=group, sort_key=order)
-    files = App("data", "Check, import and export preference files.", group="Data")
-    files.command(data.check)
-    files.command(data.import_file, name="import")
-    files.command(data.export)
-    app.command(files)
+    data_commands = App("data", "Check, import and export preference files.", group="Data")
+    data_commands.command(data.check)
+    data_commands.command(data.import_file, name="import")
+    data_commands.command(data.export)
+    app.command(data_commands)
     return app
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
-    arguments = sys.argv[1:] if arguments is None else arguments
-    as_json = "--json" in arguments
+    """Run the command that the arguments name, and return the exit code."""
+    if arguments is None:
+        arguments = sys.argv[1:]
     os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
     if isinstance(sys.stdout, TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # for terminals that are not UTF-8
     try:
         output = _execute(arguments)
     except RlhfError as error:
-        output = Output({}, lambda console: None, error)
+        output = Output.json_only({}, error)
     except KeyboardInterrupt:
         say("\nInterrupted. The same command continues from the last checkpoint.")
-        return INTERRUPTED
+        return EXIT_INTERRUPTED
     if output is None:
         return 0
-    if as_json:
-        print(json.dumps(output.data | ({"error": str(output.error)} if output.error else {}), indent=2))
-    else:
-        output.show(plain_console(stderr=False))
-    if isinstance(output.error, WaitingForLabels):
-        say(f"{output.error} Serve the page with `rlhf label` on this workspace, and then run this command again.")
-    elif output.error:
-        say(f"Error: {output.error}")
+    _print_output(output, as_json="--json" in arguments)
     return output.error.exit_code if output.error else 0
 
 
 def _execute(arguments: Sequence[str]) -> Output | None:
+    """Parse the arguments and call their command. `--help` and `--version` print for themselves, and return None."""
     try:
         command, bound, _ = build_app().parse_args(arguments, print_error=False, exit_on_error=False)
     except CycloptsError as error:
         raise InputError(f"{error} See `rlhf --help`.") from None
-    if not command.__module__.startswith("rlhf_pipeline"):
-        return command(*bound.args, **bound.kwargs)  # --help or --version
+    is_help_or_version = not command.__module__.startswith("rlhf_pipeline")
+    if is_help_or_version:
+        return command(*bound.args, **bound.kwargs)
+
     from rlhf_core.models.source import remote_code
 
-    trust, place = bound.kwargs.get("trust_remote_code", False), Workspace.at(bound.kwargs.get("workspace"))
-    # A judge that prints must not spoil the output.
-    with redirect_stdout(sys.stderr), remote_code(trusted=trust), place.naming_a_full_disk():
+    trusted = bound.kwargs.get("trust_remote_code", False)
+    workspace = Workspace.at(bound.kwargs.get("workspace"))
+    # Standard output is kept for the result, so that a user's judge that prints cannot spoil the JSON.
+    with redirect_stdout(sys.stderr), remote_code(trusted=trusted), workspace.naming_a_full_disk():
         return command(*bound.args, **bound.kwargs)
+
+
+def _print_output(output: Output, as_json: bool) -> None:
+    """Print a command's result on standard output, and its error, if it has one, on standard error."""
+    if as_json:
+        result = dict(output.data)
+        if output.error:
+            result["error"] = str(output.error)
+        print(json.dumps(result, indent=2))
+    else:
+        output.show(plain_console(stderr=False))
+
+    if isinstance(output.error, WaitingForLabels):
+        say(f"{output.error} Serve the page with `rlhf label` on this workspace, and then run this command again.")
+    elif output.error:
+        say(f"Error: {output.error}")

@@ -1,15 +1,17 @@
-"""`score` and `generate`: trying a model, with nothing stored."""
+"""The commands `score` and `generate`, which try a model and store nothing."""
 
+from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 from cyclopts import Parameter
 from cyclopts.validators import Number
+from rich.console import Console
 
 from rlhf_core.console import ConsoleReporter, say
 from rlhf_core.errors import InputError
 from rlhf_pipeline.artifacts.workspace import Workspace
-from rlhf_pipeline.flows.cli.display import excerpt, table
+from rlhf_pipeline.flows.cli.display import excerpt, print_table
 from rlhf_pipeline.flows.cli.options import (
     JsonOption,
     LabelOption,
@@ -20,10 +22,21 @@ from rlhf_pipeline.flows.cli.options import (
 )
 
 if TYPE_CHECKING:
+    from rlhf_core.data.records import PromptRow
     from rlhf_core.data.rows import Reading
+    from rlhf_core.generation.policy import Policy
     from rlhf_core.judges.base import Scorer
+    from rlhf_core.models.source import ModelSource
 
-PER_CALL = 128
+ROWS_PER_CALL = 128  # how many rows go to a model between two updates of the progress bar
+
+
+@dataclass(frozen=True)
+class _GeneratedAnswer:
+    row: "PromptRow"
+    response: str
+    finished: bool  # False if the token limit cut it short
+    score: float | None  # None without a scorer
 
 
 def score(
@@ -45,20 +58,27 @@ def score(
 
     if (file is None) == (not response):
         raise InputError("Give the answers to score (with `--prompt`), or `--file`.")
-    rows = (
-        _records(read_answers(PromptSettings(source=str(file))))
-        if file
-        else [AnsweredPrompt(prompt, response=text) for text in response or ()]
-    )
-    scorer, reporter, scores = _scorer(model, label, workspace), ConsoleReporter(), []
-    for start in range(0, len(rows), PER_CALL):
+    if file:
+        rows = _report_reading(read_answers(PromptSettings(source=str(file))))
+    else:
+        rows = [AnsweredPrompt(prompt, response=text) for text in response or ()]
+
+    scorer = _scorer(model, label, workspace)
+    reporter = ConsoleReporter()
+    scores: list[float] = []
+    for start in range(0, len(rows), ROWS_PER_CALL):
         reporter.progress("Scoring", start, len(rows))
-        scores += score_each(scorer, part := rows[start : start + PER_CALL], [row.response for row in part])
+        batch = rows[start : start + ROWS_PER_CALL]
+        scores += score_each(scorer, batch, [row.response for row in batch])
     reporter.close()
-    scored = list(zip(rows, scores, strict=True))
-    cells = [(f"{value:.3f}", excerpt(prompt_text(row.prompt)), excerpt(row.response)) for row, value in scored]
-    results = [{"prompt": as_json(row.prompt), "response": row.response, "score": value} for row, value in scored]
-    return Output({"scores": results}, lambda console: console.print(table(["Score", "Prompt", "Response"], cells)))
+
+    results = []
+    table_rows = []
+    for row, value in zip(rows, scores, strict=True):
+        results.append({"prompt": as_json(row.prompt), "response": row.response, "score": value})
+        table_rows.append((f"{value:.3f}", excerpt(prompt_text(row.prompt)), excerpt(row.response)))
+    columns = ["Score", "Prompt", "Response"]
+    return Output({"scores": results}, lambda console: print_table(console, columns, table_rows))
 
 
 def generate(
@@ -80,64 +100,119 @@ def generate(
     """Sample answers from a policy, the way it was sampled in training."""
     if (file is None) == (not prompt):
         raise InputError("Give the prompts to answer, or `--file`.")
+
     from rlhf_core.data.prompts import read_prompts
-    from rlhf_core.data.records import PromptRow, as_json, prompt_text
+    from rlhf_core.data.records import PromptRow, as_json
     from rlhf_core.data.settings import PromptSettings
-    from rlhf_core.distributed.hardware import Hardware
-    from rlhf_core.generation.policy import Policy
-    from rlhf_core.judges.base import score_each
-    from rlhf_core.models.settings import Sampling
-    from rlhf_core.models.source import read_notes
     from rlhf_pipeline.artifacts.models import resolve_model
     from rlhf_pipeline.artifacts.registry import Registry
 
-    given = _records(read_prompts(PromptSettings(source=str(file)))) if file else map(PromptRow, prompt or ())
-    rows = [row for row in given for _ in range(samples * best_of)]
+    if file:
+        prompt_rows = _report_reading(read_prompts(PromptSettings(source=str(file))))
+    else:
+        prompt_rows = [PromptRow(text) for text in prompt or ()]
+    repeated_rows = [row for row in prompt_rows for _ in range(samples * best_of)]
+
     source = resolve_model(Registry(Workspace.at(workspace)), model)
-    scorer = _scorer(reward or _own_reward(model, workspace), label, workspace) if reward or best_of > 1 else None
-    chosen: dict[str, Any] = {"max_new_tokens": max_new_tokens, "temperature": temperature}
-    sampling = Sampling(**read_notes(source.folder, "policy") | {k: v for k, v in chosen.items() if v is not None})
-    policy, reporter = Policy.load(source, sampling, Hardware()), ConsoleReporter()
+    scorer = None
+    if reward or best_of > 1:
+        scorer = _scorer(reward or _training_reward(model, workspace), label, workspace)
+    policy = _load_policy(source, max_new_tokens, temperature)
+    answers = _best_of_each_group(_sample_answers(policy, repeated_rows, scorer, seed), best_of)
+
+    results = [
+        {
+            "prompt": as_json(answer.row.prompt),
+            "response": answer.response,
+            "finished": answer.finished,
+            "score": answer.score,
+        }
+        for answer in answers
+    ]
+    return Output({"answers": results}, lambda console: _show_answers(console, answers, scored=scorer is not None))
+
+
+def _load_policy(source: "ModelSource", max_new_tokens: int | None, temperature: float | None) -> "Policy":
+    """Load a policy with the sampling settings that were saved with it, except for those given here."""
+    from rlhf_core.distributed.hardware import Hardware
+    from rlhf_core.generation.policy import Policy
+    from rlhf_core.models.settings import Sampling
+    from rlhf_core.models.source import read_notes
+
+    settings: dict[str, Any] = dict(read_notes(source.folder, "policy"))
+    if max_new_tokens is not None:
+        settings["max_new_tokens"] = max_new_tokens
+    if temperature is not None:
+        settings["temperature"] = temperature
+    return Policy.load(source, Sampling(**settings), Hardware())
+
+
+def _sample_answers(
+    policy: "Policy", rows: "list[PromptRow]", scorer: "Scorer | None", seed: int
+) -> list[_GeneratedAnswer]:
+    """Sample one answer to each row's prompt, and score it if there is a scorer."""
+    from rlhf_core.judges.base import score_each
+
+    reporter = ConsoleReporter()
     reporter.say(f"Device: {policy.hardware}.")
-    results: list[dict[str, Any]] = []
-    for start in range(0, len(rows), PER_CALL):
+    generated = []
+    for start in range(0, len(rows), ROWS_PER_CALL):
         reporter.progress("Answering", start, len(rows))
-        part = rows[start : start + PER_CALL]
-        answers = policy.answer([row.prompt for row in part], seed, first=start)
-        scores = score_each(scorer, part, [answer.text for answer in answers]) if scorer else [None] * len(part)
-        for row, answer, value in zip(part, answers, scores, strict=True):
-            results.append(
-                {"prompt": as_json(row.prompt), "response": answer.text, "finished": answer.finished, "score": value}
-            )
+        batch = rows[start : start + ROWS_PER_CALL]
+        answers = policy.answer([row.prompt for row in batch], seed, first=start)
+        scores: list[float | None] = [None] * len(batch)
+        if scorer is not None:
+            scores = list(score_each(scorer, batch, [answer.text for answer in answers]))
+        for row, answer, value in zip(batch, answers, scores, strict=True):
+            generated.append(_GeneratedAnswer(row, answer.text, answer.finished, value))
     reporter.close()
-    best = [
-        max(results[start : start + best_of], key=lambda own: own["score"]) for start in range(0, len(rows), best_of)
-    ]
-    columns = ["Prompt", "Response", *["Score"] * bool(scorer)]
-    cells = [
-        (prompt_text(row.prompt), own["response"].strip(), f"{own['score'] or 0:.3f}")[: len(columns)]
-        for row, own in zip(rows[::best_of], best, strict=True)
-    ]
-    return Output({"answers": best}, lambda console: console.print(table(columns, cells)))
+    return generated
 
 
-def _own_reward(policy: str, workspace: Path | None) -> str:
+def _best_of_each_group(answers: list[_GeneratedAnswer], group_size: int) -> list[_GeneratedAnswer]:
+    """Keep the answer with the highest score out of every `group_size` consecutive answers."""
+    best = []
+    for start in range(0, len(answers), group_size):
+        group = answers[start : start + group_size]
+        best.append(max(group, key=lambda answer: answer.score or 0.0))
+    return best
+
+
+def _show_answers(console: Console, answers: list[_GeneratedAnswer], scored: bool) -> None:
+    from rlhf_core.data.records import prompt_text
+
+    columns = ["Prompt", "Response", "Score"] if scored else ["Prompt", "Response"]
+    rows = []
+    for answer in answers:
+        cells = [prompt_text(answer.row.prompt), answer.response.strip()]
+        if scored:
+            cells.append(f"{answer.score or 0:.3f}")
+        rows.append(cells)
+    print_table(console, columns, rows)
+
+
+def _training_reward(policy: str, workspace: Path | None) -> str:
+    """Return the reference of the reward model that a stored policy was trained against."""
     from rlhf_pipeline.artifacts.references import is_reference
     from rlhf_pipeline.artifacts.registry import Registry
 
-    inputs = Registry(Workspace.at(workspace)).get(policy).origin.inputs if is_reference(policy) else {}
-    if not is_reference(inputs.get("reward", "")):
-        raise InputError(f"{policy} was not trained here against a reward model. Name a scorer with `--reward`.")
-    return inputs["reward"]
+    if is_reference(policy):
+        version = Registry(Workspace.at(workspace)).get(policy)
+        reward = version.origin.inputs.get("reward", "")
+        if is_reference(reward):
+            return reward
+    raise InputError(f"{policy} was not trained here against a reward model. Name a scorer with `--reward`.")
 
 
-def _records(reading: "Reading[Any]") -> list[Any]:
+def _report_reading(reading: "Reading[Any]") -> list[Any]:
+    """Print the reader's remarks on a file, such as the rows that it left out, and return the file's records."""
     for remark in reading.remarks():
         say(f"{reading.source}: {remark}")
     return reading.records
 
 
 def _scorer(model: str, label: str | None, workspace: Path | None) -> "Scorer":
+    """Load the scorer that a command-line argument names: a model, a function or a file of judge settings."""
     from rlhf_core.judges.function import load_function
     from rlhf_pipeline.flows.recipes import find_judge
 
@@ -146,12 +221,15 @@ def _scorer(model: str, label: str | None, workspace: Path | None) -> "Scorer":
         return load_function(settings.function)
     if settings.kind == "llm":
         raise InputError("An `llm` judge compares answers and gives no scores. Use `kind: critique`.")
+
+    # These are slow to import, and a function needs none of them.
     from rlhf_core.distributed.hardware import Hardware
     from rlhf_core.distributed.settings import HardwareSettings
     from rlhf_pipeline.artifacts.registry import Registry
     from rlhf_pipeline.tasks.judges import load_scorer
 
     hardware = Hardware()
-    if not hardware.gpu:  # so that a score does not depend on the processor, and is that of plain transformers
+    if not hardware.gpu:
+        # In fp32 a score does not depend on the processor, and equals the one that plain transformers gives.
         hardware = Hardware(HardwareSettings(precision="fp32"))
     return load_scorer(Registry(Workspace.at(workspace)), settings, hardware)

@@ -1,4 +1,4 @@
-"""`init`, `up`, `promote` and `gc`."""
+"""The commands `init`, `up`, `promote` and `gc`, which set up and look after a project."""
 
 import getpass
 import json as json_text
@@ -6,7 +6,7 @@ import os
 from contextlib import ExitStack
 from pathlib import Path
 from string import Template
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 from cyclopts import Parameter
 from rich.console import Console
@@ -14,8 +14,11 @@ from rich.console import Console
 from rlhf_core.console import say
 from rlhf_core.errors import Busy, InputError, brief
 from rlhf_pipeline.artifacts.workspace import Workspace
-from rlhf_pipeline.flows.cli.display import line, table
+from rlhf_pipeline.flows.cli.display import print_line, print_table
 from rlhf_pipeline.flows.cli.options import JsonOption, Output, WorkspaceOption, check_name
+
+if TYPE_CHECKING:
+    from rlhf_pipeline.artifacts.garbage import Garbage
 
 STARTER = Path(__file__).with_name("starter.txt")
 SMALL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -33,18 +36,30 @@ def init(
 ) -> Output:
     """Write a commented recipe to start from."""
     check_name(name)
-    paths = {"model": model, "preferences": preferences}
-    values = {key: os.path.relpath(own, file.parent) if Path(own).exists() else own for key, own in paths.items()}
-    quoted = {key: json_text.dumps(own, ensure_ascii=False) for key, own in (values | {"name": name}).items()}
+    values = {
+        "name": name,
+        "model": _relative_to_recipe(model, file),
+        "preferences": _relative_to_recipe(preferences, file),
+    }
+    # A JSON string is also a YAML string, with any special characters escaped.
+    quoted = {key: json_text.dumps(value, ensure_ascii=False) for key, value in values.items()}
+    template = Template(STARTER.read_text(encoding="utf-8"))
     try:
-        with file.open("x", encoding="utf-8") as written:
-            written.write(Template(STARTER.read_text(encoding="utf-8")).substitute(quoted))
+        with file.open("x", encoding="utf-8") as recipe_file:
+            recipe_file.write(template.substitute(quoted))
     except FileExistsError:
         raise InputError(f"{file} exists. Name a new file, so that nothing is overwritten.") from None
     except OSError as error:
         raise InputError(f"{file} could not be written ({brief(error)}).") from error
-    text = f"Wrote {file}. Check your votes with `rlhf data check`, and then start it with `rlhf run {file}`."
-    return Output({"path": str(file.resolve())}, lambda console: line(console, text))
+    message = f"Wrote {file}. Check your votes with `rlhf data check`, and then start it with `rlhf run {file}`."
+    return Output.with_message({"path": str(file.resolve())}, message)
+
+
+def _relative_to_recipe(source: str, recipe_file: Path) -> str:
+    """Rewrite a path that exists so that it starts from the recipe's folder. Anything else, such as a Hub id, stays."""
+    if Path(source).exists():
+        return os.path.relpath(source, recipe_file.parent)
+    return source
 
 
 def up(
@@ -60,9 +75,14 @@ def up(
     from rlhf_pipeline.artifacts.links import last_ports
     from rlhf_pipeline.flows import stack
 
-    place, given = Workspace.at(workspace), {"prefect": prefect_port, "mlflow": mlflow_port}
-    stack.up(place, recipes or (), last_ports(place) | {name: port for name, port in given.items() if port is not None})
-    return Output({}, lambda console: None)
+    store = Workspace.at(workspace)
+    ports = last_ports(store)
+    if prefect_port is not None:
+        ports["prefect"] = prefect_port
+    if mlflow_port is not None:
+        ports["mlflow"] = mlflow_port
+    stack.up(store, recipes or (), ports)
+    return Output.json_only({})
 
 
 def promote(
@@ -80,9 +100,10 @@ def promote(
         user = getpass.getuser()
     except (KeyError, OSError):
         user = "Someone"
-    done = promotion.promote(Workspace.at(workspace), ref, user, reason)
-    text = f"The champion is {done.policy}. It was {'already' if done.previous == done.policy else done.previous}."
-    return Output({"champion": done.policy, "previous": done.previous}, lambda console: line(console, text))
+    result = promotion.promote(Workspace.at(workspace), ref, user, reason)
+    previous = "already" if result.previous == result.policy else result.previous
+    message = f"The champion is {result.policy}. It was {previous}."
+    return Output.with_message({"champion": result.policy, "previous": result.previous}, message)
 
 
 def gc(
@@ -94,33 +115,43 @@ def gc(
     json: JsonOption = False,
 ) -> Output:
     """List old optimiser state and checkpoints that no version needs; with `--yes`, remove them."""
+    garbage = _collect_garbage(Workspace.at(workspace), name, delete=yes)
+    total_bytes = sum(item.size for item in garbage)
+
+    def show(console: Console) -> None:
+        if not garbage:
+            print_line(console, "There is nothing to remove.")
+            return
+        print_table(console, ["MB", "What"], [(f"{item.size / 1e6:,.1f}", item.what) for item in garbage])
+        total = f"{total_bytes / 1e6:,.1f} MB"
+        print_line(console, f"Removed {total}." if yes else f"`--yes` removes these {total}.")
+
+    items = [{"what": item.what, "bytes": item.size} for item in garbage]
+    return Output({"items": items, "bytes": total_bytes, "removed": yes}, show)
+
+
+def _collect_garbage(workspace: Workspace, name: str | None, delete: bool) -> "list[Garbage]":
+    """Return what can be removed for one recipe name, or for all. With `delete`, also remove it."""
     from rlhf_pipeline.artifacts.garbage import downloads, find_garbage
     from rlhf_pipeline.artifacts.lease import exclusive
     from rlhf_pipeline.artifacts.registry import Registry
 
-    place = Workspace.at(workspace)
-    if yes:
-        place.release_reserve()
-    names, found = Registry(place).require_names(name), []
-    with ExitStack() as stack:
-        everything = name is None
-        for each in names:
+    if delete:
+        workspace.release_reserve()
+    garbage: list[Garbage] = []
+    # All recipes share the downloads, so those go only when every recipe is locked.
+    all_locked = name is None
+    with ExitStack() as locks:
+        for recipe_name in Registry(workspace).require_names(name):
             try:
-                stack.enter_context(exclusive(place, each))
-                found += find_garbage(place, each)
+                locks.enter_context(exclusive(workspace, recipe_name))
+                garbage += find_garbage(workspace, recipe_name)
             except Busy:
-                everything = False
-                say(f"'{each}' is left alone: another command is working on it.")
-        found += downloads(place) if everything else []
-        for garbage in found if yes else ():
-            garbage.delete()
-    total = sum(garbage.size for garbage in found)
-
-    def show(console: Console) -> None:
-        if not found:
-            return line(console, "There is nothing to remove.")
-        console.print(table(["MB", "What"], [(f"{own.size / 1e6:,.1f}", own.what) for own in found]))
-        line(console, f"Removed {total / 1e6:,.1f} MB." if yes else f"`--yes` removes these {total / 1e6:,.1f} MB.")
-
-    items = [{"what": own.what, "bytes": own.size} for own in found]
-    return Output({"items": items, "bytes": total, "removed": yes}, show)
+                all_locked = False
+                say(f"'{recipe_name}' is left alone: another command is working on it.")
+        if all_locked:
+            garbage += downloads(workspace)
+        if delete:
+            for item in garbage:
+                item.delete()
+    return garbage
