@@ -1,7 +1,10 @@
-"""A model card, from a version's lineage and the ledger."""
+"""The README of an exported model, written from its lineage and the ledger.
+
+Versions are described here as `summary.lineage` gives them: a dictionary of `inputs`, `settings`, `details` and
+`sha256` for each reference.
+"""
 
 from collections import Counter
-from collections.abc import Iterator
 from typing import Any
 
 import yaml
@@ -17,62 +20,105 @@ from rlhf_pipeline.artifacts.runs import Run
 from rlhf_pipeline.artifacts.summary import lineage
 from rlhf_pipeline.artifacts.workspace import Workspace
 
-USES = {
+# How to use the kinds of reward model whose output is not simply one answer's score.
+USAGE_BY_REWARD_KIND = {
     "pairwise": "Its response is `\\n\\nAnswer A: …\\n\\nAnswer B: …`. The log-odds that A is better are its score "
     "less the score with the answers swapped.",
     "process": "Its score for an answer up to the end of a line is the log-odds that this line is right. An "
     "answer's reward is the lowest.",
 }
-VOTERS = {"person": "by people", "model": "model-labelled", "unknown": "of unrecorded origin"}
+VOTER_PHRASES = {"person": "by people", "model": "model-labelled", "unknown": "of unrecorded origin"}
+# The input roles that name the model that a version was made from. The first that a version has is followed.
+PARENT_MODEL_ROLES = ("original", "base", "adopted", "member_1", "model")
 
 
 def model_card(workspace: Workspace, ref: str) -> str:
-    """It names no path, so that it can be published as it is."""
-    traced, parsed = lineage(Registry(workspace), ref), Reference.parse(ref)
-    ref, versions = traced["ref"], traced["versions"]
-    own, is_policy = versions[ref], parsed.kind == "policy"
-    ledger = Ledger(workspace, parsed.name)
-    entries = [entry for entry in ledger.rounds() if ref in (entry.policy, entry.reward)]
-    header: dict[str, Any] = {"library_name": "transformers", "tags": ["rlhf", "rlhf-pipeline"]}
-    header["pipeline_tag"] = "text-generation" if is_policy else "text-classification"
-    if base := _hub_base(ref, versions):
-        header["base_model"] = base
-    rows = [(name, "; ".join(f"{k}: {v}" for k, v in each["inputs"].items())) for name, each in versions.items()]
-    sections = [
+    """Return a stored model's Hugging Face model card. It names no local path, so it can be published as it is."""
+    traced = lineage(Registry(workspace), ref)
+    ref = traced["ref"]  # any alias is now a version number
+    versions = traced["versions"]
+    reference = Reference.parse(ref)
+    is_policy = reference.kind == "policy"
+    ledger = Ledger(workspace, reference.name)
+    rounds = [entry for entry in ledger.rounds() if ref in (entry.policy, entry.reward)]
+
+    if is_policy:
+        introduction = _describe_policy(versions[ref])
+        evidence = _policy_evidence(rounds)
+    else:
+        introduction = _describe_reward_model(versions[ref])
+        evidence = _reward_evidence(workspace, rounds)
+    for promotion in ledger.promotions():
+        if promotion.policy == ref:
+            evidence.append(f"It was made the champion by hand, on {promotion.time[:10]}.")
+
+    sha256 = versions[ref]["sha256"]
+    paragraphs = [
         f"# {plain(ref)}",
-        _what_it_is(own, is_policy),
+        introduction,
         "## Evidence",
-        *(_policy_evidence(entries) if is_policy else _reward_evidence(workspace, entries)),
-        *(f"It was made the champion by hand, on {own.time[:10]}." for own in ledger.promotions() if own.policy == ref),
-        *_votes(versions),
+        *evidence,
+        *_preferences_section(versions),
         "## Lineage",
-        markdown_table(Table(["Version", "Made from"], rows)),
-        f"The SHA-256 of the stored version is `{own['sha256']}`. The licences of its base model and data still apply.",
+        _lineage_table(versions),
+        f"The SHA-256 of the stored version is `{sha256}`. The licences of its base model and data still apply.",
     ]
-    return f"---\n{yaml.safe_dump(header)}---\n\n" + "\n\n".join(sections) + "\n"
+    body = "\n\n".join(paragraphs)
+    return f"---\n{_front_matter(ref, versions, is_policy)}---\n\n{body}\n"
 
 
-def _hub_base(ref: str, versions: dict[str, Any]) -> str | None:
-    while ref in versions:
-        inputs = versions[ref]["inputs"]
-        ref = next(inputs[role] for role in ("original", "base", "adopted", "member_1", "model") if role in inputs)
-    return ref.partition("@")[0] if "@" in ref else None
+def _front_matter(ref: str, versions: dict[str, Any], is_policy: bool) -> str:
+    """Return the YAML header that the Hub reads."""
+    header = {
+        "library_name": "transformers",
+        "tags": ["rlhf", "rlhf-pipeline"],
+        "pipeline_tag": "text-generation" if is_policy else "text-classification",
+    }
+    base_model = _hub_base_model(ref, versions)
+    if base_model:
+        header["base_model"] = base_model
+    return yaml.safe_dump(header)
 
 
-def _what_it_is(own: dict[str, Any], is_policy: bool) -> str:
-    details = own["details"]
-    if (kind := own["settings"].get("reward", {}).get("kind")) in USES:
-        return f"A {kind} reward model. {USES[kind]} `rlhf.json` holds its text format and its length limit."
-    if not is_policy:
-        return (
-            "A reward model. `rlhf.json` holds its text format, its length limit and the mean and deviation that "
-            "normalise its scores; for an ensemble, it says how to combine the models in the `member-N` folders."
-        )
+def _hub_base_model(ref: str, versions: dict[str, Any]) -> str | None:
+    """Return the Hub id of the model that a version descends from, or None if that model was a local folder."""
+    ancestor = ref
+    while ancestor in versions:
+        inputs = versions[ancestor]["inputs"]
+        ancestor = next(inputs[role] for role in PARENT_MODEL_ROLES if role in inputs)
+    # A Hub model is recorded as `ID@COMMIT`.
+    hub_id, separator, _ = ancestor.partition("@")
+    return hub_id if separator else None
+
+
+def _lineage_table(versions: dict[str, Any]) -> str:
+    rows = []
+    for ref, version in versions.items():
+        inputs = "; ".join(f"{role}: {source}" for role, source in version["inputs"].items())
+        rows.append((ref, inputs))
+    return markdown_table(Table(["Version", "Made from"], rows))
+
+
+def _describe_reward_model(version: dict[str, Any]) -> str:
+    """Return a paragraph on what kind of reward model a version is, and how to use it."""
+    kind = version["settings"].get("reward", {}).get("kind")
+    if kind in USAGE_BY_REWARD_KIND:
+        usage = USAGE_BY_REWARD_KIND[kind]
+        return f"A {kind} reward model. {usage} `rlhf.json` holds its text format and its length limit."
+    return (
+        "A reward model. `rlhf.json` holds its text format, its length limit and the mean and deviation that "
+        "normalise its scores; for an ensemble, it says how to combine the models in the `member-N` folders."
+    )
+
+
+def _describe_policy(version: dict[str, Any]) -> str:
+    """Return a paragraph on how a policy was trained."""
+    details = version["details"]
     if "demonstrations" in details:
         return f"A policy fine-tuned on {details['demonstrations']:,} answers. `rlhf.json` holds how it is sampled."
     if "step" not in details:
         return "The original policy, unchanged."
-    method = own["settings"]["optimize"]["algorithm"].upper()
+    method = version["settings"]["optimize"]["algorithm"].upper()
     distance = "" if details["kl"] is None else f", at KL {details['kl']:z.1f} from the original in training"
     return (
         f"A policy trained by {method}: step {details['step']} of round {details['round']}{distance}. "
@@ -80,43 +126,62 @@ def _what_it_is(own: dict[str, Any], is_policy: bool) -> str:
     )
 
 
-def _policy_evidence(entries: list[Round]) -> Iterator[str]:
-    if not (entry := next((entry for entry in entries if entry.finished), None)):
-        yield "It has not been tested as a candidate."
-        return
-    yield f"{'Promoted' if entry.promoted else 'Not promoted'}. {plain(entry.reason)}"
-    if entry.win_rate is not None and entry.win_rate_interval:
-        low, high = entry.win_rate_interval
-        yield (
-            f"Against the original it wins {entry.win_rate:.1%} ({low:.1%} to {high:.1%}), and "
-            f"{shown(entry.length_controlled_win_rate, '.1%') or 'an unknown share'} at equal length."
-        )
-        judge, _, relation = (entry.gold or "").partition(", ")
-        yield plain(f"The judge was {judge.rpartition('/')[2] if judge.startswith('/') else judge}, {relation}")
-        yield f"Alarms in its round, which may concern later checkpoints: {plain(', '.join(entry.alarms) or 'none')}."
+def _policy_evidence(rounds: list[Round]) -> list[str]:
+    """Return paragraphs on a policy's test, from the first of these rounds that is finished."""
+    entry = next((entry for entry in rounds if entry.finished), None)
+    if entry is None:
+        return ["It has not been tested as a candidate."]
+    decision = "Promoted" if entry.promoted else "Not promoted"
+    verdict = f"{decision}. {plain(entry.reason)}"
+    if entry.win_rate is None or not entry.win_rate_interval:
+        return [verdict]
+
+    low, high = entry.win_rate_interval
+    at_equal_length = shown(entry.length_controlled_win_rate, ".1%") or "an unknown share"
+    judge, _, relation_to_labels = (entry.gold or "").partition(", ")
+    if judge.startswith("/"):
+        judge = judge.rpartition("/")[2]  # the card must not give away a local path
+    alarms = ", ".join(entry.alarms) or "none"
+    return [
+        verdict,
+        f"Against the original it wins {entry.win_rate:.1%} ({low:.1%} to {high:.1%}), and "
+        f"{at_equal_length} at equal length.",
+        plain(f"The judge was {judge}, {relation_to_labels}"),
+        f"Alarms in its round, which may concern later checkpoints: {plain(alarms)}.",
+    ]
 
 
-def _reward_evidence(workspace: Workspace, entries: list[Round]) -> Iterator[str]:
-    if not (entry := next((entry for entry in entries if entry.reward_run_id), None)):
-        yield "No round has a report on it."
-        return
+def _reward_evidence(workspace: Workspace, rounds: list[Round]) -> list[str]:
+    """Return paragraphs on a reward model's accuracy and faults, from the first of these rounds that measured it."""
+    entry = next((entry for entry in rounds if entry.reward_run_id), None)
+    if entry is None:
+        return ["No round has a report on it."]
     evidence = RewardEvidence.model_validate(Run(workspace, entry.reward_run_id or "").result())
-    if own := evidence.heldout:
-        yield f"On held-out pairs: {own.report}"
-    yield from (f"It fails the default gate: {failure}." for failure in gate_failures(evidence, GateSettings()))
-    for name, own in evidence.benchmarks.items():
-        partly = ", on only some of its subsets" * bool(own.bench.missing)
-        yield f"On {plain(name)} it scores {own.bench.score:.1%}{partly}."
+
+    paragraphs = []
+    if evidence.heldout:
+        paragraphs.append(f"On held-out pairs: {evidence.heldout.report}")
+    for failure in gate_failures(evidence, GateSettings()):
+        paragraphs.append(f"It fails the default gate: {failure}.")
+    for name, measured in evidence.benchmarks.items():
+        caveat = ", on only some of its subsets" if measured.bench.missing else ""
+        paragraphs.append(f"On {plain(name)} it scores {measured.bench.score:.1%}{caveat}.")
     if evidence.weakness:
-        yield plain(evidence.weakness)
+        paragraphs.append(plain(evidence.weakness))
     if entry.outcome == "gate_refused":
-        yield plain(entry.reason)
+        paragraphs.append(plain(entry.reason))
+    return paragraphs
 
 
-def _votes(versions: dict[str, Any]) -> Iterator[str]:
-    sets = [each["details"] for each in versions.values() if "voters" in each["details"]]
-    if sets:
-        details = max(sets, key=lambda each: each["votes"])
-        kinds = ", ".join(f"{count:,} {VOTERS[kind]}" for kind, count in Counter(details["voters"]).most_common())
-        yield "## Preferences"
-        yield f"{details['comparisons']:,} comparisons, some held out from training. Their votes: {kinds}."
+def _preferences_section(versions: dict[str, Any]) -> list[str]:
+    """Return a heading and a paragraph on the largest set of preferences among the versions, if there is one."""
+    preference_sets = [version["details"] for version in versions.values() if "voters" in version["details"]]
+    if not preference_sets:
+        return []
+    largest = max(preference_sets, key=lambda details: details["votes"])
+    counts = Counter(largest["voters"]).most_common()
+    votes = ", ".join(f"{count:,} {VOTER_PHRASES[kind]}" for kind, count in counts)
+    return [
+        "## Preferences",
+        f"{largest['comparisons']:,} comparisons, some held out from training. Their votes: {votes}.",
+    ]

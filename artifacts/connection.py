@@ -1,4 +1,4 @@
-"""MLflow: the server in `MLFLOW_TRACKING_URI`, or SQLite and files in the workspace."""
+"""Opening the MLflow store: the server in `MLFLOW_TRACKING_URI`, or else SQLite and files in the workspace."""
 
 import os
 from collections.abc import Callable
@@ -15,12 +15,12 @@ from rlhf_pipeline.artifacts.database import prepare_database
 from rlhf_pipeline.artifacts.outages import PatientClient, patiently
 from rlhf_pipeline.artifacts.workspace import Workspace
 
-MISSING = "RESOURCE_DOES_NOT_EXIST"
+MISSING = "RESOURCE_DOES_NOT_EXIST"  # MLflow's error code
 SECONDS_TO_CONNECT = 90
 
 
 def is_shared() -> bool:
-    """Whether other workspaces may be using the same store."""
+    """Return whether the store is outside the workspace, so that other workspaces may be using it too."""
     return bool(os.environ.get("MLFLOW_TRACKING_URI"))
 
 
@@ -29,10 +29,12 @@ def tracking_uri(workspace: Workspace) -> str:
 
 
 def is_empty(workspace: Workspace) -> bool:
+    """Return whether the workspace has no store yet. Readers ask first, because connecting would create one."""
     return not is_shared() and not workspace.database.exists()
 
 
 def connect(workspace: Workspace) -> MlflowClient:
+    """Return a client that waits out server outages. The first call creates or upgrades a local database."""
     return _connect(workspace, tracking_uri(workspace))
 
 
@@ -51,32 +53,41 @@ def _connect(workspace: Workspace, uri: str) -> MlflowClient:
 
 
 def files_at(workspace: Workspace, location: str) -> ArtifactRepository:
+    """Return MLflow's interface for listing, downloading and deleting the files under a storage location."""
     return get_artifact_repository(location, tracking_uri(workspace))
 
 
 def every_page(search: Callable[..., Any]) -> list[Any]:
-    found = list(page := search())
+    """Call one of MLflow's paginated search functions until it has no more pages, and return all the results."""
+    page = search()
+    results = list(page)
     while page.token:
-        found += (page := search(page_token=page.token))
-    return found
+        page = search(page_token=page.token)
+        results += page
+    return results
 
 
 def experiment_id(workspace: Workspace, name: str) -> str:
+    """Return the id of the experiment with this name, creating the experiment if there is none."""
     client = connect(workspace)
-    while (experiment := client.get_experiment_by_name(name)) is None:
-        location = None if tracking_uri(workspace).startswith(("http", "databricks")) else workspace.artifacts.as_uri()
+    experiment = client.get_experiment_by_name(name)
+    while experiment is None:
+        has_server = tracking_uri(workspace).startswith(("http", "databricks"))
+        artifact_location = None if has_server else workspace.artifacts.as_uri()
         tags = {"mlflow.experimentKind": "custom_model_development"}
-        _unless_it_exists(client.create_experiment, name, location, tags)
+        _create_unless_it_exists(client.create_experiment, name, artifact_location, tags)
+        experiment = client.get_experiment_by_name(name)
     if experiment.lifecycle_stage != "active":
         raise InputError(f"The MLflow experiment '{name}' is deleted. Restore it, or set another `experiment`.")
     return experiment.experiment_id
 
 
 def ensure_registered(client: MlflowClient, name: str) -> None:
-    _unless_it_exists(client.create_registered_model, name)
+    """Create the registered model with this name, if there is none."""
+    _create_unless_it_exists(client.create_registered_model, name)
 
 
-def _unless_it_exists(create: Callable[..., object], *arguments: object) -> None:
+def _create_unless_it_exists(create: Callable[..., object], *arguments: object) -> None:
     try:
         patiently(lambda: create(*arguments))
     except MlflowException as error:

@@ -1,10 +1,12 @@
-"""What can be deleted with no loss to any version, report or resumable stage."""
+"""Finding the files that `rlhf gc` may delete: those that no version, report or resumable stage needs."""
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
+from mlflow import MlflowClient
+from mlflow.entities import Run as MlflowRun
 from mlflow.store.artifact.artifact_repo import ArtifactRepository
 
 from rlhf_core.atomic import remove
@@ -18,28 +20,45 @@ from rlhf_pipeline.artifacts.workspace import Workspace
 
 @dataclass(frozen=True)
 class Garbage:
-    what: str
-    size: int
+    """One thing that can be deleted."""
+
+    what: str  # a description for the user
+    size: int  # in bytes
     delete: Callable[[], None]
 
 
 def find_garbage(workspace: Workspace, name: str) -> list[Garbage]:
-    """For the holder of `exclusive`."""
-    return [*_old_attempts(workspace, name), *_in_the_store(workspace, name)]
+    """Return what can be deleted for one recipe name. The caller must hold `lease.exclusive` for that name."""
+    runs = {run.info.run_id: run for run in runs_of(workspace, name)}
+    return [
+        *_old_work_folders(workspace, name),
+        *_unregistered_checkpoints(workspace, runs),
+        *_old_mirrors(workspace, name, runs),
+    ]
 
 
 def downloads(workspace: Workspace) -> list[Garbage]:
+    """Return the workspace's local copies of versions that are in a remote store."""
     return [_folder("A download, which the store still has", path) for path in workspace.root.glob("cache/*")]
 
 
-def _old_attempts(workspace: Workspace, name: str) -> Iterator[Garbage]:
-    """An open round's all stay: with the settings that it had, a command continues any of them."""
-    rounds, work = Ledger(workspace, name).rounds(), workspace.work(name)
-    if work.exists() and rounds and rounds[-1].finished:
+def _old_work_folders(workspace: Workspace, name: str) -> Iterator[Garbage]:
+    """Yield the local folders of optimiser state that belong to finished rounds, or to sweeps of those rounds.
+
+    An open round keeps every attempt, because a command with the same settings would continue any of them.
+    """
+    rounds = Ledger(workspace, name).rounds()
+    if not rounds:
+        return
+    work = workspace.work(name)
+    if work.exists() and rounds[-1].finished:
         yield _folder("Optimiser state of a finished round", work)
-    for trial in work.parent.glob(f"{name}+{SWEEP}-*"):
-        if rounds and int(trial.name.split("-")[-2]) <= sum(entry.finished for entry in rounds):
-            yield _folder("Optimiser state of a sweep before the last round", trial)
+
+    finished_rounds = sum(entry.finished for entry in rounds)
+    for sweep_folder in work.parent.glob(f"{name}+{SWEEP}-*"):
+        round_number = int(sweep_folder.name.split("-")[-2])  # the folder is NAME+sweep-ROUND-HASH
+        if round_number <= finished_rounds:
+            yield _folder("Optimiser state of a sweep before the last round", sweep_folder)
 
 
 def _folder(what: str, path: Path) -> Garbage:
@@ -47,31 +66,49 @@ def _folder(what: str, path: Path) -> Garbage:
     return Garbage(f"{what}: {path}", size, partial(remove, path))
 
 
-def _in_the_store(workspace: Workspace, name: str) -> Iterator[Garbage]:
-    """A checkpoint stays if any registered version names it, the user's own included."""
-    client, finished = connect(workspace), len(Ledger(workspace, name).finished())
-    runs = {run.info.run_id: run for run in runs_of(workspace, name)}
-    versions = every_page(client.search_model_versions)
-    needed = " ".join(
-        f"{version.source} {version.model_id} {version.tags.get('rlhf.model_id')}" for version in versions
+def _unregistered_checkpoints(workspace: Workspace, runs: dict[str, MlflowRun]) -> Iterator[Garbage]:
+    """Yield the models that these runs logged and no registered version names, not even one that the user made."""
+    experiment_ids = sorted({run.info.experiment_id for run in runs.values()})
+    if not experiment_ids:
+        return
+    client = connect(workspace)
+    # A version can name its logged model in three places, and in its source the id is part of a longer address.
+    mentions = " ".join(
+        f"{version.source} {version.model_id} {version.tags.get('rlhf.model_id')}"
+        for version in every_page(client.search_model_versions)
     )
+    for model in every_page(partial(client.search_logged_models, experiment_ids)):
+        if model.source_run_id not in runs or model.model_id in mentions:
+            continue
+        files = files_at(workspace, model.artifact_location)
+        tags = runs[model.source_run_id].data.tags
+        what = f"The checkpoint {model.name} of {tags['rlhf.name']}, round {tags['rlhf.round']}"
+        yield Garbage(what, _stored_size(files, ""), partial(_delete_model, client, model.model_id, files))
 
-    def delete_model(model_id: str, store: ArtifactRepository) -> None:
-        client.set_logged_model_tags(model_id, {"sha256": "removed"})  # if this is cut short, nothing reuses it
-        store.delete_artifacts()
-        client.delete_logged_model(model_id)
 
-    used = sorted({run.info.experiment_id for run in runs.values()})
-    for model in every_page(partial(client.search_logged_models, used)) if used else ():
-        if model.source_run_id in runs and model.model_id not in needed:
-            store, tags = files_at(workspace, model.artifact_location), runs[model.source_run_id].data.tags
-            what = f"The checkpoint {model.name} of {tags['rlhf.name']}, round {tags['rlhf.round']}"
-            yield Garbage(what, _size(store, ""), partial(delete_model, model.model_id, store))
+def _delete_model(client: MlflowClient, model_id: str, files: ArtifactRepository) -> None:
+    # Runs find a model to reuse by this tag. Changing it first means that a half-deleted model is never reused.
+    client.set_logged_model_tags(model_id, {"sha256": "removed"})
+    files.delete_artifacts()
+    client.delete_logged_model(model_id)
+
+
+def _old_mirrors(workspace: Workspace, name: str, runs: dict[str, MlflowRun]) -> Iterator[Garbage]:
+    """Yield the optimiser state that stages of finished rounds uploaded to a shared store."""
+    finished_rounds = len(Ledger(workspace, name).finished())
     for run_id, run in runs.items():
-        if run.data.tags.get(mirror.TAG) and int(run.data.tags["rlhf.round"]) <= finished:
-            size = _size(files_at(workspace, run.info.artifact_uri), mirror.FOLDER)
+        tags = run.data.tags
+        if tags.get(mirror.TAG) and int(tags["rlhf.round"]) <= finished_rounds:
+            size = _stored_size(files_at(workspace, run.info.artifact_uri), mirror.FOLDER)
             yield Garbage(f"Optimiser state of run {run_id}", size, mirror.Mirror(workspace, run_id).clear)
 
 
-def _size(store: ArtifactRepository, path: str) -> int:
-    return sum(_size(store, file.path) if file.is_dir else file.file_size or 0 for file in store.list_artifacts(path))
+def _stored_size(files: ArtifactRepository, folder: str) -> int:
+    """Return the bytes in a stored folder and its subfolders."""
+    size = 0
+    for entry in files.list_artifacts(folder):
+        if entry.is_dir:
+            size += _stored_size(files, entry.path)
+        else:
+            size += entry.file_size or 0
+    return size

@@ -2,7 +2,7 @@
 
 import json
 from datetime import UTC, datetime
-from typing import Any
+from typing import Any, NamedTuple
 
 from mlflow.exceptions import MlflowException
 from pydantic import BaseModel
@@ -15,16 +15,25 @@ from rlhf_pipeline.artifacts.registry import Registry
 from rlhf_pipeline.artifacts.workspace import Workspace
 
 FORMAT = 2
-WAITING = "waiting_for_labels"
+WAITING = "waiting_for_labels"  # the outcome of an open round that needs people's votes
+
+# One stored JSON object. Besides "format" and "time", it is one of:
+#   {"round": NUMBER, "set": {FIELD: VALUE}}   sets some fields of a `Round`
+#   {"promotion": {FIELD: VALUE}}              records a `Promotion`
+#   {"sweep": [POSITION, REUSES]}              records the `PromptUsage` that a sweep reached
+#   {"compare": POSITION}                      records the position that `rlhf compare` reached
 Event = dict[str, Any]
 
 
 class Round(BaseModel):
+    """What is known of one round so far. A field is None until the round reaches it, or if it does not apply."""
+
     round: int
     finished: bool = False
     outcome: str = "open"
     reason: str | None = None
     promoted: bool = False
+    # The next five are references to the versions that the round used or made.
     original: str | None = None
     prompts: str | None = None
     preferences: str | None = None
@@ -47,12 +56,12 @@ class Round(BaseModel):
     test_run_id: str | None = None
     fingerprint: str | None = None  # of the recipe and its data
     defaults: int = 1  # the edition of the defaults with which it began
-    test_position: int = 0
+    test_position: int = 0  # with `test_reuses`, the `PromptUsage` after its test
     test_reuses: int = 0
 
 
 class Promotion(BaseModel):
-    """Made by hand, with no test."""
+    """A change of champion that a person made by hand, with no test."""
 
     policy: str
     previous: str | None
@@ -61,105 +70,86 @@ class Promotion(BaseModel):
     time: str = ""
 
 
-class Ledger:
-    """Each event is one tag of the registered model `NAME.ledger`. It sets some fields of one round, or records a
-    promotion by hand, or how many test prompts a sweep or a comparison has seen.
+class PromptUsage(NamedTuple):
+    """How much of a recipe's list of test prompts has been used."""
 
-    It is the authority on the champion; the alias follows it. Writers hold `exclusive`.
+    position: int  # how far into the list the tests have got
+    reuses: int  # how often a test has had to take prompts that were used before
+
+
+class Ledger:
+    """The history of one recipe name. Each `Event` is one tag of the registered model `NAME.ledger`.
+
+    The ledger decides who the champion is, and MLflow's `champion` alias follows it. Anyone may read it. A writer must
+    hold `lease.exclusive`.
     """
 
     def __init__(self, workspace: Workspace, name: str) -> None:
-        self._workspace, self._name = workspace, name
-
-    def _events(self) -> list[Event]:
-        if is_empty(self._workspace):
-            return []
-        try:
-            tags = connect(self._workspace).get_registered_model(f"{self._name}.ledger").tags
-        except MlflowException as error:
-            if error.error_code != MISSING:
-                raise
-            return []
-        # A key is `event.PLACE.LEASE`. Where two writers took one place, the later lease sorts last and is kept.
-        by_place = {key.split(".")[1]: tags[key] for key in sorted(tags) if key.startswith("event.")}
-        events = [json.loads(content) for content in by_place.values()]
-        for event in events:
-            require_format(event["format"], FORMAT, f"The ledger of '{self._name}'")
-        return events
-
-    def _append(self, event: Event) -> None:
-        model = f"{self._name}.ledger"
-        before = self.champion()
-        ensure_registered(connect(self._workspace), model)
-        content = json.dumps({"format": FORMAT, "time": datetime.now(UTC).isoformat(), **event})
-        # A request may be retried, or arrive late, after another worker has taken over. With the lease's number in
-        # the key it then overwrites nothing.
-        key = f"event.{len(self._events()) + 1:08d}.{lease_number(self._workspace, self._name):08d}"
-        while_leased(
-            self._workspace,
-            self._name,
-            lambda client: client.set_registered_model_tag(model, key, content),
-        )
-        if self.champion() != before:
-            self.sync_alias()
+        self._workspace = workspace
+        self._name = name
 
     def rounds(self) -> list[Round]:
-        fields: dict[int, dict[str, Any]] = {}
+        """Return every round, oldest first. The last may still be open."""
+        fields_by_round: dict[int, dict[str, Any]] = {}
         for event in self._events():
             if "round" in event:
-                fields.setdefault(event["round"], {"round": event["round"]}).update(event["set"])
-        return [Round(**fields[number]) for number in sorted(fields)]
+                fields = fields_by_round.setdefault(event["round"], {"round": event["round"]})
+                fields.update(event["set"])
+        return [Round(**fields_by_round[number]) for number in sorted(fields_by_round)]
 
     def finished(self) -> list[Round]:
+        """Return the finished rounds, oldest first."""
         return [entry for entry in self.rounds() if entry.finished]
 
     def promotions(self) -> list[Promotion]:
+        """Return the promotions that were made by hand, oldest first."""
         return [Promotion(**event["promotion"], time=event["time"]) for event in self._events() if "promotion" in event]
 
     def champion(self) -> str | None:
-        """The last promoted policy or, before any, the original."""
-        return self._reign()[0]
+        """Return the reference of the policy that was promoted last or, before any was, of the original policy."""
+        champion, _ = self._champion_and_explanation()
+        return champion
 
-    def _reign(self) -> tuple[str | None, str]:
-        """The champion, and how it became that."""
-        rounds = {entry.round: entry for entry in self.rounds()}
-        for event in reversed(self._events()):
-            if own := event.get("promotion"):
-                why = f" {own['reason']}" if own["reason"] else ""
-                return own["policy"], f"{own['by']} promoted it by hand, over {own['previous']}.{why}"
-            if event.get("set", {}).get("promoted"):
-                entry = rounds[event["round"]]
-                return entry.policy, f"Round {entry.round} promoted it. {entry.reason}"
-        original = next((entry.original for entry in reversed(rounds.values()) if entry.original), None)
-        return original, "It is the original policy."
+    def test_prompts_used(self) -> PromptUsage:
+        """Return how far the test prompts have been used.
 
-    def test_prompts_used(self) -> tuple[int, int]:
-        """Position and reuses. Sweeps and comparisons count too: the next candidate may be picked by what they show."""
-        used = [(entry.test_position, entry.test_reuses) for entry in self.finished()]
-        used += [tuple(event["sweep"]) for event in self._events() if "sweep" in event]
-        used += [(event["compare"], 0) for event in self._events() if "compare" in event]
-        return max((own[0] for own in used), default=0), max((own[1] for own in used), default=0)
+        Sweeps and comparisons count as well as rounds, since the next candidate may be picked by what they showed.
+        """
+        usages = [PromptUsage(0, 0)]
+        usages += [PromptUsage(entry.test_position, entry.test_reuses) for entry in self.finished()]
+        for event in self._events():
+            if "sweep" in event:
+                usages.append(PromptUsage(*event["sweep"]))
+            if "compare" in event:
+                usages.append(PromptUsage(event["compare"], 0))
+        return PromptUsage(max(usage.position for usage in usages), max(usage.reuses for usage in usages))
 
     def attempts_on(self, champion: str) -> int:
-        """The finished rounds that tested a candidate against this policy, in any of its times as the champion."""
+        """Count the finished rounds that tested a candidate against this policy, whenever it was the champion."""
         rounds = {entry.round: entry for entry in self.rounds()}
-        reigning, attempts = None, 0
+        last_promoted = None
+        attempts = 0
         for event in self._events():
             if "promotion" in event:
-                reigning = event["promotion"]["policy"]
-            elif event.get("set", {}).get("finished"):
+                last_promoted = event["promotion"]["policy"]
+            elif _sets(event, "finished"):
                 entry = rounds[event["round"]]
-                attempts += bool(entry.test_prompts) and (reigning or entry.original) == champion
-                reigning = entry.policy if entry.promoted else reigning
+                opponent = last_promoted or entry.original
+                if entry.test_prompts and opponent == champion:
+                    attempts += 1
+                if entry.promoted:
+                    last_promoted = entry.policy
         return attempts
 
     def require_no_test_under_way(self, intruder: str) -> None:
+        """Raise if people are judging a round's test. `intruder` names what wants test prompts, for the message."""
         if any(entry.outcome == WAITING and entry.policy for entry in self.rounds()):
             raise InputError(
                 f"People are judging the open round's test, whose prompts {intruder} would use up. Finish it first."
             )
 
     def record(self, number: int, **fields: Any) -> Round:
+        """Set some fields of an open or new round, and return the round. Nothing is written if nothing changes."""
         before = next((entry for entry in self.rounds() if entry.round == number), Round(round=number))
         if before.finished:
             raise RlhfError(f"Round {number} of '{self._name}' is finished and cannot change.")
@@ -169,44 +159,116 @@ class Ledger:
         return after
 
     def record_promotion(self, promotion: Promotion) -> None:
+        """Record a promotion by hand, which makes its policy the champion."""
         self._append({"promotion": promotion.model_dump(exclude={"time"})})
 
     def record_sweep(self, entry: Round) -> None:
-        position, reuses = self.test_prompts_used()
-        if entry.test_position > position or entry.test_reuses > reuses:
+        """Record that the test prompts of a sweep's round have been seen, if they had not been already."""
+        used = self.test_prompts_used()
+        if entry.test_position > used.position or entry.test_reuses > used.reuses:
             self._append({"sweep": [entry.test_position, entry.test_reuses]})
 
     def record_comparison(self, position: int) -> None:
-        if position > self.test_prompts_used()[0]:
+        """Record that `rlhf compare` has seen the test prompts up to `position`, if they had not been already."""
+        if position > self.test_prompts_used().position:
             self._append({"compare": position})
 
     def sync_alias(self) -> None:
-        champion, story = self._reign()
+        """Point MLflow's `champion` alias at the ledger's champion."""
+        champion, explanation = self._champion_and_explanation()
         if champion:
-            Registry(self._workspace).set_champion(champion, story)
+            Registry(self._workspace).set_champion(champion, explanation)
+
+    def _champion_and_explanation(self) -> tuple[str | None, str]:
+        """Return the champion's reference, and a sentence on how it became the champion."""
+        rounds = {entry.round: entry for entry in self.rounds()}
+        for event in reversed(self._events()):
+            if "promotion" in event:
+                promotion = Promotion(**event["promotion"])
+                explanation = f"{promotion.by} promoted it by hand, over {promotion.previous}."
+                if promotion.reason:
+                    explanation += f" {promotion.reason}"
+                return promotion.policy, explanation
+            if _sets(event, "promoted"):
+                entry = rounds[event["round"]]
+                return entry.policy, f"Round {entry.round} promoted it. {entry.reason}"
+        original = next((entry.original for entry in reversed(rounds.values()) if entry.original), None)
+        return original, "It is the original policy."
+
+    def _events(self) -> list[Event]:
+        """Read every event from the store, oldest first."""
+        if is_empty(self._workspace):
+            return []
+        try:
+            tags = connect(self._workspace).get_registered_model(f"{self._name}.ledger").tags
+        except MlflowException as error:
+            if error.error_code != MISSING:
+                raise
+            return []
+
+        # A key is `event.INDEX.LEASE`. Where two writers took one index, the later lease sorts last and is kept.
+        content_by_index = {}
+        for key in sorted(tags):
+            if key.startswith("event."):
+                index = key.split(".")[1]
+                content_by_index[index] = tags[key]
+        events = [json.loads(content) for content in content_by_index.values()]
+        for event in events:
+            require_format(event["format"], FORMAT, f"The ledger of '{self._name}'")
+        return events
+
+    def _append(self, event: Event) -> None:
+        """Store one more event, and move the `champion` alias if the event changes the champion."""
+        model = f"{self._name}.ledger"
+        champion_before = self.champion()
+        ensure_registered(connect(self._workspace), model)
+        content = json.dumps({"format": FORMAT, "time": datetime.now(UTC).isoformat(), **event})
+        # A request may be retried, or arrive late, after another worker has taken over. With the lease's number in
+        # the key it then overwrites nothing.
+        index = len(self._events()) + 1
+        key = f"event.{index:08d}.{lease_number(self._workspace, self._name):08d}"
+        while_leased(self._workspace, self._name, lambda client: client.set_registered_model_tag(model, key, content))
+        if self.champion() != champion_before:
+            self.sync_alias()
 
 
 class Trial(Ledger):
-    """A sweep's view: the finished rounds, and a next one that exists only in memory."""
+    """The ledger as one run of a sweep sees it: the recipe's finished rounds, and a next round kept only in memory."""
 
     def __init__(self, workspace: Workspace, name: str, label: str) -> None:
         super().__init__(workspace, name)
-        self.label = label
-        self.collected: list[str] = []
-        stored = super()._events()
-        ends = {event["round"]: at for at, event in enumerate(stored) if event.get("set", {}).get("finished")}
-        # Sweeps between the same two rounds share their test prompts, and so can be compared.
-        self._own = [
-            event
-            for at, event in enumerate(stored)
-            if event.get("round") in ends
-            or "promotion" in event
-            or "compare" in event
-            or ("sweep" in event and at < max([0, *ends.values()]))
-        ]
+        self.label = label  # names the combination of settings that is being tried
+        self.collected: list[str] = []  # references of the votes that this trial has collected
+        self._memory = _events_seen_by_a_sweep(super()._events())
 
     def _events(self) -> list[Event]:
-        return self._own
+        return self._memory
 
     def _append(self, event: Event) -> None:
-        self._own.append(event)
+        self._memory.append(event)
+
+
+def _sets(event: Event, field: str) -> bool:
+    """Return whether an event sets a round's field to a true value."""
+    return bool(event.get("set", {}).get(field))
+
+
+def _events_seen_by_a_sweep(events: list[Event]) -> list[Event]:
+    """Return the events without those of the open round, and without the sweeps since the last finished round.
+
+    So sweeps between the same two rounds take the same test prompts, and can be compared.
+    """
+    finished_rounds = set()
+    last_finish = 0
+    for index, event in enumerate(events):
+        if _sets(event, "finished"):
+            finished_rounds.add(event["round"])
+            last_finish = index
+
+    seen = []
+    for index, event in enumerate(events):
+        is_of_finished_round = event.get("round") in finished_rounds
+        is_earlier_sweep = "sweep" in event and index < last_finish
+        if is_of_finished_round or is_earlier_sweep or "promotion" in event or "compare" in event:
+            seen.append(event)
+    return seen

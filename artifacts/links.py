@@ -1,4 +1,4 @@
-"""Where people find a run in the two UIs."""
+"""Links to pages of the Prefect and MLflow web interfaces."""
 
 import json
 import os
@@ -8,35 +8,42 @@ from rlhf_core.atomic import atomic_path
 from rlhf_pipeline.artifacts.workspace import Workspace
 
 FORMAT = 1
-PORTS = {"prefect": 4200, "mlflow": 5000}
-_VARIABLES = {
+DEFAULT_PORTS = {"prefect": 4200, "mlflow": 5000}
+# The environment variables that may hold each server's address. The first that does is used.
+_ADDRESS_VARIABLES = {
     "prefect": ("PREFECT_UI_URL", "PREFECT_API_URL"),
     "mlflow": ("RLHF_MLFLOW_UI_URL", "MLFLOW_TRACKING_URI"),
 }
 
 
 def remember_ports(workspace: Workspace, ports: dict[str, int]) -> None:
+    """Note in the workspace which port `rlhf up` gave each server."""
     with atomic_path(workspace.root / "ports.json") as draft:
         draft.write_text(json.dumps({"format": FORMAT, **ports}) + "\n")
 
 
 def last_ports(workspace: Workspace) -> dict[str, int]:
-    """Those that `rlhf up` last used here. Stored links name them, so they are also its defaults."""
+    """Return the port that `rlhf up` last gave each server. Stored links name these, so it uses them again."""
     path = workspace.root / "ports.json"
     stored = json.loads(path.read_text()) if path.exists() else {}
-    return {server: stored.get(server, port) for server, port in PORTS.items()}
+    return {server: stored.get(server, port) for server, port in DEFAULT_PORTS.items()}
 
 
 def _site(workspace: Workspace, server: str) -> str:
-    for variable in _VARIABLES[server]:
-        if (url := os.environ.get(variable, "")).startswith("http"):
-            return re.sub(r"//[^/]*@", "//", url).rstrip("/").removesuffix("/api").removesuffix("/v2")
+    """Return the root address of a server's web interface, with no user name or password in it."""
+    for variable in _ADDRESS_VARIABLES[server]:
+        url = os.environ.get(variable, "")
+        if url.startswith("http"):
+            without_password = re.sub(r"//[^/]*@", "//", url)
+            return without_password.rstrip("/").removesuffix("/api").removesuffix("/v2")
     return f"http://127.0.0.1:{last_ports(workspace)[server]}"
 
 
 def prefect_link(workspace: Workspace, page: str) -> str:
+    """Return the address of a page in Prefect's interface, such as `deployments`."""
     return f"{_site(workspace, 'prefect')}/v2/{page}"
 
 
 def mlflow_link(workspace: Workspace, page: str) -> str:
+    """Return the address of a page in MLflow's interface, in its view for model training."""
     return f"{_site(workspace, 'mlflow')}/#/{page}?workflowType=machine_learning"

@@ -15,19 +15,24 @@ from rlhf_core.errors import RlhfError, brief
 T = TypeVar("T")
 SECONDS_TO_WAIT = 600
 SECONDS_BETWEEN_TRIES = 2
-# MLflow keeps only the text of the cause.
-_PASSING = re.compile(
+# MLflow raises the same `MlflowException` for a refused connection, a timeout and a bad request, and keeps only the
+# text of the cause. So these two patterns read that text.
+_TRANSIENT = re.compile(
     r"API request to \S+ failed with (timeout )?exception|Connection (broken|aborted)|database is locked"
     r"|error code (429|50[234]) != |\b(429|50[234]) (Client|Server) Error"
 )
 _REFUSED = re.compile(r"PERMISSION_DENIED|UNAUTHENTICATED|error code 40[13] != ")
-# The server may have done one of these and gone before it answered. Its caller looks before it tries again.
+# The server may have carried out one of these calls and gone before it answered, so repeating it could store something
+# twice. Code that makes such a call checks for its result before it tries again.
 _NOT_REPEATABLE = ("create_", "log_outputs")
 
 
 @dataclass
 class _Outage:
-    """One for the process: its threads, and the calls that tidy up after a failure, do not each wait in full."""
+    """When the present outage began and was last seen, on the monotonic clock.
+
+    The process has one, so that its threads, and the calls that tidy up after a failure, do not each wait in full.
+    """
 
     began: float = -math.inf
     last_seen: float = -math.inf
@@ -37,36 +42,45 @@ _outage = _Outage()
 
 
 def patiently(call: Callable[[], T], seconds: float = SECONDS_TO_WAIT) -> T:
+    """Return the result of `call`, trying it again for up to `seconds` while MLflow is out of reach."""
     while True:
-        asked = time.monotonic()
+        tried_at = time.monotonic()
         try:
             return call()
+        except RlhfError:
+            raise
         except Exception as error:
-            if not isinstance(error, RlhfError) and _REFUSED.search(str(error)):
+            if _REFUSED.search(str(error)):
                 raise RlhfError(
                     f"MLflow refused a request ({brief(error)}). Check MLFLOW_TRACKING_USERNAME and its password, and "
                     "that the account may manage this recipe's experiment and registered models."
                 ) from error
-            if isinstance(error, RlhfError) or not _PASSING.search(str(error)):
+            if not _TRANSIENT.search(str(error)):
                 raise
-            if asked - _outage.last_seen > 5 * SECONDS_BETWEEN_TRIES:
-                say(f"MLflow does not answer. Waiting for up to {seconds:.0f} seconds.")
-                _outage.began = asked
-            _outage.last_seen = time.monotonic()
-            if _outage.last_seen - _outage.began > seconds:
-                cause = re.sub(r"//[^/@\s]*@", "//", brief(error))
-                raise RlhfError(
-                    f"MLflow did not answer for {seconds:.0f} seconds ({cause}). Check the server and "
-                    "MLFLOW_TRACKING_URI; the same command then continues."
-                ) from None
-            time.sleep(SECONDS_BETWEEN_TRIES)
+            _wait_or_give_up(error, tried_at, seconds)
+
+
+def _wait_or_give_up(error: Exception, tried_at: float, seconds: float) -> None:
+    """Note a failed try and sleep until the next, or raise if the outage has lasted more than `seconds`."""
+    is_new_outage = tried_at - _outage.last_seen > 5 * SECONDS_BETWEEN_TRIES
+    if is_new_outage:
+        say(f"MLflow does not answer. Waiting for up to {seconds:.0f} seconds.")
+        _outage.began = tried_at
+    _outage.last_seen = time.monotonic()
+    if _outage.last_seen - _outage.began > seconds:
+        cause = re.sub(r"//[^/@\s]*@", "//", brief(error))  # an address may hold a password
+        raise RlhfError(
+            f"MLflow did not answer for {seconds:.0f} seconds ({cause}). Check the server and "
+            "MLFLOW_TRACKING_URI; the same command then continues."
+        ) from None
+    time.sleep(SECONDS_BETWEEN_TRIES)
 
 
 class PatientClient:
-    """An `MlflowClient` whose repeatable calls wait."""
+    """Wraps an `MlflowClient` so that every call that is safe to repeat waits out an outage."""
 
     def __init__(self, client: MlflowClient) -> None:
-        self.impatient = client
+        self.impatient = client  # for callers that do their own retrying
 
     def __getattr__(self, name: str) -> Any:
         method = getattr(self.impatient, name)

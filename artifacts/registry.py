@@ -1,4 +1,4 @@
-"""Immutable versions in the MLflow registry."""
+"""Publishing and finding versions of models and data sets in the MLflow registry. A version never changes."""
 
 import json
 import time
@@ -24,8 +24,9 @@ from rlhf_pipeline.artifacts.references import Reference
 from rlhf_pipeline.artifacts.workspace import Workspace
 
 FORMAT = 1
-SECONDS_TO_SETTLE = 2
-_JSON_TAGS = ("settings", "inputs", "details")
+SECONDS_TO_SETTLE = 2  # a file that changed more recently than this could change again and keep its timestamp
+LONGEST_DESCRIPTION = 5000
+_JSON_TAGS = ("settings", "inputs", "details")  # the fields of `Origin` that are stored as JSON in a tag each
 
 
 @dataclass(frozen=True)
@@ -35,56 +36,62 @@ class Origin:
     key: str  # equal keys make equal versions, so a stage with this key need not run again
     settings: dict[str, Any]
     inputs: dict[str, str]  # for each role, a reference or the identity of something outside
-    details: dict[str, Any]
-    run_id: str
+    details: dict[str, Any]  # facts about the result, such as its round or its number of votes
+    run_id: str  # the MLflow run that made it
 
 
 @dataclass(frozen=True)
 class Files:
-    location: str
+    """A folder in the MLflow store."""
+
+    location: str  # its URI
     sha256: str
-    model_id: str | None = None
+    model_id: str | None = None  # of its MLflow logged model, if it is a model
 
 
 @dataclass(frozen=True)
 class Version:
+    """One stored model or data set: its reference, how it was made, and its files."""
+
     ref: str
     origin: Origin
     files: Files
 
 
 class Registry:
-    """`NAME/KIND` is the registered model `NAME.KIND`."""
+    """The versions in a workspace's store. Those of `NAME/KIND` are the versions of MLflow's model `NAME.KIND`."""
 
     def __init__(self, workspace: Workspace) -> None:
         self.workspace = workspace
 
     def publish(self, name: str, kind: str, files: Files, origin: Origin) -> Version:
-        """The files are already stored, so the version appears complete or not at all."""
+        """Register stored files as the next version of `NAME/KIND`. It appears complete or not at all."""
         client = connect(self.workspace)
-        tags = {f"rlhf.{tag}": json.dumps(getattr(origin, tag)) for tag in _JSON_TAGS}
-        tags |= {"rlhf.format": str(FORMAT), "rlhf.key": origin.key, "rlhf.sha256": files.sha256}
-        tags |= {"rlhf.model_id": files.model_id} if files.model_id else {}
-        ensure_registered(client, f"{name}.{kind}")
+        model = f"{name}.{kind}"
+        ensure_registered(client, model)
+        tags = _version_tags(files, origin)
         inputs = "\n".join(f"- {role}: `{source}`" for role, source in origin.inputs.items())
-        description, known = f"Made from:\n\n{inputs}"[:5000], len(self.versions(name, kind))
+        description = f"Made from:\n\n{inputs}"[:LONGEST_DESCRIPTION]
+        count_before = len(self.versions(name, kind))
 
         def create() -> Version:
             require_lease(self.workspace, name)
-            if made := self.versions(name, kind)[known:]:
-                return made[0]  # by a request whose answer was lost
-            options: dict[str, Any] = {"description": description, "model_id": files.model_id}
-            number = client.create_model_version(
-                f"{name}.{kind}", files.location, origin.run_id, tags, **options
-            ).version
-            return Version(str(Reference(name, kind, int(number))), origin, files)
+            # During an outage, an earlier try may have made the version although its answer was lost.
+            already_made = self.versions(name, kind)[count_before:]
+            if already_made:
+                return already_made[0]
+            created = client.create_model_version(
+                model, files.location, origin.run_id, tags, description=description, model_id=files.model_id
+            )
+            return Version(str(Reference(name, kind, int(created.version))), origin, files)
 
         return patiently(create)
 
     def versions(self, name: str, kind: str) -> list[Version]:
-        """Oldest first."""
-        found = [version for version in self._search(f"name = '{name}.{kind}'") if "rlhf.format" in version.tags]
-        return [_version(version) for version in sorted(found, key=lambda version: int(version.version))]
+        """Return the versions of `NAME/KIND`, oldest first, without any that other tools registered."""
+        stored = [version for version in self._search(f"name = '{name}.{kind}'") if "rlhf.format" in version.tags]
+        stored.sort(key=lambda version: int(version.version))
+        return [_from_mlflow(version) for version in stored]
 
     def _search(self, condition: str) -> list[ModelVersion]:
         if is_empty(self.workspace):
@@ -92,14 +99,17 @@ class Registry:
         return every_page(partial(connect(self.workspace).search_model_versions, condition, 1000))
 
     def find(self, name: str, kind: str, key: str) -> Version | None:
+        """Return the version of `NAME/KIND` whose `Origin` has this key, if there is one."""
         return next((version for version in self.versions(name, kind) if version.origin.key == key), None)
 
     def get(self, text: str, kind: str | None = None) -> Version:
+        """Return the version that a reference names. Raise `InputError` if there is none, or it is not of `kind`."""
         ref = Reference.parse(text)
         if kind is not None and ref.kind != kind:
             raise InputError(f"{ref} is a {ref.kind} version, and a {kind} version is needed here.")
-        if found := self._look_up(ref):
-            return _version(found)
+        stored = self._look_up(ref)
+        if stored:
+            return _from_mlflow(stored)
         known = self.versions(ref.name, ref.kind)
         hint = f"The newest is {known[-1].ref}." if known else "Check `--workspace`; `rlhf status` lists what it holds."
         raise InputError(f"There is no {ref} in {self.workspace.root}. {hint}")
@@ -107,19 +117,23 @@ class Registry:
     def _look_up(self, ref: Reference) -> ModelVersion | None:
         if is_empty(self.workspace):
             return None
-        client, name = connect(self.workspace), f"{ref.name}.{ref.kind}"
+        client = connect(self.workspace)
+        name = f"{ref.name}.{ref.kind}"
         try:
             if ref.alias is None:
                 return client.get_model_version(name, str(ref.number))
             return client.get_model_version_by_alias(name, ref.alias)
         except MlflowException as error:
+            # MLflow reports an unknown alias as an invalid parameter.
             if error.error_code not in (MISSING, "INVALID_PARAMETER_VALUE"):
                 raise
             return None
 
-    def set_champion(self, text: str, story: str) -> None:
+    def set_champion(self, text: str, explanation: str) -> None:
+        """Move the `champion` alias to a policy, and put the explanation in its registered model's description."""
         ref = Reference.parse(text)
-        model, description = f"{ref.name}.policy", f"The champion is version {ref.number}. {plain(story)}"
+        model = f"{ref.name}.policy"
+        description = f"The champion is version {ref.number}. {plain(explanation)}"
 
         def write(client: MlflowClient) -> None:
             client.set_registered_model_alias(model, "champion", str(ref.number))
@@ -128,12 +142,15 @@ class Registry:
         while_leased(self.workspace, ref.name, write)
 
     def names(self) -> list[str]:
-        """The names that have a version of any kind, or a by-product."""
-        found = self._search(f"tags.`rlhf.format` = '{FORMAT}'")
-        return sorted({version.name.rpartition(".")[0].partition("+")[0] for version in found})
+        """Return, sorted, the recipe names that have a version of any kind, or a by-product such as `NAME+sweep`."""
+        names = set()
+        for version in self._search(f"tags.`rlhf.format` = '{FORMAT}'"):
+            without_kind = version.name.rpartition(".")[0]
+            names.add(without_kind.partition("+")[0])
+        return sorted(names)
 
     def require_names(self, name: str | None) -> list[str]:
-        """This one, or all."""
+        """Return `[name]`, or every recipe name if `name` is None. Raise `InputError` if nothing has that name."""
         names = self.names()
         if name is not None and name not in names:
             holds = ", ".join(names) or "nothing"
@@ -141,50 +158,69 @@ class Registry:
         return [name] if name else names
 
     def fetch(self, version: Version) -> Path:
-        """The version's folder, checked against its hash. It may be the store's own: never write there."""
+        """Return a local folder with the version's files, checked against its hash.
+
+        On a local store this is the store's own folder, so never write to it.
+        """
         files = version.files
         if is_local_uri(files.location, is_tracking_or_registry_uri=False):
             folder = Path(local_file_uri_to_path(files.location))
-            _require_whole(version, folder, folder)
+            _require_undamaged(version, folder, folder)
             return folder
-        folder, store = self.workspace.root / "cache" / files.sha256, files_at(self.workspace, files.location)
+
+        folder = self.workspace.root / "cache" / files.sha256
+        store = files_at(self.workspace, files.location)
         with self.workspace.lock("cache"):
-            if _hash(folder) != files.sha256:
+            if _folder_hash(folder) != files.sha256:
                 remove(folder)
                 with atomic_path(folder) as draft:
                     draft.mkdir()
                     patiently(lambda: store.download_artifacts("", str(draft)))
-                    _require_whole(version, draft, files.location)
+                    _require_undamaged(version, draft, files.location)
         return folder
 
 
-def _hash(folder: Path) -> str:
-    """Read once in a process, and again if any file has been touched. A clock may miss a very quick change."""
-    files = [(path, path.stat()) for path in sorted(folder.rglob("*"))]
-    if any(time.time() - own.st_ctime < SECONDS_TO_SETTLE for _, own in files):
+def _folder_hash(folder: Path) -> str:
+    """Return a folder's SHA-256. A process reads the files again only if one of them has been touched."""
+    stats = {path: path.stat() for path in sorted(folder.rglob("*"))}
+    if any(time.time() - stat.st_ctime < SECONDS_TO_SETTLE for stat in stats.values()):
         return hash_folder(folder)
-    return _hash_as_it_was(folder, tuple((path, own.st_ino, own.st_size, own.st_ctime_ns) for path, own in files))
+    file_states = tuple((path, stat.st_ino, stat.st_size, stat.st_ctime_ns) for path, stat in stats.items())
+    return _cached_folder_hash(folder, file_states)
 
 
 @cache
-def _hash_as_it_was(folder: Path, files: object) -> str:
+def _cached_folder_hash(folder: Path, file_states: object) -> str:
+    """Hash a folder. `file_states` is here only to be part of the cache's key."""
     return hash_folder(folder)
 
 
-def _require_whole(version: Version, folder: Path, place: object) -> None:
-    if _hash(folder) != version.files.sha256:
+def _require_undamaged(version: Version, folder: Path, stored_at: Path | str) -> None:
+    if _folder_hash(folder) != version.files.sha256:
         raise RlhfError(
-            f"{version.ref} is damaged: the files in {place} are missing or do not match its SHA-256. "
+            f"{version.ref} is damaged: the files in {stored_at} are missing or do not match its SHA-256. "
             "Restore them from a backup."
         )
 
 
-def _version(stored: ModelVersion) -> Version:
+def _version_tags(files: Files, origin: Origin) -> dict[str, str]:
+    """Return the MLflow tags that hold a version's origin and hash. `_from_mlflow` reads them back."""
+    tags = {f"rlhf.{field}": json.dumps(getattr(origin, field)) for field in _JSON_TAGS}
+    tags |= {"rlhf.format": str(FORMAT), "rlhf.key": origin.key, "rlhf.sha256": files.sha256}
+    if files.model_id:
+        tags["rlhf.model_id"] = files.model_id
+    return tags
+
+
+def _from_mlflow(stored: ModelVersion) -> Version:
+    """Turn MLflow's record of a model version into a `Version`."""
     name, _, kind = stored.name.rpartition(".")
-    ref, tags = str(Reference(name, kind, int(stored.version))), stored.tags
+    ref = str(Reference(name, kind, int(stored.version)))
+    tags = stored.tags
     if "rlhf.format" not in tags:
         raise InputError(f"{ref} was not made by rlhf-pipeline. Give its folder instead.")
     require_format(int(tags["rlhf.format"]), FORMAT, ref)
-    parts = {tag: json.loads(tags[f"rlhf.{tag}"]) for tag in _JSON_TAGS}
-    origin = Origin(key=tags["rlhf.key"], run_id=stored.run_id or "", **parts)
-    return Version(ref, origin, Files(stored.source or "", tags["rlhf.sha256"], tags.get("rlhf.model_id")))
+    fields = {field: json.loads(tags[f"rlhf.{field}"]) for field in _JSON_TAGS}
+    origin = Origin(key=tags["rlhf.key"], run_id=stored.run_id or "", **fields)
+    files = Files(stored.source or "", tags["rlhf.sha256"], tags.get("rlhf.model_id"))
+    return Version(ref, origin, files)

@@ -1,4 +1,4 @@
-"""The core's reporter on MLflow."""
+"""The `Reporter` that stores in MLflow what a stage reports."""
 
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -8,6 +8,8 @@ from rlhf_pipeline.artifacts.runs import Run
 
 
 class RunReporter(ConsoleReporter):
+    """Prints messages and progress on the console, and logs metrics, tables and checkpoints to one MLflow run."""
+
     def __init__(self, run: Run) -> None:
         super().__init__()
         self._run = run
@@ -23,4 +25,5 @@ class RunReporter(ConsoleReporter):
 
 
 def checkpoint_name(step: int) -> str:
+    """Return the name of the MLflow logged model that holds the policy after this step."""
     return f"policy-step-{step}"

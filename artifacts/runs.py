@@ -34,51 +34,67 @@ from rlhf_pipeline.artifacts.registry import Files, Version
 from rlhf_pipeline.artifacts.workspace import Workspace
 
 RESULT_FORMAT = 2
+ROLLOUTS_FOLDER = "rollouts"  # among a training run's artifacts, with one table for each step
+# MLflow's limits, in characters.
+LONGEST_PARAM = 6000
+LONGEST_TAG = 8000
+# MLflow's UI compares a table across runs only if this tag lists it. The tag has room for about a hundred.
+TABLES_TAG = "mlflow.loggedArtifacts"
+MOST_LISTED_TABLES = 100
 
 
 class Run:
+    """One MLflow run. Every write may be repeated, as it is when a stage resumes, without storing anything twice."""
+
     def __init__(self, workspace: Workspace, run_id: str) -> None:
         self._client = connect(workspace)
         self.id = run_id
         self._stored = self._client.get_run(run_id)
-        self._last_steps: dict[str, int] = {}
+        self._last_steps: dict[str, int] = {}  # for each metric, the highest step that has been logged
         self.link = mlflow_link(workspace, f"experiments/{self._stored.info.experiment_id}/runs/{run_id}")
 
     def params(self, settings: Mapping[str, Any]) -> None:
-        known = self._client.get_run(self.id).data.params
-        params = [Param(key, value[:6000]) for key, value in _flatten(settings) if key not in known]
+        """Log nested settings as parameters with dotted names. MLflow refuses changes, so those it has are skipped."""
+        logged = self._client.get_run(self.id).data.params
+        params = [Param(key, value[:LONGEST_PARAM]) for key, value in _flatten(settings) if key not in logged]
         self._client.log_batch(self.id, params=params)
 
     def tags(self, tags: Mapping[str, str]) -> None:
-        self._client.log_batch(self.id, tags=[RunTag(key, value[:8000]) for key, value in tags.items()])
+        """Set tags on the run."""
+        self._client.log_batch(self.id, tags=[RunTag(key, value[:LONGEST_TAG]) for key, value in tags.items()])
 
     def tag(self, key: str) -> str | None:
-        """As it stood when this object was made."""
+        """Return the value that a tag had when this object was made."""
         return self._stored.data.tags.get(key)
 
     def metrics(self, values: Mapping[str, float], step: int = 0) -> None:
+        """Log metrics at a step, except those that already have a value at this step or a later one."""
         for key in values.keys() - self._last_steps.keys():
-            self._last_steps[key] = max(self.history(key), default=-1) if key in self._stored.data.metrics else -1
+            logged_steps = self.history(key) if key in self._stored.data.metrics else {}
+            self._last_steps[key] = max(logged_steps, default=-1)
         now = int(time.time() * 1000)
         new = [Metric(key, float(value), now, step) for key, value in values.items() if step > self._last_steps[key]]
         self._client.log_batch(self.id, new)
         self._last_steps |= {metric.key: step for metric in new}
 
     def history(self, key: str) -> dict[int, float]:
+        """Return a metric's value at each step, in the order of the steps."""
         return dict(sorted((metric.step, metric.value) for metric in self._client.get_metric_history(self.id, key)))
 
     def table(self, name: str, rows: Sequence[Mapping[str, object]]) -> None:
-        """In the layout of `mlflow.log_table`, which itself would append on a resume."""
+        """Store rows as `NAME.json`, in the layout of `mlflow.log_table`, which would append again on a resume."""
         columns = list(rows[0]) if rows else []
         data = [[row[column] for column in columns] for row in rows]
         self._client.log_text(self.id, json.dumps({"columns": columns, "data": data}), f"{name}.json")
-        listed = json.loads(self._client.get_run(self.id).data.tags.get("mlflow.loggedArtifacts", "[]"))
+        if name.startswith(f"{ROLLOUTS_FOLDER}/"):  # one for each step would soon fill the list
+            return
+        listed = json.loads(self._client.get_run(self.id).data.tags.get(TABLES_TAG, "[]"))
         entry = {"path": f"{name}.json", "type": "table"}
-        # The tag that makes a table comparable across runs has room for about a hundred.
-        if entry not in listed and not name.startswith("rollouts/") and len(listed) < 100:
-            self.tags({"mlflow.loggedArtifacts": json.dumps([*listed, entry])})
+        if entry not in listed and len(listed) < MOST_LISTED_TABLES:
+            self.tags({TABLES_TAG: json.dumps([*listed, entry])})
 
     def files(self, contents: Mapping[str, bytes]) -> None:
+        """Store files among the run's artifacts, given each one's path and bytes."""
         with TemporaryDirectory() as folder:
             for name, content in contents.items():
                 Path(folder, name).parent.mkdir(exist_ok=True)
@@ -86,114 +102,161 @@ class Run:
             self._client.log_artifacts(self.id, folder)
 
     def inputs(self, versions: Mapping[str, Version]) -> None:
-        datasets, models = [], []
+        """Record the versions that the run reads, given by role, so that MLflow's UI links to them."""
+        datasets = []
+        models = {}  # by id, since one model can have several roles
         for role, version in versions.items():
             if version.files.model_id:
-                models.append(LoggedModelInput(version.files.model_id))
+                models[version.files.model_id] = LoggedModelInput(version.files.model_id)
             else:
                 source = json.dumps({"uri": version.files.location})
                 dataset = Dataset(version.ref, version.files.sha256[:32], "local", source)
                 datasets.append(DatasetInput(dataset, [InputTag("mlflow.data.context", role)]))
-        self._client.log_inputs(self.id, datasets, list({model.model_id: model for model in models}.values()))
+        self._client.log_inputs(self.id, datasets, list(models.values()))
 
     def store_data(self, folder: Path) -> Files:
-        """Files that a version may already name are never written again."""
+        """Store a data set's folder. One that is already stored is not written again, since a version may name it."""
         sha256 = hash_folder(folder)
-        files = Files(f"{self._stored.info.artifact_uri}/version-{sha256[:8]}", sha256)
-        if f"rlhf.stored.{sha256[:8]}" not in self._stored.data.tags:
-            self._client.log_artifacts(self.id, str(folder), f"version-{sha256[:8]}")
+        artifact_path = f"version-{sha256[:8]}"
+        stored_tag = f"rlhf.stored.{sha256[:8]}"
+        files = Files(f"{self._stored.info.artifact_uri}/{artifact_path}", sha256)
+        if stored_tag not in self._stored.data.tags:
+            self._client.log_artifacts(self.id, str(folder), artifact_path)
             _flush(files.location)
-            self.tags({f"rlhf.stored.{sha256[:8]}": sha256})
+            self.tags({stored_tag: sha256})
         return files
 
     def store_model(self, name: str, folder: Path, step: int = 0) -> Files:
-        """A logged model. One that this run already logged with the same files is used again."""
+        """Store a model's folder as an MLflow logged model. One that this run logged with the same files is reused."""
         return patiently(lambda: self._store_model(name, folder, step))
 
     def _store_model(self, name: str, folder: Path, step: int) -> Files:
-        sha256, experiment = hash_folder(folder), self._stored.info.experiment_id
-        wanted = f"source_run_id = '{self.id}' AND name = '{name}' AND tags.sha256 = '{sha256}'"
-        model = next(iter(self._client.search_logged_models([experiment], wanted)), None)
-        model = model or self._client.create_logged_model(experiment, name, self.id, {"sha256": sha256})
+        """Make one try at `store_model`, going on from wherever an earlier try stopped."""
+        sha256 = hash_folder(folder)
+        experiment = self._stored.info.experiment_id
+        condition = f"source_run_id = '{self.id}' AND name = '{name}' AND tags.sha256 = '{sha256}'"
+        matches = self._client.search_logged_models([experiment], condition)
+        if matches:
+            model = matches[0]
+        else:
+            model = self._client.create_logged_model(experiment, name, self.id, {"sha256": sha256})
+
         if model.status != LoggedModelStatus.READY:
             self._client.log_model_artifacts(model.model_id, str(folder))
             _flush(model.artifact_location)
-            outputs = self._client.get_run(self.id).outputs
-            if model.model_id not in [output.model_id for output in (outputs.model_outputs if outputs else ())]:
+            if model.model_id not in self._output_model_ids():
                 self._client.log_outputs(self.id, [LoggedModelOutput(model.model_id, step)])
             self._client.finalize_logged_model(model.model_id, "READY")
         return Files(model.artifact_location, sha256, model.model_id)
 
+    def _output_model_ids(self) -> list[str]:
+        outputs = self._client.get_run(self.id).outputs
+        if not outputs:
+            return []
+        return [output.model_id for output in outputs.model_outputs]
+
     def store_result(self, result: Mapping[str, Any]) -> None:
+        """Store a stage's result as JSON. The tag is set last, so a run that has the tag has the whole result."""
         self._client.log_text(self.id, json.dumps({"format": RESULT_FORMAT, "result": result}), "result.json")
         self.tags({"rlhf.result": "result.json"})
 
     def result(self) -> dict[str, Any] | None:
+        """Return what `store_result` had stored when this object was made, or None."""
         if "rlhf.result" not in self._stored.data.tags:
             return None
         with TemporaryDirectory() as folder:
-            stored = json.loads(Path(self._client.download_artifacts(self.id, "result.json", folder)).read_text())
+            path = self._client.download_artifacts(self.id, "result.json", folder)
+            stored = json.loads(Path(path).read_text())
         require_format(stored["format"], RESULT_FORMAT, f"The result of run {self.id}")
         return stored["result"]
 
 
 class Runs:
-    """The runs of one recipe name, each found by a key."""
+    """The runs of one recipe name in one experiment. Each has a key, by which a resumed command finds it again."""
 
     def __init__(self, workspace: Workspace, name: str, experiment: str) -> None:
-        self._workspace, self._name = workspace, name
+        self._workspace = workspace
+        self._name = name
         self._client = connect(workspace)
         self._experiment = experiment_id(workspace, experiment)
 
     def find(self, key: str) -> Run | None:
-        wanted = f"tags.`rlhf.name` = '{self._name}' AND tags.`rlhf.key` = '{key}'"
-        found = self._client.search_runs([self._experiment], wanted)
-        return Run(self._workspace, found[0].info.run_id) if found else None
+        """Return the run with this key, if there is one."""
+        condition = f"tags.`rlhf.name` = '{self._name}' AND tags.`rlhf.key` = '{key}'"
+        matches = self._client.search_runs([self._experiment], condition)
+        if not matches:
+            return None
+        return Run(self._workspace, matches[0].info.run_id)
 
     @contextmanager
     def open(self, key: str, title: str, tags: Mapping[str, str], parent: str | None = None) -> Iterator[Run]:
-        own = {**tags, "rlhf.name": self._name, "rlhf.key": key} | ({"mlflow.parentRunId": parent} if parent else {})
+        """Reopen the run with this key, or create it. Its status afterwards says how the block ended."""
+        all_tags = {**tags, "rlhf.name": self._name, "rlhf.key": key}
+        if parent:
+            all_tags["mlflow.parentRunId"] = parent
 
         def create() -> Run:
-            return Run(self._workspace, self._client.create_run(self._experiment, tags=own, run_name=title).info.run_id)
+            created = self._client.create_run(self._experiment, tags=all_tags, run_name=title)
+            return Run(self._workspace, created.info.run_id)
 
-        run, status = patiently(lambda: self.find(key) or create()), "KILLED"
+        run = patiently(lambda: self.find(key) or create())
+        status = "KILLED"  # stays so on Ctrl-C or a cancellation, neither of which is an `Exception`
         try:
             self._client.update_run(run.id, "RUNNING")
             run.tags(tags)
             yield run
             status = "FINISHED"
-        except Exception as error:
-            status = "SCHEDULED" if isinstance(error, WaitingForLabels) else "FAILED"
+        except WaitingForLabels:
+            status = "SCHEDULED"
+            raise
+        except Exception:
+            status = "FAILED"
             raise
         finally:
             self._client.set_terminated(run.id, status)
 
 
 def runs_of(workspace: Workspace, name: str, condition: str = "") -> list[Any]:
-    """With its sweeps', and in any experiment, since a recipe's may have changed."""
+    """Return MLflow's records of the runs of a recipe name and of its sweeps that meet a search condition.
+
+    Every experiment is searched, since the recipe's `experiment` may have changed.
+    """
     client = connect(workspace)
     experiments = [experiment.experiment_id for experiment in every_page(client.search_experiments)]
-    wanted = [" AND ".join(filter(None, [f"tags.`rlhf.name` = '{n}'", condition])) for n in (name, f"{name}+{SWEEP}")]
-    return [run for own in wanted for run in every_page(partial(client.search_runs, experiments, own))]
+    runs = []
+    for run_name in (name, f"{name}+{SWEEP}"):
+        query = f"tags.`rlhf.name` = '{run_name}'"
+        if condition:
+            query += f" AND {condition}"
+        runs += every_page(partial(client.search_runs, experiments, query))
+    return runs
 
 
 def close_abandoned(workspace: Workspace, name: str) -> None:
-    """For the holder of `exclusive`: any run still open belongs to a killed process."""
+    """Mark a recipe's open runs as killed. The caller must hold `lease.exclusive`, so none of them can be alive."""
     for run in runs_of(workspace, name, "attributes.status = 'RUNNING'"):
         connect(workspace).set_terminated(run.info.run_id, "KILLED")
 
 
 def _flush(location: str) -> None:
-    """MLflow commits its records to disk and not its files, which a power cut could then leave empty."""
+    """Force files in a local store to disk. MLflow does so only for its records, so a power cut could empty them."""
     if location.startswith("file:"):
         flush(Path(local_file_uri_to_path(location)))
 
 
 def _flatten(values: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, str]]:
+    """Yield the dotted name and the text of every value in nested settings."""
     for key, value in values.items():
-        # Some keys are the user's own text, and one character that MLflow refuses would lose the whole batch.
-        if isinstance(value, Mapping) and all(re.fullmatch(r"[\w-]+(\.[\w-]+)*", k) and len(k) < 100 for k in value):
-            yield from _flatten(value, f"{prefix}{key}.")
+        name = f"{prefix}{key}"
+        # Some keys are the user's text, and one character that MLflow refuses would lose the whole batch. A mapping
+        # with such a key is logged as one JSON value.
+        if isinstance(value, Mapping) and all(_is_safe_param_name(inner_key) for inner_key in value):
+            yield from _flatten(value, f"{name}.")
+        elif isinstance(value, str):
+            yield name, value
         else:
-            yield f"{prefix}{key}", value if isinstance(value, str) else json.dumps(value)
+            yield name, json.dumps(value)
+
+
+def _is_safe_param_name(key: str) -> bool:
+    return re.fullmatch(r"[\w-]+(\.[\w-]+)*", key) is not None and len(key) < 100

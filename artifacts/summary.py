@@ -7,12 +7,14 @@ from rlhf_pipeline.artifacts.references import is_reference
 from rlhf_pipeline.artifacts.registry import Registry
 from rlhf_pipeline.artifacts.workspace import Workspace
 
-_INTERNAL = {"fingerprint", "defaults", "test_position", "test_reuses"}
+# The fields of a round that only the pipeline needs, and users are not shown.
+INTERNAL_FIELDS = {"fingerprint", "defaults", "test_position", "test_reuses"}
 
 
 def summarise(workspace: Workspace, name: str) -> dict[str, Any]:
+    """Return a recipe's champion, its rounds with their reports' paths, and its promotions by hand, ready for JSON."""
     ledger = Ledger(workspace, name)
-    rounds = [entry.model_dump(mode="json", exclude=_INTERNAL) for entry in ledger.rounds()]
+    rounds = [entry.model_dump(mode="json", exclude=INTERNAL_FIELDS) for entry in ledger.rounds()]
     for entry in rounds:
         paths = {kind: workspace.report(name, entry["round"], kind) for kind in ("reward", "policy")}
         entry["reports"] = {kind: str(path) for kind, path in paths.items() if path.exists()}
@@ -21,14 +23,26 @@ def summarise(workspace: Workspace, name: str) -> dict[str, Any]:
 
 
 def lineage(registry: Registry, ref: str) -> dict[str, Any]:
-    """A version and all its ancestors, each once."""
+    """Return a version and all its ancestors, ready for JSON.
+
+    "ref" is the version's reference, with any alias resolved. "versions" maps it and each ancestor's reference to that
+    version's inputs, settings, details, hash and run, nearest ancestors first.
+    """
+    root = registry.get(ref).ref
     versions: dict[str, Any] = {}
-    waiting = [root := registry.get(ref).ref]
-    while waiting:
-        if (current := waiting.pop(0)) not in versions:
-            version = registry.get(current)
-            origin = version.origin
-            versions[current] = {"inputs": origin.inputs, "settings": origin.settings, "details": origin.details}
-            versions[current] |= {"sha256": version.files.sha256, "run_id": origin.run_id}
-            waiting += filter(is_reference, origin.inputs.values())
+    to_visit = [root]
+    while to_visit:
+        current = to_visit.pop(0)
+        if current in versions:
+            continue
+        version = registry.get(current)
+        origin = version.origin
+        versions[current] = {
+            "inputs": origin.inputs,
+            "settings": origin.settings,
+            "details": origin.details,
+            "sha256": version.files.sha256,
+            "run_id": origin.run_id,
+        }
+        to_visit += [source for source in origin.inputs.values() if is_reference(source)]
     return {"ref": root, "versions": versions}

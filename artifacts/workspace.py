@@ -18,13 +18,14 @@ from rlhf_core.atomic import atomic_path
 from rlhf_core.errors import Busy, InputError, RlhfError, brief, require_format
 
 FORMAT = 1
-_FULL = re.compile("No space left on device|Disk quota exceeded|database or disk is full")
-_NEARLY_FULL = 2**20
-RESERVE = 2**22
+# SQLite, safetensors and others report a full disk with exceptions of their own, which carry only the text.
+_DISK_FULL_TEXT = re.compile("No space left on device|Disk quota exceeded|database or disk is full")
+_NEARLY_FULL = 2**20  # free bytes
+RESERVE = 2**22  # bytes; see `Workspace.keep_reserve`
 
 
 class _DiskFull(RlhfError):
-    pass
+    """A command failed because the disk is full."""
 
 
 def sqlite_uri(path: Path) -> str:
@@ -33,11 +34,15 @@ def sqlite_uri(path: Path) -> str:
 
 @dataclass(frozen=True)
 class Workspace:
+    """The paths within a workspace folder, and its locks. Making this object touches no file."""
+
     root: Path
 
     @classmethod
     def at(cls, folder: str | Path | None = None) -> Self:
-        return cls(Path(folder or os.environ.get("RLHF_WORKSPACE") or "rlhf-workspace").expanduser().resolve())
+        """Return the workspace in `folder`, or else in $RLHF_WORKSPACE, or else in ./rlhf-workspace."""
+        folder = folder or os.environ.get("RLHF_WORKSPACE") or "rlhf-workspace"
+        return cls(Path(folder).expanduser().resolve())
 
     @property
     def database(self) -> Path:
@@ -48,7 +53,7 @@ class Workspace:
         return sqlite_uri(self.database)
 
     def tag(self, name: str) -> str:
-        """Marks a recipe's flow runs, on a Prefect server that other stores may use too."""
+        """Return the Prefect tag for a recipe's flow runs. It names the store too, as several may share a server."""
         store = os.environ.get("MLFLOW_TRACKING_URI") or self.database_uri
         return f"{name}@{hashlib.sha256(store.encode()).hexdigest()[:6]}"
 
@@ -62,44 +67,53 @@ class Workspace:
 
     @property
     def labels(self) -> Path:
+        """The database of labelling tasks and people's votes."""
         return self.root / "labels.db"
 
     @property
     def judge_calls(self) -> Path:
+        """The database of language-model judges' replies."""
         return self.root / "judge-calls.db"
 
     def work(self, name: str) -> Path:
-        """Checkpoints of a recipe's unfinished stages."""
+        """Return the folder for the checkpoints of a recipe's unfinished stages."""
         return self.root / "work" / name
 
     def reports(self, name: str) -> Path:
+        """Return the folder of a recipe's reports."""
         return self.root / "reports" / name
 
     def report(self, name: str, round_number: int, kind: str) -> Path:
+        """Return the path of a round's report. `kind` is "reward" or "policy"."""
         return self.reports(name) / f"round-{round_number}-{kind}.html"
 
     def plot(self, name: str) -> Path:
+        """Return the path of a recipe's plot of proxy and gold scores against KL."""
         return self.reports(name) / "proxy_and_gold.png"
 
     def prepare(self) -> None:
+        """Make the folder a workspace if it is not one yet. Raise if it cannot be, or is from a newer release."""
         marker = self.root / "workspace.json"
         try:
             with self.lock("workspace"):
                 if not marker.exists():
                     with atomic_path(marker) as draft:
                         draft.write_text(json.dumps({"format": FORMAT}) + "\n")
-            found = json.loads(marker.read_text())["format"]
+            stored_format = json.loads(marker.read_text())["format"]
         except (OSError, ValueError, KeyError) as error:
             raise InputError(f"{self.root} cannot be a workspace ({brief(error)}). Choose another folder.") from error
-        require_format(found, FORMAT, f"The workspace {self.root}")
+        require_format(stored_format, FORMAT, f"The workspace {self.root}")
 
     def lock(self, what: str) -> FileLock:
-        """Held by the operating system, so that it ends with its process. A thread may take it again."""
+        """Return the file lock called `what`. It ends with its process, and the thread that holds it may retake it."""
         return FileLock(self.root / "locks" / f"{what}.lock", is_singleton=True)
 
     @contextmanager
     def exclusive(self, name: str) -> Iterator[None]:
-        """One command at a time in this workspace. `lease.exclusive` adds the others that share its store."""
+        """Hold a recipe name against other commands in this workspace, or raise `Busy`.
+
+        `lease.exclusive` also holds it against other workspaces that share the store.
+        """
         self.prepare()
         try:
             held = self.lock(f"recipe-{name}").acquire(blocking=False)
@@ -109,26 +123,35 @@ class Workspace:
             yield
 
     def keep_reserve(self) -> None:
-        """Room to give back when the disk is full, since even removing things takes a write to the database."""
-        if not (reserve := self.root / "reserve").exists() and shutil.disk_usage(self.root).free > 2 * RESERVE:
-            reserve.write_bytes(os.urandom(RESERVE))
+        """Set aside a small file to delete when the disk is full, since even `rlhf gc` must write to the database."""
+        reserve = self.root / "reserve"
+        if not reserve.exists() and shutil.disk_usage(self.root).free > 2 * RESERVE:
+            reserve.write_bytes(os.urandom(RESERVE))  # random, so that a file system cannot compress it away
 
     def release_reserve(self) -> None:
+        """Delete the file that `keep_reserve` set aside."""
         (self.root / "reserve").unlink(missing_ok=True)
 
     @contextmanager
     def naming_a_full_disk(self) -> Iterator[None]:
-        """Each library fails in its own way when a write does, and some do not say why."""
+        """Replace any failure that a full disk caused in the block with one error that says so."""
         try:
             yield
+        except _DiskFull:
+            raise
         except Exception as error:
-            full = self.root.exists() and shutil.disk_usage(self.root).free < _NEARLY_FULL
-            if isinstance(error, _DiskFull) or not (
-                _FULL.search(str(error)) or (full and not isinstance(error, InputError))
-            ):
+            if not self._is_due_to_full_disk(error):
                 raise
             self.release_reserve()
             raise _DiskFull(
                 f"The disk is full, so the run in {self.root} stopped. Nothing stored is lost. Free some space "
                 "(`rlhf gc` can help), and the same command continues from the last checkpoint."
             ) from error
+
+    def _is_due_to_full_disk(self, error: Exception) -> bool:
+        if _DISK_FULL_TEXT.search(str(error)):
+            return True
+        if isinstance(error, InputError):
+            return False
+        # Some libraries do not say why a write failed, so the disk itself is asked.
+        return self.root.exists() and shutil.disk_usage(self.root).free < _NEARLY_FULL

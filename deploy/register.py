@@ -14,6 +14,7 @@ HERE = Path(__file__).resolve().parent
 
 
 def main() -> None:
+    """Create the work pools that are missing, run `prefect deploy`, and exit with its code."""
     from prefect import get_client
     from prefect.client.schemas.actions import WorkPoolCreate
     from prefect.exceptions import ObjectAlreadyExists
@@ -21,16 +22,24 @@ def main() -> None:
 
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--kubernetes", action="store_true", help="Run the GPU pool's flows as Kubernetes jobs.")
-    process = "process", ProcessWorker.get_default_base_job_template()
-    kubernetes = "kubernetes", json.loads((HERE / "kubernetes-job.json").read_text())
-    pools = {"rlhf-cpu": process, "rlhf-gpu": kubernetes if parser.parse_args().kubernetes else process}
+    arguments = parser.parse_args()
     if not os.environ.get("PREFECT_API_URL"):
         sys.exit("Set PREFECT_API_URL to the team's Prefect server.")
+
+    process_template = ProcessWorker.get_default_base_job_template()
+    cpu_pool = WorkPoolCreate(name="rlhf-cpu", type="process", base_job_template=process_template)
+    if arguments.kubernetes:
+        kubernetes_template = json.loads((HERE / "kubernetes-job.json").read_text())
+        gpu_pool = WorkPoolCreate(name="rlhf-gpu", type="kubernetes", base_job_template=kubernetes_template)
+    else:
+        gpu_pool = WorkPoolCreate(name="rlhf-gpu", type="process", base_job_template=process_template)
     with get_client(sync_client=True) as client:
-        for name, (kind, template) in pools.items():
+        for pool in (cpu_pool, gpu_pool):
             with suppress(ObjectAlreadyExists):
-                client.create_work_pool(WorkPoolCreate(name=name, type=kind, base_job_template=template))
-    sys.exit(subprocess.run([sys.executable, "-m", "prefect", "--no-prompt", "deploy", "--all"], cwd=HERE).returncode)
+                client.create_work_pool(pool)
+
+    deployment = subprocess.run([sys.executable, "-m", "prefect", "--no-prompt", "deploy", "--all"], cwd=HERE)
+    sys.exit(deployment.returncode)
 
 
 if __name__ == "__main__":

@@ -10,6 +10,9 @@ def run(
 ) -> dict[str, Any]:
     """Do what `rlhf run` does, and return what it prints under `--json`.
 
+    `recipe` is a YAML file or a bundled name. Each override is `a.b=c`, as for `--set`. `more` runs that many further
+    rounds, whatever the recipe's `rounds` says.
+
     Raises `rlhf_core.InputError` for bad input, and `rlhf_core.RlhfError` for any other failure that has a
     named cause, such as the gate's refusal.
     """

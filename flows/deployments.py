@@ -1,4 +1,4 @@
-"""Every flow as a deployment, with the schedules that people gave it kept."""
+"""Registering the flows as Prefect deployments for `rlhf up`, while keeping the schedules that people have added."""
 
 import json
 import os
@@ -28,98 +28,136 @@ from rlhf_pipeline.flows import flows
 from rlhf_pipeline.flows.recipes import BUNDLED, find_recipe
 
 FORMAT = 1
-FROM_THE_RECIPE = "from-the-recipe"  # that schedule's slug
-FOR_EACH_RECIPE = flows.iterate, flows.one_round, flows.collect, flows.train_reward, flows.optimize, flows.sweep
-Rule = CronSchedule | IntervalSchedule
-
-
-def _read(recipes: Sequence[str]) -> dict[str, Recipe]:
-    """By a path that holds in any folder, or by their bundled name."""
-    found = {str(Path(r).expanduser().resolve()) if Path(r).expanduser().is_file() else r: None for r in recipes}
-    loaded = {place: find_recipe(place) for place in found}
-    names = [recipe.name for recipe in loaded.values()]
-    for recipe in loaded.values():
-        _rule(recipe)
-        if names.count(recipe.name) > 1:
-            raise InputError(f"Two recipes are called '{recipe.name}'. Give one another `name`.")
-    return loaded
+RECIPE_SCHEDULE_SLUG = "from-the-recipe"  # tells the recipe's `schedule` from those added in the UI
+Schedule = CronSchedule | IntervalSchedule
 
 
 def recipes_to_serve(workspace: Workspace, named: Sequence[str]) -> dict[str, Recipe]:
-    """Those named, else the last that were. They are noted relative to the workspace, so a project can move whole."""
+    """Load the recipes that are named or, if none is, those that were served last, or else `demo`.
+
+    The result is keyed by absolute path or bundled name. The workspace notes the paths relative to itself, so that a
+    project's folder can be moved whole.
+    """
     record = workspace.root / "served.json"
     if named:
-        recipes = _read(named)
-        places = [own if own in BUNDLED else f"./{os.path.relpath(own, workspace.root)}" for own in recipes]
+        recipes = _load_recipes(named)
+        sources = [
+            source if source in BUNDLED else f"./{os.path.relpath(source, workspace.root)}" for source in recipes
+        ]
         with atomic_path(record) as draft:
-            draft.write_text(json.dumps({"format": FORMAT, "recipes": places}) + "\n")
+            draft.write_text(json.dumps({"format": FORMAT, "recipes": sources}) + "\n")
         return recipes
+
     if not record.exists():
-        return _read(["demo"])
+        return _load_recipes(["demo"])
     stored = json.loads(record.read_text())
     require_format(stored["format"], FORMAT, str(record))
-    return _read([own if own in BUNDLED else str((workspace.root / own).resolve()) for own in stored["recipes"]])
+    sources = [
+        source if source in BUNDLED else str((workspace.root / source).resolve()) for source in stored["recipes"]
+    ]
+    return _load_recipes(sources)
 
 
-def _rule(recipe: Recipe) -> Rule | None:
-    if (own := recipe.schedule) is None:
+def _load_recipes(sources: Sequence[str]) -> dict[str, Recipe]:
+    """Load recipes, keyed by absolute path or bundled name. Raise if two share a name or a schedule is invalid."""
+    recipes = {}
+    for source in sources:
+        path = Path(source).expanduser()
+        key = str(path.resolve()) if path.is_file() else source
+        recipes[key] = find_recipe(key)
+
+    names = [recipe.name for recipe in recipes.values()]
+    for recipe in recipes.values():
+        _schedule_of(recipe)  # so that a bad schedule is reported before the servers start
+        if names.count(recipe.name) > 1:
+            raise InputError(f"Two recipes are called '{recipe.name}'. Give one another `name`.")
+    return recipes
+
+
+def _schedule_of(recipe: Recipe) -> Schedule | None:
+    """Return the recipe's `schedule` in Prefect's form, if it has one."""
+    settings = recipe.schedule
+    if settings is None:
         return None
     try:
-        if own.every:
-            return IntervalSchedule(interval=timedelta(seconds=own.every))
-        return CronSchedule(cron=own.cron, timezone=own.timezone)
+        if settings.every:
+            return IntervalSchedule(interval=timedelta(seconds=settings.every))
+        return CronSchedule(cron=settings.cron, timezone=settings.timezone)
     except ValidationError as error:
         raise InputError(f"The `schedule` of '{recipe.name}': {describe_errors(error)}") from None
 
 
 async def deploy(runner: Runner, recipes: dict[str, Recipe]) -> dict[str, UUID]:
-    """Returns the deployment of each recipe's whole loop."""
-    loops = {}
-    for place, recipe in recipes.items():
-        added = [await _add(runner, own, recipe.name, {"recipe": place}) for own in FOR_EACH_RECIPE]
-        for own in [flows.sft] * bool(recipe.sft) + [flows.revise] * bool(recipe.revise):
-            await _add(runner, own, recipe.name, {"recipe": place})
-        models = [f"{recipe.name}/policy:1", f"{recipe.name}/policy@latest"]
-        await _add(runner, flows.compare, recipe.name, {"recipe": place, "models": models})
-        await _add(runner, flows.eval_reward, recipe.name, {"model": f"{recipe.name}/reward@latest"})
-        await _add(runner, flows.promote, recipe.name, {})
-        await _schedule(added[FOR_EACH_RECIPE.index(flows.one_round)], _rule(recipe))
-        loops[recipe.name] = added[0]
-    return loops
+    """Deploy every flow for every recipe. Return, by recipe name, the id of the deployment that runs the whole loop."""
+    return {recipe.name: await _deploy_recipe(runner, source, recipe) for source, recipe in recipes.items()}
 
 
-async def _add(runner: Runner, flow: Flow[..., Any], name: str, parameters: dict[str, Any]) -> UUID:
-    """An update that names no schedules deletes them, so they are read and passed back."""
+async def _deploy_recipe(runner: Runner, source: str, recipe: Recipe) -> UUID:
+    """Deploy each flow that applies to a recipe, under the recipe's name. Return the whole loop's deployment id."""
+    name = recipe.name
+    loop_id = await _deploy_flow(runner, flows.iterate, name, {"recipe": source})
+    round_id = await _deploy_flow(runner, flows.one_round, name, {"recipe": source})
+
+    other_flows: list[Flow[..., Any]] = [flows.collect, flows.train_reward, flows.optimize, flows.sweep]
+    if recipe.sft:
+        other_flows.append(flows.sft)
+    if recipe.revise:
+        other_flows.append(flows.revise)
+    for flow in other_flows:
+        await _deploy_flow(runner, flow, name, {"recipe": source})
+
+    original_and_newest = [f"{name}/policy:1", f"{name}/policy@latest"]
+    await _deploy_flow(runner, flows.compare, name, {"recipe": source, "models": original_and_newest})
+    await _deploy_flow(runner, flows.eval_reward, name, {"model": f"{name}/reward@latest"})
+    await _deploy_flow(runner, flows.promote, name, {})
+    await _set_recipe_schedule(round_id, _schedule_of(recipe))
+    return loop_id
+
+
+async def _deploy_flow(runner: Runner, flow: Flow[..., Any], name: str, parameters: dict[str, Any]) -> UUID:
+    """Create or update one deployment, with these default parameters, and return its id."""
     options: dict[str, Any] = {"parameters": parameters, "entrypoint_type": EntrypointType.MODULE_PATH}
+    # An update that names no schedules deletes them, so the existing ones are read and passed back.
     async with get_client() as client:
         with suppress(ObjectNotFound):
-            before = await client.read_deployment_by_name(f"{flow.name}/{name}")
-            options |= {"schedules": [_as_new(own) for own in before.schedules] or None, "paused": before.paused}
+            existing = await client.read_deployment_by_name(f"{flow.name}/{name}")
+            options["schedules"] = [_copy_schedule(schedule) for schedule in existing.schedules] or None
+            options["paused"] = existing.paused
     deployment = RunnerDeployment.from_flow(flow, name, **options)
-    deployment._parameter_openapi_schema.properties.pop("workspace")  # it is always the one that is served
+    # The form does not ask for a workspace: runs always use the one that is being served.
+    deployment._parameter_openapi_schema.properties.pop("workspace")
     return await runner.aadd_deployment(deployment)
 
 
-def _as_new(own: DeploymentSchedule) -> DeploymentScheduleCreate:
-    kept = {key: getattr(own, key) for key in ("schedule", "active", "max_scheduled_runs", "parameters", "slug")}
-    return DeploymentScheduleCreate(**kept)
+def _copy_schedule(existing: DeploymentSchedule) -> DeploymentScheduleCreate:
+    """Return the request that would create an existing schedule again."""
+    fields = ("schedule", "active", "max_scheduled_runs", "parameters", "slug")
+    return DeploymentScheduleCreate(**{field: getattr(existing, field) for field in fields})
 
 
-async def _schedule(deployment: UUID, rule: Rule | None) -> None:
-    """One that has not changed is left alone, so that it stays paused if it was, and an interval keeps its beat."""
+async def _set_recipe_schedule(deployment_id: UUID, schedule: Schedule | None) -> None:
+    """Add, replace or remove the one schedule of a deployment that comes from its recipe.
+
+    One that has not changed is left alone, so that it stays paused if it was, and an interval does not start again.
+    """
     async with get_client() as client:
-        for own in await client.read_deployment_schedules(deployment):
-            if own.slug == FROM_THE_RECIPE:
-                if _essence(own.schedule) == _essence(rule):
+        for existing in await client.read_deployment_schedules(deployment_id):
+            if existing.slug == RECIPE_SCHEDULE_SLUG:
+                if _is_same_schedule(existing.schedule, schedule):
                     return
-                await client.delete_deployment_schedule(deployment, own.id)
-        if rule:
-            new = DeploymentScheduleCreate(schedule=rule, slug=FROM_THE_RECIPE)
-            path = {"id": deployment}
+                await client.delete_deployment_schedule(deployment_id, existing.id)
+        if schedule:
+            request = DeploymentScheduleCreate(schedule=schedule, slug=RECIPE_SCHEDULE_SLUG)
             await client.request(
-                "POST", "/deployments/{id}/schedules", path_params=path, json=[new.model_dump(mode="json")]
+                "POST",
+                "/deployments/{id}/schedules",
+                path_params={"id": deployment_id},
+                json=[request.model_dump(mode="json")],
             )
 
 
-def _essence(rule: Any) -> object:
-    return rule.interval if isinstance(rule, IntervalSchedule) else rule
+def _is_same_schedule(first: object, second: object) -> bool:
+    # An interval schedule also holds the time at which it was made, which must not count.
+    if isinstance(first, IntervalSchedule) and isinstance(second, IntervalSchedule):
+        return first.interval == second.interval
+    return first == second

@@ -16,12 +16,16 @@ from rlhf_pipeline.artifacts.workspace import Workspace
 
 
 async def serve(workspace: Workspace, port: int) -> None:
-    """With a port, it has the UI and the scheduler too. With 0, it is only the API, on a free port."""
+    """Run the server, print its API's address once it is ready, and stop when standard input closes.
+
+    With a port, it has the UI and the scheduler too. With port 0, it is only the API, on any free port.
+    """
     from prefect.server.api.server import create_app
 
     listener = socket.create_server(("127.0.0.1", port))
     workspace.prefect_home.mkdir(parents=True, exist_ok=True)
-    app = TrustedHostMiddleware(create_app(ephemeral=not port), ["127.0.0.1", "localhost"])  # against DNS rebinding
+    # Refusing other host names keeps a web page from reaching the server by DNS rebinding.
+    app = TrustedHostMiddleware(create_app(ephemeral=port == 0), ["127.0.0.1", "localhost"])
     config = uvicorn.Config(app, log_level="warning", timeout_graceful_shutdown=2)
     server = uvicorn.Server(config)
     with workspace.lock("prefect"):  # starting migrates the database, which two servers must not do at once

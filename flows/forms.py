@@ -10,17 +10,19 @@ Empty = SkipJsonSchema[None]  # the form then shows a plain box, and not a choic
 
 
 def shown(title: str, description: str) -> Any:
-    """Prefect replaces a field's own title with the parameter's name."""
+    """Return the annotation that gives a flow's parameter a title and a description in the form."""
+    # Prefect would replace `Field(title=...)` with the parameter's name.
     return Field(description=description, json_schema_extra={"title": title})
 
 
 def _without_null_defaults(schema: dict[str, Any]) -> None:
-    """The form would send them, and then refuse them as the wrong type."""
+    """Remove null defaults from a JSON schema. The form would send them, and then refuse them as the wrong type."""
     for field in schema["properties"].values():
         if field["default"] is None:
             del field["default"]
 
 
+# The recipe keys that the form offers as boxes of their own. The docstring is the text that the form shows.
 class Changes(BaseModel):
     """For this run only. What is left empty stays as in the recipe."""
 
@@ -38,13 +40,20 @@ class Changes(BaseModel):
     )
 
     @model_serializer
-    def _given(self) -> dict[str, Any]:
+    def _without_empty_fields(self) -> dict[str, Any]:
         return {key: value for key, value in self if value is not None}
 
     def overrides(self) -> list[str]:
-        values = {"optimize.steps": self.steps, "optimize.learning_rate": self.learning_rate, "seed": self.seed}
-        others = {"optimize.kl.beta": self.beta, "optimize.start": self.start, "reward.gate.enabled": self.gate}
-        return [f"{key}={value}" for key, value in (values | others).items() if value not in (None, UNCHANGED)]
+        """Return the fields that were filled in, as recipe overrides of the form `a.b=c`."""
+        values = {
+            "optimize.steps": self.steps,
+            "optimize.learning_rate": self.learning_rate,
+            "seed": self.seed,
+            "optimize.kl.beta": self.beta,
+            "optimize.start": self.start,
+            "reward.gate.enabled": self.gate,
+        }
+        return [f"{key}={value}" for key, value in values.items() if value not in (None, UNCHANGED)]
 
 
 RecipeField = Annotated[str, shown("Recipe", "A YAML file on the machine that runs this, or a bundled name.")]

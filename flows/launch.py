@@ -19,42 +19,56 @@ SECONDS_TO_STOP = 15
 
 
 def launch(flow: str, recipe: str | Path, overrides: Sequence[str], folder: str | Path | None, **options: Any) -> Any:
-    """Run a flow on a recipe."""
-    if (more := options.get("more")) is not None and more < 1:
+    """Check a recipe, lock its name in the workspace `folder`, run the named flow on it, and return the result."""
+    more = options.get("more")
+    if more is not None and more < 1:
         raise InputError(f"--more is {more}. Give 1 or more.")
-    name, workspace = (settings := find_recipe(recipe, overrides)).name, Workspace.at(folder)
+    settings = find_recipe(recipe, overrides)
     if flow in ("iterate", "optimize"):
         settings.require_a_reward()
-    with workspace.naming_a_full_disk(), workspace.exclusive(name):
-        say(f"Starting '{name}' in {workspace.root}")
-        return run_flow(
-            flow, workspace, [workspace.tag(name)], recipe=str(recipe), overrides=list(overrides), **options
-        )
+
+    workspace = Workspace.at(folder)
+    with workspace.naming_a_full_disk(), workspace.exclusive(settings.name):
+        say(f"Starting '{settings.name}' in {workspace.root}")
+        tags = [workspace.tag(settings.name)]
+        return run_flow(flow, workspace, tags, recipe=str(recipe), overrides=list(overrides), **options)
 
 
 def run_flow(flow: str, workspace: Workspace, tags: Sequence[str] = (), **parameters: Any) -> Any:
-    """Run one of `rlhf_pipeline.flows.flows`. It is named and not passed, so that it loads while the server starts."""
+    """Run a flow of `rlhf_pipeline.flows.flows` and return its result. Parameters that are None keep their defaults.
+
+    The flow is given by name so that its slow imports can happen here, while the Prefect server is starting.
+    """
     import_module("rlhf_pipeline.tasks")  # turns Prefect's telemetry off, for the server too
     workspace.prepare()
-    with prefect_server(workspace) as address:
+    with prefect_server(workspace) as wait_for_address:
         flows = import_module("rlhf_pipeline.flows.flows")
         import_module("rlhf_pipeline.flows.stages")
-        with client_of(address()), import_module("prefect").tags(*tags):
+        prefect = import_module("prefect")
+        with client_of(wait_for_address()), prefect.tags(*tags):
             given = {name: value for name, value in parameters.items() if value is not None}
             return getattr(flows, flow)(workspace=str(workspace.root), **given)
 
 
 @contextmanager
 def prefect_server(workspace: Workspace) -> Iterator[Callable[[], str]]:
-    """Yields a function that waits until the server is ready and gives its API's address."""
-    if configured := os.environ.get("PREFECT_API_URL"):
-        yield lambda: configured
+    """Provide a Prefect server for the block: the one in PREFECT_API_URL, or else one that is started for it.
+
+    Yields at once a function that waits until the server is ready and returns its API's address.
+    """
+    configured_address = os.environ.get("PREFECT_API_URL")
+    if configured_address:
+        yield lambda: configured_address
         return
+
     workspace.prefect_home.mkdir(parents=True, exist_ok=True)
     log_path = workspace.prefect_home / "server.log"
     command = [sys.executable, "-P", "-m", "rlhf_pipeline.flows.embedded_server", str(workspace.root), "0"]
-    environment = os.environ | {"PREFECT_HOME": str(workspace.prefect_home), "PREFECT_UI_ENABLED": "0"}
-    environment["PREFECT_SERVER_CORS_ALLOWED_ORIGINS"] = "http://127.0.0.1"
+    environment = os.environ | {
+        "PREFECT_HOME": str(workspace.prefect_home),
+        "PREFECT_UI_ENABLED": "0",
+        "PREFECT_SERVER_CORS_ALLOWED_ORIGINS": "http://127.0.0.1",
+    }
     with log_path.open("wb") as log:
         # In a session of its own, it outlives a Ctrl-C for long enough to record the interruption.
         server = subprocess.Popen(
@@ -63,15 +77,16 @@ def prefect_server(workspace: Workspace) -> Iterator[Callable[[], str]]:
     assert server.stdin is not None and server.stdout is not None
     output = server.stdout
 
-    def address() -> str:
-        if not (line := output.readline().decode().strip()).startswith("http"):
+    def wait_for_address() -> str:
+        line = output.readline().decode().strip()
+        if not line.startswith("http"):
             raise RlhfError(f"The embedded Prefect server did not start. Its log is {log_path}.")
         return line
 
     try:
-        yield address
+        yield wait_for_address
     finally:
-        server.stdin.close()
+        server.stdin.close()  # this tells the server to stop
         try:
             server.wait(SECONDS_TO_STOP)
         except subprocess.TimeoutExpired:
@@ -82,13 +97,16 @@ def prefect_server(workspace: Workspace) -> Iterator[Callable[[], str]]:
 
 @contextmanager
 def client_of(address: str) -> Iterator[None]:
-    """Prefect's log goes to its server alone: on the console, it would bury the run's own messages."""
+    """Point Prefect at the server with this address for the block, and send it all pending logs and events after.
+
+    Prefect's log goes to that server alone: on the console, it would bury the run's own messages.
+    """
     from prefect.events.worker import EventsWorker
     from prefect.logging.configuration import ensure_logging_setup
     from prefect.logging.handlers import APILogWorker, PrefectConsoleHandler
     from prefect.settings import PREFECT_API_URL, temporary_settings
 
-    def not_prefects(record: logging.LogRecord) -> bool:
+    def is_not_from_prefect(record: logging.LogRecord) -> bool:
         return not record.name.startswith("prefect")
 
     with temporary_settings({PREFECT_API_URL: address}):
@@ -96,19 +114,21 @@ def client_of(address: str) -> Iterator[None]:
         ensure_logging_setup()
         consoles = [handler for handler in logging.root.handlers if isinstance(handler, PrefectConsoleHandler)]
         for handler in consoles:
-            handler.addFilter(not_prefects)
+            handler.addFilter(is_not_from_prefect)
         try:
             yield
         finally:
             APILogWorker.drain_all(SECONDS_TO_STOP)
             EventsWorker.drain_all(SECONDS_TO_STOP)
             for handler in consoles:
-                handler.removeFilter(not_prefects)
+                handler.removeFilter(is_not_from_prefect)
 
 
 def _require_answer(address: str) -> None:
+    """Raise unless the Prefect server passes its health check."""
     from prefect import get_client
 
     with get_client(sync_client=True) as client:
-        if error := client.api_healthcheck():
+        error = client.api_healthcheck()
+        if error:
             raise RlhfError(f"No Prefect server answers at {address} ({error}). Start it, or unset PREFECT_API_URL.")

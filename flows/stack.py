@@ -26,14 +26,17 @@ from rlhf_pipeline.flows.launch import client_of
 SECONDS_TO_START = 240
 SECONDS_BETWEEN_POLLS = 2
 RUNS_AT_ONCE = 4
-_OWN_SERVER = {"prefect": "PREFECT_API_URL", "mlflow": "MLFLOW_TRACKING_URI"}
+# If one of these is set, the user has such a server already.
+_ADDRESS_VARIABLES = {"prefect": "PREFECT_API_URL", "mlflow": "MLFLOW_TRACKING_URI"}
 
 
 @dataclass(frozen=True)
 class Server:
+    """A server that this process started."""
+
     name: str
     process: "subprocess.Popen[bytes]"
-    health: str
+    health_url: str
     log: Path
 
     def require_alive(self) -> None:
@@ -42,7 +45,7 @@ class Server:
 
     def wait_until_healthy(self) -> None:
         deadline = time.monotonic() + SECONDS_TO_START
-        while not _answers(self.health):
+        while not _is_healthy(self.health_url):
             self.require_alive()
             if time.monotonic() > deadline:
                 raise RlhfError(f"The {self.name} server did not answer in time. Its log is {self.log}.")
@@ -50,8 +53,11 @@ class Server:
 
 
 def up(workspace: Workspace, recipes: Sequence[str], ports: dict[str, int]) -> None:
-    """Until Ctrl-C. A server that the environment names is used, and not started."""
-    local = [name for name in ports if not os.environ.get(_OWN_SERVER[name])]
+    """Start the servers on their `ports`, deploy the recipes' flows, and run what is asked of them until Ctrl-C.
+
+    A server that the environment names is used as it is, and not started.
+    """
+    to_start = [name for name in ports if not os.environ.get(_ADDRESS_VARIABLES[name])]
     workspace.prepare()
     with ExitStack() as stack:
         try:
@@ -59,32 +65,39 @@ def up(workspace: Workspace, recipes: Sequence[str], ports: dict[str, int]) -> N
         except Timeout:
             raise Busy(f"`rlhf up` already serves {workspace.root}: {prefect_link(workspace, 'deployments')}") from None
         served = recipes_to_serve(workspace, recipes)
-        remember_ports(workspace, ports := ports | _free({name: ports[name] for name in local}))
+        ports = ports | _check_ports({name: ports[name] for name in to_start})
+        remember_ports(workspace, ports)
         say(f"Starting the servers in {workspace.root}, for {', '.join(served)}")
-        starters = {"prefect": _prefect, "mlflow": _mlflow}
-        servers = [stack.enter_context(starters[name](workspace, ports[name])) for name in local]
+        starters = {"prefect": _prefect_server, "mlflow": _mlflow_server}
+        servers = [stack.enter_context(starters[name](workspace, ports[name])) for name in to_start]
         for server in servers:
             server.wait_until_healthy()
         address = os.environ.get("PREFECT_API_URL") or f"http://127.0.0.1:{ports['prefect']}/api"
-        # For the flow runs, whose messages are in the UI and would otherwise be on this terminal twice.
-        os.environ.update(RLHF_WORKSPACE=str(workspace.root), PREFECT_LOGGING_HANDLERS_CONSOLE_LEVEL="CRITICAL")
+
+        # Flow runs are child processes, which inherit these.
+        os.environ["RLHF_WORKSPACE"] = str(workspace.root)
         os.environ["PREFECT_API_URL"] = address
+        # Their messages are in the UI, and would otherwise be on this terminal twice.
+        os.environ["PREFECT_LOGGING_HANDLERS_CONSOLE_LEVEL"] = "CRITICAL"
         with client_of(address):
             asyncio.run(_serve(workspace, served, servers))
 
 
 async def _serve(workspace: Workspace, recipes: dict[str, Recipe], servers: Sequence[Server]) -> None:
+    """Deploy the flows, print the links, and start flow runs until a signal arrives or a server stops."""
     from prefect.runner import Runner
 
     runner = Runner("rlhf-up", SECONDS_BETWEEN_POLLS, prefetch_seconds=0, limit=RUNS_AT_ONCE, pause_on_shutdown=False)
-    loops, stop = await deploy(runner, recipes), asyncio.Event()
+    loop_deployments = await deploy(runner, recipes)
+    stop = asyncio.Event()
     serving = asyncio.create_task(runner.start())
     while not (runner.started or serving.done()):
         await asyncio.sleep(0.05)
-    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
-        asyncio.get_running_loop().add_signal_handler(number, stop.set)
-    for name, deployment in loops.items():
-        say(f"Run '{name}': {prefect_link(workspace, f'deployments/deployment/{deployment}/run')}")
+    for signal_number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+        asyncio.get_running_loop().add_signal_handler(signal_number, stop.set)
+    for name, deployment in loop_deployments.items():
+        form_link = prefect_link(workspace, f"deployments/deployment/{deployment}/run")
+        say(f"Run '{name}': {form_link}")
     say(f"Prefect: {prefect_link(workspace, 'deployments')}\nMLflow: {mlflow_link(workspace, 'experiments')}")
     say("Ready. Ctrl-C stops everything; a round that is running continues when it is next started.")
     try:
@@ -99,22 +112,25 @@ async def _serve(workspace: Workspace, recipes: dict[str, Recipe], servers: Sequ
         await serving
 
 
-def _free(ports: dict[str, int]) -> dict[str, int]:
-    """With 0 replaced by a free port."""
-    found = {}
+def _check_ports(ports: dict[str, int]) -> dict[str, int]:
+    """Return each server's port, with 0 replaced by a free one. Raise `InputError` if a port cannot be used."""
+    usable = {}
+    # Every socket stays open until the end, so that two servers cannot be given the same port.
     with ExitStack() as stack:
         for name, port in ports.items():
             try:
-                found[name] = stack.enter_context(socket.create_server(("127.0.0.1", port))).getsockname()[1]
+                listener = stack.enter_context(socket.create_server(("127.0.0.1", port)))
             except (OSError, OverflowError) as error:
                 raise InputError(
                     f"Port {port} cannot be used ({brief(error)}). Stop what is using it, or give `--{name}-port`."
                 ) from None
-    return found
+            usable[name] = listener.getsockname()[1]
+    return usable
 
 
 @contextmanager
-def _prefect(workspace: Workspace, port: int) -> Iterator[Server]:
+def _prefect_server(workspace: Workspace, port: int) -> Iterator[Server]:
+    """Run Prefect's server, with its UI and scheduler, for the length of the block."""
     site = f"http://127.0.0.1:{port}"
     settings = {
         "PREFECT_HOME": str(workspace.prefect_home),
@@ -131,10 +147,11 @@ def _prefect(workspace: Workspace, port: int) -> Iterator[Server]:
 
 
 @contextmanager
-def _mlflow(workspace: Workspace, port: int) -> Iterator[Server]:
-    # In a process of its own: this one stays small by never loading MLflow.
-    done = subprocess.run([sys.executable, "-P", "-m", "rlhf_pipeline.artifacts.database", str(workspace.root)])
-    if done.returncode:
+def _mlflow_server(workspace: Workspace, port: int) -> Iterator[Server]:
+    """Run MLflow's server on the workspace's database for the length of the block."""
+    # Another process prepares the database, so that this one stays small by never importing MLflow.
+    preparation = subprocess.run([sys.executable, "-P", "-m", "rlhf_pipeline.artifacts.database", str(workspace.root)])
+    if preparation.returncode:
         raise RlhfError("The MLflow server was not started.")
     command = ["-m", "rlhf_pipeline.flows.tether", sys.executable, "-P", "-m", "mlflow", "server", "--workers", "1"]
     command += ["--backend-store-uri", workspace.database_uri, "--default-artifact-root", workspace.artifacts.as_uri()]
@@ -146,21 +163,26 @@ def _mlflow(workspace: Workspace, port: int) -> Iterator[Server]:
 
 @contextmanager
 def _running(
-    name: str, arguments: list[str], settings: dict[str, str], health: str, workspace: Workspace
+    name: str, arguments: list[str], settings: dict[str, str], health_url: str, workspace: Workspace
 ) -> Iterator[Server]:
-    """Each server ends when its standard input closes."""
-    (log := workspace.root / "logs" / f"{name.lower()}.log").parent.mkdir(exist_ok=True)
-    command, environment = [sys.executable, "-P", *arguments], os.environ | settings
+    """Run Python with these arguments and extra environment variables as a server, writing to a log in the workspace.
+
+    The server must end when its standard input closes. That happens as the block ends, or if this process dies.
+    """
+    log = workspace.root / "logs" / f"{name.lower()}.log"
+    log.parent.mkdir(exist_ok=True)
+    command = [sys.executable, "-P", *arguments]
+    environment = os.environ | settings
     with (
         log.open("wb") as output,
         subprocess.Popen(
             command, stdin=subprocess.PIPE, stdout=output, stderr=output, env=environment, start_new_session=True
         ) as process,
     ):
-        yield Server(name, process, health, log)
+        yield Server(name, process, health_url, log)
 
 
-def _answers(url: str) -> bool:
+def _is_healthy(url: str) -> bool:
     try:
         return httpx.get(url, trust_env=False).is_success
     except httpx.TransportError:

@@ -1,4 +1,7 @@
-"""Runs a command until standard input closes, and then ends it and its children, however the parent died."""
+"""Ties a command's life to its parent's: `python -m rlhf_pipeline.flows.tether COMMAND...`.
+
+The parent keeps a pipe to this process's standard input. The operating system closes it however the parent dies.
+"""
 
 import os
 import signal
@@ -11,10 +14,11 @@ SECONDS_TO_STOP = 8
 
 
 def tether(command: list[str]) -> int:
+    """Run a command and return its exit code. If standard input closes first, end the command and its children."""
     child = subprocess.Popen(command, stdin=subprocess.DEVNULL, start_new_session=True)
 
     def stop_at_the_end_of_input() -> None:
-        os.read(0, 1)
+        os.read(0, 1)  # nothing is ever written, so this returns only when the pipe closes
         with suppress(ProcessLookupError, subprocess.TimeoutExpired):
             os.killpg(child.pid, signal.SIGTERM)
             child.wait(SECONDS_TO_STOP)
