@@ -11,10 +11,16 @@ Cause = Literal[
 
 @dataclass(frozen=True)
 class Diagnosis:
+    """The likeliest reason why the candidate was not promoted, and the settings to try next."""
+
     cause: Cause
     message: str
-    overrides: list[str]  # the settings to try next. Each is what follows one `--set`
+    overrides: list[str]  # each is what follows one `--set`
 
     def __str__(self) -> str:
-        flags = shlex.join(word for override in self.overrides for word in ("--set", override))
-        return f"{self.message} Try `{flags}`." if flags else self.message
+        if not self.overrides:
+            return self.message
+        arguments = []
+        for override in self.overrides:
+            arguments += ["--set", override]
+        return f"{self.message} Try `{shlex.join(arguments)}`."

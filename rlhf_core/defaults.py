@@ -1,4 +1,4 @@
-"""The defaults of earlier releases, with which a round that began under one of them goes on.
+"""The recipe defaults of earlier releases. A round that began under one of them keeps its defaults when it resumes.
 
 An edition is one set of defaults. When a release changes a default, it raises `EDITION` and lists the old value here.
 """
@@ -24,7 +24,7 @@ FIRST_EDITION: dict[str, Any] = {
 }
 # Keys that the first edition lacked, each with the value that does what it did. At that value a key is left out of a
 # stage's cache key, so that an open round still finds the work and the checkpoints that it has.
-ADDED_KEYS: dict[str, Any] = {"harden": False, "adam_eps": 1e-5, "kl_per_step": None}
+ADDED_KEYS: dict[str, Any] = {"harden": False, "adam_eps": 1e-5, "kl_per_step": None, "options": {}}
 
 
 def with_defaults_of(edition: int, recipe: Recipe) -> Recipe:
@@ -33,21 +33,22 @@ def with_defaults_of(edition: int, recipe: Recipe) -> Recipe:
         return recipe
     defaults = FIRST_EDITION | {"gold": {"max_prompts": recipe.gold.prompts}}
     if recipe.optimize.kl_per_step or asks_for_pacing(recipe):
-        del defaults["optimize"]
-    return _filled(recipe, defaults)
+        del defaults["optimize"]  # they were chosen for a fixed learning rate
+    return _with_defaults(recipe, defaults)
 
 
 def asks_for_pacing(recipe: Recipe) -> bool:
-    """Whether it says `learning_rate: null` in so many words."""
+    """Whether the recipe itself says `optimize.learning_rate: null`, as opposed to leaving the key out."""
     return "learning_rate" in recipe.optimize.model_fields_set and recipe.optimize.learning_rate is None
 
 
-def _filled(section: S, defaults: dict[str, Any]) -> S:
+def _with_defaults(section: S, defaults: dict[str, Any]) -> S:
+    """A copy of the section in which each key that the user did not set takes its value from `defaults`."""
     changes = {}
     for key, value in defaults.items():
         if isinstance(value, dict):
-            inner = getattr(section, key)
-            changes[key] = inner and _filled(inner, value)
+            subsection = getattr(section, key)
+            changes[key] = None if subsection is None else _with_defaults(subsection, value)
         elif key not in section.model_fields_set:
             changes[key] = value
     return section.model_copy(update=changes)

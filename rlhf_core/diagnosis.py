@@ -1,33 +1,42 @@
-"""Why a round promoted nothing, read from its own curves, and the settings to try next."""
+"""Why a round promoted nothing, read from its own curves, and the settings to try next.
+
+Gold is the independent judge that decides a promotion. The proxy is the reward that training raised. An override is
+what follows one `--set` on the command line.
+"""
 
 from rlhf_core.advice import Diagnosis
 from rlhf_core.evaluation.guards import failed_guards
 from rlhf_core.evaluation.policy_evidence import PolicyEvidence, Training
 from rlhf_core.evaluation.promotion import SequentialTest, prompts_needed
-from rlhf_core.policy.settings import DPO_RATE
 from rlhf_core.recipe import Recipe
 
-BARELY_MOVED = 0.5  # nats an answer
+BARELY_MOVED = 0.5  # KL from the starting policy, in nats an answer
 # A lead that did not pass the test is likely, or possibly, real at these p-values.
 LIKELY_REAL = 0.05
 POSSIBLY_REAL = 0.2
-SOME_LEAD = 0.35  # without this much in the test, a rising curve is taken for noise
+SOME_LEAD = 0.35  # without a lead at this p-value in the test, a rising curve is taken for noise
 
 
 def diagnose(recipe: Recipe, outcome: str, evidence: PolicyEvidence) -> Diagnosis | None:
-    """The likeliest cause. None for a candidate that passed."""
+    """Name the likeliest cause of a round's outcome, with a remedy. None for a candidate that passed."""
     if outcome == "no_gold":
         return Diagnosis("no_gold", "No judge tested it. Give the recipe a `gold.judge`.", [])
     if outcome == "gold_unreliable":
         message = "The votes are too few or too noisy to train a judge on. Add votes, or give a `gold.judge`."
         return Diagnosis("reward_too_weak", message, _better_reward(recipe))
     if outcome == "guard_failed":
-        return _guard(recipe, evidence)
-    if outcome != "not_better":
-        return None
+        return _failed_guard(recipe, evidence)
+    if outcome == "not_better":
+        return _not_better(recipe, evidence)
+    return None
 
-    training, test = evidence.training, evidence.test
-    distance = training.distance if training else evidence.entrants[-1].kl or 0.0
+
+def _not_better(recipe: Recipe, evidence: PolicyEvidence) -> Diagnosis:
+    """Diagnose a candidate that did not beat the champion. The causes are tried from the most certain to the least."""
+    training = evidence.training
+    test = evidence.test
+    candidate = evidence.entrants[-1]
+    distance = training.distance if training else (candidate.kl or 0.0)
     if distance < BARELY_MOVED and not _leads(test, LIKELY_REAL):
         return _barely_moved(recipe, distance)
     if training and training.passed_over:
@@ -48,61 +57,71 @@ def diagnose(recipe: Recipe, outcome: str, evidence: PolicyEvidence) -> Diagnosi
 
 
 def _leads(test: SequentialTest | None, p_value: float) -> bool:
+    """Whether the candidate won more test prompts than it lost, with at most this p-value."""
     return test is not None and test.signs.wins > test.signs.losses and test.signs.p_value <= p_value
 
 
 def _too_few_families(test: SequentialTest) -> bool:
+    """Whether the candidate leads, but on too few families of similar prompts for any lead to pass the test."""
     return test.signs.wins > test.signs.losses and test.signs.leaning_families < test.families_needed
 
 
-def _gold_curve(training: Training) -> list[float]:
-    return [point.gold for point in training.points if point.gold is not None]
-
-
 def _is_exploited(training: Training) -> bool:
+    """Whether training raised the alarm for a proxy that rises while gold falls."""
     return any(raised.alarm.name == "over_optimisation" for raised in training.alarms)
 
 
 def _is_still_rising(training: Training) -> bool:
     """Whether gold was at its best when training ended. Where only people judge, the proxy stands in."""
-    if gold := _gold_curve(training):
+    gold = [point.gold for point in training.points if point.gold is not None]
+    if gold:
         return len(gold) > 1 and gold[-1] > max(gold[:-1])
     proxy = [point.proxy for point in training.points]
     quarter = len(proxy) // 4
-    return quarter > 0 and sum(proxy[-quarter:]) > sum(proxy[-2 * quarter : -quarter])
+    if quarter == 0:
+        return False
+    last_quarter = proxy[-quarter:]
+    quarter_before = proxy[-2 * quarter : -quarter]
+    return sum(last_quarter) > sum(quarter_before)
 
 
 def _barely_moved(recipe: Recipe, distance: float) -> Diagnosis:
+    """Advise larger steps, for a policy that training hardly changed."""
     settings = recipe.optimize
     message = f"The policy barely moved: its KL from where it started reached only {distance:z.2f}."
-    if settings.is_paced:
+    if settings.fixed_rate is None:
         overrides = [f"optimize.steps={2 * settings.steps}", f"optimize.kl_per_step={2 * settings.step_kl:.3g}"]
-    elif settings.needs_reward:
+    elif settings.method.default_learning_rate is None:
         message += " Without a `learning_rate`, the rate is paced to suit the model."
         overrides = ["optimize.learning_rate=null"]
     else:
-        overrides = [f"optimize.learning_rate={5 * (settings.learning_rate or DPO_RATE):.1e}"]
+        overrides = [f"optimize.learning_rate={5 * settings.fixed_rate:.1e}"]
     return Diagnosis("barely_moved", message, overrides)
 
 
 def _train_for_longer(recipe: Recipe) -> list[str]:
+    """The overrides for twice as many steps of the same size."""
     settings = recipe.optimize
     overrides = [f"optimize.steps={2 * settings.steps}"]
-    if settings.is_paced:  # which would otherwise make each of the steps smaller
+    if settings.is_paced:  # by default, a longer paced run takes smaller steps
         overrides.append(f"optimize.kl_per_step={settings.step_kl:.3g}")
     return overrides
 
 
 def _still_rising(recipe: Recipe, training: Training) -> Diagnosis:
+    """Advise more steps or, if a limit on KL ended training early, twice that limit."""
     settings = recipe.optimize
     overrides = _train_for_longer(recipe)
     if training.points[-1].step < settings.steps:
         limits = {"kl_budget": settings.kl_budget, "max_kl": settings.max_kl}
-        overrides = [f"optimize.{key}={2 * limit:g}" for key, limit in limits.items() if limit] or overrides
+        raised_limits = [f"optimize.{key}={2 * limit:g}" for key, limit in limits.items() if limit]
+        if raised_limits:
+            overrides = raised_limits
     return Diagnosis("still_rising", f"It was still improving when training stopped: {training.stopped}.", overrides)
 
 
 def _too_few_prompts(recipe: Recipe, test: SequentialTest, ran_short: bool) -> Diagnosis:
+    """Advise a larger test. `ran_short` means that the test could not get the prompts that it already asked for."""
     needed = max(prompts_needed(test), 2 * recipe.gold.prompts)
     message = f"The candidate leads, and {test.signs.prompts:,} test prompts are too few to show it."
     if ran_short:
@@ -115,9 +134,11 @@ def _too_few_prompts(recipe: Recipe, test: SequentialTest, ran_short: bool) -> D
     return Diagnosis("too_few_test_prompts", message, [f"{key}={max(needed, recipe.gold.max_prompts or 0)}"])
 
 
-def _guard(recipe: Recipe, evidence: PolicyEvidence) -> Diagnosis:
+def _failed_guard(recipe: Recipe, evidence: PolicyEvidence) -> Diagnosis:
+    """Advise on the guard, a limit on how far answers may drift from the original's, that the candidate failed."""
     settings = recipe.optimize
-    original, candidate = evidence.entrants[0], evidence.entrants[-1]
+    original = evidence.entrants[0]
+    candidate = evidence.entrants[-1]
     failed = failed_guards(candidate.traits, original.traits, recipe.gold.guards)
     if "max_unfinished_increase" in failed:
         message = "A guard stopped it: more of its answers run into the length cap."
@@ -130,15 +151,17 @@ def _guard(recipe: Recipe, evidence: PolicyEvidence) -> Diagnosis:
 
 
 def _stay_closer(recipe: Recipe) -> list[str]:
-    settings = recipe.optimize
-    if not settings.needs_reward:
-        return [f"optimize.dpo.beta={2 * settings.dpo.beta:g}"]
-    if not settings.pays_for_kl:
-        return [f"optimize.steps={max(1, settings.steps // 2)}", f"gold.every={max(1, recipe.gold.every // 2)}"]
-    return [f"optimize.kl.beta={max(0.05, 3 * settings.kl.beta):.3g}"]
+    """The overrides that hold the policy closer to its reference: the algorithm's own, or else a shorter run."""
+    overrides = recipe.optimize.method.overrides_to_stay_closer()
+    if overrides:
+        return overrides
+    half_the_steps = max(1, recipe.optimize.steps // 2)
+    half_the_interval = max(1, recipe.gold.every // 2)
+    return [f"optimize.steps={half_the_steps}", f"gold.every={half_the_interval}"]
 
 
 def _better_reward(recipe: Recipe) -> list[str]:
+    """The overrides for a stronger training signal: more votes, else more epochs on them, else larger batches."""
     if recipe.collect:
         return [f"collect.prompts={2 * recipe.collect.prompts}"]
     if recipe.learns_from_votes and recipe.optimize.needs_reward:

@@ -1,16 +1,16 @@
-"""The seconds of each stage of a round: its tokens, times the measured speeds of its models."""
+"""Forecasting the seconds of each stage of a round: its tokens, times the measured speeds of its models."""
 
 import math
 from dataclasses import dataclass
 
 from rlhf_core.evaluation.probes import PROBED_ANSWERS
-from rlhf_core.judges.settings import HoldoutJudge, HumanJudge
 from rlhf_core.policy.pacing import MEASURED_ANSWERS
 from rlhf_core.recipe import Recipe
 from rlhf_core.reward.hardening import share_hardened
 from rlhf_core.timing import Speed
 
-UNTIMED = Speed(0.0, 0.0, 0.0)  # a function, a checker, a language model or people
+UNTIMED = Speed(0.0, 0.0, 0.0)  # for a judge that is a function, a checker, a language model or people
+# Hardening adds padded and repeated answers to the reward model's training. Probes test it on such answers.
 TEXTS_FROM_HARDENING = 2.25  # for each comparison
 TEXTS_FOR_A_PROBED_ANSWER = 10
 
@@ -19,8 +19,8 @@ TEXTS_FOR_A_PROBED_ANSWER = 10
 class Workload:
     """The sizes that come from the data and not from the recipe."""
 
-    prompt_tokens: float
-    answer_tokens: float
+    prompt_tokens: float  # of a typical prompt
+    answer_tokens: float  # of a typical answer
     validation_prompts: int  # on that side of the split
     test_prompts: int
     comparisons: int  # that exist before the round collects any
@@ -30,103 +30,135 @@ class Workload:
 
 @dataclass(frozen=True)
 class Forecast:
+    """A recipe's work and its models' speeds. Each method returns seconds."""
+
     recipe: Recipe
     work: Workload
     policy: Speed
     reward: Speed
-    labeller: Speed
+    labeller: Speed  # the judge of collected answers
     gold: Speed
 
     def seconds(self) -> dict[str, float]:
-        """For the stages that the recipe has, in their order. The test is its first look."""
-        recipe = self.recipe
+        """The seconds of each stage that the recipe has, in order. The test counts only its first batch of prompts."""
         stages = {
             "sft": self._fine_tuning(),
             "collect": self._collection(),
             "train-reward": self._reward(),
-            "optimize": self._optimisation() / recipe.hardware.world_size,
+            "optimize": self._optimisation() / self.recipe.hardware.world_size,
             "test": self._test(),
         }
         return {stage: seconds for stage, seconds in stages.items() if seconds}
 
     @property
-    def _tokens(self) -> float:
+    def _episode_tokens(self) -> float:
+        """The tokens of a prompt and its answer together."""
         return self.work.prompt_tokens + self.work.answer_tokens
 
-    def _answering(self, answers: int, group: int = 1) -> float:
-        """A prompt is read once for the `group` of answers to it."""
-        reading = self.work.prompt_tokens / group * self.policy.read
-        return answers * (reading + self.work.answer_tokens * self.policy.write)
+    @property
+    def _gold_judges_training(self) -> bool:
+        """Whether gold evaluates checkpoints during training. People are asked only in the test."""
+        judge = self.recipe.gold_judge
+        return judge is not None and not judge.asks_people
+
+    def _answering(self, answers: int, group_size: int = 1) -> float:
+        """Sampling that many answers. A prompt is read once for the `group_size` answers to it."""
+        reading = self.work.prompt_tokens / group_size * self.policy.read
+        writing = self.work.answer_tokens * self.policy.write
+        return answers * (reading + writing)
 
     def _assessing(self, prompts: int) -> float:
-        """One answer each, read by the original policy, by gold and by the reward."""
+        """Sampling one answer to each prompt, which the original policy, gold and the reward then read."""
         reading = self.policy.read + self.gold.read + self.reward.read
-        return self._answering(prompts) + prompts * self._tokens * reading
+        return self._answering(prompts) + prompts * self._episode_tokens * reading
 
     def _fine_tuning(self) -> float:
-        if (sft := self.recipe.sft) is None:
+        sft = self.recipe.sft
+        if sft is None:
             return 0.0
         answers = sft.epochs * self.work.demonstrations
-        return answers * (self._tokens * self.policy.train + self.policy.update / sft.batch_size)
+        return answers * (self._episode_tokens * self.policy.train + self.policy.update / sft.batch_size)
 
     def _collection(self) -> float:
-        if (collect := self.recipe.collect) is None:
+        """Sampling the answers to collect votes on, and having the judge read them."""
+        collect = self.recipe.collect
+        if collect is None:
             return 0.0
         answers = collect.prompts * collect.responses
-        return self._answering(answers, collect.responses) + answers * self._tokens * self.labeller.read
+        labelling = answers * self._episode_tokens * self.labeller.read
+        return self._answering(answers, collect.responses) + labelling
 
     def _reward(self) -> float:
-        """Training every model, measuring the reward, and best-of-n."""
-        recipe, split = self.recipe, self.recipe.split
-        collect, settings = recipe.collect, recipe.reward
-        comparisons = self.work.comparisons + (collect.prompts if collect else 0)
+        """Training every reward model, measuring the reward, and trying best-of-n."""
+        settings = self.recipe.reward
+        split = self.recipe.split
+        collect = self.recipe.collect
+        collected = collect.prompts if collect else 0
         responses = collect.responses if collect else 2
+        tokens = min(self._episode_tokens, settings.max_length)
+
+        comparisons = self.work.comparisons + collected
         trained_on = self.work.comparisons * (1 - split.heldout - split.validation - split.test)
-        trained_on += collect.prompts * (1 - split.heldout) if collect else 0
-
-        texts = responses + TEXTS_FROM_HARDENING * settings.harden * share_hardened(trained_on)
-        tokens = min(self._tokens, settings.max_length)
+        trained_on += collected * (1 - split.heldout)
+        texts_per_comparison: float = responses
+        if settings.harden:
+            texts_per_comparison += TEXTS_FROM_HARDENING * share_hardened(trained_on)
         steps = trained_on / settings.batch_size_for(int(trained_on))
-        one_model = settings.epochs * (trained_on * texts * tokens * self.reward.train + steps * self.reward.update)
-        models = settings.ensemble if settings.members == "models" else 1
-        if not (settings.is_trained and recipe.optimize.needs_reward):
-            models = int(isinstance(recipe.gold_judge, HoldoutJudge))
+        gradients = trained_on * texts_per_comparison * tokens * self.reward.train
+        one_model = settings.epochs * (gradients + steps * self.reward.update)
 
-        measured = 2 * (comparisons - trained_on) * responses
-        measured += PROBED_ANSWERS * TEXTS_FOR_A_PROBED_ANSWER * recipe.optimize.needs_reward
-        return models * one_model + measured * tokens * self.reward.read + self._best_of()
-
-    def _best_of(self) -> float:
-        gold = self.recipe.gold
-        if gold.best_of is None or not self._is_watched or not self.recipe.optimize.needs_reward:
-            return 0.0
-        answers = min(gold.best_of_prompts, self.work.validation_prompts) * gold.best_of.answers
-        scoring = answers * self._tokens * (self.gold.read + self.reward.read)
-        return self._answering(answers, gold.best_of.answers) + scoring
+        measured_texts = 2 * (comparisons - trained_on) * responses
+        if self.recipe.optimize.needs_reward:
+            measured_texts += PROBED_ANSWERS * TEXTS_FOR_A_PROBED_ANSWER
+        measuring = measured_texts * tokens * self.reward.read
+        return self._models_trained * one_model + measuring + self._best_of()
 
     @property
-    def _is_watched(self) -> bool:
-        return self.recipe.gold_judge is not None and not isinstance(self.recipe.gold_judge, HumanJudge)
+    def _models_trained(self) -> int:
+        """How many reward models the round trains. With no reward to train, it may still train its gold judge."""
+        settings = self.recipe.reward
+        if settings.is_trained and self.recipe.optimize.needs_reward:
+            return settings.ensemble if settings.members == "models" else 1
+        judge = self.recipe.gold_judge
+        return 1 if judge is not None and judge.is_trained_in_round else 0
+
+    def _best_of(self) -> float:
+        """Sampling several answers to a few prompts, which gold and the reward then score."""
+        gold = self.recipe.gold
+        if gold.best_of is None or not self._gold_judges_training or not self.recipe.optimize.needs_reward:
+            return 0.0
+        answers = min(gold.best_of_prompts, self.work.validation_prompts) * gold.best_of.answers
+        scoring = answers * self._episode_tokens * (self.gold.read + self.reward.read)
+        return self._answering(answers, gold.best_of.answers) + scoring
 
     def _optimisation(self) -> float:
-        settings, gold = self.recipe.optimize, self.recipe.gold
-        group = settings.answers_per_prompt
-        tokens = settings.batch_size * (self.work.prompt_tokens / group + self.work.answer_tokens)
-        updates = tokens * self.policy.train + settings.minibatches * self.policy.update
-        step = tokens * self.policy.read * settings.uses_reference
-        if settings.needs_reward:
-            step += self._answering(settings.batch_size, group) + settings.batch_size * self._tokens * self.reward.read
-            step += settings.epochs * updates * (2 if settings.has_separate_critic else 1)
-            step += 2 * MEASURED_ANSWERS * self._tokens * self.policy.read * settings.is_paced
-        else:
-            step += updates
-        evaluations = (math.ceil(settings.steps / gold.every) + 1) * self._is_watched
+        """All the training steps, and gold's evaluations before and between them."""
+        steps = self.recipe.optimize.steps
+        gold = self.recipe.gold
+        evaluations = math.ceil(steps / gold.every) + 1 if self._gold_judges_training else 0
         prompts = min(self.work.validation_prompts, gold.validation_prompts or gold.prompts)
-        return settings.steps * step + self._assessing(evaluations * prompts)
+        return steps * self._training_step() + self._assessing(evaluations * prompts)
+
+    def _training_step(self) -> float:
+        settings = self.recipe.optimize
+        group_size = settings.answers_per_prompt
+        tokens = settings.batch_size * (self.work.prompt_tokens / group_size + self.work.answer_tokens)
+        one_epoch = tokens * self.policy.train + settings.minibatches * self.policy.update
+        seconds = tokens * self.policy.read if settings.uses_reference else 0.0
+        if not settings.needs_reward:  # it samples nothing, and passes over its batch once
+            return seconds + one_epoch
+
+        scoring = settings.batch_size * self._episode_tokens * self.reward.read
+        seconds += self._answering(settings.batch_size, group_size) + scoring
+        trained_models = 2 if settings.has_separate_critic else 1
+        seconds += settings.epochs * one_epoch * trained_models
+        if settings.is_paced:  # a few answers are read before the update and after it
+            seconds += 2 * MEASURED_ANSWERS * self._episode_tokens * self.policy.read
+        return seconds
 
     def _test(self) -> float:
+        """Assessing each policy in the promotion test."""
         if self.recipe.gold_judge is None:
             return 0.0
-        gold = self.recipe.gold
-        prompts = min(self.work.test_prompts, gold.prompts)
+        prompts = min(self.work.test_prompts, self.recipe.gold.prompts)
         return self.work.policies_tested * self._assessing(prompts)

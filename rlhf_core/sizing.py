@@ -1,4 +1,4 @@
-"""How much memory a recipe's stages will take, from its models' configurations alone.
+"""Estimating how much memory a recipe's stages will take, from its models' configurations alone.
 
 A trained parameter takes 16 bytes: itself, its gradient and Adam's two moments, all in fp32. A frozen one takes 4, or
 2 if it is a projection's and products are in bf16.
@@ -22,137 +22,211 @@ from rlhf_core.models.settings import Lora
 from rlhf_core.models.source import REMOTE_CODE
 from rlhf_core.recipe import Recipe
 
-TRAINED = 16
-LIBRARIES = 0.8e9  # Python, torch, MLflow and Prefect; on a GPU, CUDA's own
+FP32_BYTES = 4
+TRAINED_BYTES = 16
+LIBRARY_BYTES = 0.8e9  # Python, torch, MLflow and Prefect; on a GPU, CUDA's own
+LOGIT_COPIES = 3  # tensors of the logits' size that exist at once
 
 
 @dataclass(frozen=True)
 class Shape:
+    """The sizes of a model that decide its memory and its speed."""
+
     parameters: int
-    in_blocks: int
+    in_blocks: int  # parameters in the transformer blocks, which leaves out the embeddings and the output layer
     layers: int
-    width: int
+    width: int  # the hidden size
     layer_widths: int  # inputs and outputs of one block's projections, added up
     cache_width: int  # of one layer's keys and values together
     vocabulary: int
-    context: int
+    context: int  # the most tokens that it reads
 
 
 @quietly()
 def shape_of(name: str, folder: Path, *, policy: bool = False) -> Shape:
-    kind = hf.AutoModelForCausalLM if policy else hf.AutoModelForSequenceClassification
+    """The shape of the model whose configuration is in `folder`: as a language model if `policy`, else a classifier."""
+    auto_class = hf.AutoModelForCausalLM if policy else hf.AutoModelForSequenceClassification
     try:
         config = hf.AutoConfig.from_pretrained(folder, trust_remote_code=REMOTE_CODE.get())
-        with torch.device("meta"):
-            model = kind.from_config(config, trust_remote_code=REMOTE_CODE.get())
+        with torch.device("meta"):  # which allocates no weights
+            model = auto_class.from_config(config, trust_remote_code=REMOTE_CODE.get())
     except Exception as error:
-        raise InputError(f"'{name}' does not load as {kind.__name__} ({brief(error)}).") from error
-    blocks, config = blocks_of(model), config.get_text_config()
-    projections = [own for own in blocks[0].modules() if type(own) in (torch.nn.Linear, Conv1D)]
-    heads, width = getattr(config, "num_attention_heads", 1), model.get_input_embeddings().embedding_dim
+        raise InputError(f"'{name}' does not load as {auto_class.__name__} ({brief(error)}).") from error
+
+    text_config = config.get_text_config()
+    blocks = blocks_of(model)
+    projections = [module for module in blocks[0].modules() if type(module) in (torch.nn.Linear, Conv1D)]
+    width = model.get_input_embeddings().embedding_dim
+    heads = getattr(text_config, "num_attention_heads", 1)
+    key_value_heads = _setting(text_config, "num_key_value_heads", heads)
+    head_width = _setting(text_config, "head_dim", width // heads)
     return Shape(
         parameters=count_parameters(model),
         in_blocks=count_parameters(blocks),
         layers=len(blocks),
         width=width,
-        layer_widths=sum(sum(own.get_parameter("weight").shape) for own in projections),
-        cache_width=2 * _setting(config, "num_key_value_heads", heads) * _setting(config, "head_dim", width // heads),
-        vocabulary=config.vocab_size,
-        context=_setting(config, "max_position_embeddings", 2**20),
+        layer_widths=sum(sum(projection.get_parameter("weight").shape) for projection in projections),
+        cache_width=2 * key_value_heads * head_width,
+        vocabulary=text_config.vocab_size,
+        context=_setting(text_config, "max_position_embeddings", 2**20),
     )
 
 
 def _setting(config: Any, name: str, default: int) -> int:
+    """A value of a model's configuration, or `default` where it is missing or None."""
     return getattr(config, name, None) or default
 
 
 def available(hardware: Hardware) -> float:
+    """The bytes of memory to plan for: the recipe's figure, else the GPU's, else the machine's or its container's."""
     if hardware.settings.memory:
         return hardware.settings.memory * 1e9
     if hardware.gpu:
         return torch.cuda.get_device_properties(hardware.device).total_memory
-    limit = Path("/sys/fs/cgroup/memory.max")
-    allowed = limit.read_text().strip() if limit.exists() else ""
-    return min(psutil.virtual_memory().total, int(allowed) if allowed.isdigit() else float("inf"))
+    memory = psutil.virtual_memory().total
+    limit_file = Path("/sys/fs/cgroup/memory.max")
+    limit = limit_file.read_text().strip() if limit_file.exists() else ""
+    if limit.isdigit():  # it reads "max" where there is none
+        return min(memory, int(limit))
+    return memory
 
 
 @dataclass(frozen=True)
 class Sizer:
-    """Each result is in bytes, by role."""
+    """Estimates one process's memory, in bytes. The estimate of a whole stage is split by what holds the memory."""
 
     recipe: Recipe
     hardware: Hardware
 
     @property
-    def _compute(self) -> int:
+    def _compute_bytes(self) -> int:
+        """The size of a number in the precision of the matrix products: 4, or 2 in bf16."""
         return self.hardware.dtype.itemsize
 
     def frozen(self, shape: Shape) -> float:
-        return self._compute * shape.in_blocks + 4 * (shape.parameters - shape.in_blocks)
+        """A model that is only run."""
+        outside_blocks = shape.parameters - shape.in_blocks
+        return self._compute_bytes * shape.in_blocks + FP32_BYTES * outside_blocks
 
     def trained(self, shape: Shape, lora: Lora | None, frozen_layers: int | None = None) -> float:
-        """Under FSDP2, a process's slice of the blocks, and a whole copy of the weights while it samples."""
-        share, own = 1 - (frozen_layers or 0) / shape.layers, self.recipe.hardware
-        slices, outside = own.world_size if own.strategy == "fsdp" else 1, shape.parameters - shape.in_blocks
-        weights = (self._compute if lora else 4) * shape.in_blocks
-        blocks = weights + share * (
-            TRAINED * lora.rank * shape.layer_widths * shape.layers if lora else (TRAINED - 4) * shape.in_blocks
-        )
-        return (
-            blocks / slices + weights * (slices > 1) + outside * (4 if lora or frozen_layers is not None else TRAINED)
-        )
+        """A model that is trained: its weights, gradients and optimiser state.
+
+        Under FSDP2 a process holds its slice of the blocks, and a whole copy of their weights while it samples.
+        """
+        if lora:
+            weights = self._compute_bytes * shape.in_blocks
+            training_state = TRAINED_BYTES * lora.rank * shape.layer_widths * shape.layers
+        else:
+            weights = FP32_BYTES * shape.in_blocks
+            training_state = (TRAINED_BYTES - FP32_BYTES) * shape.in_blocks
+        trained_share = 1 - (frozen_layers or 0) / shape.layers
+        blocks = weights + trained_share * training_state
+
+        settings = self.recipe.hardware
+        if settings.strategy == "fsdp" and settings.world_size > 1:
+            blocks = blocks / settings.world_size + weights
+
+        embeddings_are_frozen = lora is not None or frozen_layers is not None
+        bytes_outside_blocks = FP32_BYTES if embeddings_are_frozen else TRAINED_BYTES
+        return blocks + (shape.parameters - shape.in_blocks) * bytes_outside_blocks
 
     def activations(self, shape: Shape, tokens: float, frozen_layers: int | None = None) -> float:
-        """A block keeps about as much for the backward pass as passes through its projections."""
+        """What one micro-batch keeps for the backward pass. A block keeps about what passes through its projections."""
         tokens = min(tokens, self.recipe.hardware.micro_batch_tokens)
         layers = shape.layers - (frozen_layers or 0)
-        block = self._compute * shape.layer_widths + 4 * 2 * shape.width
-        recomputed = self.recipe.hardware.gradient_checkpointing
-        return tokens * (2 * block + 4 * shape.width * layers if recomputed else block * layers)
+        block = self._compute_bytes * shape.layer_widths + FP32_BYTES * 2 * shape.width
+        if self.recipe.hardware.gradient_checkpointing:  # each block keeps only its input, and is run again
+            return tokens * (2 * block + FP32_BYTES * shape.width * layers)
+        return tokens * (block * layers)
 
     def reward_training(self, base: Shape, answer_tokens: float) -> dict[str, float]:
-        own, responses = self.recipe.reward, self.recipe.collect.responses if self.recipe.collect else 2
-        tokens = (own.batch_size or 16) * responses * min(answer_tokens, own.max_length, base.context)
-        roles = {"reward model": self.trained(base, own.lora), "activations": self.activations(base, tokens)}
-        return roles | {"libraries": LIBRARIES}
+        """The stage that trains a reward model from `base`."""
+        settings = self.recipe.reward
+        responses = self.recipe.collect.responses if self.recipe.collect else 2
+        texts = (settings.batch_size or 16) * responses
+        tokens = texts * min(answer_tokens, settings.max_length, base.context)
+        return {
+            "reward model": self.trained(base, settings.lora),
+            "activations": self.activations(base, tokens),
+            "libraries": LIBRARY_BYTES,
+        }
 
     def fine_tuning(self, policy: Shape, prompt_tokens: float) -> dict[str, float]:
-        own = self.recipe.sft
-        assert own is not None
-        update = self._update(
-            policy, own.batch_size, prompt_tokens, min(own.max_length, self.recipe.optimize.max_new_tokens)
-        )
-        return {"policy": self.trained(policy, own.lora), "activations": update, "libraries": LIBRARIES}
+        """The stage that fine-tunes the policy on demonstrations."""
+        settings = self.recipe.sft
+        assert settings is not None
+        answer_tokens = min(settings.max_length, self.recipe.optimize.max_new_tokens)
+        return {
+            "policy": self.trained(policy, settings.lora),
+            "activations": self._update(policy, settings.batch_size, prompt_tokens, answer_tokens),
+            "libraries": LIBRARY_BYTES,
+        }
 
     def answering(self, policy: Shape, prompt_tokens: float) -> dict[str, float]:
+        """A stage that only samples from the policy."""
         sampling = self._sampling(policy, self.recipe.hardware.sampling_rows, prompt_tokens)
-        return {"policy": self.frozen(policy), "sampling": sampling, "libraries": LIBRARIES}
+        return {"policy": self.frozen(policy), "sampling": sampling, "libraries": LIBRARY_BYTES}
 
     def optimizing(
         self, policy: Shape, others: dict[str, float], prompt_tokens: float, *, first_round: bool
     ) -> dict[str, float]:
-        """`others` are the frozen reward and judges."""
-        own, gold = self.recipe.optimize, self.recipe.gold
-        learner, watched = self.trained(policy, own.lora, own.frozen_layers), self.recipe.gold_judge is not None
-        roles = {"policy": learner, "critic": learner * own.has_separate_critic}
-        copies = int(not own.lora) if first_round else 1 + int(own.uses_start and not own.lora)
-        frozen = {"reference": copies * (own.uses_reference or watched) * self.frozen(policy), **others}
-        if self.recipe.hardware.offload and self.hardware.gpu:
-            frozen = {"one frozen model at a time": max(self.frozen(policy) * bool(copies), *others.values())}
-        update = self._update(policy, own.batch_size, prompt_tokens, own.max_new_tokens, own.frozen_layers)
-        update += 0 if self._compute == 4 or own.lora else self._compute * policy.parameters  # autocast's copies
-        rows = max(own.batch_size, (gold.validation_prompts or gold.prompts) * watched)
-        sampling = self._sampling(policy, min(self.recipe.hardware.sampling_rows, rows), prompt_tokens)
-        # A GPU's allocator hands what one phase has freed to the next. The C library's mostly cannot.
-        passing = {"activations": update, "sampling": sampling}
-        roles |= frozen | (dict([max(passing.items(), key=lambda item: item[1])]) if self.hardware.gpu else passing)
-        return {role: size for role, size in roles.items() if size} | {"libraries": LIBRARIES}
+        """The stage that trains the policy. `others` gives the bytes of the frozen reward and judges, by name."""
+        settings = self.recipe.optimize
+        sizes = {"policy": self.trained(policy, settings.lora, settings.frozen_layers)}
+        if settings.has_separate_critic:
+            sizes["critic"] = sizes["policy"]
+        sizes |= self._frozen_models(policy, others, first_round=first_round)
+        sizes |= self._working_memory(policy, prompt_tokens)
+        sizes["libraries"] = LIBRARY_BYTES
+        return {holder: size for holder, size in sizes.items() if size}
 
-    def _update(self, policy: Shape, rows: int, prompt: float, answer: int, frozen_layers: int | None = None) -> float:
-        logits = min(GPU_CHUNK_LOGITS if self.hardware.gpu else CHUNK_LOGITS, rows * answer * policy.vocabulary)
-        return self.activations(policy, rows * (prompt + answer), frozen_layers) + 3 * 4 * logits
+    def _frozen_models(self, policy: Shape, others: dict[str, float], *, first_round: bool) -> dict[str, float]:
+        """The frozen policies, reward and judges that are held while the policy trains."""
+        settings = self.recipe.optimize
+        # In a first round, the original policy is also the one that the round starts from.
+        needs_start = first_round or settings.uses_start
+        copies = 0 if first_round else 1  # of the original policy, once it differs from the start
+        if needs_start and not settings.lora:  # with LoRA, the start is the trained policy without its adapters
+            copies += 1
+
+        if self.recipe.hardware.offload and self.hardware.gpu:
+            one_copy = self.frozen(policy) if copies else 0
+            return {"one frozen model at a time": max([one_copy, *others.values()])}
+        if not settings.uses_reference and self.recipe.gold_judge is None:
+            copies = 0
+        return {"reference": copies * self.frozen(policy), **others}
+
+    def _working_memory(self, policy: Shape, prompt_tokens: float) -> dict[str, float]:
+        """What the two phases of a training step, sampling and updating, hold while they run."""
+        settings = self.recipe.optimize
+        gold = self.recipe.gold
+        update = self._update(
+            policy, settings.batch_size, prompt_tokens, settings.max_new_tokens, settings.frozen_layers
+        )
+        if self._compute_bytes != FP32_BYTES and not settings.lora:
+            update += self._compute_bytes * policy.parameters  # autocast's copies of the weights
+
+        rows = settings.batch_size
+        if self.recipe.gold_judge is not None:
+            rows = max(rows, gold.validation_prompts or gold.prompts)
+        sampling = self._sampling(policy, min(self.recipe.hardware.sampling_rows, rows), prompt_tokens)
+
+        # A GPU's allocator hands what one phase has freed to the next. The C library's mostly cannot.
+        if not self.hardware.gpu:
+            return {"activations": update, "sampling": sampling}
+        return {"activations": update} if update >= sampling else {"sampling": sampling}
+
+    def _update(
+        self, policy: Shape, rows: int, prompt_tokens: float, answer_tokens: int, frozen_layers: int | None = None
+    ) -> float:
+        """A forward and backward pass over `rows` answers: the activations, and one chunk of logits."""
+        chunk_logits = GPU_CHUNK_LOGITS if self.hardware.gpu else CHUNK_LOGITS
+        logits = min(chunk_logits, rows * answer_tokens * policy.vocabulary)
+        activations = self.activations(policy, rows * (prompt_tokens + answer_tokens), frozen_layers)
+        return activations + LOGIT_COPIES * FP32_BYTES * logits
 
     def _sampling(self, policy: Shape, rows: int, prompt_tokens: float) -> float:
-        """A copy of the weights in the form that decodes fastest, the cache, and one token's logits."""
+        """Sampling `rows` answers: the weights in the form that decodes fastest, the cache, and one token's logits."""
         cache = rows * (prompt_tokens + self.recipe.optimize.max_new_tokens) * policy.layers * policy.cache_width
-        return self._compute * (policy.parameters + cache) + 3 * 4 * rows * policy.vocabulary
+        logits = rows * policy.vocabulary
+        return self._compute_bytes * (policy.parameters + cache) + LOGIT_COPIES * FP32_BYTES * logits

@@ -1,7 +1,7 @@
-"""How long a recipe's stages will take, from a few timed passes through models of the same shapes.
+"""Measuring a model's speed on this machine, by a few timed passes through a stand-in of the same shape.
 
-The models are built from their configurations with random weights, so nothing is downloaded. A large one is built with
-fewer layers, and its times are scaled up.
+Stand-ins are built from the models' configurations with random weights, so nothing is downloaded. A large one is built
+with fewer layers, and its times are scaled up.
 """
 
 import time
@@ -27,17 +27,19 @@ from rlhf_core.models.trunk import Episode
 from rlhf_core.policy.likelihood import accumulate_likelihood
 from rlhf_core.policy.objective import freeze_first_layers
 from rlhf_core.policy.settings import OptimizeSettings
-from rlhf_core.sizing import TRAINED, Shape
+from rlhf_core.sizing import TRAINED_BYTES, Shape
 
-MOST_BLOCK_PARAMETERS = 120e6
+MOST_BLOCK_PARAMETERS = 120e6  # a stand-in gets only as many layers as fit in this
 MOST_PARAMETERS_WITHOUT_A_GPU = 450e6
 TOKENS_IN_A_ROW = 48
 DECODED_TOKENS = 4
+WARM_UP_TOKENS = 2
+ROWS_ON_A_CPU = 8
 
 
 @dataclass(frozen=True)
 class Speed:
-    """Seconds that one model takes."""
+    """The seconds that one model takes for each kind of work."""
 
     read: float  # a token, without gradients
     train: float  # a token, forwards and backwards
@@ -46,6 +48,7 @@ class Speed:
 
 
 def time_policy(folder: Path, shape: Shape, settings: OptimizeSettings, hardware: Hardware) -> Speed:
+    """Time the policy whose configuration is in `folder`, set up for training as `settings` ask."""
     model, layers = _stand_in(hf.AutoModelForCausalLM, folder, shape, hardware)
     hardware.place(model, trainable=settings.lora is None)
     decoder = Decoder(model, hardware)
@@ -56,27 +59,33 @@ def time_policy(folder: Path, shape: Shape, settings: OptimizeSettings, hardware
     optimiser = Optimiser("policy", model.parameters(), hardware, learning_rate=1e-9)
 
     rows = _random_rows(shape, hardware).tolist()
-    episodes = [Episode(tuple(row[: len(row) // 4]), tuple(row[len(row) // 4 :])) for row in rows]
+    prompt_length = len(rows[0]) // 4
+    episodes = [Episode(tuple(row[:prompt_length]), tuple(row[prompt_length:])) for row in rows]
     tokens = sum(map(len, rows))
     prompts = [episodes[0].prompt] * min(settings.batch_size, hardware.settings.sampling_rows)
 
-    def write(new_tokens: int) -> float:
+    def seconds_to_sample(new_tokens: int) -> float:
         return _seconds(lambda: sample(decoder, prompts, range(len(prompts)), new_tokens, stop_tokens=[]))
 
-    write(2)  # a first call sets libraries up
-    writing = max(0.0, write(2 + DECODED_TOKENS) - write(2)) / (DECODED_TOKENS * len(prompts))
+    seconds_to_sample(WARM_UP_TOKENS)  # a first call sets libraries up
+    # The difference between two lengths leaves out the time for reading the prompts.
+    longer = seconds_to_sample(WARM_UP_TOKENS + DECODED_TOKENS)
+    shorter = seconds_to_sample(WARM_UP_TOKENS)
+    writing = max(0.0, longer - shorter) / (DECODED_TOKENS * len(prompts))
     reading = _seconds(lambda: decoder.log_probs(episodes)) / tokens
     training, updating = _time_training(lambda: accumulate_likelihood(decoder, optimiser, episodes), optimiser)
 
+    # Time goes with the parameters that multiply each token: those of the blocks and of the output layer.
     output_layer = shape.width * shape.vocabulary
-    scale = (shape.in_blocks + output_layer) / (shape.in_blocks * layers / shape.layers + output_layer)
+    in_stand_in = shape.in_blocks * layers / shape.layers + output_layer
+    scale = (shape.in_blocks + output_layer) / in_stand_in
     return Speed(scale * reading, scale * training / tokens, scale * updating, scale * writing)
 
 
 def time_classifier(
     folder: Path, shape: Shape, hardware: Hardware, *, trained: bool, lora: Lora | None = None
 ) -> Speed:
-    """A reward model or a judge. Training is timed only if it is `trained`."""
+    """Time the reward model or judge whose configuration is in `folder`. Training is timed only if `trained`."""
     model, layers = _stand_in(hf.AutoModelForSequenceClassification, folder, shape, hardware)
     hardware.place(model, trainable=trained and lora is None)
     if lora:
@@ -99,26 +108,28 @@ def time_classifier(
 
 
 @quietly()
-def _stand_in(kind: Any, folder: Path, shape: Shape, hardware: Hardware) -> tuple[Any, int]:
-    """A model of the same width with random weights, and its number of layers."""
+def _stand_in(auto_class: Any, folder: Path, shape: Shape, hardware: Hardware) -> tuple[Any, int]:
+    """Build a model of the same width with random weights. Returns it and its number of layers."""
     config = hf.AutoConfig.from_pretrained(folder, trust_remote_code=REMOTE_CODE.get())
-    layers = min(shape.layers, max(1, int(shape.layers * MOST_BLOCK_PARAMETERS / shape.in_blocks)))
+    layers_that_fit = int(shape.layers * MOST_BLOCK_PARAMETERS / shape.in_blocks)
+    layers = min(shape.layers, max(1, layers_that_fit))
     parameters = shape.parameters - shape.in_blocks * (1 - layers / shape.layers)
-    affordable = min(MOST_PARAMETERS_WITHOUT_A_GPU, psutil.virtual_memory().available / 2 / TRAINED)
+    affordable = min(MOST_PARAMETERS_WITHOUT_A_GPU, psutil.virtual_memory().available / 2 / TRAINED_BYTES)
     if not hardware.gpu and parameters > affordable:
         raise RlhfError("a model is too large for a short probe on this machine")
     if layers < shape.layers:
-        text = config.get_text_config()
-        text.num_hidden_layers = layers
-        if getattr(text, "layer_types", None):
-            text.layer_types = text.layer_types[:layers]
+        text_config = config.get_text_config()
+        text_config.num_hidden_layers = layers
+        if getattr(text_config, "layer_types", None):
+            text_config.layer_types = text_config.layer_types[:layers]
     with torch.random.fork_rng(devices=[]), hardware.device:
-        return kind.from_config(config, dtype=torch.float32, trust_remote_code=REMOTE_CODE.get()), layers
+        model = auto_class.from_config(config, dtype=torch.float32, trust_remote_code=REMOTE_CODE.get())
+    return model, layers
 
 
 def _random_rows(shape: Shape, hardware: Hardware) -> torch.Tensor:
-    """Token ids [rows, tokens]. A GPU shows its speed only on a full pass."""
-    rows = max(1, hardware.settings.micro_batch_tokens // TOKENS_IN_A_ROW) if hardware.gpu else 8
+    """Random token ids, [rows, tokens]. A GPU shows its speed only on a full micro-batch, so it gets one."""
+    rows = max(1, hardware.settings.micro_batch_tokens // TOKENS_IN_A_ROW) if hardware.gpu else ROWS_ON_A_CPU
     size = (rows, min(TOKENS_IN_A_ROW, shape.context))
     return torch.randint(shape.vocabulary, size, generator=torch.Generator().manual_seed(0))
 
@@ -127,10 +138,13 @@ def _time_training(add_gradients: Callable[[], object], optimiser: Optimiser) ->
     """Seconds for the gradients and for the step. The first of each allocates memory, so the second is timed."""
     add_gradients()
     optimiser.step()
-    return _seconds(add_gradients), _seconds(optimiser.step)
+    gradient_seconds = _seconds(add_gradients)
+    step_seconds = _seconds(optimiser.step)
+    return gradient_seconds, step_seconds
 
 
 def _seconds(work: Callable[[], object]) -> float:
+    """The seconds that `work` takes, including what it has queued on an accelerator."""
     start = time.perf_counter()
     work()
     if torch.accelerator.is_available():

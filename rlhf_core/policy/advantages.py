@@ -1,44 +1,76 @@
-"""From scores to advantages. Tensors are [B, T], responses start at column 0, and in a mask True is a real token."""
+"""From scores to advantages: how much better than expected each token or answer turned out.
 
-import torch
-from torch import Tensor
+Tensors are [B, T]: B responses, each starting at column 0, padded to T tokens. In a mask, True is a token that counts.
+Only tensors' own methods are used, so that the algorithms can import this file without loading torch.
+"""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from torch import Tensor
 
 
 def token_rewards(log_probs: Tensor, reference: Tensor, scores: Tensor, mask: Tensor, beta: float) -> Tensor:
-    """-β·(log π - log π_ref) on every token, plus the score [B] on the last real one (Ziegler et al. 2019)."""
-    rewards = torch.where(mask, -beta * (log_probs - reference), 0.0)
-    return rewards.scatter_add(1, mask.sum(1, keepdim=True) - 1, scores[:, None])
+    """Each token's reward: -β·(log π - log π_ref), plus the score [B] on the last real token (Ziegler et al. 2019)."""
+    penalties = -beta * (log_probs - reference)
+    last_column = mask.sum(1, keepdim=True) - 1
+    return penalties.where(mask, 0.0).scatter_add(1, last_column, scores[:, None])
 
 
 def gae(rewards: Tensor, values: Tensor, mask: Tensor, gamma: float, gae_lambda: float) -> Tensor:
-    """A[t] = δ[t] + gamma·λ·A[t+1], with δ[t] = r[t] + gamma·V[t+1] - V[t] (Schulman et al. 2015)."""
-    values = torch.where(mask, values, 0.0)
-    following = torch.nn.functional.pad(values[:, 1:], (0, 1))
-    advantages = torch.where(mask, rewards + gamma * following - values, 0.0).cpu().numpy()
-    # In NumPy: on a GPU, each column would be kernels of its own.
+    """Generalised advantage estimation (Schulman et al. 2015).
+
+    A[t] = δ[t] + gamma·λ·A[t+1], with δ[t] = r[t] + gamma·V[t+1] - V[t]. After a response's end, V is 0.
+    """
+    values = values.where(mask, 0.0)
+    next_values = values.new_zeros(values.shape)
+    next_values[:, :-1] = values[:, 1:]
+    errors = (rewards + gamma * next_values - values).where(mask, 0.0)
+
+    # The recursion runs in NumPy: on a GPU, each column would launch kernels of its own.
+    advantages = errors.cpu().numpy()
     for column in reversed(range(mask.shape[1] - 1)):
         advantages[:, column] += gamma * gae_lambda * advantages[:, column + 1]
-    return torch.from_numpy(advantages).to(rewards.device)
+    return errors.new_tensor(advantages)
 
 
-def less_prompt_baseline(advantages: Tensor, mask: Tensor, group: int) -> Tensor:
-    """Take from each answer the mean advantage of the other answers to its prompt, which are its `group` neighbours.
+def mean_of_others(by_prompt: Tensor) -> Tensor:
+    """For each entry of [prompts, answers], the mean of the other entries in its row."""
+    others = by_prompt.shape[1] - 1
+    return (by_prompt.sum(1, keepdim=True) - by_prompt) / others
 
-    That removes what a young critic has not yet learned: that some prompts score higher whatever the answer. It does
-    not depend on the answer's own tokens, so it adds no bias.
+
+def less_prompt_baseline(advantages: Tensor, mask: Tensor, group_size: int) -> Tensor:
+    """Subtract from each answer's advantages the mean advantage of the other answers to its prompt.
+
+    A prompt's answers are `group_size` neighbouring rows. The baseline removes what a young critic has not yet learned:
+    that some prompts score higher whatever the answer. It does not depend on the answer's own tokens, so it adds no
+    bias.
     """
-    means = (advantages.sum(1) / mask.sum(1)).view(-1, group)
-    others = (means.sum(1, keepdim=True) - means) / (group - 1)
-    return torch.where(mask, advantages - others.view(-1, 1), 0.0)
+    answer_means = advantages.where(mask, 0.0).sum(1) / mask.sum(1).clamp(min=1)
+    baselines = mean_of_others(answer_means.view(-1, group_size))
+    return (advantages - baselines.view(-1, 1)).where(mask, 0.0)
+
+
+def scores_differ(scores: Tensor, group_size: int) -> Tensor:
+    """For each run of `group_size` scores in [B], whether any two of them differ."""
+    groups = scores.view(-1, group_size)
+    return (groups != groups[:, :1]).any(1)
 
 
 def whiten(values: Tensor, mask: Tensor) -> Tensor:
-    """Mean 0 and deviation 1 over the real tokens."""
-    real = values[mask]
-    return torch.where(mask, (values - real.mean()) * (real.var(correction=0) + 1e-8).rsqrt(), 0.0)
+    """Shift and scale the values to mean 0 and deviation 1 over the tokens in the mask. The others become 0."""
+    counted = values[mask]
+    if not len(counted):
+        return values.new_zeros(values.shape)
+    inverse_deviation = (counted.var(correction=0) + 1e-8).rsqrt()
+    return ((values - counted.mean()) * inverse_deviation).where(mask, 0.0)
 
 
 def explained_variance(values: Tensor, returns: Tensor) -> float:
-    """1 - Var(returns - values) / Var(returns): 1 for a perfect critic, 0 for a constant one."""
-    spread = float(returns.var(correction=0))
-    return 1 - float((returns - values).var(correction=0)) / spread if spread > 0 else 0.0
+    """The share of the returns' variance that the values explain: 1 for a perfect critic, 0 for a constant one."""
+    variance = float(returns.var(correction=0))
+    unexplained = float((returns - values).var(correction=0))
+    return 1 - unexplained / variance if variance > 0 else 0.0

@@ -1,7 +1,12 @@
-"""Checkpoints: complete or absent, and enough to continue as if nothing had happened."""
+"""Checkpoints of a training run. Each is complete or absent, and is enough to continue as if nothing had happened.
+
+A checkpoint is a folder `step-NNNNNNNN` that holds `policy/` (a transformers model), `progress.json` and, unless the
+run has ended, `state.safetensors` (the optimisers, the critic and the like).
+"""
 
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from pydantic import BaseModel
 from safetensors.torch import load_file, save_file
@@ -15,57 +20,81 @@ from rlhf_core.models.loading import quietly
 from rlhf_core.policy.objective import Objective
 from rlhf_core.policy.validation import Evaluation
 
-FORMAT = 2  # the state of a paced run holds its learning rate
+FORMAT = 2  # since format 2, the state of a paced run holds its learning rate
 
 
 class Progress(BaseModel):
-    """The loop's own state. Random numbers, the data position and the schedule all follow from `step`."""
+    """How far the training loop has come. Random numbers, the data position and the schedule all follow from `step`."""
 
     format: int = FORMAT
     step: int = 0
-    stopped: str | None = None
+    stopped: str | None = None  # why training ended; None while it goes on
     best_step: int = 0
-    baseline: Assessment | None = None
+    baseline: Assessment | None = None  # gold's assessment of the original policy
     evaluations: list[Evaluation] = []
 
 
 @dataclass(frozen=True)
 class Checkpoints:
+    """The checkpoints of one run, in one folder. Only the newest and the best are kept."""
+
     folder: Path
 
     def policy_folder(self, step: int) -> Path:
-        return self._path(step) / "policy"
-
-    def _path(self, step: int) -> Path:
-        return self.folder / f"step-{step:08d}"
+        """Where the policy of that step lies, as a transformers model."""
+        return self._step_folder(step) / "policy"
 
     def save(self, objective: Objective, progress: Progress) -> None:
-        """Only the newest checkpoint and the best are kept here."""
+        """Write a checkpoint of the current step. Every process must call this, and only the first one writes."""
         state = {} if progress.stopped else objective.state()
         if not objective.policy.hardware.group.leads:
             objective.policy.save(self.folder)  # it hands over its slices of the weights, and writes nothing
             return
-        with atomic_path(self._path(progress.step)) as draft:
+        with atomic_path(self._step_folder(progress.step)) as draft:
             objective.policy.save(draft / "policy")
             if not progress.stopped:
                 save_file(state, draft / "state.safetensors")
             (draft / "progress.json").write_text(progress.model_dump_json(), encoding="utf-8")
-        for path in self.folder.glob("step-*"):
-            if path != self._path(progress.step):
-                remove(path / "state.safetensors" if path == self._path(progress.best_step) else path)
+        self._remove_older(progress)
 
     def restore(self, objective: Objective) -> Progress | None:
-        newest = objective.policy.hardware.group.agree(max(self.folder.glob("step-*"), default=None))
+        """Load the newest checkpoint into the objective, and return its progress. None if there is no checkpoint.
+
+        A run that has ended has nothing to continue, so its weights are not loaded.
+        """
+        newest = max(self.folder.glob("step-*"), default=None)
+        newest = objective.policy.hardware.group.agree(newest)
         if newest is None:
             return None
         progress = Progress.model_validate_json((newest / "progress.json").read_bytes())
         require_format(progress.format, FORMAT, str(newest))
-        if not progress.stopped:
-            model = objective.policy.model
-            if not has_adapters(model):
-                with quietly():
-                    saved = type(model).from_pretrained(newest / "policy", dtype=model.dtype).state_dict()
-                for name, own in model.state_dict().items():
-                    local(own).copy_(part_like(saved[name], own))
-            objective.restore(load_file(newest / "state.safetensors"))
+        if progress.stopped:
+            return progress
+        # The saved policy has its adapters merged in. They are restored from the objective's state instead.
+        if not has_adapters(objective.policy.model):
+            _load_weights(objective.policy.model, newest / "policy")
+        objective.restore(load_file(newest / "state.safetensors"))
         return progress
+
+    def _step_folder(self, step: int) -> Path:
+        return self.folder / f"step-{step:08d}"
+
+    def _remove_older(self, progress: Progress) -> None:
+        """Remove all checkpoints but the newest. The best keeps its policy, without the state for resuming."""
+        newest = self._step_folder(progress.step)
+        best = self._step_folder(progress.best_step)
+        for checkpoint in self.folder.glob("step-*"):
+            if checkpoint == newest:
+                continue
+            if checkpoint == best:
+                remove(checkpoint / "state.safetensors")
+            else:
+                remove(checkpoint)
+
+
+def _load_weights(model: Any, folder: Path) -> None:
+    """Copy a saved model's weights into `model`. Where weights are sharded, each process takes its own slice."""
+    with quietly():
+        saved = type(model).from_pretrained(folder, dtype=model.dtype).state_dict()
+    for name, weight in model.state_dict().items():
+        local(weight).copy_(part_like(saved[name], weight))

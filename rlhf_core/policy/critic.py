@@ -1,4 +1,4 @@
-"""The value of each state of a response."""
+"""PPO's critic, which predicts at each token of a response the reward that is still to come."""
 
 import copy
 from typing import Self
@@ -15,7 +15,10 @@ from rlhf_core.reward.model import RewardModel
 
 
 class Critic:
-    """A linear head, on a trunk of its own or, without one, on the policy's."""
+    """A linear head on a transformer's hidden states.
+
+    A separate critic has its own `trunk`: the transformer's layers. A shared one has None, and reads the policy's.
+    """
 
     def __init__(self, head: nn.Linear, trunk: Trunk | None) -> None:
         self.head = head
@@ -23,34 +26,54 @@ class Critic:
 
     @classmethod
     def create(cls, policy: Policy, reward: RewardModel | None, *, shared: bool, lora: Lora | None = None) -> Self:
-        """A separate critic starts as the reward model if that reads the policy's tokens; else as the policy."""
+        """Make an untrained critic for the policy.
+
+        A separate critic starts as a copy of the reward model if that reads the policy's tokens. Otherwise it starts as
+        a copy of the policy. Like a shared critic, it then has a head of zeros.
+        """
         hardware = policy.hardware
         head = nn.Linear(policy.decoder.head.linear.in_features, 1, device=hardware.device)
         nn.init.zeros_(head.weight)
         nn.init.zeros_(head.bias)
         if shared:
             return cls(head, None)
-        origin = policy.model
+
+        model_to_copy = policy.model
         if reward is not None and _reads_same_tokens(reward, policy):
-            origin, scoring = reward.classifier.model, reward.scoring
-            head.weight = nn.Parameter(origin.score.weight.detach().to(hardware.device, torch.float32) / scoring.std)
-            nn.init.constant_(head.bias, -scoring.mean / scoring.std)
-        layers = copy.deepcopy(origin.base_model)
-        layers = layers if lora else layers.float()
+            model_to_copy = reward.classifier.model
+            _copy_reward_head(reward, head)
+        layers = copy.deepcopy(model_to_copy.base_model)
+        if not lora:
+            layers = layers.float()  # weights that are trained are kept in fp32
         hardware.place(layers, trainable=lora is None)
         if lora:
             add_adapters(layers, lora, seed=0)
         return cls(head, Trunk(layers, hardware))
 
     def parameters(self) -> list[nn.Parameter]:
-        return [*self.head.parameters(), *(self.trunk.layers.parameters() if self.trunk else ())]
+        """The head's parameters, and then those of a separate critic's trunk."""
+        parameters = list(self.head.parameters())
+        if self.trunk is not None:
+            parameters += self.trunk.layers.parameters()
+        return parameters
 
     def values(self, hidden: Tensor) -> Tensor:
+        """One value for each of the hidden states [tokens, width]."""
         return self.head(hidden.float())[:, 0]
 
 
+def _copy_reward_head(reward: RewardModel, head: nn.Linear) -> None:
+    """Make `head` give the reward model's normalised score: (raw score - mean) / standard deviation."""
+    scoring = reward.scoring
+    weight = reward.classifier.model.score.weight.detach().to(head.weight.device, torch.float32)
+    head.weight = nn.Parameter(weight / scoring.std)
+    nn.init.constant_(head.bias, -scoring.mean / scoring.std)
+
+
 def _reads_same_tokens(reward: RewardModel, policy: Policy) -> bool:
-    model, tokenizer = reward.classifier.model, reward.encoder.tokenizer
+    """Whether the reward model is a decoder with one score, the policy's vocabulary, and at least its context."""
+    model = reward.classifier.model
+    tokenizer = reward.encoder.tokenizer
     return (
         reward.classifier.trunk is not None
         and model.config.num_labels == 1

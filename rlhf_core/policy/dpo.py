@@ -1,6 +1,6 @@
-"""DPO (Rafailov et al. 2023): the reward model's own loss, on the implicit reward β·log(π / π_ref).
+"""DPO's training step (Rafailov et al. 2023): the reward model's own loss, on the implicit reward β·log(π / π_ref).
 
-So ties, vote shares and rankings count as they do for a reward model.
+Because the loss is the same, ties, vote shares and rankings count as they do for a reward model.
 """
 
 from collections import Counter
@@ -25,11 +25,15 @@ from rlhf_core.reward.losses import Target, comparison_loss, pair_targets
 
 @dataclass(frozen=True)
 class Example:
-    episodes: list[Episode]
-    targets: list[Target]
+    """One comparison, as tokens."""
+
+    episodes: list[Episode]  # one for each of its responses
+    targets: list[Target]  # for each pair of them, how the votes fell
 
 
 class DPO(Objective):
+    """Each step makes one update on a batch of stored comparisons."""
+
     def __init__(
         self,
         policy: Policy,
@@ -40,50 +44,102 @@ class DPO(Objective):
         reporter: Reporter = SILENT,
     ) -> None:
         super().__init__(policy, settings, seed)
-        self.decoder, self.reference = policy.decoder.untempered(), reference.decoder.untempered()
-        self.examples, dropped = list[Example](), 0
-        for comparison in comparisons:
-            episodes = [policy.episode(comparison.prompt_of(own), own.text) for own in comparison.responses]
-            dropped += sum(episodes[pair.first] == episodes[pair.second] for pair in comparison.pairs())
-            if targets := pair_targets(comparison, episodes):
-                self.examples.append(Example(episodes, targets))
+        self.decoder = policy.decoder.untempered()
+        self.reference = reference.decoder.untempered()
+        self.examples, identical_pairs = _encode(comparisons, policy)
         if not self.examples:
             raise InputError(
                 "No training comparison has two different answers. Add data, or raise `optimize.max_new_tokens`."
             )
         # `batch_size` counts responses, as it does for the other methods.
-        self.size = max(1, round(settings.batch_size / fmean(len(example.episodes) for example in self.examples)))
-        reporter.say(
-            f"  {len(self.examples):,} comparisons, {self.size} in a step: "
-            f"{settings.steps * self.size / len(self.examples):.1f} passes over them."
-            + f" Dropped {dropped:,} pair(s) that are identical within `optimize.max_new_tokens`."
-            * bool(dropped)
+        responses_per_example = fmean(len(example.episodes) for example in self.examples)
+        self.examples_per_step = max(1, round(settings.batch_size / responses_per_example))
+
+        epochs = settings.steps * self.examples_per_step / len(self.examples)
+        message = (
+            f"  {len(self.examples):,} comparisons, {self.examples_per_step} in a step: {epochs:.1f} passes over them."
         )
+        if identical_pairs:
+            message += f" Dropped {identical_pairs:,} pair(s) that are identical within `optimize.max_new_tokens`."
+        reporter.say(message)
 
     def step(self, number: int) -> Step:
-        batch = [self.examples[row] for row in batch_at(number, self.size, len(self.examples), self.seed)]
-        return Step(self.accumulate_gradients(batch) | self.update(number))
+        rows = batch_at(number, self.examples_per_step, len(self.examples), self.seed)
+        metrics = self.accumulate_gradients([self.examples[row] for row in rows])
+        metrics |= self.update(number)
+        return Step(metrics)
 
     def accumulate_gradients(self, batch: Sequence[Example]) -> dict[str, float]:
-        episodes = [episode for example in batch for episode in example.episodes]
-        before = per_response(self.reference.log_probs(episodes), episodes).split([len(e.episodes) for e in batch])
+        """Add the gradient of the batch's mean loss, a micro-batch of whole comparisons at a time. Returns metrics."""
+        hardware = self.policy.hardware
+        episodes = _episodes_of(batch)
+        reference_log_probs = per_response(self.reference.log_probs(episodes), episodes)
+        reference_by_example = _split_by_example(reference_log_probs, batch)
+
+        inputs_by_example = []
+        for example in batch:
+            inputs_by_example.append([episode.inputs for episode in example.episodes])
+
         totals: Counter[str] = Counter()
-        hardware, inputs = self.policy.hardware, [[own.inputs for own in example.episodes] for example in batch]
-        for part in hardware.passes(self.decoder.trunk.costs(inputs)):
+        for part in hardware.passes(self.decoder.trunk.costs(inputs_by_example)):
             examples = batch[part.rows]
-            loss = partial(self._loss, examples, torch.cat(before[part.rows]), part.weight / len(batch), totals)
-            self.optimiser.backward(self.decoder.loss_of_responses([own for e in examples for own in e.episodes], loss))
+            loss_of_log_probs = partial(
+                self._loss,
+                examples=examples,
+                reference_log_probs=torch.cat(reference_by_example[part.rows]),
+                weight=part.weight / len(batch),
+                totals=totals,
+            )
+            self.optimiser.backward(self.decoder.loss_of_responses(_episodes_of(examples), loss_of_log_probs))
         return hardware.group.total(totals)
 
     def _loss(
-        self, examples: Sequence[Example], reference: Tensor, weight: float, totals: Counter[str], log_probs: Tensor
+        self,
+        log_probs: Tensor,
+        *,
+        examples: Sequence[Example],
+        reference_log_probs: Tensor,
+        weight: float,
+        totals: Counter[str],
     ) -> Tensor:
-        own = self.settings.dpo
-        rewards = (own.beta * (log_probs - reference)).split([len(example.episodes) for example in examples])
+        """The examples' weighted loss, given each whole response's log-probability. Adds their metrics to `totals`."""
+        settings = self.settings.dpo
+        implicit_rewards = settings.beta * (log_probs - reference_log_probs)
         losses = []
-        for example, each in zip(examples, rewards, strict=True):
-            losses.append(weight * comparison_loss(each[:, None], example.targets, smoothing=own.label_smoothing).sum())
-            values = each.tolist()
-            margin = sum(t.weight * (2 * t.point - 1) * (values[t.first] - values[t.second]) for t in example.targets)
-            totals.update({"policy/loss": float(losses[-1].detach()), "proxy/margin": weight * margin})
+        for example, rewards in zip(examples, _split_by_example(implicit_rewards, examples), strict=True):
+            loss = weight * comparison_loss(rewards[:, None], example.targets, smoothing=settings.label_smoothing).sum()
+            losses.append(loss)
+            margin = _margin(rewards.tolist(), example.targets)
+            totals.update({"policy/loss": float(loss.detach()), "proxy/margin": weight * margin})
         return torch.stack(losses).sum()
+
+
+def _encode(comparisons: Sequence[Comparison], policy: Policy) -> tuple[list[Example], int]:
+    """Tokenise the comparisons. Also counts the pairs that are dropped because both responses give the same tokens."""
+    examples = []
+    identical_pairs = 0
+    for comparison in comparisons:
+        episodes = [policy.episode(comparison.prompt_of(response), response.text) for response in comparison.responses]
+        identical_pairs += sum(episodes[pair.first] == episodes[pair.second] for pair in comparison.pairs())
+        targets = pair_targets(comparison, episodes)
+        if targets:
+            examples.append(Example(episodes, targets))
+    return examples, identical_pairs
+
+
+def _episodes_of(examples: Sequence[Example]) -> list[Episode]:
+    return [episode for example in examples for episode in example.episodes]
+
+
+def _split_by_example(values: Tensor, examples: Sequence[Example]) -> tuple[Tensor, ...]:
+    """Split one value for each response into one tensor for each example."""
+    return values.split([len(example.episodes) for example in examples])
+
+
+def _margin(rewards: Sequence[float], targets: Sequence[Target]) -> float:
+    """By how much the preferred responses' implicit rewards lead, over one comparison's pairs."""
+    leads = []
+    for target in targets:
+        preference = 2 * target.point - 1  # 1 if every vote is for the first response, -1 if for the second
+        leads.append(target.weight * preference * (rewards[target.first] - rewards[target.second]))
+    return sum(leads)

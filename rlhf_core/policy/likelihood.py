@@ -2,6 +2,9 @@
 
 from collections.abc import Sequence
 
+import torch
+from torch import Tensor
+
 from rlhf_core.distributed.optimiser import Optimiser
 from rlhf_core.kernels.head import TokenLoss
 from rlhf_core.models.decoder import Decoder
@@ -9,16 +12,38 @@ from rlhf_core.models.trunk import Episode
 
 
 def accumulate_likelihood(
-    decoder: Decoder, optimiser: Optimiser, episodes: Sequence[Episode], scale: float = 1.0
+    decoder: Decoder,
+    optimiser: Optimiser,
+    episodes: Sequence[Episode],
+    scale: float = 1.0,
+    loss_masks: Sequence[Tensor] | None = None,
 ) -> float:
-    """Add `scale` times the gradient of the mean of -log π over the responses' tokens. Returns that mean."""
-    tokens, total = sum(len(episode.response) for episode in episodes), 0.0
+    """Add `scale` times the gradient of the mean of -log π over the responses' tokens. Returns that mean.
+
+    `loss_masks` has a flag for each token of each response, True where the token counts. By default, all do.
+    """
+    if loss_masks is None:
+        lengths = [len(episode.response) for episode in episodes]
+        token_count = sum(lengths)
+        loss_masks = torch.ones(token_count, dtype=torch.bool, device=decoder.hardware.device).split(lengths)
+    else:
+        token_count = max(1, int(torch.cat(list(loss_masks)).sum()))
+
+    mean_loss = 0.0
     for part in decoder.trunk.passes(episodes):
-        scored = decoder.loss(episodes[part.rows], _summed(-scale * part.weight / tokens))
+        loss_mask = torch.cat(list(loss_masks[part.rows]))
+        factor = -scale * part.weight / token_count
+        scored = decoder.loss(episodes[part.rows], _sum_of_log_probs(loss_mask, factor))
         optimiser.backward(scored.loss)
-        total -= part.weight * float(scored.log_probs.sum()) / tokens
-    return decoder.hardware.group.total({"loss": total})["loss"]
+        log_likelihood = float(scored.log_probs.where(loss_mask, 0.0).sum())
+        mean_loss -= part.weight * log_likelihood / token_count
+    return decoder.hardware.group.total({"loss": mean_loss})["loss"]
 
 
-def _summed(factor: float) -> TokenLoss:
-    return TokenLoss(lambda tokens, log_probs, entropy: factor * log_probs.sum())
+def _sum_of_log_probs(loss_mask: Tensor, factor: float) -> TokenLoss:
+    """The loss that is `factor` times the sum of the log-probabilities in the mask."""
+
+    def loss_of_chunk(tokens: slice, log_probs: Tensor, entropy: Tensor) -> Tensor:
+        return factor * log_probs.where(loss_mask[tokens], 0.0).sum()
+
+    return TokenLoss(loss_of_chunk)

@@ -1,10 +1,10 @@
-"""The training loop: step, evaluate, checkpoint, stop."""
+"""The training loop that every algorithm shares: take a step, evaluate, save a checkpoint, decide whether to stop."""
 
 from rlhf_core.policy.checkpoints import Checkpoints, Progress
-from rlhf_core.policy.kl import limit_reached
+from rlhf_core.policy.kl import kl_limit_reached
 from rlhf_core.policy.objective import Objective, Step
-from rlhf_core.policy.rollout import timed
 from rlhf_core.policy.settings import OptimizeSettings
+from rlhf_core.policy.stopwatch import timed
 from rlhf_core.policy.validation import Validator, best_evaluation, gold_has_stalled
 from rlhf_core.reporter import SILENT, Reporter
 
@@ -16,45 +16,43 @@ def train(
     checkpoints: Checkpoints,
     reporter: Reporter = SILENT,
 ) -> Progress:
-    """Train until a stop, from the newest checkpoint if there is one. The result names the best step."""
-    progress = _resume(objective, checkpoints, reporter) or _begin(validator, reporter)
-    reporter.progress("Training", progress.step, settings.steps)
-    group = objective.policy.hardware.group
-    while not progress.stopped:
-        progress.step = number = progress.step + 1
-        timings: dict[str, float] = {}
-        with timed(timings, "step"):
-            step = objective.step(number)
-        reporter.metrics(step.metrics | timings, number)
-        if step.audit:
-            reporter.table(f"rollouts/step-{number:06d}", step.audit)
+    """Train the objective's policy, from the newest checkpoint if there is one. The result names the best step.
 
-        progress.stopped = limit_reached(step.metrics, settings)
-        if number == settings.steps:
-            progress.stopped = "all steps are done"
-        progress.stopped, evaluated = group.agree(progress.stopped), False
-        if validator and (progress.stopped or (number % validator.every == 0 and number > settings.warmup_steps)):
+    Training stops when all steps are done, when a limit on KL is reached, or when the gold judge, which `validator`
+    asks every few steps, sees no more improvement.
+    """
+    progress = _resume(objective, checkpoints, reporter)
+    if progress is None:
+        progress = _begin(validator, reporter)
+    reporter.progress("Training", progress.step, settings.steps)
+    # With several processes, all follow the first one's decision to stop.
+    processes = objective.policy.hardware.group
+
+    while not progress.stopped:
+        progress.step += 1
+        step = _take_step(objective, progress.step, reporter)
+        progress.stopped = processes.agree(_reason_to_stop(step, progress.step, settings))
+
+        evaluated = False
+        if validator is not None and _is_evaluation_due(validator, progress, settings):
             _evaluate(objective, validator, progress, reporter)
-            if not progress.stopped and "policy/kl" not in step.metrics:  # gold's is then the only measure of it
-                first, last = progress.evaluations[0].kl, progress.evaluations[-1].kl
-                progress.stopped = limit_reached({"policy/kl": last, "policy/kl_to_start": last - first}, settings)
-            progress.stopped, evaluated = group.agree(progress.stopped), True
-        if validator is None or validator.patience is None:
-            progress.best_step = number
-        if evaluated or progress.stopped or number % settings.checkpoint_every == 0:
-            checkpoints.save(objective, progress)
-            reporter.checkpoint(number, checkpoints.policy_folder(number))
-            reporter.saved()
-        reporter.progress("Training", settings.steps if progress.stopped else number, settings.steps, _detail(step))
+            if not progress.stopped:
+                progress.stopped = _reason_to_stop_after_evaluation(step, validator, progress, settings)
+            progress.stopped = processes.agree(progress.stopped)
+            evaluated = True
+
+        if validator is None or validator.patience is None:  # no trusted judge picks a checkpoint, so the last is best
+            progress.best_step = progress.step
+        if evaluated or progress.stopped or progress.step % settings.checkpoint_every == 0:
+            _save(objective, progress, checkpoints, reporter)
+
+        steps_done = settings.steps if progress.stopped else progress.step
+        reporter.progress("Training", steps_done, settings.steps, _progress_text(step))
     return progress
 
 
-def _detail(step: Step) -> str:
-    shown = {"proxy": "proxy/reward", "KL": "policy/kl"} if "proxy/reward" in step.metrics else {"loss": "policy/loss"}
-    return ", ".join(f"{label} {step.metrics[name]:z.2f}" for label, name in shown.items() if name in step.metrics)
-
-
 def _resume(objective: Objective, checkpoints: Checkpoints, reporter: Reporter) -> Progress | None:
+    """Restore the newest checkpoint, and return its progress. None if there is no checkpoint."""
     progress = checkpoints.restore(objective)
     if progress is not None:
         reporter.say(f"  Resuming after step {progress.step}.")
@@ -64,20 +62,78 @@ def _resume(objective: Objective, checkpoints: Checkpoints, reporter: Reporter) 
 
 
 def _begin(validator: Validator | None, reporter: Reporter) -> Progress:
+    """The progress of a new run. With a validator, it holds an evaluation of the untrained policy as step 0."""
     if validator is None:
         return Progress()
     baseline = validator.baseline(reporter)
-    return Progress(baseline=baseline, evaluations=[validator.evaluate(validator.start, 0, baseline, [], reporter)])
+    before_training = validator.evaluate(validator.start, 0, baseline, [], reporter)
+    return Progress(baseline=baseline, evaluations=[before_training])
+
+
+def _take_step(objective: Objective, number: int, reporter: Reporter) -> Step:
+    """Train on one batch, and report its metrics and its sampled answers."""
+    timings: dict[str, float] = {}
+    with timed(timings, "step"):
+        step = objective.step(number)
+    reporter.metrics(step.metrics | timings, number)
+    if step.audit:
+        reporter.table(f"rollouts/step-{number:06d}", step.audit)
+    return step
+
+
+def _reason_to_stop(step: Step, number: int, settings: OptimizeSettings) -> str | None:
+    """Why training ends with this step, or None if it goes on."""
+    if number == settings.steps:
+        return "all steps are done"
+    kl_to_original = step.metrics.get("policy/kl", 0)
+    kl_to_start = step.metrics.get("policy/kl_to_start", 0)
+    return kl_limit_reached(kl_to_original, kl_to_start, settings)
+
+
+def _is_evaluation_due(validator: Validator, progress: Progress, settings: OptimizeSettings) -> bool:
+    """Gold evaluates the last step, and every few steps once the policy has begun to learn."""
+    if progress.stopped:
+        return True
+    return progress.step % validator.every == 0 and progress.step > settings.warmup_steps
 
 
 def _evaluate(objective: Objective, validator: Validator, progress: Progress, reporter: Reporter) -> None:
+    """Have gold evaluate the policy, and record the evaluation and the best step so far in `progress`."""
     assert progress.baseline is not None
     timings: dict[str, float] = {}
     with timed(timings, "gold"):
-        found = validator.evaluate(objective.policy, progress.step, progress.baseline, progress.evaluations, reporter)
-    progress.evaluations.append(found)
+        evaluation = validator.evaluate(
+            objective.policy, progress.step, progress.baseline, progress.evaluations, reporter
+        )
+    progress.evaluations.append(evaluation)
     reporter.metrics(timings, progress.step)
     if validator.patience is not None:
         progress.best_step = best_evaluation(progress.evaluations).step
-        if not progress.stopped and gold_has_stalled(progress.evaluations, validator.patience):
-            progress.stopped = f"gold has not improved in {validator.patience} evaluation(s)"
+
+
+def _reason_to_stop_after_evaluation(
+    step: Step, validator: Validator, progress: Progress, settings: OptimizeSettings
+) -> str | None:
+    """Why the newest evaluation ends training, or None if it goes on."""
+    if validator.patience is not None and gold_has_stalled(progress.evaluations, validator.patience):
+        return f"gold has not improved in {validator.patience} evaluation(s)"
+    if "policy/kl" in step.metrics:
+        return None
+    # This algorithm does not measure KL, so the limits are checked against the evaluations' measure of it.
+    first_kl = progress.evaluations[0].kl
+    last_kl = progress.evaluations[-1].kl
+    return kl_limit_reached(last_kl, last_kl - first_kl, settings)
+
+
+def _save(objective: Objective, progress: Progress, checkpoints: Checkpoints, reporter: Reporter) -> None:
+    checkpoints.save(objective, progress)
+    reporter.checkpoint(progress.step, checkpoints.policy_folder(progress.step))
+    reporter.saved()
+
+
+def _progress_text(step: Step) -> str:
+    """The figures beside the progress bar: the reward and KL or, for a method with no reward, the loss."""
+    shown = {"loss": "policy/loss"}
+    if "proxy/reward" in step.metrics:
+        shown = {"proxy": "proxy/reward", "KL": "policy/kl"}
+    return ", ".join(f"{label} {step.metrics[name]:z.2f}" for label, name in shown.items() if name in step.metrics)

@@ -1,4 +1,4 @@
-"""The seam between the training loop and a method."""
+"""The base of all objectives. The training loop knows a method of training only through this class."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
@@ -18,18 +18,23 @@ from rlhf_core.policy.settings import OptimizeSettings
 
 @dataclass(frozen=True)
 class Step:
+    """What one training step reports."""
+
     metrics: dict[str, float]
-    audit: list[dict[str, object]] = field(default_factory=list)
+    audit: list[dict[str, object]] = field(default_factory=list)  # a table with a row for each sampled answer
 
 
 class Objective(ABC):
-    """A source of batches and a loss. A method adds gradients to `optimiser`, and then calls `update`."""
+    """A source of batches and a loss. In `step`, a subclass adds gradients to `optimiser` and then calls `update`."""
 
     def __init__(self, policy: Policy, settings: OptimizeSettings, seed: int) -> None:
-        self.policy, self.settings, self.seed = policy, settings, seed
-        self.corpus: Sequence[Episode] = ()  # for `ptx`
-        self.prepare(policy.model, policy.decoder.trunk)
-        self.first_rate = settings.first_rate(policy.decoder.head.linear.in_features)
+        self.policy = policy
+        self.settings = settings
+        self.seed = seed
+        self.corpus: Sequence[Episode] = ()  # the pieces of the text that `optimize.ptx` mixes in
+        self.freeze_and_shard(policy.model, policy.decoder.trunk)
+        hidden_size = policy.decoder.head.linear.in_features
+        self.first_rate = settings.first_rate(hidden_size)
         self.optimiser = Optimiser(
             "policy",
             policy.model.parameters(),
@@ -43,31 +48,41 @@ class Objective(ABC):
     def step(self, number: int) -> Step:
         """Draw batch `number`, counted from 1, and learn from it."""
 
-    def prepare(self, model: nn.Module, trunk: Trunk) -> None:
-        """Freeze and shard a model that will be trained."""
+    def freeze_and_shard(self, model: nn.Module, trunk: Trunk) -> None:
+        """Make a model ready to train: freeze the layers that the recipe names, and shard it over the processes."""
         if self.settings.frozen_layers is not None:
             freeze_first_layers(model, self.settings.frozen_layers)
         trunk.require_shardable()
         trunk.hardware.shard(trunk.layers)
 
     def update(self, number: int, index: int = 0) -> dict[str, float]:
-        """Step `number`'s update `index`, with the language-modelling loss mixed in (Ouyang et al. 2022)."""
-        metrics, ptx = {}, self.settings.ptx
+        """Apply the accumulated gradients to the policy, as update `index` of step `number`. Returns its metrics.
+
+        With `optimize.ptx`, the language-modelling loss on a few pieces of text is added first (Ouyang et al. 2022).
+        """
+        metrics = {}
+        ptx = self.settings.ptx
         if ptx is not None:
             drawn = generator(self.seed, "ptx", number, index).integers(len(self.corpus), size=ptx.windows)
-            windows, decoder = [self.corpus[at] for at in drawn], self.policy.decoder.untempered()
+            windows = [self.corpus[position] for position in drawn]
+            decoder = self.policy.decoder.untempered()
             metrics["policy/ptx_loss"] = accumulate_likelihood(decoder, self.optimiser, windows, scale=ptx.coefficient)
-        return metrics | {"policy/grad_norm": self.optimiser.step(self.rate_at(number))}
+        metrics["policy/grad_norm"] = self.optimiser.step(self.rate_at(number))
+        return metrics
 
     def rate_at(self, number: int) -> float:
         """The learning rate of step `number`, as a multiple of the first."""
         return self.settings.rate_at(number)
 
     def state(self) -> dict[str, Tensor]:
-        """All that a resumed run needs besides the saved policy, whose adapters are merged in for good."""
+        """All that a resumed run needs besides the saved policy. Keys have the form `ROLE/INDEX/NAME`.
+
+        LoRA's weights are included, since the saved policy has them merged in for good.
+        """
         return self.optimiser.state(weights=self.settings.lora is not None)
 
     def restore(self, state: Mapping[str, Tensor]) -> None:
+        """Take back what `state` returned."""
         self.optimiser.restore(state)
 
 
@@ -76,12 +91,22 @@ def freeze_first_layers(model: nn.Module, count: int) -> None:
     blocks = blocks_of(model)
     if count >= len(blocks):
         raise InputError(f"`optimize.frozen_layers` is {count}, and the model has {len(blocks)} layers. Lower it.")
-    for module in [*(module for module in model.modules() if isinstance(module, nn.Embedding)), *blocks[:count]]:
+    embeddings = [module for module in model.modules() if isinstance(module, nn.Embedding)]
+    for module in [*embeddings, *blocks[:count]]:
         module.requires_grad_(False)
 
 
 def batch_at(step: int, size: int, count: int, seed: int) -> list[int]:
-    """Of `count` items, each once before any comes again. The step alone fixes the position."""
-    places = [divmod(place, count) for place in range((step - 1) * size, step * size)]
-    orders = {lap: generator(seed, "prompts", lap).permutation(count) for lap in {lap for lap, _ in places}}
-    return [int(orders[lap][index]) for lap, index in places]
+    """The indices of the `size` items, out of `count`, that make up the batch of that step.
+
+    Each epoch takes every item once, in a new order. The batch follows from the step alone, so a resumed run needs no
+    saved position.
+    """
+    order_in_epoch = {}
+    batch = []
+    for position in range((step - 1) * size, step * size):
+        epoch, index = divmod(position, count)
+        if epoch not in order_in_epoch:
+            order_in_epoch[epoch] = generator(seed, "prompts", epoch).permutation(count)
+        batch.append(int(order_in_epoch[epoch][index]))
+    return batch

@@ -1,65 +1,112 @@
-"""What all methods that learn from their own rollouts share: a learning rate that is paced by KL."""
+"""What all objectives that learn from their own rollouts share: the loss mask, and a learning rate paced by KL."""
 
 from abc import abstractmethod
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
 
 import torch
 from torch import Tensor
 
+from rlhf_core.errors import InputError
+from rlhf_core.policy.advantages import scores_differ
+from rlhf_core.policy.algorithms import Algorithm
 from rlhf_core.policy.objective import Objective, Step
 from rlhf_core.policy.pacing import Movement, Pacer, kl_between, measured_rows
-from rlhf_core.policy.rollout import Rollout, RolloutSource, timed
+from rlhf_core.policy.rollout import Rollout, RolloutSource
+from rlhf_core.policy.stopwatch import timed
+
+ALGORITHM_STATE = "algorithm/0/"  # the prefix, in a checkpoint, of what the algorithm itself remembers
 
 
-class Online(Objective):
-    """A step draws a rollout, learns from it, and then adjusts the learning rate unless the recipe fixes it."""
+class OnlineObjective(Objective):
+    """Each step samples a rollout, learns from it, and then adjusts the learning rate unless the recipe fixes it."""
 
     def __init__(self, source: RolloutSource) -> None:
         super().__init__(source.policy, source.settings, source.seed)
         self.source = source
+        self.algorithm: Algorithm = self.settings.method
         self.pacer = Pacer(self.settings.step_kl) if self.settings.is_paced else None
 
     def roll(self, number: int) -> Rollout:
+        """Sample and score the rollout of step `number`."""
         return self.source.roll(number)
 
     @abstractmethod
     def learn_from(self, rollout: Rollout, number: int) -> dict[str, float]:
-        """Update the policy, and return what was measured on the way."""
+        """Update the policy from the rollout of step `number`, and return the metrics of doing so."""
 
     def step(self, number: int) -> Step:
-        rollout = self.roll(number)
-        metrics = rollout.metrics | {"policy/learning_rate": self.first_rate * self.rate_at(number)}
+        rollout = self._with_loss_mask(self.roll(number))
+        metrics = dict(rollout.metrics)
+        metrics["policy/learning_rate"] = self.first_rate * self.rate_at(number)
         if self.pacer is None or number <= self.settings.warmup_steps:
-            return Step(metrics | self.learn_from(rollout, number), rollout.audit)
-
-        answers = [rollout.answers[row] for row in measured_rows(rollout)]
-        episodes = [answer.episode for answer in answers]
-        sampled = torch.cat([answer.log_probs for answer in answers])
-        # The same weights by another route: whatever differs from sampling is rounding.
-        noise = 0.0
-        if self.policy.hardware.dtype != torch.float32:
-            noise = kl_between(sampled, self.policy.decoder.log_probs(episodes), len(answers))
-        metrics |= self.learn_from(rollout, number)
-        with timed(metrics, "pacing"):
-            kl = kl_between(sampled, self.policy.decoder.log_probs(episodes), len(answers))
-        movement = self.policy.hardware.group.agree(Movement(kl, noise))
-        self.pacer.adapt(movement, self.settings.rate_at(number), has_signal=self._has_signal(rollout))
-        metrics["policy/step_kl"] = max(0.0, movement.kl - movement.noise)
+            metrics |= self.learn_from(rollout, number)
+        else:
+            metrics |= self._learn_and_pace(rollout, number, self.pacer)
         return Step(metrics, rollout.audit)
 
+    def _with_loss_mask(self, rollout: Rollout) -> Rollout:
+        """The rollout, with the tokens that the algorithm leaves out removed from its loss mask."""
+        chosen = self.algorithm.loss_mask(rollout)
+        require_shape(chosen, [rollout.mask.shape], self.algorithm, "loss_mask")
+        return replace(rollout, loss_mask=rollout.loss_mask & chosen.to(rollout.loss_mask))
+
+    def _learn_and_pace(self, rollout: Rollout, number: int, pacer: Pacer) -> dict[str, float]:
+        """Learn from the rollout, measure how far that moved the policy, and adapt the learning rate to it."""
+        answers = [rollout.answers[row] for row in measured_rows(rollout)]
+        episodes = [answer.episode for answer in answers]
+        sampled_log_probs = torch.cat([answer.log_probs for answer in answers])
+
+        def kl_from_sampling() -> float:
+            return kl_between(sampled_log_probs, self.policy.decoder.log_probs(episodes), len(answers))
+
+        # Before the update the weights are those that sampled, so any KL that shows is rounding.
+        noise = 0.0 if self.policy.hardware.dtype == torch.float32 else kl_from_sampling()
+        metrics = self.learn_from(rollout, number)
+        with timed(metrics, "pacing"):
+            kl = kl_from_sampling()
+
+        movement = self.policy.hardware.group.agree(Movement(kl, noise))
+        pacer.adapt(movement, self.settings.rate_at(number), has_signal=self._has_signal(rollout))
+        metrics["policy/step_kl"] = max(0.0, movement.kl - movement.noise)
+        return metrics
+
     def _has_signal(self, rollout: Rollout) -> bool:
-        """Whether any answers that are compared with each other differ in score."""
-        group = self.settings.answers_per_prompt
-        scores = rollout.scores.view(-1, group if group > 1 else len(rollout.scores))
-        return bool((scores != scores[:, :1]).any())
+        """Whether there is anything to learn: some tokens count, and answers that are compared differ in score."""
+        group_size = self.settings.answers_per_prompt
+        if group_size == 1:
+            group_size = len(rollout.scores)  # with one answer to a prompt, all answers are compared
+        return bool(scores_differ(rollout.scores, group_size).any() and rollout.loss_mask.any())
 
     def rate_at(self, number: int) -> float:
-        return super().rate_at(number) * (self.pacer.factor if self.pacer else 1.0)
+        pacing_factor = self.pacer.factor if self.pacer else 1.0
+        return super().rate_at(number) * pacing_factor
 
     def state(self) -> dict[str, Tensor]:
-        return super().state() | (self.pacer.state() if self.pacer else {})
+        state = super().state()
+        if self.pacer:
+            state |= self.pacer.state()
+        for name, tensor in self.algorithm.state().items():
+            state[ALGORITHM_STATE + name] = tensor
+        return state
 
     def restore(self, state: Mapping[str, Tensor]) -> None:
         super().restore(state)
         if self.pacer:
             self.pacer.restore(state)
+        remembered = {}
+        for key, tensor in state.items():
+            if key.startswith(ALGORITHM_STATE):
+                remembered[key.removeprefix(ALGORITHM_STATE)] = tensor.to(self.policy.hardware.device)
+        self.algorithm.restore(remembered)
+
+
+def require_shape(result: object, allowed: Sequence[torch.Size], algorithm: Algorithm, method: str) -> None:
+    """Raise unless an algorithm's method returned a tensor of an allowed shape. Broadcasting would hide a wrong one."""
+    if isinstance(result, Tensor) and result.shape in allowed:
+        return
+    returned = f"one of shape {list(result.shape)}" if isinstance(result, Tensor) else type(result).__name__
+    wanted = " or ".join(str(list(shape)) for shape in allowed)
+    raise InputError(
+        f"`{type(algorithm).__name__}.{method}` must return a tensor of shape {wanted}, and returned {returned}."
+    )

@@ -14,8 +14,12 @@ from torch import Tensor
 from rlhf_core.policy.rollout import Rollout
 
 MEASURED_ANSWERS = 8
-LOWEST, HIGHEST = 0.03, 30.0  # bounds on the rate, as multiples of the first one
-LARGEST_RISE, LARGEST_FALL = 1.6, 0.4
+# Bounds on the learning rate, as multiples of the first one.
+LOWEST_FACTOR = 0.03
+HIGHEST_FACTOR = 30.0
+# Bounds on what one step may multiply it by.
+LARGEST_RISE = 1.6
+LARGEST_FALL = 0.4
 
 
 @dataclass(frozen=True)
@@ -27,39 +31,47 @@ class Movement:
 
 
 def measured_rows(rollout: Rollout) -> list[int]:
-    """A few answers spread over the rollout. Measuring all would cost a whole forward pass."""
+    """The rows of the few answers on which a step's KL is measured. Measuring all would cost a whole forward pass."""
     count = len(rollout.answers)
-    return list(range(0, count, max(1, count // MEASURED_ANSWERS)))
+    stride = max(1, count // MEASURED_ANSWERS)
+    return list(range(0, count, stride))
 
 
 def kl_between(before: Tensor, after: Tensor, answers: int) -> float:
-    """KL in nats an answer, from the log-probabilities [R] of sampled tokens: half the squared log-ratio.
+    """Estimate KL in nats an answer, from sampled tokens' log-probabilities under two policies.
 
-    Unlike the plain log-ratio it is never negative, and unlike the ratio itself it has no heavy tail (Schulman 2020).
+    The estimate is half the squared log-ratio. Unlike the plain log-ratio it is never negative, and unlike the ratio
+    itself it has no heavy tail (Schulman 2020).
     """
     return float((after - before).square().sum()) / 2 / answers
 
 
 class Pacer:
-    """Holds `factor`, by which the first learning rate is multiplied."""
+    """Adapts `factor`, by which the first learning rate is multiplied, so that each step's KL is near `target`."""
 
     def __init__(self, target: float) -> None:
         self.target = target
         self.factor = 1.0
 
     def adapt(self, movement: Movement, schedule: float, *, has_signal: bool) -> None:
-        """KL grows with the square of the rate. One noisy measurement corrects only half of the error, in logs.
+        """Change the factor after a step that moved the policy by `movement`.
 
-        `schedule` is the share of the rate that the step used. Without a signal a step is small whatever the rate,
-        and raising it then would make the first informative step a huge one.
+        `schedule` is the share of the rate that the step used. `has_signal` is False if the step had nothing to learn.
         """
+        # KL grows with the square of the rate, so a decaying schedule lowers the target with its square.
         target = max(self.target, movement.noise) * schedule**2
         moved = max(movement.kl - movement.noise, 1e-12)
-        change = min(max(math.pow(target / moved, 0.25), LARGEST_FALL), LARGEST_RISE if has_signal else 1.0)
-        self.factor = min(max(self.factor * change, LOWEST), HIGHEST)
+        # A square root would correct the whole error. One measurement is noisy, so correct half of it, in logs.
+        change = math.pow(target / moved, 0.25)
+        # Without a signal a step is small whatever the rate. Raising it then would make the next real step a huge one.
+        largest_rise = LARGEST_RISE if has_signal else 1.0
+        change = min(max(change, LARGEST_FALL), largest_rise)
+        self.factor = min(max(self.factor * change, LOWEST_FACTOR), HIGHEST_FACTOR)
 
     def state(self) -> dict[str, Tensor]:
+        """The factor, for a checkpoint."""
         return {"pacing/0/factor": torch.tensor(self.factor, dtype=torch.float64)}
 
     def restore(self, state: Mapping[str, Tensor]) -> None:
+        """Take the factor back from a checkpoint."""
         self.factor = float(state["pacing/0/factor"])

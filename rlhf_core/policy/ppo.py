@@ -1,59 +1,67 @@
-"""PPO with its four roles: policy, reference, reward and critic."""
+"""PPO's training step (Schulman et al. 2017), with its four models: policy, reference, reward and critic.
+
+The critic is either separate, with a transformer (a trunk) of its own, or shared: a linear head on the policy's.
+Shapes: B answers of up to T tokens; R response tokens of a micro-batch, end to end.
+"""
 
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from typing import Self
 
 import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
 from rlhf_core.distributed.optimiser import Optimiser
-from rlhf_core.kernels.head import TokenLoss
-from rlhf_core.models.trunk import Episode
-from rlhf_core.policy.advantages import explained_variance, gae, less_prompt_baseline, token_rewards, whiten
+from rlhf_core.judges.model import reward_model_of
+from rlhf_core.models.trunk import Episode, Trunk
+from rlhf_core.policy.advantages import explained_variance, gae, less_prompt_baseline, whiten
 from rlhf_core.policy.critic import Critic
-from rlhf_core.policy.losses import clipped_objective, clipped_value_loss, token_weights
-from rlhf_core.policy.rollout import Rollout, RolloutSource, spread, timed
-from rlhf_core.policy.updates import Penalised, minibatches, over_updates, ratio_metrics, require_same_distribution
+from rlhf_core.policy.losses import clipped_value_loss
+from rlhf_core.policy.rollout import Rollout, RolloutSource, padded
+from rlhf_core.policy.stopwatch import timed
+from rlhf_core.policy.updates import (
+    MicroBatch,
+    PolicyGradientObjective,
+    PolicyTargets,
+    mean_over_updates,
+    minibatches,
+    ratio_metrics,
+    require_same_distribution,
+)
+from rlhf_core.reward.ensemble import Ensemble
 
-
-@dataclass(frozen=True)
-class Targets:
-    """What an update aims at, [B, T] for a rollout or [R] for a micro-batch."""
-
-    log_probs: Tensor
-    values: Tensor
-    advantages: Tensor
-    returns: Tensor
-
-    def select(self, rows: Sequence[int], mask: Tensor) -> "Targets":
-        return Targets(*torch.stack(list(vars(self).values()))[:, list(rows)][:, mask])
-
-
-@dataclass(frozen=True)
-class Estimate:
-    targets: Targets
-    critic_loss: float | None  # if the critic already holds its gradient for the first update
-
-
-@dataclass(frozen=True)
-class Learners:
-    policy: bool
-    critic: bool
-
-
-BOTH, CRITIC = Learners(policy=True, critic=True), Learners(policy=False, critic=True)
 # A shared critic is one linear layer that starts at zero. At a whole policy's rate it would hardly move in a round.
 HEAD_RATE_TIMES_WIDTH = 0.1
 
 
-class PPO(Penalised):
+@dataclass(frozen=True)
+class Targets:
+    """The fixed inputs of the policy's and the critic's losses on one rollout. All are [B, T]."""
+
+    policy: PolicyTargets
+    values: Tensor  # the critic's, before it learned from this rollout
+    returns: Tensor  # what the critic should have predicted
+
+
+@dataclass(frozen=True)
+class Estimate:
+    """The result of running the critic over a rollout."""
+
+    targets: Targets
+    critic_loss: float | None  # not None if the critic already holds its gradient for the first update
+
+
+class PPO(PolicyGradientObjective):
+    """Estimates a rollout's advantages with the critic, and then updates both policy and critic on each minibatch."""
+
     def __init__(self, source: RolloutSource, critic: Critic) -> None:
         super().__init__(source)
-        self.critic, settings = critic, self.settings
-        if critic.trunk:
-            self.prepare(critic.trunk.layers, critic.trunk)
+        settings = self.settings
+        self.critic = critic
+        if critic.trunk is not None:
+            self.freeze_and_shard(critic.trunk.layers, critic.trunk)
         self._critic_rate = settings.critic.learning_rate  # None: it follows the policy's
         if self._critic_rate is None and settings.is_paced and critic.trunk is None:
             self._critic_rate = HEAD_RATE_TIMES_WIDTH / critic.head.in_features
@@ -66,8 +74,20 @@ class PPO(Penalised):
             settings.epsilon,
         )
 
+    @classmethod
+    def with_new_critic(cls, source: RolloutSource) -> Self:
+        """Make PPO with the kind of critic that the settings ask for."""
+        settings = source.settings
+        reward_model = reward_model_of(source.reward)
+        if isinstance(reward_model, Ensemble):
+            reward_model = reward_model.models[0]
+        critic = Critic.create(source.policy, reward_model, shared=not settings.has_separate_critic, lora=settings.lora)
+        return cls(source, critic)
+
     def roll(self, number: int) -> Rollout:
-        return self.source.roll(number, None if self.critic.trunk else self.critic.head)
+        """Sample the rollout. A shared critic's values are taken during sampling, which saves a forward pass."""
+        value_head = self.critic.head if self.critic.trunk is None else None
+        return self.source.roll(number, value_head)
 
     def learn_from(self, rollout: Rollout, number: int) -> dict[str, float]:
         metrics = {"policy/beta": self.beta}
@@ -76,102 +96,153 @@ class PPO(Penalised):
             estimate = self.estimate(rollout, learn=self.settings.minibatches == 1)
         with timed(metrics, "update"):
             metrics |= self.learn(rollout, estimate, number)
-        real, targets = rollout.mask, estimate.targets
-        metrics["critic/explained_variance"] = explained_variance(targets.values[real], targets.returns[real])
+        values = estimate.targets.values[rollout.loss_mask]
+        returns = estimate.targets.returns[rollout.loss_mask]
+        metrics["critic/explained_variance"] = explained_variance(values, returns) if len(values) else 0.0
         self.adapt_beta(rollout)
         return metrics
 
     def estimate(self, rollout: Rollout, *, learn: bool = False) -> Estimate:
-        """With `learn`, a separate critic also takes its gradient: returns need only their own episode's values."""
-        mask, settings, trunk = rollout.mask, self.settings, self.critic.trunk
-        rewards = token_rewards(rollout.log_probs, rollout.reference_log_probs, rollout.scores, mask, self.beta)
-        values, loss = pad_sequence([answer.values for answer in rollout.answers], batch_first=True), 0.0
-        weights, group = token_weights(mask, per_sequence=settings.average == "sequence"), self.policy.hardware.group
-        if trunk is not None:
-            values.zero_()
-            for part in trunk.passes(rollout.episodes):
-                rows, real = part.rows, mask[part.rows]
-                with torch.set_grad_enabled(learn):
-                    own = self.critic.values(trunk.response_hidden(rollout.episodes[rows]))
-                values[rows] += part.weight * (found := spread(own.detach(), real))
-                if learn:
-                    returns = found + gae(rewards[rows], found, real, settings.gamma, settings.gae_lambda)
-                    loss += self._fit_critic(own, own.detach(), returns[real], part.weight * weights[rows][real])
-            group.add_up([values])
-        advantages = gae(rewards, values, mask, settings.gamma, settings.gae_lambda)
+        """Compute each token's value, advantage and return. With `learn`, a separate critic also takes its gradient."""
+        settings = self.settings
+        rewards = rollout.token_rewards(self.beta)
+        if self.critic.trunk is None:
+            values = pad_sequence([answer.values for answer in rollout.answers], batch_first=True)
+            critic_loss = None
+        else:
+            values, critic_loss = self._run_separate_critic(self.critic.trunk, rollout, rewards, learn=learn)
+
+        advantages = gae(rewards, values, rollout.mask, settings.gamma, settings.gae_lambda)
         returns = advantages + values
         if settings.is_paced and settings.answers_per_prompt > 1:
-            advantages = less_prompt_baseline(advantages, mask, settings.answers_per_prompt)
-        targets = Targets(rollout.log_probs, values, whiten(advantages, mask), returns)
-        return Estimate(targets, group.total({"loss": loss})["loss"] if trunk and learn else None)
+            advantages = less_prompt_baseline(advantages, rollout.loss_mask, settings.answers_per_prompt)
+        advantages = whiten(advantages, rollout.loss_mask)
+        policy_targets = PolicyTargets(rollout.log_probs, rollout.reference_log_probs, advantages)
+        return Estimate(Targets(policy_targets, values, returns), critic_loss)
+
+    def _run_separate_critic(
+        self, trunk: Trunk, rollout: Rollout, rewards: Tensor, *, learn: bool
+    ) -> tuple[Tensor, float | None]:
+        """Return the values [B, T] and, with `learn`, the critic's loss, whose gradient has then been added.
+
+        An episode's returns need only its own values, so each micro-batch can learn as soon as it has been measured.
+        """
+        settings = self.settings
+        processes = self.policy.hardware.group
+        episodes = rollout.episodes
+        weights = self.loss_weights(rollout.loss_mask)
+        values = torch.zeros_like(rollout.log_probs)
+        loss = 0.0
+        for part in trunk.passes(episodes):
+            real = rollout.mask[part.rows]
+            with torch.set_grad_enabled(learn):
+                predicted = self.critic.values(trunk.response_hidden(episodes[part.rows]))
+            part_values = padded(predicted.detach(), real)
+            values[part.rows] += part.weight * part_values
+            if learn:
+                advantages = gae(rewards[part.rows], part_values, real, settings.gamma, settings.gae_lambda)
+                returns = part_values + advantages
+                part_weights = part.weight * weights[part.rows][real]
+                loss += self._backward_critic(predicted, predicted.detach(), returns[real], part_weights)
+        processes.add_up([values])
+        if not learn:
+            return values, None
+        return values, processes.total({"loss": loss})["loss"]
 
     def learn(self, rollout: Rollout, estimate: Estimate, number: int) -> dict[str, float]:
-        """A separate critic goes first, so that its gradients are freed before the policy's are made."""
-        settings, targets, separate = self.settings, estimate.targets, self.critic.trunk is not None
-        warming_up = number <= settings.critic.warmup_steps
-        schedule = settings.rate_at(number) if self._critic_rate else self.rate_at(number)
+        """Update the critic and the policy on each minibatch of each epoch. Returns the updates' mean metrics."""
+        is_warming_up = number <= self.settings.critic.warmup_steps  # only the critic learns
         updates: list[dict[str, float]] = []
-        for rows in minibatches(settings, self.source.seed, number):
-            loss = None if updates else estimate.critic_loss
-            if separate and loss is None:
-                loss = self.accumulate_gradients(rollout, targets, rows, CRITIC)["critic/loss"]
-            norm = self.critic_optimiser.step(schedule) if separate else None
-            measured = self.accumulate_gradients(rollout, targets, rows, Learners(not warming_up, not separate))
-            if not updates:
+        for rows in minibatches(self.settings, self.source.seed, number):
+            is_first = not updates
+            critic_metrics = None
+            if self.critic.trunk is not None:
+                # A separate critic goes first, so that its gradients are freed before the policy's are made.
+                known_loss = estimate.critic_loss if is_first else None
+                critic_metrics = self._update_separate_critic(rollout, estimate.targets, rows, number, known_loss)
+
+            measured = self.accumulate_gradients(
+                rollout, estimate.targets, rows, policy=not is_warming_up, critic=self.critic.trunk is None
+            )
+            if is_first:
                 require_same_distribution(measured["policy/sampler_gap"], self.policy.hardware.dtype)
-            measured["critic/loss"] += loss or 0.0
-            measured["critic/grad_norm"] = self.critic_optimiser.step(schedule) if norm is None else norm
-            updates.append(measured | ({"policy/grad_norm": 0.0} if warming_up else self.update(number, len(updates))))
-        return over_updates(updates)
+            if critic_metrics is None:
+                critic_metrics = {"critic/grad_norm": self._step_critic(number)}
+            measured |= critic_metrics
+
+            if is_warming_up:
+                measured["policy/grad_norm"] = 0.0
+            else:
+                measured |= self.update(number, len(updates))
+            updates.append(measured)
+        return mean_over_updates(updates)
+
+    def _update_separate_critic(
+        self, rollout: Rollout, targets: Targets, rows: Sequence[int], number: int, loss: float | None
+    ) -> dict[str, float]:
+        """Update the critic on one minibatch. `loss` is not None if the gradient has been added already."""
+        if loss is None:
+            loss = self.accumulate_gradients(rollout, targets, rows, policy=False)["critic/loss"]
+        return {"critic/loss": loss, "critic/grad_norm": self._step_critic(number)}
+
+    def _step_critic(self, number: int) -> float:
+        """Apply the critic's gradients, and return their norm. A critic with a rate of its own is not paced."""
+        schedule = self.settings.rate_at(number) if self._critic_rate else self.rate_at(number)
+        return self.critic_optimiser.step(schedule)
 
     def accumulate_gradients(
-        self, rollout: Rollout, targets: Targets, rows: Sequence[int], learners: Learners = BOTH
+        self, rollout: Rollout, targets: Targets, rows: Sequence[int], *, policy: bool = True, critic: bool = True
     ) -> dict[str, float]:
-        """Add one minibatch's gradients, a micro-batch at a time."""
-        mask, episodes = rollout.mask[list(rows)], [rollout.answers[row].episode for row in rows]
-        weights = token_weights(mask, per_sequence=self.settings.average == "sequence")
+        """Add one minibatch's gradients for the policy, the critic or both, a micro-batch at a time."""
         totals: Counter[str] = Counter()
-        for part in self.policy.decoder.trunk.passes(episodes):
-            own, real = part.rows, mask[part.rows]
-            selected = targets.select(rows[own], real)
-            totals.update(self._backward(episodes[own], selected, part.weight * weights[own][real], learners))
+        for batch in self.micro_batches(rollout, rows):
+            totals.update(self._backward(batch, targets, policy=policy, critic=critic))
         return self.policy.hardware.group.total(totals)
 
-    def _backward(
-        self, episodes: Sequence[Episode], targets: Targets, weights: Tensor, learners: Learners
-    ) -> dict[str, float]:
-        settings, decoder, trunk = self.settings, self.policy.decoder, self.critic.trunk
+    def _backward(self, batch: MicroBatch, targets: Targets, *, policy: bool, critic: bool) -> dict[str, float]:
+        """Add one micro-batch's gradients, and return its share of the minibatch's metrics."""
+        policy_targets = targets.policy.of(batch)
+        policy_loss = batch.weights.new_zeros(())
+        log_probs = policy_targets.old_log_probs
+        policy_hidden = None
+        if policy:
+            scored = self.policy.decoder.loss(batch.episodes, self.policy_loss(policy_targets, batch.weights))
+            policy_loss = scored.loss
+            log_probs = scored.log_probs
+            policy_hidden = scored.hidden
+            self.optimiser.require_finite(policy_loss, "loss")
+            if self.critic.trunk is not None:
+                self.optimiser.backward(policy_loss)  # frees the policy's activations before the critic's are made
+                policy_loss = policy_loss.detach()
 
-        def policy_loss(tokens: slice, log_probs: Tensor, entropy: Tensor) -> Tensor:
-            old, advantages = targets.log_probs[tokens], targets.advantages[tokens]
-            gain = clipped_objective(log_probs, old, advantages, settings.clip, settings.clip_high)
-            return -(weights[tokens] * (gain + settings.entropy_bonus * entropy)).sum()
+        critic_loss = 0.0
+        if critic:
+            old_values, returns = batch.tokens_of(targets.values, targets.returns)
+            values = self.critic.values(self._critic_hidden(batch.episodes, policy_hidden))
+            critic_loss = self._backward_critic(values, old_values, returns, batch.weights, policy_loss)
 
-        loss, log_probs, hidden, value_loss = weights.new_zeros(()), targets.log_probs, None, 0.0
-        if learners.policy:
-            scored = decoder.loss(episodes, TokenLoss(policy_loss, uses_entropy=settings.entropy_bonus > 0))
-            loss, log_probs, hidden = scored.loss, scored.log_probs, scored.hidden
-            self.optimiser.require_finite(loss, "loss")
-            if trunk is not None:
-                self.optimiser.backward(loss)  # frees the policy's activations before the critic's are made
-                loss = loss.detach()
-        if learners.critic:
-            if trunk is not None:
-                hidden = trunk.response_hidden(episodes)
-            elif hidden is None:
-                with torch.no_grad():
-                    hidden = decoder.trunk.response_hidden(episodes)
-            value_loss = self._fit_critic(self.critic.values(hidden), targets.values, targets.returns, weights, loss)
+        metrics = {"policy/loss": float(policy_loss.detach()), "critic/loss": critic_loss}
+        return metrics | ratio_metrics(log_probs - policy_targets.old_log_probs, batch.weights, self.settings.clip)
 
-        losses = {"policy/loss": float(loss.detach()), "critic/loss": value_loss}
-        return losses | ratio_metrics(log_probs - targets.log_probs, weights, settings.clip)
+    def _critic_hidden(self, episodes: Sequence[Episode], policy_hidden: Tensor | None) -> Tensor:
+        """The hidden states that the critic's head reads. `policy_hidden` is None if the policy has not been run."""
+        if self.critic.trunk is not None:
+            return self.critic.trunk.response_hidden(episodes)
+        if policy_hidden is not None:
+            return policy_hidden
+        with torch.no_grad():  # during warm-up, a shared critic must not train the policy's layers
+            return self.policy.decoder.trunk.response_hidden(episodes)
 
-    def _fit_critic(
-        self, values: Tensor, old: Tensor, returns: Tensor, weights: Tensor, plus: Tensor | int = 0
+    def _backward_critic(
+        self, values: Tensor, old_values: Tensor, returns: Tensor, weights: Tensor, policy_loss: Tensor | int = 0
     ) -> float:
-        """`plus` is the policy's loss: on a shared trunk, one backward pass serves both."""
-        loss = (weights * clipped_value_loss(values, old, returns, self.settings.critic.clip)).sum()
-        self.critic_optimiser.backward(self.settings.critic.coefficient * loss + plus)
+        """Add the gradient of the critic's loss, and return that loss.
+
+        On a shared trunk `policy_loss` still has its graph, and one backward pass serves both losses.
+        """
+        settings = self.settings.critic
+        loss = (weights * clipped_value_loss(values, old_values, returns, settings.clip)).sum()
+        self.critic_optimiser.backward(settings.coefficient * loss + policy_loss)
         return float(loss.detach())
 
     def state(self) -> dict[str, Tensor]:

@@ -1,8 +1,9 @@
-"""One batch of answers from the policy, with everything that was measured on it."""
+"""Rollouts: a batch of answers sampled from the policy, with their scores and log-probabilities.
 
-import time
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+Shapes: B answers of up to T tokens; R response tokens, end to end.
+"""
+
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from statistics import fmean
 
@@ -16,28 +17,25 @@ from rlhf_core.generation.policy import Answer, Policy
 from rlhf_core.hashing import derive_seed
 from rlhf_core.judges.base import Scorer, score_each
 from rlhf_core.models.trunk import Episode
+from rlhf_core.policy.advantages import token_rewards
 from rlhf_core.policy.objective import batch_at
 from rlhf_core.policy.settings import OptimizeSettings
-
-
-@contextmanager
-def timed(metrics: dict[str, float], phase: str) -> Iterator[None]:
-    start = time.perf_counter()
-    yield
-    metrics[f"time/{phase}"] = time.perf_counter() - start
+from rlhf_core.policy.stopwatch import timed
 
 
 @dataclass(frozen=True)
 class Anchors:
     """The frozen policies from which KL is measured. In a first round they are one object."""
 
-    original: Policy | None  # None when neither the method nor gold needs it
-    start: Policy | None  # None when neither the KL budget nor the reference needs it
+    original: Policy | None  # before any round. None when neither the algorithm nor gold needs it
+    start: Policy | None  # as this round began. None when neither the KL budget nor the reference needs it
 
     def reference(self, settings: OptimizeSettings) -> Policy:
-        reference = self.start if self.start and settings.kl.reference == "start" else self.original
-        assert reference is not None
-        return reference
+        """The one that the KL penalty holds the policy to, as `kl.reference` chooses."""
+        if self.start is not None and settings.kl.reference == "start":
+            return self.start
+        assert self.original is not None
+        return self.original
 
 
 @dataclass(frozen=True)
@@ -50,13 +48,14 @@ class Bonus:
 
 @dataclass(frozen=True)
 class Rollout:
-    """B responses of up to T tokens."""
+    """B sampled answers, and all that was measured on them. The answers to one prompt are neighbours."""
 
-    prompts: Sequence[PromptRow]
+    prompts: Sequence[PromptRow]  # one for each answer
     answers: Sequence[Answer]
-    proxy: list[float]
+    proxy: list[float]  # the reward's own score of each answer
     scores: Tensor  # [B]: the proxy, with the bonus and less the penalties
-    mask: Tensor  # [B, T]
+    mask: Tensor  # [B, T]: True for a real token, False for padding
+    loss_mask: Tensor  # [B, T]: True for a real token that is learned from
     log_probs: Tensor  # [B, T], kept from sampling
     reference_log_probs: Tensor  # [B, T]; with no reference, NaN
     metrics: dict[str, float]
@@ -64,35 +63,48 @@ class Rollout:
 
     @property
     def episodes(self) -> list[Episode]:
+        """Each answer's prompt and response, as token ids."""
         return [answer.episode for answer in self.answers]
+
+    def token_rewards(self, beta: float) -> Tensor:
+        """[B, T]: each real token pays `beta` times its log-ratio to the reference, and the last earns the score."""
+        return token_rewards(self.log_probs, self.reference_log_probs, self.scores, self.mask, beta)
 
     @property
     def audit(self) -> list[dict[str, object]]:
-        scores, own, reference = (x.tolist() for x in (self.scores, self.log_probs, self.reference_log_probs))
-        measured = "policy/kl" in self.metrics
-        return [
-            {
-                "prompt": as_json(row.prompt),
-                "response": answer.text,
-                "finished": answer.finished,
-                "proxy": self.proxy[index],
-                "score": scores[index],
-                "tokens": list(answer.episode.response),
-                "log_probs": own[index][: len(answer.episode.response)],
-                "reference_log_probs": reference[index][: len(answer.episode.response)] if measured else None,
-                **self.versions,
-            }
-            for index, (row, answer) in enumerate(zip(self.prompts, self.answers, strict=True))
-        ]
+        """A table with a row for each answer, from which its reward can be traced afterwards."""
+        scores = self.scores.tolist()
+        log_probs = self.log_probs.tolist()
+        reference_log_probs = self.reference_log_probs.tolist()
+        has_reference = "policy/kl" in self.metrics
+        table: list[dict[str, object]] = []
+        for index, answer in enumerate(self.answers):
+            length = len(answer.episode.response)
+            table.append(
+                {
+                    "prompt": as_json(self.prompts[index].prompt),
+                    "response": answer.text,
+                    "finished": answer.finished,
+                    "proxy": self.proxy[index],
+                    "score": scores[index],
+                    "tokens": list(answer.episode.response),
+                    "log_probs": log_probs[index][:length],
+                    "reference_log_probs": reference_log_probs[index][:length] if has_reference else None,
+                    **self.versions,
+                }
+            )
+        return table
 
 
-def spread(flat: Tensor, mask: Tensor) -> Tensor:
-    """[R] values of the real tokens as [B, T]."""
+def padded(flat: Tensor, mask: Tensor) -> Tensor:
+    """Lay out the real tokens' values [R] as [B, T], with zeros for padding."""
     return flat.new_zeros(mask.shape).masked_scatter(mask, flat)
 
 
 @dataclass(frozen=True)
 class RolloutSource:
+    """Makes the rollout of each training step: picks prompts, samples answers, scores them, and measures their KL."""
+
     policy: Policy
     anchors: Anchors
     reward: Scorer
@@ -103,53 +115,83 @@ class RolloutSource:
     versions: Mapping[str, str] = field(default_factory=dict)
 
     def prompts_at(self, step: int) -> list[PromptRow]:
-        group = self.settings.answers_per_prompt
-        rows = batch_at(step, self.settings.batch_size // group, len(self.prompts), self.seed)
-        return [self.prompts[row] for row in rows for _ in range(group)]
+        """The prompts of that step, each repeated once for each answer that it gets."""
+        group_size = self.settings.answers_per_prompt
+        prompt_count = self.settings.batch_size // group_size
+        repeated = []
+        for index in batch_at(step, prompt_count, len(self.prompts), self.seed):
+            repeated += [self.prompts[index]] * group_size
+        return repeated
 
     def roll(self, step: int, value_head: torch.nn.Module | None = None) -> Rollout:
+        """Make the rollout of that step. With `value_head`, sampling also records that head's value at each token."""
         metrics: dict[str, float] = {}
         rows = self.prompts_at(step)
         with timed(metrics, "sample"):
             answers = self.policy.answer([row.prompt for row in rows], derive_seed(self.seed, step), value_head)
+        texts = [answer.text for answer in answers]
         with timed(metrics, "reward"):
-            proxy = score_each(self.reward, rows, [answer.text for answer in answers])
-            bonus = score_each(self.bonus.judge, rows, [answer.text for answer in answers]) if self.bonus else []
+            proxy = score_each(self.reward, rows, texts)
+            bonuses = score_each(self.bonus.judge, rows, texts) if self.bonus else []
+
         log_probs = pad_sequence([answer.log_probs for answer in answers], batch_first=True)
         lengths = torch.tensor([len(answer.log_probs) for answer in answers], device=log_probs.device)
         mask = torch.arange(log_probs.shape[1], device=lengths.device) < lengths[:, None]
+        unfinished = [not answer.finished for answer in answers]
+
         scores = log_probs.new_tensor(proxy) - self.settings.length_penalty * lengths
-        penalty = self.settings.penalty_for_unfinished(self.policy.encoder.format)
-        scores -= penalty * log_probs.new_tensor([not answer.finished for answer in answers])
+        scores -= self.settings.penalty_for_unfinished(self.policy.encoder.format) * log_probs.new_tensor(unfinished)
         if self.bonus:
-            scores += self.bonus.weight * log_probs.new_tensor(bonus)
-            metrics["proxy/bonus"] = fmean(bonus)
-        if not scores.isfinite().all():
-            culprit = int((~scores.isfinite()).nonzero()[0])
-            raise RlhfError(f"Step {step}: the reward for {answers[culprit].text[:60]!r} is {proxy[culprit]}.")
+            scores += self.bonus.weight * log_probs.new_tensor(bonuses)
+            metrics["proxy/bonus"] = fmean(bonuses)
+        _require_finite(scores, texts, proxy, step)
+
         with timed(metrics, "reference"):
-            reference = (
-                self._measure_kl(answers, metrics) if self.settings.uses_reference else log_probs[mask] * torch.nan
-            )
-        metrics |= {
-            "proxy/reward": fmean(proxy),
-            "proxy/score": float(scores.mean()),
-            "policy/length": float(lengths.float().mean()),
-            "policy/unfinished": fmean(not answer.finished for answer in answers),
-            "policy/entropy": float(torch.cat([answer.entropies for answer in answers]).mean()),
-        }
-        versions = {**self.versions, "policy_step": str(step - 1)}
-        return Rollout(rows, answers, proxy, scores, mask, log_probs, spread(reference, mask), metrics, versions)
+            if self.settings.uses_reference:
+                reference_log_probs = self._measure_kl(answers, metrics)
+            else:
+                reference_log_probs = torch.full_like(log_probs[mask], torch.nan)
+
+        metrics["proxy/reward"] = fmean(proxy)
+        metrics["proxy/score"] = float(scores.mean())
+        metrics["policy/length"] = float(lengths.float().mean())
+        metrics["policy/unfinished"] = fmean(unfinished)
+        metrics["policy/entropy"] = float(torch.cat([answer.entropies for answer in answers]).mean())
+        return Rollout(
+            prompts=rows,
+            answers=answers,
+            proxy=proxy,
+            scores=scores,
+            mask=mask,
+            loss_mask=mask.clone(),
+            log_probs=log_probs,
+            reference_log_probs=padded(reference_log_probs, mask),
+            metrics=metrics,
+            versions={**self.versions, "policy_step": str(step - 1)},
+        )
 
     def _measure_kl(self, answers: Sequence[Answer], metrics: dict[str, float]) -> Tensor:
-        """Add each KL that is needed, running every distinct anchor once. Returns the reference's log-probabilities."""
-        original, start, reference = self.anchors.original, self.anchors.start, self.anchors.reference(self.settings)
-        assert original is not None
-        wanted = {"policy/kl": original, "policy/kl_to_reference": reference}
-        if start is not None:
-            wanted["policy/kl_to_start"] = start
+        """Add the KL to each frozen policy to `metrics`, and return the reference's log-probabilities [R]."""
+        assert self.anchors.original is not None
+        reference = self.anchors.reference(self.settings)
+        anchor_of_metric = {"policy/kl": self.anchors.original, "policy/kl_to_reference": reference}
+        if self.anchors.start is not None:
+            anchor_of_metric["policy/kl_to_start"] = self.anchors.start
+
         episodes = [answer.episode for answer in answers]
-        own = torch.cat([answer.log_probs for answer in answers])
-        under = {anchor: anchor.decoder.log_probs(episodes) for anchor in dict.fromkeys(wanted.values())}
-        metrics |= {name: float((own - under[anchor]).sum()) / len(answers) for name, anchor in wanted.items()}
-        return under[reference]
+        sampled_log_probs = torch.cat([answer.log_probs for answer in answers])
+        log_probs_under: dict[Policy, Tensor] = {}
+        for metric, anchor in anchor_of_metric.items():
+            if anchor not in log_probs_under:  # one policy often plays several parts, and is run once
+                log_probs_under[anchor] = anchor.decoder.log_probs(episodes)
+            log_ratios = sampled_log_probs - log_probs_under[anchor]
+            metrics[metric] = float(log_ratios.sum()) / len(answers)
+        return log_probs_under[reference]
+
+
+def _require_finite(scores: Tensor, texts: Sequence[str], proxy: Sequence[float], step: int) -> None:
+    """Raise, quoting the first such answer, if any score is NaN or infinite."""
+    is_finite = scores.isfinite()
+    if not is_finite.all():
+        row = is_finite.tolist().index(False)
+        raise RlhfError(f"Step {step}: the reward for {texts[row][:60]!r} is {proxy[row]}.")

@@ -1,24 +1,28 @@
 """The `sft` and `optimize` sections of a recipe."""
 
 import math
+from pathlib import Path
 from typing import Any, Literal, Self
 
-from pydantic import Field, field_validator, model_validator
+from pydantic import Field, PrivateAttr, ValidationInfo, field_validator, model_validator
 
 from rlhf_core.data.settings import PromptSettings, with_bare_paths
+from rlhf_core.errors import InputError
 from rlhf_core.models.settings import Lora
+from rlhf_core.plugins import locate_target, without_folder
+from rlhf_core.policy.algorithms.base import Algorithm
+from rlhf_core.policy.algorithms.registry import ALGORITHMS, current_identity, load_algorithm, pinned_algorithm
 from rlhf_core.settings import Section, Share
 
-Algorithm = Literal["ppo", "rloo", "grpo", "reinforce++", "dpo", "rejection-sampling"]
-GROUPED = ("rloo", "grpo", "rejection-sampling")
 # Adam moves every weight by about the rate, so a layer's output moves in proportion to its width.
 FIRST_RATE_TIMES_WIDTH = 0.02
 LORA_RATE_FACTOR = 10  # adapters start at zero and are few, so they need a larger rate
-DPO_RATE = 1e-5
-MOST_UNFINISHED = 0.5
+MOST_UNFINISHED = 0.5  # the share of starting answers at the length cap above which they are not penalised for it
 
 
 class KLSettings(Section):
+    """`optimize.kl`: the penalty that holds the policy near its reference."""
+
     beta: float = Field(0.05, ge=0, description="Penalty on each token's log-ratio to the reference.")
     target: float | None = Field(None, gt=0, description="KL towards which `beta` adapts. Default: it is fixed.")
     horizon: int = Field(10_000, gt=0, description="Episodes over which it adapts.")
@@ -26,6 +30,8 @@ class KLSettings(Section):
 
 
 class CriticSettings(Section):
+    """`optimize.critic`: the model that predicts, for PPO, the reward still to come at each token."""
+
     kind: Literal["separate", "shared"] | None = Field(
         None, description="A model of its own, or a head on the policy. Default: `shared` if paced, else `separate`."
     )
@@ -36,17 +42,23 @@ class CriticSettings(Section):
 
 
 class GroupSettings(Section):
+    """`optimize.grpo`: GRPO's variants."""
+
     standardise: bool = Field(True, description="False only subtracts the mean score of the prompt's answers.")
     skip_equal: bool = Field(False, description="Leave out prompts whose answers all score the same.")
     reference: bool = Field(True, description="False drops the KL term, and the reference model with it.")
 
 
 class DpoSettings(Section):
+    """`optimize.dpo`: DPO's loss."""
+
     beta: float = Field(0.1, gt=0, description="Of the implicit reward. Higher stays closer to the reference.")
     label_smoothing: float = Field(0.0, ge=0, lt=0.5, description="The chance that a vote is taken to be wrong.")
 
 
 class Corpus(PromptSettings):
+    """`optimize.ptx`: a text whose language-modelling loss is added to each update, to limit forgetting."""
+
     coefficient: float = Field(0.1, gt=0, description="Weight of the loss on it, for each token.")
     windows: int = Field(4, gt=0, description="Pieces of it in each update.")
     tokens: int = Field(256, gt=0, description="In each piece.")
@@ -54,7 +66,16 @@ class Corpus(PromptSettings):
 
 
 class OptimizeSettings(Section):
-    algorithm: Algorithm = Field("ppo", description="See [Methods](methods.md).")
+    """`optimize`: how the policy is trained. Its properties resolve the defaults that depend on the algorithm."""
+
+    algorithm: str = Field(
+        "ppo",
+        description=f"One of {', '.join(f'`{name}`' for name in ALGORITHMS.built_ins)}, or your own as "
+        "`FILE.py:NAME` or `package.module:NAME`. See [Methods](methods.md).",
+    )
+    options: dict[str, Any] = Field(
+        {}, validate_default=True, description="The settings that [your own](methods.md#your-own-algorithm) declares."
+    )
     steps: int = Field(200, gt=0, description="Rollouts in a round.")
     batch_size: int = Field(32, gt=0, description="Responses in a rollout.")
     group_size: int | None = Field(
@@ -107,6 +128,46 @@ class OptimizeSettings(Section):
     dpo: DpoSettings = DpoSettings()
     ptx: Corpus | None = None
 
+    # Only the hash of a plug-in's source is kept, and never its class, so that the settings can be pickled.
+    _plugin_identity: str | None = PrivateAttr(None)
+
+    @field_validator("algorithm")
+    @classmethod
+    def _locate_algorithm(cls, name: str, info: ValidationInfo) -> str:
+        """Check that the name gives an algorithm. A plug-in's file is made absolute, for the worker processes."""
+        ALGORITHMS.require_known(name)
+        if name in ALGORITHMS.built_ins:
+            return name
+        target = locate_target(name, info)
+        try:
+            load_algorithm(target)
+        except InputError as error:
+            raise ValueError(str(error)) from error
+        place, _, class_name = target.rpartition(":")
+        if place.endswith(".py"):
+            return f"{Path(place).resolve()}:{class_name}"
+        return target
+
+    @field_validator("options")
+    @classmethod
+    def _check_options(cls, options: dict[str, Any], info: ValidationInfo) -> dict[str, Any]:
+        """Validate the options against the algorithm's `Options`, and return them as JSON with defaults filled in."""
+        if "algorithm" not in info.data:  # it was refused, and has an error of its own
+            return options
+        name = info.data["algorithm"]
+        declared = pinned_algorithm(name, current_identity(name)).value.Options
+        if options and not declared.model_fields:
+            raise ValueError(f"`{without_folder(name)}` declares no options. Remove them.")
+        checked = declared.model_validate(options, context=info.context, extra="forbid")
+        return checked.model_dump(mode="json", by_alias=True, round_trip=True)
+
+    @model_validator(mode="after")
+    def _pin_plugin(self) -> Self:
+        """Remember the plug-in's source as it is now, so that a later edit cannot change what these settings mean."""
+        if self._plugin_identity is None:
+            self._plugin_identity = current_identity(self.algorithm)
+        return self
+
     @model_validator(mode="after")
     def _consistent(self) -> Self:
         if self.minibatches > self.batch_size:
@@ -115,28 +176,56 @@ class OptimizeSettings(Section):
             raise ValueError("`critic.warmup_steps` must be less than `steps`, or the policy never learns.")
         if self.kl.target is not None and self.kl.beta == 0:
             raise ValueError("`kl.target` scales `kl.beta`, which must then be above 0.")
-        if self.kl.target is not None and self.algorithm == "grpo" and not self.grpo.reference:
-            raise ValueError("`kl.target` needs the KL that `grpo.reference: false` does without. Remove one.")
+        self.method.check_settings()
         if self.kl_per_step is not None and not self.is_paced:
             raise ValueError("`kl_per_step` steers the rate, which `learning_rate` and `dpo` fix. Remove one.")
-        if self.algorithm in GROUPED and self.answers_per_prompt < 2:
-            raise ValueError(f"`{self.algorithm}` compares a prompt's answers, so `group_size` must be at least 2.")
+        if self.method.compares_answers and self.answers_per_prompt < 2:
+            raise ValueError(
+                f"`{self.algorithm_name}` compares a prompt's answers, so `group_size` must be at least 2."
+            )
         if self.batch_size % self.answers_per_prompt:
             raise ValueError(f"`batch_size` must be a multiple of `group_size`, which is {self.answers_per_prompt}.")
         return self
 
     @property
+    def method(self) -> Algorithm:
+        """A new instance of the algorithm that `algorithm` names, with these settings."""
+        return pinned_algorithm(self.algorithm, self._plugin_identity).value(self)
+
+    @property
+    def algorithm_name(self) -> str:
+        """The algorithm as messages name it: a plug-in's file is shown without its folder."""
+        return without_folder(self.algorithm)
+
+    @property
+    def plugin_identity(self) -> str | None:
+        """A plug-in's name and the hash of its source, for cache keys. None for a built-in."""
+        return self._plugin_identity
+
+    @property
+    def unused_keys_note(self) -> str | None:
+        """A sentence for the user if the recipe sets keys that the algorithm ignores."""
+        return self.method.unused_keys_note
+
+    @property
+    def needs_reward(self) -> bool:
+        """Whether the algorithm scores its own samples. If not, it learns from the stored preferences."""
+        return self.method.needs_reward
+
+    @property
     def answers_per_prompt(self) -> int:
-        if self.group_size:
-            return self.group_size
-        if self.algorithm == "ppo" and self.is_paced:
-            return math.gcd(4, self.batch_size)
-        return 4 if self.algorithm in GROUPED else 1
+        """`group_size`, or the algorithm's default for it."""
+        return self.group_size or self.method.default_group_size
+
+    @property
+    def fixed_rate(self) -> float | None:
+        """`learning_rate`, or the algorithm's default for it. None if the rate is paced."""
+        return self.learning_rate or self.method.default_learning_rate
 
     @property
     def is_paced(self) -> bool:
         """Whether the learning rate is steered by the KL of each step."""
-        return self.learning_rate is None and self.needs_reward
+        return self.fixed_rate is None
 
     @property
     def step_kl(self) -> float:
@@ -144,71 +233,79 @@ class OptimizeSettings(Section):
         return self.kl_per_step or min(0.4, 6 / self.steps)
 
     def first_rate(self, width: int) -> float:
-        """The learning rate that is given or, for pacing, a cautious start for a model with this hidden size."""
-        if not self.is_paced:
-            return self.learning_rate or DPO_RATE
-        return FIRST_RATE_TIMES_WIDTH / width * (LORA_RATE_FACTOR if self.lora else 1)
+        """The fixed learning rate or, for pacing, a cautious start for a model with this hidden size."""
+        if self.fixed_rate is not None:
+            return self.fixed_rate
+        rate = FIRST_RATE_TIMES_WIDTH / width
+        return rate * LORA_RATE_FACTOR if self.lora else rate
+
+    def rate_at(self, step: int) -> float:
+        """The share of the learning rate that the schedule gives to that step, counted from 1."""
+        if self.schedule == "linear":
+            return 1 - (step - 1) / self.steps
+        return 1.0
 
     @property
     def epsilon(self) -> float:
-        """Adam's. The larger one damps the noise of policy gradients, and only slows a supervised loss."""
-        return self.adam_eps or (1e-5 if self.needs_reward else 1e-8)
+        """Adam's ε. The larger default damps the noise of policy gradients, and would only slow a supervised loss."""
+        default = 1e-5 if self.needs_reward else 1e-8
+        return self.adam_eps or default
 
     @property
     def critic_kind(self) -> str:
-        return self.critic.kind or ("shared" if self.is_paced else "separate")
+        """`critic.kind`, or its default."""
+        default = "shared" if self.is_paced else "separate"
+        return self.critic.kind or default
 
     @property
     def has_separate_critic(self) -> bool:
-        return self.algorithm == "ppo" and self.critic_kind == "separate"
+        """Whether a second model, the critic, is trained beside the policy."""
+        return self.method.has_critic and self.critic_kind == "separate"
 
     @property
-    def needs_reward(self) -> bool:
-        """Without one, it learns from the stored preferences and samples nothing."""
-        return self.algorithm != "dpo"
+    def warmup_steps(self) -> int:
+        """The number of first steps in which only the critic learns."""
+        return self.critic.warmup_steps if self.method.has_critic else 0
 
     @property
     def uses_reference(self) -> bool:
-        return self.algorithm != "grpo" or self.grpo.reference
+        """Whether each step runs the reference model."""
+        return self.method.uses_reference
 
     @property
     def pays_for_kl(self) -> bool:
         """Whether `kl.beta` holds the policy back."""
-        return self.uses_reference and self.algorithm not in ("dpo", "rejection-sampling")
+        return self.method.pays_for_kl
 
     @property
     def uses_start(self) -> bool:
         """Whether the round's first policy is run beside the one that learns: as the reference, or for the budget."""
-        budgeted = self.kl_budget is not None and self.needs_reward
-        return self.uses_reference and (self.kl.reference == "start" or budgeted)
-
-    @property
-    def warmup_steps(self) -> int:
-        """Those in which the policy does not learn."""
-        return self.critic.warmup_steps if self.algorithm == "ppo" else 0
-
-    def rate_at(self, step: int) -> float:
-        """As a share of the learning rate."""
-        return 1 - (step - 1) / self.steps if self.schedule == "linear" else 1.0
+        has_budget = self.kl_budget is not None and self.needs_reward
+        return self.uses_reference and (self.kl.reference == "start" or has_budget)
 
     def for_start(self, unfinished: float, *, answers_end: bool) -> Self:
-        """With the default penalty for unfinished answers settled, given the share of starting answers that are.
+        """These settings with the default `unfinished_penalty` decided, given the share of starting answers at the cap.
 
         Where most hit the cap, the only way to escape a penalty is to be terse, so there is none. If the recipe sets
         `unfinished_penalty` or `max_unfinished`, nothing changes.
         """
         if self.unfinished_penalty is not None or self.max_unfinished is not None:
             return self
-        return self.model_copy(update={"unfinished_penalty": float(answers_end and unfinished <= MOST_UNFINISHED)})
+        penalty = 1.0 if answers_end and unfinished <= MOST_UNFINISHED else 0.0
+        return self.model_copy(update={"unfinished_penalty": penalty})
 
     def penalty_for_unfinished(self, text_format: str) -> float:
-        """A plain continuation has no natural end, so by default it is not penalised for lacking one."""
+        """What an answer loses for hitting the length cap. Plain text has no natural end, so its default is 0."""
         if not self.needs_reward:
             return 0.0
-        return float(text_format == "chat") if self.unfinished_penalty is None else self.unfinished_penalty
+        if self.unfinished_penalty is not None:
+            return self.unfinished_penalty
+        return 1.0 if text_format == "chat" else 0.0
 
 
 class SftSettings(Section):
+    """`sft`: supervised fine-tuning on demonstrations, before the first round."""
+
     sources: tuple[PromptSettings, ...] = Field((), description="Each is a path or reference, or has these keys.")
     chosen: bool = Field(False, description="Also learn the winning answers in the recipe's preference files.")
     epochs: int = Field(1, gt=0, description="Passes over the demonstrations.")
@@ -223,11 +320,12 @@ class SftSettings(Section):
 
     @field_validator("sources", mode="before")
     @classmethod
-    def _bare(cls, sources: Any) -> Any:
+    def _accept_bare_paths(cls, sources: Any) -> Any:
         return with_bare_paths(sources)
 
     def as_optimisation(self, count: int) -> OptimizeSettings:
-        """The training loop's settings, for this many answers."""
-        size = min(self.batch_size, count)
+        """The training loop's settings for fine-tuning on `count` answers."""
+        batch_size = min(self.batch_size, count)
+        steps = math.ceil(self.epochs * count / batch_size)
         shared = self.model_dump(include={"learning_rate", "adam_eps", "checkpoint_every", "lora"})
-        return OptimizeSettings(steps=-(-self.epochs * count // size), batch_size=size, schedule="linear", **shared)
+        return OptimizeSettings(steps=steps, batch_size=batch_size, schedule="linear", **shared)

@@ -17,16 +17,19 @@ from rlhf_core.policy.objective import Objective, Step, batch_at
 from rlhf_core.policy.settings import OptimizeSettings, SftSettings
 from rlhf_core.reporter import Reporter
 
-MOST_HELD_OUT = 256
+MOST_HELD_OUT = 256  # answers on which the held-out loss is measured
 
 
 class SFT(Objective):
+    """Each step makes one update on the language-modelling loss of a batch of demonstrations."""
+
     def __init__(self, policy: Policy, settings: OptimizeSettings, seed: int, episodes: Sequence[Episode]) -> None:
         super().__init__(policy, settings, seed)
-        self.episodes, self.decoder = episodes, policy.decoder.untempered()
+        self.episodes = episodes
+        self.decoder = policy.decoder.untempered()
 
     def step(self, number: int) -> Step:
-        # In the data's order, so that one conversation's turns share their start.
+        # In the data's order, so that one conversation's turns are neighbours and their common start is read once.
         rows = sorted(batch_at(number, self.settings.batch_size, len(self.episodes), self.seed))
         loss = accumulate_likelihood(self.decoder, self.optimiser, [self.episodes[row] for row in rows])
         return Step({"policy/loss": loss} | self.update(number))
@@ -34,7 +37,7 @@ class SFT(Objective):
 
 @dataclass(frozen=True)
 class FineTuning:
-    """The whole stage, as plain data."""
+    """A fine-tuning run as plain data, so that it can be sent to worker processes. Calling it runs it."""
 
     base: ModelSource
     sampling: Sampling
@@ -42,29 +45,47 @@ class FineTuning:
     demonstrations: Sequence[AnsweredPrompt]
     heldout: Sequence[AnsweredPrompt]
     seed: int
-    folder: Path
+    folder: Path  # for the checkpoints
 
     def __call__(self, hardware: Hardware, reporter: Reporter) -> int:
-        """Returns the last step, whose checkpoint is the result."""
-        own, template = self.settings, self.sampling.format != "plain"
-        policy = Policy.load(self.base, self.sampling, hardware, trainable=own.lora is None, template=template)
-        if own.lora:
-            policy.adapt(own.lora, self.seed)
-        episodes, heldout = (
-            [policy.episode(row.prompt, row.response, own.max_length) for row in rows]
-            for rows in (self.demonstrations, self.heldout[:: 1 + len(self.heldout) // MOST_HELD_OUT])
-        )
-        if cut := sum(episode.response[-1] not in policy.stop_tokens for episode in episodes):
+        """Fine-tune the base model, and return the last step, whose checkpoint is the result."""
+        policy = self._load_base(hardware)
+        episodes = self._encode(self.demonstrations, policy)
+        stride = 1 + len(self.heldout) // MOST_HELD_OUT
+        heldout = self._encode(self.heldout[::stride], policy)
+        cut = sum(episode.response[-1] not in policy.stop_tokens for episode in episodes)
+        if cut:
             reporter.say(f"  {cut:,} answer(s) are too long, and are learned without their end. See `sft.max_length`.")
-        objective = SFT(policy, own.as_optimisation(len(episodes)), self.seed, episodes)
-        before = -float(objective.decoder.log_probs(heldout).mean()) if heldout else None
-        steps = train(objective, objective.settings, None, checkpoints := Checkpoints(self.folder), reporter).step
-        if before is not None:
-            # From its files: a run that was killed after its last step has restored no weights.
-            del objective, policy
-            folder = hardware.group.agree(checkpoints.policy_folder(steps))  # which waits until it is written
-            saved = replace(self.base, folder=folder)
-            after = -float(Policy.load(saved, self.sampling, hardware).decoder.untempered().log_probs(heldout).mean())
-            reporter.metrics({"policy/heldout_loss_before": before, "policy/heldout_loss": after})
-            reporter.say(f"  Loss on {len(heldout):,} held-out answers: {before:.3f} before, {after:.3f} after.")
-        return steps
+
+        objective = SFT(policy, self.settings.as_optimisation(len(episodes)), self.seed, episodes)
+        before = _mean_loss(policy, heldout) if heldout else None
+        checkpoints = Checkpoints(self.folder)
+        last_step = train(objective, objective.settings, None, checkpoints, reporter).step
+        if before is None:
+            return last_step
+
+        # The result is measured from its files: a run that was killed after its last step has restored no weights.
+        del objective, policy
+        folder = hardware.group.agree(checkpoints.policy_folder(last_step))  # which waits until it is written
+        tuned = Policy.load(replace(self.base, folder=folder), self.sampling, hardware)
+        after = _mean_loss(tuned, heldout)
+        reporter.metrics({"policy/heldout_loss_before": before, "policy/heldout_loss": after})
+        reporter.say(f"  Loss on {len(heldout):,} held-out answers: {before:.3f} before, {after:.3f} after.")
+        return last_step
+
+    def _load_base(self, hardware: Hardware) -> Policy:
+        """Load the base model, ready to train. Unless the format is plain, one with no chat template gets one."""
+        lora = self.settings.lora
+        needs_template = self.sampling.format != "plain"
+        policy = Policy.load(self.base, self.sampling, hardware, trainable=lora is None, template=needs_template)
+        if lora:
+            policy.adapt(lora, self.seed)
+        return policy
+
+    def _encode(self, rows: Sequence[AnsweredPrompt], policy: Policy) -> list[Episode]:
+        return [policy.episode(row.prompt, row.response, self.settings.max_length) for row in rows]
+
+
+def _mean_loss(policy: Policy, episodes: Sequence[Episode]) -> float:
+    """The mean of -log π over the responses' tokens."""
+    return -float(policy.decoder.untempered().log_probs(episodes).mean())

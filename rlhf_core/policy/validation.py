@@ -1,4 +1,7 @@
-"""Gold evaluation during training: which checkpoint is best, and when to stop."""
+"""Evaluation during training: which checkpoint is best, and when to stop.
+
+The proxy is the reward that training raises. Gold is an independent judge, which shows whether the answers improved.
+"""
 
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass
@@ -17,85 +20,133 @@ from rlhf_core.reporter import AtStep, Reporter
 
 @dataclass(frozen=True)
 class Evaluation:
+    """How the policy of one step did on the validation prompts."""
+
     step: int
-    gold: float
-    proxy: float
-    kl: float
+    gold: float  # the mean score
+    proxy: float  # the mean score
+    kl: float  # from the original policy
     win_rate: float  # over the original policy
-    failures: list[str]
+    failures: list[str]  # a sentence for each guard that it fails
     alarms: list[Alarm]
     answers: Judged
 
 
 def best_evaluation(evaluations: Sequence[Evaluation]) -> Evaluation:
     """The trained checkpoint with the highest gold score, among those that pass the guards if any does."""
-    return max((e for e in evaluations if e.step > 0), key=lambda e: (not e.failures, e.gold))
+    trained = [evaluation for evaluation in evaluations if evaluation.step > 0]
+    passing = [evaluation for evaluation in trained if not evaluation.failures]
+    return max(passing or trained, key=lambda evaluation: evaluation.gold)
 
 
 def gold_has_stalled(evaluations: Sequence[Evaluation], patience: int) -> bool:
     """Whether the last `patience` evaluations brought no new best that passes the guards."""
-    peak = max(range(len(evaluations)), key=lambda i: (i == 0 or not evaluations[i].failures, evaluations[i].gold))
-    return len(evaluations) - 1 - peak >= patience
+    # The first is the policy before training, which is the one to beat even if it fails a guard.
+    eligible = [index for index, evaluation in enumerate(evaluations) if index == 0 or not evaluation.failures]
+    best = max(eligible, key=lambda index: evaluations[index].gold)
+    evaluations_since_best = len(evaluations) - 1 - best
+    return evaluations_since_best >= patience
 
 
 @dataclass(frozen=True)
 class Validator:
-    examiner: Examiner
+    """Has the policy answer the validation prompts, and reports what gold and the proxy make of the answers."""
+
+    examiner: Examiner  # holds the prompts, the gold judge, the guards and the original policy
     proxy: Scorer
-    start: Policy
-    every: int
+    start: Policy  # the round's policy before training
+    every: int  # steps between evaluations
     patience: int | None  # None: gold is recorded, but is not trusted to stop training or to pick a checkpoint
     seed: int
     warns_if_flat: bool = True  # False for an implicit reward, which is 0 everywhere until training starts
 
     def baseline(self, reporter: Reporter) -> Assessment:
+        """Assess the original policy, with which every checkpoint is compared."""
         return self.examiner.assess(self.examiner.original, derive_seed(self.seed, "original"), reporter, "Baseline")
 
     def evaluate(
         self, policy: Policy, step: int, baseline: Assessment, earlier: Sequence[Evaluation], reporter: Reporter
     ) -> Evaluation:
-        # Every checkpoint gets the same random numbers, so that their differences are less noisy.
-        examiner, prompts = self.examiner, self.examiner.prompts
-        own = baseline if policy is examiner.original else examiner.assess(policy, derive_seed(self.seed, "checkpoint"))
-        (won,) = examiner.points(own, [baseline], AtStep(reporter, step))
-        judged = Judged(
-            step, own.texts, score_each(self.proxy, prompts, own.texts), own.scores or abstentions_as_mean(won)
-        )
-        alarms = (
-            over_optimisation(prompts, [*(e.answers for e in earlier), judged]) if self.patience is not None else []
-        )
-        alarms += drift(prompts, own, baseline, partial(member_disagreement, self.proxy, prompts))
-        wins, failures = examiner.win_rate(won), examiner.failures(own, baseline)
-        result = Evaluation(step, fmean(judged.gold), fmean(judged.proxy), own.kl, wins.value, failures, alarms, judged)
-        values = {"score": result.gold, "win_rate": wins.value, "win_rate_low": wins.low, "win_rate_high": wins.high}
-        values |= {"kl": own.kl, "guards_failed": len(failures), "alarms": len(alarms), **asdict(own.traits)}
-        reporter.metrics({f"gold/{name}": x for name, x in values.items()} | {"proxy/validation": result.proxy}, step)
-        self._show(result, baseline, earlier, reporter)
-        return result
+        """Evaluate the policy of that step against the baseline, and report the result."""
+        examiner = self.examiner
+        if policy is examiner.original:
+            assessment = baseline
+        else:
+            # Every checkpoint gets the same random numbers, so that their differences are less noisy.
+            assessment = examiner.assess(policy, derive_seed(self.seed, "checkpoint"))
 
-    def _show(
-        self, result: Evaluation, baseline: Assessment, earlier: Sequence[Evaluation], reporter: Reporter
-    ) -> None:
-        own = result.answers
-        columns = zip(self.examiner.prompts, own.texts, own.gold, own.proxy, baseline.texts, strict=True)
-        reporter.table(
-            f"gold/step-{result.step:06d}",
-            [
-                {"prompt": prompt_text(row.prompt), "response": text, "gold": gold, "proxy": score, "original": before}
-                for row, text, gold, score, before in columns
-            ],
+        (points,) = examiner.points(assessment, [baseline], AtStep(reporter, step))
+        proxy_scores = score_each(self.proxy, examiner.prompts, assessment.texts)
+        # A judge that only compares gives no scores. Its points against the original stand in for them.
+        gold_scores = assessment.scores or abstentions_as_mean(points)
+        answers = Judged(step, assessment.texts, proxy_scores, gold_scores)
+        alarms = self._alarms(answers, assessment, baseline, earlier)
+        win_rate = examiner.win_rate(points)
+        evaluation = Evaluation(
+            step=step,
+            gold=fmean(answers.gold),
+            proxy=fmean(answers.proxy),
+            kl=assessment.kl,
+            win_rate=win_rate.value,
+            failures=examiner.failures(assessment, baseline),
+            alarms=alarms,
+            answers=answers,
         )
-        guards = f"; {'; '.join(result.failures)}" if result.failures else ""
-        reporter.say(
-            f"  Step {result.step}: gold {result.gold:z.2f}, wins {result.win_rate:.0%} against the original; "
-            f"proxy {result.proxy:z.2f}; KL {result.kl:z.1f}{guards}"
+
+        metrics = {
+            "gold/score": evaluation.gold,
+            "gold/win_rate": win_rate.value,
+            "gold/win_rate_low": win_rate.low,
+            "gold/win_rate_high": win_rate.high,
+            "gold/kl": evaluation.kl,
+            "gold/guards_failed": len(evaluation.failures),
+            "gold/alarms": len(alarms),
+        }
+        for trait, value in asdict(assessment.traits).items():
+            metrics[f"gold/{trait}"] = value
+        metrics["proxy/validation"] = evaluation.proxy
+        reporter.metrics(metrics, step)
+        reporter.table(f"gold/step-{step:06d}", self._table(answers, baseline))
+        self._announce(evaluation, earlier, reporter)
+        return evaluation
+
+    def _alarms(
+        self, answers: Judged, assessment: Assessment, baseline: Assessment, earlier: Sequence[Evaluation]
+    ) -> list[Alarm]:
+        """Signs that the proxy is being exploited, or that the answers have drifted from the original's."""
+        prompts = self.examiner.prompts
+        alarms = []
+        if self.patience is not None:  # only a trusted gold can show that the proxy misleads
+            history = [evaluation.answers for evaluation in earlier]
+            alarms += over_optimisation(prompts, [*history, answers])
+        alarms += drift(prompts, assessment, baseline, partial(member_disagreement, self.proxy, prompts))
+        return alarms
+
+    def _table(self, answers: Judged, baseline: Assessment) -> list[dict[str, object]]:
+        """A row for each prompt: the policy's answer, its two scores, and the original policy's answer."""
+        rows = zip(self.examiner.prompts, answers.texts, answers.gold, answers.proxy, baseline.texts, strict=True)
+        return [
+            {"prompt": prompt_text(row.prompt), "response": text, "gold": gold, "proxy": proxy, "original": original}
+            for row, text, gold, proxy, original in rows
+        ]
+
+    def _announce(self, evaluation: Evaluation, earlier: Sequence[Evaluation], reporter: Reporter) -> None:
+        """Tell the user the evaluation's figures, and any warning or alarm that is new."""
+        summary = (
+            f"  Step {evaluation.step}: gold {evaluation.gold:z.2f}, wins {evaluation.win_rate:.0%} against the "
+            f"original; proxy {evaluation.proxy:z.2f}; KL {evaluation.kl:z.1f}"
         )
-        if self.warns_if_flat and result.step == 0 and len(own.proxy) > 1 and len(set(own.proxy)) == 1:
+        reporter.say("; ".join([summary, *evaluation.failures]))
+
+        proxy_scores = evaluation.answers.proxy
+        is_flat = len(proxy_scores) > 1 and len(set(proxy_scores)) == 1
+        if self.warns_if_flat and evaluation.step == 0 and is_flat:
             reporter.say(
-                f"  Warning: the reward gives all {len(own.proxy)} of these answers the same score, so there may be "
+                f"  Warning: the reward gives all {len(proxy_scores)} of these answers the same score, so there may be "
                 "nothing to learn from. Check it on a few answers, or start from a model that sometimes earns it."
             )
-        known = {alarm.name for evaluation in earlier for alarm in evaluation.alarms}
-        for alarm in result.alarms:
-            if alarm.name not in known:
+
+        announced = {alarm.name for previous in earlier for alarm in previous.alarms}
+        for alarm in evaluation.alarms:
+            if alarm.name not in announced:
                 reporter.say(f"  Alarm {alarm.name}: {alarm.message}")

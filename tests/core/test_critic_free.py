@@ -7,62 +7,67 @@ import torch
 from pydantic import ValidationError
 
 from rlhf_core.policy.checkpoints import Checkpoints
-from rlhf_core.policy.critic_free import ADVANTAGES
 from rlhf_core.policy.loop import train
 from rlhf_core.policy.settings import OptimizeSettings
 from tests import tiny
 from tests.core.test_loop import Recording
 from tests.core.training import Scoring, make_ppo
 
-BETA, GROUP = 0.3, 4
+BETA = 0.3
+GROUP = 4
+CRITIC_FREE = ["rloo", "grpo", "reinforce++"]
 
 
 def plain_advantages(algorithm, scores, penalties):
     """For each answer, for each token."""
-    returns = [score - sum(own) for score, own in zip(scores, penalties, strict=True)]
-    groups = [range(row - row % GROUP, row - row % GROUP + GROUP) for row in range(len(scores))]
+    answers = list(zip(scores, penalties, strict=True))
     if algorithm == "reinforce++":
-        to_go = [[score - sum(own[t:]) for t in range(len(own))] for score, own in zip(scores, penalties, strict=True)]
-        every = [value for own in to_go for value in own]
-        return [[(value - statistics.fmean(every)) / statistics.pstdev(every) for value in own] for own in to_go]
-    if algorithm == "rloo":
-        each = [returns[row] - statistics.fmean(returns[i] for i in own if i != row) for row, own in enumerate(groups)]
-    else:
-        peers = [[scores[i] for i in own] for own in groups]
-        each = [
-            (s - statistics.fmean(own)) / (statistics.stdev(own) + 1e-4) for s, own in zip(scores, peers, strict=True)
-        ]
-    return [[value] * len(own) for value, own in zip(each, penalties, strict=True)]
+        to_go = [[score - sum(paid[t:]) for t in range(len(paid))] for score, paid in answers]
+        every = [value for row in to_go for value in row]
+        return [[(value - statistics.fmean(every)) / statistics.pstdev(every) for value in row] for row in to_go]
+    returns = [score - sum(paid) for score, paid in answers]
+    advantages = []
+    for row, (score, paid) in enumerate(answers):
+        group = range(row - row % GROUP, row - row % GROUP + GROUP)
+        if algorithm == "rloo":
+            advantage = returns[row] - statistics.fmean(returns[other] for other in group if other != row)
+        else:
+            peers = [scores[other] for other in group]
+            advantage = (score - statistics.fmean(peers)) / (statistics.stdev(peers) + 1e-4)
+        advantages.append([advantage] * len(paid))
+    return advantages
 
 
-@pytest.mark.parametrize("algorithm", ADVANTAGES)
+@pytest.mark.parametrize("algorithm", CRITIC_FREE)
 def test_loss_and_gradient_match_a_plain_derivation(algorithm):
     options = {"group_size": GROUP, "kl": {"beta": BETA}, "clip": 0.05, "clip_high": 0.1}
     method = make_ppo(algorithm=algorithm, hardware=tiny.cpu(micro_batch_tokens=30), reward=Scoring(len), **options)
     method.step(1)
     rollout = method.source.roll(2)
     method.step(3)  # so that the policy, the sampler and the reference all differ
-    advantages = ADVANTAGES[algorithm](rollout, method.settings, BETA)
+    advantages = method.advantages(rollout)
     measured = method.accumulate_gradients(rollout, advantages, range(16))
 
-    (plain := tiny.model()).load_state_dict(method.policy.model.state_dict())
+    plain = tiny.model()
+    plain.load_state_dict(method.policy.model.state_dict())
     olds = [answer.log_probs for answer in rollout.answers]
     references = [row[: len(old)] for row, old in zip(rollout.reference_log_probs, olds, strict=True)]
     penalties = [(BETA * (old - reference)).tolist() for old, reference in zip(olds, references, strict=True)]
     expected, terms = plain_advantages(algorithm, rollout.scores.tolist(), penalties), []
-    for episode, old, reference, own in zip(rollout.episodes, olds, references, expected, strict=True):
+    for episode, old, reference, wanted in zip(rollout.episodes, olds, references, expected, strict=True):
         log_p = plain(torch.tensor([episode.inputs])).logits[0, len(episode.prompt) - 1 :].log_softmax(-1)
         for t, token in enumerate(episode.response):
             ratio, gap = (log_p[t, token] - old[t]).exp(), reference[t] - log_p[t, token]
             kl = BETA * (gap.exp() - gap - 1) * (algorithm == "grpo")
-            terms.append(kl - min(ratio * own[t], ratio.clamp(0.95, 1.1) * own[t]))
-    (loss := torch.stack(terms).mean()).backward()
+            terms.append(kl - min(ratio * wanted[t], ratio.clamp(0.95, 1.1) * wanted[t]))
+    loss = torch.stack(terms).mean()
+    loss.backward()
     assert measured["policy/loss"] == pytest.approx(loss.item(), abs=1e-4) and measured["policy/clip_fraction"] > 0.1
-    found, wanted = ([own.grad for own in model.parameters()] for model in (method.policy.model, plain))
-    torch.testing.assert_close(found, wanted, atol=1e-4, rtol=1e-3)
+    ours, theirs = ([weight.grad for weight in model.parameters()] for model in (method.policy.model, plain))
+    torch.testing.assert_close(ours, theirs, atol=1e-4, rtol=1e-3)
 
 
-@pytest.mark.parametrize("algorithm", ADVANTAGES)
+@pytest.mark.parametrize("algorithm", CRITIC_FREE)
 def test_it_learns_and_a_resumed_run_equals_an_unbroken_one(tmp_path, algorithm):
     def run(folder, reporter):
         method = make_ppo(algorithm=algorithm, steps=8, batch_size=32, checkpoint_every=3, kl={"target": 1})

@@ -24,7 +24,7 @@ def evidence(gold, kl=8.0, wins=50, losses=50, length=10, unfinished=0.1, **trai
     signs = sign_test([1] * wins + [0] * losses, range(wins + losses))
     account = {"points": points, "original_gold": 0, "chosen": 20, "stopped": "all steps are done", "alarms": []}
     return PolicyEvidence(
-        entrants=[Entrant("policy", each, 0.0, None, None, [], []) for each in traits],
+        entrants=[Entrant("policy", measured, 0.0, None, None, [], []) for measured in traits],
         training=Training(**account | training),
         test=SequentialTest(1, [signs.prompts], signs),
     )
@@ -51,8 +51,8 @@ def test_each_cause_is_found_and_its_remedy_is_a_valid_change(tmp_path, case, me
     path = tmp_path / "recipe.yaml"
     path.write_text(RECIPE)
     recipe = load_recipe(path, [f"optimize.{method}"])
-    found = diagnose(recipe, *CASES[case])
-    assert found.cause == case.partition(",")[0]
-    assert load_recipe(path, [f"optimize.{method}", *found.overrides]) != recipe
-    assert f"--set {found.overrides[0]}" in str(found)
+    diagnosis = diagnose(recipe, *CASES[case])
+    assert diagnosis.cause == case.partition(",")[0]
+    assert load_recipe(path, [f"optimize.{method}", *diagnosis.overrides]) != recipe
+    assert f"--set {diagnosis.overrides[0]}" in str(diagnosis)
     assert diagnose(recipe, "promoted", CASES[case][1]) is None

@@ -40,11 +40,11 @@ def log_probability(model, before, after):
 
 def assert_same_step(method, plain, loss, name="policy/loss", scale=1.0):
     """The gradients that step 1 hands to its optimiser."""
-    found = []
-    method.optimiser.step = lambda rate: found.extend(own.grad for own in method.optimiser.parameters) or 0.0
+    gradients = []
+    method.optimiser.step = lambda rate: gradients.extend(p.grad for p in method.optimiser.parameters) or 0.0
     assert method.step(1).metrics[name] == pytest.approx(loss.item(), abs=1e-4)
     torch.testing.assert_close(
-        found, list(torch.autograd.grad(scale * loss, list(plain.parameters()))), atol=1e-4, rtol=1e-3
+        gradients, list(torch.autograd.grad(scale * loss, list(plain.parameters()))), atol=1e-4, rtol=1e-3
     )
 
 
@@ -82,7 +82,7 @@ def test_dpo_matches_a_plain_derivation_with_ties_and_split_votes(architecture):
         )
         return -share * logsigmoid(0.3 * (a - b)) - (1 - share) * logsigmoid(0.3 * (b - a))
 
-    ranked = [pair("the old film is", *own) for own in [("good", "so bad", 1), ("good", "a", 1), ("so bad", "a", 0.5)]]
+    ranked = [pair("the old film is", *row) for row in [("good", "so bad", 1), ("good", "a", 1), ("so bad", "a", 0.5)]]
     loss = (sum(ranked) / 3 + pair("a", "red", "very blue", 2 / 3)) / 2
     settings = OptimizeSettings(algorithm="dpo", batch_size=5, dpo={"beta": 0.3})
     assert_same_step(DPO(policy, tiny.policy(architecture, seed=1), votes, settings, 0), plain, loss)
@@ -137,17 +137,19 @@ def test_it_learns_and_a_resumed_run_equals_an_unbroken_one(tmp_path, method):
         run("broken", Recording(5))
     resumed, whole = run("broken", Recording()), run("whole", Recording())
     torch.testing.assert_close(
-        *(own.policy.model.state_dict() | own.state() for own in (resumed, whole)), atol=0, rtol=0
+        *(run.policy.model.state_dict() | run.state() for run in (resumed, whole)), atol=0, rtol=0
     )
-    after, before = (" ".join(a.text for a in own.answer(tiny.prompts(99), 0)) for own in (whole.policy, tiny.policy()))
+    after, before = (
+        " ".join(a.text for a in policy.answer(tiny.prompts(99), 0)) for policy in (whole.policy, tiny.policy())
+    )
     assert after.count("good") / len(after) > 1.5 * before.count("good") / len(before)
 
 
 def test_the_implicit_reward_is_beta_times_the_log_ratio():
     judge = ImplicitReward(tiny.policy(temperature=0.5), tiny.policy(seed=1), 0.2)
     first, second, again = judge.score([Request("the film", (" is good", " bad", " is good"))])
-    own, other = (log_probability(tiny.model(seed=seed), "<s> the film", "is good </s>").item() for seed in (0, 1))
-    assert first == again == pytest.approx(0.2 * (own - other), abs=1e-4) and second != first
+    trained, other = (log_probability(tiny.model(seed=seed), "<s> the film", "is good </s>").item() for seed in (0, 1))
+    assert first == again == pytest.approx(0.2 * (trained - other), abs=1e-4) and second != first
     assert len(set(judge.score([Request("a", (" so" * 20 + " good", " so" * 20 + " bad"))]))) == 2  # past the cap of 8
 
 

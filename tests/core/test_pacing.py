@@ -19,9 +19,11 @@ def curves(method, steps):
 @pytest.mark.parametrize("lora", [None, {"rank": 4}], ids=["whole", "lora"])
 @pytest.mark.parametrize("algorithm", ["ppo", "rloo", "grpo", "reinforce++", "rejection-sampling"])
 def test_every_online_method_holds_the_kl_of_a_step_and_learns(algorithm, lora):
-    found = curves(make_ppo(algorithm=algorithm, lora=lora, learning_rate=None, kl_per_step=0.004, batch_size=32), 20)
-    assert 0.002 < np.median(found["policy/step_kl"][8:]) < 0.008
-    assert found["proxy/reward"][-4:].mean() > found["proxy/reward"][:4].mean() + 0.3
+    measured = curves(
+        make_ppo(algorithm=algorithm, lora=lora, learning_rate=None, kl_per_step=0.004, batch_size=32), 20
+    )
+    assert 0.002 < np.median(measured["policy/step_kl"][8:]) < 0.008
+    assert measured["proxy/reward"][-4:].mean() > measured["proxy/reward"][:4].mean() + 0.3
 
 
 def test_a_given_rate_stays_fixed_and_keeps_the_settings_that_it_was_chosen_with():

@@ -61,4 +61,4 @@ def make_dpo(architecture="gpt2", *, hardware=None, **options):
 def make_sft(architecture="gpt2", *, hardware=None, **options):
     settings = OptimizeSettings(**{"batch_size": 7, "learning_rate": 3e-3} | options)
     policy = tiny.policy(architecture, hardware=hardware, trainable=True)
-    return SFT(policy, settings, 0, [policy.episode(own.prompt, own.texts[0]) for own in votes(30)])
+    return SFT(policy, settings, 0, [policy.episode(vote.prompt, vote.texts[0]) for vote in votes(30)])

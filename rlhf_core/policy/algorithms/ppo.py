@@ -1,0 +1,38 @@
+"""PPO (Schulman et al. 2017), as a recipe sees it. Its training step is in `rlhf_core.policy.ppo`."""
+
+from __future__ import annotations
+
+import math
+from typing import TYPE_CHECKING
+
+from rlhf_core.policy.algorithms.base import DEFAULT_GROUP_SIZE
+from rlhf_core.policy.algorithms.policy_gradient import PolicyGradient
+
+if TYPE_CHECKING:
+    from rlhf_core.policy.objective import Objective
+    from rlhf_core.policy.rollout import RolloutSource
+
+
+class PPOAlgorithm(PolicyGradient):
+    """A critic gives each token's advantage. A subclass may replace the policy's `token_loss`."""
+
+    has_critic = True
+
+    def check_settings(self) -> None:
+        if hasattr(self, "advantages"):
+            raise ValueError(
+                f"PPO takes its advantages from the critic, so `{type(self).__name__}.advantages` would never be "
+                "called. Subclass `AdvantageEstimator` instead."
+            )
+
+    @property
+    def default_group_size(self) -> int:
+        """Paced PPO samples several answers to a prompt, since its critic has had few steps to learn a baseline."""
+        if self.settings.is_paced:
+            return math.gcd(DEFAULT_GROUP_SIZE, self.settings.batch_size)
+        return 1
+
+    def objective(self, source: RolloutSource) -> Objective:
+        from rlhf_core.policy.ppo import PPO
+
+        return PPO.with_new_critic(source)

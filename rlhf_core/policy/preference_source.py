@@ -1,0 +1,21 @@
+"""What an algorithm that needs no reward learns from."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from rlhf_core.data.records import Comparison
+from rlhf_core.generation.policy import Policy
+from rlhf_core.policy.settings import OptimizeSettings
+from rlhf_core.reporter import SILENT, Reporter
+
+
+@dataclass(frozen=True)
+class PreferenceSource:
+    """The stored comparisons, with the policy to train on them and its frozen reference."""
+
+    policy: Policy
+    reference: Policy
+    comparisons: Sequence[Comparison]
+    settings: OptimizeSettings
+    seed: int
+    reporter: Reporter = SILENT
