@@ -16,34 +16,46 @@ import subprocess
 import sys
 import time
 from contextlib import ExitStack
+from dataclasses import dataclass
 from pathlib import Path
 
 import torch
 from works import commands, ppo, reward, rloo, sampling, tracking
-from works.turns import MARK, OURS, Clock, Work
+from works.turns import OURS, REPORT_PREFIX, Clock, StepReport, Work
 
 from rlhf_core.distributed.hardware import Hardware
 
 WORKS = {"ppo-A": ppo.A, "ppo-B": ppo.B, "reward": reward.WORK, "sampling": sampling.WORK, "rloo": rloo.WORK}
-ALONE = {"commands": commands.main, "tracking": tracking.main}
+WORKS_WITHOUT_A_PEER = {"commands": commands.main, "tracking": tracking.main}
 # glibc otherwise returns each large tensor to the system and faults it in again, which costs TRL the most.
 ALLOCATOR = {"MALLOC_MMAP_THRESHOLD_": str(2**32), "MALLOC_TRIM_THRESHOLD_": str(2**33)}
 BUILD = Path(__file__).resolve().parent.parent / "build"
 
 
-def peer_path(version: str | None) -> dict[str, str]:
+@dataclass(frozen=True)
+class Measurements:
+    """What was measured of one work."""
+
+    steps: dict[str, list[StepReport]]  # by side
+    product_rates: list[float]  # the machine's, after each round of turns
+
+
+def trl_environment(version: str | None) -> dict[str, str]:
+    """The environment variables that let a process import this version of TRL, which is installed if need be."""
     if version is None:
         return {}
-    if not (folder := BUILD / f"trl-{version}").exists():
+    folder = BUILD / f"trl-{version}"
+    if not folder.exists():
         install = [sys.executable, "-m", "pip", "install", "--quiet", "--no-deps"]
         subprocess.run([*install, "--target", folder, f"trl=={version}"], check=True)
     return {"PYTHONPATH": os.pathsep.join(filter(None, [str(folder), os.environ.get("PYTHONPATH")]))}
 
 
 def product_rate(hardware: Hardware) -> float:
-    """The best of a few large matrix products, in operations a second."""
-    size, times = 8192 if hardware.gpu else 1536, []
+    """The machine's present speed: the best of a few large matrix products, in operations a second."""
+    size = 8192 if hardware.gpu else 1536
     square = torch.randn(size, size, dtype=hardware.dtype, device=hardware.device)
+    times = []
     for _ in range(5):
         start = time.perf_counter()
         (square @ square)[0, 0].item()
@@ -51,83 +63,112 @@ def product_rate(hardware: Hardware) -> float:
     return 2 * size**3 / min(times)
 
 
-def turn(worker: "subprocess.Popen[str]") -> dict[str, float] | None:
-    """Let a side run one step. None once it has no more."""
-    assert worker.stdin and worker.stdout
-    print(file=worker.stdin, flush=True)
-    return wait_for(worker)
+def take_turn(side: "subprocess.Popen[str]") -> StepReport:
+    """Let a side run one step."""
+    assert side.stdin
+    print(file=side.stdin, flush=True)
+    return wait_for_report(side)
 
 
-def wait_for(worker: "subprocess.Popen[str]") -> dict[str, float] | None:
-    assert worker.stdout
-    found = next((json.loads(line.removeprefix(MARK)) for line in worker.stdout if line.startswith(MARK)), None)
-    if found is None and worker.wait():
-        sys.exit("A side failed.")
-    return found
+def wait_for_report(side: "subprocess.Popen[str]") -> StepReport:
+    """Read a side's output up to the report of its next step."""
+    assert side.stdout
+    for line in side.stdout:
+        if line.startswith(REPORT_PREFIX):
+            return StepReport(**json.loads(line.removeprefix(REPORT_PREFIX)))
+    sys.exit("A side failed.")
 
 
-def compare(name: str, work: Work, iterations: int, model: str | None, allocator: dict[str, str]) -> str:
-    hardware, rows, rates = Hardware(), [], []
+def measure(name: str, work: Work, iterations: int, model: str | None, allocator: dict[str, str]) -> Measurements:
+    """Start each side of the work in a process of its own, and let them take turns."""
+    hardware = Hardware()
     precision = {"ACCELERATE_MIXED_PRECISION": "bf16" if hardware.dtype == torch.bfloat16 else "no"}
-    environment = os.environ | allocator | precision
     print(f"{name} on {hardware.device}, {torch.get_num_threads()} threads, {hardware.dtype}", flush=True)
+    measurements = Measurements(steps={label: [] for label in work.sides}, product_rates=[])
     with ExitStack() as stack:
-        workers = {}
+        sides = {}
         for label in work.sides:
             command = [sys.executable, __file__, name, "--model", model or work.model, "--side", label]
-            own = environment | ({} if label == OURS else peer_path(work.trl))
-            worker = subprocess.Popen(command, env=own, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True)
-            workers[label] = stack.enter_context(worker)
-            stack.callback(worker.kill)
-            wait_for(worker)  # it has loaded, and but for an epoch has made one step to warm up
-        while len(rows) < (work.epoch or iterations):
-            rows.append({label: turn(worker) for label, worker in workers.items()})
-            rates.append(product_rate(hardware))
-    summary = sum if work.epoch else statistics.median
-    seconds = {label: summary(row[label]["seconds"] for row in rows) for label in workers}
-    for label, own in seconds.items():
-        each = ", ".join(f"{row[label]['seconds']:.3g}" for row in rows)
-        print(f"  {label:<36}{own:.3g} s ({each}); peak {rows[-1][label]['peak']:.1f} GB")
-    ours, best = seconds.pop(OURS), min(seconds, key=seconds.__getitem__)
-    rate, peaks = (
-        summary(row[OURS]["operations"] for row in rows) / ours,
-        [rows[-1][own]["peak"] for own in (OURS, best)],
-    )
-    print(
-        f"  Ours runs at {rate / 1e9:.0f} GFLOP/s; a large product at {min(rates) / 1e9:.0f} to {max(rates) / 1e9:.0f}."
-    )
-    cells = [name, best, f"{ours:.3g} s", f"{seconds[best]:.3g} s", f"{seconds[best] / ours:.2f}x"]
-    cells += [
-        "{:.1f} and {:.1f} GB".format(*peaks),
-        f"{peaks[0] / peaks[1]:.2f}x",
-        f"{rate / statistics.median(rates):.0%}",
+            environment = os.environ | allocator | precision
+            if label != OURS:
+                environment |= trl_environment(work.trl)
+            side = subprocess.Popen(command, env=environment, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True)
+            sides[label] = stack.enter_context(side)
+            stack.callback(side.kill)
+            wait_for_report(side)  # it has loaded and, unless the work is an epoch, made one step to warm up
+        for _ in range(work.epoch or iterations):
+            for label, side in sides.items():
+                measurements.steps[label].append(take_turn(side))
+            measurements.product_rates.append(product_rate(hardware))
+    return measurements
+
+
+def summarise(name: str, work: Work, measurements: Measurements) -> str:
+    """Print each side's times, and return the table's row, which compares ours with the fastest peer."""
+    combine = sum if work.epoch else statistics.median
+    seconds = {}
+    peaks = {}
+    for label, steps in measurements.steps.items():
+        seconds[label] = combine(step.seconds for step in steps)
+        peaks[label] = steps[-1].peak_gigabytes
+        listed = ", ".join(f"{step.seconds:.3g}" for step in steps)
+        print(f"  {label:<36}{seconds[label]:.3g} s ({listed}); peak {peaks[label]:.1f} GB")
+
+    peer = min((label for label in seconds if label != OURS), key=lambda label: seconds[label])
+    our_rate = combine(step.operations for step in measurements.steps[OURS]) / seconds[OURS]
+    rates = measurements.product_rates
+    machine = f"{min(rates) / 1e9:.0f} to {max(rates) / 1e9:.0f}"
+    print(f"  Ours runs at {our_rate / 1e9:.0f} GFLOP/s; a large product at {machine}.")
+    cells = [
+        name,
+        peer,
+        f"{seconds[OURS]:.3g} s",
+        f"{seconds[peer]:.3g} s",
+        f"{seconds[peer] / seconds[OURS]:.2f}x",
+        f"{peaks[OURS]:.1f} and {peaks[peer]:.1f} GB",
+        f"{peaks[OURS] / peaks[peer]:.2f}x",
+        f"{our_rate / statistics.median(rates):.0%}",
     ]
     return f"| {' | '.join(cells)} |"
 
 
-def main() -> None:
+def parse_arguments() -> argparse.Namespace:
+    known = [*WORKS, *WORKS_WITHOUT_A_PEER]
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("works", nargs="*", metavar="WORK", help=f"Of {', '.join([*WORKS, *ALONE])}. Default: all.")
+    parser.add_argument("works", nargs="*", metavar="WORK", help=f"Of {', '.join(known)}. Default: all.")
     parser.add_argument("--iterations", type=int, default=3)
     parser.add_argument("--model", help="A folder to take the model from, where there is no network.")
     parser.add_argument("--stock-malloc", action="store_true", help="Leave glibc's allocator as it is, on both sides.")
     parser.add_argument("--profile", action="store_true", help="Instead, show where one step of ours spends its time.")
-    parser.add_argument("--side", help=argparse.SUPPRESS)
+    parser.add_argument("--side", help=argparse.SUPPRESS)  # set by `measure`, for the processes that it starts
     options = parser.parse_args()
-    if unknown := set(options.works) - {*WORKS, *ALONE}:
+    unknown = set(options.works) - set(known)
+    if unknown:
         parser.error(f"there is no work called {min(unknown)}")
-    names = options.works or [*WORKS, *ALONE]
+    options.works = options.works or known
+    return options
+
+
+def main() -> None:
+    options = parse_arguments()
     if options.side or options.profile:
-        work = WORKS[names[0]]
-        work.sides[options.side or OURS](options.model or work.model, Clock(profile=options.profile))
+        work = WORKS[options.works[0]]
+        run_side = work.sides[options.side or OURS]
+        run_side(options.model or work.model, Clock(profile=options.profile))
         return
-    settings = options.iterations, options.model, {} if options.stock_malloc else ALLOCATOR
-    table = [compare(name, WORKS[name], *settings) for name in names if name in WORKS]
+
+    allocator = {} if options.stock_malloc else ALLOCATOR
+    table = []
+    for name in options.works:
+        if name in WORKS:
+            measurements = measure(name, WORKS[name], options.iterations, options.model, allocator)
+            table.append(summarise(name, WORKS[name], measurements))
     if table:
         print("\n| Work | Peer | Ours | Peer's | Speed | Peak memory | Ours over the peer's | Of the machine's peak |")
         print("|---" * 8 + "|", *table, sep="\n", flush=True)
-    for name in filter(ALONE.__contains__, names):
-        ALONE[name]()
+    for name in options.works:
+        if name in WORKS_WITHOUT_A_PEER:
+            WORKS_WITHOUT_A_PEER[name]()
 
 
 if __name__ == "__main__":

@@ -11,18 +11,17 @@ from tempfile import TemporaryDirectory
 REPEATS = 7
 
 
+def seconds_to_run(arguments: list[str], folder: str) -> float:
+    rlhf = Path(sys.executable).with_name("rlhf")
+    start = time.perf_counter()
+    subprocess.run([rlhf, *arguments], cwd=folder, check=True, capture_output=True)
+    return time.perf_counter() - start
+
+
 def main() -> None:
+    rows = [{"prompt": f"Question {number}", "chosen": "Yes, gladly.", "rejected": "No."} for number in range(100)]
     with TemporaryDirectory() as folder:
-        rows = (
-            json.dumps({"prompt": f"Question {n}", "chosen": "Yes, gladly.", "rejected": "No."}) for n in range(100)
-        )
-        Path(folder, "pairs.jsonl").write_text("\n".join(rows))
+        Path(folder, "pairs.jsonl").write_text("\n".join(map(json.dumps, rows)))
         for arguments in (["--help"], ["data", "check", "pairs.jsonl"]):
-            times = []
-            for _ in range(REPEATS):
-                start = time.perf_counter()
-                subprocess.run(
-                    [Path(sys.executable).with_name("rlhf"), *arguments], cwd=folder, check=True, capture_output=True
-                )
-                times.append(time.perf_counter() - start)
-            print(f"rlhf {' '.join(arguments)}: {statistics.median(times):.2f} s, the median of {REPEATS}")
+            median = statistics.median(seconds_to_run(arguments, folder) for _ in range(REPEATS))
+            print(f"rlhf {' '.join(arguments)}: {median:.2f} s, the median of {REPEATS}")

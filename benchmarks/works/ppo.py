@@ -25,54 +25,75 @@ from rlhf_core.reward.model import RewardModel, Scoring
 
 from .turns import OURS, SMOL, Clock, Work, forward_operations, make_prompts, peer_settings
 
-EPOCHS, LEARNING_RATE = 2, 1e-6
+EPOCHS = 2
+LEARNING_RATE = 1e-6
 
 
 @dataclass(frozen=True)
 class Size:
+    """How much a step samples: this many new tokens after each prompt."""
+
     prompts: list[str]
     new_tokens: int
 
 
+@dataclass(frozen=True)
+class ForwardCost:
+    """The operations in one forward pass over a step's answers."""
+
+    trunk: float  # of a model with no output layer, such as a critic or a reward model
+    policy: float
+
+
 def write_reward_model(model: str, folder: str) -> None:
+    """Save `model` with an untrained score head, for either side to load."""
     RewardModel.from_base(find_model(model), Scoring("plain", 1024), Hardware(), seed=0).save(Path(folder))
 
 
 def rollouts(model: str, size: Size, reward: object, settings: OptimizeSettings, hardware: Hardware) -> RolloutSource:
+    """Load the policy and its reference. The policy has no stop token, so every answer is at full length."""
     sampling = Sampling(format="plain", max_new_tokens=size.new_tokens)
-    policy, reference = (Policy.load(find_model(model), sampling, hardware, trainable=flag) for flag in (True, False))
+    policy = Policy.load(find_model(model), sampling, hardware, trainable=True)
+    reference = Policy.load(find_model(model), sampling, hardware, trainable=False)
     policy.stop_tokens = []
-    return RolloutSource(policy, Anchors(reference, reference), reward, list(map(PromptRow, size.prompts)), settings, 0)
+    rows = [PromptRow(prompt) for prompt in size.prompts]
+    return RolloutSource(policy, Anchors(reference, reference), reward, rows, settings, seed=0)
 
 
-def forward_cost(source: RolloutSource, audit: list[dict]) -> tuple[float, float]:
-    """Of the policy's layers alone, and with its output layer."""
+def forward_cost(source: RolloutSource, audit: list[dict]) -> ForwardCost:
+    """Count the operations of a forward pass over the answers in a step's audit table."""
     policy = source.policy
     inputs = [policy.encoder.prompt(row["prompt"], 2**20) + tuple(row["tokens"][:-1]) for row in audit]
     predicted = sum(len(row["tokens"]) for row in audit)
     assert predicted == len(audit) * policy.sampling.max_new_tokens
-    return forward_operations(policy.model, inputs), forward_operations(policy.model, inputs, predicted)
+    return ForwardCost(forward_operations(policy.model, inputs), forward_operations(policy.model, inputs, predicted))
 
 
 def ours(size: Size, model: str, clock: Clock) -> None:
+    """Run our PPO until the process is ended."""
     hardware = Hardware()
     with TemporaryDirectory() as folder:
         write_reward_model(model, folder)
         reward = ModelScorer(RewardModel.load(find_model(folder), hardware))
     settings = OptimizeSettings(batch_size=len(size.prompts), epochs=EPOCHS, learning_rate=LEARNING_RATE)
-    ppo = make_objective(source := rollouts(model, size, reward, settings, hardware))
+    source = rollouts(model, size, reward, settings, hardware)
+    ppo = make_objective(source)
     for number in count(1):
-        trunk, whole = forward_cost(source, ppo.step(number).audit)
-        clock.on_step_end(operations=2 * whole + trunk + 3 * EPOCHS * (whole + trunk))
+        cost = forward_cost(source, ppo.step(number).audit)
+        rollout = 2 * cost.policy + cost.trunk  # sampling, the reference and the reward model
+        training = 3 * EPOCHS * (cost.policy + cost.trunk)  # the policy and the critic
+        clock.on_step_end(operations=rollout + training)
 
 
 def trl(size: Size, micro_batch: int, model: str, clock: Clock) -> None:
+    """Run TRL's PPO, with `micro_batch` rows in a pass, until the process is ended."""
     from datasets import Dataset
     from trl.experimental.ppo import PPOConfig, PPOTrainer
 
     with TemporaryDirectory() as folder:
         write_reward_model(model, folder)
-        shared, rows = peer_settings(folder), len(size.prompts)
+        shared = peer_settings(folder)
+        rows = len(size.prompts)
         frozen = torch.bfloat16 if shared["bf16"] else torch.float32
         tokenizer = AutoTokenizer.from_pretrained(folder, padding_side="left")
         prompts = Dataset.from_dict({"input_ids": tokenizer(size.prompts)["input_ids"]})
@@ -104,6 +125,7 @@ def trl(size: Size, micro_batch: int, model: str, clock: Clock) -> None:
 
 
 def work(model: str, size: Size, micro_batches: list[int]) -> Work:
+    """Our side, and one side of TRL for each size of micro-batch."""
     peers = {f"TRL 1.12 PPO, {rows} rows a pass": partial(trl, size, rows) for rows in micro_batches}
     return Work(model, peers | {OURS: partial(ours, size)}, trl="1.12.0")
 

@@ -27,55 +27,68 @@ from rlhf_core.reward.settings import RewardTraining
 
 from .turns import OURS, SMOL, Clock, Work, forward_operations, peer_settings
 
-BATCH, LONGEST, LEARNING_RATE = 8, 1024, 2e-5
+BATCH = 8
+MAX_TOKENS = 1024
+LEARNING_RATE = 2e-5
 STEPS = int(os.environ.get("RLHF_BENCH_PAIRS", "48")) // BATCH
 
 
-def pairs(model: str) -> list[Comparison]:
-    """None that is too long, since TRL would drop it and we would shorten it."""
-    if not (path := Path(os.environ.get("RLHF_REFERENCE_DATA", ""), "hh_helpful/pairs.jsonl")).exists():
+def sample_pairs(model: str) -> list[Comparison]:
+    """The epoch's pairs. None is too long for `MAX_TOKENS`, since TRL would drop it and we would shorten it."""
+    path = Path(os.environ.get("RLHF_REFERENCE_DATA", ""), "hh_helpful/pairs.jsonl")
+    if not path.exists():
         sys.exit("Set RLHF_REFERENCE_DATA to a folder that holds hh_helpful/pairs.jsonl, rows of Anthropic's hh-rlhf.")
-    every, encoder = (
-        read_preferences(PreferenceSource(source=str(path))).records,
-        Encoder(AutoTokenizer.from_pretrained(find_model(model).folder)),
-    )
-    random.Random(0).shuffle(every)
-    fitting = (c for c in every if max(len(encoder.answer(c.prompt, text, 2**20)) for text in c.texts) <= LONGEST)
+    pairs = read_preferences(PreferenceSource(source=str(path))).records
+    encoder = Encoder(AutoTokenizer.from_pretrained(find_model(model).folder))
+
+    def fits(pair: Comparison) -> bool:
+        return all(len(encoder.answer(pair.prompt, text, 2**20)) <= MAX_TOKENS for text in pair.texts)
+
+    random.Random(0).shuffle(pairs)
+    fitting = filter(fits, pairs)
     return [next(fitting) for _ in range(STEPS * BATCH)]
 
 
 def ours(name: str, clock: Clock) -> None:
-    class Ticking(Reporter):
+    """Train our reward model for one epoch."""
+    model = RewardModel.from_base(find_model(name), Scoring("chat", MAX_TOKENS), Hardware(), seed=0)
+    pairs = sample_pairs(name)
+    sequences = [model.encode(pair.prompt, text) for pair in pairs for text in pair.texts]
+    operations = 3 * forward_operations(model.classifier.model, sequences)
+
+    class ClockReporter(Reporter):
         def metrics(self, values: Mapping[str, float], step: int = 0) -> None:
             clock.on_step_end(operations=operations / STEPS)
 
-    model, votes = RewardModel.from_base(find_model(name), Scoring("chat", LONGEST), Hardware(), seed=0), pairs(name)
-    sequences = [model.encode(own.prompt, text) for own in votes for text in own.texts]
-    operations = 3 * forward_operations(model.classifier.model, sequences)
     training.SECONDS_BETWEEN_CHECKPOINTS = 10**6  # the waits between turns would count towards it
     with TemporaryDirectory() as folder:
         settings = RewardTraining(batch_size=BATCH, learning_rate=LEARNING_RATE, harden=False)  # as the peer
-        training.train_reward_model(model, votes, settings, 0, Path(folder), Ticking())
+        training.train_reward_model(model, pairs, settings, 0, Path(folder), ClockReporter())
+
+
+def conversation(pair: Comparison, rank: int) -> list[dict[str, str]]:
+    """The pair's prompt with its chosen response (rank 0) or its rejected one (rank 1), as TRL takes them."""
+    response = pair.texts[pair.votes[0].ranks.index(rank)]
+    return [*as_dicts(pair.prompt), {"role": "assistant", "content": response}]
 
 
 def trl(name: str, clock: Clock) -> None:
+    """Train TRL's reward model for one epoch."""
     from datasets import Dataset
     from trl import RewardConfig, RewardTrainer
 
-    def side(own: Comparison, place: int) -> list[dict[str, str]]:
-        return [*as_dicts(own.prompt), {"role": "assistant", "content": own.texts[own.votes[0].ranks.index(place)]}]
-
-    folder, rows = find_model(name).folder, [{"chosen": side(own, 0), "rejected": side(own, 1)} for own in pairs(name)]
+    folder = find_model(name).folder
+    rows = [{"chosen": conversation(pair, 0), "rejected": conversation(pair, 1)} for pair in sample_pairs(name)]
     model = AutoModelForSequenceClassification.from_pretrained(folder, num_labels=1, dtype=torch.float32)
     with TemporaryDirectory() as output:
-        options = {"per_device_train_batch_size": 1, "gradient_accumulation_steps": BATCH, "max_length": LONGEST}
+        options = {"per_device_train_batch_size": 1, "gradient_accumulation_steps": BATCH, "max_length": MAX_TOKENS}
         settings = RewardConfig(num_train_epochs=1, learning_rate=LEARNING_RATE, **options, **peer_settings(output))
         tokenizer = AutoTokenizer.from_pretrained(folder)
         trainer = RewardTrainer(
             model, settings, train_dataset=Dataset.from_list(rows), processing_class=tokenizer, callbacks=[clock]
         )
     assert len(trainer.train_dataset) == len(rows)
-    clock.on_step_end()
+    clock.on_step_end()  # loading is not timed
     trainer.train()
 
 

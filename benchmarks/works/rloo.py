@@ -16,28 +16,37 @@ from rlhf_core.policy.settings import OptimizeSettings
 from .ppo import LEARNING_RATE, Size, forward_cost, rollouts
 from .turns import OURS, SMOL, Clock, Work, make_prompts, peer_settings
 
-SIZE, GROUP, BETA = Size(make_prompts(4, 24, 96), 32), 8, 0.05
+SIZE = Size(make_prompts(4, 24, 96), new_tokens=32)
+GROUP = 8
+BETA = 0.05
 ANSWERS = GROUP * len(SIZE.prompts)
 
 
-class Spaces:
+class SpaceCounter:
+    """`count_spaces` as one of our judges."""
+
     def score(self, requests: Sequence[Request]) -> list[float]:
-        return spaces([text for request in requests for text in request.responses])
+        return count_spaces([text for request in requests for text in request.responses])
 
 
-def spaces(completions: list[str], **others: object) -> list[float]:
+def count_spaces(completions: list[str], **others: object) -> list[float]:
+    """The reward of both sides, which takes next to no time."""
     return [float(text.count(" ")) for text in completions]
 
 
 def ours(model: str, clock: Clock) -> None:
+    """Run our RLOO until the process is ended."""
     options = {"batch_size": ANSWERS, "group_size": GROUP, "epochs": 1, "learning_rate": LEARNING_RATE}
     settings = OptimizeSettings(algorithm="rloo", kl={"beta": BETA}, **options)
-    method = make_objective(source := rollouts(model, SIZE, Spaces(), settings, Hardware()))
+    source = rollouts(model, SIZE, SpaceCounter(), settings, Hardware())
+    rloo = make_objective(source)
     for number in count(1):
-        clock.on_step_end(operations=5 * forward_cost(source, method.step(number).audit)[1])
+        cost = forward_cost(source, rloo.step(number).audit)
+        clock.on_step_end(operations=5 * cost.policy)  # sampling, the reference, and three for training
 
 
 def trl(model: str, clock: Clock) -> None:
+    """Run TRL's RLOO until the process is ended."""
     from datasets import Dataset
     from trl import RLOOConfig, RLOOTrainer
 
@@ -55,11 +64,9 @@ def trl(model: str, clock: Clock) -> None:
             model_init_kwargs={"dtype": torch.float32},
             **peer_settings(output),
         )
-        tokenizer, prompts = (
-            AutoTokenizer.from_pretrained(folder, padding_side="left"),
-            Dataset.from_dict({"prompt": SIZE.prompts}),
-        )
-        trainer = RLOOTrainer(folder, spaces, settings, prompts, processing_class=tokenizer, callbacks=[clock])
+        tokenizer = AutoTokenizer.from_pretrained(folder, padding_side="left")
+        prompts = Dataset.from_dict({"prompt": SIZE.prompts})
+        trainer = RLOOTrainer(folder, count_spaces, settings, prompts, processing_class=tokenizer, callbacks=[clock])
     trainer.train()
 
 

@@ -15,56 +15,64 @@ from tempfile import TemporaryDirectory
 from types import FrameType
 
 CORE = "the core"
-SERVANTS = ("rlhf_core.hashing", "rlhf_core.atomic", "rlhf_core.console")  # they work for whoever calls them
+# Time in these modules of the core counts for whoever called them.
+SHARED_MODULES = ("rlhf_core.hashing", "rlhf_core.atomic", "rlhf_core.console")
 
 
 def owner(frame: FrameType | None) -> str:
-    """By the innermost frame that is the project's."""
+    """The part of the program that a call stack is working for, going by its innermost frame in this project."""
     libraries = set()
     while frame:
         name = frame.f_globals.get("__name__") or ""
-        if name.startswith("rlhf_core") and name not in SERVANTS:
+        if name.startswith("rlhf_core") and name not in SHARED_MODULES:
             return CORE
         if name.startswith("rlhf_pipeline"):
             if "torch" in libraries:
                 return CORE  # which would import it too
             if "importlib" in libraries:
                 return "importing Prefect and MLflow"
-            return (
-                "MLflow, copying and hashing" if name.startswith("rlhf_pipeline.artifacts") else "Prefect and the tasks"
-            )
+            if name.startswith("rlhf_pipeline.artifacts"):
+                return "MLflow, copying and hashing"
+            return "Prefect and the tasks"
         libraries.add(name.partition(".")[0])
         frame = frame.f_back
     return "Prefect and the tasks"
 
 
 def sampled_run(arguments: list[str]) -> None:
+    """Run `rlhf run` in this thread, while another samples its call stack, and print where the time went."""
     from rlhf_pipeline.flows.cli.main import main as rlhf
 
-    seconds, done, thread = Counter[str](), threading.Event(), threading.get_ident()
+    seconds = Counter[str]()
+    done = threading.Event()
+    main_thread = threading.get_ident()
 
     def sample() -> None:
         last = time.perf_counter()
         while not done.wait(0.02):
-            seconds[owner(sys._current_frames()[thread])] += -last + (last := time.perf_counter())
+            now = time.perf_counter()
+            seconds[owner(sys._current_frames()[main_thread])] += now - last
+            last = now
 
-    (sampler := threading.Thread(target=sample)).start()
+    sampler = threading.Thread(target=sample)
+    sampler.start()
     try:
         code = rlhf(["run", *arguments])
     finally:
         done.set()
         sampler.join()
-    total, server = seconds.total(), resource.getrusage(resource.RUSAGE_CHILDREN)
+    total = seconds.total()
+    server = resource.getrusage(resource.RUSAGE_CHILDREN)
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 / 1e9
     print(f"{total:.0f} s in all, with a peak of {peak:.1f} GB.")
-    for name, own in seconds.most_common():
-        print(f"  {own / total:6.1%} {name} ({own:.0f} s)")
+    for name, spent in seconds.most_common():
+        print(f"  {spent / total:6.1%} {name} ({spent:.0f} s)")
     print(f"  Beside that, the Prefect server used {server.ru_utime + server.ru_stime:.0f} s of processor time.")
     sys.exit(code)
 
 
 def main() -> None:
-    """In a process of its own, so that it pays for its imports."""
+    """Run and sample the demo in a process of its own, so that it pays for its imports."""
     with TemporaryDirectory() as folder:
         subprocess.run([sys.executable, "-P", Path(__file__), "demo", "--workspace", folder], check=True)
 

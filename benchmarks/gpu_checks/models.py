@@ -1,0 +1,91 @@
+"""Randomly initialised models, made-up prompts, and the padded forward that ours is compared with."""
+
+import copy
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+import transformers as hf
+from tokenizers import Tokenizer, models, pre_tokenizers
+from torch import Tensor
+
+from rlhf_core.distributed.hardware import Hardware
+from rlhf_core.generation.policy import Policy
+from rlhf_core.models.settings import Sampling
+from rlhf_core.models.trunk import Episode
+
+IDS = {"pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 2}
+SMALL = IDS | {"vocab_size": 512, "hidden_size": 128, "num_hidden_layers": 2, "num_attention_heads": 4}
+GROUPED = SMALL | {"intermediate_size": 256, "num_key_value_heads": 2, "head_dim": 32, "initializer_range": 0.1}
+SMALL_LLAMA = hf.LlamaConfig(**GROUPED)
+SMALL_BERT = hf.BertConfig(**SMALL)
+SMALL_DECODERS = [
+    hf.GPT2Config(**SMALL, initializer_range=0.1),
+    SMALL_LLAMA,
+    hf.Qwen2Config(**GROUPED, use_sliding_window=True, sliding_window=5, max_window_layers=1),
+    hf.Qwen3Config(**GROUPED),
+    hf.Gemma2Config(**GROUPED, sliding_window=5, attn_logit_softcapping=1.0, final_logit_softcapping=3.0),
+]
+LARGE_LLAMA = hf.LlamaConfig(
+    **IDS,
+    hidden_size=2048,
+    intermediate_size=8192,
+    num_hidden_layers=16,
+    num_attention_heads=32,
+    num_key_value_heads=8,
+    vocab_size=128256,
+    tie_word_embeddings=True,
+)
+MICRO_BATCH_TOKENS = 8192
+
+
+def make_tokenizer(vocabulary_size: int) -> hf.PreTrainedTokenizerFast:
+    """A tokenizer in which the word "w17" is token 17."""
+    special = {"pad_token": "<pad>", "bos_token": "<s>", "eos_token": "</s>"}
+    vocabulary = [*special.values(), *(f"w{index}" for index in range(3, vocabulary_size))]
+    inner = Tokenizer(models.WordLevel({word: index for index, word in enumerate(vocabulary)}, unk_token="w3"))
+    inner.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
+    return hf.PreTrainedTokenizerFast(tokenizer_object=inner, padding_side="left", **special)
+
+
+def make_model(config: hf.PreTrainedConfig, hardware: Hardware) -> hf.PreTrainedModel:
+    """A plain transformers model on the device, with the same random weights at every call."""
+    torch.manual_seed(0)
+    attention = "eager" if config.model_type == "gemma2" else "sdpa"  # only eager applies its soft cap
+    with hardware.device:
+        return hf.AutoModelForCausalLM.from_config(copy.deepcopy(config), attn_implementation=attention).eval()
+
+
+def make_policy(config: hf.PreTrainedConfig, hardware: Hardware, new_tokens: int, *, trainable: bool = True) -> Policy:
+    model = make_model(config, hardware)
+    sampling = Sampling(max_new_tokens=new_tokens)
+    return Policy(model, make_tokenizer(config.vocab_size), sampling, hardware, trainable=trainable)
+
+
+def random_texts(count: int, shortest: int, longest: int) -> list[str]:
+    """Seeded texts of `shortest` to `longest` tokens."""
+    random = np.random.default_rng(0)
+    texts = []
+    for length in random.integers(shortest, longest + 1, count):
+        texts.append(" ".join(f"w{index}" for index in random.integers(3, 500, length)))
+    return texts
+
+
+def padded_log_probs(model: hf.PreTrainedModel, episodes: Sequence[Episode]) -> Tensor:
+    """The response tokens' log-probabilities, the usual way: prompts padded on the left, responses on the right."""
+    prompt_width = max(len(episode.prompt) for episode in episodes)
+    response_width = max(len(episode.response) for episode in episodes)
+    rows = []
+    for episode in episodes:
+        left = [-1] * (prompt_width - len(episode.prompt))
+        right = [-1] * (response_width - len(episode.response))
+        rows.append([*left, *episode.prompt, *episode.response, *right])
+    tokens = torch.tensor(rows, device=model.device)
+    mask = tokens >= 0
+    tokens = tokens.clamp(min=0)
+    positions = (mask.cumsum(1) - 1).clamp(min=0)
+    output = model(
+        tokens, attention_mask=mask, position_ids=positions, logits_to_keep=response_width + 1, use_cache=False
+    )
+    log_probs = output.logits[:, :-1].float().log_softmax(-1).gather(2, tokens[:, prompt_width:, None])
+    return log_probs[:, :, 0][mask[:, prompt_width:]]
