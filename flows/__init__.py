@@ -4,5 +4,6 @@ The names in `__all__` are the public API. Everything else may change between re
 """
 
 from rlhf_pipeline.flows.api import run
+from rlhf_pipeline.flows.project import Project
 
-__all__ = ["run"]
+__all__ = ["Project", "run"]
