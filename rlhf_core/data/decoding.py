@@ -1,66 +1,65 @@
-"""From bytes to lines of text."""
+"""Turns a file's bytes into lines of text."""
 
 import codecs
 import io
-import re
 from collections.abc import Callable, Iterator
 from typing import BinaryIO, TextIO
 
+import chardet
+
 from rlhf_core.data.rows import MAX_ROW_CHARACTERS, BadSource, too_long
 
-_BLOCK = 2**20
-_MARKS = {
-    codecs.BOM_UTF32_LE: "utf-32",
-    codecs.BOM_UTF32_BE: "utf-32",
-    codecs.BOM_UTF16_LE: "utf-16",
-    codecs.BOM_UTF16_BE: "utf-16",
-    codecs.BOM_UTF8: "utf-8-sig",
-}
+_BYTES_EXAMINED = 2**24
+# The encodings in which a file is read without being told. Left to choose among all that it knows, chardet takes
+# Windows-1252 text with few accents for another Latin code page, and some of its letters change.
+_READ_UNASKED = ("ascii", "utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252")
+# These are recognised so that they are not taken for Windows-1252. A guess among them is only offered to the user.
+_ONLY_SUGGESTED = ("cp1251", "gb18030", "big5", "cp932", "cp949")
 
 
 def open_text(raw: BinaryIO, encoding: str | None, note: Callable[[str], None]) -> TextIO:
-    """Bytes that do not decode become lone surrogates, which spoil their own row and no other."""
-    encoding = encoding or _find_encoding(raw, note)
+    """Open a binary file as text, in the given encoding or else the one that chardet detects.
+
+    Bytes that do not decode become lone surrogates, so that they spoil their own row and no other.
+    """
+    encoding = encoding or _detect_encoding(raw, note)
     raw.seek(0)
-    if codecs.lookup(encoding).name == "utf-8":
-        encoding = "utf-8-sig"
+    if codecs.lookup(encoding).name in ("ascii", "utf-8"):
+        encoding = "utf-8-sig"  # reads both, with or without a byte order mark
     return io.TextIOWrapper(raw, encoding, "surrogateescape", newline="")
 
 
-def _find_encoding(raw: BinaryIO, note: Callable[[str], None]) -> str:
-    block = raw.read(_BLOCK)
-    for mark, name in _MARKS.items():
-        if block.startswith(mark):
-            return name
-    if block[:64].count(0) >= 8:
-        return "utf-16-be" if block[0] == 0 else "utf-16-le"
-    while block and block.isascii():
-        if len(block) == _BLOCK and b"\n" not in block and b"\r" not in block:
-            break  # perhaps a row past the limit, which must be refused without reading all of it
-        block = raw.read(_BLOCK)
-    block += raw.read(_BLOCK)
-    text = block.decode("utf-8", "surrogateescape")
-    broken, whole = len(re.findall("[\udc80-\udcff]", text)), len(re.findall("[^\x00-\x7f\udc80-\udcff]", text))
-    if whole >= broken:
-        return "utf-8"
-    # In Western text, accents and quotes stand alone among ASCII letters. Other scripts come in runs.
-    runs = [len(run) for run in re.findall(rb"[\x80-\xff]+", block)]
-    if sum(run for run in runs if run > 2) < 0.2 * sum(runs):
+def _detect_encoding(raw: BinaryIO, note: Callable[[str], None]) -> str:
+    """Return the encoding that chardet detects, or raise `BadSource` if it is not one that is read unasked."""
+    sample = raw.read(_BYTES_EXAMINED + 1)  # the extra byte tells chardet that its sample may end within a character
+    encoding = chardet.detect(
+        sample,
+        max_bytes=_BYTES_EXAMINED,
+        include_encodings=_READ_UNASKED + _ONLY_SUGGESTED,
+        no_match_encoding="utf-8",
+        compat_names=False,
+    )["encoding"]
+    if encoding is None:
+        raise BadSource(
+            "it does not look like text, perhaps because of control characters such as colour codes. If it is text, "
+            "name its encoding, such as `--encoding utf-8` (in a recipe, the source's `encoding`)."
+        )
+    if encoding in _ONLY_SUGGESTED:
+        raise BadSource(
+            f"it is not UTF-8. Name its encoding, perhaps `--encoding {encoding}` "
+            "(in a recipe, the source's `encoding`), or save it as UTF-8. "
+            "If it is UTF-8 with some damaged bytes, `--encoding utf-8` reads the rows that are whole."
+        )
+    # chardet also says Windows-1252 of ASCII that holds a control character, which needs no warning.
+    if encoding == "cp1252" and not sample.isascii():
         note("It is not UTF-8, and was read as Windows-1252. If its accents look wrong, give `--encoding`.")
-        return "cp1252"
-    from charset_normalizer import from_bytes
-
-    guess = from_bytes(block).best()
-    raise BadSource(
-        f"it is not UTF-8. Name its encoding, perhaps `--encoding {guess.encoding if guess else 'cp1251'}` "
-        "(in a recipe, the source's `encoding`), or save it as UTF-8."
-    )
+    return encoding
 
 
 def bounded_lines(text: TextIO) -> Iterator[str]:
-    number = 0
-    while line := text.readline(MAX_ROW_CHARACTERS + 1):
-        number += 1
+    """Yield a file's lines, raising `BadSource` at one that is past `MAX_ROW_CHARACTERS` without reading all of it."""
+    lines = iter(lambda: text.readline(MAX_ROW_CHARACTERS + 1), "")
+    for number, line in enumerate(lines, 1):
         if len(line) > MAX_ROW_CHARACTERS:
             raise BadSource(f"line {number}: {too_long()}")
         yield line

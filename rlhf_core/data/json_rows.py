@@ -1,83 +1,134 @@
-"""JSON, read a row at a time: a value on each line, one array, or objects one after another."""
+"""Reads rows from JSON: a value on each line, one array, or objects one after another.
+
+The standard library parses all of it. The streaming parsers refuse things that Python's own `json.dump` writes, such
+as NaN or half of an emoji, and their errors name no line.
+"""
 
 import json
 import re
-from typing import TextIO
+from typing import Any, TextIO
 
 from rlhf_core.data.decoding import bounded_lines
-from rlhf_core.data.rows import MAX_ROW_CHARACTERS, BadRow, BadSource, PlacedRows, too_deep, too_long
+from rlhf_core.data.rows import MAX_ROW_CHARACTERS, BadRow, BadSource, PlacedRows, numbered, too_deep, too_long
 
-_BLOCK = 2**20
-_WRAPPER = re.compile(r'\s*\{\s*"(?:data|rows|items|records|examples|train)"\s*:\s*\[')
-_ARRAY = re.compile(r"\s*\[")
-_BETWEEN = re.compile(r"[\s,\ufeff\x1a]*")
+_CHARACTERS_EXAMINED = 2**20
+# An object whose first key is one of these, and holds a list, is only a wrapper around the rows.
+_WRAPPER_KEYS = ("data", "rows", "items", "records", "examples", "train")
+_STRAY_MARKS = "\ufeff\x1a"  # a byte order mark and Ctrl-Z, which are left where Windows files were joined
+_VALUE_START = re.compile(rf"[^\s,{_STRAY_MARKS}]")
 
 
 def _refuse_repeated_keys(pairs: list[tuple[str, object]]) -> dict[str, object]:
-    if len(row := dict(pairs)) < len(pairs):
+    row = dict(pairs)
+    if len(row) < len(pairs):
         raise BadRow("it gives one key twice")
     return row
 
 
+# Not strict, so that a text may hold a raw tab or line break.
 _DECODER = json.JSONDecoder(strict=False)
 _LINE_DECODER = json.JSONDecoder(strict=False, object_pairs_hook=_refuse_repeated_keys)
 
 
 def json_rows(text: TextIO, *, one_per_line: bool) -> PlacedRows:
-    """People swap `.json` and `.jsonl`, so `one_per_line` settles only what the content leaves open."""
-    start = text.read(_BLOCK)
+    """Return the rows of a JSON or JSON Lines file.
+
+    `one_per_line` is what the file's suffix says. People swap `.json` and `.jsonl`, so it settles only what the
+    content leaves open.
+    """
+    start = text.read(_CHARACTERS_EXAMINED)
     text.seek(0)
-    first, *rest = re.split(r"[\r\n]+", start.strip(), maxsplit=1)
+    if _is_json_lines(start, suffix_says_so=one_per_line):
+        return _line_rows(text)
+    return _document_rows(text, may_be_wrapped=not one_per_line)
+
+
+def _is_json_lines(start: str, *, suffix_says_so: bool) -> bool:
+    """Return whether a file that starts with this text has a value on each line."""
+    first_line, *more_lines = re.split(r"[\r\n]+", start.strip(), maxsplit=1)
+    if more_lines and _is_json(first_line):
+        return True
+    opens_a_document = first_line.startswith("[") or first_line.strip() == "{"
+    return suffix_says_so and not opens_a_document
+
+
+def _is_json(text: str) -> bool:
     try:
-        _DECODER.decode(first)
-        by_line = bool(rest) or (one_per_line and first[0] != "[")
+        _DECODER.decode(text)
     except (ValueError, RecursionError):
-        by_line = one_per_line and first.strip() != "{" and not first.startswith("[")
-    return _lines(text) if by_line else _values(text, None if one_per_line else _WRAPPER.match(start))
+        return False
+    return True
 
 
-def _lines(text: TextIO) -> PlacedRows:
+def _line_rows(text: TextIO) -> PlacedRows:
+    """Yield the value on each line. A line that is not JSON costs only its own row."""
     for number, line in enumerate(bounded_lines(text), 1):
-        if line := line.strip().strip("\ufeff\x1a").removesuffix(","):
-            try:
-                yield f"line {number}", _LINE_DECODER.decode(line)
-            except BadRow as problem:
-                yield f"line {number}", problem
-            except ValueError as error:
-                yield f"line {number}", BadRow(f"it is not valid JSON ({getattr(error, 'msg', error)})")
-            except RecursionError:
-                raise BadSource(f"line {number}: {too_deep()}") from None
-
-
-def _values(text: TextIO, wrapper: re.Match[str] | None) -> PlacedRows:
-    buffer = text.read(_BLOCK)
-    opening = wrapper or _ARRAY.match(buffer)
-    at, counted, line, number, in_array = opening.end() if opening else 0, 0, 1, 0, bool(opening)
-    while True:
-        at = _BETWEEN.match(buffer, at).end()  # type: ignore[union-attr]  # it matches the empty text too
-        line, counted = line + buffer.count("\n", counted, at), at
-        if buffer[at : at + 1] == ("]" if in_array else "[") and opening:
-            if wrapper and re.search(r":\s*\[\s*\{", buffer[at:] + text.read(_BLOCK)):
-                raise BadSource("it holds several lists of rows. Save the one to be read as a file of its own.")
-            if wrapper:
-                return
-            at, in_array = at + 1, not in_array
+        content = line.strip().strip(_STRAY_MARKS).removesuffix(",")
+        if not content:
             continue
         try:
-            row, at = _DECODER.raw_decode(buffer, at)
-        except RecursionError:
-            raise BadSource(f"line {line}: {too_deep()}") from None
+            row = _LINE_DECODER.decode(content)
+        except BadRow as problem:
+            row = problem
         except json.JSONDecodeError as error:
-            # Near the buffer's end, or in a string that runs to it, the value may only be incomplete.
-            cut_short = error.pos > len(buffer) - 16 or error.msg.startswith("Unterminated")
-            if cut_short and len(buffer) - at > MAX_ROW_CHARACTERS:
-                raise BadSource(f"line {line}: {too_long()}") from None
-            if cut_short and (more := text.read(max(_BLOCK, len(buffer) - at))):
-                buffer, at, counted = buffer[at:] + more, 0, 0
-                continue
-            if at == len(buffer) and not in_array:
-                return
-            where = line + buffer.count("\n", at, error.pos)
-            raise BadSource(f"line {where} is not valid JSON ({error.msg}). Repair it or export it again.") from None
-        number += 1
-        yield f"row {number} (line {line})", row
+            row = BadRow(f"it is not valid JSON ({error.msg})")
+        except ValueError as error:  # such as an integer with more digits than Python converts
+            row = BadRow(f"it is not valid JSON ({error})")
+        except RecursionError:
+            raise BadSource(f"line {number}: {too_deep()}") from None
+        yield f"line {number}", row
+
+
+def _document_rows(text: TextIO, *, may_be_wrapped: bool) -> PlacedRows:
+    """Yield the rows of a file that holds an array, an object that wraps one, or objects one after another."""
+    values = _parse_values(text.read())
+    if not values:
+        return
+    if may_be_wrapped and _is_wrapper(values[0]):
+        rows, *other_fields = values[0].values()
+        if _holds_rows([*other_fields, *values[1:]]):
+            raise BadSource("it holds several lists of rows. Save the one to be read as a file of its own.")
+    elif isinstance(values[0], list):
+        rows = []
+        for value in values:
+            rows.extend(value if isinstance(value, list) else [value])
+    else:
+        rows = values
+    for place, row in numbered(rows):
+        if len(str(row)) > MAX_ROW_CHARACTERS:
+            raise BadSource(f"{place}: {too_long()}")
+        yield place, row
+
+
+def _parse_values(document: str) -> list[Any]:
+    """Return the JSON values that follow one another in a text. Most files have just one."""
+    values = []
+    start = _VALUE_START.search(document)
+    while start:
+        try:
+            value, end = _DECODER.raw_decode(document, start.start())
+        except json.JSONDecodeError as error:
+            message = f"line {error.lineno} is not valid JSON ({error.msg}). Repair it or export it again."
+            raise BadSource(message) from None
+        except RecursionError:
+            raise too_deep() from None
+        values.append(value)
+        start = _VALUE_START.search(document, end)
+    return values
+
+
+def _is_wrapper(value: Any) -> bool:
+    if not isinstance(value, dict) or not value:
+        return False
+    first_key = next(iter(value))
+    return first_key in _WRAPPER_KEYS and isinstance(value[first_key], list)
+
+
+def _holds_rows(values: list[Any]) -> bool:
+    """Return whether any of the values is a list of objects, or is an object with one somewhere inside."""
+    for value in values:
+        if isinstance(value, list) and value and isinstance(value[0], dict):
+            return True
+        if isinstance(value, dict) and _holds_rows(list(value.values())):
+            return True
+    return False

@@ -1,127 +1,161 @@
-"""Rows from a file, a folder or a Hub data set."""
+"""Finds a source's files and reads their rows. A source is a file, a folder of files or a Hub data set."""
 
 import gzip
 import re
 import zipfile
 import zlib
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from pathlib import Path
-from typing import BinaryIO, cast
+from typing import BinaryIO, TextIO, cast
 
 from rlhf_core.data.decoding import bounded_lines, open_text
 from rlhf_core.data.json_rows import json_rows
-from rlhf_core.data.rows import BadSource, IsHeader, PlacedRows
+from rlhf_core.data.rows import BadSource, IsHeader, PlacedRows, numbered
 from rlhf_core.data.settings import PreferenceSource, PromptSettings, Source
 from rlhf_core.data.tables import csv_rows
 from rlhf_core.errors import InputError, brief
 from rlhf_core.hashing import digest, hash_file
 
 SUFFIXES = (".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".parquet", ".xlsx", ".txt")
-# These have no `train`, and their published scores are on the split named here.
+# These data sets have no `train` split, and their published scores are on the split named here.
 BENCHMARK_SPLITS = {"allenai/reward-bench": "filtered", "allenai/reward-bench-2": "test"}
+_HUB_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*")
+_GZIP_START = b"\x1f\x8b"
+# What the libraries for gzip, Parquet and workbooks raise on a damaged file.
+_DAMAGED_FILE_ERRORS = (OSError, EOFError, ValueError, KeyError, SyntaxError, zlib.error, zipfile.BadZipFile)
 
 
 def _suffix(path: Path) -> str:
+    """Return a file's suffix in lower case, looking past any `.gz`."""
     return Path(path.name.lower().removesuffix(".gz")).suffix
 
 
-def _is_remote(settings: Source) -> bool:
-    path = Path(settings.source)
-    return (
-        bool(re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", settings.source))
-        and _suffix(path) not in SUFFIXES
-        and not path.exists()
-    )
+def _is_hub_name(source: str) -> bool:
+    """Return whether a source looks like `owner/name`, and is neither on disk nor named like a data file."""
+    path = Path(source)
+    return bool(_HUB_NAME.fullmatch(source)) and _suffix(path) not in SUFFIXES and not path.exists()
 
 
 def source_files(path: Path) -> list[Path]:
-    """A file, or the data files in a folder and below, apart from hidden ones and spreadsheets' lock files."""
+    """Return the file at a path, or the data files in a folder and below. Raise `InputError` if there are none."""
     if not path.exists():
         raise InputError(f"{path} does not exist. Check the path; in a recipe, it is relative to the recipe.")
     if not path.is_dir():
         if _suffix(path) not in SUFFIXES:
             raise InputError(f"{path} is of no known type. Save it as one of {', '.join(SUFFIXES)}.")
         return [path]
-    visible = (p for p in path.rglob("*") if not any(part[0] in ".~" for part in p.relative_to(path).parts))
-    if not (files := sorted(p for p in visible if p.is_file() and _suffix(p) in SUFFIXES)):
+    files = sorted(file for file in path.rglob("*") if _is_data_file(file, path))
+    if not files:
         raise InputError(f"The folder {path} has no data files. Their names must end in one of {', '.join(SUFFIXES)}.")
     return files
 
 
+def _is_data_file(file: Path, folder: Path) -> bool:
+    # Spreadsheet programs leave lock files whose names start with a tilde.
+    is_hidden = any(part.startswith((".", "~")) for part in file.relative_to(folder).parts)
+    return not is_hidden and file.is_file() and _suffix(file) in SUFFIXES
+
+
 def require_source(settings: Source) -> None:
-    if not _is_remote(settings):
+    """Raise `InputError` if a local source has no data file. A Hub data set is not looked up."""
+    if not _is_hub_name(settings.source):
         source_files(Path(settings.source))
 
 
 def source_identity(settings: Source) -> str:
-    if _is_remote(settings):
-        return f"{settings.source}@sha256:{digest([digest(repr(row)) for _, row in _hub_rows(settings)])}"
+    """Return a hash of a source's content: of its files' bytes, or of a Hub data set's rows."""
+    if _is_hub_name(settings.source):
+        row_hashes = [digest(repr(row)) for _, row in _hub_rows(settings)]
+        return f"{settings.source}@sha256:{digest(row_hashes)}"
     hashes = [hash_file(path) for path in source_files(Path(settings.source))]
     return f"sha256:{hashes[0] if len(hashes) == 1 else digest(hashes)}"
 
 
 def reading_identity(settings: Source) -> str:
-    """Its content, and the options that decide what is read from it."""
-    known = {*PreferenceSource.model_fields, *PromptSettings.model_fields} - {"source"}
-    options = settings.model_dump(mode="json", include=known, exclude_defaults=True)
-    return source_identity(settings) + (f" ({digest(options)[:8]})" if options else "")
+    """Return `source_identity`, followed by a hash of any options that decide what is read from the source."""
+    option_names = {*PreferenceSource.model_fields, *PromptSettings.model_fields} - {"source"}
+    options = settings.model_dump(mode="json", include=option_names, exclude_defaults=True)
+    identity = source_identity(settings)
+    return f"{identity} ({digest(options)[:8]})" if options else identity
 
 
 def source_rows(settings: Source, is_header: IsHeader, note: Callable[[str], None]) -> PlacedRows:
-    """`is_header` tells a table's header from the titles above it."""
-    if _is_remote(settings):
+    """Yield every row of a source, with its place. A file that cannot be read raises `InputError`.
+
+    `is_header` tells a table's header from the titles above it, and `note` is called with what had to be assumed.
+    """
+    if _is_hub_name(settings.source):
         yield from _hub_rows(settings)
         return
     root = Path(settings.source)
     for path in source_files(root):
-        prefix = f"{path.relative_to(root)}, " if root.is_dir() else ""
+        file_prefix = f"{path.relative_to(root)}, " if root.is_dir() else ""
         try:
             for place, row in _file_rows(path, settings, is_header, note):
-                yield prefix + place, row
+                yield file_prefix + place, row
         except BadSource as error:
             raise InputError(f"{path}: {error}") from None
-        except (OSError, EOFError, ValueError, KeyError, SyntaxError, zlib.error, zipfile.BadZipFile) as error:
+        except _DAMAGED_FILE_ERRORS as error:
             raise InputError(f"{path} cannot be read ({brief(error)}). Repair it or export it again.") from error
 
 
 def _file_rows(path: Path, settings: Source, is_header: IsHeader, note: Callable[[str], None]) -> PlacedRows:
+    """Yield the rows of one file, which may be gzipped, with the reader that its suffix calls for."""
     suffix = _suffix(path)
     with path.open("rb") as stored:
-        compressed = stored.read(2) == b"\x1f\x8b"
+        is_gzipped = stored.read(len(_GZIP_START)) == _GZIP_START
         stored.seek(0)
-        raw = cast(BinaryIO, gzip.GzipFile(fileobj=stored) if compressed else stored)
+        raw = cast(BinaryIO, gzip.GzipFile(fileobj=stored) if is_gzipped else stored)
         if suffix == ".parquet":
-            import pyarrow.parquet as pq
-
-            yield from _numbered(row for batch in pq.ParquetFile(raw).iter_batches(1024) for row in batch.to_pylist())
+            yield from _parquet_rows(raw)
         elif suffix == ".xlsx":
-            from rlhf_core.data.workbooks import sheet_rows
+            from rlhf_core.data.workbooks import sheet_rows  # openpyxl is slow to import
 
             yield from sheet_rows(raw, settings.sheet, is_header, note)
         else:
             with open_text(raw, settings.encoding, note) as text:
-                if suffix in (".json", ".jsonl", ".ndjson"):
-                    yield from json_rows(text, one_per_line=suffix != ".json")
-                elif suffix != ".txt" or (is_header((first := text.readline(4096)).split("\t")) and "\t" in first):
-                    yield from csv_rows(text, is_header, note)  # spreadsheets save "Unicode text" as a .txt table
-                else:
-                    text.seek(0)
-                    lines = enumerate(bounded_lines(text), 1)
-                    yield from ((f"line {number}", line.rstrip("\r\n")) for number, line in lines if line.strip())
+                yield from _text_rows(text, suffix, is_header, note)
+
+
+def _parquet_rows(raw: BinaryIO) -> PlacedRows:
+    import pyarrow.parquet as pq  # slow to import
+
+    batches = pq.ParquetFile(raw).iter_batches(1024)
+    return numbered(row for batch in batches for row in batch.to_pylist())
+
+
+def _text_rows(text: TextIO, suffix: str, is_header: IsHeader, note: Callable[[str], None]) -> PlacedRows:
+    if suffix in (".json", ".jsonl", ".ndjson"):
+        return json_rows(text, one_per_line=suffix != ".json")
+    if suffix == ".txt" and not _starts_with_header(text, is_header):
+        return _plain_lines(text)
+    return csv_rows(text, is_header, note)
+
+
+def _starts_with_header(text: TextIO, is_header: IsHeader) -> bool:
+    """Return whether a `.txt` file is a table with tabs, which is how spreadsheets save "Unicode text"."""
+    first_line = text.readline(4096)
+    text.seek(0)
+    return "\t" in first_line and is_header(first_line.split("\t"))
+
+
+def _plain_lines(text: TextIO) -> PlacedRows:
+    for number, line in enumerate(bounded_lines(text), 1):
+        if line.strip():
+            yield f"line {number}", line.rstrip("\r\n")
 
 
 def _hub_rows(settings: Source) -> PlacedRows:
-    import datasets
+    import datasets  # slow to import
 
-    split = BENCHMARK_SPLITS.get(settings.source, "train") if settings.split == "train" else settings.split
+    split = settings.split
+    if split == "train":
+        split = BENCHMARK_SPLITS.get(settings.source, "train")
     try:
-        return _numbered(datasets.load_dataset(settings.source, settings.subset, split=split))
+        dataset = datasets.load_dataset(settings.source, settings.subset, split=split)
     except Exception as error:
         raise InputError(
             f"'{settings.source}' is not a file, and could not be loaded as a Hub data set ({brief(error)}). "
             "Check the name, `subset` and `split`."
         ) from error
-
-
-def _numbered(rows: Iterable[object]) -> PlacedRows:
-    return ((f"row {number}", row) for number, row in enumerate(rows, 1))
+    return numbered(dataset)

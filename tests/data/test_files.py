@@ -10,7 +10,6 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from rlhf_core.data import json_rows
 from rlhf_core.data.prompts import read_prompts
 from rlhf_core.data.rows import MAX_ROW_CHARACTERS
 from rlhf_core.data.settings import PromptSettings
@@ -99,12 +98,26 @@ def test_variants_agree(tmp_path, name):
     assert not reading.skipped
 
 
-@pytest.mark.parametrize("block", range(17, 60, 7))
-def test_an_array_reads_the_same_wherever_its_blocks_end(tmp_path, monkeypatch, block):
-    monkeypatch.setattr(json_rows, "_BLOCK", block)
-    (path := tmp_path / "a.json").write_text(json.dumps([*DICTS, {"x": True}], indent=1))
+def test_an_array_holds_whatever_python_writes_and_its_bad_rows_are_named(tmp_path):
+    unusual = DICTS[0] | {"prompt": "tab\there", "weight": float("inf"), "id": 10**30}
+    half_an_emoji = DICTS[0] | {"prompt": "cut \ud83d"}
+    path = tmp_path / "a.json"
+    path.write_text(json.dumps([unusual, half_an_emoji, {"x": True}], indent=1).replace("\\t", "\t"))
     reading = read(path)
-    assert (len(reading.records), reading.skipped[0].place) == (4, "row 5 (line 26)")
+    assert [(c.prompt, c.extra) for c in reading.records] == [("tab\there", {"weight": float("inf"), "id": 10**30})]
+    assert [row.place for row in reading.skipped] == ["row 2", "row 3"]
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "cp1252"])
+@pytest.mark.parametrize("text", ["Größe", "It\u2019s “fine”…", "cost £5 or €6", "naïve ½ ±3°", "não é ação"])
+@pytest.mark.parametrize("plain_rows", [0, 300])
+def test_a_few_accents_are_read_rightly_however_late_they_come(tmp_path, encoding, text, plain_rows):
+    filler = [["what is it " * 100, "good", "bad", "a"]] * plain_rows
+    path = tmp_path / "a.csv"
+    path.write_bytes(table([HEADER, *filler, [text, "x", "y", "a"]], encoding))
+    reading = read(path)
+    assert reading.records[-1].prompt == text
+    assert any("Windows-1252" in note for note in reading.notes) == (encoding == "cp1252")
 
 
 def test_a_folder_is_read_whole_and_names_the_file_of_a_bad_row(tmp_path):
@@ -123,9 +136,22 @@ def test_another_script_in_a_legacy_encoding_is_not_guessed(tmp_path):
     assert verdicts(read(path, encoding="cp1251").records) == ["хорошо>плохо"]
 
 
+def test_control_characters_raise_no_false_alarm_unless_there_are_many(tmp_path):
+    coloured = ["\x1b[32mOK\x1b[0m", "x", "y", "a"]
+    path = tmp_path / "a.csv"
+    path.write_bytes(table([HEADER, coloured, ["a long prompt " * 50, "x", "y", "a"]]))
+    assert [note for note in read(path).notes if "UTF-8" in note] == []
+    path.write_bytes(table([HEADER, coloured]))
+    with pytest.raises(InputError, match=r"control characters.*--encoding utf-8"):
+        read(path)
+    assert read(path, encoding="utf-8").records[0].prompt == coloured[0]
+
+
 def test_a_damaged_byte_costs_its_own_row(tmp_path):
     (path := tmp_path / "a.csv").write_bytes(table().replace(b"Bond", b"B\xffnd"))
-    assert [row.place for row in read(path).skipped] == ["line 3"]
+    assert [row.place for row in read(path, encoding="utf-8").skipped] == ["line 3"]
+    # These bytes are valid in Windows-1252 too, so without the option the user must be told how they were read.
+    assert "give `--encoding`" in read(path).notes[0]
 
 
 @pytest.mark.parametrize(
@@ -136,7 +162,9 @@ def test_a_damaged_byte_costs_its_own_row(tmp_path):
         ("a.csv", lambda: table([[*HEADER, "Winner"]]), "two columns"),
         ("a.csv", lambda: table([HEADER]) + b'"' + b"x\n" * MAX_ROW_CHARACTERS, "line 2: a row is longer"),
         ("a.jsonl.gz", lambda: gzip.compress(b'{"a": "' + b"x" * 2 * MAX_ROW_CHARACTERS, 1), "a row is longer"),
-        ("a.json", lambda: b'[{"a": "' + b"x" * 3 * MAX_ROW_CHARACTERS, "a row is longer"),
+        ("a.json", lambda: b'[{"a": "' + b"x" * MAX_ROW_CHARACTERS + b'"}]', "row 1: a row is longer"),
+        ("a.json", lambda: b'[{},\n{"a": "' + b"x" * 99, r"line 2 is not valid JSON \(Unterminated string"),
+        ("a.json", lambda: json.dumps({"train": DICTS, "test": DICTS}).encode(), "several lists of rows"),
         ("a.json", lambda: b"[" * 100_000, "nested more than 64"),
         (
             "a.jsonl",
