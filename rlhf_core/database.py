@@ -10,27 +10,33 @@ from rlhf_core.errors import RlhfError, brief, require_format
 
 
 class Database:
+    """One SQLite file, which is read and written only in transactions."""
+
     def __init__(self, path: Path, schema: str, version: int) -> None:
+        """Open the file, first creating it with the statements in `schema` if it is new.
+
+        `version` is the schema's number. A file that a later release made, with a higher one, is refused.
+        """
         self._path = path
-        self._turn = threading.Lock()  # threads queue here, where SQLite would have them poll
+        self._lock = threading.Lock()  # threads queue here, where SQLite would have them poll
         path.parent.mkdir(parents=True, exist_ok=True)
-        with self.transaction() as db:
-            found = db.execute("PRAGMA user_version").fetchone()[0]
-            require_format(found, version, str(path))
-            if not found:
+        with self.transaction() as connection:
+            stored_version = connection.execute("PRAGMA user_version").fetchone()[0]
+            require_format(stored_version, version, str(path))
+            if stored_version == 0:
                 for statement in schema.split(";"):
-                    db.execute(statement)
-                db.execute(f"PRAGMA user_version = {version}")
+                    connection.execute(statement)
+                connection.execute(f"PRAGMA user_version = {version}")
 
     @contextmanager
     def transaction(self) -> Iterator[sqlite3.Connection]:
-        """On disk when the block ends."""
+        """Yield a connection that holds the write lock. Its changes are on disk once the block has succeeded."""
         try:
-            with self._turn, closing(sqlite3.connect(self._path, timeout=60, isolation_level=None)) as db:
-                db.row_factory = sqlite3.Row
-                db.execute("PRAGMA synchronous = EXTRA")
-                db.execute("BEGIN IMMEDIATE")
-                yield db
-                db.execute("COMMIT")
+            with self._lock, closing(sqlite3.connect(self._path, timeout=60, isolation_level=None)) as connection:
+                connection.row_factory = sqlite3.Row
+                connection.execute("PRAGMA synchronous = EXTRA")
+                connection.execute("BEGIN IMMEDIATE")
+                yield connection
+                connection.execute("COMMIT")
         except sqlite3.DatabaseError as error:
             raise RlhfError(f"{self._path} could not be used ({brief(error)}).") from error

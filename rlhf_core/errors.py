@@ -1,4 +1,4 @@
-"""Errors whose message is complete without a traceback."""
+"""The project's errors. Each has a message that is complete without a traceback, and an exit code for `rlhf`."""
 
 
 class RlhfError(Exception):
@@ -30,15 +30,16 @@ class Busy(RlhfError):
 
 
 class PassingFault(RlhfError):
-    """Trying again may work."""
+    """A temporary failure, such as of a server: trying again may work."""
 
 
 def brief(error: BaseException) -> str:
-    """Another library's error on one line, for quoting in one of ours."""
+    """Return another library's error as one line, with its type, for quoting in one of ours."""
     lines = str(error).strip().splitlines()
     return f"{type(error).__name__}: {lines[0][:300]}" if lines else type(error).__name__
 
 
-def require_format(found: int, known: int, what: str) -> None:
-    if found > known:
-        raise InputError(f"{what} has format {found}, and this release reads up to {known}. Upgrade rlhf-pipeline.")
+def require_format(stored: int, known: int, what: str) -> None:
+    """Raise `InputError` if `what` was stored in a later format than the latest that this release knows."""
+    if stored > known:
+        raise InputError(f"{what} has format {stored}, and this release reads up to {known}. Upgrade rlhf-pipeline.")

@@ -1,31 +1,40 @@
-"""What the core calls with its results."""
+"""The interface through which the core hands out messages, progress, metrics, tables and checkpoints."""
 
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 
 class Reporter:
-    """Discards everything. After a resume a call may be repeated, and must then change nothing."""
+    """Receives what a stage has to report. This base class discards it all; a subclass overrides what it keeps.
 
-    def say(self, message: str) -> None: ...
+    After a resume a call may be repeated, and must then change nothing.
+    """
 
-    def progress(self, label: str, done: int, total: int, detail: str = "") -> None: ...
+    def say(self, message: str) -> None:
+        """Show the user a message."""
 
-    def metrics(self, values: Mapping[str, float], step: int = 0) -> None: ...
+    def progress(self, label: str, done: int, total: int, detail: str = "") -> None:
+        """Report that `done` of the `total` items of the work called `label` are finished."""
 
-    def table(self, name: str, rows: Sequence[Mapping[str, object]]) -> None: ...
+    def metrics(self, values: Mapping[str, float], step: int = 0) -> None:
+        """Record named numbers at a step of training."""
 
-    def checkpoint(self, step: int, folder: Path) -> None: ...
+    def table(self, name: str, rows: Sequence[Mapping[str, object]]) -> None:
+        """Record a table, such as of sample answers."""
+
+    def checkpoint(self, step: int, folder: Path) -> None:
+        """Keep the model in `folder` as the checkpoint of this step."""
 
     def saved(self) -> None:
-        """The stage's folder now holds all that is needed to continue from here."""
+        """Take note that the stage's folder now holds all that is needed to resume from here."""
 
 
 class AtStep(Reporter):
-    """For code that knows nothing of steps."""
+    """Passes messages and metrics to another reporter, with a fixed step: for code that knows nothing of steps."""
 
     def __init__(self, inner: Reporter, step: int) -> None:
-        self._inner, self._step = inner, step
+        self._inner = inner
+        self._step = step
 
     def say(self, message: str) -> None:
         self._inner.say(message)

@@ -1,4 +1,4 @@
-"""What all sections of a recipe share."""
+"""What all sections of a recipe share: their base class, common field types, and readable validation errors."""
 
 import difflib
 import re
@@ -7,8 +7,16 @@ from typing import Annotated, Any
 
 from pydantic import AfterValidator, BaseModel, ConfigDict, Field, ValidationError, ValidationInfo, model_validator
 
+# Wordings that replace pydantic's, by its type of error.
+_EXPECTED = {
+    "model_type": "Input should be a section with keys: `{key: value}`, or `{}` for its defaults",
+    "tuple_type": "Input should be a list",
+}
+
 
 class Section(BaseModel):
+    """The base of every section of a recipe. It is frozen, and refuses an unknown key with a hint at the right one."""
+
     model_config = ConfigDict(
         frozen=True, extra="forbid", allow_inf_nan=False, serialize_by_alias=True, coerce_numbers_to_str=True
     )
@@ -16,8 +24,10 @@ class Section(BaseModel):
     @model_validator(mode="before")
     @classmethod
     def _refuse_unknown_keys(cls, values: Any) -> Any:
+        if not isinstance(values, dict):
+            return values
         known = [field.alias or name for name, field in cls.model_fields.items()]
-        for key in values if isinstance(values, dict) else ():
+        for key in values:
             if key not in known:
                 nearest = difflib.get_close_matches(str(key), known, n=1, cutoff=0.5)
                 hint = f"Did you mean '{nearest[0]}'?" if nearest else f"The keys here are {', '.join(known)}."
@@ -26,7 +36,10 @@ class Section(BaseModel):
 
 
 def describe_errors(error: ValidationError) -> str:
-    return "\n  ".join(_describe(each) for each in error.errors() if each["type"] != "default_factory_not_called")
+    """Return a line for each problem that pydantic found, naming the key as a recipe spells it."""
+    # A default that depends on an invalid key is reported too, but is no fault of its own.
+    problems = [problem for problem in error.errors() if problem["type"] != "default_factory_not_called"]
+    return "\n  ".join(_describe(problem) for problem in problems)
 
 
 def _describe(error: Any) -> str:
@@ -34,20 +47,25 @@ def _describe(error: Any) -> str:
     if error["type"] == "missing":
         return f"`{key}` is required."
     if error["type"] == "value_error":
-        return (f"in `{key}`, " if key else "") + str(error["ctx"]["error"])
-    section = "Input should be a section with keys: `{key: value}`, or `{}` for its defaults"
-    wanted = {"model_type": section, "tuple_type": "Input should be a list"}
-    return f"`{key}` is {error['input']!r:.60}. {wanted.get(error['type'], error['msg']).replace('Input', 'It')}."
+        message = str(error["ctx"]["error"])
+        return f"in `{key}`, {message}" if key else message
+    expected = _EXPECTED.get(error["type"], error["msg"]).replace("Input", "It")
+    return f"`{key}` is {error['input']!r:.60}. {expected}."
 
 
 def require_name(name: str) -> str:
+    """Return a name if it is safe for a folder and a registry entry, and raise `ValueError` if not."""
     if not re.fullmatch(r"[A-Za-z0-9][A-Za-z0-9_.-]{0,79}", name):
         raise ValueError(f"{name!r:.90} cannot be a name. Use up to 80 letters, digits, '-', '_' and '.'.")
     return name
 
 
 def locate(value: str, info: ValidationInfo) -> str:
-    """Make a path absolute. What is not on disk stays as it is: it may be a Hub id or a reference."""
+    """Return a recipe's path made absolute. What is not on disk stays as it is: it may be a Hub id or a reference.
+
+    The validation context gives the recipe's `folder`, to which paths are relative, and the command line's
+    `overrides`. A path from one of those is first looked for in the working directory.
+    """
     if not info.context:
         return value
     folders = [info.context["folder"]]
@@ -61,5 +79,5 @@ def locate(value: str, info: ValidationInfo) -> str:
     return str(folders[-1] / value) if Path(value).exists() else value
 
 
-Location = Annotated[str, Field(min_length=1), AfterValidator(locate)]
+Location = Annotated[str, Field(min_length=1), AfterValidator(locate)]  # a path, a Hub id or a reference
 Share = Annotated[float, Field(ge=0, le=1)]

@@ -1,1 +1,1 @@
-"""Records, the files they come from, and splits. Loads no torch."""
+"""The records of prompts and votes, the readers that make them from files and tables, and splits. Loads no torch."""

@@ -1,6 +1,7 @@
-"""Answers to imitate. A conversation gives one for each of the assistant's turns."""
+"""Reads demonstrations: answers for a model to imitate. A conversation gives one for each of the assistant's turns."""
 
 from collections.abc import Iterable
+from dataclasses import replace
 from typing import Any
 
 from rlhf_core.data.conversations import (
@@ -10,90 +11,124 @@ from rlhf_core.data.conversations import (
     parse_prompt,
     parse_text,
     parse_transcript,
+    with_system_message,
 )
 from rlhf_core.data.layouts.fields import parse_list
 from rlhf_core.data.prompts import PROMPT_COLUMNS, AnsweredPrompt, read_rows
-from rlhf_core.data.records import Comparison, Message, Prompt, as_messages
+from rlhf_core.data.records import Comparison, Message, Response, as_messages
 from rlhf_core.data.rows import BadRow, Reading, as_columns, plain_values, take_column
 from rlhf_core.data.settings import PromptSettings
 
 ANSWER_COLUMNS = ("chosen", "output", "response", "completion", "answer")
-Found = list[tuple[Prompt, str]]
 
 
 def read_demonstrations(settings: PromptSettings) -> Reading[AnsweredPrompt]:
-    rows = read_rows(settings, _parse, ("messages", "conversations", *PROMPT_COLUMNS))
-    return Reading(rows.source, [each for row in rows.records for each in row], rows.skipped, rows.notes)
+    """Read the demonstrations in a source of conversations, instructions with outputs, or preference pairs."""
+    by_row = read_rows(settings, _parse_row, ("messages", "conversations", *PROMPT_COLUMNS))
+    demonstrations = [demonstration for row in by_row.records for demonstration in row]
+    return Reading(by_row.source, demonstrations, by_row.skipped, by_row.notes)
 
 
 def winners(comparisons: Iterable[Comparison]) -> list[AnsweredPrompt]:
-    """Of each comparison, the answer that leads on points, if one does. Each is kept once."""
-    found = {}
+    """Return each comparison's best answer as a demonstration, without repeats. A shared first place gives none."""
+    demonstrations = {}
     for comparison in comparisons:
-        leads = [0.0] * len(comparison.responses)
-        for pair in comparison.pairs():
-            leads[pair.first] += pair.share - 0.5
-            leads[pair.second] -= pair.share - 0.5
-        best = comparison.responses[leads.index(max(leads))]
-        if leads.count(max(leads)) == 1 and best.text.strip():
-            found[comparison.prompt, best] = AnsweredPrompt(comparison.prompt_of(best), response=best.text)
-    return list(found.values())
+        best = _best_response(comparison)
+        if best is not None and best.text.strip():
+            demonstrations[comparison.prompt, best] = AnsweredPrompt(comparison.prompt_of(best), response=best.text)
+    return list(demonstrations.values())
 
 
-def _parse(row: object, names: tuple[str, ...]) -> list[AnsweredPrompt]:
-    columns = {names[0]: row} if isinstance(row, list) else dict(as_columns(row))
-    asked = take_column(columns, *names)
-    # Beside a whole conversation, a column such as `answer` is only its final result.
-    answer = None if _ends_answered(asked) else take_column(columns, *ANSWER_COLUMNS)
-    if (instances := take_column(columns, "instances")) is not None:
-        each = [dict(as_columns(own)) for own in parse_list(instances, "`instances`")]
-        found = [_answered(asked, own, take_column(own, *ANSWER_COLUMNS)) for own in each]
-    else:
-        found = _turns(asked, columns) if answer is None else [_answered(asked, columns, answer)]
-    if system := parse_text(take_column(columns, "system") or "", "the system message"):
-        found = [(_with_system(prompt, system), text) for prompt, text in found]
-    if not (found := [(prompt, text) for prompt, text in found if text.strip()]):
+def _best_response(comparison: Comparison) -> Response | None:
+    """Return the response whose share of votes is furthest above one half, summed over its pairs, if only one is."""
+    leads = [0.0] * len(comparison.responses)
+    for pair in comparison.pairs():
+        leads[pair.first] += pair.share - 0.5
+        leads[pair.second] -= pair.share - 0.5
+    largest = max(leads)
+    if leads.count(largest) > 1:
+        return None
+    return comparison.responses[leads.index(largest)]
+
+
+def _parse_row(row: object, prompt_names: tuple[str, ...]) -> list[AnsweredPrompt]:
+    """Return a row's demonstrations, each with the row's system message and its unused columns."""
+    columns = {prompt_names[0]: row} if isinstance(row, list) else dict(as_columns(row))
+    demonstrations = _take_demonstrations(columns, prompt_names)
+    system = parse_text(take_column(columns, "system") or "", "the system message")
+    kept = []
+    for demonstration in demonstrations:
+        if demonstration.response.strip():
+            prompt = with_system_message(demonstration.prompt, system) if system else demonstration.prompt
+            kept.append(replace(demonstration, prompt=prompt, extra=plain_values(columns)))
+    if not kept:
         raise BadRow("it has no answer to learn")
-    return [AnsweredPrompt(prompt, plain_values(columns), response=text) for prompt, text in found]
+    return kept
 
 
-def _ends_answered(asked: Any) -> bool:
-    return isinstance(asked, list) and [own.role for own in parse_messages(asked)[-1:]] == ["assistant"]
+def _take_demonstrations(columns: dict[str, Any], prompt_names: tuple[str, ...]) -> list[AnsweredPrompt]:
+    """Return the demonstrations in a row, removing from `columns` those that hold them."""
+    asked = take_column(columns, *prompt_names)
+    # Beside a whole conversation, a column such as `answer` is only its final result.
+    answer = None if _ends_with_answer(asked) else take_column(columns, *ANSWER_COLUMNS)
+    instances = take_column(columns, "instances")
+    if instances is not None:  # self-instruct: several inputs and outputs for one instruction
+        instances = [dict(as_columns(instance)) for instance in parse_list(instances, "`instances`")]
+        return [_from_instruction(asked, take_column(instance, *ANSWER_COLUMNS), instance) for instance in instances]
+    if answer is not None:
+        return [_from_instruction(asked, answer, columns)]
+    return _from_conversation(asked, columns)
 
 
-def _answered(asked: Any, columns: dict[str, Any], answer: Any) -> tuple[Prompt, str]:
-    if given := parse_text(take_column(columns, "input", "context") or "", "the input").strip():
-        asked = given if asked in (None, "") else f"{parse_text(asked, 'the instruction')}\n\n{given}"
+def _ends_with_answer(asked: Any) -> bool:
+    if not isinstance(asked, list) or not asked:
+        return False
+    return parse_messages(asked)[-1].role == "assistant"
+
+
+def _from_instruction(asked: Any, answer: Any, columns: dict[str, Any]) -> AnsweredPrompt:
+    """Return an instruction and its answer. Any `input`, `context` or `history` is taken from `columns` and joined."""
+    input_text = parse_text(take_column(columns, "input", "context") or "", "the input").strip()
+    if input_text and asked in (None, ""):
+        asked = input_text
+    elif input_text:
+        asked = f"{parse_text(asked, 'the instruction')}\n\n{input_text}"
     if asked is None and isinstance(answer, str) and not is_transcript(answer):
         raise BadRow(f"it has no prompt (its other columns: {', '.join(columns) or 'none'}); name it with `column`")
-    prompt, (response,) = parse_answers(None if asked is None else parse_prompt(asked), [answer])
-    earlier: list[Message] = []
-    for turn in parse_list(take_column(columns, "history") or [], "`history`"):
+    row_prompt = None if asked is None else parse_prompt(asked)
+    prompt, (response,) = parse_answers(row_prompt, [answer])
+    history = _parse_history(take_column(columns, "history") or [])
+    if history:
+        prompt = (*history, *as_messages(prompt))
+    return AnsweredPrompt(prompt, response=response.text)
+
+
+def _parse_history(history: Any) -> list[Message]:
+    messages = []
+    for turn in parse_list(history, "`history`"):
         if not (isinstance(turn, list) and len(turn) == 2):
             raise BadRow("each entry of `history` must be a question and its answer")
-        earlier += [
-            Message(role, parse_text(own, "the history")) for role, own in zip(("user", "assistant"), turn, strict=True)
-        ]
-    return (*earlier, *as_messages(prompt)) if earlier else prompt, response.text
+        question, answer = turn
+        messages.append(Message("user", parse_text(question, "the history")))
+        messages.append(Message("assistant", parse_text(answer, "the history")))
+    return messages
 
 
-def _turns(conversation: Any, columns: dict[str, Any]) -> Found:
-    """A message with `weight` 0 is read and not learned."""
+def _from_conversation(conversation: Any, columns: dict[str, Any]) -> list[AnsweredPrompt]:
+    """Return a demonstration for each of the assistant's turns. One with `weight` 0 is read and not learned."""
+    unlearned: list[int] = []
     if is_transcript(conversation):
-        messages, skipped = parse_transcript(conversation), []
+        messages = parse_transcript(conversation)
     elif isinstance(conversation, list) or str(conversation).lstrip().startswith("["):
-        messages = parse_messages(given := parse_list(conversation, "the conversation"))
-        skipped = [index for index, message in enumerate(given) if message.get("weight") == 0]
+        message_dicts = parse_list(conversation, "the conversation")
+        messages = parse_messages(message_dicts)
+        unlearned = [index for index, message in enumerate(message_dicts) if message.get("weight") == 0]
     else:
-        found = ", ".join(columns) or "none"
-        raise BadRow(f"it has no messages, and no {' or '.join(ANSWER_COLUMNS)} (its other columns: {found})")
-    return [
-        (parse_prompt(messages[:index]), message.content)
-        for index, message in enumerate(messages)
-        if index and message.role == "assistant" != messages[index - 1].role and index not in skipped
-    ]
-
-
-def _with_system(prompt: Prompt, system: str) -> Prompt:
-    messages = as_messages(prompt)
-    return messages if messages[0].role == "system" else (Message("system", system), *messages)
+        listed = ", ".join(columns) or "none"
+        raise BadRow(f"it has no messages, and no {' or '.join(ANSWER_COLUMNS)} (its other columns: {listed})")
+    demonstrations = []
+    for index in range(1, len(messages)):
+        is_reply = messages[index].role == "assistant" and messages[index - 1].role != "assistant"
+        if is_reply and index not in unlearned:
+            demonstrations.append(AnsweredPrompt(parse_prompt(messages[:index]), response=messages[index].content))
+    return demonstrations

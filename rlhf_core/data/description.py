@@ -1,21 +1,28 @@
-"""What a set of preferences holds, and what is suspect in it."""
+"""Counts what a set of preferences holds, and what is suspect in it, for `rlhf data check`."""
 
 from collections import Counter, defaultdict
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 
 from rlhf_core.data.records import Comparison, Vote
 
+_TIE = 0.5  # a vote's point for a tie; 1 and 0 are wins for the first and the second response
+
 
 @dataclass(frozen=True)
 class Annotator:
+    """How much one annotator voted, and how often they agreed with the other votes on the same pairs."""
+
     votes: int
-    agreement: float | None  # with the other votes on the same pairs
+    agreement: float | None
 
 
 @dataclass(frozen=True)
 class Description:
-    """Pairs are counted over all votes. A rate is None where there is nothing to measure it on."""
+    """Statistics of a set of preferences.
+
+    Pairs are counted over all votes. A rate is None where there is nothing to measure it on.
+    """
 
     comparisons: int
     votes: int
@@ -34,66 +41,123 @@ class Description:
 
 
 def describe(comparisons: Sequence[Comparison]) -> Description:
-    totals: Counter[str] = Counter()
-    kinds: Counter[str] = Counter()
-    own: defaultdict[str | None, Counter[str]] = defaultdict(Counter)
+    """Return the statistics of a set of comparisons."""
+    counts = _Counts()
     for comparison in comparisons:
-        for vote in comparison.votes:
-            kinds[vote.voter_kind] += 1
-            own[vote.voter]["votes"] += 1
-            _count_vote(comparison, vote, totals)
-        if len(comparison.votes) > 1:
-            _count_agreement(comparison.votes, totals, own)
+        counts.add(comparison)
+    annotators = {}
+    for name, votes in counts.votes_by_voter.items():
+        if name:
+            annotators[name] = Annotator(votes, counts.agreement_by_voter[name].value)
     return Description(
         comparisons=len(comparisons),
-        votes=kinds.total(),
-        pairs=totals["pairs"],
-        ties=totals["ties"],
-        longer_wins=_rate(totals, "longer", "pairs"),
-        first_wins=_rate(totals, "first", "ordered"),
-        identical=totals["identical"],
-        empty=sum(not response.text.strip() for c in comparisons for response in c.responses),
-        duplicates=totals["duplicates"],
-        contradictions=totals["contradictions"],
-        agreement=_rate(totals, "agreed", "compared"),
-        agreement_with_ties=_rate(totals, "agreed_with_ties", "compared_with_ties"),
-        voters=dict(kinds),
-        annotators={name: Annotator(c["votes"], _rate(c, "agreed", "compared")) for name, c in own.items() if name},
+        votes=counts.votes_by_kind.total(),
+        pairs=counts.pairs,
+        ties=counts.ties,
+        longer_wins=counts.longer_wins.value,
+        first_wins=counts.first_wins.value,
+        identical=counts.identical,
+        empty=counts.empty,
+        duplicates=counts.duplicates,
+        contradictions=counts.contradictions,
+        agreement=counts.agreement.value,
+        agreement_with_ties=counts.agreement_with_ties.value,
+        voters=dict(counts.votes_by_kind),
+        annotators=annotators,
     )
 
 
-def _rate(counts: Counter[str], part: str, whole: str) -> float | None:
-    return counts[part] / counts[whole] if counts[whole] else None
+@dataclass
+class _Rate:
+    """A running count of hits out of trials."""
+
+    hits: int = 0
+    trials: int = 0
+
+    def add(self, hits: int, trials: int = 1) -> None:
+        self.hits += hits
+        self.trials += trials
+
+    @property
+    def value(self) -> float | None:
+        return self.hits / self.trials if self.trials else None
 
 
-def _count_vote(comparison: Comparison, vote: Vote, totals: Counter[str]) -> None:
-    for i, j, point in vote.points():
-        i, j = (i, j) if point else (j, i)
-        winner, loser = comparison.responses[i], comparison.responses[j]
-        totals["identical"] += winner.text == loser.text and winner.lead_up == loser.lead_up
-        totals["ties" if point == 0.5 else "pairs"] += 1
-        if point != 0.5:
-            totals["longer"] += len(winner.text) > len(loser.text)
+class _Counts:
+    """The running counts behind a `Description`, whose fields say what each one means."""
+
+    def __init__(self) -> None:
+        self.pairs = 0
+        self.ties = 0
+        self.identical = 0
+        self.empty = 0
+        self.duplicates = 0
+        self.contradictions = 0
+        self.longer_wins = _Rate()
+        self.first_wins = _Rate()
+        self.agreement = _Rate()
+        self.agreement_with_ties = _Rate()
+        self.votes_by_kind: Counter[str] = Counter()
+        self.votes_by_voter: Counter[str | None] = Counter()
+        self.agreement_by_voter: defaultdict[str | None, _Rate] = defaultdict(_Rate)
+
+    def add(self, comparison: Comparison) -> None:
+        """Count one comparison."""
+        self.empty += sum(not response.text.strip() for response in comparison.responses)
+        for vote in comparison.votes:
+            self._add_vote(comparison, vote)
+        if len(comparison.votes) > 1:
+            self._add_duplicates(comparison.votes)
+            for verdicts in _verdicts_by_pair(comparison.votes):
+                self._add_agreement(verdicts)
+
+    def _add_vote(self, comparison: Comparison, vote: Vote) -> None:
+        self.votes_by_kind[vote.voter_kind] += 1
+        self.votes_by_voter[vote.voter] += 1
+        for i, j, point in vote.points():
+            winner_index = j if point == 0 else i
+            loser_index = i if point == 0 else j
+            winner = comparison.responses[winner_index]
+            loser = comparison.responses[loser_index]
+            if winner.text == loser.text and winner.lead_up == loser.lead_up:
+                self.identical += 1
+            if point == _TIE:
+                self.ties += 1
+                continue
+            self.pairs += 1
+            self.longer_wins.add(len(winner.text) > len(loser.text))
             if vote.shown:
-                totals["ordered"] += 1
-                totals["first"] += vote.shown.index(i) < vote.shown.index(j)
+                self.first_wins.add(vote.shown.index(winner_index) < vote.shown.index(loser_index))
+
+    def _add_duplicates(self, votes: Sequence[Vote]) -> None:
+        # Unnamed votes that were given side by side are taken to be different people's.
+        attributable = [(vote.voter, vote.criterion, vote.ranks) for vote in votes if vote.voter or not vote.shown]
+        self.duplicates += len(attributable) - len(set(attributable))
+
+    def _add_agreement(self, verdicts: list[tuple[str | None, float]]) -> None:
+        """Compare each verdict on one pair, a voter and a point, with every other that is not the same voter's."""
+        count_by_point = Counter(point for _, point in verdicts)
+        count_by_verdict = Counter(verdicts)
+        if count_by_point[0] and count_by_point[1]:
+            self.contradictions += 1
+        for voter, point in verdicts:
+            others = {value: count_by_point[value] for value in (0, _TIE, 1)}
+            if voter:
+                for value in others:
+                    others[value] -= count_by_verdict[voter, value]
+            else:
+                others[point] -= 1  # an unnamed verdict leaves out only itself
+            self.agreement_with_ties.add(others[point], sum(others.values()))
+            if point != _TIE:
+                decisive = others[0] + others[1]
+                self.agreement.add(others[point], decisive)
+                self.agreement_by_voter[voter].add(others[point], decisive)
 
 
-def _count_agreement(votes: Sequence[Vote], totals: Counter[str], own: defaultdict[str | None, Counter[str]]) -> None:
-    # Unnamed votes that were given side by side are taken to be different people's.
-    attributable = [(vote.voter, vote.criterion, vote.ranks) for vote in votes if vote.voter or not vote.shown]
-    totals["duplicates"] += len(attributable) - len(set(attributable))
-    verdicts: defaultdict[object, list[tuple[str | None, float]]] = defaultdict(list)
+def _verdicts_by_pair(votes: Sequence[Vote]) -> list[list[tuple[str | None, float]]]:
+    """Return, for each pair of responses and each criterion, the voter and the point of every vote on it."""
+    verdicts: defaultdict[Hashable, list[tuple[str | None, float]]] = defaultdict(list)
     for vote in votes:
         for i, j, point in vote.points():
             verdicts[i, j, vote.criterion].append((vote.voter, point))
-    for given in verdicts.values():
-        points, by_voter = Counter(point for _, point in given), Counter(given)
-        totals["contradictions"] += bool(points[0] and points[1])
-        for voter, point in given:
-            # Each vote meets every other that is not its own voter's.
-            others = {p: points[p] - (by_voter[voter, p] if voter else p == point) for p in (0, 0.5, 1)}
-            totals.update(agreed_with_ties=others[point], compared_with_ties=sum(others.values()))
-            if point != 0.5:
-                for counts in (totals, own[voter]):
-                    counts.update(agreed=others[point], compared=others[0] + others[1])
+    return list(verdicts.values())

@@ -1,9 +1,9 @@
-"""Prompts that are too alike to be on different sides of a split."""
+"""Groups prompts into families: those that are too alike to be on different sides of a split."""
 
 import json
 import re
 import unicodedata
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 from rlhf_core.data.near_duplicates import near_duplicates
 from rlhf_core.data.records import Prompt, PromptRow, as_messages
@@ -14,44 +14,68 @@ _UNSPACED = "\u0e00-\u0eff\u0f00-\u0fff\u1000-\u109f\u1780-\u17ff\u3040-\u30ff\u
 # Combining marks, which `\w` leaves out although they are part of a word, as the vowels of Indic scripts are.
 _MARKS = "".join(chr(code) for code in range(0x300, 0xE00) if unicodedata.category(chr(code)).startswith("M"))
 _PUNCTUATION = ".,!?;:'\"\u2018\u2019\u201c\u201d\u00bf\u00a1\u3001\u3002\u300c\u300d\u060c\u061f\u0964"
+# A word is one character of an unspaced script, a run of other letters and digits, or one symbol such as `+`.
 _WORD = re.compile(rf"[{_UNSPACED}]|(?:[^\W{_UNSPACED}]+|[{_MARKS}])+|[^\w\s{_PUNCTUATION}]")
 
 
 def words_of(text: str) -> list[str]:
-    """Without case or punctuation. In a script without spaces, each character is a word."""
+    """Return a text's words, without case or punctuation. In a script without spaces, each character is a word."""
     return _WORD.findall(unicodedata.normalize("NFKC", text).casefold())
 
 
 def normalised_turns(prompt: Prompt) -> tuple[str, ...]:
-    """Each turn as its words between single spaces. The system message, which many prompts share, is left out."""
+    """Return each turn as its words between single spaces. The system message, which many share, is left out."""
     return tuple(" ".join(words_of(message.content)) for message in as_messages(prompt) if message.role != "system")
 
 
 def find_families(rows: Sequence[PromptRow], similarity: float = 0.8, by: str | None = None) -> list[list[int]]:
-    """Groups of row indices: equal or near-duplicate prompts, turns of one conversation, equal values of `by`."""
-    from scipy.cluster.hierarchy import DisjointSet
+    """Return the families of the rows, each as a sorted list of indices.
 
-    groups = DisjointSet(range(len(rows)))
-    first: dict[tuple[str, ...], int] = {}
-    for index, row in enumerate(rows):
-        groups.merge(index, first.setdefault(normalised_turns(row.prompt), index))
-    for turns, index in first.items():
-        for length in range(1, len(turns)):
-            groups.merge(index, first.get(turns[:length], index))
-    if similarity < 1:
-        indices = list(first.values())
-        for one, other in near_duplicates([" ".join(turns).split() for turns in first], similarity):
-            groups.merge(indices[one], indices[other])
+    Two rows are in one family if their prompts are equal or overlap by at least `similarity`, if one conversation
+    starts with the other, or if they have the same value in the column `by`; and so are rows that such links join.
+    """
+    from scipy.cluster.hierarchy import DisjointSet  # slow to import
+
+    families = DisjointSet(range(len(rows)))
+    for one, other in _alike_prompts(rows, similarity):
+        families.merge(one, other)
     if by is not None:
-        if not any(by in row.extra for row in rows):
-            raise InputError(f"`split.by` names the column '{by}', which no row has.")
-        values: dict[str, int] = {}
-        for index, row in enumerate(rows):
-            if by in row.extra:
-                groups.merge(index, values.setdefault(json.dumps(row.extra[by]), index))
-    return sorted(sorted(group) for group in groups.subsets())
+        for one, other in _equal_in_column(rows, by):
+            families.merge(one, other)
+    return sorted(sorted(family) for family in families.subsets())
+
+
+def _alike_prompts(rows: Sequence[PromptRow], similarity: float) -> Iterator[tuple[int, int]]:
+    """Yield indices of two rows whose prompts are equal, are turns of one conversation, or are near-duplicates."""
+    first_index: dict[tuple[str, ...], int] = {}  # of each distinct prompt
+    for index, row in enumerate(rows):
+        yield index, first_index.setdefault(normalised_turns(row.prompt), index)
+    for turns, index in first_index.items():
+        for length in range(1, len(turns)):
+            if turns[:length] in first_index:
+                yield index, first_index[turns[:length]]
+    if similarity < 1:
+        indices = list(first_index.values())
+        texts = [" ".join(turns).split() for turns in first_index]
+        for one, other in near_duplicates(texts, similarity):
+            yield indices[one], indices[other]
+
+
+def _equal_in_column(rows: Sequence[PromptRow], column: str) -> Iterator[tuple[int, int]]:
+    """Yield the index of each row that has the column, with that of the first row that has the same value there."""
+    if not any(column in row.extra for row in rows):
+        raise InputError(f"`split.by` names the column '{column}', which no row has.")
+    first_index: dict[str, int] = {}
+    for index, row in enumerate(rows):
+        if column in row.extra:
+            value = json.dumps(row.extra[column])  # a list or an object cannot be a key as it is
+            yield index, first_index.setdefault(value, index)
 
 
 def family_of_each(rows: Sequence[PromptRow]) -> list[int]:
-    labels = {index: number for number, family in enumerate(find_families(rows)) for index in family}
-    return [labels[index] for index in range(len(rows))]
+    """Return, for each row, the number of its family."""
+    numbers = [0] * len(rows)
+    for number, family in enumerate(find_families(rows)):
+        for index in family:
+            numbers[index] = number
+    return numbers

@@ -1,4 +1,4 @@
-"""Votes on the same answers to the same prompt belong to one comparison, in whatever order the answers came."""
+"""Merges comparisons of the same answers to the same prompt into one, in whatever order the answers came."""
 
 from collections import Counter
 from collections.abc import Hashable, Iterable, Sequence
@@ -8,67 +8,85 @@ from rlhf_core.data.records import Comparison, Response, Vote
 
 
 def merge_repeats(comparisons: Iterable[Comparison]) -> list[Comparison]:
-    """Every vote is kept."""
-    return _merge([comparisons], overlapping=False)
+    """Return one comparison for each prompt and set of answers, holding every vote that was cast on them."""
+    first_seen: dict[Hashable, Comparison] = {}
+    later_votes: dict[Hashable, list[Vote]] = {}
+    for comparison in comparisons:
+        key = _identity(comparison)
+        if key in first_seen:
+            later_votes.setdefault(key, []).extend(_aligned_votes(comparison, first_seen[key]))
+        else:
+            first_seen[key] = comparison
+    return _with_later_votes(first_seen, later_votes)
 
 
 def merge_sets(parts: Iterable[Iterable[Comparison]]) -> list[Comparison]:
-    """The union of sets that may overlap, as a file does with its earlier self: a vote found in two counts once.
+    """Return the union of sets of comparisons that may overlap, as a file does with an earlier version of itself.
 
-    A vote is its source's, so two colleagues' files that agree still make two votes.
+    A vote that is in two sets counts once, and repeats within one set all count. A vote records its source, so two
+    colleagues' files that agree still make two votes.
     """
-    return _merge(parts, overlapping=True)
-
-
-def _merge(parts: Iterable[Iterable[Comparison]], *, overlapping: bool) -> list[Comparison]:
-    firsts: dict[Hashable, Comparison] = {}
-    votes: dict[Hashable, list[Vote]] = {}  # only for comparisons that came more than once
+    first_seen: dict[Hashable, Comparison] = {}
+    later_votes: dict[Hashable, list[Vote]] = {}
     for part in parts:
-        earlier = len(firsts)
+        new_in_part: set[Hashable] = set()
+        # For each comparison, the earlier sets' votes that no vote of this set has yet repeated.
         unmatched: dict[Hashable, Counter[Vote]] = {}
-        new: set[Hashable] = set()
         for comparison in part:
-            key = _key(comparison)
-            if (first := firsts.get(key)) is None:
-                firsts[key] = comparison
-                if earlier:
-                    new.add(key)
+            key = _identity(comparison)
+            if key not in first_seen:
+                first_seen[key] = comparison
+                new_in_part.add(key)
                 continue
-            held = votes.setdefault(key, list(first.votes))
+            first = first_seen[key]
+            added = later_votes.setdefault(key, [])
             if key not in unmatched:
-                unmatched[key] = Counter(held if overlapping and earlier and key not in new else ())
-            for vote in _aligned(comparison, first):
+                unmatched[key] = Counter() if key in new_in_part else Counter([*first.votes, *added])
+            for vote in _aligned_votes(comparison, first):
                 if unmatched[key][vote] > 0:
                     unmatched[key][vote] -= 1
                 else:
-                    held.append(vote)
-    return [replace(first, votes=tuple(votes[key])) if key in votes else first for key, first in firsts.items()]
+                    added.append(vote)
+    return _with_later_votes(first_seen, later_votes)
 
 
-def _key(comparison: Comparison) -> Hashable:
-    """A benchmark may put one pair in two subsets, and each must keep it."""
-    return comparison.prompt, str(comparison.extra.get("subset")), *sorted(comparison.responses, key=_order)
+def _with_later_votes(
+    first_seen: dict[Hashable, Comparison], later_votes: dict[Hashable, list[Vote]]
+) -> list[Comparison]:
+    """Return the comparisons in the order in which they first came, each with the votes of its repeats added."""
+    for key, votes in later_votes.items():
+        first = first_seen[key]
+        first_seen[key] = replace(first, votes=(*first.votes, *votes))
+    return list(first_seen.values())
 
 
-def _order(response: Response) -> tuple[str, str, str]:
-    return response.text, response.model or "", repr(response.lead_up) if response.lead_up else ""
+def _identity(comparison: Comparison) -> Hashable:
+    """Return a key that is equal for comparisons that are to be merged."""
+    subset = str(comparison.extra.get("subset"))  # a benchmark may put one pair in two subsets, and each must keep it
+    return comparison.prompt, subset, *sorted(comparison.responses, key=_sort_key)
 
 
-def _sorted_places(responses: Sequence[Response]) -> list[int]:
-    return sorted(range(len(responses)), key=lambda index: _order(responses[index]))
+def _sort_key(response: Response) -> tuple[str, str, str]:
+    lead_up = repr(response.lead_up) if response.lead_up else ""
+    return response.text, response.model or "", lead_up
 
 
-def _aligned(comparison: Comparison, first: Comparison) -> list[Vote]:
-    """The comparison's votes, on the responses in `first`'s order."""
-    place = dict(zip(_sorted_places(comparison.responses), _sorted_places(first.responses), strict=True))
-    sources = sorted(place, key=place.__getitem__)
-    differing = {name: value for name, value in comparison.extra.items() if first.extra.get(name) != value}
-    return [
-        replace(
-            vote,
-            ranks=tuple(vote.ranks[index] for index in sources),
-            shown=vote.shown and tuple(place[index] for index in vote.shown),
-            extra=differing | dict(vote.extra or {}) or None,
-        )
-        for vote in comparison.votes
-    ]
+def _sorted_indices(responses: Sequence[Response]) -> list[int]:
+    return sorted(range(len(responses)), key=lambda index: _sort_key(responses[index]))
+
+
+def _aligned_votes(repeat: Comparison, first: Comparison) -> list[Vote]:
+    """Return a repeat's votes, renumbered for the order in which `first` lists the same responses.
+
+    Each vote also takes along those of the repeat's extra columns that differ from `first`'s.
+    """
+    new_index = dict(zip(_sorted_indices(repeat.responses), _sorted_indices(first.responses), strict=True))
+    old_indices = sorted(new_index, key=lambda old_index: new_index[old_index])
+    differing_columns = {name: value for name, value in repeat.extra.items() if first.extra.get(name) != value}
+    votes = []
+    for vote in repeat.votes:
+        ranks = tuple(vote.ranks[old_index] for old_index in old_indices)
+        shown = None if vote.shown is None else tuple(new_index[old_index] for old_index in vote.shown)
+        extra = differing_columns | dict(vote.extra or {})
+        votes.append(replace(vote, ranks=ranks, shown=shown, extra=extra or None))
+    return votes

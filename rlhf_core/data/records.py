@@ -1,16 +1,22 @@
-"""Prompts, comparisons and votes."""
+"""The records that the whole project passes around: prompts, responses, votes and comparisons.
+
+A comparison is one prompt, two or more responses to it, and the votes that rank them. The `repr` of `Message` and of
+`PromptRow` goes into cache keys, so their names and fields must not change.
+"""
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import combinations
 from typing import Any, Literal
 
-Row = Mapping[str, Any]
+Row = Mapping[str, Any]  # values by column name
 VoterKind = Literal["person", "model", "unknown"]
 
 
 @dataclass(frozen=True, slots=True)
 class Message:
+    """One turn of a conversation. Its role is usually `system`, `user` or `assistant`."""
+
     role: str
     content: str
 
@@ -19,20 +25,26 @@ Prompt = str | tuple[Message, ...]
 
 
 def as_messages(prompt: Prompt) -> tuple[Message, ...]:
+    """Return a prompt as a conversation. A text becomes one message from the user."""
     return (Message("user", prompt),) if isinstance(prompt, str) else prompt
 
 
 def as_dicts(prompt: Prompt) -> list[dict[str, str]]:
+    """Return a prompt as the list of `role` and `content` dictionaries that chat templates take."""
     return [{"role": message.role, "content": message.content} for message in as_messages(prompt)]
 
 
 def as_json(prompt: Prompt) -> str | list[dict[str, str]]:
+    """Return a prompt in JSON's types: a text as it is, and a conversation as dictionaries."""
     return prompt if isinstance(prompt, str) else as_dicts(prompt)
 
 
 def prompt_text(prompt: Prompt) -> str:
-    """The text itself or, for a chat, its last user message."""
-    return next((message.content for message in reversed(as_messages(prompt)) if message.role == "user"), "")
+    """Return a text prompt as it is or, of a conversation, the user's last message."""
+    for message in reversed(as_messages(prompt)):
+        if message.role == "user":
+            return message.content
+    return ""
 
 
 @dataclass(frozen=True)
@@ -45,20 +57,28 @@ class PromptRow:
 
 @dataclass(frozen=True, slots=True)
 class Response:
+    """One answer in a comparison, with the name of the model that wrote it if that is known."""
+
     text: str
     model: str | None = None
-    lead_up: tuple[Message, ...] = ()  # where whole conversations are compared: its own turns after the shared prompt
+    # Where whole conversations are compared: this side's turns between the shared prompt and the judged answer.
+    lead_up: tuple[Message, ...] = ()
 
     @property
     def whole_text(self) -> str:
-        """With any earlier turns of its own, for a judge that sees two responses to one prompt."""
+        """The answer, after a transcript of any `lead_up`, for a judge that sees two responses to one prompt."""
+        if not self.lead_up:
+            return self.text
         turns = [f"{message.role.capitalize()}: {message.content}" for message in self.lead_up]
-        return "\n\n".join([*turns, f"Assistant: {self.text}"]) if turns else self.text
+        return "\n\n".join([*turns, f"Assistant: {self.text}"])
 
 
 @dataclass(frozen=True, slots=True)
 class Vote:
-    """A ranking: `ranks[i]` is the place of response i. Lower is better, equal is a tie, and None is not judged."""
+    """One voter's ranking of a comparison's responses.
+
+    `ranks[i]` is the place of response i. Lower is better, equal is a tie, and None is not judged.
+    """
 
     ranks: tuple[int | None, ...]
     voter_kind: VoterKind = "unknown"
@@ -71,15 +91,23 @@ class Vote:
     extra: Row | None = field(default=None, compare=False)  # its row's columns that differ from the comparison's
 
     def points(self) -> Iterator[tuple[int, int, float]]:
-        """For each pair i < j that it judges: 1 if i wins, 0 if j does, and one half for a tie."""
+        """Yield `(i, j, point)` for each judged pair i < j. The point is 1 if i wins, 0 if j does, and ½ for a tie."""
         judged = [(index, rank) for index, rank in enumerate(self.ranks) if rank is not None]
-        for (i, first), (j, second) in combinations(judged, 2):
-            yield i, j, 0.5 if first == second else float(first < second)
+        for (i, rank_i), (j, rank_j) in combinations(judged, 2):
+            point = 0.5 if rank_i == rank_j else float(rank_i < rank_j)
+            yield i, j, point
 
 
 def ranks_by_score(scores: Sequence[float | None]) -> tuple[int | None, ...]:
+    """Return each score's rank, which is the number of higher scores. A missing score has no rank."""
     known = [score for score in scores if score is not None]
-    return tuple(None if score is None else sum(other > score for other in known) for score in scores)
+    ranks: list[int | None] = []
+    for score in scores:
+        if score is None:
+            ranks.append(None)
+        else:
+            ranks.append(sum(other > score for other in known))
+    return tuple(ranks)
 
 
 @dataclass(frozen=True, slots=True)
@@ -93,6 +121,8 @@ class Pair:
 
 @dataclass(frozen=True, slots=True)
 class Comparison:
+    """A prompt, two or more responses to it, the votes on them, and the other columns of the row that held them."""
+
     prompt: Prompt
     responses: tuple[Response, ...]
     votes: tuple[Vote, ...]
@@ -106,27 +136,37 @@ class Comparison:
 
     @property
     def texts(self) -> tuple[str, ...]:
+        """The text of each response."""
         return tuple(response.text for response in self.responses)
 
     def prompt_of(self, response: Response) -> Prompt:
-        return as_messages(self.prompt) + response.lead_up if response.lead_up else self.prompt
+        """Return all that a response answers: the shared prompt, followed by any `lead_up` of its side."""
+        if response.lead_up:
+            return as_messages(self.prompt) + response.lead_up
+        return self.prompt
 
     def pairs(self) -> list[Pair]:
-        points: dict[tuple[int, int], list[float]] = {}
+        """Return each pair of responses that some vote judges, with the votes on it averaged."""
+        points_by_pair: dict[tuple[int, int], list[float]] = {}
         for vote in self.votes:
             for i, j, point in vote.points():
-                points.setdefault((i, j), []).append(point)
-        return [Pair(i, j, sum(each) / len(each)) for (i, j), each in sorted(points.items())]
+                points_by_pair.setdefault((i, j), []).append(point)
+        return [Pair(i, j, sum(points) / len(points)) for (i, j), points in sorted(points_by_pair.items())]
 
 
 def on_criterion(comparisons: Sequence[Comparison], criterion: str) -> list[Comparison]:
-    """With only the votes on this criterion."""
-    kept = ((c, tuple(vote for vote in c.votes if vote.criterion == criterion)) for c in comparisons)
-    return [replace(comparison, votes=votes) for comparison, votes in kept if votes]
+    """Return the comparisons with only their votes on this criterion, leaving out those that have none."""
+    kept = []
+    for comparison in comparisons:
+        votes = tuple(vote for vote in comparison.votes if vote.criterion == criterion)
+        if votes:
+            kept.append(replace(comparison, votes=votes))
+    return kept
 
 
 def with_criterion(comparison: Comparison, criterion: str | None) -> Comparison:
-    """Votes that name no criterion get this one."""
+    """Return the comparison with this criterion given to the votes that name none."""
     if criterion is None:
         return comparison
-    return replace(comparison, votes=tuple(replace(v, criterion=v.criterion or criterion) for v in comparison.votes))
+    votes = tuple(replace(vote, criterion=vote.criterion or criterion) for vote in comparison.votes)
+    return replace(comparison, votes=votes)

@@ -7,14 +7,17 @@ from pydantic import Field, field_validator, model_validator
 from rlhf_core.data.records import VoterKind
 from rlhf_core.settings import Location, Section, Share
 
+# The parts of a vote to which a user may map a column.
 ROLES = (
     *("prompt", "system", "chosen", "rejected", "response_a", "response_b", "winner", "response", "score"),
     *("ranked", "responses", "ranks", "order", "scores", "annotator", "strength", "criterion", "reason", "turn"),
 )
-MULTI_COLUMN_ROLES = ("winner", "prompt")  # roles that may take several columns
+MULTI_COLUMN_ROLES = ("winner", "prompt")
 
 
 class Source(Section):
+    """Where rows come from, and how to open it."""
+
     source: Location = Field(description="A file, a folder of files, or a Hub data set.")
     encoding: str | None = Field(None, description="Of a text file. Default: found from its bytes.")
     sheet: str | None = Field(None, description="Of a workbook. Default: the one with known columns.")
@@ -32,10 +35,14 @@ class Source(Section):
 
 
 class PromptSettings(Source):
+    """A source of prompts or of text."""
+
     column: str | None = Field(None, description="The column with the prompts or text. Default: found by its name.")
 
 
 class PreferenceSource(Source):
+    """A source of votes, with what its columns and values mean where their names do not say."""
+
     columns: dict[str, str | tuple[str, ...]] = Field({}, description="For each role, its column. See [Data](data.md).")
     winner_values: dict[str, Literal["a", "b", "tie"]] = Field({}, description="What each value of `winner` means.")
     voters: VoterKind = Field("unknown", description="Who gave the votes.")
@@ -53,17 +60,21 @@ class PreferenceSource(Source):
 
     @property
     def options(self) -> dict[str, Any]:
-        """What, besides its bytes, decides how the source reads."""
-        return self.model_dump(
-            mode="json", include=set(PreferenceSource.model_fields) - {"source"}, exclude_defaults=True
-        )
+        """The keys, apart from `source`, that differ from their defaults. They decide how the source's bytes read."""
+        option_names = set(PreferenceSource.model_fields) - {"source"}
+        return self.model_dump(mode="json", include=option_names, exclude_defaults=True)
 
 
 def with_bare_paths(sources: Any) -> Any:
-    return [{"source": s} if isinstance(s, str) else s for s in sources] if isinstance(sources, list) else sources
+    """Return a recipe's list of sources with each bare path written out as `{"source": path}`."""
+    if not isinstance(sources, list):
+        return sources  # pydantic checks it
+    return [{"source": source} if isinstance(source, str) else source for source in sources]
 
 
 class PreferenceSettings(Section):
+    """The sources of the votes that a recipe starts with."""
+
     sources: tuple[PreferenceSource, ...] = Field((), description="Each is a path or reference, or has these keys.")
 
     @field_validator("sources", mode="before")
@@ -73,6 +84,8 @@ class PreferenceSettings(Section):
 
 
 class SplitSettings(Section):
+    """How prompts are divided between training and the sets that measure."""
+
     heldout: Share = Field(0.1, description="Share of prompts on which reward models are measured.")
     validation: Share = Field(0.1, description="Share on which gold picks the best checkpoint.")
     test: Share = Field(0.15, description="Share on which gold decides promotion.")

@@ -1,9 +1,12 @@
-"""Which side each prompt is on. Once given, a side never changes."""
+"""Puts each prompt on one side of a split: training, or one of the sets that measure. A side never changes.
+
+Prompts are placed a family at a time, a family being prompts so alike that seeing one gives away the others.
+"""
 
 from collections import Counter
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass, replace
-from itertools import islice, zip_longest
+from itertools import chain, islice, zip_longest
 from typing import Literal, TypeVar
 
 from rlhf_core.data.families import find_families
@@ -12,6 +15,7 @@ from rlhf_core.data.settings import SplitSettings
 from rlhf_core.hashing import derive_seed, digest
 
 T = TypeVar("T")
+# `aside` is for a new prompt that is like prompts on two different sides, and so can be used on neither.
 Side = Literal["train", "heldout", "validation", "test", "aside"]
 # The sides whose votes measure a reward. The test side is kept from every choice but the promotion.
 MEASURED: tuple[Side, ...] = ("heldout", "validation")
@@ -21,6 +25,8 @@ LARGEST: dict[Side, int] = {"heldout": 5_000, "validation": 2_000, "test": 20_00
 
 @dataclass(frozen=True, kw_only=True)
 class SplitPrompt(PromptRow):
+    """A prompt with its side and the name of its family."""
+
     side: Side
     family: str
     in_pool: bool  # whether policies answer it; the others are known only from preferences or from earlier rounds
@@ -36,90 +42,124 @@ class Split:
     def __getitem__(self, prompt: Prompt) -> SplitPrompt:
         return self._by_prompt[prompt]
 
-    def pool(self, side: Side) -> list[SplitPrompt]:
-        return [row for row in self.prompts if row.side == side and row.in_pool]
-
     def __contains__(self, prompt: Prompt) -> bool:
         return prompt in self._by_prompt
 
+    def pool(self, side: Side) -> list[SplitPrompt]:
+        """Return the prompts on one side that policies answer."""
+        return [row for row in self.prompts if row.side == side and row.in_pool]
+
     def select(self, comparisons: Iterable[Comparison], *sides: Side) -> list[Comparison]:
+        """Return the comparisons whose prompts are on one of these sides."""
         return [comparison for comparison in comparisons if self[comparison.prompt].side in sides]
 
     def holds_back_training_of(self, other: "Split") -> bool:
+        """Return whether this split keeps from training some prompt that the other split trains on."""
         shared = (row.prompt for row in other.prompts if row.side == "train" and row.prompt in self)
         return any(self[prompt].side != "train" for prompt in shared)
 
     def is_judges(self, prompt: Prompt, share: float) -> bool:
-        """Whether a training prompt belongs to the `holdout` judge and not to the reward model."""
+        """Return whether a training prompt is in the `share` that trains the `holdout` judge, not the reward model."""
         return derive_seed("judge", self[prompt].family) % 10_000 < share * 10_000
 
 
 def trained_on(split: Split, rows: Sequence[PromptRow], similarity: float) -> list[bool]:
-    """Whether each is a training prompt or, if the split does not know it, of the same family as one."""
-    return _akin_to([row for row in split.prompts if row.side == "train"], split, rows, similarity)
+    """Return, for each row, whether it is a training prompt or, if the split lacks it, in a family with one."""
+    training = [row for row in split.prompts if row.side == "train"]
+    return _among_or_alike(training, split, rows, similarity)
 
 
 def held_back(split: Split, rows: Sequence[PromptRow], similarity: float) -> list[bool]:
-    """The same for the prompts that no training may see."""
-    return _akin_to([row for row in split.prompts if row.side != "train"], split, rows, similarity)
+    """Return, for each row, whether it is a held-back prompt or, if the split lacks it, in a family with one."""
+    not_training = [row for row in split.prompts if row.side != "train"]
+    return _among_or_alike(not_training, split, rows, similarity)
 
 
-def _akin_to(known: Sequence[PromptRow], split: Split, rows: Sequence[PromptRow], similarity: float) -> list[bool]:
-    new = list({row.prompt: row for row in rows if row.prompt not in split}.values())
-    every, seen = [*known, *new], {row.prompt for row in known}
-    for family in find_families(every, similarity) if new else ():
-        seen |= {every[index].prompt for index in family if family[0] < len(known)}
-    return [row.prompt in seen for row in rows]
+def _among_or_alike(
+    targets: Sequence[PromptRow], split: Split, rows: Sequence[PromptRow], similarity: float
+) -> list[bool]:
+    """Return, for each row, whether it is one of `targets` or is new to the split and in a family with one."""
+    matching = {row.prompt for row in targets}
+    new_rows = {row.prompt: row for row in rows if row.prompt not in split}
+    if new_rows:
+        combined = [*targets, *new_rows.values()]
+        for family in find_families(combined, similarity):
+            has_target = family[0] < len(targets)  # a family's indices are sorted, and the targets come first
+            if has_target:
+                matching.update(combined[index].prompt for index in family)
+    return [row.prompt in matching for row in rows]
 
 
 def across_families(rows: Sequence[SplitPrompt], count: int) -> list[SplitPrompt]:
-    """One from each family in turn, since a second from the same family is far less evidence."""
+    """Return up to `count` rows, one from each family in turn: a second from the same family is far less evidence."""
     return in_turns(rows, lambda row: row.family, count)
 
 
 def in_turns(items: Sequence[T], group_of: Callable[[T], Hashable], count: int) -> list[T]:
+    """Return up to `count` items, round-robin: the first of every group, then the second of every group, and so on."""
     groups: dict[Hashable, list[T]] = {}
     for item in items:
         groups.setdefault(group_of(item), []).append(item)
-    return list(islice((item for lap in zip_longest(*groups.values()) for item in lap if item is not None), count))
+    interleaved = chain.from_iterable(zip_longest(*groups.values()))
+    without_padding = (item for item in interleaved if item is not None)
+    return list(islice(without_padding, count))
 
 
 def extend_split(
     earlier: Split, pool: Sequence[PromptRow], others: Sequence[PromptRow], settings: SplitSettings, seed: int
 ) -> Split:
-    """Give sides to the prompts that `earlier` lacks. `pool` is what policies will answer."""
-    pooled = {row.prompt: row for row in reversed(pool)}
-    kept = [
-        replace(row, in_pool=row.prompt in pooled, extra=pooled.get(row.prompt, row).extra) for row in earlier.prompts
-    ]
-    known = {row.prompt for row in kept}
-    new = {row.prompt: row for row in reversed(others)} | pooled
-    rows = [*kept, *(row for prompt, row in new.items() if prompt not in known)]
+    """Return the earlier split with the prompts that it lacks added, each on a side.
 
-    def name(family: list[int]) -> str:
+    `pool` is the prompts that policies will answer, and `others` are those known only from preferences.
+    """
+    pooled = {row.prompt: row for row in reversed(pool)}  # reversed, so that the first row of a repeated prompt counts
+    kept = [_with_current_pool(row, pooled) for row in earlier.prompts]
+    offered = {row.prompt: row for row in reversed(others)} | pooled
+    new_rows = [row for prompt, row in offered.items() if prompt not in earlier]
+    rows = [*kept, *new_rows]
+
+    def family_name(family: list[int]) -> str:
+        """The least of its prompts' seeded hashes. Sorting by it shuffles the families, whatever the rows' order."""
         return min(digest(seed, as_json(rows[index].prompt))[:16] for index in family)
 
-    counts = {flag: Counter(row.side for row in kept if row.in_pool == flag) for flag in (True, False)}
+    # The pool and the other prompts each fill the sides' shares on their own.
+    pool_counts = Counter(row.side for row in kept if row.in_pool)
+    other_counts = Counter(row.side for row in kept if not row.in_pool)
     added = []
-    for family in sorted(find_families(rows, settings.similarity, settings.by), key=name):
-        old = [kept[index] for index in family if index < len(kept) and kept[index].side != "aside"]
-        fresh = sorted((rows[index] for index in family if index >= len(kept)), key=lambda row: repr(row.prompt))
-        in_pool = any(row.prompt in pooled for row in fresh)
-        side: Side
-        if len({row.side for row in old}) > 1:
-            side = "aside"
-        else:
-            side = old[0].side if old else _neediest_side(counts[in_pool], settings, in_pool)
-        counts[in_pool][side] += len(fresh)
-        label = old[0].family if old else name(family)
-        added += [SplitPrompt(r.prompt, r.extra, side=side, family=label, in_pool=r.prompt in pooled) for r in fresh]
+    for family in sorted(find_families(rows, settings.similarity, settings.by), key=family_name):
+        placed = [kept[index] for index in family if index < len(kept) and kept[index].side != "aside"]
+        unplaced = [rows[index] for index in family if index >= len(kept)]
+        unplaced.sort(key=lambda row: repr(row.prompt))
+        in_pool = any(row.prompt in pooled for row in unplaced)
+        counts = pool_counts if in_pool else other_counts
+        side = _inherited_side(placed) if placed else _most_underfilled_side(counts, settings, in_pool)
+        name = placed[0].family if placed else family_name(family)
+        counts[side] += len(unplaced)
+        for row in unplaced:
+            added.append(SplitPrompt(row.prompt, row.extra, side=side, family=name, in_pool=row.prompt in pooled))
     return Split(kept + added)
 
 
-def _neediest_side(counts: Counter[Side], settings: SplitSettings, in_pool: bool) -> Side:
+def _with_current_pool(row: SplitPrompt, pooled: dict[Prompt, PromptRow]) -> SplitPrompt:
+    """Return an earlier prompt marked as in the pool or out of it, and with the pool's current extra columns."""
+    if row.prompt in pooled:
+        return replace(row, in_pool=True, extra=pooled[row.prompt].extra)
+    return replace(row, in_pool=False)
+
+
+def _inherited_side(placed: Sequence[SplitPrompt]) -> Side:
+    """Return the side for a family's new prompts: that of its earlier ones, or `aside` if those are on several."""
+    if len({row.side for row in placed}) > 1:
+        return "aside"
+    return placed[0].side
+
+
+def _most_underfilled_side(counts: Counter[Side], settings: SplitSettings, in_pool: bool) -> Side:
+    """Return the side with the fewest prompts for its share. Validation and test take only the pool's prompts."""
     shares: dict[Side, float] = {"heldout": settings.heldout}
     if in_pool:
-        shares |= {"validation": settings.validation, "test": settings.test}
+        shares["validation"] = settings.validation
+        shares["test"] = settings.test
     shares = {"train": 1 - sum(shares.values()), **shares}
     open_sides = [side for side in shares if shares[side] and (side == "train" or counts[side] < LARGEST[side])]
     return min(open_sides, key=lambda side: counts[side] / shares[side])

@@ -1,4 +1,4 @@
-"""A sheet of an xlsx workbook, as the text that its cells show."""
+"""Reads a sheet of an xlsx workbook as the text that its cells show."""
 
 import re
 import warnings
@@ -15,50 +15,70 @@ from rlhf_core.data.rows import BadSource, IsHeader, PlacedRows
 from rlhf_core.data.tables import HEADER_WITHIN, PlacedCells, table_rows
 
 MAX_UNPACKED_BYTES = 2**31
+# Excel's formats for a fixed number of digits, such as `000`, `0.00` and `0%`.
+_FIXED_DIGITS = re.compile(r"(?P<whole>0+)(?:\.(?P<decimals>0+))?(?P<percent>%?)")
 
 
 def sheet_rows(raw: BinaryIO, name: str | None, is_header: IsHeader, note: Callable[[str], None]) -> PlacedRows:
-    if sum(part.file_size for part in zipfile.ZipFile(raw).infolist()) > MAX_UNPACKED_BYTES:
+    """Return the rows of the sheet with this name or, given none, of the one that has a known header."""
+    unpacked_bytes = sum(part.file_size for part in zipfile.ZipFile(raw).infolist())
+    if unpacked_bytes > MAX_UNPACKED_BYTES:
         raise BadSource(f"it unpacks to more than {MAX_UNPACKED_BYTES:,} bytes. Save it as CSV.")
-    names = [sheet.title for sheet in _open(raw, results=False).worksheets]
+    names = [sheet.title for sheet in _open_workbook(raw, formula_results=False).worksheets]
     if name is None:
-        known = [n for n in names if any(is_header(cells) for _, cells in islice(_cells(raw, n), HEADER_WITHIN))]
-        if len(known) > 1:
-            raise BadSource(
-                f"the sheets {', '.join(known)} all have data. Choose with `--sheet` (in a recipe, `sheet`)."
-            )
-        name = (known or names)[0]
+        name = _find_sheet(raw, names, is_header)
         if len(names) > 1:
             note(f"Of its {len(names)} sheets, '{name}' was read.")
     elif name not in names:
         raise BadSource(f"it has no sheet '{name}'. Its sheets are {', '.join(names)}.")
-    return table_rows(_cells(raw, name), is_header, note)
+    return table_rows(_sheet_cells(raw, name), is_header, note)
 
 
-def _open(raw: BinaryIO, *, results: bool) -> Any:
+def _find_sheet(raw: BinaryIO, names: list[str], is_header: IsHeader) -> str:
+    """Return the name of the one sheet that has a known header or, if none has, of the first."""
+    with_data = []
+    for name in names:
+        top_rows = islice(_sheet_cells(raw, name), HEADER_WITHIN)
+        if any(is_header(cells) for _, cells in top_rows):
+            with_data.append(name)
+    if len(with_data) > 1:
+        raise BadSource(
+            f"the sheets {', '.join(with_data)} all have data. Choose with `--sheet` (in a recipe, `sheet`)."
+        )
+    return with_data[0] if with_data else names[0]
+
+
+def _open_workbook(raw: BinaryIO, *, formula_results: bool) -> Any:
+    """Open a workbook, in which a formula's cell holds either its stored result or the formula itself."""
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # about styles and extensions, which are not read
-        return openpyxl.load_workbook(raw, read_only=True, data_only=results)
+        return openpyxl.load_workbook(raw, read_only=True, data_only=formula_results)
 
 
-def _rows(raw: BinaryIO, name: str, *, results: bool) -> Iterator[tuple[int, Any]]:
-    sheet = _open(raw, results=results)[name]
+def _numbered_rows(raw: BinaryIO, name: str, *, formula_results: bool) -> Iterator[tuple[int, Any]]:
+    sheet = _open_workbook(raw, formula_results=formula_results)[name]
     sheet.reset_dimensions()  # some programs record them wrongly
     yield from enumerate(sheet.iter_rows(), 1)
 
 
-def _cells(raw: BinaryIO, name: str) -> PlacedCells:
-    """A formula counts as its result. One with none was never calculated: it is text that starts with `=`."""
-    results, width = _rows(raw, name, results=True), 0
-    for number, row in _rows(raw, name, results=False):
+def _sheet_cells(raw: BinaryIO, name: str) -> PlacedCells:
+    """Yield the text of each row's cells, padded to the widest row so far.
+
+    A formula counts as its result. One with no result was never calculated: it is text that starts with `=`.
+    """
+    result_rows = _numbered_rows(raw, name, formula_results=True)  # lazy: only a sheet with formulas is read twice
+    width = 0
+    for number, row in _numbered_rows(raw, name, formula_results=False):
         if any(cell.data_type == "f" for cell in row):
-            calculated = next(cells for at, cells in results if at == number)
-            row = [own if result.value is None else result for own, result in zip(row, calculated, strict=True)]
+            results = next(cells for result_number, cells in result_rows if result_number == number)
+            row = [cell if result.value is None else result for cell, result in zip(row, results, strict=True)]
         width = max(width, len(row))
-        yield f"row {number}", [*map(_shown, row), *[""] * (width - len(row))]
+        texts = [_cell_text(cell) for cell in row]
+        padding = [""] * (width - len(row))
+        yield f"row {number}", texts + padding
 
 
-def _shown(cell: Any) -> str:
+def _cell_text(cell: Any) -> str:
     value = cell.value
     if value is None or isinstance(value, str):
         return unescape(value or "")
@@ -67,11 +87,17 @@ def _shown(cell: Any) -> str:
     if isinstance(value, datetime) and value.time() == time():
         return value.date().isoformat()
     if isinstance(value, int | float):
-        if match := re.fullmatch(r"(0+)(?:\.(0+))?(%?)", cell.number_format or ""):
-            decimals = len(match[2] or "")
-            width = len(match[1]) + decimals + bool(decimals)
-            scaled = value * (100 if match[3] else 1)
-            if abs(round(scaled, decimals) - scaled) < 1e-9:  # a format that hides digits would make scores tie
-                return f"{scaled:0{width}.{decimals}f}{match[3]}"
-        return f"{value:.15g}"
+        return _number_text(value, cell.number_format or "")
     return str(value)
+
+
+def _number_text(value: float, number_format: str) -> str:
+    """Return a number as its format shows it, such as 7 as `007`, but never with digits hidden: scores would tie."""
+    fixed = _FIXED_DIGITS.fullmatch(number_format)
+    if fixed:
+        decimals = len(fixed["decimals"] or "")
+        width = len(number_format.removesuffix("%"))
+        scaled = value * 100 if fixed["percent"] else value
+        if abs(round(scaled, decimals) - scaled) < 1e-9:
+            return f"{scaled:0{width}.{decimals}f}{fixed['percent']}"
+    return f"{value:.15g}"

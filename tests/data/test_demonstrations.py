@@ -10,7 +10,7 @@ from rlhf_core.data.solutions import read_solutions
 from rlhf_core.errors import InputError
 
 ASKED, SAID, AGAIN = Message("user", "Hi"), Message("assistant", "Yes"), Message("user", "And?")
-TURNS = [{"role": own.role, "content": own.content} for own in (ASKED, SAID, AGAIN, Message("assistant", "No"))]
+TURNS = [{"role": turn.role, "content": turn.content} for turn in (ASKED, SAID, AGAIN, Message("assistant", "No"))]
 
 
 def read(folder, *rows, reader=read_demonstrations):
@@ -34,7 +34,7 @@ def read(folder, *rows, reader=read_demonstrations):
     ],
 )
 def test_each_layout(tmp_path, row, expected):
-    assert [(own.prompt, own.response) for own in read(tmp_path, row).records] == expected
+    assert [(record.prompt, record.response) for record in read(tmp_path, row).records] == expected
 
 
 def test_rows_with_nothing_to_learn_are_counted(tmp_path):
@@ -46,7 +46,7 @@ def test_rows_with_nothing_to_learn_are_counted(tmp_path):
         "Hi",
         {"messages": [1]},
     ]
-    assert [own.place for own in read(tmp_path, *bad, {"question": "Hi", "answer": "Yes"}).skipped] == [
+    assert [row.place for row in read(tmp_path, *bad, {"question": "Hi", "answer": "Yes"}).skipped] == [
         f"line {n}" for n in range(1, 7)
     ]
     with pytest.raises(InputError, match=r"no usable rows.*no messages"):
@@ -70,12 +70,14 @@ def test_a_tie_has_no_winner():
         Comparison(name, (Response("a"), Response("b")), (Vote(ranks),))
         for name, ranks in [("x", (1, 0)), ("y", (0, 0))]
     ]
-    assert [(own.prompt, own.response) for own in winners(votes * 2)] == [("x", "b")]
+    assert [(row.prompt, row.response) for row in winners(votes * 2)] == [("x", "b")]
 
 
 def test_step_labels(tmp_path):
     labels = [[True, False], ["+", "-"], [1, -1], [1], [1, 0.5], [0, -1]]
     reading = read(
-        tmp_path, *({"prompt": "Hi", "completions": ["a", "b"], "labels": own} for own in labels), reader=read_solutions
+        tmp_path,
+        *({"prompt": "Hi", "completions": ["a", "b"], "labels": spelling} for spelling in labels),
+        reader=read_solutions,
     )
-    assert [own.labels for own in reading.records] == [(True, False)] * 3 and len(reading.skipped) == 3
+    assert [row.labels for row in reading.records] == [(True, False)] * 3 and len(reading.skipped) == 3
