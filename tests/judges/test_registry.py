@@ -14,6 +14,7 @@ from rlhf_core.errors import InputError, PassingFault, WaitingForLabels
 from rlhf_core.hashing import digest
 from rlhf_core.judges import registry
 from rlhf_core.judges.base import Request
+from rlhf_core.judges.model import reward_model_of
 from rlhf_core.judges.registry import JudgeContext, check_judge, identify_judge, load_judge, load_scorer
 from rlhf_core.judges.settings import (
     CritiqueJudge,
@@ -27,8 +28,10 @@ from rlhf_core.judges.settings import (
     ModelJudge,
 )
 from rlhf_core.labelling.queue import Batch, LabelQueue
-from rlhf_core.models.catalog import ModelCatalog
+from rlhf_core.models.catalog import ImplicitTraining, ModelCatalog
+from rlhf_core.models.source import write_notes
 from rlhf_core.recipe import Recipe, load_recipe
+from tests import tiny
 from tests.judges.scripted import one_answer, scripted_server
 
 EXAMPLE = Path(__file__).parents[2] / "examples" / "plugins" / "brevity_judge.py"
@@ -211,3 +214,31 @@ def test_people_are_asked_in_the_contexts_batch(tmp_path, context):
     with pytest.raises(WaitingForLabels):
         load_judge(HumanJudge(), context).compare(REQUESTS)
     assert list(LabelQueue(context.labels).waiting()) == [Batch("bot", 2, "collect")]
+
+
+def test_each_worker_can_load_a_classifier_for_itself(tmp_path):
+    tiny.save(tmp_path, tiny.classifier())
+    settings = ModelJudge(model=str(tmp_path))
+    here = load_scorer(settings, JudgeContext(CATALOG, tiny.cpu()))
+    there = pickle.loads(pickle.dumps(registry.worker_loader(settings, CATALOG)))(tiny.cpu())
+    assert here.score(REQUESTS) == there.score(REQUESTS)
+    assert reward_model_of(here) is here.model
+    weights = CATALOG.resolve(settings.model).identity
+    assert identify_judge(settings, CATALOG).identity == weights
+    shorter = identify_judge(ModelJudge(model=str(tmp_path), max_length=8), CATALOG)
+    assert shorter.identity == f"{weights} ({digest([None, 'auto', 8])[:8]})"
+
+
+def test_an_implicit_judge_takes_its_reference_from_the_catalog(tmp_path):
+    class Lineage(ModelCatalog):
+        def implicit_training(self, name):
+            return ImplicitTraining(name, beta=0.3)
+
+    tiny.save(tmp_path, tiny.model())
+    write_notes(tmp_path, "policy", {"max_new_tokens": 8})
+    settings = ImplicitJudge(model=str(tmp_path))
+    with pytest.raises(InputError, match="not trained here by DPO"):
+        identify_judge(settings, CATALOG)
+    weights = CATALOG.resolve(settings.model).identity
+    assert identify_judge(settings, Lineage()).identity == f"{weights} (implicit, {digest(weights, 0.3)[:8]})"
+    assert load_judge(settings, JudgeContext(Lineage(), tiny.cpu())).beta == 0.3

@@ -1,0 +1,79 @@
+"""What any judge's settings can say about it, so that other code need not ask which kind of judge it has."""
+
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, ClassVar
+
+from rlhf_core.settings import Section
+
+
+@dataclass(frozen=True)
+class LocalModel:
+    """A model that a judge holds in memory."""
+
+    name: str
+    is_policy: bool  # a model that generates text, and not a classifier
+
+
+@dataclass(frozen=True)
+class JudgeCost:
+    """How much work a judge is given, such as 6,000 "calls" or 500 "votes by people"."""
+
+    count: int
+    unit: str
+
+
+class JudgeSettings(Section):
+    """What the rest of the code may ask about a judge without loading it. The defaults describe a cheap scorer."""
+
+    if TYPE_CHECKING:
+        kind: str  # each kind declares it as a field
+
+    asks_people: ClassVar[bool] = False
+    asks_a_language_model: ClassVar[bool] = False  # so each verdict costs calls
+    is_trained_in_round: ClassVar[bool] = False  # so it cannot be identified or loaded until the round has trained it
+    runs_a_policy: ClassVar[bool] = False  # it scores by a trained policy's log-probabilities
+    reads_rows: ClassVar[bool] = False  # `check_judge` needs the prompts' rows
+
+    @property
+    def classifier(self) -> str | None:
+        """The name of the reward model or classifier that this judge is."""
+        return None
+
+    @property
+    def trained_model(self) -> str | None:
+        """The name of the reward model, classifier or policy whose training gives the scores."""
+        return None
+
+    @property
+    def base_model(self) -> str | None:
+        """The name of the model from which the round trains this judge, if the recipe gives one."""
+        return None
+
+    @property
+    def named_model(self) -> str | None:
+        """The value of the judge's `model` key, whatever that means for its kind."""
+        model = getattr(self, "model", None)
+        return model if isinstance(model, str) else None
+
+    @property
+    def local_models(self) -> list[LocalModel]:
+        """The models that the judge holds in memory, for estimating whether a round fits."""
+        return []
+
+    @property
+    def call_limit(self) -> int | None:
+        """The most calls to a language model that the judge may make in a round. None is no limit."""
+        return None
+
+    def calls_to_compare(self, responses: int) -> int:
+        """The calls to a language model that comparing this many responses to one prompt takes."""
+        return 0
+
+    @property
+    def calls_to_score(self) -> int:
+        """The calls to a language model that scoring one answer takes."""
+        return 0
+
+    def cost(self, comparisons: int, responses: int, answers: int) -> JudgeCost:
+        """The cost of a job: `comparisons` of `responses` each for a comparer, or `answers` for a scorer."""
+        return JudgeCost(answers, "answers scored")
