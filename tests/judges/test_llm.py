@@ -10,7 +10,7 @@ from rlhf_core.judges.llm import endpoint
 from rlhf_core.judges.llm.asking import Asker
 from rlhf_core.judges.llm.calls import Budget, CallLog
 from rlhf_core.judges.llm.judge import LLMComparer
-from rlhf_core.judges.llm.local import LocalModel
+from rlhf_core.judges.llm.local import LocalBackend
 from rlhf_core.judges.llm.questions import comparing_question, read_verdict
 from rlhf_core.judges.settings import LLMJudge
 from rlhf_core.models.source import find_model
@@ -171,7 +171,7 @@ def test_a_local_model(tmp_path):
     embeddings, (start, a) = model.get_input_embeddings().weight.data, words.convert_tokens_to_ids(["assistant", "A"])
     model.lm_head.weight.data[[a, 2]] = 10 * embeddings[[start, a]]
     source = find_model(str(tiny.save(tmp_path / "judge", model, words)))
-    local = judge(tmp_path, None, lambda settings: LocalModel(settings, source, tiny.cpu()), max_tokens=4)
+    local = judge(tmp_path, None, lambda settings: LocalBackend(settings, source, tiny.cpu()), max_tokens=4)
     votes = local.compare([*PAIR, Request("p", ("too long " * 200, "good"))], seen := Seen())
     assert ranks(votes) == [[(0, 0)], []]
     assert (seen.values["judge/first_wins"], seen.values["judge/unreadable"]) == (1, 2)

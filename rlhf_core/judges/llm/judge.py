@@ -25,11 +25,6 @@ def judge_identity(settings: LanguageModel, model: str) -> str:
     return f"{model} ({digest(options)[:8]})"
 
 
-def calls_for(settings: LLMJudge, responses: int) -> int:
-    """The calls that comparing this many responses to one prompt takes."""
-    return settings.calls_to_compare(responses)
-
-
 @dataclass(frozen=True)
 class _Ballot:
     """The two calls that give one vote on two responses of a request. All three numbers are indices."""

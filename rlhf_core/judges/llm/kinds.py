@@ -11,7 +11,7 @@ from rlhf_core.judges.llm.calls import Budget, CallLog
 from rlhf_core.judges.llm.critique import CritiqueScorer
 from rlhf_core.judges.llm.endpoint import Endpoint
 from rlhf_core.judges.llm.judge import LLMComparer, judge_identity
-from rlhf_core.judges.llm.local import LocalModel
+from rlhf_core.judges.llm.local import LocalBackend
 from rlhf_core.judges.settings import CritiqueJudge, LanguageModel, LLMJudge, ReviseSettings
 from rlhf_core.models.catalog import ModelCatalog
 
@@ -75,7 +75,7 @@ def _load_asker(
     if settings.base_url:
         backend = Endpoint(settings)
     else:
-        backend = LocalModel(settings, context.catalog.resolve(settings.model), context.hardware)
+        backend = LocalBackend(settings, context.catalog.resolve(settings.model), context.hardware)
     limit = None if settings.max_calls is None else settings.max_calls - reserve
     budget = Budget(_call_log(context), context.account or str(uuid4()), limit)
     return Asker(settings, _model_identity(settings, context.catalog), backend, budget, may_stop_early)

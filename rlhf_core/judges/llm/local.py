@@ -16,7 +16,7 @@ NEARLY_GREEDY = 1e-3  # the sampler takes no temperature of 0
 NO_PROMPT_LIMIT = 2**20  # so that only the model's context limits a question
 
 
-class LocalModel:
+class LocalBackend:
     """The backend for a judge with no `base_url`. It generates `concurrency` replies at a time."""
 
     def __init__(self, settings: LanguageModel, source: ModelSource, hardware: Hardware) -> None:
