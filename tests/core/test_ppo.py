@@ -20,7 +20,13 @@ from tests import tiny
 from tests.core.training import Scoring, make_ppo
 
 CRITICS = [{"kind": "separate"}, {"kind": "shared"}]
-NOISIER = {"algorithm": "reinforce++", "batch_size": 512}  # with one baseline for all, its noise stays at the optimum
+# The noisier a method's advantages are at the optimum, the larger the batch that it needs to settle there.
+CONVERGING = [
+    {"critic": {"kind": "separate"}, "batch_size": 128},
+    {"critic": {"kind": "shared"}, "batch_size": 256},
+    {"algorithm": "rloo", "batch_size": 128},
+    {"algorithm": "reinforce++", "batch_size": 512},  # it has one baseline for all answers
+]
 
 
 @pytest.mark.parametrize("architecture", ["gpt2", "llama", "qwen2", "gemma2", "bloom"])
@@ -161,17 +167,15 @@ def test_the_entropy_bonus_raises_entropy():
     assert entropies[-1] > entropies[0] + 0.1
 
 
-@pytest.mark.parametrize(
-    "options",
-    [*({"critic": critic} for critic in CRITICS), {"algorithm": "rloo"}, NOISIER],
-    ids=str,
-)
+@pytest.mark.parametrize("options", CONVERGING, ids=str)
 def test_kl_in_the_reward_leads_to_the_exact_optimum(options):
     """π*(y) ∝ π_ref(y)·exp(r(y)/β), over every response of up to two tokens from a vocabulary of eight."""
     beta, words = 0.5, tiny.tokenizer(["good", "bad"])
     hardware, sampling = tiny.cpu(sampling_rows=512, micro_batch_tokens=4096), Sampling(max_new_tokens=2)
+    # Attention takes most of the time, and one layer is enough to represent the optimum.
+    model_options = {"vocab_size": 8, "n_layer": 1, "initializer_range": 0.1, "seed": 1}
     policy, reference = (
-        Policy(tiny.model(vocab_size=8, initializer_range=0.1), words, sampling, hardware, trainable=trainable)
+        Policy(tiny.model(**model_options), words, sampling, hardware, trainable=trainable)
         for trainable in (True, False)
     )
 
@@ -188,7 +192,7 @@ def test_kl_in_the_reward_leads_to_the_exact_optimum(options):
     start = distribution(reference)
     optimum = start * torch.tensor([reward(reference.encoder.decode(r)) / beta for r in responses]).exp()
     optimum /= optimum.sum()
-    shared = {"steps": 120, "batch_size": 256, "epochs": 1, "learning_rate": 2e-3, "schedule": "linear"}
+    shared = {"steps": 120, "epochs": 1, "learning_rate": 2e-3, "schedule": "linear"}
     settings = OptimizeSettings(kl={"beta": beta}, **shared | options)
     source = RolloutSource(policy, Anchors(reference, reference), Scoring(reward), [PromptRow("good")], settings, 0)
     objective = make_objective(source)
