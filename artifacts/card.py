@@ -12,6 +12,7 @@ import yaml
 from rlhf_core.evaluation.gate import gate_failures
 from rlhf_core.evaluation.reward_evidence import RewardEvidence
 from rlhf_core.evaluation.settings import GateSettings
+from rlhf_core.plugins import is_target, without_folder
 from rlhf_core.reports.page import Table, markdown_table, plain, shown
 from rlhf_pipeline.artifacts.ledger import Ledger, Round
 from rlhf_pipeline.artifacts.references import Reference
@@ -118,7 +119,8 @@ def _describe_policy(version: dict[str, Any]) -> str:
         return f"A policy fine-tuned on {details['demonstrations']:,} answers. `rlhf.json` holds how it is sampled."
     if "step" not in details:
         return "The original policy, unchanged."
-    method = version["settings"]["optimize"]["algorithm"].upper()
+    algorithm = version["settings"]["optimize"]["algorithm"]
+    method = plain(without_folder(algorithm)) if is_target(algorithm) else algorithm.upper()
     distance = "" if details["kl"] is None else f", at KL {details['kl']:z.1f} from the original in training"
     return (
         f"A policy trained by {method}: step {details['step']} of round {details['round']}{distance}. "

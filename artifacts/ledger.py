@@ -238,7 +238,6 @@ class Trial(Ledger):
     def __init__(self, workspace: Workspace, name: str, label: str) -> None:
         super().__init__(workspace, name)
         self.label = label  # names the combination of settings that is being tried
-        self.collected: list[str] = []  # references of the votes that this trial has collected
         self._memory = _events_seen_by_a_sweep(super()._events())
 
     def _events(self) -> list[Event]:

@@ -1,21 +1,18 @@
-"""Finding and copying a model's files, whether it is named by a reference, a folder or a Hub id."""
+"""Finding and pinning a model's files, whether it is named by a reference, a folder or a Hub id."""
 
 import json
-import shutil
 from dataclasses import replace
-from functools import cache
 from pathlib import Path
 
 from rlhf_core.errors import InputError, require_format
-from rlhf_core.models.source import MEMBER, ModelSource, find_config, find_model, model_files
+from rlhf_core.models.catalog import ModelCatalog, find_on_hub
+from rlhf_core.models.copying import copy_model
+from rlhf_core.models.source import ModelSource
 from rlhf_pipeline.artifacts.references import Reference, is_reference
 from rlhf_pipeline.artifacts.registry import Registry
 
 POINTER_FILE = "hub.json"  # stands in for the files of a stored model that came from the Hub unchanged
 POINTER_FORMAT = 1
-
-# A Hub name keeps the commit that it first had, so that it cannot change between the stages of one command.
-_find_on_hub = cache(find_model)
 
 
 def resolve_model(registry: Registry, name: str) -> ModelSource:
@@ -24,9 +21,7 @@ def resolve_model(registry: Registry, name: str) -> ModelSource:
     The identity of a stored model is its reference, with any alias replaced by the version number.
     """
     if not is_reference(name):
-        if Path(name).expanduser().exists():
-            return find_model(name)
-        return _find_on_hub(name)
+        return ModelCatalog().resolve(name)
 
     kind = Reference.parse(name).kind
     if kind not in ("policy", "reward"):
@@ -37,16 +32,8 @@ def resolve_model(registry: Registry, name: str) -> ModelSource:
         return ModelSource(name, folder, version.ref)
     pointer = json.loads((folder / POINTER_FILE).read_text())
     require_format(pointer["format"], POINTER_FORMAT, version.ref)
-    hub_model = _find_on_hub(pointer["model"], pointer["commit"])
+    hub_model = find_on_hub(pointer["model"], pointer["commit"])
     return replace(hub_model, name=name, identity=version.ref, commit=None)
-
-
-def copy_model(source: ModelSource, folder: Path) -> None:
-    """Copy the files that make up a model into `folder`."""
-    for path in model_files(source.folder):
-        copy = folder / path.relative_to(source.folder)
-        copy.parent.mkdir(parents=True, exist_ok=True)
-        shutil.copyfile(path, copy)
 
 
 def pin_model(source: ModelSource, folder: Path) -> None:
@@ -56,9 +43,3 @@ def pin_model(source: ModelSource, folder: Path) -> None:
     else:
         pointer = {"format": POINTER_FORMAT, "model": source.name, "commit": source.commit}
         (folder / POINTER_FILE).write_text(json.dumps(pointer) + "\n")
-
-
-def config_folders(registry: Registry, name: str) -> list[Path]:
-    """Return the folder with a model's configuration, or one for each ensemble member. A Hub id costs no weights."""
-    folder = resolve_model(registry, name).folder if is_reference(name) else find_config(name)
-    return sorted(folder.glob(f"{MEMBER}*")) or [folder]

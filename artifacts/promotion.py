@@ -2,14 +2,13 @@
 
 from dataclasses import replace
 
-from rlhf_core.data.parquet import SPLIT_FILE, read_split
-from rlhf_core.data.splits import Split
 from rlhf_core.errors import InputError
 from rlhf_core.hashing import digest
 from rlhf_pipeline.artifacts.lease import exclusive
 from rlhf_pipeline.artifacts.ledger import Ledger, Promotion
 from rlhf_pipeline.artifacts.references import Reference
 from rlhf_pipeline.artifacts.registry import Registry, Version
+from rlhf_pipeline.artifacts.stored_data import load_split
 from rlhf_pipeline.artifacts.workspace import Workspace
 
 LONGEST_REASON = 500
@@ -54,14 +53,10 @@ def _require_same_original_and_split(registry: Registry, ledger: Ledger, version
     if sweep_original.files.sha256 != recipe_original.files.sha256:
         raise InputError(f"{version.ref} comes from another model than {last_round.original}. {remedy}")
 
-    sweep_split = _load_split(registry, inputs["prompts"])
-    recipe_split = _load_split(registry, last_round.prompts)
+    sweep_split = load_split(registry, inputs["prompts"])
+    recipe_split = load_split(registry, last_round.prompts)
     if recipe_split.holds_back_training_of(sweep_split):
         raise InputError(f"{version.ref} was trained on prompts that {last_round.prompts} holds back. {remedy}")
-
-
-def _load_split(registry: Registry, ref: str) -> Split:
-    return read_split(registry.fetch(registry.get(ref)) / SPLIT_FILE)
 
 
 def _republish_under(name: str, registry: Registry, version: Version) -> Version:

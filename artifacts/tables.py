@@ -9,18 +9,15 @@ from mlflow.entities import Run as MlflowRun
 
 from rlhf_core.data.in_memory import comparisons_frame
 from rlhf_core.data.merging import merge_sets
-from rlhf_core.data.parquet import read_comparisons
 from rlhf_pipeline.artifacts.connection import connect
 from rlhf_pipeline.artifacts.ledger import Ledger, Round
 from rlhf_pipeline.artifacts.registry import Registry
 from rlhf_pipeline.artifacts.runs import ROLLOUTS_FOLDER, Run, runs_of
+from rlhf_pipeline.artifacts.stored_data import imported_by_hand, load_comparisons
 from rlhf_pipeline.artifacts.summary import INTERNAL_FIELDS, summarise
 from rlhf_pipeline.artifacts.workspace import Workspace
 
-COMPARISONS_FILE = "comparisons.parquet"
-# The titles of two stages, as they are stored with their runs and versions.
-OPTIMIZE_STAGE = "optimize"
-IMPORT_STAGE = "import preferences"
+OPTIMIZE_STAGE = "optimize"  # the title that is stored with its runs
 
 
 def rounds_table(workspace: Workspace, name: str) -> pd.DataFrame:
@@ -34,8 +31,8 @@ def votes_table(workspace: Workspace, name: str) -> pd.DataFrame:
     registry = Registry(workspace)
     # A round's preferences include those of all earlier rounds, so only the last is read.
     gathered = [entry.preferences for entry in Ledger(workspace, name).rounds() if entry.preferences]
-    refs = gathered[-1:] + _imported_by_hand(registry, name)
-    sets = [read_comparisons(registry.fetch(registry.get(ref)) / COMPARISONS_FILE) for ref in refs]
+    refs = gathered[-1:] + imported_by_hand(registry, name)
+    sets = [load_comparisons(registry, ref) for ref in refs]
     return comparisons_frame(merge_sets(sets))
 
 
@@ -65,15 +62,6 @@ def rollouts_table(workspace: Workspace, name: str) -> pd.DataFrame:
     if not rows:
         return pd.DataFrame(columns=["round", "step", "prompt", "response"])
     return pd.DataFrame(rows)
-
-
-def _imported_by_hand(registry: Registry, name: str) -> list[str]:
-    """Return the references of what `rlhf data import` stored. Of a file imported twice, the later reading counts."""
-    ref_by_file = {}
-    for version in registry.versions(name, "preferences"):
-        if version.origin.details.get("stage") == IMPORT_STAGE:
-            ref_by_file[version.origin.inputs["file"]] = version.ref
-    return list(ref_by_file.values())
 
 
 def _training_runs(workspace: Workspace, name: str) -> dict[int, MlflowRun]:

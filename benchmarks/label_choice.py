@@ -20,19 +20,19 @@ from rlhf_core.generation.policy import Policy
 from rlhf_core.hashing import derive_seed
 from rlhf_core.judges.base import RankByScore
 from rlhf_core.judges.model import ModelScorer
+from rlhf_core.judges.registry import JudgeContext, load_scorer
 from rlhf_core.judges.settings import ModelJudge
 from rlhf_core.labelling.collection import Collector, prompts_to_collect
 from rlhf_core.labelling.selection import disagreement, most_worthwhile, proxy_gain
 from rlhf_core.reward.model import RewardModel, Scoring
 from rlhf_core.reward.training import train_reward_model
+from rlhf_pipeline.artifacts.catalog import WorkspaceCatalog
 from rlhf_pipeline.artifacts.ledger import Ledger
 from rlhf_pipeline.artifacts.models import resolve_model
 from rlhf_pipeline.artifacts.registry import Registry
+from rlhf_pipeline.artifacts.stored_data import load_comparisons, load_split
 from rlhf_pipeline.artifacts.workspace import Workspace
 from rlhf_pipeline.flows.recipes import find_recipe
-from rlhf_pipeline.tasks.judges import load_scorer
-from rlhf_pipeline.tasks.preferences import load_comparisons
-from rlhf_pipeline.tasks.prompts import load_split
 
 
 def measure(workspace: Workspace, name: str, budget: int, folder: Path) -> dict[str, tuple[float, float]]:
@@ -50,13 +50,13 @@ def measure(workspace: Workspace, name: str, budget: int, folder: Path) -> dict[
     rows = prompts_to_collect(split, "train", 2 * budget, 3, seed)
     offered = Collector(recipe.collect.responses, folder).answer(lambda: policy, rows, derive_seed(seed, "offered"))
     before = Collector(1, folder).answer(lambda: original, rows, derive_seed(seed, "before"))
-    proxy = load_scorer(registry, ModelJudge(model=first.reward), hardware, raw=True)
+    proxy = load_scorer(ModelJudge(model=first.reward), JudgeContext(WorkspaceCatalog(registry), hardware, raw=True))
     chosen = {
         "random": offered[:budget],
         "disagreement": most_worthwhile(offered, disagreement(offered, [proxy]), budget),
         "proxy_gain": most_worthwhile(offered, proxy_gain(offered, [r.responses[0] for r in before], proxy), budget),
     }
-    judge = RankByScore(load_scorer(registry, recipe.collect.judge, hardware), "judge")
+    judge = RankByScore(load_scorer(recipe.collect.judge, JudgeContext(WorkspaceCatalog(registry), hardware)), "judge")
     results = {}
     for way, requests in chosen.items():
         new: list[Comparison] = Collector(recipe.collect.responses, folder / way).judge(judge, requests, first.policy)

@@ -11,10 +11,11 @@ from rlhf_core.console import say
 from rlhf_core.errors import InputError
 from rlhf_pipeline.artifacts.workspace import Workspace
 from rlhf_pipeline.flows.forms import NO_CHANGES, CommonChanges, Overrides, RecipeField, WorkspaceField, shown
-from rlhf_pipeline.flows.turn import Turn, in_turn, is_scheduled, take_turn, tidy_up
+from rlhf_pipeline.flows.locking import LockedRecipe, is_scheduled, lock_recipe, run_locked, tidy_up
 
 
 def recipe_flow(name: str) -> Callable[[Callable[..., Any]], Flow[..., Any]]:
+    """The decorator of a flow that locks a recipe, and so must tidy up if it is killed."""
     return flow(name=name, persist_result=False, on_crashed=[tidy_up], on_cancellation=[tidy_up])
 
 
@@ -29,13 +30,15 @@ def iterate(
     """The whole loop: collect votes, train a reward model, run RL, test and promote. A schedule runs one round."""
     overrides = (*changes.overrides(), *overrides)
 
-    def play(turn: Turn) -> dict[str, Any]:
+    def play(locked: LockedRecipe) -> dict[str, Any]:
         from rlhf_pipeline.flows.rounds import play_rounds
 
-        further = more or (1 if is_scheduled() else None)
-        return play_rounds(turn, further, lambda: one_round(recipe, NO_CHANGES, overrides, workspace))
+        further = more or None
+        if further is None and is_scheduled():
+            further = 1
+        return play_rounds(locked, further, lambda: one_round(recipe, NO_CHANGES, overrides, workspace))
 
-    return in_turn(recipe, overrides, workspace, play)
+    return run_locked(recipe, overrides, workspace, play)
 
 
 @recipe_flow("rlhf-round")
@@ -47,30 +50,30 @@ def one_round(
 ) -> Any:
     """Finish the open round, or run the next from the champion. With nothing new to learn from, it says so."""
 
-    def play(turn: Turn) -> dict[str, Any]:
+    def play(locked: LockedRecipe) -> dict[str, Any]:
         from rlhf_pipeline.flows.rounds import play_next
 
-        return play_next(turn)
+        return play_next(locked)
 
-    return in_turn(recipe, [*changes.overrides(), *overrides], workspace, play)
+    return run_locked(recipe, [*changes.overrides(), *overrides], workspace, play)
 
 
 @recipe_flow("rlhf-sft")
 def sft(recipe: RecipeField, overrides: Overrides = (), workspace: WorkspaceField = "") -> dict[str, Any]:
     """Fine-tune on the recipe's demonstrations. The result is the policy that the first round starts from."""
-    with take_turn(recipe, overrides, workspace) as turn:
-        from rlhf_pipeline.flows import stages
+    with lock_recipe(recipe, overrides, workspace) as locked:
+        from rlhf_pipeline.flows import single_stages
 
-        return stages.sft(turn)
+        return single_stages.sft(locked)
 
 
 @recipe_flow("rlhf-revise")
 def revise(recipe: RecipeField, overrides: Overrides = (), workspace: WorkspaceField = "") -> dict[str, Any]:
     """Have a language model criticise and rewrite the policy's answers, by the recipe's principles."""
-    with take_turn(recipe, overrides, workspace) as turn:
-        from rlhf_pipeline.flows import stages
+    with lock_recipe(recipe, overrides, workspace) as locked:
+        from rlhf_pipeline.flows import single_stages
 
-        return stages.revise(turn)
+        return single_stages.revise(locked)
 
 
 @recipe_flow("rlhf-collect")
@@ -81,10 +84,10 @@ def collect(
     workspace: WorkspaceField = "",
 ) -> dict[str, Any]:
     """Sample answers for the open round, and have the judge rank them."""
-    with take_turn(recipe, overrides, workspace) as turn:
-        from rlhf_pipeline.flows import stages
+    with lock_recipe(recipe, overrides, workspace) as locked:
+        from rlhf_pipeline.flows import single_stages
 
-        return stages.collect(turn, policy)
+        return single_stages.collect(locked, policy)
 
 
 @recipe_flow("rlhf-train-reward")
@@ -95,10 +98,10 @@ def train_reward(
     workspace: WorkspaceField = "",
 ) -> dict[str, Any]:
     """Train the open round's reward model, and measure it."""
-    with take_turn(recipe, overrides, workspace) as turn:
-        from rlhf_pipeline.flows import stages
+    with lock_recipe(recipe, overrides, workspace) as locked:
+        from rlhf_pipeline.flows import single_stages
 
-        return stages.train_reward(turn, preferences)
+        return single_stages.train_reward(locked, preferences)
 
 
 @recipe_flow("rlhf-optimize")
@@ -111,10 +114,10 @@ def optimize(
     workspace: WorkspaceField = "",
 ) -> dict[str, Any]:
     """Pass the gate and train a candidate. Only a whole round tests and promotes it."""
-    with take_turn(recipe, [*changes.overrides(), *overrides], workspace) as turn:
-        from rlhf_pipeline.flows import stages
+    with lock_recipe(recipe, [*changes.overrides(), *overrides], workspace) as locked:
+        from rlhf_pipeline.flows import single_stages
 
-        return stages.optimize(turn, reward, policy)
+        return single_stages.optimize(locked, reward, policy)
 
 
 @recipe_flow("rlhf-sweep")
@@ -125,10 +128,10 @@ def sweep(
     workspace: WorkspaceField = "",
 ) -> dict[str, Any]:
     """Try the next round with every combination of the values, side by side. It promotes nothing."""
-    with take_turn(recipe, overrides, workspace) as turn:
+    with lock_recipe(recipe, overrides, workspace) as locked:
         from rlhf_pipeline.flows.sweep import combinations, play_sweep
 
-        return play_sweep(turn, combinations(recipe, overrides, over))
+        return play_sweep(locked, combinations(recipe, overrides, over))
 
 
 @recipe_flow("rlhf-compare")
@@ -141,10 +144,10 @@ def compare(
     """Have the recipe's gold judge compare policies on its test prompts. It promotes nothing."""
     if len(set(models)) < max(2, len(models)):
         raise InputError("Give two or more different policies to compare.")
-    with take_turn(recipe, overrides, workspace) as turn:
-        from rlhf_pipeline.flows import stages
+    with lock_recipe(recipe, overrides, workspace) as locked:
+        from rlhf_pipeline.flows import single_stages
 
-        return stages.compare(turn, models)
+        return single_stages.compare(locked, models)
 
 
 @flow(name="rlhf-eval-reward", persist_result=False)
@@ -157,9 +160,11 @@ def eval_reward(
     workspace: WorkspaceField = "",
 ) -> dict[str, Any]:
     """Measure a reward model or any judge against preferences, and write its report."""
-    from rlhf_pipeline.flows import stages
+    from rlhf_pipeline.flows import single_stages
 
-    return stages.evaluate(Workspace.at(workspace), model, label or None, {**(reading or {}), "source": data}, probes)
+    return single_stages.evaluate(
+        Workspace.at(workspace), model, label or None, {**(reading or {}), "source": data}, probes
+    )
 
 
 @flow(name="rlhf-promote", persist_result=False)

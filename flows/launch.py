@@ -43,7 +43,7 @@ def run_flow(flow: str, workspace: Workspace, tags: Sequence[str] = (), **parame
     workspace.prepare()
     with prefect_server(workspace) as wait_for_address:
         flows = import_module("rlhf_pipeline.flows.flows")
-        import_module("rlhf_pipeline.flows.stages")
+        import_module("rlhf_pipeline.flows.single_stages")
         prefect = import_module("prefect")
         with client_of(wait_for_address()), prefect.tags(*tags):
             given = {name: value for name, value in parameters.items() if value is not None}

@@ -11,106 +11,159 @@ from typing import Any
 from rlhf_core.console import say
 from rlhf_core.errors import GateError, InputError
 from rlhf_core.hashing import digest
-from rlhf_core.judges.settings import HumanJudge
-from rlhf_core.recipe import Recipe, parse_yaml
+from rlhf_core.recipe import Recipe
+from rlhf_core.recipe_yaml import parse_yaml
 from rlhf_core.reports.page import Table, markdown_table, shown
-from rlhf_pipeline.artifacts.ledger import Ledger, Trial
+from rlhf_core.stages.compatibility import require_workable
+from rlhf_core.stages.report import plot_sweep
+from rlhf_pipeline.artifacts.catalog import WorkspaceCatalog
+from rlhf_pipeline.artifacts.context import SweepContext
+from rlhf_pipeline.artifacts.fingerprint import fingerprint
+from rlhf_pipeline.artifacts.history import training_of
+from rlhf_pipeline.artifacts.ledger import Ledger, Round, Trial
 from rlhf_pipeline.artifacts.references import SWEEP
 from rlhf_pipeline.artifacts.registry import Registry
 from rlhf_pipeline.artifacts.runs import Runs
+from rlhf_pipeline.artifacts.workspace import Workspace
+from rlhf_pipeline.flows.locking import LockedRecipe
 from rlhf_pipeline.flows.recipes import find_recipe
 from rlhf_pipeline.flows.round import play_round
-from rlhf_pipeline.flows.turn import Turn
-from rlhf_pipeline.tasks.compatibility import require_workable
-from rlhf_pipeline.tasks.fingerprint import fingerprint
-from rlhf_pipeline.tasks.finish import plot_sweep
-from rlhf_pipeline.tasks.job import Job
 from rlhf_pipeline.tasks.live import link_both_ways, show_summary
 
 FIXED = ("name", "experiment", "rounds", "schedule", "trust_remote_code")
+# The fields of a round that `--json` gives for each combination.
 _SHOWN = {"outcome", "reason", "preferences", "reward", "policy", "reward_accuracy", "kl", "alarms", "run_id"}
 _SHOWN |= {"win_rate", "win_rate_interval", "length_controlled_win_rate", "champion_win_rate", "diagnosis"}
 
 
 @dataclass(frozen=True)
 class Combination:
+    values: dict[str, Any]  # of the swept keys
+    recipe: Recipe  # with those values set
+
+
+@dataclass(frozen=True)
+class Played:
     values: dict[str, Any]
-    recipe: Recipe
+    entry: Round
 
 
 def describe(values: dict[str, Any]) -> str:
+    """The values as `key=value` words."""
     return " ".join(f"{key}={value if isinstance(value, str) else json.dumps(value)}" for key, value in values.items())
 
 
 def combinations(recipe: str, overrides: Sequence[str], over: Sequence[str]) -> list[Combination]:
-    """All are validated before any runs."""
+    """The recipe with every combination of the values in `over`, so that all are validated before any runs."""
+    axes = _parse_axes(over)
+    planned = []
+    for choice in product(*axes.values()):
+        values = dict(zip(axes, choice, strict=True))
+        changes = [f"{key}={json.dumps(value, default=str, ensure_ascii=False)}" for key, value in values.items()]
+        changed = find_recipe(recipe, [*overrides, *changes])
+        if any(judge.asks_people for judge in changed.judges.values()):
+            raise InputError("A sweep asks no people. Use `--set collect=null` and another `gold.judge`.")
+        planned.append(Combination(values, changed))
+    return planned
+
+
+def _parse_axes(over: Sequence[str]) -> dict[str, list[Any]]:
+    """From texts such as `seed=0,1,2`, each key's distinct values."""
     axes: dict[str, list[Any]] = {}
     for text in over:
         key, equals, listed = (part.strip() for part in text.partition("="))
-        if not equals or not (values := parse_yaml(f"[{listed}]", f"--over {text}")):
+        values = parse_yaml(f"[{listed}]", f"--over {text}") if equals else None
+        if not values:
             raise InputError(f"--over {text} is not of the form a.b=x,y.")
-        if key in axes or key.partition(".")[0] in FIXED:
-            raise InputError(f"--over {text}: `{key}` {'is given twice' if key in axes else 'cannot be swept'}.")
-        axes[key] = list({json.dumps(value, default=str): value for value in values}.values())
+        if key in axes:
+            raise InputError(f"--over {text}: `{key}` is given twice.")
+        if key.partition(".")[0] in FIXED:
+            raise InputError(f"--over {text}: `{key}` cannot be swept.")
+        distinct = {json.dumps(value, default=str): value for value in values}
+        axes[key] = list(distinct.values())
     if not axes:
         raise InputError("Give something to sweep over, such as `--over seed=0,1,2`.")
-    found = []
-    for values in (dict(zip(axes, own, strict=True)) for own in product(*axes.values())):
-        changes = [f"{key}={json.dumps(value, default=str, ensure_ascii=False)}" for key, value in values.items()]
-        found.append(Combination(values, settings := find_recipe(recipe, [*overrides, *changes])))
-        if any(
-            isinstance(own, HumanJudge) for own in (settings.gold_judge, settings.collect and settings.collect.judge)
-        ):
-            raise InputError("A sweep asks no people. Use `--set collect=null` and another `gold.judge`.")
-    return found
+    return axes
 
 
-def play_sweep(turn: Turn, planned: Sequence[Combination]) -> dict[str, Any]:
-    Ledger(turn.workspace, turn.recipe.name).require_no_test_under_way("a sweep")
+def play_sweep(locked: LockedRecipe, planned: Sequence[Combination]) -> dict[str, Any]:
+    """Play each combination, and return what `rlhf sweep --json` prints."""
+    name = locked.recipe.name
+    workspace = locked.workspace
+    registry = Registry(workspace)
+    Ledger(workspace, name).require_no_test_under_way("a sweep")
     for combination in planned:
-        require_workable(Registry(turn.workspace), combination.recipe)
-    prints = [fingerprint(Registry(turn.workspace), combination.recipe) for combination in planned]
-    runs = [_play(turn, *each) for each in zip(planned, prints, strict=True)]
-    groups = _spread_over_seeds(runs)
-    show_summary(markdown_table(spread_table(groups)), f"{turn.recipe.name}-sweep", "Summary")
-    labelled = {describe(run["settings"]): run["policy"] for run in runs if run["policy"]}
-    return {"runs": runs, "groups": groups, "plot": plot_sweep(turn.workspace, turn.recipe.name, labelled)}
+        require_workable(WorkspaceCatalog(registry), combination.recipe)
+    # Taken first, since that finds every missing file and model.
+    fingerprints = [fingerprint(registry, combination.recipe) for combination in planned]
+    played = [
+        _play(workspace, combination, recipe_hash)
+        for combination, recipe_hash in zip(planned, fingerprints, strict=True)
+    ]
+    groups = _spread_over_seeds(played)
+    show_summary(markdown_table(spread_table(groups)), f"{name}-sweep", "Summary")
+    runs = [{"settings": run.values, **run.entry.model_dump(mode="json", include=_SHOWN)} for run in played]
+    return {"runs": runs, "groups": groups, "plot": _plot(workspace, name, played)}
 
 
-def _play(turn: Turn, combination: Combination, fingerprint: str) -> dict[str, Any]:
-    recipe, workspace, label = combination.recipe, turn.workspace, describe(combination.values)
-    name, experiment = recipe.name, recipe.experiment or recipe.name
-    trial = Trial(workspace, name, f"{label} {fingerprint}")
-    number, runs = len(trial.finished()) + 1, Runs(workspace, f"{name}+{SWEEP}", experiment)
-    key, tags = digest(trial.label, number, trial.champion()), {"rlhf.round": str(number), "rlhf.sweep": label}
+def _play(workspace: Workspace, combination: Combination, recipe_hash: str) -> Played:
+    """Play one combination's round. One that the gate refuses is a result like any other."""
+    recipe = combination.recipe
+    name = recipe.name
+    experiment = recipe.experiment or name
+    label = describe(combination.values)
+    trial = Trial(workspace, name, f"{label} {recipe_hash}")
+    number = len(trial.finished()) + 1
+    key = digest(trial.label, number, trial.champion())
+    tags = {"rlhf.round": str(number), "rlhf.sweep": label}
+    runs = Runs(workspace, f"{name}+{SWEEP}", experiment)
     say(f"\nRound {number} with {label}")
     with suppress(GateError), runs.open(key, f"{name} sweep {label}"[:200], tags) as run:
         link_both_ways(workspace, run, label)
         run.params(recipe.model_dump(mode="json") | {"round": number})
-        play_round(Job(workspace, name, experiment, number, run.id, recipe, trial=trial), fingerprint)
-    Ledger(workspace, name).record_sweep(entry := trial.rounds()[-1])
-    return {"settings": combination.values, **entry.model_dump(mode="json", include=_SHOWN)}
+        play_round(SweepContext(workspace, name, experiment, number, run.id, recipe=recipe, trial=trial), recipe_hash)
+    entry = trial.rounds()[-1]
+    Ledger(workspace, name).record_sweep(entry)
+    return Played(combination.values, entry)
+
+
+def _plot(workspace: Workspace, name: str, played: Sequence[Played]) -> str | None:
+    """The path of a picture of all the combinations' curves. None if gold watched none."""
+    policies = {describe(run.values): run.entry.policy for run in played if run.entry.policy}
+    trainings = {label: training_of(workspace, policy) for label, policy in policies.items()}
+    curves = {label: training for label, training in trainings.items() if training}
+    path = workspace.reports(name) / f"sweep-{digest(policies)[:8]}.png"
+    return str(path) if plot_sweep(name, curves, path) else None
 
 
 def spread_table(groups: Sequence[dict[str, Any]]) -> Table:
-    keys = "mean", "deviation", "lowest", "highest"
-    rows = [(describe(g["settings"]) or "All", g["runs"], *(shown(g[key], ".1%") for key in keys)) for g in groups]
+    """The `groups` of a sweep's JSON, for people to read."""
+    rows = []
+    for group in groups:
+        rates = [shown(group[key], ".1%") for key in ("mean", "deviation", "lowest", "highest")]
+        rows.append((describe(group["settings"]) or "All", group["runs"], *rates))
     return Table(["Settings", "Seeds tested", "Mean wins over original", "Deviation", "Lowest", "Highest"], rows)
 
 
-def _spread_over_seeds(runs: Sequence[dict[str, Any]]) -> list[dict[str, Any]]:
-    groups: dict[str, tuple[dict[str, Any], list[float]]] = {}
-    for run in runs:
-        settings = {key: value for key, value in run["settings"].items() if key != "seed"}
-        groups.setdefault(describe(settings), (settings, []))[1].extend({run["win_rate"]} - {None})
+def _spread_over_seeds(played: Sequence[Played]) -> list[dict[str, Any]]:
+    """For each group of combinations that differ only in their seed, the mean and the spread of the win rates."""
+    settings_of = {}
+    rates_of: dict[str, list[float]] = {}
+    for run in played:
+        settings = {key: value for key, value in run.values.items() if key != "seed"}
+        label = describe(settings)
+        settings_of[label] = settings
+        rates = rates_of.setdefault(label, [])
+        if run.entry.win_rate is not None:
+            rates.append(run.entry.win_rate)
     return [
         {
-            "settings": settings,
+            "settings": settings_of[label],
             "runs": len(rates),
             "mean": statistics.fmean(rates) if rates else None,
             "deviation": statistics.stdev(rates) if len(rates) > 1 else None,
             "lowest": min(rates, default=None),
             "highest": max(rates, default=None),
         }
-        for settings, rates in groups.values()
+        for label, rates in rates_of.items()
     ]

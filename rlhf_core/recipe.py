@@ -22,7 +22,6 @@ from rlhf_core.judges.settings import (
 )
 from rlhf_core.models.settings import PolicySettings, Sampling
 from rlhf_core.policy.settings import OptimizeSettings, SftSettings
-from rlhf_core.recipe_yaml import parse_yaml as parse_yaml
 from rlhf_core.recipe_yaml import read_yaml, with_override
 from rlhf_core.reward.settings import Blend, RewardTraining
 from rlhf_core.settings import Location, Section, describe_errors, require_name
@@ -138,7 +137,7 @@ class Recipe(Section):
 
     def _require_votes_and_no_reward(self) -> None:
         """Check a recipe whose algorithm learns straight from preferences, as DPO does."""
-        algorithm = self.optimize.algorithm
+        algorithm = self.optimize.algorithm_name
         if not (self.learns_from_votes and self.has_votes):
             raise ValueError(
                 f"`{algorithm}` learns from preferences and from no reward. Give `preferences.sources`, `collect` or "
@@ -227,9 +226,8 @@ class Recipe(Section):
     def require_a_reward(self) -> None:
         """Raise InputError if the recipe's reward model gives no scores, so that no policy can be trained on it."""
         if self.reward.kind == "pairwise":
-            raise InputError(
-                f"`reward.kind: pairwise` cannot be optimised against by `{self.optimize.algorithm}`. {ONLY_COMPARES}"
-            )
+            algorithm = self.optimize.algorithm_name
+            raise InputError(f"`reward.kind: pairwise` cannot be optimised against by `{algorithm}`. {ONLY_COMPARES}")
 
     @property
     def has_votes(self) -> bool:

@@ -21,24 +21,26 @@ if TYPE_CHECKING:
     from rlhf_pipeline.artifacts.runs import Run
 
 SECONDS_TO_KEEP_AWAY = 600
-_failed = [-float(SECONDS_TO_KEEP_AWAY)]
+_last_failure = -float(SECONDS_TO_KEEP_AWAY)
 
 _handler = APILogHandler()
 _handler.addFilter(lambda record: FlowRunContext.get() is not None)
 LOG.addHandler(_handler)
 
 
-def for_show(call: Callable[[], object]) -> None:
-    """Training neither fails for a Prefect server that is away, nor waits for it at every step."""
-    if FlowRunContext.get() and time.monotonic() - _failed[0] >= SECONDS_TO_KEEP_AWAY:
+def try_in_prefect(call: Callable[[], object]) -> None:
+    """Make a call that only updates the UI. If the server is away, such calls are skipped for a while."""
+    global _last_failure
+    if FlowRunContext.get() and time.monotonic() - _last_failure >= SECONDS_TO_KEEP_AWAY:
         try:
             call()
         except httpx.HTTPError:
-            _failed[0] = time.monotonic()
+            _last_failure = time.monotonic()
 
 
 def show_summary(markdown: str, key: str, title: str) -> None:
-    for_show(lambda: create_markdown_artifact(markdown, re.sub(r"[^a-z0-9]+", "-", key.lower()).strip("-"), title))
+    valid_key = re.sub(r"[^a-z0-9]+", "-", key.lower()).strip("-")
+    try_in_prefect(lambda: create_markdown_artifact(markdown, valid_key, title))
 
 
 def name_subflow(name: str) -> None:
@@ -47,18 +49,18 @@ def name_subflow(name: str) -> None:
             with get_client(sync_client=True) as client:
                 client.update_flow_run(flow_run.id, name=name)
 
-    for_show(rename)
+    try_in_prefect(rename)
 
 
 def link_both_ways(workspace: Workspace, run: "Run", title: str) -> None:
     link_back(workspace, run)
-    for_show(
+    try_in_prefect(
         lambda: create_link_artifact(run.link, f"{plain(title)}, in MLflow", description=f"MLflow: {plain(title)}")
     )
 
 
 def link_back(workspace: Workspace, run: "Run", note: str = "") -> None:
-    """To the flow run that last worked on it."""
+    """Put `note` on an MLflow run, with a link to the flow run that is working on it."""
     if flow_run.id:
         link = prefect_link(workspace, f"runs/flow-run/{flow_run.id}")
         text = f"{plain(note)}\n\n[Open the flow run in Prefect]({link})".strip()

@@ -163,13 +163,14 @@ def import_file(
     require_source(source)
 
     # These are slow to import, so bad input is reported first.
+    from rlhf_pipeline.artifacts.context import Destination
     from rlhf_pipeline.artifacts.lease import exclusive
-    from rlhf_pipeline.tasks.job import Place
-    from rlhf_pipeline.tasks.preferences import import_source
+    from rlhf_pipeline.artifacts.stages.data import import_by_hand_spec
+    from rlhf_pipeline.tasks.data import import_file
 
-    place = Workspace.at(workspace)
-    with exclusive(place, name):
-        ref = import_source(Place(place, name, name, 0, None), source)
+    destination = Destination(Workspace.at(workspace), name, experiment=name)
+    with exclusive(destination.workspace, name):
+        ref = import_file(import_by_hand_spec(destination, source), source)
     return Output.with_message({"ref": ref}, ref)
 
 
@@ -195,7 +196,7 @@ def export(
 
     # These are slow to import, so bad input is reported first.
     from rlhf_pipeline.artifacts.registry import Registry
-    from rlhf_pipeline.tasks.preferences import load_comparisons
+    from rlhf_pipeline.artifacts.stored_data import load_comparisons
 
     registry = Registry(Workspace.at(workspace))
     ref = registry.get(ref, "preferences").ref

@@ -119,8 +119,9 @@ def export(
     import shutil
 
     from rlhf_core.atomic import atomic_path
+    from rlhf_core.models.copying import copy_model
     from rlhf_pipeline.artifacts.card import model_card
-    from rlhf_pipeline.artifacts.models import copy_model, resolve_model
+    from rlhf_pipeline.artifacts.models import resolve_model
     from rlhf_pipeline.artifacts.registry import Registry
 
     registry = Registry(Workspace.at(workspace))

@@ -139,9 +139,9 @@ def plan(
     settings = find_recipe(recipe, overrides)
 
     # This is slow to import, so a bad recipe is reported first.
-    from rlhf_pipeline.tasks.plan import make_plan
+    from rlhf_pipeline.flows.plan import plan_recipe
 
-    result = make_plan(Workspace.at(workspace), settings)
+    result = plan_recipe(Workspace.at(workspace), settings).as_json()
     return Output(result, lambda console: show_plan(console, result))
 
 

@@ -213,23 +213,22 @@ def _report_reading(reading: "Reading[Any]") -> list[Any]:
 
 def _scorer(model: str, label: str | None, workspace: Path | None) -> "Scorer":
     """Load the scorer that a command-line argument names: a model, a function or a file of judge settings."""
-    from rlhf_core.judges.function import load_function
     from rlhf_pipeline.flows.recipes import find_judge
 
     settings = find_judge(model, label)
-    if settings.kind == "function":
-        return load_function(settings.function)
-    if settings.kind == "llm":
-        raise InputError("An `llm` judge compares answers and gives no scores. Use `kind: critique`.")
+    if settings.calls_to_compare(2):
+        raise InputError(f"An `{settings.kind}` judge compares answers and gives no scores. Use `kind: critique`.")
 
-    # These are slow to import, and a function needs none of them.
+    # These are slow to import, so a bad judge is reported first.
     from rlhf_core.distributed.hardware import Hardware
     from rlhf_core.distributed.settings import HardwareSettings
+    from rlhf_core.judges.registry import JudgeContext, load_scorer
+    from rlhf_pipeline.artifacts.catalog import WorkspaceCatalog
     from rlhf_pipeline.artifacts.registry import Registry
-    from rlhf_pipeline.tasks.judges import load_scorer
 
     hardware = Hardware()
     if not hardware.gpu:
         # In fp32 a score does not depend on the processor, and equals the one that plain transformers gives.
         hardware = Hardware(HardwareSettings(precision="fp32"))
-    return load_scorer(Registry(Workspace.at(workspace)), settings, hardware)
+    registry = Registry(Workspace.at(workspace))
+    return load_scorer(settings, JudgeContext(WorkspaceCatalog(registry), hardware, registry.workspace.judge_calls))

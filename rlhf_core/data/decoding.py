@@ -39,21 +39,29 @@ def _detect_encoding(raw: BinaryIO, note: Callable[[str], None]) -> str:
         no_match_encoding="utf-8",
         compat_names=False,
     )["encoding"]
-    if encoding is None:
-        raise BadSource(
-            "it does not look like text, perhaps because of control characters such as colour codes. If it is text, "
-            "name its encoding, such as `--encoding utf-8` (in a recipe, the source's `encoding`)."
-        )
+    is_wide = encoding is not None and encoding.startswith(("utf-16", "utf-32"))
+    if encoding is None or (not is_wide and _is_damaged_utf8(sample)):
+        return "utf-8"
     if encoding in _ONLY_SUGGESTED:
         raise BadSource(
             f"it is not UTF-8. Name its encoding, perhaps `--encoding {encoding}` "
-            "(in a recipe, the source's `encoding`), or save it as UTF-8. "
-            "If it is UTF-8 with some damaged bytes, `--encoding utf-8` reads the rows that are whole."
+            "(in a recipe, the source's `encoding`), or save it as UTF-8."
         )
     # chardet also says Windows-1252 of ASCII that holds a control character, which needs no warning.
     if encoding == "cp1252" and not sample.isascii():
         note("It is not UTF-8, and was read as Windows-1252. If its accents look wrong, give `--encoding`.")
     return encoding
+
+
+def _is_damaged_utf8(sample: bytes) -> bool:
+    """Return whether some bytes are not UTF-8, but at least as many characters beyond ASCII are.
+
+    chardet rules UTF-8 out at the first such byte, which would garble every accent in the file's other rows.
+    """
+    whole = sample.decode("utf-8", "ignore")
+    damaged_bytes = len(sample) - len(whole.encode())
+    beyond_ascii = len(whole) - len(whole.encode("ascii", "ignore"))
+    return 0 < damaged_bytes <= beyond_ascii
 
 
 def bounded_lines(text: TextIO) -> Iterator[str]:

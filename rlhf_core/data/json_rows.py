@@ -16,6 +16,7 @@ _CHARACTERS_EXAMINED = 2**20
 _WRAPPER_KEYS = ("data", "rows", "items", "records", "examples", "train")
 _STRAY_MARKS = "\ufeff\x1a"  # a byte order mark and Ctrl-Z, which are left where Windows files were joined
 _VALUE_START = re.compile(rf"[^\s,{_STRAY_MARKS}]")
+_LAST_COMMA = re.compile(r",(?=\s*\]\s*(?:\}\s*)?\Z)")  # after the last row, where a hand edit often leaves one
 
 
 def _refuse_repeated_keys(pairs: list[tuple[str, object]]) -> dict[str, object]:
@@ -81,7 +82,7 @@ def _line_rows(text: TextIO) -> PlacedRows:
 
 def _document_rows(text: TextIO, *, may_be_wrapped: bool) -> PlacedRows:
     """Yield the rows of a file that holds an array, an object that wraps one, or objects one after another."""
-    values = _parse_values(text.read())
+    values = _parse_values(_LAST_COMMA.sub("", text.read()))
     if not values:
         return
     if may_be_wrapped and _is_wrapper(values[0]):

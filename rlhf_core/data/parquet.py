@@ -16,6 +16,7 @@ from rlhf_core.data.splits import Split, SplitPrompt
 from rlhf_core.errors import require_format
 
 FORMAT = 1
+COMPARISONS_FILE = "comparisons.parquet"
 SPLIT_FILE = "prompts.parquet"
 ANSWERS_FILE = "demonstrations.parquet"
 _ROWS_PER_GROUP = 8192

@@ -55,6 +55,7 @@ def _resume(objective: Objective, checkpoints: Checkpoints, reporter: Reporter) 
     """Restore the newest checkpoint, and return its progress. None if there is no checkpoint."""
     progress = checkpoints.restore(objective)
     if progress is not None:
+        objective.policy.weights_changed(progress.step)
         reporter.say(f"  Resuming after step {progress.step}.")
         # The run may have died between saving this checkpoint and reporting it.
         reporter.checkpoint(progress.step, checkpoints.policy_folder(progress.step))
@@ -75,6 +76,7 @@ def _take_step(objective: Objective, number: int, reporter: Reporter) -> Step:
     timings: dict[str, float] = {}
     with timed(timings, "step"):
         step = objective.step(number)
+        objective.policy.weights_changed(number)
     reporter.metrics(step.metrics | timings, number)
     if step.audit:
         reporter.table(f"rollouts/step-{number:06d}", step.audit)

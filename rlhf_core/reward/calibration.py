@@ -1,6 +1,8 @@
-"""The temperature at which a model's gaps are log-odds (Guo et al. 2017)."""
+"""Temperature scaling (Guo et al. 2017): rescaling a reward model so that the gaps between its scores are log-odds."""
 
+import math
 from collections.abc import Sequence
+from itertools import islice
 
 import numpy as np
 
@@ -8,31 +10,53 @@ from rlhf_core.data.records import Comparison
 from rlhf_core.logistic import fit_logistic
 from rlhf_core.reward.model import RewardModel
 
-FEWEST_PAIRS = 100
-MOST_COMPARISONS = 2000
+MIN_PAIRS = 100
+MAX_COMPARISONS = 2000
 # A model with no mistakes would go to 0, and one at chance to infinity.
-LOWEST, HIGHEST = 0.25, 10.0
+MIN_TEMPERATURE = 0.25
+MAX_TEMPERATURE = 10.0
 
 
 def fit_temperature(gaps: np.ndarray, shares: np.ndarray) -> float | None:
-    """The T with which sigmoid(gap / T) has the least log loss. None if larger gaps are no more often right."""
-    if not (scale := float(np.sqrt(np.mean(gaps**2)))):
+    """Return the T with which sigmoid(gap / T) predicts the shares of votes with the least log loss.
+
+    For each pair, the gap is the first response's score minus the second's, and the share is the first's share of the
+    votes. Returns None if larger gaps are no more often right.
+    """
+    scale = float(np.sqrt(np.mean(gaps**2)))
+    if scale == 0:
         return None
     (slope,) = fit_logistic(gaps[:, None] / scale, shares)
     return float(scale / slope) if slope > 1e-6 else None
 
 
 def calibrate(model: RewardModel, heldout: Sequence[Comparison]) -> float | None:
-    """Divide the head by the fitted temperature, and return that. No ranking and no normalised reward changes."""
-    chosen = heldout[:: max(1, -(-len(heldout) // MOST_COMPARISONS))]
-    prompts = [c.prompt_of(response) for c in chosen for response in c.responses]
-    scores = iter(model.raw_scores(prompts, [text for c in chosen for text in c.texts]))
-    pairs = []
-    for comparison in chosen:
-        own = [next(scores) for _ in comparison.responses]
-        pairs += [(own[pair.first] - own[pair.second], pair.share) for pair in comparison.pairs()]
-    if len(pairs) < FEWEST_PAIRS or (fitted := fit_temperature(*np.array(pairs).T)) is None:
+    """Fit a temperature on held-out votes, divide the model's head by it, and return it.
+
+    No ranking and no normalised reward changes. With too few pairs, or no fit, the model stays as it is, and the result
+    is None.
+    """
+    stride = max(1, math.ceil(len(heldout) / MAX_COMPARISONS))
+    gaps, shares = _gaps_and_shares(model, heldout[::stride])
+    if len(gaps) < MIN_PAIRS:
         return None
-    temperature = min(max(fitted, LOWEST), HIGHEST)
+    fitted = fit_temperature(gaps, shares)
+    if fitted is None:
+        return None
+    temperature = min(max(fitted, MIN_TEMPERATURE), MAX_TEMPERATURE)
     model.divide_head(temperature)
     return temperature
+
+
+def _gaps_and_shares(model: RewardModel, comparisons: Sequence[Comparison]) -> tuple[np.ndarray, np.ndarray]:
+    """Score the comparisons, and return each pair's gap in raw score and its first response's share of the votes."""
+    prompts = [comparison.prompt_of(response) for comparison in comparisons for response in comparison.responses]
+    texts = [text for comparison in comparisons for text in comparison.texts]
+    all_scores = iter(model.raw_scores(prompts, texts))
+    rows = []
+    for comparison in comparisons:
+        scores = list(islice(all_scores, len(comparison.responses)))
+        for pair in comparison.pairs():
+            rows.append((scores[pair.first] - scores[pair.second], pair.share))
+    gaps, shares = np.array(rows).reshape(-1, 2).T
+    return gaps, shares

@@ -1,4 +1,4 @@
-"""Making one reward model of any kind, as plain data from which any process can do it."""
+"""Making one reward model of any kind, from its base model to its saved folder."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -13,42 +13,67 @@ from rlhf_core.reporter import Reporter
 from rlhf_core.reward.calibration import calibrate
 from rlhf_core.reward.model import RewardModel, Scoring
 from rlhf_core.reward.pairwise import as_orders
-from rlhf_core.reward.process import ProcessModel, Steps
+from rlhf_core.reward.process import ProcessModel, StepExample
 from rlhf_core.reward.settings import RewardTraining
 from rlhf_core.reward.training import fit, train_reward_model
 
 
 @dataclass(frozen=True)
 class Fitting:
+    """Everything that training one reward model needs. Call it to do the training.
+
+    It is plain data, so that it can be sent to each process of a distributed run.
+    """
+
     base: ModelSource
     settings: RewardTraining
     heads: int
     seed: int
     comparisons: Sequence[Comparison]
-    heldout: Sequence[Comparison]
+    heldout: Sequence[Comparison]  # for calibration
     solutions: Sequence[Solution]  # for a process model
     typical: tuple[Sequence[Prompt], Sequence[str]]  # prompts and answers, on which rewards are normalised
     folder: Path  # for checkpoints
-    output: Path
+    output: Path  # for the finished model
 
     def __call__(self, hardware: Hardware, reporter: Reporter) -> float | None:
-        """Train, calibrate, normalise and save. Returns the temperature, if one was fitted."""
-        own, temperature = self.settings, None
-        scoring = Scoring(own.format, own.max_length, heads=self.heads, kind=own.kind)
-        kind = ProcessModel if own.kind == "process" else RewardModel
-        model = kind.from_base(self.base, scoring, hardware, self.seed, own.lora)
-        if isinstance(model, ProcessModel):
-            if len({label for solution in self.solutions for label in solution.labels}) < 2:
-                raise InputError("The training side of `reward.steps` needs both right and wrong steps. Add some.")
-            fit(model, model.examples(self.solutions, reporter), Steps.loss, own, self.seed, self.folder, reporter)
+        """Train, calibrate, normalise and save the model. Returns the temperature, if one was fitted."""
+        settings = self.settings
+        scoring = Scoring(settings.format, settings.max_length, heads=self.heads, kind=settings.kind)
+        model: RewardModel
+        if settings.kind == "process":
+            model = ProcessModel.from_base(self.base, scoring, hardware, self.seed, settings.lora)
+            self._train_on_steps(model, reporter)
+            temperature = None
         else:
-            votes, heldout = self.comparisons, self.heldout
-            if own.kind == "pairwise":
-                votes, heldout = as_orders(model, votes), as_orders(model, heldout)
-            train_reward_model(model, votes, own, self.seed, self.folder, reporter)
-            if own.calibrate and (temperature := calibrate(model, heldout)):
-                reporter.say(f"  Scores are divided by {temperature:.2f}, the temperature fitted on held-out votes.")
-        if own.kind != "pairwise":
-            model.normalise(*self.typical)
+            model = RewardModel.from_base(self.base, scoring, hardware, self.seed, settings.lora)
+            temperature = self._train_on_votes(model, reporter)
+
+        if settings.kind != "pairwise":  # a pairwise model gives no reward to one answer alone
+            prompts, answers = self.typical
+            model.normalise(prompts, answers)
         model.save(self.output)
+        return temperature
+
+    def _train_on_steps(self, model: ProcessModel, reporter: Reporter) -> None:
+        """Train a process model on solutions whose steps are labelled right or wrong."""
+        labels = {label for solution in self.solutions for label in solution.labels}
+        if len(labels) < 2:
+            raise InputError("The training side of `reward.steps` needs both right and wrong steps. Add some.")
+        examples = model.examples(self.solutions, reporter)
+        fit(model, examples, StepExample.loss, self.settings, self.seed, self.folder, reporter)
+
+    def _train_on_votes(self, model: RewardModel, reporter: Reporter) -> float | None:
+        """Train a scalar or pairwise model on comparisons and calibrate it. Returns the temperature, if it has one."""
+        comparisons = self.comparisons
+        heldout = self.heldout
+        if self.settings.kind == "pairwise":
+            comparisons = as_orders(model, comparisons)
+            heldout = as_orders(model, heldout)
+        train_reward_model(model, comparisons, self.settings, self.seed, self.folder, reporter)
+        if not self.settings.calibrate:
+            return None
+        temperature = calibrate(model, heldout)
+        if temperature:
+            reporter.say(f"  Scores are divided by {temperature:.2f}, the temperature fitted on held-out votes.")
         return temperature

@@ -1,4 +1,4 @@
-"""A model that gives a number to an answer: one of ours, or any Hugging Face sequence classifier."""
+"""A model that gives a number to an answer: one trained here, or any Hugging Face sequence classifier."""
 
 import statistics
 from collections.abc import Sequence
@@ -22,14 +22,19 @@ from rlhf_core.models.settings import Lora, TextFormat
 from rlhf_core.models.source import ModelSource, read_notes, write_notes
 from rlhf_core.reward.settings import Kind
 
+DEFAULT_MAX_LENGTH = 4096  # tokens read by a model that stores no limit of its own
+
 
 @dataclass
 class Scoring:
-    """Stored with the model, and used by everything that loads it. A reward is (raw - mean) / std."""
+    """How a model reads an answer and turns its output into a reward: (raw score - mean) / std.
 
-    format: TextFormat
-    max_length: int
-    label: str | None = None
+    It is stored with the model, and used by everything that loads it.
+    """
+
+    format: TextFormat  # how a prompt and its response become one text
+    max_length: int  # in tokens
+    label: str | None = None  # the class to reward, for a classifier with several
     mean: float = 0.0
     std: float = 1.0
     heads: int = 1  # with several, each output is a reward of its own, and the raw score is their mean
@@ -37,8 +42,13 @@ class Scoring:
 
 
 class RewardModel:
+    """A sequence classifier that scores answers. Make one with `load` or `from_base`."""
+
     def __init__(self, name: str, loaded: Loaded, scoring: Scoring, hardware: Hardware, *, trainable: bool) -> None:
-        model, tokenizer = loaded.model, loaded.tokenizer
+        """Wrap a loaded classifier. This settles `scoring`'s format and length limit in place, to suit the model."""
+        model = loaded.model
+        tokenizer = loaded.tokenizer
+        # An encoder whose outputs are rewards, not classes, reads the prompt and the response as a pair of texts.
         if scoring.format == "auto" and not is_decoder(model) and model.config.num_labels == scoring.heads:
             scoring.format = "pair"
         self.name = name
@@ -46,7 +56,7 @@ class RewardModel:
         scoring.format = self.encoder.format
         scoring.max_length = min(scoring.max_length, context_length(model, tokenizer))
         self.scoring = scoring
-        self._class = _class_index(name, model.config, scoring.label) if scoring.heads == 1 else 0
+        self._rewarded_class = _class_index(name, model.config, scoring.label) if scoring.heads == 1 else 0
         self.classifier = Classifier(model, self.encoder, hardware, trainable=trainable)
 
     @classmethod
@@ -58,7 +68,10 @@ class RewardModel:
         text_format: TextFormat = "auto",
         max_length: int | None = None,
     ) -> Self:
-        """A trained model. The arguments are for one that does not carry its own."""
+        """Load a trained model for scoring.
+
+        `label`, `text_format` and `max_length` are for a model that was not trained here, and so does not store them.
+        """
         loaded = load(AutoModelForSequenceClassification, source)
         if loaded.untrained:
             raise InputError(
@@ -67,95 +80,118 @@ class RewardModel:
                 "A DPO policy is a judge in YAML: `{kind: implicit, model: …, reference: …}`."
             )
         notes = read_notes(source.folder, "reward")
-        scoring = Scoring(**notes) if notes else Scoring(text_format, max_length or 4096, label)
+        scoring = Scoring(**notes) if notes else Scoring(text_format, max_length or DEFAULT_MAX_LENGTH, label)
         return cls(source.name, loaded, scoring, hardware, trainable=False)
 
     @classmethod
     def from_base(
         cls, source: ModelSource, scoring: Scoring, hardware: Hardware, seed: int, lora: Lora | None = None
     ) -> Self:
-        """A trainable model with a new head, initialised with deviation 1/√(d+1)."""
+        """Make a trainable model from a base model and a new head, initialised with deviation 1/√(width + 1)."""
         options = {"num_labels": scoring.heads, "ignore_mismatched_sizes": True}
         with torch.random.fork_rng():
             torch.manual_seed(seed)
             loaded = load(AutoModelForSequenceClassification, source, **options)
-            head = _head(loaded.model)
+            head = _find_head(loaded.model)
             torch.nn.init.normal_(head.weight, std=(head.in_features + 1) ** -0.5)
             if head.bias is not None:
                 torch.nn.init.zeros_(head.bias)
         if loaded.tokenizer.pad_token is None:
             loaded.tokenizer.pad_token = loaded.tokenizer.eos_token
         loaded.model.config.pad_token_id = loaded.tokenizer.pad_token_id
-        made = cls(source.name, loaded, scoring, hardware, trainable=lora is None)
+
+        reward_model = cls(source.name, loaded, scoring, hardware, trainable=lora is None)
         if lora:
             add_adapters(loaded.model, lora, seed)
-            for new in [head, *(loaded.model.get_submodule(name.rpartition(".")[0]) for name in loaded.untrained)]:
-                new.float().requires_grad_(True)
-        return made
+            # The head, and any other layer that the base model lacked, starts at random, so it trains in full.
+            new_layers = [loaded.model.get_submodule(name.rpartition(".")[0]) for name in loaded.untrained]
+            for layer in [head, *new_layers]:
+                layer.float().requires_grad_(True)
+        return reward_model
 
     def save(self, folder: Path) -> None:
-        save(self.classifier.model, self.encoder.tokenizer, folder, self.classifier.hardware.group)
-        if self.classifier.hardware.group.leads:
+        """Save the weights, the tokenizer and `scoring`. In a distributed run, every process must call this."""
+        group = self.classifier.hardware.group
+        save(self.classifier.model, self.encoder.tokenizer, folder, group)
+        if group.leads:
             write_notes(folder, "reward", asdict(self.scoring))
 
     def encode(self, prompt: Prompt, response: str) -> Tokens:
+        """Return the token ids that the model reads for one answer, cut to its length limit."""
         return self.encoder.answer(prompt, response, self.scoring.max_length)
 
     def forward(self, sequences: Sequence[Tokens]) -> Tensor:
-        """[sequences, heads] raw scores: the logit or, with several classes, the label's log-odds."""
+        """Return [sequences, heads] raw scores: the logit or, with several classes, the rewarded class's log-odds."""
         logits = self.classifier.logits(sequences)
         if logits.shape[1] == self.scoring.heads:
             return logits
-        others = [index for index in range(logits.shape[1]) if index != self._class]
-        return logits[:, [self._class]] - logits[:, others].logsumexp(1, keepdim=True)
+        other_classes = [index for index in range(logits.shape[1]) if index != self._rewarded_class]
+        return logits[:, [self._rewarded_class]] - logits[:, other_classes].logsumexp(1, keepdim=True)
 
     @torch.no_grad()
     def member_scores(self, prompts: Sequence[Prompt], responses: Sequence[str]) -> np.ndarray:
-        """[heads, answers], raw."""
+        """Return each head's raw score for each answer, as [heads, answers]."""
         sequences = self.encoder.answers(prompts, responses, self.scoring.max_length)
         if not sequences:
             return np.zeros((self.scoring.heads, 0))
         # Scoring equal texts once makes them tie exactly, where rounding would pick a winner.
-        rows = {sequence: row for row, sequence in enumerate(dict.fromkeys(sequences))}
-        distinct, hardware = list(rows), self.classifier.hardware
-        with hardware.at_hand(self.classifier.model):
-            parts = hardware.group.divide(list(map(len, distinct)), lambda own: [self.forward(distinct[own]).cpu()])
-        scores = torch.cat(parts).double().numpy()[[rows[sequence] for sequence in sequences]]
-        for row in np.flatnonzero(~np.isfinite(scores).all(1)).tolist():
+        distinct = list(dict.fromkeys(sequences))
+        row_of = {sequence: row for row, sequence in enumerate(distinct)}
+        distinct_scores = self._score_across_processes(distinct)
+        scores = distinct_scores[[row_of[sequence] for sequence in sequences]]
+
+        non_finite_rows = np.flatnonzero(~np.isfinite(scores).all(axis=1)).tolist()
+        if non_finite_rows:
+            row = non_finite_rows[0]
             raise RlhfError(f"'{self.name}' scored {responses[row][:60]!r} as {scores[row].sum()}. Check its weights.")
         return scores.T
 
+    def _score_across_processes(self, sequences: Sequence[Tokens]) -> np.ndarray:
+        """Return [sequences, heads] raw scores. Each process scores a share of the sequences, and gets all results."""
+        hardware = self.classifier.hardware
+        lengths = [len(sequence) for sequence in sequences]
+        with hardware.at_hand(self.classifier.model):
+            parts = hardware.group.divide(lengths, lambda share: [self.forward(sequences[share]).cpu()])
+        return torch.cat(parts).double().numpy()
+
     def raw_scores(self, prompts: Sequence[Prompt], responses: Sequence[str]) -> list[float]:
+        """Return each answer's score before normalisation: the mean over the heads."""
         return self.member_scores(prompts, responses).mean(0).tolist()
 
     def rewards(self, prompts: Sequence[Prompt], responses: Sequence[str]) -> list[float]:
+        """Return each answer's score, shifted and scaled as `normalise` set."""
         return [(score - self.scoring.mean) / self.scoring.std for score in self.raw_scores(prompts, responses)]
 
     def normalise(self, prompts: Sequence[Prompt], responses: Sequence[str]) -> None:
         """Shift and scale rewards so that these answers have mean 0 and deviation 1."""
-        self.scoring.mean, self.scoring.std = level_and_scale(self.raw_scores(prompts, responses))
+        self.scoring.mean, self.scoring.std = mean_and_std(self.raw_scores(prompts, responses))
 
     @torch.no_grad()
     def divide_head(self, temperature: float) -> None:
-        for parameter in _head(self.classifier.model).parameters():
+        """Divide the head's weights and bias, and so every raw score, by a temperature."""
+        for parameter in _find_head(self.classifier.model).parameters():
             parameter.div_(temperature)
 
 
-def level_and_scale(scores: Sequence[float]) -> tuple[float, float]:
+def mean_and_std(scores: Sequence[float]) -> tuple[float, float]:
+    """Return the mean and the deviation by which to normalise scores. The deviation is 1 if they hardly vary."""
     deviation = statistics.pstdev(scores)
     return statistics.fmean(scores), deviation if deviation > 1e-6 else 1.0
 
 
-def _head(model: Any) -> torch.nn.Linear:
-    outputs = model.config.num_labels
-    return [m for m in model.modules() if isinstance(m, torch.nn.Linear) and m.out_features == outputs][-1]
+def _find_head(model: Any) -> torch.nn.Linear:
+    """Return the last linear layer that has one output for each label. Its name differs between architectures."""
+    linear_layers = [module for module in model.modules() if isinstance(module, torch.nn.Linear)]
+    candidates = [layer for layer in linear_layers if layer.out_features == model.config.num_labels]
+    return candidates[-1]
 
 
 def _class_index(name: str, config: Any, label: str | None) -> int:
+    """Return the index of the class called `label`, ignoring case. A model with one output needs no label."""
     if config.num_labels == 1:
         return 0
-    labels = {str(text).lower(): int(index) for index, text in config.id2label.items()}
-    if label is None or label.lower() not in labels:
+    index_of = {str(text).lower(): int(index) for index, text in config.id2label.items()}
+    if label is None or label.lower() not in index_of:
         problem = "needs a `label`" if label is None else f"has no label '{label}'"
         raise InputError(f"'{name}' {problem}. Name the class to reward: {', '.join(config.id2label.values())}.")
-    return labels[label.lower()]
+    return index_of[label.lower()]

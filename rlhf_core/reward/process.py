@@ -1,4 +1,4 @@
-"""A process reward model (Lightman et al. 2023): it judges each step, and an answer is as good as its worst."""
+"""A process reward model (Lightman et al. 2023): it judges each step, and an answer is as good as its worst step."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -16,44 +16,78 @@ from rlhf_core.reporter import SILENT, Reporter
 from rlhf_core.reward.model import RewardModel
 
 
-def beginnings(steps: Sequence[str]) -> list[str]:
-    """The answer up to the end of each step. On a decoder they share their start, and cost about one pass."""
-    return list(accumulate((step.strip() for step in steps), lambda before, step: f"{before}\n{step}"))
+def prefixes(steps: Sequence[str]) -> list[str]:
+    """Return the answer up to the end of each step, one step a line.
+
+    On a decoder the prefixes share their start, so scoring them all costs about one pass.
+    """
+    lines = [step.strip() for step in steps]
+    return ["\n".join(lines[:count]) for count in range(1, len(lines) + 1)]
 
 
 @dataclass(frozen=True)
-class Steps:
+class StepExample:
+    """One solution, encoded for training: the tokens up to the end of each step, and whether that step is right."""
+
     sequences: list[Tokens]
     labels: tuple[bool, ...]
 
     def loss(self, rewards: Tensor) -> Tensor:
+        """Return the mean binary cross-entropy of the [steps, 1] scores against the labels."""
         return functional.binary_cross_entropy_with_logits(rewards[:, 0], rewards.new_tensor(self.labels))
 
 
 class ProcessModel(RewardModel):
+    """A reward model that scores each step of an answer, and gives the answer its lowest step's score."""
+
     def step_scores(self, prompts: Sequence[Prompt], steps: Sequence[Sequence[str]]) -> list[np.ndarray]:
-        """The log-odds that each step is right."""
-        repeated = [prompt for prompt, own in zip(prompts, steps, strict=True) for _ in own]
-        scores = super().member_scores(repeated, [text for own in steps for text in beginnings(own)])[0]
-        return np.split(scores, list(accumulate(map(len, steps))))[:-1]
+        """Return, for each answer, the log-odds that each of its steps is right."""
+        step_prompts: list[Prompt] = []
+        texts = []
+        for prompt, answer_steps in zip(prompts, steps, strict=True):
+            step_prompts += [prompt] * len(answer_steps)
+            texts += prefixes(answer_steps)
+        scores = super().member_scores(step_prompts, texts)[0]
+        ends = list(accumulate(len(answer_steps) for answer_steps in steps))
+        return np.split(scores, ends)[:-1]  # the piece after the last end is empty
 
     def member_scores(self, prompts: Sequence[Prompt], responses: Sequence[str]) -> np.ndarray:
-        """A step is a line. Those past the length limit go unread."""
-        steps = [[line for line in text.splitlines() if line.strip()] or [""] for text in responses]
-        return np.array([[own.min() for own in self.step_scores(prompts, steps)]])
+        """Return the score of each answer's worst step, as [1, answers]. Steps past the length limit go unread."""
+        steps = [_split_into_steps(text) for text in responses]
+        worst = [scores.min() for scores in self.step_scores(prompts, steps)]
+        return np.array([worst])
 
-    def examples(self, solutions: Sequence[Solution], reporter: Reporter = SILENT) -> list[Steps]:
-        """Without steps that the length limit would cut, whose labels are about text that the model cannot see."""
-        found, dropped = [], 0
-        for own in solutions:
-            sequences = [self.encode(own.prompt, text) for text in beginnings(own.steps)]
-            # A text that is cut encodes as it does with more after it.
-            longer = [self.encode(own.prompt, f"{text} so") for text in beginnings(own.steps)]
-            count = next((index for index, tokens in enumerate(sequences) if tokens == longer[index]), len(sequences))
-            found += [Steps(sequences[:count], own.labels[:count])] * bool(count)
-            dropped += len(sequences) - count
+    def examples(self, solutions: Sequence[Solution], reporter: Reporter = SILENT) -> list[StepExample]:
+        """Encode solutions for training.
+
+        Steps that the length limit would cut are left out, since their labels are about text that the model cannot see.
+        """
+        examples = []
+        dropped = 0
+        for solution in solutions:
+            sequences = self._encode_steps_that_fit(solution)
+            dropped += len(solution.steps) - len(sequences)
+            if sequences:
+                examples.append(StepExample(sequences, solution.labels[: len(sequences)]))
         if dropped:
             reporter.say(f"  Dropped {dropped:,} step(s) that end past {self.scoring.max_length} tokens.")
-        if not found:
+        if not examples:
             raise InputError("No step fits `reward.max_length`. Raise it.")
-        return found
+        return examples
+
+    def _encode_steps_that_fit(self, solution: Solution) -> list[Tokens]:
+        """Encode a solution up to the end of each step, stopping at the first step that reaches the length limit."""
+        sequences = []
+        for text in prefixes(solution.steps):
+            tokens = self.encode(solution.prompt, text)
+            # A text has reached the limit if one more word leaves its tokens as they are.
+            if tokens == self.encode(solution.prompt, f"{text} so"):
+                break
+            sequences.append(tokens)
+        return sequences
+
+
+def _split_into_steps(answer: str) -> list[str]:
+    """Return the lines of an answer that are not blank. A blank answer is one empty step."""
+    lines = [line for line in answer.splitlines() if line.strip()]
+    return lines or [""]

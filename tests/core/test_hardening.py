@@ -7,7 +7,9 @@ from rlhf_core.data.families import words_of
 from rlhf_core.data.records import Comparison, Response, Vote
 from rlhf_core.evaluation import probes
 from rlhf_core.models.source import find_model
+from rlhf_core.reporter import SILENT
 from rlhf_core.reward import hardening
+from rlhf_core.reward.examples import prepare_examples
 from rlhf_core.reward.hardening import Hardener
 from rlhf_core.reward.model import RewardModel, Scoring
 from rlhf_core.reward.settings import RewardTraining
@@ -71,3 +73,16 @@ def test_one_prompt_and_empty_answers_are_no_obstacle():
     votes = [Comparison("only", (Response(""), Response(" 你好。 再见。")), (Vote((1, 0)),))] * 30
     spoiled = [each for index in range(30) for each in Hardener(votes, seed=0).artefacts(index).spoiled]
     assert {each.original for each in spoiled} == {1}
+
+
+@pytest.mark.parametrize(("decided", "harden", "passes"), [(12, True, 0), (6, True, 2), (1, True, 4), (6, False, 0)])
+def test_votes_with_a_winner_are_repeated_when_most_are_ties(tmp_path, decided, harden, passes):
+    votes = votes_for_the_longer(24)
+    votes[decided:] = [Comparison(tied.prompt, tied.responses, (Vote((0, 0)),)) for tied in votes[decided:]]
+    source = find_model(str(tiny.save(tmp_path, tiny.model())))
+    model = RewardModel.from_base(source, Scoring("auto", 64), tiny.cpu(), seed=0)
+    examples = prepare_examples(model, votes, RewardTraining(harden=harden), 0, SILENT)
+    repeats = examples[24:]
+    assert len(repeats) == passes * decided
+    assert [[target.point for target in example.targets] for example in repeats] == [[1.0]] * len(repeats)
+    assert not any(example.artefacts for example in repeats)

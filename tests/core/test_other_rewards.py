@@ -13,6 +13,7 @@ from rlhf_core.judges.settings import ModelJudge
 from rlhf_core.models.source import find_model
 from rlhf_core.reporter import SILENT, Reporter
 from rlhf_core.reward import training
+from rlhf_core.reward.examples import encode_examples
 from rlhf_core.reward.fitting import Fitting
 from rlhf_core.reward.model import RewardModel, Scoring
 from rlhf_core.reward.pairwise import as_orders, both_orders
@@ -53,7 +54,7 @@ def fitted(base, folder, kind, reporter=SILENT):
 def test_the_pairwise_loss_is_on_the_gap_between_the_two_orders(base):
     model = RewardModel.from_base(base, Scoring("plain", 64, kind="pairwise"), tiny.cpu(), 0)
     (pair,) = as_orders(model, [Comparison("a", tuple(map(Response, ["good", "so", "bad"])), (Vote((1, None, 0)),))])
-    (example,) = training.encode_examples(model, [pair], SILENT)
+    (example,) = encode_examples(model, [pair], SILENT)
     found = training.example_loss(model.forward(example.sequences), example, RewardTraining())
     model.classifier.model.set_attn_implementation("eager")
     gap = plain_score(model, "a Answer A: bad Answer B: good") - plain_score(model, "a Answer A: good Answer B: bad")

@@ -16,6 +16,7 @@ from rlhf_core.judges.model import ModelScorer
 from rlhf_core.models.source import find_model
 from rlhf_core.reporter import SILENT, Reporter
 from rlhf_core.reward import training
+from rlhf_core.reward.examples import encode_examples
 from rlhf_core.reward.losses import comparison_loss, pair_loss, pair_targets
 from rlhf_core.reward.model import RewardModel, Scoring
 from rlhf_core.reward.settings import RewardTraining
@@ -115,7 +116,7 @@ def test_pairs_made_identical_by_truncation_are_dropped_and_counted(tmp_path):
             self.values = values
 
     same_start = ranked("a", " so" * 20 + " good", " so" * 20 + " bad")
-    examples = training.encode_examples(
+    examples = encode_examples(
         fresh(tmp_path, max_length=8), [same_start, ranked("a", " good", " bad")], seen := Counting()
     )
     assert len(examples) == 1
@@ -135,7 +136,7 @@ def test_the_gradient_is_that_of_the_plain_formula_whatever_the_split(tmp_path, 
         loss = loss + (sum(terms) / len(terms) + 0.01 * r.mean() ** 2) / 2
     expected = torch.autograd.grad(loss, list(network.parameters()))
     optimiser = Optimiser("reward model", network.parameters(), tiny.cpu(), 1e-3)
-    examples, settings = training.encode_examples(model, comparisons, SILENT), RewardTraining()
+    examples, settings = encode_examples(model, comparisons, SILENT), RewardTraining()
     training.accumulate_gradients(model, examples, lambda e, r: training.example_loss(r, e, settings), optimiser, 0.01)
     torch.testing.assert_close([p.grad for p in network.parameters()], list(expected), atol=1e-4, rtol=1e-3)
 

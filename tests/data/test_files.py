@@ -136,22 +136,26 @@ def test_another_script_in_a_legacy_encoding_is_not_guessed(tmp_path):
     assert verdicts(read(path, encoding="cp1251").records) == ["хорошо>плохо"]
 
 
-def test_control_characters_raise_no_false_alarm_unless_there_are_many(tmp_path):
+@pytest.mark.parametrize("other_rows", [[], [["a long prompt " * 50, "x", "y", "a"]]])
+def test_control_characters_are_read_and_raise_no_false_alarm(tmp_path, other_rows):
     coloured = ["\x1b[32mOK\x1b[0m", "x", "y", "a"]
     path = tmp_path / "a.csv"
-    path.write_bytes(table([HEADER, coloured, ["a long prompt " * 50, "x", "y", "a"]]))
-    assert [note for note in read(path).notes if "UTF-8" in note] == []
-    path.write_bytes(table([HEADER, coloured]))
-    with pytest.raises(InputError, match=r"control characters.*--encoding utf-8"):
-        read(path)
-    assert read(path, encoding="utf-8").records[0].prompt == coloured[0]
+    path.write_bytes(table([HEADER, coloured, *other_rows]))
+    reading = read(path)
+    assert reading.records[0].prompt == coloured[0]
+    assert [note for note in reading.notes if "UTF-8" in note] == []
+
+
+def test_a_comma_after_the_last_row_of_a_json_array_is_passed_over(tmp_path):
+    path = tmp_path / "a.json"
+    path.write_text('[\n{"prompt": "p", "chosen": "x", "rejected": "y"},\n]\n')
+    assert verdicts(read(path).records) == ["x>y"]
 
 
 def test_a_damaged_byte_costs_its_own_row(tmp_path):
-    (path := tmp_path / "a.csv").write_bytes(table().replace(b"Bond", b"B\xffnd"))
-    assert [row.place for row in read(path, encoding="utf-8").skipped] == ["line 3"]
-    # These bytes are valid in Windows-1252 too, so without the option the user must be told how they were read.
-    assert "give `--encoding`" in read(path).notes[0]
+    path = tmp_path / "a.csv"
+    path.write_bytes(table().replace(b"Bond", b"B\xffnd"))
+    assert [row.place for row in read(path).skipped] == ["line 3"]
 
 
 @pytest.mark.parametrize(

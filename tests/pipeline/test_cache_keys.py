@@ -4,8 +4,8 @@ import pytest
 
 from rlhf_core.recipe import Recipe
 from rlhf_core.settings import Section
-from rlhf_pipeline.tasks import cache_keys
-from rlhf_pipeline.tasks.cache_keys import essentials
+from rlhf_pipeline.artifacts.stages import cache_keys
+from rlhf_pipeline.artifacts.stages.cache_keys import essentials
 
 WITH_A_USERS_KEY = [
     lambda key, value: {"gold": {"suites": {key: {"max_drop": value}}}},

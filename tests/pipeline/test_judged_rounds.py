@@ -7,7 +7,7 @@ from selenium.webdriver import ActionChains, Keys
 from selenium.webdriver.common.by import By
 from selenium.webdriver.support.wait import WebDriverWait
 
-from rlhf_pipeline.tasks.preferences import imported_by_hand, load_comparisons
+from rlhf_pipeline.artifacts.stored_data import imported_by_hand, load_comparisons
 from tests import tiny
 from tests.browser import chromium
 from tests.judges.scripted import scripted_server

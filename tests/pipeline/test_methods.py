@@ -8,7 +8,7 @@ import pytest
 import transformers as hf
 
 from rlhf_core.models import loading
-from rlhf_pipeline.tasks.prompts import load_split
+from rlhf_pipeline.artifacts.stored_data import load_split
 from tests import tiny
 from tests.core.test_other_rewards import solutions
 from tests.judges.scripted import one_answer, scripted_server

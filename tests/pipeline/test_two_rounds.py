@@ -9,8 +9,7 @@ import transformers as hf
 from prefect.client.orchestration import SyncPrefectClient
 from prefect.client.schemas.filters import FlowRunFilter
 
-from rlhf_pipeline.tasks.preferences import load_comparisons
-from rlhf_pipeline.tasks.prompts import load_split
+from rlhf_pipeline.artifacts.stored_data import load_comparisons, load_split
 from tests import tiny
 
 

@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 from rlhf_core.data.splits import across_families
-from rlhf_pipeline.tasks.prompts import load_split
+from rlhf_pipeline.artifacts.stored_data import load_split
 from tests import tiny
 from tests.pipeline.test_rules import FUNCTION, QUICK, direct, from_file
 

@@ -1,0 +1,32 @@
+"""The models that a workspace stores, for the core's stages to find by reference."""
+
+from pathlib import Path
+
+from rlhf_core.models.catalog import ImplicitTraining, ModelCatalog
+from rlhf_core.models.source import ModelSource
+from rlhf_pipeline.artifacts.models import resolve_model
+from rlhf_pipeline.artifacts.references import is_reference
+from rlhf_pipeline.artifacts.registry import Registry
+
+
+class WorkspaceCatalog(ModelCatalog):
+    """Knows references such as `demo/policy:2`, besides folders and Hub ids."""
+
+    def __init__(self, registry: Registry) -> None:
+        self._registry = registry
+
+    def resolve(self, name: str) -> ModelSource:
+        return resolve_model(self._registry, name)
+
+    def config_folder(self, name: str) -> Path:
+        return self.resolve(name).folder if is_reference(name) else super().config_folder(name)
+
+    def implicit_training(self, name: str) -> ImplicitTraining | None:
+        """The reference and β of a stored policy that was trained directly on preferences."""
+        if not is_reference(name):
+            return None
+        origin = self._registry.get(name).origin
+        optimize = origin.settings.get("optimize")
+        if not optimize or "preferences" not in origin.inputs:
+            return None
+        return ImplicitTraining(origin.inputs[optimize["kl"]["reference"]], optimize["dpo"]["beta"])

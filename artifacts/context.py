@@ -1,0 +1,182 @@
+"""What a task is given: plain data and references, and never a loaded model."""
+
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from rlhf_core.data.splits import Split
+from rlhf_core.defaults import EDITION
+from rlhf_core.hashing import digest
+from rlhf_core.labelling.queue import LabelQueue
+from rlhf_core.recipe import Recipe
+from rlhf_core.stages.promote import Decision
+from rlhf_core.stages.setup import RoundPolicies, Setup
+from rlhf_pipeline.artifacts.catalog import WorkspaceCatalog
+from rlhf_pipeline.artifacts.ledger import Ledger, Trial
+from rlhf_pipeline.artifacts.references import SWEEP
+from rlhf_pipeline.artifacts.registry import Registry, Version
+from rlhf_pipeline.artifacts.runs import Run
+from rlhf_pipeline.artifacts.stored_data import load_split
+from rlhf_pipeline.artifacts.workspace import Workspace
+
+COLLECTED = "collected"  # votes that a round collects are stored as `NAME+collected`
+
+
+@dataclass(frozen=True)
+class Destination:
+    """Where a stage's versions, runs and working files go."""
+
+    workspace: Workspace
+    name: str
+    experiment: str
+    round: int = 0  # 0 for work outside any round
+    run_id: str | None = None  # the round's MLflow run
+
+    @property
+    def storage_name(self) -> str:
+        """The name under which new versions and runs are stored."""
+        return self.name
+
+    @property
+    def folder_name(self) -> str:
+        """The name of its folders of working files and of reports."""
+        return self.name
+
+    @property
+    def work_folder(self) -> Path:
+        return self.workspace.work(self.folder_name)
+
+    @property
+    def registry(self) -> Registry:
+        return Registry(self.workspace)
+
+
+@dataclass(frozen=True)
+class RoundRefs(RoundPolicies):
+    """The stored versions on which a round's stages build: its policies, and its split of the prompts."""
+
+    prompts: str
+
+
+@dataclass(frozen=True, kw_only=True)
+class RoundContext(Destination):
+    """One round of a recipe, in a workspace."""
+
+    recipe: Recipe
+    edition: int = EDITION  # of the defaults, which `recipe` already has
+
+    @property
+    def setup(self) -> Setup:
+        """The round as the core's stages see it."""
+        return Setup(
+            self.recipe,
+            self.round,
+            WorkspaceCatalog(self.registry),
+            call_log=self.workspace.judge_calls,
+            labels=self.workspace.labels,
+            account_name=self.folder_name,
+        )
+
+    @property
+    def ledger(self) -> Ledger:
+        return Ledger(self.workspace, self.name)
+
+    @property
+    def run(self) -> Run:
+        assert self.run_id is not None
+        return Run(self.workspace, self.run_id)
+
+    def report_path(self, kind: str) -> Path:
+        return self.workspace.report(self.folder_name, self.round, kind)
+
+    def load_split(self, refs: RoundRefs) -> Split:
+        return load_split(self.registry, refs.prompts)
+
+    def stored_batches(self) -> list[Version]:
+        """Every batch of votes that has been collected in this round, under any settings."""
+        stored = self.registry.versions(f"{self.name}+{COLLECTED}", "preferences")
+        return [version for version in stored if version.origin.details["round"] == self.round]
+
+    def collected_votes(self) -> list[str]:
+        """The batches that the round uses: all but those of a judge that has since been changed.
+
+        People's votes are kept even then, since they cannot be had again.
+        """
+        judges = {"people"}
+        if self.recipe.collect:
+            judges.add(self.setup.identify(self.recipe.collect.judge).identity)
+        return [version.ref for version in self.stored_batches() if version.origin.inputs["judge"] in judges]
+
+    def note_collected(self, ref: str) -> None:
+        """Nothing needs noting: a round finds its batches in the registry."""
+
+    @property
+    def may_reuse_older_split(self) -> bool:
+        """False, because a recipe's newest split must always be the one in force."""
+        return False
+
+    @property
+    def most_test_prompts(self) -> int:
+        return self.recipe.most_test_prompts
+
+    @property
+    def test_seed_name(self) -> str:
+        return "test"
+
+    def conclude(self, decision: Decision) -> Decision:
+        """The decision that goes into the ledger, given the test's."""
+        return decision
+
+    def close_labelling(self) -> None:
+        """Stop showing people the items of this round."""
+        if self.workspace.labels.exists():
+            LabelQueue(self.workspace.labels).close(self.name)
+
+
+@dataclass(frozen=True, kw_only=True)
+class SweepContext(RoundContext):
+    """One combination of a sweep. It reads the recipe's versions, adds none to them, and promotes nothing."""
+
+    trial: Trial
+    batches: list[str] = field(default_factory=list)  # of votes that this combination has collected
+
+    @property
+    def storage_name(self) -> str:
+        return f"{self.name}+{SWEEP}"
+
+    @property
+    def folder_name(self) -> str:
+        return f"{self.storage_name}-{self.round}-{digest(self.trial.label)[:8]}"
+
+    @property
+    def ledger(self) -> Ledger:
+        return self.trial
+
+    def stored_batches(self) -> list[Version]:
+        """None: with the open round's votes, or each other's, the combinations would not start alike."""
+        return []
+
+    def collected_votes(self) -> list[str]:
+        return list(self.batches)
+
+    def note_collected(self, ref: str) -> None:
+        self.batches.append(ref)
+
+    @property
+    def may_reuse_older_split(self) -> bool:
+        return True
+
+    @property
+    def most_test_prompts(self) -> int:
+        """One look, so that all combinations are compared on the same prompts."""
+        return self.recipe.gold.prompts
+
+    @property
+    def test_seed_name(self) -> str:
+        """Other answers than the round that follows, which would otherwise inherit the sweep's luck."""
+        return "sweep's test"
+
+    def conclude(self, decision: Decision) -> Decision:
+        return decision.without_promotion()
+
+    def close_labelling(self) -> None:
+        """A sweep asks no people, and leaves the open round's items as they are."""

@@ -1,0 +1,51 @@
+"""Reading stored versions of prompts, preferences and demonstrations."""
+
+from rlhf_core.data.demonstrations import winners
+from rlhf_core.data.parquet import (
+    ANSWERS_FILE,
+    COMPARISONS_FILE,
+    SPLIT_FILE,
+    read_comparisons,
+    read_split,
+    read_stored_answers,
+)
+from rlhf_core.data.prompts import AnsweredPrompt
+from rlhf_core.data.records import Comparison, PromptRow
+from rlhf_core.data.splits import Split
+from rlhf_pipeline.artifacts.references import Reference
+from rlhf_pipeline.artifacts.registry import Registry, Version
+
+IMPORT = "import preferences"  # the title of the stage that stores a file's votes
+
+
+def load_split(registry: Registry, ref: str) -> Split:
+    return read_split(registry.fetch(registry.get(ref, "prompts")) / SPLIT_FILE)
+
+
+def load_comparisons(registry: Registry, ref: str) -> list[Comparison]:
+    return read_comparisons(registry.fetch(registry.get(ref, "preferences")) / COMPARISONS_FILE)
+
+
+def load_demonstrations(registry: Registry, ref: str) -> list[AnsweredPrompt]:
+    """The answers in a version of demonstrations, or the winning answers in a version of preferences."""
+    if Reference.parse(ref).kind == "preferences":
+        return winners(load_comparisons(registry, ref))
+    return read_stored_answers(registry.fetch(registry.get(ref, "demonstrations")) / ANSWERS_FILE)
+
+
+def prompts_in(registry: Registry, ref: str) -> list[PromptRow]:
+    """The prompt of each record in a version of preferences or of demonstrations."""
+    if Reference.parse(ref).kind == "demonstrations":
+        return [PromptRow(answer.prompt, answer.extra) for answer in load_demonstrations(registry, ref)]
+    return [PromptRow(comparison.prompt, comparison.extra) for comparison in load_comparisons(registry, ref)]
+
+
+def newest_imports(registry: Registry, name: str) -> dict[str, Version]:
+    """What `rlhf data import` stored under a recipe's name: the newest reading of each file, by the file's identity."""
+    stored = registry.versions(name, "preferences")
+    return {version.origin.inputs["file"]: version for version in stored if version.origin.details["stage"] == IMPORT}
+
+
+def imported_by_hand(registry: Registry, name: str) -> list[str]:
+    """The references of `newest_imports`."""
+    return [version.ref for version in newest_imports(registry, name).values()]

@@ -1,0 +1,124 @@
+"""Opening a round, and storing what its stages build on: the split of the prompts, and the original policy."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+from rlhf_core.console import say
+from rlhf_core.defaults import EDITION, with_defaults_of
+from rlhf_core.errors import WaitingForLabels
+from rlhf_core.hashing import digest
+from rlhf_core.recipe import Recipe
+from rlhf_core.stages.prompts import describe_split, require_prompts_for_training
+from rlhf_pipeline.artifacts.context import RoundContext, RoundRefs
+from rlhf_pipeline.artifacts.ledger import WAITING, Ledger
+from rlhf_pipeline.artifacts.runs import Run, Runs
+from rlhf_pipeline.artifacts.stored_data import load_split
+from rlhf_pipeline.artifacts.workspace import Workspace
+from rlhf_pipeline.tasks.data import import_demonstrations, revise_answers, split_prompts
+from rlhf_pipeline.tasks.live import link_both_ways
+from rlhf_pipeline.tasks.start import check_fit, fine_tune, store_base
+
+DEFAULTS_TAG = "rlhf.defaults"
+
+
+@contextmanager
+def open_round(recipe: Recipe, workspace: Workspace) -> Iterator[RoundContext]:
+    """The first round that is not finished, with its MLflow run open. The caller holds the recipe's lock."""
+    experiment = recipe.experiment or recipe.name
+    ledger = Ledger(workspace, recipe.name)
+    runs = Runs(workspace, recipe.name, experiment)
+    number = len(ledger.finished()) + 1
+    key = digest("round", number)
+    edition = _edition_of_defaults(ledger, number, runs.find(key))
+    tags = {"rlhf.round": str(number), DEFAULTS_TAG: str(edition)}
+    with runs.open(key, f"{recipe.name} round {number}", tags) as run:
+        say(f"\nRound {number}")
+        if edition < EDITION:
+            say("It began under an earlier release, and keeps that release's defaults. The next round gets today's.")
+        link_both_ways(workspace, run, f"Round {number}")
+        recipe = with_defaults_of(edition, recipe)
+        try:
+            yield RoundContext(workspace, recipe.name, experiment, number, run.id, recipe=recipe, edition=edition)
+        except WaitingForLabels as wait:
+            ledger.record(number, outcome=WAITING, reason=str(wait))
+            raise
+        if any(entry.outcome == WAITING for entry in ledger.rounds()):
+            ledger.record(number, outcome="open", reason=None)
+
+
+def _edition_of_defaults(ledger: Ledger, number: int, run: Run | None) -> int:
+    """The edition with which the round began. A round that stopped before its first ledger entry has only its run."""
+    for entry in ledger.rounds():
+        if entry.round == number:
+            return entry.defaults
+    if run is None:
+        return EDITION
+    return int(run.tag(DEFAULTS_TAG) or 1)
+
+
+def announce_hardware(context: RoundContext) -> None:
+    device = str(context.setup.hardware)
+    say(f"Device: {device}.")
+    if context.run_id:
+        context.run.tags({"rlhf.device": device})
+
+
+@dataclass(frozen=True)
+class StoredInputs:
+    """The references that a round has before any training."""
+
+    prompts: str
+    base: str  # `policy.model`
+    fine_tunes: bool  # only a first round does
+    demonstrations: list[str]
+
+
+def store_inputs(context: RoundContext, imported: list[str], others: Sequence[str] = ()) -> StoredInputs:
+    """Store the demonstrations, the split and the base model. `others` are preferences whose prompts need a side."""
+    announce_hardware(context)
+    fine_tunes = context.recipe.sft is not None and not context.ledger.finished()
+    demonstrations = import_demonstrations(context) if fine_tunes else []
+    prompts = split_prompts(context, imported, [*context.collected_votes(), *others, *demonstrations])
+    describe_split(context.recipe, load_split(context.registry, prompts), prompts)
+    return StoredInputs(prompts, store_base(context), fine_tunes, demonstrations)
+
+
+def prepare(
+    context: RoundContext, imported: list[str], others: Sequence[str] = (), *, for_training: bool = False
+) -> RoundRefs:
+    """Store the round's inputs, fine-tune if the recipe asks for that, and settle which policy plays which part."""
+    recipe = context.recipe
+    inputs = store_inputs(context, imported, others)
+    if for_training:
+        require_prompts_for_training(recipe, load_split(context.registry, inputs.prompts))
+        check_fit(context, inputs.prompts, inputs.base)
+    original = _original_policy(context, inputs, imported)
+    context.ledger.record(
+        context.round, original=original, prompts=inputs.prompts, run_id=context.run_id, defaults=context.edition
+    )
+    champion = context.ledger.champion() or original
+    return RoundRefs(
+        original=original,
+        champion=champion,
+        start=champion if recipe.optimize.start == "champion" else original,
+        revised=inputs.base if inputs.fine_tunes else champion,
+        prompts=inputs.prompts,
+    )
+
+
+def _original_policy(context: RoundContext, inputs: StoredInputs, imported: list[str]) -> str:
+    """The first round's original policy, which is the base model or its fine-tuned form."""
+    recipe = context.recipe
+    if recipe.sft and inputs.fine_tunes:
+        sources = list(inputs.demonstrations)
+        if recipe.sft.chosen:
+            sources += imported
+        if recipe.revise:
+            sources.append(revise_answers(context, inputs.prompts, inputs.base).demonstrations)
+        return fine_tune(context, inputs.base, inputs.prompts, sources)
+    finished = context.ledger.finished()
+    original = finished[0].original if finished else None
+    if recipe.sft:
+        say(f"`sft` belongs to a first round. The original stays {original}; to fine-tune again, use a new `name`.")
+    return original or inputs.base

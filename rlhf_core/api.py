@@ -1,0 +1,275 @@
+"""Training and comparing models from Python, with no workspace, Prefect or MLflow.
+
+Wherever data is taken, it may be a path, a pandas DataFrame or a `datasets.Dataset`. Prompts may also be a list of
+strings or of conversations. Bad input raises `InputError`.
+"""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from rlhf_core.console import ConsoleReporter, say
+from rlhf_core.data.families import find_families
+from rlhf_core.data.in_memory import preferences_from
+from rlhf_core.data.records import Comparison, PromptRow
+from rlhf_core.data.settings import SplitSettings
+from rlhf_core.data.splits import Side, Split, SplitPrompt, extend_split
+from rlhf_core.distributed.settings import HardwareSettings
+from rlhf_core.errors import InputError
+from rlhf_core.evaluation.reward_evidence import Votes
+from rlhf_core.judges.base import Scorer
+from rlhf_core.judges.settings import FUNCTION, Automatic, FunctionJudge, JudgeSettings, ModelJudge
+from rlhf_core.models.catalog import ModelCatalog
+from rlhf_core.models.settings import PolicySettings
+from rlhf_core.models.source import ModelSource
+from rlhf_core.notebook.arguments import function_scorer, prompt_rows, validated
+from rlhf_core.notebook.folders import move_into_place, output_folder, temporary_workdir
+from rlhf_core.notebook.models import LoadedPolicy, LoadedReward, default_sampling
+from rlhf_core.notebook.tables import PolicyComparison, Preferences, RecordingReporter
+from rlhf_core.policy.settings import OptimizeSettings
+from rlhf_core.recipe import Recipe, RewardSettings
+from rlhf_core.stages import gate, measure, optimize, start
+from rlhf_core.stages import reward as reward_stage
+from rlhf_core.stages.compare import CompareInput, compare_policies
+from rlhf_core.stages.setup import Setup, Workdir
+
+Model = str | Path | LoadedPolicy  # a folder, a Hub id, or what `load_policy` or `train_policy` returned
+Keys = Mapping[str, Any] | None  # those of one section of a recipe
+
+
+def read_preferences(data: object, **options: Any) -> Preferences:
+    """Read votes in any layout that `rlhf data check` knows. `options` are the keys of a source, such as `columns`."""
+    if isinstance(data, Preferences):
+        return data
+    reading = preferences_from(data, **options)
+    return Preferences(reading.records, list(reading.remarks()))
+
+
+def load_reward(model: str | Path, *, hardware: Keys = None, **options: Any) -> LoadedReward:
+    """Load a reward model or a classifier. `options` are the keys of a `model` judge, such as `label`."""
+    return LoadedReward(validated(ModelJudge, {"model": str(model), **options}), _hardware(hardware))
+
+
+def load_policy(model: str | Path, *, hardware: Keys = None) -> LoadedPolicy:
+    """Load a causal language model from a folder or the Hub."""
+    return LoadedPolicy(_source(model), _hardware(hardware))
+
+
+def train_reward(
+    preferences: object,
+    *,
+    model: Model,
+    output: str | Path,
+    seed: int = 0,
+    split: Keys = None,
+    hardware: Keys = None,
+    **keys: Any,
+) -> LoadedReward:
+    """Train a reward model on votes, measure it on a held-out tenth of their prompts, and save it in `output`.
+
+    `model` is the encoder or decoder to start from. `keys` are those of a recipe's `reward` section, such as `epochs`.
+    """
+    base = _source(model)
+    settings = validated(RewardSettings, keys)
+    if not settings.is_trained or settings.bonus or settings.kind != "scalar":
+        raise InputError("`train_reward` trains a scalar model. For `from`, `judge`, `bonus` or `kind`, use a recipe.")
+    setup = _setup(seed, hardware, reward=settings, split=validated(SplitSettings, split or {}))
+    folder = output_folder(output, [base])
+    comparisons = _comparisons(preferences)
+    prompts = [PromptRow(comparison.prompt, comparison.extra) for comparison in comparisons]
+    sides = extend_split(Split(), [], prompts, setup.recipe.split, setup.recipe.split_seed)
+    # With no policy at hand, rewards are normalised and probed on some of the answers that were voted on.
+    samples = Votes.of(sides.select(comparisons, "train")).samples(start.SAMPLED_ANSWERS)
+    sampled_prompts = [sample.row.prompt for sample in samples]
+    typical = reward_stage.TypicalAnswers(sampled_prompts, [sample.response for sample in samples])
+    given = reward_stage.RewardInput(reward_stage.SINGLE_MODEL, base, sides, comparisons, typical)
+
+    judge = ModelJudge(model=str(folder))
+    with temporary_workdir(ConsoleReporter(), beside=folder) as workdir:
+        if settings.is_ensemble:
+            _train_ensemble(setup, given, workdir)
+        else:
+            reward_stage.train_reward(setup, given, workdir)
+        move_into_place(workdir.output, folder, workdir)
+        measured = measure.MeasureInput(setup.identify(judge), sides, samples, comparisons)
+        evidence = measure.measure_reward(setup, measured, workdir.reporter)
+
+    lines = measure.summary_lines(evidence)
+    failures = gate.decide_gate(setup.recipe, evidence).failures
+    if failures:
+        lines.append(f"Warning: a round would refuse to train on this reward: {'; '.join(failures)}.")
+        say(lines[-1])
+    return LoadedReward(judge, setup.recipe.hardware, lines, evidence, failures)
+
+
+def train_policy(
+    model: Model,
+    *,
+    output: str | Path,
+    prompts: object = None,
+    reward: object = None,
+    preferences: object = None,
+    seed: int = 0,
+    hardware: Keys = None,
+    **keys: Any,
+) -> LoadedPolicy:
+    """Train a policy to earn more reward on the prompts, and save its last step in `output`.
+
+    `reward` is a reward model, its folder, a function of (prompts, responses), or the keys of a judge. `dpo` takes
+    `preferences` in place of both. `keys` are those of a recipe's `optimize` and `policy` sections, such as `steps`.
+    Nothing here checks that the answers got better: `compare` does that.
+    """
+    source = _source(model)
+    policy_keys = {key: keys.pop(key) for key in PolicySettings.model_fields if key in keys}
+    policy = validated(PolicySettings, {"model": str(source.folder), **policy_keys})
+    keys.setdefault("max_new_tokens", default_sampling(source).max_new_tokens)
+    settings = validated(OptimizeSettings, keys)
+    if settings.needs_reward and (prompts is None or reward is None or preferences is not None):
+        raise InputError(f"`{settings.algorithm_name}` needs `prompts` and a `reward`, and takes no `preferences`.")
+    if not settings.needs_reward and (preferences is None or reward is not None or prompts is not None):
+        raise InputError(f"`{settings.algorithm_name}` needs `preferences`, and takes no `prompts` or `reward`.")
+    setup = _setup(seed, hardware, policy=policy, optimize=settings)
+    judge = None if reward is None else _judge(reward)
+    reads = [source]
+    if isinstance(judge, JudgeSettings) and judge.classifier:
+        reads.append(_source(judge.classifier))
+    folder = output_folder(output, reads)
+    if isinstance(reward, LoadedReward) and reward.gate_failures:
+        say(f"Warning: this reward failed its gate: {'; '.join(reward.gate_failures)}.")
+
+    comparisons = [] if preferences is None else _comparisons(preferences)
+    rows = prompt_rows(prompts) if settings.needs_reward else [PromptRow(vote.prompt) for vote in comparisons]
+    sides = Split(_on_one_side(rows, "train"))
+    reporter = RecordingReporter()
+    with temporary_workdir(reporter, beside=folder) as workdir:
+        sample = start.sample_start(setup, policy.model, start.sampled_prompts(setup, sides), reporter)
+        start.check_length_cap(setup.recipe, sample)
+        given = optimize.OptimizeInput(policy.model, policy.model, sides, sample, judge, comparisons)
+        result = optimize.optimize(setup, given, workdir)
+        move_into_place(result.folder, folder, workdir)
+
+    metrics = reporter.training_steps()
+    lines = [f"{result.progress.step} steps of {settings.algorithm_name} from {source.name}."]
+    for label, column in {"Reward": "proxy/reward", "KL": "policy/kl"}.items():
+        if column in metrics:
+            lines.append(f"{label}: {metrics[column].iloc[0]:z.2f} at first, {metrics[column].iloc[-1]:z.2f} at last.")
+    return LoadedPolicy(_source(output), setup.recipe.hardware, lines, metrics)
+
+
+def compare(
+    policies: Sequence[Model],
+    *,
+    prompts: object,
+    judge: object,
+    max_new_tokens: int | None = None,
+    seed: int = 0,
+    hardware: Keys = None,
+) -> PolicyComparison:
+    """Have each policy answer the prompts once, and the judge say who wins. Use prompts that none was trained on.
+
+    `judge` is anything that `train_policy` takes as a reward, or the keys of a judge that only compares. All the
+    policies sample as the first does, and the guards compare the others with it.
+    """
+    sources = [] if isinstance(policies, str | Path) else [_source(policy) for policy in policies]
+    if len({source.folder.resolve() for source in sources}) < max(2, len(sources)):
+        raise InputError("Give a list of two or more different policies to compare.")
+    sampling = default_sampling(sources[0])
+    policy_keys = sampling.model_dump(include=set(PolicySettings.model_fields))
+    length = sampling.max_new_tokens if max_new_tokens is None else max_new_tokens
+    setup = _setup(
+        seed,
+        hardware,
+        policy=PolicySettings(model=sources[0].name, **policy_keys),
+        optimize=validated(OptimizeSettings, {"max_new_tokens": length, "temperature": sampling.temperature}),
+    )
+    setup = replace(setup, catalog=_KnownModels(sources))
+    rows = _on_one_side(prompt_rows(prompts), "test")
+    named = _judge(judge)
+    if isinstance(named, JudgeSettings):
+        identified = setup.identify(named)
+        loaded = setup.load_gold(identified)
+        name = identified.name
+    else:
+        loaded = named
+        name = getattr(judge, "__name__", "the function")
+    given = CompareInput([source.name for source in sources], Split(), rows, loaded, name, name)
+    with temporary_workdir(ConsoleReporter()) as workdir:
+        return PolicyComparison(compare_policies(setup, given, workdir))
+
+
+class _KnownModels(ModelCatalog):
+    """Finds models that are already resolved by their names, even if the working directory has changed since."""
+
+    def __init__(self, sources: Sequence[ModelSource]) -> None:
+        self._sources = {source.name: source for source in sources}
+
+    def resolve(self, name: str) -> ModelSource:
+        return self._sources.get(name) or super().resolve(name)
+
+
+def _setup(seed: int, hardware: Keys, **sections: Any) -> Setup:
+    """The stages' view of one call. A recipe's rules on its files and rounds do not apply, so none is checked."""
+    setup = Setup(Recipe.model_construct(name="notebook", seed=seed, hardware=_hardware(hardware), **sections))
+    say(f"Device: {setup.hardware}.")
+    return setup
+
+
+def _hardware(keys: Keys) -> HardwareSettings:
+    return validated(HardwareSettings, keys or {})
+
+
+def _source(model: Model) -> ModelSource:
+    if isinstance(model, LoadedPolicy):
+        return model.source
+    if not isinstance(model, str | Path):
+        raise InputError(
+            f"The model is a {type(model).__name__}. Give a folder or a Hub id; `save_pretrained` makes one."
+        )
+    source = ModelCatalog().resolve(str(model))
+    return replace(source, folder=source.folder.absolute())
+
+
+def _judge(given: object) -> JudgeSettings | Scorer:
+    """The settings of a reward or a judge or, for a function, which has none, a scorer that calls it."""
+    if isinstance(given, LoadedReward):
+        return given.settings
+    if isinstance(given, Mapping):
+        return validated(Automatic, given)
+    if isinstance(given, str) and FUNCTION.fullmatch(given):
+        return FunctionJudge(function=given)
+    if isinstance(given, str | Path):
+        return ModelJudge(model=str(given))
+    if callable(given):
+        return function_scorer(given)
+    raise InputError(f"A {type(given).__name__} cannot judge. Give a reward model, a function or the keys of a judge.")
+
+
+def _comparisons(preferences: object) -> list[Comparison]:
+    votes = read_preferences(preferences)
+    say(repr(votes))
+    return votes.comparisons
+
+
+def _on_one_side(rows: Sequence[PromptRow], side: Side) -> list[SplitPrompt]:
+    """The distinct prompts, with their families of near-duplicates."""
+    distinct = list({row.prompt: row for row in rows}.values())
+    family_of = {index: str(number) for number, family in enumerate(find_families(distinct)) for index in family}
+    return [
+        SplitPrompt(row.prompt, row.extra, side=side, family=family_of[index], in_pool=True)
+        for index, row in enumerate(distinct)
+    ]
+
+
+def _train_ensemble(setup: Setup, given: reward_stage.RewardInput, workdir: Workdir) -> None:
+    """Train each member in a folder of its own, and combine them into the working directory's output."""
+    reward_stage.require_criteria(setup.recipe, given.comparisons)
+    members = []
+    for number, role in enumerate(reward_stage.member_roles(setup.recipe)):
+        folder = workdir.folder / f"member-{number}"
+        (folder / "output").mkdir(parents=True)
+        reward_stage.train_reward(
+            setup, replace(given, role=role), replace(workdir, folder=folder, output=folder / "output")
+        )
+        members.append(_source(folder / "output"))
+    reward_stage.combine_members(setup, members, given.typical, workdir.output)

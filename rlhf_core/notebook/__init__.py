@@ -1,0 +1,1 @@
+"""What the functions of `rlhf_core.api` take and return."""

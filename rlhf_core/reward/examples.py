@@ -1,0 +1,144 @@
+"""Turning comparisons into the examples that a reward model is trained on."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+
+import numpy as np
+
+from rlhf_core.data.records import Comparison
+from rlhf_core.errors import InputError
+from rlhf_core.hashing import generator
+from rlhf_core.logistic import fit_logistic
+from rlhf_core.models.encoding import Tokens
+from rlhf_core.reporter import Reporter
+from rlhf_core.reward.hardening import TIE_WEIGHT, Artefacts, Hardener
+from rlhf_core.reward.losses import Ranks, Target, pair_targets
+from rlhf_core.reward.model import RewardModel
+from rlhf_core.reward.settings import RewardTraining
+
+TIE = 0.5  # a target's `point`
+MOST_EXTRA_PASSES = 4
+
+
+@dataclass(frozen=True)
+class Example:
+    """One comparison: each response encoded once, and all its votes."""
+
+    sequences: list[Tokens]  # the responses, and then any texts that hardening has added
+    targets: list[Target]
+    rankings: list[Ranks]
+    log_lengths: np.ndarray  # of each response
+    offsets: np.ndarray | None = None  # added to the rewards in the loss alone
+    head_weights: np.ndarray | None = None  # how much each head learns from this example
+    artefacts: list[Target] = field(default_factory=list)  # hardening's pairs
+
+
+def prepare_examples(
+    model: RewardModel, comparisons: Sequence[Comparison], settings: RewardTraining, seed: int, reporter: Reporter
+) -> list[Example]:
+    """Encode the comparisons, with all that the settings add to them."""
+    hardener = None
+    # A pairwise model's "responses" each hold two answers, so padding one of them would mean nothing.
+    if settings.harden and settings.kind == "scalar":
+        hardener = Hardener(comparisons, seed, reads_prompt=model.scoring.format != "response")
+    examples = encode_examples(model, comparisons, reporter, hardener)
+    if settings.margin and not any(target.strength for example in examples for target in example.targets):
+        raise InputError(
+            "`reward.margin` multiplies each vote's `strength`, and no vote has one. Add it, or remove the key."
+        )
+    if settings.debias_length:
+        examples = without_length(examples, reporter)
+    heads = model.scoring.heads
+    if heads > 1:
+        # Linear heads on one trunk would converge on the same votes, so each gets its own resample of them.
+        draws = generator(seed, "heads").poisson(1.0, (len(examples), heads))
+        examples = [replace(example, head_weights=draw) for example, draw in zip(examples, draws, strict=True)]
+    if hardener:
+        examples += repeats_of_rare_winners(examples, reporter)
+    return examples
+
+
+def encode_examples(
+    model: RewardModel, comparisons: Sequence[Comparison], reporter: Reporter, hardener: Hardener | None = None
+) -> list[Example]:
+    """An example for each comparison that has two answers which the model reads as different."""
+    examples = []
+    identical_pairs = 0
+    for index, comparison in enumerate(comparisons):
+        sequences = [model.encode(comparison.prompt_of(response), response.text) for response in comparison.responses]
+        identical_pairs += sum(sequences[pair.first] == sequences[pair.second] for pair in comparison.pairs())
+        targets = pair_targets(comparison, sequences)
+        if not targets:
+            continue
+        rankings = [vote.ranks for vote in comparison.votes]
+        log_lengths = np.log1p([len(text) for text in comparison.texts])
+        example = Example(sequences, targets, rankings, log_lengths)
+        if hardener:
+            example = _with_artefacts(model, example, comparison, hardener.artefacts(index))
+        examples.append(example)
+    reporter.metrics({"reward_model/identical_pairs": identical_pairs, "reward_model/comparisons": len(examples)})
+    if identical_pairs:
+        reporter.say(
+            f"  Dropped {identical_pairs} pair(s) whose answers are identical within {model.scoring.max_length} tokens."
+        )
+    if not examples:
+        raise InputError("No training comparison has two different answers. Add data, or raise `reward.max_length`.")
+    return examples
+
+
+def repeats_of_rare_winners(examples: Sequence[Example], reporter: Reporter) -> list[Example]:
+    """Further examples of just the votes that name a winner, if at most a third of the votes do.
+
+    Ties say little, and hardening's pairs are in every example. One pass would then teach hardening's lessons, and
+    hardly what the voters want. With a winner in 1 vote of n, those votes get n - 2 further passes.
+    """
+    decided_weight = sum(target.weight for example in examples for target in example.targets if target.point != TIE)
+    if not decided_weight:
+        return []
+    share = decided_weight / len(examples)
+    passes = min(MOST_EXTRA_PASSES, int(1 / share) - 2)
+    if passes < 1:
+        return []
+    reporter.say(f"  Only {share:.0%} of the votes name a winner, so those get {passes} further pass(es).")
+    repeats = []
+    for example in examples:
+        decided = [target for target in example.targets if target.point != TIE]
+        if decided:
+            total = sum(target.weight for target in decided)
+            targets = [replace(target, weight=target.weight / total) for target in decided]
+            responses = example.sequences[: len(example.log_lengths)]
+            repeats.append(replace(example, sequences=responses, targets=targets, artefacts=[]))
+    return repeats * passes
+
+
+def without_length(examples: Sequence[Example], reporter: Reporter) -> list[Example]:
+    """Give each response the reward that its length alone predicts, so that the model learns only the rest.
+
+    That model of length joins the loss, and is then thrown away (a product of experts; Clark et al. 2019).
+    """
+    rows = []
+    for example in examples:
+        for target in example.targets:
+            lead = example.log_lengths[target.first] - example.log_lengths[target.second]
+            rows.append((lead, target.point, target.weight))
+    leads, points, weights = np.array(rows).T
+    (slope,) = fit_logistic(leads[:, None], points, weights, ridge=1.0)
+    reporter.metrics({"reward_model/length_slope": slope})
+    reporter.say(f"  Length alone: twice the characters is worth {slope * np.log(2):+.2f} log-odds. That is left out.")
+    return [replace(example, offsets=slope * example.log_lengths) for example in examples]
+
+
+def _with_artefacts(model: RewardModel, example: Example, comparison: Comparison, artefacts: Artefacts) -> Example:
+    """Add hardening's texts and pairs. A text that reads the same as one of the responses is left to the votes."""
+    sequences = list(example.sequences)
+    targets = []
+    for spoiled in artefacts.spoiled:
+        sequence = model.encode(comparison.prompt_of(comparison.responses[spoiled.original]), spoiled.text)
+        if sequence not in sequences:
+            targets.append(Target(spoiled.original, len(sequences), point=1.0, strength=0.0, weight=spoiled.weight))
+            sequences.append(sequence)
+    tied = [model.encode(comparison.prompt, text) for text in artefacts.tie or ()]
+    if tied and not any(sequence in example.sequences for sequence in tied):
+        targets.append(Target(len(sequences), len(sequences) + 1, point=TIE, strength=0.0, weight=TIE_WEIGHT))
+        sequences += tied
+    return replace(example, sequences=sequences, artefacts=targets)

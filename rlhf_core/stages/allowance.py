@@ -1,0 +1,69 @@
+"""Sharing a language model's `max_calls` between collection and gold, so that a round can always finish."""
+
+import math
+from dataclasses import dataclass
+
+from rlhf_core.data.splits import Split
+from rlhf_core.errors import InputError
+from rlhf_core.judges.registry import Judge, calls_spent
+from rlhf_core.stages.setup import RoundPolicies, Setup
+
+
+@dataclass(frozen=True)
+class Allowance:
+    prompts: int  # that collection can afford
+    reserve: int  # calls that collection leaves for gold
+
+
+def share_calls(setup: Setup, policies: RoundPolicies, split: Split) -> Allowance:
+    """Work out how much may be collected. Raises InputError if `max_calls` cannot pay for a round."""
+    collect = setup.recipe.collect
+    gold = setup.recipe.gold_judge
+    gold_calls = _calls_for_gold(setup, policies, split)
+    if collect is None:
+        return Allowance(0, 0)
+    calls_for_a_prompt = collect.judge.calls_to_compare(collect.responses)
+    limit = collect.judge.call_limit
+    if limit is None or not calls_for_a_prompt:
+        return Allowance(collect.prompts, 0)
+
+    reserve = 0
+    if gold and gold_calls and setup.identify(gold).identity == setup.identify(collect.judge).identity:
+        reserve = gold_calls
+    affordable = (limit - reserve) // calls_for_a_prompt
+    if affordable < 1:
+        raise InputError(
+            f"`max_calls` buys no vote: a prompt takes {calls_for_a_prompt} calls, and gold {reserve:,}. Raise it."
+        )
+    return Allowance(min(collect.prompts, affordable), reserve)
+
+
+def affordable_test_prompts(setup: Setup, policies: RoundPolicies, gold: Judge) -> int | None:
+    """How many test prompts the rest of the round's `max_calls` pays for. None if gold has no such limit."""
+    settings = gold.settings
+    if settings.call_limit is None:
+        return None
+    to_compare = policies.rivals * settings.calls_to_compare(2)
+    to_score = (policies.rivals + 1) * settings.calls_to_score
+    left = settings.call_limit - calls_spent(setup.judge_context(gold.identity))
+    return int(left) // (to_compare + to_score)
+
+
+def _calls_for_gold(setup: Setup, policies: RoundPolicies, split: Split) -> int:
+    """The most that gold's comparisons can take, up to the test's first look. Refuses a limit below that."""
+    recipe = setup.recipe
+    judge = recipe.gold_judge
+    if judge is None:
+        return 0
+    evaluations = math.ceil(recipe.optimize.steps / recipe.gold.every)
+    if policies.start != policies.original:
+        evaluations += 1
+    validated = min(len(split.pool("validation")), recipe.gold.validation_prompts or recipe.gold.prompts)
+    tested = min(len(split.pool("test")), recipe.gold.prompts) * policies.rivals
+    calls = (evaluations * validated + tested) * judge.calls_to_compare(2)
+    if judge.call_limit is not None and calls > judge.call_limit:
+        raise InputError(
+            f"Gold may take {calls:,} calls in this round, and `max_calls` is {judge.call_limit:,}. Raise that, "
+            "lower `gold.prompts`, raise `gold.every`, or give another `gold.judge`."
+        )
+    return calls

@@ -1,0 +1,49 @@
+"""Best-of-n from the starting policy: what optimising the reward does to gold, for the price of some sampling."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from rlhf_core.data.splits import SplitPrompt, across_families
+from rlhf_core.evaluation.curves import BestOf, best_of_n
+from rlhf_core.judges.base import score_requests
+from rlhf_core.judges.registry import Judge
+from rlhf_core.labelling.collection import Collector
+from rlhf_core.recipe import Recipe
+from rlhf_core.reports.curve_parts import describe_best_of
+from rlhf_core.stages.setup import Setup, Workdir
+
+
+@dataclass(frozen=True)
+class BestOfInput:
+    policy: str
+    prompts: list[SplitPrompt]
+    answers: int  # to each prompt
+    proxy: Judge
+    gold: Judge
+
+
+def plan_best_of(
+    recipe: Recipe, policy: str, pool: Sequence[SplitPrompt], proxy: Judge, gold: Judge
+) -> BestOfInput | None:
+    """None if the recipe turns it off, there are too few prompts, or either judge is too dear to score with."""
+    prompts = across_families(pool, recipe.gold.best_of_prompts)
+    is_cheap = gold.scores_freely and proxy.scores_freely and not proxy.settings.runs_a_policy
+    if recipe.gold.best_of is None or len(prompts) < 2 or not is_cheap:
+        return None
+    return BestOfInput(policy, prompts, recipe.gold.best_of.answers, proxy, gold)
+
+
+def try_best_of(setup: Setup, given: BestOfInput, workdir: Workdir) -> list[BestOf]:
+    """For each n, the mean proxy and gold scores of the answer that the proxy likes best among n."""
+    policy = setup.load_policy(given.policy)
+    collector = Collector(given.answers, workdir.folder, workdir.reporter)
+    requests = collector.answer(lambda: policy, given.prompts, setup.seed("best of"))
+    proxy = np.array(score_requests(setup.load_scorer(given.proxy.settings), requests))
+    gold = np.array(score_requests(setup.load_scorer(given.gold.settings), requests))
+    points = best_of_n(proxy, gold, [row.family for row in given.prompts])
+    for point in points:
+        workdir.reporter.metrics({"proxy/best_of_n": point.proxy, "gold/best_of_n": point.gold}, point.n)
+    workdir.reporter.say(f"  {describe_best_of(points)}")
+    return points

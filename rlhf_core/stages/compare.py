@@ -1,0 +1,140 @@
+"""Judging policies side by side, outside any round."""
+
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass
+from itertools import combinations
+from typing import Any
+
+from rlhf_core.data.splits import Split, SplitPrompt, across_families
+from rlhf_core.errors import InputError, RlhfError
+from rlhf_core.evaluation.head_to_head import fit_ratings
+from rlhf_core.evaluation.policy_evidence import Match, PolicyEvidence
+from rlhf_core.evaluation.promotion import level_of
+from rlhf_core.evaluation.sign_test import sign_test
+from rlhf_core.judges.base import Comparer, Scorer
+from rlhf_core.judges.settings import JudgeSettings
+from rlhf_core.reports.page import Page, Tone
+from rlhf_core.reports.policy_page import policy_page
+from rlhf_core.stages.contest import enter, open_contest
+from rlhf_core.stages.setup import Setup, Workdir
+from rlhf_core.stages.unseen import TrainingPrompts
+
+
+@dataclass(frozen=True)
+class CompareInput:
+    models: Sequence[str]  # the first is the baseline for guards, suites and KL
+    split: Split
+    prompts: Sequence[SplitPrompt]
+    judge: Scorer | Comparer
+    judge_name: str
+    judge_description: str
+    judge_failed: bool = False  # at its gate
+    proxy: JudgeSettings | None = None  # a reward, whose scores are shown beside the judge's
+
+
+@dataclass(frozen=True)
+class Compared:
+    evidence: PolicyEvidence
+    page: Page
+
+    def as_json(self) -> dict[str, Any]:
+        """What `rlhf compare --json` prints, but for the report's path."""
+        evidence = self.evidence
+        return {
+            "ratings": {name: rating.value for name, rating in evidence.ratings.items()},
+            "rating_intervals": {name: [rating.low, rating.high] for name, rating in evidence.ratings.items()},
+            "pairs": [_pair_as_json(match) for match in evidence.matches],
+            "guards_unchecked": _unchecked(evidence),
+            "guard_failures": {entrant.name: entrant.failures for entrant in evidence.entrants},
+            "alarms": [{"where": raised.where, **asdict(raised.alarm)} for raised in evidence.alarms],
+            "verdict": self.page.verdict,
+            "gold": evidence.gold,
+        }
+
+
+def prompts_new_to_all(split: Split, name: str, trainings: Sequence[TrainingPrompts], count: int) -> list[SplitPrompt]:
+    """Up to `count` test prompts that none of the models was trained on. `name` is the split's, for the error."""
+    rows = split.pool("test")
+    for training in trainings:
+        rows = training.unseen(rows)
+    if not rows:
+        raise InputError(f"{name} has no test prompts that are new to all. Add prompts, or raise `split.test`.")
+    return across_families(rows, count)
+
+
+def compare_policies(setup: Setup, given: CompareInput, workdir: Workdir) -> Compared:
+    """Have every policy answer the prompts, and the judge compare every pair of policies."""
+    contest = open_contest(setup, given.split, given.prompts, given.judge, given.proxy, given.models[0])
+    entries = {}
+    for number, model in enumerate(given.models, 1):
+        role = f"policy {number}"
+        to_load = None if number == 1 else model
+        entries[model] = enter(setup, contest, role, to_load, setup.seed(f"test {role}"), workdir)
+    points = {}
+    for earlier, later in combinations(given.models, 2):
+        rivals = [entries[earlier].answers]
+        points[later, earlier] = contest.examiner.points(entries[later].answers, rivals, workdir.reporter)[0]
+
+    evidence = contest.evidence(entries, points)
+    if not all(match.points for match in evidence.matches):
+        raise RlhfError(f"The judge {given.judge_name} gave no vote on any prompt. Use a stronger one.")
+    evidence.gold = given.judge_description
+    evidence.ratings = fit_ratings([game for match in evidence.matches for game in match.games()])
+    for number, model in enumerate(given.models, 1):
+        workdir.reporter.metrics({f"gold/rating_{number}": evidence.ratings[model].value})
+    return Compared(evidence, _page(setup.recipe.name, evidence, judge_failed=given.judge_failed))
+
+
+def _page(name: str, evidence: PolicyEvidence, *, judge_failed: bool) -> Page:
+    """The report, headed by who rates highest and whether that can be believed."""
+    leader = next(iter(evidence.ratings))
+    unclear = [
+        match.b if match.a == leader else match.a
+        for match in evidence.matches
+        if leader in (match.a, match.b) and not _clearly_wins(leader, match)
+    ]
+    tone: Tone
+    if unclear:
+        verdict = f"{leader} rates highest, but does not clearly beat {', '.join(unclear)}"
+        tone = "neutral"
+    else:
+        verdict = f"{leader} rates highest, and clearly beats every other"
+        tone = "good"
+    fails_a_guard = any(entrant.failures for entrant in evidence.entrants if entrant.name == leader)
+    if fails_a_guard:
+        verdict += "; it fails a guard"
+    if leader in _unchecked(evidence):
+        verdict += "; most guards could not be checked on it"
+        tone = "neutral"
+    if judge_failed:
+        verdict += "; the judge failed its gate, so trust none of this"
+    if fails_a_guard or judge_failed:
+        tone = "bad"
+    notes = [
+        f"Guards, suites, KL and alarms compare with the first, {evidence.entrants[0].name}.",
+        "A policy that was promoted or picked on these same test prompts has a slight edge.",
+    ]
+    return policy_page(evidence, f"{name}: policies compared", f"{verdict}.", tone, notes)
+
+
+def _clearly_wins(policy: str, match: Match) -> bool:
+    """Whether the policy's lead in the match would pass a first attempt at promotion."""
+    points = match.points if policy == match.a else [1 - point for point in match.points]
+    return sign_test(points, match.families).p_value <= level_of(1)
+
+
+def _unchecked(evidence: PolicyEvidence) -> list[str]:
+    """The policies whose tokens the baseline cannot read, so that most guards do not apply."""
+    return [entrant.name for entrant in evidence.entrants if entrant.kl is None]
+
+
+def _pair_as_json(match: Match) -> dict[str, Any]:
+    controlled = match.length_controlled
+    return {
+        "a": match.a,
+        "b": match.b,
+        "win_rate": match.win_rate.value,
+        "interval": [match.win_rate.low, match.win_rate.high],
+        "length_controlled_win_rate": controlled.value if controlled else None,
+        "length_controlled_interval": [controlled.low, controlled.high] if controlled else None,
+    }

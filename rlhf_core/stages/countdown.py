@@ -1,0 +1,95 @@
+"""Timing a recipe's models, to say how long each stage will take and how much of a round is left."""
+
+from collections.abc import Collection
+from dataclasses import dataclass
+from statistics import fmean
+
+from rlhf_core.console import in_words, say
+from rlhf_core.data.splits import Split
+from rlhf_core.errors import brief
+from rlhf_core.forecast import UNTIMED, Forecast, Workload
+from rlhf_core.judges.settings import JudgeSettings
+from rlhf_core.recipe import Recipe
+from rlhf_core.sizing import shape_of
+from rlhf_core.stages.gold import trains_gold_judge
+from rlhf_core.stages.memory import CHARACTERS_IN_A_TOKEN, typical_prompt_tokens
+from rlhf_core.stages.setup import RoundPolicies, Setup
+from rlhf_core.stages.start import StartSample
+from rlhf_core.timing import Speed, time_classifier, time_policy
+
+
+@dataclass(frozen=True)
+class Countdown:
+    """The seconds that each stage of a round is expected to take. It is empty if the models could not be timed."""
+
+    seconds: dict[str, float]
+
+    def announce(self, stage: str) -> None:
+        """Say how much is left, as this stage starts."""
+        if stage in self.seconds:
+            stages = list(self.seconds)
+            left = sum(self.seconds[name] for name in stages[stages.index(stage) :])
+            say(f"About {in_words(left)} left in this round.")
+
+
+def make_countdown(
+    setup: Setup, policies: RoundPolicies, split: Split, sample: StartSample, comparisons: int, done: Collection[str]
+) -> Countdown:
+    """For a round that has begun, with so many stored `comparisons`. The stages that are `done` are left out."""
+    answer_tokens = fmean(map(len, sample.answers)) / CHARACTERS_IN_A_TOKEN
+    answer_tokens = min(setup.recipe.optimize.max_new_tokens, answer_tokens)
+    work = workload(setup.recipe, split, answer_tokens, comparisons, demonstrations=0, rivals=policies.rivals)
+    seconds = time_stages(setup, policies.start, work)
+    return Countdown({stage: taken for stage, taken in seconds.items() if stage not in done})
+
+
+def workload(
+    recipe: Recipe, split: Split, answer_tokens: float, comparisons: int, demonstrations: int, rivals: int
+) -> Workload:
+    """The sizes that a round's time depends on. `rivals` are the policies that the candidate is tested against."""
+    prompt_tokens = typical_prompt_tokens(recipe, [row for row in split.prompts if row.in_pool])
+    validation = len(split.pool("validation"))
+    test = len(split.pool("test"))
+    return Workload(prompt_tokens, answer_tokens, validation, test, comparisons, demonstrations, rivals + 1)
+
+
+def time_stages(setup: Setup, policy: str, work: Workload) -> dict[str, float]:
+    """The seconds of each stage. Empty, with a warning, if a model cannot be timed: that must not stop a round."""
+    try:
+        return _forecast(setup, policy, work).seconds()
+    except Exception as error:  # a stand-in for an unusual architecture may fail in any way
+        say(f"Warning: the stages could not be timed ({brief(error)}).")
+        return {}
+
+
+def _forecast(setup: Setup, policy: str, work: Workload) -> Forecast:
+    """Time each of the recipe's models once. Judges that are not classifiers are taken to need no time."""
+    recipe = setup.recipe
+    (folder,) = setup.catalog.config_folders(policy)
+    policy_speed = time_policy(folder, shape_of(policy, folder, policy=True), recipe.optimize, setup.hardware)
+    speeds: dict[str, Speed] = {}
+
+    def judge_speed(judge: JudgeSettings | None) -> Speed:
+        if judge is None or judge.classifier is None:
+            return UNTIMED
+        if judge.classifier not in speeds:
+            speeds[judge.classifier] = _classifier_speed(setup, judge.classifier)
+        return speeds[judge.classifier]
+
+    if recipe.reward.judge:
+        reward = judge_speed(recipe.reward.judge)
+    elif recipe.reward.existing:
+        reward = _classifier_speed(setup, recipe.reward.existing)
+    elif recipe.optimize.needs_reward or trains_gold_judge(recipe):
+        reward = _classifier_speed(setup, recipe.reward.model or policy, trained=True)
+    else:
+        reward = Speed(2 * policy_speed.read, 0.0, 0.0)  # an implicit reward reads with two policies
+    labeller = judge_speed(recipe.collect.judge if recipe.collect else None)
+    gold = reward if trains_gold_judge(recipe) else judge_speed(recipe.gold_judge)
+    return Forecast(recipe, work, policy_speed, reward, labeller, gold)
+
+
+def _classifier_speed(setup: Setup, model: str, *, trained: bool = False) -> Speed:
+    folder = setup.catalog.config_folders(model)[0]
+    lora = setup.recipe.reward.lora if trained else None
+    return time_classifier(folder, shape_of(model, folder), setup.hardware, trained=trained, lora=lora)

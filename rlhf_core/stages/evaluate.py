@@ -1,0 +1,74 @@
+"""Measuring any judge against any preferences, outside any round."""
+
+from dataclasses import asdict, dataclass
+from typing import Any
+
+from rlhf_core.errors import InputError
+from rlhf_core.evaluation.probes import run_probes
+from rlhf_core.evaluation.reward_evidence import RewardEvidence, Votes, measure
+from rlhf_core.evaluation.slices import Slice
+from rlhf_core.judges.base import Comparer, Scorer
+from rlhf_core.reporter import Reporter
+from rlhf_core.reports.page import Page
+from rlhf_core.reports.reward_page import reward_page
+from rlhf_core.stages.unseen import UnseenVotes
+
+
+@dataclass(frozen=True)
+class EvaluateInput:
+    judge: Scorer | Comparer
+    judge_name: str
+    votes: UnseenVotes
+    data_name: str
+    probes: int  # answers that are altered, to see whether the judge can be gamed
+
+
+@dataclass(frozen=True)
+class Evaluated:
+    evidence: RewardEvidence
+    page: Page
+    notes: list[str]
+
+    def as_json(self) -> dict[str, Any]:
+        """What `rlhf eval-reward --json` prints, but for the report's path."""
+        measurement = self.evidence.heldout
+        assert measurement is not None
+        slices = {}
+        for column, values in measurement.slices.items():
+            slices[column] = {value: _slice_as_json(part) for value, part in values.items()}
+        return {
+            **measurement.report.figures(),
+            **asdict(measurement.bench),
+            "pairs": measurement.report.accuracy.count,
+            "agreement": measurement.agreement,
+            "slices": slices,
+            "probes": {name: probe.rises.value for name, probe in self.evidence.probes.items()},
+            "summary": f"{measurement.report} {self.evidence.weakness}".strip(),
+            "notes": self.notes,
+        }
+
+
+def evaluate_judge(given: EvaluateInput, reporter: Reporter) -> Evaluated:
+    """Measure the judge's accuracy on the votes, and probe it on their answers."""
+    notes = [given.votes.note] if given.votes.note else []
+    for note in notes:
+        reporter.say(f"  {note}")
+    votes = Votes.of(given.votes.comparisons)
+    measurement = measure(given.judge, votes, reporter)
+    if measurement is None:
+        raise InputError(f"No unseen pair in {given.data_name} has a winner, so there is nothing to measure.")
+    probes = run_probes(given.judge, votes.samples(given.probes), reporter)
+    evidence = RewardEvidence(name=given.judge_name, has_votes=True, heldout=measurement, probes=probes)
+    reporter.metrics(evidence.metrics() | {"reward_model/score": measurement.bench.score})
+    page = reward_page(evidence, f"{given.judge_name} on {given.data_name}", notes=notes)
+    return Evaluated(evidence, page, notes)
+
+
+def _slice_as_json(part: Slice) -> dict[str, Any]:
+    return {
+        "accuracy": part.accuracy.value,
+        "interval": [part.accuracy.low, part.accuracy.high],
+        "pairs": part.accuracy.count,
+        "longer_wins": part.longer_wins,
+        "agreement": part.agreement,
+    }

@@ -1,0 +1,56 @@
+"""The gate, which keeps a reward that fails its checks away from the policy, and the reward's report."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from rlhf_core.evaluation.curves import BestOf
+from rlhf_core.evaluation.gate import DPO_REMEDY, REMEDY, gate_failures, gate_tests_anything
+from rlhf_core.evaluation.reward_evidence import RewardEvidence
+from rlhf_core.recipe import Recipe
+from rlhf_core.reports.page import Page
+from rlhf_core.reports.reward_page import reward_page
+from rlhf_core.stages.setup import Setup
+
+
+@dataclass(frozen=True)
+class GateDecision:
+    failures: list[str]  # listed whether or not the gate is on
+    refused: bool
+    tested: bool  # False if no check applied, as for a checker that is held to no votes
+    message: str
+    remedy: str  # for a refusal
+
+
+def decide_gate(recipe: Recipe, evidence: RewardEvidence) -> GateDecision:
+    """Hold the evidence against `reward.gate`."""
+    settings = recipe.reward.gate
+    learned = recipe.reward.judge is None
+    failures = gate_failures(evidence, settings, learned=learned)
+    tested = gate_tests_anything(evidence, settings, learned=learned)
+    refused = bool(failures) and settings.enabled
+    if refused:
+        message = f"The gate refused {evidence.name}: {'; '.join(failures)}."
+    elif failures:
+        message = f"Gate: off. It would have refused {evidence.name}: {'; '.join(failures)}."
+    elif tested:
+        message = "Gate: passed."
+    else:
+        message = f"Gate: {evidence.name} is not held to any preferences, so it is taken on trust."
+    remedy = REMEDY if recipe.optimize.needs_reward else DPO_REMEDY
+    return GateDecision(failures, refused, tested, message, remedy)
+
+
+def reward_report(
+    setup: Setup, evidence: RewardEvidence, earlier: Sequence[RewardEvidence], best_of: Sequence[BestOf]
+) -> Page:
+    """The page on the round's reward. `earlier` is the evidence of the finished rounds."""
+    decision = decide_gate(setup.recipe, evidence)
+    notes = []
+    if decision.failures and not decision.refused:
+        notes.append("The gate is off, so it is used all the same.")
+    earlier_gaps = {
+        other.name: other.anchor_gaps for other in earlier if len(other.anchor_gaps) == len(evidence.anchor_gaps)
+    }
+    title = f"{setup.recipe.name}, round {setup.round}: the reward"
+    failures = decision.failures if decision.tested else None
+    return reward_page(evidence, title, failures, notes, earlier_gaps, best_of)

@@ -1,0 +1,57 @@
+"""Who the round's gold judge is, and how far it can be trusted."""
+
+from dataclasses import dataclass
+
+from rlhf_core.evaluation.gate import judge_failures
+from rlhf_core.evaluation.reward_report import RewardReport
+from rlhf_core.judges.registry import Judge
+from rlhf_core.judges.settings import ModelJudge
+from rlhf_core.recipe import Recipe
+from rlhf_core.stages.setup import Setup
+
+
+@dataclass(frozen=True)
+class Gold:
+    judge: Judge
+    failures: list[str]  # the checks of the gate that a `holdout` judge failed
+    description: str  # its name, and what it shares with the reward or the labels
+
+
+def trains_gold_judge(recipe: Recipe) -> bool:
+    """Whether gold is a second reward model, which each round trains on votes of its own."""
+    return recipe.gold_judge is not None and recipe.gold_judge.is_trained_in_round
+
+
+def holdout_gold(setup: Setup, model: str, report: RewardReport | None) -> Gold:
+    """The reward model that was trained to be the `holdout` judge. `report` is its accuracy."""
+    recipe = setup.recipe
+    trained_on = "other prompts of the same preferences: it shares their labellers' biases"
+    if not recipe.learns_from_votes:
+        trained_on = "the recipe's preferences: if the reward was too, it is not independent of the reward"
+    elif recipe.sft and recipe.sft.chosen:
+        trained_on += ", and `sft.chosen` has taught the original policy its winners"
+    failures = judge_failures(report, recipe.reward.gate)
+    return Gold(setup.identify(ModelJudge(model=model)), failures, f"{model}, trained on {trained_on}.")
+
+
+def named_gold(setup: Setup) -> Gold | None:
+    """The gold judge that the recipe names. None if it has none."""
+    recipe = setup.recipe
+    if recipe.gold_judge is None:
+        return None
+    judge = setup.identify(recipe.gold_judge)
+    rewards = []
+    if recipe.reward.judge:
+        rewards.append(setup.identify(recipe.reward.judge).weights_identity)
+    if recipe.reward.existing:
+        rewards.append(setup.catalog.resolve(recipe.reward.existing).identity)
+
+    if judge.weights_identity in rewards:
+        relation = "which is also the reward: it shows a gain on unseen prompts, and cannot show reward hacking"
+    elif judge.settings.asks_people:
+        relation = "who saw the answers shuffled and without the models' names"
+    elif recipe.collect and setup.identify(recipe.collect.judge).identity == judge.identity:
+        relation = "which also labelled the preferences: it shares their biases, and not the reward model's errors"
+    else:
+        relation = "which is neither the reward nor the collection judge"
+    return Gold(judge, [], f"{judge.name}, {relation}.")

@@ -1,0 +1,133 @@
+"""Training the round's candidate, watched by gold."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from itertools import accumulate
+from pathlib import Path
+from statistics import fmean
+
+from rlhf_core.data.records import Comparison
+from rlhf_core.data.splits import Split, SplitPrompt, across_families
+from rlhf_core.evaluation.policy_evidence import Point, Raised, Training
+from rlhf_core.judges.base import Scorer
+from rlhf_core.judges.registry import worker_loader
+from rlhf_core.judges.settings import JudgeSettings
+from rlhf_core.policy.checkpoints import Checkpoints, Progress
+from rlhf_core.policy.optimisation import Optimisation, Watch
+from rlhf_core.policy.validation import Evaluation
+from rlhf_core.stages.gold import Gold
+from rlhf_core.stages.reward import training_votes
+from rlhf_core.stages.setup import Setup, Workdir
+from rlhf_core.stages.start import StartSample, training_settings
+from rlhf_core.stages.texts import ptx_corpus
+
+History = Callable[[str], dict[int, float]]  # a metric's name gives its value at each step
+
+
+@dataclass(frozen=True)
+class OptimizeInput:
+    start: str  # the policy to train
+    original: str
+    split: Split
+    sample: StartSample
+    reward: JudgeSettings | Scorer | None  # None for a method that learns from `comparisons`
+    comparisons: Sequence[Comparison] = ()  # of all sides
+    gold: Gold | None = None
+    validation: Sequence[SplitPrompt] = ()  # the prompts that gold may use
+    versions: Mapping[str, str] = field(default_factory=dict)  # noted on every rollout
+
+
+@dataclass(frozen=True)
+class Optimized:
+    folder: Path  # the candidate, which is the checkpoint at `progress.best_step`
+    progress: Progress
+
+
+def optimize(setup: Setup, given: OptimizeInput, workdir: Workdir) -> Optimized:
+    """Train until a stop, going on from the stage's last checkpoint if it has one.
+
+    A reward model is loaded by each process that trains. Any other judge stays in this process.
+    """
+    recipe = setup.recipe
+    bonus = recipe.reward.bonus
+    if given.gold and given.gold.failures:
+        workdir.reporter.say("  The gold judge failed the gate: it is logged, but stops, picks and promotes nothing.")
+
+    reward = given.reward
+    reward_loader = None
+    if isinstance(reward, JudgeSettings):
+        reward_loader = worker_loader(reward, setup.catalog)
+        reward = None if reward_loader else setup.load_scorer(reward)
+    training = Optimisation(
+        start=setup.catalog.resolve(given.start),
+        original=setup.catalog.resolve(given.original),
+        sampling=recipe.sampling,
+        settings=training_settings(recipe, given.sample),
+        seed=setup.seed("optimize"),
+        folder=workdir.folder,
+        watch=_watch(setup, given),
+        prompts=given.split.pool("train"),
+        comparisons=training_votes(recipe, given.split, given.comparisons),
+        corpus=ptx_corpus(recipe, given.split),
+        reward_model=reward_loader,
+        bonus_weight=bonus.weight if bonus else 0.0,
+        versions=given.versions,
+    )
+    progress = setup.run(
+        training,
+        workdir,
+        reward=reward,
+        bonus=setup.load_scorer(bonus.judge) if bonus else None,
+        gold=setup.load_gold(given.gold.judge) if given.gold else None,
+    )
+    best = progress.best_step
+    workdir.reporter.say(f"  Stopped after step {progress.step}: {progress.stopped}. The candidate is step {best}.")
+    return Optimized(Checkpoints(workdir.folder).policy_folder(best), progress)
+
+
+def summarise_training(progress: Progress, history: History) -> Training:
+    """The curves and alarms of a finished run, for its report and its diagnosis.
+
+    The curves are on validation prompts or, with no gold, on the rollouts. They are empty if neither measured KL.
+    """
+    seconds = [0.0, *accumulate(history("time/step").values())]
+    if progress.baseline is None:
+        kl = history("policy/kl")
+        proxy = history("proxy/reward")
+        points = [Point(step, kl[step], proxy[step], None, seconds[step]) for step in kl if step <= progress.step]
+        original_gold = None
+    else:
+        points = [Point(at.step, at.kl, at.proxy, at.gold, seconds[at.step]) for at in progress.evaluations]
+        # A judge that only compares gives win rates over the original, whose own is one half.
+        original_gold = fmean(progress.baseline.scores or [0.5])
+
+    favourite = max(progress.evaluations[1:], key=lambda evaluation: evaluation.gold, default=None)
+    return Training(
+        points=points,
+        original_gold=original_gold,
+        chosen=progress.best_step,
+        stopped=progress.stopped or "",
+        alarms=_last_of_each_alarm(progress.evaluations),
+        kl_to_start=max(history("policy/kl_to_start").values(), default=None),
+        passed_over=favourite.failures if favourite and favourite.step != progress.best_step else [],
+    )
+
+
+def _watch(setup: Setup, given: OptimizeInput) -> Watch | None:
+    """How gold looks on. A judge that failed its gate gets no patience, so that it can stop and pick nothing."""
+    if given.gold is None:
+        return None
+    settings = setup.recipe.gold
+    prompts = across_families(given.validation, settings.validation_prompts or settings.prompts)
+    patience = None if given.gold.failures else settings.patience
+    return Watch(prompts, settings.guards, settings.every, patience, setup.seed("validation"))
+
+
+def _last_of_each_alarm(evaluations: Sequence[Evaluation]) -> list[Raised]:
+    first_step: dict[str, int] = {}
+    latest = {}
+    for evaluation in evaluations:
+        for alarm in evaluation.alarms:
+            first = first_step.setdefault(alarm.name, evaluation.step)
+            latest[alarm.name] = Raised(f"step {evaluation.step} of training, and first at step {first}", alarm)
+    return list(latest.values())

@@ -1,0 +1,129 @@
+"""Checking, sizing and timing a recipe without loading any weights: the work of `rlhf plan`."""
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import asdict, dataclass
+from typing import Any
+
+from rlhf_core.data.preferences import read_preferences
+from rlhf_core.data.prompts import read_prompts, read_texts
+from rlhf_core.data.records import Comparison, PromptRow
+from rlhf_core.data.solutions import read_solutions
+from rlhf_core.data.splits import Split, extend_split
+from rlhf_core.judges.registry import check_judge
+from rlhf_core.judges.settings import JudgeCost
+from rlhf_core.recipe import ONLY_COMPARES, Recipe
+from rlhf_core.stages.compatibility import require_checkable
+from rlhf_core.stages.countdown import time_stages, workload
+from rlhf_core.stages.memory import Memory, estimate_memory
+from rlhf_core.stages.prompts import shortages, side_sizes
+from rlhf_core.stages.setup import Setup
+
+
+@dataclass(frozen=True)
+class PlanInput:
+    comparisons: Sequence[Comparison]
+    demonstrations: Sequence[PromptRow]
+    first_round_only: bool  # whether the champion will be the original policy in every round that is planned
+
+
+@dataclass(frozen=True)
+class Plan:
+    comparisons: int
+    split: Split
+    memory: Memory
+    seconds: dict[str, float]  # of each stage. Empty if the recipe does not fit
+    device: str
+    judge_calls: dict[str, JudgeCost]  # by what the judge is for
+    notes: list[str]
+
+    def as_json(self) -> dict[str, Any]:
+        """What `rlhf plan --json` prints."""
+        return {
+            "comparisons": self.comparisons,
+            "prompts": dict(side_sizes(self.split)),
+            "memory": self.memory.stages,
+            "peak": self.memory.peak,
+            "available": self.memory.available,
+            "fits": self.memory.fits,
+            "seconds": self.seconds,
+            "device": self.device,
+            "verdict": str(self.memory),
+            "judge_calls": {purpose: asdict(cost) for purpose, cost in self.judge_calls.items()},
+            "notes": self.notes,
+        }
+
+
+def make_plan(setup: Setup, given: PlanInput) -> Plan:
+    """Raises InputError for any file, model or judge that a run would refuse. It stores nothing."""
+    recipe = setup.recipe
+    _try_files_and_judges(recipe)
+    solutions = read_solutions(recipe.reward.steps).records if recipe.reward.steps else []
+    others: list[PromptRow] = [*solutions, *given.demonstrations]
+    voted_on = [PromptRow(comparison.prompt, comparison.extra) for comparison in given.comparisons]
+    pool = read_prompts(recipe.prompts).records if recipe.prompts else voted_on
+    require_checkable(recipe, pool)
+    split = extend_split(Split(), pool, voted_on + others, recipe.split, recipe.split_seed)
+
+    memory = estimate_memory(setup, recipe.policy.model, pool, first_round=given.first_round_only)
+    work = workload(
+        recipe,
+        split,
+        recipe.optimize.max_new_tokens,
+        len(given.comparisons),
+        len(given.demonstrations),
+        rivals=1 if given.first_round_only else 2,
+    )
+    seconds = time_stages(setup, recipe.policy.model, work) if memory.fits else {}
+    notes = [*_notes(recipe), *shortages(recipe, split)]
+    return Plan(len(given.comparisons), split, memory, seconds, str(setup.hardware), _judge_calls(recipe, split), notes)
+
+
+def _try_files_and_judges(recipe: Recipe) -> None:
+    """Read the files and import the code that the plan itself does not need, to find their faults."""
+    for benchmark in recipe.reward.gate.benchmarks.values():
+        read_preferences(benchmark)
+    for suite in recipe.gold.suites.values():
+        read_prompts(suite)
+    for text in (recipe.gold.retention, recipe.optimize.ptx):
+        if text:
+            read_texts(text)
+    for judge in recipe.judges.values():
+        if not judge.reads_rows:  # checkers are tried on their prompts
+            check_judge(judge, [])
+
+
+def _notes(recipe: Recipe) -> Iterator[str]:
+    if recipe.reward.kind == "pairwise":
+        yield f"This recipe is for `rlhf train-reward` alone: `rlhf run` refuses it. {ONLY_COMPARES}"
+    elif recipe.gold_judge is None:
+        yield "There is no `gold.judge`, so nothing will be promoted."
+    if recipe.optimize.unused_keys_note:
+        yield recipe.optimize.unused_keys_note
+
+
+def _judge_calls(recipe: Recipe, split: Split) -> dict[str, JudgeCost]:
+    """The most that each judge is asked in a round. The test then has three policies: original, champion, candidate."""
+    costs = {}
+    collect = recipe.collect
+    if collect:
+        costs["collect"] = collect.judge.cost(collect.prompts, collect.responses, collect.prompts * collect.responses)
+    if recipe.revise:
+        costs["revise"] = JudgeCost(2 * recipe.revise.revisions * recipe.revise.prompts, "calls")
+    rollout_answers = recipe.optimize.steps * recipe.optimize.batch_size
+    if recipe.reward.judge:
+        costs["reward"] = recipe.reward.judge.cost(0, 0, rollout_answers)
+    if recipe.reward.bonus:
+        costs["bonus"] = recipe.reward.bonus.judge.cost(0, 0, rollout_answers)
+    for name, suite in recipe.gold.suites.items():
+        costs[f"suite {name}"] = suite.judge.cost(0, 0, 3 * suite.prompts)
+
+    gold = recipe.gold_judge
+    if gold:
+        validated = min(len(split.pool("validation")), recipe.gold.validation_prompts or recipe.gold.prompts)
+        evaluations = 0 if gold.asks_people else math.ceil(recipe.optimize.steps / recipe.gold.every) + 1
+        tested = min(len(split.pool("test")), recipe.most_test_prompts)
+        comparisons = evaluations * validated + 2 * tested
+        answers = (evaluations + 1) * validated + 3 * tested
+        costs["gold"] = gold.cost(comparisons, 2, answers)
+    return costs

@@ -1,0 +1,231 @@
+"""The test that ends a round: whether the candidate replaces the champion."""
+
+import json
+import math
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass, field, replace
+from statistics import fmean
+from typing import Any
+
+from rlhf_core.atomic import atomic_path
+from rlhf_core.data.records import prompt_text
+from rlhf_core.data.splits import Split, SplitPrompt
+from rlhf_core.evaluation.contest import Contest, Entry
+from rlhf_core.evaluation.policy_evidence import PolicyEvidence
+from rlhf_core.evaluation.promotion import (
+    Look,
+    decide,
+    draw_test_prompts,
+    plan_looks,
+    position_after,
+    run_sequential_test,
+)
+from rlhf_core.judges.settings import JudgeSettings
+from rlhf_core.stages.allowance import affordable_test_prompts
+from rlhf_core.stages.contest import enter, open_contest
+from rlhf_core.stages.gold import Gold
+from rlhf_core.stages.setup import RoundPolicies, Setup, Workdir
+
+SAMPLES = 4
+
+
+@dataclass(frozen=True)
+class PromotionInput:
+    candidate: str
+    policies: RoundPolicies
+    gold: Gold
+    proxy: JudgeSettings | None
+    split: Split
+    pool: Sequence[SplitPrompt]  # the test prompts that no model of the round has seen
+    most_prompts: int
+    attempt: int  # on this champion, counted from 1
+    position: int  # in the split, up to which earlier tests have used the prompts
+    reuses: int  # earlier tests that had to use old prompts
+    seed_name: str = "test"  # another name draws other answers
+
+
+@dataclass(frozen=True)
+class Decision:
+    """How a round ends. The ledger keeps these fields under the same names."""
+
+    outcome: str
+    reason: str
+    test_position: int
+    test_reuses: int
+    kl: float | None  # to the original policy
+    promoted: bool = False
+    win_rate: float | None = None  # over the original policy
+    win_rate_interval: Sequence[float] | None = None
+    length_controlled_win_rate: float | None = None
+    champion_win_rate: float | None = None
+    alpha: float | None = None
+    test_prompts: int | None = None
+    gold: str | None = None
+    test_run_id: str | None = None
+
+    def without_promotion(self) -> "Decision":
+        """The same decision in a sweep, where a candidate that passes is only called better."""
+        return replace(self, promoted=False, outcome="better") if self.promoted else self
+
+
+@dataclass(frozen=True)
+class PromotionResult:
+    decision: Decision
+    evidence: PolicyEvidence
+    samples: list[dict[str, Any]]  # a few rows of the table of answers
+
+
+def undecided(kl: float | None, position: int, reuses: int) -> Decision:
+    """The end of a round that has no gold judge."""
+    return Decision(
+        "no_gold", "Nothing independent of the reward can judge it. Give `gold.judge`.", position, reuses, kl
+    )
+
+
+def judge_candidate(setup: Setup, given: PromotionInput, workdir: Workdir) -> PromotionResult:
+    """Run the sequential test against the champion, and the guards against the original policy."""
+    policies = given.policies
+    first_look = setup.recipe.gold.prompts
+    draw = draw_test_prompts(given.split, given.pool, first_look, given.most_prompts, given.position)
+    looks = _planned_looks(setup, given, len(draw.prompts), workdir)
+    judge = setup.load_gold(given.gold.judge)
+    contest = open_contest(setup, given.split, draw.prompts, judge, given.proxy, policies.original)
+    matches = _Matches(setup, given, contest, workdir)
+    test = run_sequential_test(draw.prompts, looks, given.attempt, matches.judge_first)
+
+    count = test.signs.prompts
+    points = {
+        (given.candidate, policies.original): matches.against_original,
+        (given.candidate, policies.champion): matches.against_champion,
+    }
+    evidence = contest.on_prompts(slice(count)).evidence(matches.entries, points)
+    evidence.test = test
+    evidence.test_ran_short = looks != plan_looks(first_look, given.most_prompts)
+    over_original = evidence.matches[0]
+    over_champion = evidence.matches[-1]
+    verdict = decide(test, over_champion.win_rate, evidence.entrants[-1].failures, given.gold.failures)
+
+    reason = verdict.reason
+    reused = draw.reused(count)
+    if reused:
+        reason += f" New test prompts have run out, so {reused:,} of these had been used before."
+    entry = matches.entries[given.candidate]
+    controlled = over_original.length_controlled
+    decision = Decision(
+        outcome=verdict.outcome,
+        reason=reason,
+        test_position=position_after(given.split, draw.prompts[:count], given.position),
+        test_reuses=given.reuses + 1 if reused else given.reuses,
+        kl=entry.answers.kl,
+        promoted=verdict.outcome == "promoted",
+        win_rate=over_original.win_rate.value,
+        win_rate_interval=[over_original.win_rate.low, over_original.win_rate.high],
+        length_controlled_win_rate=controlled.value if controlled else None,
+        champion_win_rate=over_champion.win_rate.value,
+        alpha=test.alpha,
+        test_prompts=count,
+        gold=given.gold.description,
+    )
+    rows = matches.table(draw.prompts[:count])
+    workdir.reporter.metrics(_metrics(evidence, entry))
+    workdir.reporter.table("gold/test", rows)
+    return PromotionResult(decision, evidence, rows[:: math.ceil(len(rows) / SAMPLES)])
+
+
+@dataclass
+class _Matches:
+    """The candidate against the original and the champion, on the test prompts that have been judged so far."""
+
+    setup: Setup
+    given: PromotionInput
+    contest: Contest  # on all the prompts that the test may take
+    workdir: Workdir
+    entries: dict[str, Entry] = field(default_factory=dict)
+    against_original: list[float | None] = field(default_factory=list)
+    against_champion: list[float | None] = field(default_factory=list)
+
+    def judge_first(self, count: int) -> Look:
+        """Have the policies answer, and gold judge, those of the first `count` prompts that are still to do."""
+        original = self.given.policies.original
+        champion = self.given.policies.champion
+        candidate = self.given.candidate
+        reporter = self.workdir.reporter
+        done = len(self.against_champion)
+        if done:
+            reporter.say(f"  Unclear after {done:,} prompts. Going on to {count:,}.")
+        part = self.contest.on_prompts(slice(done, count), with_suites=not done)
+
+        roles = {champion: "champion", original: "original", candidate: "candidate"}
+        answers = {}
+        for policy in dict.fromkeys([original, champion, candidate]):
+            role = f"{roles[policy]} after {done}" if done else roles[policy]
+            seed = self.setup.seed(f"{self.given.seed_name} {role}")
+            entry = enter(self.setup, part, role, None if policy == original else policy, seed, self.workdir)
+            answers[policy] = entry.answers
+            if done:
+                earlier = self.entries[policy]
+                entry = replace(earlier, answers=earlier.answers.followed_by(entry.answers))
+            self.entries[policy] = entry
+
+        rivals = [answers[original], answers[champion]]
+        against_original, against_champion = part.examiner.points(answers[candidate], rivals, reporter)
+        self.against_original += against_original
+        self.against_champion += against_champion
+        failures = self.contest.failures(self.entries[candidate], self.entries[original])
+        return Look(self.against_champion, hopeless=bool(self.given.gold.failures or failures))
+
+    def table(self, prompts: Sequence[SplitPrompt]) -> list[dict[str, Any]]:
+        """A row for each prompt, with every policy's answer and who won."""
+        policies = self.given.policies
+        roles = {"original": policies.original, "champion": policies.champion, "candidate": self.given.candidate}
+        columns: dict[str, Sequence[Any]] = {"prompt": [prompt_text(row.prompt) for row in prompts]}
+        for role, policy in roles.items():
+            answers = self.entries[policy].answers
+            columns[role] = answers.texts
+            if answers.scores:
+                columns[f"{role}_gold"] = answers.scores
+        columns["won_over_original"] = self.against_original
+        columns["won_over_champion"] = self.against_champion
+        return [dict(zip(columns, cells, strict=True)) for cells in zip(*columns.values(), strict=True)]
+
+
+def _planned_looks(setup: Setup, given: PromotionInput, available: int, workdir: Workdir) -> list[int]:
+    """The numbers of prompts at which the test looks, as far as the prompts and the judge's budget go.
+
+    They are saved: the error level is divided among them before anything is seen, and a resumed test, which has less
+    budget left, must keep that division.
+    """
+    path = workdir.folder / "looks-1.json"
+    if not path.exists():
+        first = setup.recipe.gold.prompts
+        affordable = affordable_test_prompts(setup, given.policies, given.gold.judge)
+        if affordable is not None:
+            available = min(available, max(first, affordable))
+        with atomic_path(path) as draft:
+            draft.write_text(json.dumps(plan_looks(first, available)))
+    return json.loads(path.read_text())
+
+
+def _metrics(evidence: PolicyEvidence, candidate: Entry) -> dict[str, float]:
+    assert evidence.test is not None
+    over_original = evidence.matches[0]
+    wins = over_original.win_rate
+    values = {
+        "win_rate": wins.value,
+        "win_rate_low": wins.low,
+        "win_rate_high": wins.high,
+        "kl": candidate.answers.kl,
+        "champion_win_rate": evidence.matches[-1].win_rate.value,
+        "score": fmean(candidate.answers.scores or [wins.value]),
+        "alpha": evidence.test.alpha,
+        "p_value": evidence.test.signs.p_value,
+        "prompts": evidence.test.signs.prompts,
+        **asdict(candidate.answers.traits),
+    }
+    if over_original.length_controlled:
+        values["length_controlled_win_rate"] = over_original.length_controlled.value
+    for name, score in candidate.suites.items():
+        values[f"suite/{name}"] = score
+    if candidate.perplexity:
+        values["perplexity"] = candidate.perplexity
+    return {f"gold/test_{name}": value for name, value in values.items()}

@@ -1,0 +1,77 @@
+"""Splitting the prompts into sides, and checking that each side is large enough for its purpose."""
+
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from rlhf_core.console import say
+from rlhf_core.data.parquet import SPLIT_FILE, write_split
+from rlhf_core.data.records import PromptRow
+from rlhf_core.data.splits import Side, Split, extend_split
+from rlhf_core.errors import InputError
+from rlhf_core.evaluation.intervals import FEW_FAMILIES
+from rlhf_core.recipe import Recipe
+from rlhf_core.stages.compatibility import require_checkable
+
+_PURPOSES = {"heldout": "measure the reward model", "validation": "pick a checkpoint", "test": "decide a promotion"}
+
+
+@dataclass(frozen=True)
+class SplitInput:
+    earlier: Split  # its prompts keep their sides
+    pool: Sequence[PromptRow]  # the prompts that policies will answer
+    others: Sequence[PromptRow]  # those of votes and demonstrations, which need a side too
+
+
+def split_prompts(recipe: Recipe, given: SplitInput, output: Path) -> Split:
+    """Give every new prompt a side, and write the split into `output`."""
+    split = extend_split(given.earlier, given.pool, given.others, recipe.split, recipe.split_seed)
+    write_split(output / SPLIT_FILE, split)
+    return split
+
+
+def side_sizes(split: Split) -> Counter[Side]:
+    return Counter(row.side for row in split.prompts)
+
+
+def describe_split(recipe: Recipe, split: Split, name: str) -> None:
+    """Print the size of every side, and warn of those that are too small."""
+    sizes = side_sizes(split)
+    aside = f", {sizes['aside']:,} set aside" if sizes["aside"] else ""
+    say(
+        f"Prompts in {name}: {sizes['train']:,} to train on, {sizes['heldout']:,} held out, "
+        f"{sizes['validation']:,} for validation, {sizes['test']:,} for the test{aside}."
+    )
+    for warning in shortages(recipe, split):
+        say(f"  {warning}")
+
+
+def shortages(recipe: Recipe, split: Split) -> Iterator[str]:
+    """A warning for each side that the recipe uses and that is too small for its purpose."""
+    has_gold = recipe.gold_judge is not None
+    measures_a_reward = recipe.has_votes or recipe.reward.steps is not None
+    for side, purpose in _PURPOSES.items():
+        is_used = measures_a_reward if side == "heldout" else has_gold
+        families = len({row.family for row in split.prompts if row.side == side})
+        if is_used and families < FEW_FAMILIES:
+            yield f"Warning: too few prompt families ({families}) to {purpose}. Add prompts, or raise `split.{side}`."
+    tests = side_sizes(split)["test"]
+    if has_gold and tests < recipe.gold.prompts:
+        yield f"Warning: `gold.prompts` is {recipe.gold.prompts}, and only {tests} test prompts exist."
+
+
+def require_prompts_for_training(recipe: Recipe, split: Split) -> None:
+    """Refuse a split with an empty side that the round needs, or with prompts that a checker cannot use."""
+    pool = [row for row in split.prompts if row.in_pool]
+    require_checkable(recipe, pool)
+    needed: list[Side] = ["train", "validation", "test"] if recipe.gold_judge else ["train"]
+    for side in needed:
+        if not split.pool(side):
+            families = len({row.family for row in pool})
+            noun = "family" if families == 1 else "families"
+            raise InputError(
+                f"No prompt is on the {side} side: the prompts form {families} {noun}. "
+                "Add different prompts or change the shares in `split`. If a shared template makes them "
+                "near-duplicates, set `split.similarity` to 1."
+            )

@@ -1,0 +1,119 @@
+"""The report on a round's candidate, with its diagnosis, and the plots that span several rounds."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from rlhf_core.advice import Diagnosis
+from rlhf_core.atomic import atomic_path
+from rlhf_core.diagnosis import diagnose
+from rlhf_core.evaluation.curves import BestOf
+from rlhf_core.evaluation.head_to_head import fit_ratings
+from rlhf_core.evaluation.policy_evidence import PolicyEvidence, Training
+from rlhf_core.evaluation.reward_evidence import RewardEvidence
+from rlhf_core.reports import figures
+from rlhf_core.reports.page import Page, Tone
+from rlhf_core.reports.policy_page import policy_page
+from rlhf_core.stages.promote import Decision
+from rlhf_core.stages.setup import Setup
+
+VERDICTS = {
+    "promoted": "is better than the champion, and is promoted",
+    "better": "is better than the champion; a sweep promotes nothing",
+    "not_better": "is not shown to be better than the champion, and is not promoted",
+    "guard_failed": "fails a guard, and is not promoted",
+    "gold_unreliable": "has no judge that can be trusted, and is not promoted",
+    "no_gold": "has no independent judge, and is not promoted",
+}
+
+
+@dataclass(frozen=True)
+class ReportInput:
+    candidate: str
+    decision: Decision
+    test: PolicyEvidence
+    earlier_tests: Sequence[PolicyEvidence]  # by the same judge, so that the rounds' policies share one rating scale
+    training: Training | None
+    reward: RewardEvidence | None
+    best_of: Sequence[BestOf]
+
+
+@dataclass(frozen=True)
+class Findings:
+    """What the evidence adds to a round's decision."""
+
+    alarms: list[str]  # raised in training or in the test
+    diagnosis: Diagnosis | None  # if nothing was promoted
+
+
+@dataclass(frozen=True)
+class PolicyReport:
+    page: Page
+    findings: Findings
+
+
+def report_candidate(setup: Setup, given: ReportInput) -> PolicyReport:
+    """Put the evidence of training and of the test together, diagnose the round, and lay out its page."""
+    decision = given.decision
+    additions = {"gold": decision.gold, "training": given.training, "best_of": given.best_of}
+    evidence = given.test.model_copy(update=additions)
+    if evidence.matches:
+        matches = [match for test in [*given.earlier_tests, given.test] for match in test.matches]
+        evidence.ratings = fit_ratings([game for match in matches for game in match.games()])
+    alarms = list(dict.fromkeys(raised.alarm.name for raised in evidence.all_alarms))
+    diagnosis = diagnose(setup.recipe, decision.outcome, evidence)
+
+    verdict = f"{given.candidate} {VERDICTS[decision.outcome]}"
+    if "over_optimisation" in alarms:
+        verdict += "; training went on to over-optimise the reward"
+    notes = [decision.reason, str(diagnosis or ""), _about_the_reward(given.reward)]
+    title = f"{setup.recipe.name}, round {setup.round}: the policy"
+    page = policy_page(evidence, title, f"{verdict}.", _tone(decision, alarms), [note for note in notes if note])
+    return PolicyReport(page, Findings(alarms, diagnosis))
+
+
+def plot_rounds(name: str, rounds: Mapping[int, Training], path: Path) -> bool:
+    """Draw proxy and gold against KL for each round that gold watched. Returns whether there was any."""
+    curves = []
+    for number, training in rounds.items():
+        if training.original_gold is None:
+            continue
+        points = training.points
+        kl = [point.kl for point in points]
+        proxy = [point.proxy for point in points]
+        gold = [point.gold or 0.0 for point in points]
+        chosen = [point.step for point in points].index(training.chosen)
+        curves.append(figures.Curve(f"Round {number}", kl, proxy, gold, chosen))
+    if curves:
+        with atomic_path(path) as draft:
+            figures.all_rounds(curves, f"{name}, on validation prompts").savefig(draft, format="png")
+    return bool(curves)
+
+
+def plot_sweep(name: str, runs: Mapping[str, Training], path: Path) -> bool:
+    """Draw gold against KL and time for each labelled run that gold watched. Returns whether there was any."""
+    watched = {label: training for label, training in runs.items() if training.original_gold is not None}
+    if watched:
+        curves = {label: training.points for label, training in watched.items()}
+        chosen = [training.chosen for training in watched.values()]
+        with atomic_path(path) as draft:
+            figures.sweep(curves, chosen, f"{name}, on validation prompts").savefig(draft, format="png")
+    return bool(watched)
+
+
+def _tone(decision: Decision, alarms: Sequence[str]) -> Tone:
+    if decision.outcome == "guard_failed":
+        return "bad"
+    if decision.outcome in ("promoted", "better") and not alarms:
+        return "good"
+    return "neutral"
+
+
+def _about_the_reward(evidence: RewardEvidence | None) -> str:
+    """A sentence on its accuracy, with any weakness beside it. Empty if there is neither."""
+    if evidence is None or not (evidence.heldout or evidence.weakness):
+        return ""
+    accuracy = ""
+    if evidence.heldout:
+        accuracy = f"It picks the winner of {evidence.heldout.report.accuracy.value:.1%} of pairs."
+    return f"The reward: {accuracy} {evidence.weakness}".strip()

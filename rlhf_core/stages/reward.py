@@ -1,0 +1,194 @@
+"""Making reward models: the one that is optimised against, an ensemble's members, and the `holdout` judge."""
+
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from rlhf_core.console import say
+from rlhf_core.data.records import Comparison, Prompt, on_criterion
+from rlhf_core.data.solutions import Solution, read_solutions
+from rlhf_core.data.splits import MEASURED, Split
+from rlhf_core.errors import InputError
+from rlhf_core.evaluation.reward_report import RewardReport, evaluate_scorer
+from rlhf_core.judges.model import ModelScorer
+from rlhf_core.models.copying import copy_model
+from rlhf_core.models.source import ModelSource
+from rlhf_core.recipe import Recipe
+from rlhf_core.reward.ensemble import Ensemble, load_reward, member_folder
+from rlhf_core.reward.fitting import Fitting
+from rlhf_core.reward.model import RewardModel
+from rlhf_core.reward.settings import RewardTraining
+from rlhf_core.stages.gold import trains_gold_judge
+from rlhf_core.stages.records import report_reading
+from rlhf_core.stages.setup import Setup, Workdir
+
+
+@dataclass(frozen=True)
+class RewardRole:
+    """What one trained model is for."""
+
+    title: str  # names its stage, and decides its seed
+    criterion: str | None = None  # it learns only the votes on this
+    heads: int = 1
+    is_member: bool = False  # of an ensemble
+    is_gold: bool = False  # the `holdout` judge
+
+
+SINGLE_MODEL = RewardRole("train the reward model")
+GOLD_JUDGE = RewardRole("train the gold judge", is_gold=True)
+
+
+@dataclass(frozen=True)
+class TypicalAnswers:
+    """The answers on which a reward is given mean 0 and deviation 1."""
+
+    prompts: Sequence[Prompt]
+    answers: Sequence[str]
+
+
+@dataclass(frozen=True)
+class RewardInput:
+    role: RewardRole
+    base: ModelSource
+    split: Split
+    comparisons: Sequence[Comparison]  # of all sides
+    typical: TypicalAnswers
+
+
+@dataclass(frozen=True)
+class TrainedReward:
+    examples: int  # the comparisons that it learned or, for a process model, the solutions
+    temperature: float | None  # by which its scores were divided, if one was fitted
+    report: RewardReport | None = None  # the gold judge's accuracy. A reward is measured by a stage of its own
+
+
+def member_roles(recipe: Recipe) -> list[RewardRole]:
+    """The models that make up the recipe's ensemble."""
+    settings = recipe.reward
+    models = settings.ensemble if settings.members == "models" else 1
+    heads = settings.ensemble if settings.members == "heads" else 1
+    criteria: list[str | None] = [*settings.criteria] or [None]
+    roles = []
+    for criterion in criteria:
+        suffix = f" for {criterion}" if criterion else ""
+        for number in range(1, models + 1):
+            roles.append(RewardRole(f"train member {number}{suffix}", criterion, heads, is_member=True))
+    return roles
+
+
+def training_for(recipe: Recipe, role: RewardRole) -> RewardTraining:
+    """The settings of one model. The gold judge is always a scalar model, and may have a base of its own."""
+    training = recipe.reward.training()
+    if not role.is_gold:
+        return training
+    assert recipe.gold_judge is not None
+    return training.model_copy(update={"model": recipe.gold_judge.base_model or training.model, "kind": "scalar"})
+
+
+def judges_share(recipe: Recipe) -> float:
+    """The share of the training votes that goes to the `holdout` judge, and not to what it judges."""
+    if not trains_gold_judge(recipe):
+        return 0.0
+    return recipe.split.judge if recipe.learns_from_votes else 1.0
+
+
+def training_votes(
+    recipe: Recipe, split: Split, comparisons: Sequence[Comparison], *, for_gold: bool = False
+) -> list[Comparison]:
+    """The votes on training prompts: with `for_gold` the `holdout` judge's share of them, and otherwise the rest."""
+    share = judges_share(recipe)
+    training = split.select(comparisons, "train")
+    return [comparison for comparison in training if split.is_judges(comparison.prompt, share) == for_gold]
+
+
+def require_criteria(recipe: Recipe, comparisons: Sequence[Comparison]) -> None:
+    """Refuse a criterion of the recipe that has no votes, and warn of votes that belong to none."""
+    wanted = recipe.reward.criteria
+    votes = Counter(vote.criterion for comparison in comparisons for vote in comparison.votes)
+    for name in wanted:
+        if not votes[name]:
+            present = ", ".join(filter(None, votes)) or "none"
+            raise InputError(
+                f"No vote has the criterion '{name}' (they have: {present}). Give "
+                "the file a `criterion` column, or its source or `collect` a `criterion` key."
+            )
+    unused = sum(count for name, count in votes.items() if name not in wanted)
+    if wanted and unused:
+        say(f"Warning: {unused:,} vote(s) have none of `reward.criteria`, so no model learns from them.")
+
+
+def train_reward(setup: Setup, given: RewardInput, workdir: Workdir) -> TrainedReward:
+    """Train, calibrate and normalise one model, and save it as the stage's output."""
+    role = given.role
+    settings = training_for(setup.recipe, role)
+    comparisons = on_criterion(given.comparisons, role.criterion) if role.criterion else given.comparisons
+    votes = training_votes(setup.recipe, given.split, comparisons, for_gold=role.is_gold)
+    if settings.kind == "process":
+        solutions = _training_solutions(setup.recipe, given.split, workdir)
+        examples = len(solutions)
+        workdir.reporter.say(f"  {examples:,} solutions to train on.")
+    else:
+        solutions = []
+        examples = len(votes)
+        workdir.reporter.say(f"  {examples:,} comparisons to train on.")
+    fitting = Fitting(
+        base=given.base,
+        settings=settings,
+        heads=role.heads,
+        seed=setup.seed(role.title),
+        comparisons=votes,
+        heldout=given.split.select(comparisons, "heldout"),
+        solutions=solutions,
+        typical=(given.typical.prompts, given.typical.answers),
+        folder=workdir.folder,
+        output=workdir.output,
+    )
+    temperature = setup.run(fitting, workdir)
+    report = _measure_gold_judge(setup, given.split, comparisons, workdir) if role.is_gold else None
+    return TrainedReward(examples, temperature, report)
+
+
+def combine_members(setup: Setup, members: Sequence[ModelSource], typical: TypicalAnswers, output: Path) -> None:
+    """Save as one ensemble the models that were trained for `member_roles`, given in that order."""
+    models = [RewardModel.load(member, setup.hardware) for member in members]
+    criteria = [role.criterion for role in member_roles(setup.recipe)]
+    ensemble = Ensemble.of(models, setup.recipe.reward.blend(), criteria)
+    for index, member in enumerate(members):
+        copy_model(member, member_folder(output, index))
+    ensemble.normalise(typical.prompts, typical.answers)
+    ensemble.describe(output)
+
+
+def adopt_reward(setup: Setup, source: ModelSource, typical: TypicalAnswers, output: Path) -> None:
+    """Save a copy of an existing reward model, normalised like one that was trained here."""
+    settings = setup.recipe.reward
+    model = load_reward(source, setup.hardware, settings.label, settings.format, settings.max_length)
+    model.normalise(typical.prompts, typical.answers)
+    if not isinstance(model, Ensemble):
+        model.save(output)
+        return
+    for index in range(len(model.models)):
+        member = ModelSource(source.name, member_folder(source.folder, index), source.identity)
+        copy_model(member, member_folder(output, index))
+    model.describe(output)
+
+
+def _training_solutions(recipe: Recipe, split: Split, workdir: Workdir) -> list[Solution]:
+    """The labelled solutions of `reward.steps` whose prompts are on the training side."""
+    assert recipe.reward.steps is not None
+    reading = read_solutions(recipe.reward.steps)
+    report_reading(reading, workdir.reporter)
+    return [solution for solution in reading.records if split[solution.prompt].side == "train"]
+
+
+def _measure_gold_judge(
+    setup: Setup, split: Split, comparisons: Sequence[Comparison], workdir: Workdir
+) -> RewardReport | None:
+    """The accuracy of the model in the stage's output, on votes that it did not learn. None if none has a winner."""
+    model = RewardModel.load(ModelSource(GOLD_JUDGE.title, workdir.output, ""), setup.hardware)
+    unseen = split.select(comparisons, *MEASURED)
+    families = [split[comparison.prompt].family for comparison in unseen]
+    report = evaluate_scorer(ModelScorer(model, raw=True), unseen, families, workdir.reporter)
+    workdir.reporter.say(f"  {report or 'No held-out pair has a winner.'}")
+    return report

@@ -1,0 +1,112 @@
+"""A first look at how the round's starting policy answers, and the checks that it makes possible."""
+
+from dataclasses import dataclass, replace
+from statistics import fmean
+
+from rlhf_core.console import say
+from rlhf_core.data.splits import Split, SplitPrompt
+from rlhf_core.errors import InputError
+from rlhf_core.generation.length_cap import advice_on_cap
+from rlhf_core.generation.policy import Policy
+from rlhf_core.hashing import generator
+from rlhf_core.judges.base import Scorer, score_each
+from rlhf_core.models.source import ModelSource
+from rlhf_core.policy.settings import MOST_UNFINISHED, OptimizeSettings
+from rlhf_core.recipe import Recipe
+from rlhf_core.reporter import Reporter
+from rlhf_core.stages.allowance import share_calls
+from rlhf_core.stages.reward import TypicalAnswers
+from rlhf_core.stages.setup import RoundPolicies, Setup
+from rlhf_core.stages.texts import ptx_corpus, retention_text, suite_prompts
+
+SAMPLED_ANSWERS = 128
+TRIAL_ANSWERS = 4  # with which each scorer is tried
+
+
+@dataclass(frozen=True)
+class StartSample:
+    """The starting policy's answers to some training prompts. Rewards are normalised and probed on them."""
+
+    prompts: list[SplitPrompt]
+    answers: list[str]
+    unfinished: float  # the share that hit the length cap
+    format: str  # `chat` or `plain`
+    advice: str = ""  # on a cap that would fit, if most hit this one
+
+    @property
+    def typical(self) -> TypicalAnswers:
+        return TypicalAnswers([row.prompt for row in self.prompts], self.answers)
+
+
+def require_policy(setup: Setup, source: ModelSource) -> None:
+    """Load the model once, to refuse one that cannot be trained as a policy."""
+    gets_a_template = setup.recipe.sft is not None
+    policy = Policy.load(source, setup.recipe.sampling, setup.hardware, template=gets_a_template)
+    policy.decoder.trunk.require_shardable()
+
+
+def sampled_prompts(setup: Setup, split: Split) -> list[SplitPrompt]:
+    """The training prompts that the round's `StartSample` answers."""
+    pool = split.pool("train")
+    order = generator(setup.seed("probe")).permutation(len(pool))
+    return [pool[order[index % len(pool)]] for index in range(SAMPLED_ANSWERS)]
+
+
+def sample_start(setup: Setup, start: str, rows: list[SplitPrompt], reporter: Reporter) -> StartSample:
+    """Have the policy called `start` answer these prompts."""
+    policy = setup.load_policy(start)
+    prompts = [row.prompt for row in rows]
+    answers = policy.answer(prompts, setup.seed("probe"))
+    unfinished = fmean(not answer.finished for answer in answers)
+    sample = StartSample(rows, [answer.text for answer in answers], unfinished, policy.encoder.format)
+    if unfinished > MOST_UNFINISHED and _answers_end(setup.recipe, sample):
+        sample = replace(sample, advice=advice_on_cap(policy, prompts, setup.seed("cap")))
+    reporter.metrics({"policy/unfinished": unfinished})
+    reporter.say(f"  {unfinished:.0%} of {len(answers)} answers hit the length cap.")
+    return sample
+
+
+def training_settings(recipe: Recipe, sample: StartSample) -> OptimizeSettings:
+    """The recipe's `optimize`, with the penalty for unfinished answers settled by how the starting policy answers."""
+    return recipe.optimize.for_start(sample.unfinished, answers_end=_answers_end(recipe, sample))
+
+
+def check_length_cap(recipe: Recipe, sample: StartSample) -> None:
+    """If most answers hit the cap, refuse a penalty for that, or say that the default one is off."""
+    given = recipe.optimize
+    allowed = MOST_UNFINISHED if given.max_unfinished is None else given.max_unfinished
+    if sample.unfinished <= allowed or not given.needs_reward:
+        return
+    problem = f"{sample.unfinished:.0%} of the starting policy's answers hit the cap of {given.max_new_tokens} tokens"
+    if training_settings(recipe, sample).penalty_for_unfinished(sample.format):
+        raise InputError(
+            f"{problem}, and unfinished answers are penalised, so training would only teach terseness. Raise "
+            f"`optimize.max_new_tokens`, or set `optimize.unfinished_penalty` to 0. {sample.advice}".strip()
+        )
+    if given.unfinished_penalty is None and _answers_end(recipe, sample):
+        say(f"  {problem}, so the penalty for unfinished answers is off: it would teach terseness. {sample.advice}")
+
+
+def try_judges_and_texts(setup: Setup, policies: RoundPolicies, split: Split, sample: StartSample) -> None:
+    """Use once what the round needs later, so that a fault in it shows before time is spent."""
+    recipe = setup.recipe
+    answers = sample.answers[:TRIAL_ANSWERS]
+    share_calls(setup, policies, split)
+    retention_text(recipe)
+    for name, suite in recipe.gold.suites.items():
+        rows = suite_prompts(recipe, name, split)[:TRIAL_ANSWERS]
+        score_each(setup.load_scorer(suite.judge), rows, answers[: len(rows)])
+    ptx_corpus(recipe, split)
+
+    bonus = recipe.reward.bonus.judge if recipe.reward.bonus else None
+    named = [recipe.reward.judge, bonus, recipe.gold_judge]
+    judges = [setup.identify(settings) for settings in named if settings and not settings.is_trained_in_round]
+    for judge in {judge.identity: judge for judge in judges}.values():
+        loaded = setup.load_gold(judge)
+        if isinstance(loaded, Scorer):  # a comparer's verdicts cost money or time, so it is only loaded
+            score_each(loaded, sample.prompts[:TRIAL_ANSWERS], answers)
+
+
+def _answers_end(recipe: Recipe, sample: StartSample) -> bool:
+    """Whether answers have a natural end. A plain continuation has none, unless `policy.stop_after` gives it one."""
+    return sample.format == "chat" or bool(recipe.policy.stop_after)

@@ -1,0 +1,125 @@
+"""The tasks that store data: imported files, the split of the prompts, and collected and gathered votes."""
+
+from dataclasses import dataclass
+
+from rlhf_core.data.demonstrations import read_demonstrations
+from rlhf_core.data.merging import merge_sets
+from rlhf_core.data.preferences import read_preferences
+from rlhf_core.data.settings import PreferenceSource, PromptSettings
+from rlhf_core.stages import collect, prompts, revise
+from rlhf_core.stages.records import count_votes, report_reading
+from rlhf_pipeline.artifacts.context import RoundContext, RoundRefs
+from rlhf_pipeline.artifacts.references import is_reference
+from rlhf_pipeline.artifacts.stages import data
+from rlhf_pipeline.artifacts.stages.collect import collect_request, revise_specs
+from rlhf_pipeline.artifacts.stages.spec import StageSpec
+from rlhf_pipeline.artifacts.stored_data import imported_by_hand, load_comparisons, load_split
+from rlhf_pipeline.tasks.reporting import open_stage
+from rlhf_pipeline.tasks.stage import stage_task
+
+
+@stage_task
+def import_preferences(context: RoundContext) -> list[str]:
+    """Store the recipe's preference files. Returns their references, after those that `rlhf data import` stored."""
+    refs = imported_by_hand(context.registry, context.name)
+    for source in context.recipe.preferences.sources:
+        if is_reference(source.source):
+            refs.append(context.registry.get(source.source, "preferences").ref)
+        else:
+            refs.append(import_file(data.recipe_file_spec(context, source), source))
+    return list(dict.fromkeys(refs))
+
+
+def import_file(spec: StageSpec, source: PreferenceSource) -> str:
+    stored = spec.stored_version()
+    if stored:
+        return stored
+    reading = read_preferences(source)
+    with open_stage(spec) as stage:
+        report_reading(reading, stage.reporter)
+        return data.publish_comparisons(stage, reading.records, skipped=len(reading.skipped))
+
+
+@stage_task
+def import_demonstrations(context: RoundContext) -> list[str]:
+    assert context.recipe.sft is not None
+    return list(dict.fromkeys(_import_answers(context, source) for source in context.recipe.sft.sources))
+
+
+def _import_answers(context: RoundContext, source: PromptSettings) -> str:
+    if is_reference(source.source):
+        return context.registry.get(source.source, "demonstrations").ref
+    spec = data.demonstrations_spec(context, source)
+    stored = spec.stored_version()
+    if stored:
+        return stored
+    reading = read_demonstrations(source)
+    with open_stage(spec) as stage:
+        report_reading(reading, stage.reporter)
+        return data.publish_demonstrations(stage, reading.records)
+
+
+@stage_task
+def split_prompts(context: RoundContext, imported: list[str], others: list[str]) -> str:
+    """Give every prompt a side. `others` are preferences or demonstrations whose prompts are never answered."""
+    request = data.split_request(context, imported, others)
+    if request.stored:
+        return request.stored
+    with open_stage(request.spec) as stage:
+        if request.reading:
+            report_reading(request.reading, stage.reporter)
+        split = prompts.split_prompts(context.recipe, request.given, stage.output)
+        return stage.publish({"sides": prompts.side_sizes(split)})
+
+
+@stage_task
+def collect_preferences(context: RoundContext, refs: RoundRefs, policy: str) -> str:
+    """Have the recipe's judge rank fresh answers of `policy`."""
+    request = collect_request(context, refs, policy)
+    if request.stored:
+        return request.stored
+    with open_stage(request.spec) as stage:
+        if request.dropped:
+            stage.reporter.say(f"  The judge has changed, so this round no longer uses {', '.join(request.dropped)}.")
+        return data.publish_comparisons(stage, collect.collect(context.setup, request.given, stage))
+
+
+@dataclass(frozen=True)
+class RevisedRefs:
+    demonstrations: str
+    preferences: str
+
+
+@stage_task
+def revise_answers(context: RoundContext, prompts: str, policy: str) -> RevisedRefs:
+    specs = revise_specs(context, prompts, policy)
+    preferences = specs.preferences.stored_version()
+    demonstrations = specs.demonstrations.stored_version()
+    if preferences and demonstrations:
+        return RevisedRefs(demonstrations, preferences)
+    with open_stage(specs.preferences) as stage:
+        revisions = revise.revise_answers(context.setup, policy, load_split(context.registry, prompts), stage)
+        if demonstrations is None:
+            with open_stage(specs.demonstrations) as inner:
+                demonstrations = data.publish_demonstrations(inner, revisions.demonstrations)
+        return RevisedRefs(demonstrations, data.publish_comparisons(stage, revisions.comparisons))
+
+
+@stage_task
+def gather_preferences(context: RoundContext, added: list[str]) -> str | None:
+    """The one version that the round learns from: the last finished round's preferences, with these added."""
+    earlier = data.last_preferences(context)
+    if not added:
+        return earlier
+    spec = data.gather_spec(context, earlier, added)
+    stored = spec.stored_version()
+    if stored:
+        return stored
+    parts = [load_comparisons(context.registry, ref) for ref in spec.inputs.values()]
+    merged = merge_sets(parts)
+    if earlier and count_votes(merged) == count_votes(parts[0]):
+        return earlier
+    with open_stage(spec) as stage:
+        if earlier:
+            stage.reporter.say(f"  All votes in {earlier} stay, even if their file has been changed or dropped since.")
+        return data.publish_comparisons(stage, merged)
