@@ -1,4 +1,8 @@
-"""Whether a candidate replaces the champion: a sequential test, with one error budget for each champion."""
+"""Whether a candidate policy replaces the champion: a sequential test, with one error budget for each champion.
+
+The test takes "looks": it judges some prompts, runs a sign test, and judges more only while the result is unclear.
+A family is a group of related prompts. A family is "spent" once a test, a sweep or a comparison has seen it.
+"""
 
 import math
 from collections.abc import Callable, Sequence
@@ -10,11 +14,14 @@ from rlhf_core.evaluation.intervals import Estimate, prompts_to_tell
 from rlhf_core.evaluation.sign_test import SignTest, sign_test
 
 ERROR_BUDGET = 0.05
-SMALLEST_GROWTH = 1.25  # a further look costs a share of the level, which a few more prompts do not repay
+MIN_LOOK_GROWTH = 1.25  # a further look costs a share of the level, which a few more prompts do not repay
 
 
 def level_of(attempt: int) -> float:
-    """The one-sided level of a champion's j-th challenger: 0.05 / (j·(j+1)). Over all j these add up to 0.05."""
+    """Return the one-sided error level of a champion's j-th challenger: 0.05 / (j·(j+1)).
+
+    Over all j these add up to 0.05.
+    """
     return ERROR_BUDGET / (attempt * (attempt + 1))
 
 
@@ -26,35 +33,43 @@ class Draw:
     spent_families: frozenset[str]  # those that an earlier test, sweep or comparison has seen
 
     def reused(self, count: int) -> int:
-        """How many of the first `count` prompts are not new."""
+        """Return how many of the first `count` prompts belong to a spent family."""
         return sum(row.family in self.spent_families for row in self.prompts[:count])
 
 
 def draw_test_prompts(split: Split, pool: Sequence[SplitPrompt], first: int, most: int, position: int) -> Draw:
-    """Up to `most` of `pool`: only new ones while half of a `first` look remains, and after that any.
+    """Choose up to `most` prompts of `pool` for a test, spread over families.
 
-    The families of the split's first `position` prompts are spent.
+    The families of the split's first `position` prompts are spent. They are left out as long as the other prompts fill
+    half of a first look, which takes `first` prompts. After that the whole pool is used, latest prompts first.
     """
     spent = frozenset(row.family for row in split.prompts[:position])
     fresh = [row for row in pool if row.family not in spent]
-    enough = 2 * len(fresh) >= min(first, len(pool))
-    return Draw(across_families(fresh if enough else pool[::-1], most), spent)
+    first_look = min(first, len(pool))
+    usable = fresh if 2 * len(fresh) >= first_look else pool[::-1]
+    return Draw(across_families(usable, most), spent)
 
 
 def position_after(split: Split, used: Sequence[SplitPrompt], position: int) -> int:
-    """The position in the split up to which families are spent, once these prompts have been seen too."""
-    families = {row.family for row in used}
+    """Return the position in the split up to which families are spent, once the `used` prompts have been seen too.
+
+    It is just past the first prompt of every used family, and never before the earlier `position`.
+    """
+    not_reached = {row.family for row in used}
     for index, row in enumerate(split.prompts):
-        if row.family in families:
-            families.remove(row.family)
-            position = max(position, index + 1)
+        if row.family in not_reached:
+            not_reached.remove(row.family)
+            if index >= position:
+                position = index + 1
+            if not not_reached:
+                break
     return position
 
 
 def plan_looks(first: int, available: int) -> list[int]:
-    """The numbers of prompts at which the test looks: doubling from `first`, as far as `available` goes."""
+    """Return the numbers of prompts at which the test looks: doubling from `first`, as far as `available` goes."""
     looks = [min(first, available)]
-    while available >= SMALLEST_GROWTH * looks[-1]:
+    while available >= MIN_LOOK_GROWTH * looks[-1]:
         looks.append(min(2 * looks[-1], available))
     return looks
 
@@ -63,42 +78,51 @@ def plan_looks(first: int, available: int) -> list[int]:
 class Look:
     """What the judge has said of all the prompts so far."""
 
-    points: Sequence[float | None]  # the candidate's, against the champion
+    points: Sequence[float | None]  # the candidate's share of the votes on each prompt, against the champion
     hopeless: bool = False  # something else, such as a guard, already rules a promotion out
 
 
 @dataclass(frozen=True)
 class SequentialTest:
+    """The result of testing a candidate against the champion."""
+
     attempt: int  # on this champion, counted from 1
-    looks: list[int]  # as planned
+    looks: list[int]  # the number of prompts at each look, as planned
     signs: SignTest  # at the last look that was taken
 
     @property
     def alpha(self) -> float:
+        """The share of the champion's error budget that this attempt spends."""
         return level_of(self.attempt)
 
     @property
     def threshold(self) -> float:
-        """Each planned look gets an equal share of the level."""
+        """The largest p-value that passes. Each planned look gets an equal share of `alpha`."""
         return self.alpha / len(self.looks)
 
     @property
     def passed(self) -> bool:
+        """Whether the candidate's lead is too large to be luck."""
         return self.signs.p_value <= self.threshold
 
     @property
     def families_needed(self) -> int:
-        """With fewer, not even winning them all would pass."""
+        """The fewest families that can pass the test. With fewer, not even winning them all would."""
         return math.ceil(-math.log2(self.threshold))
 
 
 def run_sequential_test(
     prompts: Sequence[SplitPrompt], looks: Sequence[int], attempt: int, judge_first: Callable[[int], Look]
 ) -> SequentialTest:
-    """Have ever more prompts judged while the result is unclear. `judge_first(n)` covers the first n of them."""
+    """Take each look in turn, until the candidate passes, stops leading or is ruled out, or the looks run out.
+
+    `judge_first(n)` must return the judge's verdicts on the first n of `prompts`.
+    """
+    families: list[str] = []
     for count in looks:
         look = judge_first(count)
-        signs = sign_test(look.points, [row.family for row in prompts[:count]])
+        families += [row.family for row in prompts[len(families) : count]]
+        signs = sign_test(look.points, families)
         test = SequentialTest(attempt, list(looks), signs)
         if test.passed or look.hopeless or signs.wins <= signs.losses:
             break
@@ -107,6 +131,8 @@ def run_sequential_test(
 
 @dataclass(frozen=True)
 class Verdict:
+    """What becomes of a candidate, with the reason in words for the user."""
+
     outcome: Literal["promoted", "not_better", "guard_failed", "gold_unreliable"]
     reason: str
 
@@ -114,6 +140,11 @@ class Verdict:
 def decide(
     test: SequentialTest, over_champion: Estimate, guards: Sequence[str], judge_failures: Sequence[str]
 ) -> Verdict:
+    """Decide whether the candidate is promoted, from its test and its win rate over the champion.
+
+    `guards` are the messages of the guards that the candidate failed, and `judge_failures` are the reasons to distrust
+    the gold judge. Any one of them rules a promotion out.
+    """
     signs = test.signs
     evidence = _describe(test, over_champion)
     if judge_failures:
@@ -134,15 +165,20 @@ def decide(
 
 
 def prompts_needed(test: SequentialTest) -> int:
-    """With which the next attempt would show a lead like this one, four times in five. The candidate must lead."""
+    """Return the prompts with which the next attempt would confirm a lead like this one, four times in five.
+
+    The candidate must lead. The answer is at least twice the prompts that this test used.
+    """
     signs = test.signs
     decided = signs.wins + signs.losses
-    two_sided = 2 * level_of(test.attempt + 1) / len(test.looks)
-    needed = prompts_to_tell(signs.wins / decided, two_sided) * signs.prompts / decided
+    two_sided_level = 2 * level_of(test.attempt + 1) / len(test.looks)
+    decided_needed = prompts_to_tell(signs.wins / decided, two_sided_level)
+    needed = decided_needed * signs.prompts / decided  # ties and abstentions will come at the same rate
     return max(math.ceil(needed), 2 * signs.prompts)
 
 
 def _describe(test: SequentialTest, over_champion: Estimate) -> str:
+    """Return the sentences that state the test's figures, whatever its outcome."""
     signs = test.signs
     text = (
         f"It wins {over_champion} against the champion on {over_champion.count:,} test prompts: "

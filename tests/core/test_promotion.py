@@ -38,9 +38,9 @@ def verdict_on(points, families=None, guards=(), judge_failures=(), attempt=1):
 @pytest.mark.parametrize(("wins", "losses", "expected"), [(31, 0, 4.7e-10), (35, 5, 6.9e-7), (140, 116, 0.075)])
 def test_p_values_are_the_binomials_and_ties_carry_no_evidence(wins, losses, expected):
     points = [1] * wins + [0] * losses + [0.5] * 225 + [None] * 9
-    found = sign_test(points, range(len(points))).p_value
-    assert found == pytest.approx(expected, rel=0.02)
-    assert found == pytest.approx(stats.binomtest(wins, wins + losses, alternative="greater").pvalue)
+    p_value = sign_test(points, range(len(points))).p_value
+    assert p_value == pytest.approx(expected, rel=0.02)
+    assert p_value == pytest.approx(stats.binomtest(wins, wins + losses, alternative="greater").pvalue)
 
 
 def test_families_flip_as_a_whole():
@@ -139,20 +139,28 @@ class Pool:
     def _position_after(self, size, position, count):
         return position_after(self.split(size), self.draw(size, position)[0][:count], position)
 
+    def play(self, random, families, win_rate, correlation):
+        """The candidate's point on each prompt. With probability `correlation` a prompt goes as its family does."""
+        if not correlation:
+            # Skipping the draws that would pick such prompts leaves the generator where making them would.
+            random.bit_generator.advance(len(families))
+            return (random.random(len(families)) < win_rate).astype(float)
+        family_won = random.random(self.family_count) < win_rate
+        goes_as_family = random.random(len(families)) < correlation
+        won_alone = random.random(len(families)) < win_rate
+        return np.where(goes_as_family, family_won[families], won_alone).astype(float)
+
     def first_promotion(self, random, win_rate, weeks, correlation):
         """The week in which a candidate with this true win rate is first promoted, if one is."""
         position = 0
         for week in range(1, weeks + 1):
             size = self.size_in(week)
             prompts, families = self.draw(size, position)
-            # With probability `correlation` a prompt goes as its family does.
-            as_family = (random.random(self.family_count) < win_rate)[families] if correlation else False
-            won = np.where(random.random(len(prompts)) < correlation, as_family, random.random(len(prompts)) < win_rate)
-            points = won.astype(float).tolist()
+            points = self.play(random, families, win_rate, correlation)
             looks = plan_looks(FIRST, len(prompts))
             test = run_sequential_test(prompts, looks, week, lambda count, points=points: Look(points[:count]))
             count = test.signs.prompts
-            if decide(test, Estimate(won[:count].mean(), 0, 1, count, count), [], []).outcome == "promoted":
+            if decide(test, Estimate(points[:count].sum() / count, 0, 1, count, count), [], []).outcome == "promoted":
                 return week
             position = self.position_after(size, position, count)
         return None
