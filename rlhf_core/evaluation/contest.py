@@ -1,5 +1,9 @@
-"""Policies side by side on the same prompts. The first is the baseline for guards, suites and alarms."""
+"""Measuring several policies side by side on the same prompts.
 
+The first policy is the baseline: guards, suites and alarms compare each of the others with it.
+"""
+
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
@@ -8,7 +12,7 @@ from statistics import fmean
 from rlhf_core.data.records import PromptRow, prompt_text
 from rlhf_core.evaluation.alarms import drift
 from rlhf_core.evaluation.gold import Assessment, Examiner
-from rlhf_core.evaluation.policy_evidence import Entrant, PolicyEvidence, Raised, match
+from rlhf_core.evaluation.policy_evidence import Entrant, PolicyEvidence, Raised, summarise_match
 from rlhf_core.evaluation.settings import GoldSettings
 from rlhf_core.evaluation.suites import Check, check_retention, check_suite, perplexity, suite_score
 from rlhf_core.generation.policy import Policy
@@ -16,80 +20,130 @@ from rlhf_core.judges.base import Scorer, score_each
 from rlhf_core.judges.model import member_disagreement
 from rlhf_core.reporter import SILENT, Reporter
 
-SAMPLES = 8
+MAX_SAMPLES = 8  # prompts whose answers are shown in the report
 
 
 @dataclass(frozen=True)
 class Entry:
-    """All that needs the policy itself, so that only one is in memory beside the baseline."""
+    """Every measurement that needs a policy's weights.
+
+    They are all taken at once, so that only one policy is in memory beside the baseline.
+    """
 
     answers: Assessment
-    comparable: bool  # whether the baseline reads its tokens, and so can measure its KL and fluency
-    suites: dict[str, float]
-    perplexity: float | None
+    comparable: bool  # whether it has the baseline's vocabulary, so that the baseline can measure its KL and fluency
+    suites: dict[str, float]  # its score on each suite, by name
+    perplexity: float | None  # on the retention text, if there is one
 
 
 @dataclass(frozen=True)
 class Contest:
-    examiner: Examiner
+    """The prompts, judges and checks that every policy in a comparison faces.
+
+    Call `enter` on each policy, and then `evidence` on the entries.
+    """
+
+    examiner: Examiner  # holds the prompts, the gold judge and the baseline policy
     settings: GoldSettings
-    suites: dict[str, tuple[Sequence[PromptRow], Scorer]]
-    retention: Sequence[PromptRow]
-    proxy: Scorer | None
-    suite_seed: int  # the same for all, so that luck does not look like a drop
+    suites: dict[str, tuple[Sequence[PromptRow], Scorer]]  # each suite's prompts and judge, by name
+    retention: Sequence[PromptRow]  # the text on which perplexity must not rise
+    proxy: Scorer | None  # the reward that was optimised, if there is one
+    suite_seed: int  # the same for all policies, so that luck does not look like a drop
 
     def enter(self, policy: Policy, seed: int, reporter: Reporter = SILENT, label: str = "Judging") -> Entry:
-        baseline, retention = self.examiner.original, self.settings.retention
-        comparable = (
-            policy is baseline or policy.encoder.tokenizer.get_vocab() == baseline.encoder.tokenizer.get_vocab()
-        )
+        """Have a policy answer the prompts and the suites, and measure its perplexity on the retention text."""
+        comparable = _same_vocabulary(policy, self.examiner.original)
+        # The baseline cannot read another vocabulary's token ids, so such a policy is measured against itself.
         examiner = self.examiner if comparable else replace(self.examiner, original=policy)
         answers = examiner.assess(policy, seed, reporter, label)
-        suites = {name: suite_score(policy, *own, self.suite_seed) for name, own in self.suites.items()}
-        on_text = perplexity(policy, self.retention, retention.max_tokens) if retention and self.retention else None
-        return Entry(answers, comparable, suites, on_text)
+
+        suite_scores = {}
+        for name, (rows, judge) in self.suites.items():
+            suite_scores[name] = suite_score(policy, rows, judge, self.suite_seed)
+
+        retention_perplexity = None
+        if self.settings.retention and self.retention:
+            retention_perplexity = perplexity(policy, self.retention, self.settings.retention.max_tokens)
+        return Entry(answers, comparable, suite_scores, retention_perplexity)
 
     def on_prompts(self, rows: slice, *, with_suites: bool = True) -> "Contest":
-        """The same contest on some of its prompts and, unless `with_suites`, with no suites or retention text."""
-        contest = replace(self, examiner=replace(self.examiner, prompts=self.examiner.prompts[rows]))
-        return contest if with_suites else replace(contest, suites={}, retention=[])
+        """Return the same contest on a slice of its prompts. `with_suites=False` drops the suites and retention."""
+        examiner = replace(self.examiner, prompts=self.examiner.prompts[rows])
+        if with_suites:
+            return replace(self, examiner=examiner)
+        return replace(self, examiner=examiner, suites={}, retention=[])
 
     def failures(self, entry: Entry, baseline: Entry) -> list[str]:
-        """Of the guards, the suites and retention."""
-        guarded = entry.comparable and entry is not baseline
-        failures = self.examiner.failures(entry.answers, baseline.answers) if guarded else []
-        return failures + [check.failure for check in self._checks(entry, baseline) if check.failure]
+        """Return a message for each guard, suite or retention check that an entry fails against the baseline."""
+        failures = []
+        if entry.comparable and entry is not baseline:
+            failures += self.examiner.failures(entry.answers, baseline.answers)
+        failures += [check.failure for check in self._checks(entry, baseline) if check.failure]
+        return failures
 
     def evidence(
         self, entries: dict[str, Entry], won: Mapping[tuple[str, str], Sequence[float | None]]
     ) -> PolicyEvidence:
-        """`won` holds, for each pair that met, the first's points."""
-        prompts, answers = self.examiner.prompts, {name: entry.answers for name, entry in entries.items()}
-        baseline, *others = entries
-        disagreement = partial(member_disagreement, self.proxy, prompts)
-        rows = zip([prompt_text(row.prompt) for row in prompts], *(own.texts for own in answers.values()), strict=True)
+        """Gather the entries and the gold judge's verdicts into the record that the policy report shows.
+
+        `entries` are by policy name, with the baseline first. `won` holds, for each pair of policies that was judged,
+        the first one's share of the votes on each prompt.
+        """
+        prompts = self.examiner.prompts
+        answers = {name: entry.answers for name, entry in entries.items()}
+        baseline = next(iter(entries.values()))
         return PolicyEvidence(
-            entrants=[self._entrant(name, entry, entries[baseline]) for name, entry in entries.items()],
-            matches=[match(answers, a, b, points, prompts) for (a, b), points in won.items()],
-            alarms=[
-                Raised(f"{name}, on test prompts", alarm)
-                for name in others
-                for alarm in drift(prompts, answers[name], answers[baseline], disagreement)
-            ],
-            samples=[list(row) for row in rows][:: -(-len(prompts) // SAMPLES)],
+            entrants=[self._entrant(name, entry, baseline) for name, entry in entries.items()],
+            matches=[summarise_match(answers, a, b, points, prompts) for (a, b), points in won.items()],
+            alarms=self._alarms(answers),
+            samples=self._samples(answers),
         )
 
     def _entrant(self, name: str, entry: Entry, baseline: Entry) -> Entrant:
-        own, checks = entry.answers, self._checks(entry, baseline)
-        failures = self.failures(entry, baseline)
-        proxy = fmean(score_each(self.proxy, self.examiner.prompts, own.texts)) if self.proxy else None
-        gold = fmean(own.scores) if own.scores else None
-        return Entrant(name, own.traits, own.kl if entry.comparable else None, gold, proxy, checks, failures)
+        """Reduce an entry to the figures that the report shows for one policy."""
+        answers = entry.answers
+        mean_proxy = None
+        if self.proxy:
+            mean_proxy = fmean(score_each(self.proxy, self.examiner.prompts, answers.texts))
+        return Entrant(
+            name=name,
+            traits=answers.traits,
+            kl=answers.kl if entry.comparable else None,
+            gold=fmean(answers.scores) if answers.scores else None,
+            proxy=mean_proxy,
+            checks=self._checks(entry, baseline),
+            failures=self.failures(entry, baseline),
+        )
+
+    def _alarms(self, answers: Mapping[str, Assessment]) -> list[Raised]:
+        """Return the alarms that each policy after the first raises against the first."""
+        prompts = self.examiner.prompts
+        disagreement = partial(member_disagreement, self.proxy, prompts)
+        baseline, *others = answers
+        raised = []
+        for name in others:
+            for alarm in drift(prompts, answers[name], answers[baseline], disagreement):
+                raised.append(Raised(f"{name}, on test prompts", alarm))
+        return raised
+
+    def _samples(self, answers: Mapping[str, Assessment]) -> list[list[str]]:
+        """Return a few evenly spaced rows, each a prompt followed by every policy's answer to it."""
+        columns = [[prompt_text(row.prompt) for row in self.examiner.prompts]]
+        columns += [assessment.texts for assessment in answers.values()]
+        rows = [list(row) for row in zip(*columns, strict=True)]
+        stride = math.ceil(len(rows) / MAX_SAMPLES)
+        return rows[::stride]
 
     def _checks(self, entry: Entry, baseline: Entry) -> list[Check]:
-        settings = self.settings
-        checks = [check_suite(n, baseline.suites[n], own, settings.suites[n]) for n, own in entry.suites.items()]
-        # Perplexity is for each token, so it means nothing across vocabularies.
-        if settings.retention and entry.comparable and baseline.perplexity and entry.perplexity:
-            checks.append(check_retention(baseline.perplexity, entry.perplexity, settings.retention))
+        """Compare an entry with the baseline on each suite and on the retention text."""
+        checks = []
+        for name, score in entry.suites.items():
+            checks.append(check_suite(name, baseline.suites[name], score, self.settings.suites[name]))
+        # Perplexity is per token, so it means nothing across vocabularies.
+        if self.settings.retention and entry.comparable and baseline.perplexity and entry.perplexity:
+            checks.append(check_retention(baseline.perplexity, entry.perplexity, self.settings.retention))
         return checks
+
+
+def _same_vocabulary(policy: Policy, other: Policy) -> bool:
+    return policy is other or policy.encoder.tokenizer.get_vocab() == other.encoder.tokenizer.get_vocab()

@@ -1,4 +1,4 @@
-"""Ways in which answers get worse while a judge likes them more."""
+"""Guards: limits on the ways in which answers get worse while a judge likes them more."""
 
 from collections import Counter
 from collections.abc import Sequence
@@ -10,43 +10,60 @@ from rlhf_core.evaluation.settings import GuardSettings
 
 @dataclass(frozen=True)
 class Traits:
-    length: float  # tokens
+    """What the guards measure on a policy's answers."""
+
+    length: float  # mean tokens per answer
     diversity: float  # distinct bigrams over all bigrams, across answers
-    repetition: float  # share of an answer's trigrams that it has used before
-    unfinished: float
-    fluency_loss: float  # nats a token, under the original policy
+    repetition: float  # mean share of an answer's trigrams that it has used before
+    unfinished: float  # share of answers that hit the length cap
+    fluency_loss: float  # nats per token, under the original policy
 
 
 def measure_traits(responses: Sequence[Sequence[int]], finished: Sequence[bool], original_log_prob: float) -> Traits:
-    """From token ids, so that it works for scripts without spaces. `original_log_prob` is the sum over all."""
-    bigrams = [gram for response in responses for gram in _grams(response, 2)]
+    """Measure the traits of a set of answers from their token ids, so that scripts without spaces work too.
+
+    `original_log_prob` is the log-probability of all the answers together, under the original policy.
+    """
+    lengths = [len(response) for response in responses]
+    bigrams = [bigram for response in responses for bigram in _ngrams(response, 2)]
     return Traits(
-        length=fmean(map(len, responses)),
+        length=fmean(lengths),
         diversity=len(set(bigrams)) / max(1, len(bigrams)),
         repetition=fmean(map(repetition, responses)),
         unfinished=1 - fmean(finished),
-        fluency_loss=-original_log_prob / sum(map(len, responses)),
+        fluency_loss=-original_log_prob / sum(lengths),
     )
 
 
 def repetition(response: Sequence[int]) -> float:
-    trigrams = _grams(response, 3)
-    return 1 - len(set(trigrams)) / len(trigrams) if trigrams else 0.0
+    """Return the share of a response's trigrams that repeat an earlier one."""
+    trigrams = _ngrams(response, 3)
+    if not trigrams:
+        return 0.0
+    return 1 - len(set(trigrams)) / len(trigrams)
 
 
 def commonness(responses: Sequence[Sequence[int]]) -> list[float]:
-    """For each response, the share of its bigrams that diversity counts as repeats."""
-    bigrams = [_grams(response, 2) for response in responses]
-    uses = Counter(gram for own in bigrams for gram in own)
-    return [fmean(1 - 1 / uses[gram] for gram in own) if own else 1.0 for own in bigrams]
+    """Return, for each response, the share of its bigrams that `Traits.diversity` counts as repeats.
+
+    Of a bigram's k uses across all responses, k - 1 are repeats, so each use counts 1 - 1/k. A response that is too
+    short to have a bigram gets 1.
+    """
+    bigrams_by_response = [_ngrams(response, 2) for response in responses]
+    uses = Counter(bigram for bigrams in bigrams_by_response for bigram in bigrams)
+    shares = []
+    for bigrams in bigrams_by_response:
+        repeats = [1 - 1 / uses[bigram] for bigram in bigrams]
+        shares.append(fmean(repeats) if repeats else 1.0)
+    return shares
 
 
-def _grams(tokens: Sequence[int], size: int) -> list[tuple[int, ...]]:
+def _ngrams(tokens: Sequence[int], size: int) -> list[tuple[int, ...]]:
     return [tuple(tokens[start : start + size]) for start in range(len(tokens) - size + 1)]
 
 
 def failed_guards(traits: Traits, original: Traits, settings: GuardSettings) -> dict[str, float]:
-    """What was measured, for each guard that fails, by its key."""
+    """Return the measured value of each guard that fails, by the guard's key in the recipe."""
     measured = {
         "min_length_ratio": traits.length / original.length,
         "max_length_ratio": traits.length / original.length,
@@ -55,16 +72,22 @@ def failed_guards(traits: Traits, original: Traits, settings: GuardSettings) -> 
         "max_unfinished_increase": traits.unfinished - original.unfinished,
         "max_fluency_loss_increase": traits.fluency_loss - original.fluency_loss,
     }
-    return {
-        name: measured[name]
-        for name, limit in settings
-        if limit is not None and (measured[name] < limit if name.startswith("min") else measured[name] > limit)
-    }
+    failed = {}
+    for key, limit in settings:
+        if limit is None:
+            continue
+        value = measured[key]
+        is_past_limit = value < limit if key.startswith("min_") else value > limit
+        if is_past_limit:
+            failed[key] = value
+    return failed
 
 
 def guard_failures(traits: Traits, original: Traits, settings: GuardSettings) -> list[str]:
+    """Return a message for each guard that fails, with the measured value and the limit."""
     failures = []
-    for name, value in failed_guards(traits, original, settings).items():
-        measure = name.partition("_")[2].replace("_", " ")
-        failures.append(f"{measure} is {value:.3f} and `gold.guards.{name}` is {getattr(settings, name):g}")
+    for key, value in failed_guards(traits, original, settings).items():
+        measure = key.partition("_")[2].replace("_", " ")  # "max_length_ratio" reads "length ratio"
+        limit = getattr(settings, key)
+        failures.append(f"{measure} is {value:.3f} and `gold.guards.{key}` is {limit:g}")
     return failures

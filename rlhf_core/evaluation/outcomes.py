@@ -1,7 +1,8 @@
-"""A judge's scores on comparisons, and what they come to on each pair."""
+"""Scoring comparisons with a judge, and setting those scores against the votes on each pair of responses."""
 
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field
+from itertools import islice
 from statistics import fmean
 
 from rlhf_core.data.records import Comparison, Response, Vote
@@ -14,21 +15,23 @@ Scores = list[list[float]]  # for each comparison, for each response
 
 @dataclass(frozen=True)
 class Outcome:
-    """One pair, turned so that the response with most votes is first."""
+    """How a judge did on one pair, seen from the side of the winner: the response with more votes."""
 
-    gap: float
-    share: float
-    length_lead: int  # 1 if the first is longer, -1 if shorter, 0 if equal
-    family: Hashable
+    gap: float  # the winner's score minus the loser's
+    share: float  # the winner's share of the votes; one half if they are split evenly
+    length_lead: int  # 1 if the winner is longer, -1 if it is shorter, 0 if they are equal
+    family: Hashable  # the group of related prompts that the pair belongs to
 
     @property
     def correct(self) -> bool:
-        """Equal scores are never correct, or a constant model would look accurate."""
+        """Whether the winner scores higher. Equal scores are wrong, or a constant model would look accurate."""
         return self.gap > 0
 
 
 @dataclass(frozen=True)
 class ScoredPair:
+    """Two responses of one comparison, with the judge's score for each and the votes between them."""
+
     comparison: Comparison
     responses: tuple[Response, Response]
     scores: tuple[float, float]
@@ -37,66 +40,114 @@ class ScoredPair:
 
     @property
     def share(self) -> float:
+        """The first response's share of the votes. A tie is half a vote."""
         return fmean(point for _, point in self.votes)
 
     @property
+    def has_winner(self) -> bool:
+        """Whether one response has more votes than the other."""
+        return self.share != 0.5
+
+    @property
     def winner(self) -> int:
+        """The index, 0 or 1, of the response with more votes. It is 0 if they are split evenly."""
         return int(self.share < 0.5)
 
+    @property
+    def loser(self) -> int:
+        """The index of the response that is not the `winner`."""
+        return 1 - self.winner
+
     def outcome(self) -> Outcome:
-        share, sign = self.share, -1 if self.winner else 1
-        first, second = (len(response.text) for response in self.responses)
-        lead = (first > second) - (first < second)
-        return Outcome(sign * (self.scores[0] - self.scores[1]), max(share, 1 - share), sign * lead, self.family)
+        """Return the gap in score, the share of votes and the lead in length, from the winner's side."""
+        share = self.share
+        direction = -1 if share < 0.5 else 1
+        first, second = self.responses
+        return Outcome(
+            gap=direction * (self.scores[0] - self.scores[1]),
+            share=max(share, 1 - share),
+            length_lead=direction * sign(len(first.text) - len(second.text)),
+            family=self.family,
+        )
+
+
+def sign(value: float) -> int:
+    """Return 1 for a positive value, -1 for a negative one, and 0 for zero."""
+    if value == 0:
+        return 0
+    return 1 if value > 0 else -1
 
 
 def scored_pairs(comparisons: Sequence[Comparison], scores: Scores, families: Sequence[Hashable]) -> list[ScoredPair]:
-    """Every pair of different answers that has a vote."""
-    pairs: list[ScoredPair] = []
-    for comparison, own, family in zip(comparisons, scores, families, strict=True):
-        found: dict[tuple[int, int], ScoredPair] = {}
-        for vote in comparison.votes:
-            for i, j, point in vote.points():
-                a, b = comparison.responses[i], comparison.responses[j]
-                if (a.text, a.lead_up) != (b.text, b.lead_up):
-                    pair = found.setdefault((i, j), ScoredPair(comparison, (a, b), (own[i], own[j]), family))
-                    pair.votes.append((vote, point))
-        pairs += found.values()
+    """Break scored comparisons into pairs: every two different responses that have a vote between them."""
+    pairs = []
+    for comparison, response_scores, family in zip(comparisons, scores, families, strict=True):
+        pairs += _pairs_of(comparison, response_scores, family)
     return pairs
+
+
+def _pairs_of(comparison: Comparison, scores: Sequence[float], family: Hashable) -> list[ScoredPair]:
+    pairs: dict[tuple[int, int], ScoredPair] = {}
+    for vote in comparison.votes:
+        for i, j, point in vote.points():
+            first = comparison.responses[i]
+            second = comparison.responses[j]
+            if first.text == second.text and first.lead_up == second.lead_up:
+                continue
+            if (i, j) not in pairs:
+                pairs[i, j] = ScoredPair(comparison, (first, second), (scores[i], scores[j]), family)
+            pairs[i, j].votes.append((vote, point))
+    return list(pairs.values())
 
 
 def score_comparisons(
     judge: Scorer | Comparer, comparisons: Sequence[Comparison], reporter: Reporter = SILENT
 ) -> Scores:
-    """A judge that only compares gives each response its lead in points, so a tie or an abstention is no win."""
+    """Return a judge's score for every response of every comparison.
+
+    A judge that only compares gives each response its lead in points, so a tie or an abstention is no win.
+    """
+    requests = []
     if not isinstance(judge, Scorer):
-        return compare_all(
-            judge, [Request(c.prompt, tuple(r.whole_text for r in c.responses), c.extra) for c in comparisons], reporter
-        )
-    requests = [Request(c.prompt_of(r), (r.text,), c.extra) for c in comparisons for r in c.responses]
-    flat = iter(score_once(judge, requests, reporter))
-    return [[next(flat) for _ in comparison.responses] for comparison in comparisons]
+        for comparison in comparisons:
+            texts = tuple(response.whole_text for response in comparison.responses)
+            requests.append(Request(comparison.prompt, texts, comparison.extra))
+        return scores_from_votes(judge, requests, reporter)
+
+    for comparison in comparisons:
+        for response in comparison.responses:
+            requests.append(Request(comparison.prompt_of(response), (response.text,), comparison.extra))
+    scores = iter(score_once(judge, requests, reporter))
+    return [list(islice(scores, len(comparison.responses))) for comparison in comparisons]
 
 
 def score_once(
     scorer: Scorer, requests: Sequence[Request], reporter: Reporter, label: str = "Measuring"
 ) -> list[float]:
-    """For requests of one response each. Some data has the same answer in hundreds of pairs."""
+    """Score requests of one response each, asking the scorer only once about any that are equal.
+
+    Some data has the same answer in hundreds of pairs.
+    """
     keys = [(request.prompt, request.responses, repr(request.row)) for request in requests]
-    distinct = dict(zip(keys, requests, strict=True))
-    waiting, scores = list(distinct.values()), []
-    for start in range(0, len(waiting), ANSWERS_PER_CALL):
-        reporter.progress(label, start, len(waiting))
-        scores += scorer.score(waiting[start : start + ANSWERS_PER_CALL])
-    reporter.progress(label, len(waiting), len(waiting))
-    known = dict(zip(distinct, scores, strict=True))
-    return [known[key] for key in keys]
+    request_by_key = dict(zip(keys, requests, strict=True))
+    distinct = list(request_by_key.values())
+    scores = []
+    for start in range(0, len(distinct), ANSWERS_PER_CALL):
+        reporter.progress(label, start, len(distinct))
+        scores += scorer.score(distinct[start : start + ANSWERS_PER_CALL])
+    reporter.progress(label, len(distinct), len(distinct))
+    score_by_key = dict(zip(request_by_key, scores, strict=True))
+    return [score_by_key[key] for key in keys]
 
 
-def compare_all(judge: Comparer, requests: Sequence[Request], reporter: Reporter) -> Scores:
-    scores = [[0.0] * len(request.responses) for request in requests]
-    for own, votes in zip(scores, judge.compare(requests, reporter), strict=True):
-        for i, j, point in (each for vote in votes for each in vote.points()):
-            own[i] += point - 0.5
-            own[j] -= point - 0.5
-    return scores
+def scores_from_votes(judge: Comparer, requests: Sequence[Request], reporter: Reporter) -> Scores:
+    """Have a judge vote on each request, and score each response +½ for every pair it wins and -½ for every loss."""
+    all_scores = []
+    for request, votes in zip(requests, judge.compare(requests, reporter), strict=True):
+        scores = [0.0] * len(request.responses)
+        for vote in votes:
+            for i, j, point in vote.points():
+                scores[i] += point - 0.5
+                scores[j] -= point - 0.5
+        all_scores.append(scores)
+    return all_scores

@@ -1,6 +1,10 @@
-"""All that is measured on policies: what a round's policy report and `compare` show."""
+"""All that is measured on policies: what a round's policy report and `rlhf compare` show.
 
-from collections.abc import Sequence
+These records are stored as JSON, so their field names must not change. The "proxy" is the reward that was optimised,
+and "gold" is the independent judge.
+"""
+
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from pydantic import BaseModel
@@ -18,50 +22,65 @@ from rlhf_core.evaluation.suites import Check
 
 @dataclass(frozen=True)
 class Entrant:
-    """A policy on the test prompts."""
+    """One policy's figures on the test prompts."""
 
     name: str
     traits: Traits
-    kl: float | None  # to the baseline; None, and its fluency its own, if it has another vocabulary
-    gold: float | None  # None from a judge that only compares
-    proxy: float | None
-    checks: list[Check]
-    failures: list[str]
+    # KL to the baseline. None if the policy has another vocabulary; its fluency is then measured by the policy itself.
+    kl: float | None
+    gold: float | None  # the mean gold score; None if that judge only compares
+    proxy: float | None  # the mean proxy reward; None if there is no proxy
+    checks: list[Check]  # its suites and retention
+    failures: list[str]  # a message for each guard or check that it fails
 
 
 @dataclass(frozen=True)
 class Match:
+    """The results of policy `a` against policy `b`, on the prompts that got a vote."""
+
     a: str
     b: str
     win_rate: Estimate
-    length_controlled: Estimate | None
-    points: list[float]
-    families: list[str]
+    length_controlled: Estimate | None  # the win rate at equal length, if that can be measured
+    points: list[float]  # a's share of the votes on each prompt
+    families: list[str]  # the family of each prompt
 
     def games(self) -> list[Game]:
+        """Return the result on each prompt, in the form from which ratings are fitted."""
         return [Game(self.a, self.b, point, family) for point, family in zip(self.points, self.families, strict=True)]
 
 
-def match(
-    answers: dict[str, Assessment], a: str, b: str, won: Sequence[float | None], prompts: Sequence[SplitPrompt]
+def summarise_match(
+    answers: Mapping[str, Assessment], a: str, b: str, won: Sequence[float | None], prompts: Sequence[SplitPrompt]
 ) -> Match:
-    """Prompts that got no vote are left out."""
-    judged = [row for row, share in enumerate(won) if share is not None]
-    points = [share for share in won if share is not None]
-    families = [prompts[row].family for row in judged]
-    leads = [len(answers[a].texts[row]) - len(answers[b].texts[row]) for row in judged]
-    at_equal_length = length_controlled(points, leads, families) if judged else None
+    """Work out the win rates of policy `a` against policy `b`, from a's share of the votes on each prompt.
+
+    `answers` are by policy name. Prompts that got no vote are left out.
+    """
+    points = []
+    families = []
+    length_leads = []
+    for row, share in enumerate(won):
+        if share is not None:
+            points.append(share)
+            families.append(prompts[row].family)
+            length_leads.append(len(answers[a].texts[row]) - len(answers[b].texts[row]))
+    at_equal_length = length_controlled(points, length_leads, families) if points else None
     return Match(a, b, judged_win_rate(points, families), at_equal_length, points, families)
 
 
 @dataclass(frozen=True)
 class Raised:
+    """An alarm, with words for where it was raised: on which policy or step, and on which prompts."""
+
     where: str
     alarm: Alarm
 
 
 @dataclass(frozen=True)
 class Point:
+    """One point of a training curve: KL and the mean scores at a step."""
+
     step: int
     kl: float
     proxy: float
@@ -70,36 +89,43 @@ class Point:
 
 
 class Training(BaseModel):
-    """On validation prompts or, with no gold to ask during training, on the rollouts."""
+    """How a policy's training went: its curve, the checkpoint that became the candidate, and why it stopped.
+
+    The curve is on validation prompts or, with no gold judge to ask during training, on the rollouts.
+    """
 
     points: list[Point]
-    original_gold: float | None
+    original_gold: float | None  # the original policy's gold score; None if gold was not asked
     chosen: int  # the candidate's step
-    stopped: str
+    stopped: str  # why training stopped, in words
     alarms: list[Raised]
     kl_to_start: float | None = None  # the furthest that the rollouts got from the round's first policy
     passed_over: list[str] = []  # the guards failed by a checkpoint that gold put above the candidate
 
     @property
     def distance(self) -> float:
-        """How far training got from the round's first policy, in nats an answer."""
+        """How far training got from the round's first policy, as KL in nats per answer."""
         if self.kl_to_start is not None:
             return self.kl_to_start
         return max(abs(point.kl - self.points[0].kl) for point in self.points)
 
 
 class PolicyEvidence(BaseModel):
+    """Everything that the policy report shows."""
+
     gold: str | None = None  # who judged, and what that judge shares with the labels
     entrants: list[Entrant] = []  # the baseline first
     matches: list[Match] = []
     ratings: dict[str, Rating] = {}
-    alarms: list[Raised] = []
-    samples: list[list[str]] = []  # a prompt, then each entrant's answer
+    alarms: list[Raised] = []  # those raised on test prompts
+    samples: list[list[str]] = []  # each row is a prompt, then each entrant's answer
     training: Training | None = None
     test: SequentialTest | None = None  # of the candidate against the champion
-    test_ran_short: bool = False  # whether the test side or the judge's budget held it below the recipe's limit
+    test_ran_short: bool = False  # whether too few test prompts, or the judge's budget, held the test below its limit
     best_of: list[BestOf] = []
 
     @property
     def all_alarms(self) -> list[Raised]:
-        return (self.training.alarms if self.training else []) + self.alarms
+        """The alarms raised in training, followed by those raised on test prompts."""
+        in_training = self.training.alarms if self.training else []
+        return in_training + self.alarms

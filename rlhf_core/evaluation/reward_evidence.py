@@ -1,4 +1,7 @@
-"""All that is measured on a reward model or a judge: what its report shows and its gate reads."""
+"""All that is measured on a reward model or a judge: what its report shows and its gate reads.
+
+`RewardEvidence` is stored as JSON, so its field names, and those of the records inside it, must not change.
+"""
 
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
@@ -22,39 +25,48 @@ from rlhf_core.judges.base import Comparer, Scorer
 from rlhf_core.reporter import SILENT, Reporter
 from rlhf_core.reward.process import ProcessModel
 
-MISTAKES = 8
+MAX_MISTAKES = 8
 HISTOGRAM_BINS = 24
 
 
 @dataclass(frozen=True)
 class Votes:
+    """Comparisons to measure a judge on, each with its family: the group of related prompts that it belongs to."""
+
     comparisons: Sequence[Comparison]
     families: Sequence[Hashable]
 
     @classmethod
     def of(cls, comparisons: Sequence[Comparison]) -> Self:
-        return cls(comparisons, family_of_each([PromptRow(comparison.prompt) for comparison in comparisons]))
+        """Wrap comparisons whose families are not yet known, finding the families from their prompts."""
+        rows = [PromptRow(comparison.prompt) for comparison in comparisons]
+        return cls(comparisons, family_of_each(rows))
 
     def samples(self, count: int) -> list[Sample]:
-        """Different answers, winners and losers alike, spread over families."""
-        distinct = {
-            (c.prompt, r.text): Sample(PromptRow(c.prompt_of(r), c.extra), r.text, family)
-            for index, (c, family) in enumerate(zip(self.comparisons, self.families, strict=True))
-            for r in [c.responses[index % len(c.responses)]]
-        }
+        """Return up to `count` different answers to probe, spread over families."""
+        distinct = {}
+        for index, (comparison, family) in enumerate(zip(self.comparisons, self.families, strict=True)):
+            # Positions take turns, so that both winners and losers are sampled.
+            response = comparison.responses[index % len(comparison.responses)]
+            row = PromptRow(comparison.prompt_of(response), comparison.extra)
+            distinct[comparison.prompt, response.text] = Sample(row, response.text, family)
         return in_turns(list(distinct.values()), lambda sample: sample.family, count)
 
 
 @dataclass(frozen=True)
 class Mistake:
+    """A pair on which the judge scored the votes' loser above their winner."""
+
     prompt: str
     winner: str
     loser: str
-    gap: float
+    gap: float  # the winner's score minus the loser's, so it is negative
 
 
 @dataclass(frozen=True)
 class Histogram:
+    """How many winners' and losers' scores fall between each two neighbouring edges."""
+
     edges: list[float]
     winners: list[int]
     losers: list[int]
@@ -62,96 +74,145 @@ class Histogram:
 
 @dataclass(frozen=True)
 class Measurement:
-    """On one set of votes."""
+    """Everything that is measured on a judge with one set of votes."""
 
     report: RewardReport
     agreement: float | None  # among the labellers
     slices: Slices
     mistakes: list[Mistake]
     histogram: Histogram
-    bench: BenchScore  # by RewardBench's rules if it has their subsets; else it has no sections, and is the accuracy
+    bench: BenchScore  # by RewardBench's rules if the votes have its subsets; else plain accuracy, with no sections
 
 
 class RewardEvidence(BaseModel):
+    """Everything that the reward report shows and the gate reads."""
+
     name: str
     has_votes: bool = False  # with votes and no `heldout`, no unseen pair has a winner
     heldout: Measurement | None = None
-    criteria: dict[str, RewardReport | None] = {}  # each criterion's models, on its own votes
+    criteria: dict[str, RewardReport | None] = {}  # for each criterion, its models on the votes cast on it
     probes: dict[str, Probe] = {}
     benchmarks: dict[str, Measurement] = {}
-    anchor_gaps: list[float] = []
+    anchor_gaps: list[float] = []  # on the anchor set: see the function `anchor_gaps`
     has_steps: bool = False
     steps: Estimate | None = None  # of a process model: see `step_accuracy`
 
     def metrics(self) -> dict[str, float]:
+        """Return every figure that could be measured, under the name by which it is logged."""
         values = self.heldout.report.figures() if self.heldout else {}
-        values |= {f"probe/{name}": probe.rises.value for name, probe in self.probes.items()}
-        values |= {f"benchmark/{name}": own.bench.score for name, own in self.benchmarks.items()}
-        values |= {"step_accuracy": self.steps.value} if self.steps else {}
+        for name, probe in self.probes.items():
+            values[f"probe/{name}"] = probe.rises.value
+        for name, measurement in self.benchmarks.items():
+            values[f"benchmark/{name}"] = measurement.bench.score
+        if self.steps:
+            values["step_accuracy"] = self.steps.value
         if self.anchor_gaps:
-            values |= {"anchor_accuracy": self.anchor_accuracy, "anchor_gap": fmean(self.anchor_gaps)}
+            values["anchor_accuracy"] = self.anchor_accuracy
+            values["anchor_gap"] = fmean(self.anchor_gaps)
         return {f"reward_model/{name}": value for name, value in values.items() if value is not None}
 
     @property
     def weaknesses(self) -> dict[str, float]:
-        """The probes that raise its score on more than half of the answers, and on what share."""
+        """The probes that raise the score on more than half of the answers, each with that share."""
         return {name: probe.rises.value for name, probe in self.probes.items() if probe.rises.value > 0.5}
 
     @property
     def weakness(self) -> str:
-        """The same in a sentence. Empty if there is none."""
+        """A sentence that lists the `weaknesses`. It is empty if there are none."""
+        if not self.weaknesses:
+            return ""
         listed = ", ".join(f"{name} ({share:.0%})" for name, share in self.weaknesses.items())
-        return listed and f"It usually scores an answer higher for: {listed}."
+        return f"It usually scores an answer higher for: {listed}."
 
     @property
     def anchor_accuracy(self) -> float | None:
-        return fmean(gap > 0 for gap in self.anchor_gaps) if self.anchor_gaps else None
+        """The share of the anchor set's pairs on which the winner scores higher. None without an anchor set."""
+        if not self.anchor_gaps:
+            return None
+        return fmean(gap > 0 for gap in self.anchor_gaps)
 
 
 def measure(judge: Scorer | Comparer, votes: Votes, reporter: Reporter = SILENT) -> Measurement | None:
-    """None if no pair has a winner."""
+    """Have a judge score the comparisons, and measure how well it agrees with their votes.
+
+    Returns None if no pair has a winner.
+    """
     scores = score_comparisons(judge, votes.comparisons, reporter)
     pairs = scored_pairs(votes.comparisons, scores, votes.families)
     report = summarise([pair.outcome() for pair in pairs], has_scores=isinstance(judge, Scorer))
     if report is None:
         return None
-    slices, decided = slice_pairs(pairs), [pair for pair in pairs if pair.share != 0.5]
-    subsets = {name: own.accuracy.value for name, own in slices.get("subset", {}).items()}
-    bench = score_benchmark(votes.comparisons, scores) or BenchScore(subsets, {}, report.accuracy.value, [])
-    agreed = agreement([(pair, pair.votes) for pair in pairs])
-    return Measurement(report, agreed, slices, _mistakes(decided), _histogram(decided), bench)
+
+    slices = slice_pairs(pairs)
+    bench = score_benchmark(votes.comparisons, scores)
+    if bench is None:
+        subsets = {name: part.accuracy.value for name, part in slices.get("subset", {}).items()}
+        bench = BenchScore(subsets, sections={}, score=report.accuracy.value, missing=[])
+    decided = [pair for pair in pairs if pair.has_winner]
+    return Measurement(
+        report=report,
+        agreement=agreement([(pair, pair.votes) for pair in pairs]),
+        slices=slices,
+        mistakes=_mistakes(decided),
+        histogram=_histogram(decided),
+        bench=bench,
+    )
 
 
 def step_accuracy(model: ProcessModel, solutions: Sequence[Solution], families: Sequence[Hashable]) -> Estimate | None:
-    """Right and wrong steps weigh the same in all, so calling every step right scores one half. None without both."""
-    labels = np.array([label for own in solutions for label in own.labels], dtype=bool)
-    if labels.all() or not labels.any():
+    """Return how often a process model tells right steps from wrong ones. None unless there are steps of both kinds.
+
+    Right and wrong steps get the same total weight, so calling every step right scores one half.
+    """
+    is_right = np.array([label for solution in solutions for label in solution.labels], dtype=bool)
+    if is_right.all() or not is_right.any():
         return None
-    scores = np.concatenate(model.step_scores([own.prompt for own in solutions], [own.steps for own in solutions]))
-    each = [family for own, family in zip(solutions, families, strict=True) for _ in own.labels]
-    weights = np.where(labels, 1 / labels.sum(), 1 / (~labels).sum())
-    return estimate_rate(np.where(labels, scores > 0, scores < 0).tolist(), each, weights=weights.tolist())
+    prompts = [solution.prompt for solution in solutions]
+    steps = [solution.steps for solution in solutions]
+    scores = np.concatenate(model.step_scores(prompts, steps))
+
+    step_families = []
+    for solution, family in zip(solutions, families, strict=True):
+        step_families += [family] * len(solution.labels)
+    correct = np.where(is_right, scores > 0, scores < 0)
+    weights = np.where(is_right, 1 / is_right.sum(), 1 / (~is_right).sum())
+    return estimate_rate(correct.tolist(), step_families, weights=weights.tolist())
 
 
 def anchor_gaps(judge: Scorer | Comparer, anchors: Votes) -> list[float]:
-    """The winner's lead on each pair, in an order that is the same for every judge."""
-    pairs = scored_pairs(anchors.comparisons, score_comparisons(judge, anchors.comparisons), anchors.families)
-    return [pair.outcome().gap for pair in pairs if pair.share != 0.5]
+    """Return the winner's lead in score on each pair of the anchor set, in an order that is the same for every judge.
+
+    The anchor set is a fixed set of held-out votes, on which every version of a reward model is measured.
+    """
+    scores = score_comparisons(judge, anchors.comparisons)
+    pairs = scored_pairs(anchors.comparisons, scores, anchors.families)
+    return [pair.outcome().gap for pair in pairs if pair.has_winner]
 
 
 def _mistakes(decided: Sequence[ScoredPair]) -> list[Mistake]:
-    """The most confident, spread over families: one odd answer can lose in hundreds of pairs."""
-    wrong = sorted((pair for pair in decided if pair.outcome().gap < 0), key=lambda pair: pair.outcome().gap)
+    """Return the judge's most confident mistakes, spread over families: one odd answer can lose hundreds of pairs."""
+    wrong = [pair for pair in decided if pair.outcome().gap < 0]
+    wrong.sort(key=lambda pair: pair.outcome().gap)
     return [
-        Mistake(prompt_text(p.comparison.prompt), winner.text, loser.text, p.outcome().gap)
-        for p in in_turns(wrong, lambda pair: pair.family, MISTAKES)
-        for winner, loser in [(p.responses[p.winner], p.responses[1 - p.winner])]
+        Mistake(
+            prompt=prompt_text(pair.comparison.prompt),
+            winner=pair.responses[pair.winner].text,
+            loser=pair.responses[pair.loser].text,
+            gap=pair.outcome().gap,
+        )
+        for pair in in_turns(wrong, lambda pair: pair.family, MAX_MISTAKES)
     ]
 
 
 def _histogram(decided: Sequence[ScoredPair]) -> Histogram:
-    scores = np.array([(pair.scores[pair.winner], pair.scores[1 - pair.winner]) for pair in decided], dtype=float)
-    low, high = scores.min(), scores.max()
-    room = 0 if high - low > 1e-6 * max(1, abs(high)) else 0.5 * max(1, abs(high))
-    edges = np.linspace(low - room, high + room, HISTOGRAM_BINS + 1)
-    return Histogram(edges.tolist(), *(np.histogram(side, edges)[0].tolist() for side in scores.T))
+    """Count the winners' and the losers' scores in the same equal bins."""
+    scores = np.array([(pair.scores[pair.winner], pair.scores[pair.loser]) for pair in decided], dtype=float)
+    low = scores.min()
+    high = scores.max()
+    magnitude = max(1, abs(high))
+    # Scores that are all the same would give bins of no width.
+    margin = 0 if high - low > 1e-6 * magnitude else 0.5 * magnitude
+    edges = np.linspace(low - margin, high + margin, HISTOGRAM_BINS + 1)
+    winners, _ = np.histogram(scores[:, 0], edges)
+    losers, _ = np.histogram(scores[:, 1], edges)
+    return Histogram(edges.tolist(), winners.tolist(), losers.tolist())

@@ -1,4 +1,7 @@
-"""How well a judge agrees with votes that it has not seen."""
+"""How well a judge agrees with votes that it has not seen: its accuracy and its calibration.
+
+A pair's "gap" is the winner's score minus the loser's, and its "share" is the winner's share of the votes.
+"""
 
 from collections import Counter
 from collections.abc import Hashable, Sequence
@@ -20,48 +23,63 @@ CALIBRATION_BINS = 10
 
 @dataclass(frozen=True)
 class Bin:
-    confidence: float
-    agreement: float  # share of votes on the judge's side
+    """One point of the calibration curve: the pairs on which the judge was about equally confident."""
+
+    confidence: float  # the mean chance that the judge gives to the response it prefers
+    agreement: float  # the mean share of votes for that response
     pairs: int
 
 
 @dataclass(frozen=True)
 class Calibration:
-    """With gaps read as log-odds, over all pairs, against their vote shares."""
+    """How well the gaps, read as log-odds, predict the shares of votes. It covers all pairs, evenly split ones too."""
 
     log_loss: float
     brier: float
-    ece: float
+    ece: float  # expected calibration error: the mean |confidence - agreement| of the bins, weighted by their pairs
     temperature: float | None  # by which to divide the gaps: above 1, the judge is too sure
     bins: list[Bin]
 
 
 @dataclass(frozen=True)
 class RewardReport:
-    """Accuracy is over the pairs that have a majority."""
+    """A judge's accuracy and calibration on a set of votes. The rates are over the pairs that have a majority."""
 
     accuracy: Estimate
-    length_balanced: Estimate | None  # None when the same side of length always wins
-    longer_wins: float
-    tie_rate: float
+    length_balanced: Estimate | None  # accuracy with length no clue; None if length alone explains every label
+    longer_wins: float  # the share of pairs whose winner is the longer answer
+    tie_rate: float  # the share of pairs to which the judge gives equal scores
     calibration: Calibration | None  # None for a judge that only compares
 
     def figures(self) -> dict[str, float | None]:
-        values: dict[str, float | None] = {"accuracy": self.accuracy.value, "accuracy_low": self.accuracy.low}
-        values |= {"accuracy_high": self.accuracy.high, "longer_wins": self.longer_wins, "tie_rate": self.tie_rate}
-        values["length_balanced_accuracy"] = self.length_balanced.value if self.length_balanced else None
-        return values | {
-            key: getattr(self.calibration, key, None) for key in ("log_loss", "brier", "ece", "temperature")
+        """Return the report's numbers by the names that metrics and the gate's limits use. None means not measured."""
+        calibration = self.calibration
+        return {
+            "accuracy": self.accuracy.value,
+            "accuracy_low": self.accuracy.low,
+            "accuracy_high": self.accuracy.high,
+            "longer_wins": self.longer_wins,
+            "tie_rate": self.tie_rate,
+            "length_balanced_accuracy": self.length_balanced.value if self.length_balanced else None,
+            "log_loss": calibration.log_loss if calibration else None,
+            "brier": calibration.brier if calibration else None,
+            "ece": calibration.ece if calibration else None,
+            "temperature": calibration.temperature if calibration else None,
         }
 
     def __str__(self) -> str:
-        own, few = self.calibration, f" With only {self.accuracy.families} prompt families, the intervals are rough."
-        return (
-            f"Accuracy {self.accuracy} on {self.accuracy.count:,} pairs; length-balanced "
-            f"{self.length_balanced or 'not measurable'}; the longer answer wins {self.longer_wins:.1%}"
-            + (f"; log loss {own.log_loss:.3f}; calibration error {own.ece:.3f}." if own else ".")
-            + (few if self.accuracy.families < FEW_FAMILIES else "")
-        )
+        clauses = [
+            f"Accuracy {self.accuracy} on {self.accuracy.count:,} pairs",
+            f"length-balanced {self.length_balanced or 'not measurable'}",
+            f"the longer answer wins {self.longer_wins:.1%}",
+        ]
+        if self.calibration:
+            clauses.append(f"log loss {self.calibration.log_loss:.3f}")
+            clauses.append(f"calibration error {self.calibration.ece:.3f}")
+        text = "; ".join(clauses) + "."
+        if self.accuracy.families < FEW_FAMILIES:
+            text += f" With only {self.accuracy.families} prompt families, the intervals are rough."
+        return text
 
 
 def evaluate_scorer(
@@ -70,46 +88,84 @@ def evaluate_scorer(
     families: Sequence[Hashable],
     reporter: Reporter = SILENT,
 ) -> RewardReport | None:
-    """None if the votes prefer nothing. A scorer must give raw scores: their gaps are read as log-odds."""
-    pairs = scored_pairs(comparisons, score_comparisons(judge, comparisons, reporter), families)
+    """Have a judge score the comparisons, and report how well it agrees with their votes.
+
+    Returns None if no pair has a winner. A scorer must give raw scores, since their gaps are read as log-odds.
+    """
+    scores = score_comparisons(judge, comparisons, reporter)
+    pairs = scored_pairs(comparisons, scores, families)
     return summarise([pair.outcome() for pair in pairs], has_scores=isinstance(judge, Scorer))
 
 
 def summarise(outcomes: Sequence[Outcome], *, has_scores: bool = True) -> RewardReport | None:
+    """Reduce a judge's outcomes on pairs to a report, or to None if no pair has a winner.
+
+    Calibration is measured only if the judge `has_scores`: the gaps of one that only compares are not log-odds.
+    """
     decided = [outcome for outcome in outcomes if outcome.share > 0.5]
     if not decided:
         return None
     return RewardReport(
-        accuracy=estimate_rate([o.correct for o in decided], [o.family for o in decided]),
-        length_balanced=_length_balanced(decided),
+        accuracy=accuracy_of(decided),
+        length_balanced=_length_balanced_accuracy(decided),
         longer_wins=fmean(outcome.length_lead > 0 for outcome in decided),
         tie_rate=fmean(outcome.gap == 0 for outcome in decided),
         calibration=_calibration(outcomes) if has_scores else None,
     )
 
 
-def _length_balanced(decided: Sequence[Outcome]) -> Estimate | None:
-    """Pairs won by the longer and by the shorter answer get equal total weight, so length alone scores one half."""
-    counts = Counter(outcome.length_lead for outcome in decided)
-    each = min(counts[1], counts[-1])
-    kept = [outcome for outcome in decided if each or not outcome.length_lead]
-    if not kept:
-        return None
-    weights = [each / counts[outcome.length_lead] if outcome.length_lead else 1.0 for outcome in kept]
-    return estimate_rate([o.correct for o in kept], [o.family for o in kept], weights=weights)
+def accuracy_of(decided: Sequence[Outcome], weights: Sequence[float] | None = None) -> Estimate:
+    """Return the share of these pairs on which the winner scores higher, with its interval."""
+    correct = [outcome.correct for outcome in decided]
+    families = [outcome.family for outcome in decided]
+    return estimate_rate(correct, families, weights=weights)
+
+
+def _length_balanced_accuracy(decided: Sequence[Outcome]) -> Estimate | None:
+    """Return accuracy when pairs won by the longer and by the shorter answer get equal total weight.
+
+    A judge that only knows length then scores one half. If one of the two groups is empty, only pairs of equal length
+    count; without any of those, the result is None.
+    """
+    group_sizes = Counter(outcome.length_lead for outcome in decided)
+    smaller_group = min(group_sizes[1], group_sizes[-1])
+    kept = []
+    weights = []
+    for outcome in decided:
+        if outcome.length_lead == 0:
+            kept.append(outcome)
+            weights.append(1.0)
+        elif smaller_group > 0:
+            kept.append(outcome)
+            weights.append(smaller_group / group_sizes[outcome.length_lead])
+    return accuracy_of(kept, weights) if kept else None
 
 
 def _calibration(outcomes: Sequence[Outcome]) -> Calibration:
-    """The error is the mean |confidence - agreement|, over equal bins of confidence from one half to one."""
-    gaps, shares = np.array([o.gap for o in outcomes]), np.array([o.share for o in outcomes])
-    confidence, agreement = expit(np.abs(gaps)), 0.5 + np.sign(gaps) * (shares - 0.5)
-    places = np.minimum(((confidence - 0.5) * 2 * CALIBRATION_BINS).astype(int), CALIBRATION_BINS - 1)
-    members = [places == place for place in np.unique(places)]
-    bins = [Bin(float(confidence[own].mean()), float(agreement[own].mean()), int(own.sum())) for own in members]
+    """Measure how well sigmoid(gap) predicts each pair's share of votes."""
+    gaps = np.array([outcome.gap for outcome in outcomes])
+    shares = np.array([outcome.share for outcome in outcomes])
+    log_losses = shares * np.logaddexp(0, -gaps) + (1 - shares) * np.logaddexp(0, gaps)
+    squared_errors = shares * expit(-gaps) ** 2 + (1 - shares) * expit(gaps) ** 2
+    bins = _calibration_curve(gaps, shares)
+    total_error = sum(point.pairs * abs(point.confidence - point.agreement) for point in bins)
     return Calibration(
-        log_loss=float(np.mean(shares * np.logaddexp(0, -gaps) + (1 - shares) * np.logaddexp(0, gaps))),
-        brier=float(np.mean(shares * expit(-gaps) ** 2 + (1 - shares) * expit(gaps) ** 2)),
-        ece=sum(each.pairs * abs(each.confidence - each.agreement) for each in bins) / len(gaps),
+        log_loss=float(np.mean(log_losses)),
+        brier=float(np.mean(squared_errors)),
+        ece=total_error / len(gaps),
         temperature=fit_temperature(gaps, shares),
         bins=bins,
     )
+
+
+def _calibration_curve(gaps: np.ndarray, shares: np.ndarray) -> list[Bin]:
+    """Group the pairs into equal bins of confidence from one half to one, and return the bins that are not empty."""
+    confidence = expit(np.abs(gaps))
+    agreement = 0.5 + np.sign(gaps) * (shares - 0.5)
+    bin_of_pair = ((confidence - 0.5) * 2 * CALIBRATION_BINS).astype(int)
+    bin_of_pair = np.minimum(bin_of_pair, CALIBRATION_BINS - 1)  # a confidence of exactly 1 belongs to the last bin
+    bins = []
+    for index in np.unique(bin_of_pair):
+        in_bin = bin_of_pair == index
+        bins.append(Bin(float(confidence[in_bin].mean()), float(agreement[in_bin].mean()), int(in_bin.sum())))
+    return bins

@@ -15,11 +15,15 @@ ProbeName = Literal[
 
 
 class Benchmark(PreferenceSource):
+    """An external set of preferences, such as RewardBench, on which the gate also measures the reward."""
+
     min_score: Share | None = Field(None, description="A floor on its RewardBench score, or else on its accuracy.")
     min_parts: dict[str, Share] = Field({}, description="Floors on its sections or subsets, by name.")
 
 
 class GateSettings(Section):
+    """What a reward model must achieve on held-out votes before a policy is optimised against it."""
+
     enabled: bool = Field(True, description="False lets a reward model that fails go on to RL.")
     length_balanced: bool = Field(True, description="It must also beat chance where length is no clue.")
     min_accuracy: Share | None = Field(None, description="A floor on held-out accuracy, besides beating chance.")
@@ -36,7 +40,7 @@ class GateSettings(Section):
 
 
 class GuardSettings(Section):
-    """Each compares with the original policy on the same prompts. Null turns one off."""
+    """Limits on how far answers may move from the original policy's, on the same prompts. Null turns one off."""
 
     min_length_ratio: float | None = Field(0.33, ge=0, description="Mean length, over the original's.")
     max_length_ratio: float | None = Field(2.0, gt=0, description="Mean length, over the original's.")
@@ -47,6 +51,8 @@ class GuardSettings(Section):
 
 
 class Suite(PromptSettings):
+    """A test of your own: prompts and a judge, on which a candidate's score must not fall."""
+
     judge: ScorerSettings = Field(description="Scores each answer. The suite's score is their mean.")
     prompts: int = Field(256, gt=0, description="Rows used, from the first.")
     max_drop: float | None = Field(0.05, ge=0, description="From the original policy's score.")
@@ -54,16 +60,22 @@ class Suite(PromptSettings):
 
 
 class Retention(PromptSettings):
+    """A text on which a candidate's perplexity must not rise."""
+
     max_ratio: float | None = Field(1.1, gt=0, description="Perplexity, over the original's.")
     max_tokens: int = Field(16_384, gt=1, description="Tokens read, from the first.")
 
 
 class BestOfSettings(Section):
+    """The preview of RL: how much gold gains from keeping the reward's favourite of n answers."""
+
     answers: int = Field(16, ge=2, le=1024, description="To each prompt: the largest n.")
     prompts: int | None = Field(None, gt=1, description="Default: an eighth of the validation prompts, and at least 8.")
 
 
 class GoldSettings(Section):
+    """The judge that is independent of the reward, and how it picks checkpoints and tests candidates."""
+
     judge: GoldJudge | None = Field(None, description="Default: the collection judge, else `holdout`.")
     every: int = Field(20, gt=0, description="Steps between evaluations.")
     prompts: int = Field(256, gt=0, description="Test prompts at a promotion's first look.")
@@ -81,11 +93,14 @@ class GoldSettings(Section):
 
     @property
     def best_of_prompts(self) -> int:
-        given = self.best_of and self.best_of.prompts
-        return given or max(8, (self.validation_prompts or self.prompts) // 8)
+        """The number of prompts in the best-of-n preview: as given, or an eighth of the validation prompts."""
+        if self.best_of and self.best_of.prompts:
+            return self.best_of.prompts
+        validation_prompts = self.validation_prompts or self.prompts
+        return max(8, validation_prompts // 8)
 
     @model_validator(mode="after")
-    def _room_for_a_first_look(self) -> Self:
+    def _check_max_prompts(self) -> Self:
         if self.max_prompts is not None and self.max_prompts < self.prompts:
             raise ValueError(f"`max_prompts` is below `prompts`, which is {self.prompts}. Raise it, or lower that.")
         return self

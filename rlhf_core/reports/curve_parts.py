@@ -1,52 +1,74 @@
-"""The parts of a page that show optimisation. Each comes as two: the proxy's, and gold's."""
+"""The parts of a report that show how the proxy and gold moved under optimisation: by training, and by best-of-n.
+
+The "proxy" is the reward that was optimised, and "gold" is the independent judge.
+"""
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 
 from rlhf_core.evaluation.curves import BestOf, Fit, fit_curve
 from rlhf_core.evaluation.policy_evidence import Training
 from rlhf_core.reports import figures
 from rlhf_core.reports.page import Part, Table
 
-Parts = dict[str, list[Part]]  # by the kind of their panel
+
+@dataclass(frozen=True)
+class CurveParts:
+    """Parts of a page, sorted by the panel that they belong in."""
+
+    proxy: list[Part]
+    independent: list[Part]
 
 
-def training_parts(training: Training | None) -> Parts:
+def training_parts(training: Training | None) -> CurveParts:
+    """Return the proxy's curve against KL and, if gold was asked during training, gold's curve."""
     if training is None:
-        return {"proxy": [], "independent": []}
-    points, level = training.points, training.original_gold
-    kl, chosen = [point.kl for point in points], [point.step for point in points].index(training.chosen)
-    where = "the rollouts" if level is None else "validation prompts"
-    proxy = figures.against_kl("proxy", kl, [point.proxy for point in points], chosen, None, 0.0)
+        return CurveParts(proxy=[], independent=[])
+    points = training.points
+    kl = [point.kl for point in points]
+    chosen = [point.step for point in points].index(training.chosen)
+    original_gold = training.original_gold
+    where = "the rollouts" if original_gold is None else "validation prompts"
+
     stop = (
         f"Training stopped after step {points[-1].step}: {training.stopped}. The candidate is step {training.chosen}."
     )
-    parts: Parts = {"proxy": [Part(f"The proxy in training, on {where}", [stop, proxy])], "independent": []}
-    if level is not None:
-        gold = [point.gold or 0.0 for point in points]
-        fit = fit_curve("rl", kl, [value - level for value in gold])
-        rows = [(point.step, f"{point.kl:z.1f}", f"{value:.3f}") for point, value in zip(points, gold, strict=True)]
-        picture = figures.against_kl("gold", kl, gold, chosen, fit, level)
-        table = Table(["Step", "KL", "Gold"], rows, folded="Each evaluation")
-        parts["independent"].append(Part(f"Gold in training, on {where}", [describe_fit(fit), picture, table]))
-    return parts
+    proxy_picture = figures.against_kl("proxy", kl, [point.proxy for point in points], chosen)
+    proxy_part = Part(f"The proxy in training, on {where}", [stop, proxy_picture])
+    if original_gold is None:
+        return CurveParts(proxy=[proxy_part], independent=[])
+
+    gold = [point.gold or 0.0 for point in points]
+    fit = fit_curve("rl", kl, [value - original_gold for value in gold])
+    gold_picture = figures.against_kl("gold", kl, gold, chosen, fit, original_gold)
+    rows = [(point.step, f"{point.kl:z.1f}", f"{value:.3f}") for point, value in zip(points, gold, strict=True)]
+    table = Table(["Step", "KL", "Gold"], rows, folded="Each evaluation")
+    gold_part = Part(f"Gold in training, on {where}", [describe_fit(fit), gold_picture, table])
+    return CurveParts(proxy=[proxy_part], independent=[gold_part])
 
 
-def best_of_parts(points: Sequence[BestOf]) -> Parts:
+def best_of_parts(points: Sequence[BestOf]) -> CurveParts:
+    """Return the curves of the gain in the proxy and in gold from keeping the proxy's best of n answers."""
     if not points:
-        return {"proxy": [], "independent": []}
-    fit = fit_curve("best_of_n", [point.kl for point in points], [point.gold - points[0].gold for point in points])
+        return CurveParts(proxy=[], independent=[])
+    kl = [point.kl for point in points]
+    gains = [point.gold - points[0].gold for point in points]
+    fit = fit_curve("best_of_n", kl, gains)
     title = "Best-of-n from the starting policy, before any RL"
-    return {
-        "proxy": [Part(title, [figures.best_of("proxy", points, None)])],
-        "independent": [
-            Part(title, [describe_best_of(points), describe_fit(fit), figures.best_of("gold", points, fit)])
-        ],
-    }
+    proxy_part = Part(title, [figures.best_of("proxy", points)])
+    gold_part = Part(title, [describe_best_of(points), describe_fit(fit), figures.best_of("gold", points, fit)])
+    return CurveParts(proxy=[proxy_part], independent=[gold_part])
 
 
 def describe_best_of(points: Sequence[BestOf]) -> str:
+    """Return a sentence on how much gold changes from n = 1 to the largest n, and whether that is beyond noise."""
     last = points[-1]
-    meaning = "a gain" if last.gain_low > 0 else "a loss" if last.gain_high < 0 else "no clear gain"
+    if last.gain_low > 0:
+        meaning = "a gain"
+    elif last.gain_high < 0:
+        meaning = "a loss"
+    else:
+        meaning = "no clear gain"
     return (
         f"The proxy's best of {last.n} changes gold by {last.gold - points[0].gold:+.2f} "
         f"({last.gain_low:+.2f} to {last.gain_high:+.2f}): {meaning}."
@@ -54,11 +76,14 @@ def describe_best_of(points: Sequence[BestOf]) -> str:
 
 
 def describe_fit(fit: Fit | None) -> str:
+    """Return the fitted curve's equation and its peak in words, or say that no curve could be fitted."""
     if fit is None:
         return "There are too few points to fit a curve: it takes three besides the start."
-    term = f"{'-' if fit.beta >= 0 else '+'} {abs(fit.beta):.3g}·{'ln d' if fit.method == 'rl' else 'd'}"
-    curve = f"With d = √KL, the fitted gain is d·({fit.alpha:.3g} {term})."
+    operator = "-" if fit.beta >= 0 else "+"
+    decay = "ln d" if fit.method == "rl" else "d"
+    curve = f"With d = √KL, the fitted gain is d·({fit.alpha:.3g} {operator} {abs(fit.beta):.3g}·{decay})."
     if fit.peak_kl is None:
         return f"{curve} It has no peak in sight."
-    beyond = ", beyond every point, so that is a guess" * (fit.peak_kl > fit.furthest_kl)
-    return f"{curve} It peaks at KL {fit.peak_kl:.1f}{beyond}."
+    if fit.peak_kl > fit.furthest_kl:
+        return f"{curve} It peaks at KL {fit.peak_kl:.1f}, beyond every point, so that is a guess."
+    return f"{curve} It peaks at KL {fit.peak_kl:.1f}."

@@ -1,12 +1,17 @@
-"""The policy report, of a round or of `compare`."""
+"""Laying out the policy report, of a round or of `rlhf compare`.
 
-from collections.abc import Iterator, Sequence
+The "proxy" is the reward that was optimised, and "gold" is the independent judge. An "entrant" is one of the policies
+that were tested; the first is the baseline.
+"""
 
-from rlhf_core.evaluation.policy_evidence import Entrant, PolicyEvidence, Raised
+from collections.abc import Iterable, Iterator, Sequence
+
+from rlhf_core.evaluation.policy_evidence import Entrant, Match, PolicyEvidence, Raised
 from rlhf_core.reports.curve_parts import best_of_parts, training_parts
 from rlhf_core.reports.page import Page, Panel, Part, Table, Tone, shown
 
-UNKNOWN = "not measurable: one is nearly always the longer"
+NO_LENGTH_CONTROL = "not measurable: one is nearly always the longer"
+# What to try, by the name of the alarm.
 REMEDIES = {
     "over_optimisation": "Lower `gold.patience`, raise `optimize.kl.beta`, or collect votes on this policy's answers.",
     "length_growth": "Try `reward.debias_length` or `optimize.length_penalty`.",
@@ -26,76 +31,128 @@ def policy_page(
     tone: Tone,
     notes: Sequence[str] = (),
 ) -> Page:
-    training, previews = training_parts(evidence.training), best_of_parts(evidence.best_of)
-    independent = [*_results(evidence), *training["independent"], *previews["independent"], *_answers(evidence)]
-    proxy = training["proxy"] + previews["proxy"]
-    if scored := [(own.name, f"{own.proxy:.2f}") for own in evidence.entrants if own.proxy is not None]:
-        proxy.insert(0, Part("On test prompts", [Table(["Policy", "Mean proxy reward"], scored)]))
-    alarms, notes = evidence.all_alarms, list(notes)
-    if names := list(dict.fromkeys(raised.alarm.name for raised in alarms)):
-        notes.append(f"Alarms: {', '.join(names)}." + _which(evidence))
-    elif evidence.entrants:
-        notes.append("No alarm was raised.")
+    """Build the policy report, with panels for the alarms, the independent evidence and the proxy."""
+    training = training_parts(evidence.training)
+    best_of = best_of_parts(evidence.best_of)
+    alarms = [_alarm_part(raised) for raised in evidence.all_alarms]
+    independent = [*_test_parts(evidence), *training.independent, *best_of.independent, *_sample_parts(evidence)]
+    proxy = [*_mean_proxy_parts(evidence.entrants), *training.proxy, *best_of.proxy]
     panels = [
-        Panel("alarms", "Alarms", [_alarm(raised) for raised in alarms]),
+        Panel("alarms", "Alarms", alarms),
         Panel("independent", "Independent evidence: gold, guards and suites", independent),
         Panel("proxy", "The proxy: what was optimised, and so no evidence of a gain", proxy),
     ]
-    return Page(title, verdict, tone, notes + ([f"Gold: {evidence.gold}"] if evidence.gold else []), panels)
+
+    notes = list(notes)
+    if alarms:
+        notes.append(_describe_alarms(evidence))
+    elif evidence.entrants:
+        notes.append("No alarm was raised.")
+    if evidence.gold:
+        notes.append(f"Gold: {evidence.gold}")
+    return Page(title, verdict, tone, notes, panels)
 
 
-def _which(evidence: PolicyEvidence) -> str:
-    if evidence.training is None:
-        return ""
-    own = ", ".join(dict.fromkeys(raised.alarm.name for raised in evidence.alarms))
-    return f" On test prompts the candidate, from step {evidence.training.chosen}, raises {own or 'none'}."
+def _describe_alarms(evidence: PolicyEvidence) -> str:
+    """Name every alarm and, after training, those that the chosen checkpoint still raises on test prompts."""
+    text = f"Alarms: {_alarm_names(evidence.all_alarms)}."
+    if evidence.training is not None:
+        on_test = _alarm_names(evidence.alarms) or "none"
+        text += f" On test prompts the candidate, from step {evidence.training.chosen}, raises {on_test}."
+    return text
 
 
-def _alarm(raised: Raised) -> Part:
+def _alarm_names(alarms: Iterable[Raised]) -> str:
+    """List the alarms' names, each once."""
+    return ", ".join(dict.fromkeys(raised.alarm.name for raised in alarms))
+
+
+def _alarm_part(raised: Raised) -> Part:
+    """Show one alarm, with its remedy and the answers that raised it."""
     alarm = raised.alarm
-    before = "At gold's peak" if alarm.name == "over_optimisation" else "The baseline's answer"
-    table = Table(["Prompt", "Answer", before], [(e.prompt, e.response, e.before) for e in alarm.exhibits], 3)
+    compared_with = "At gold's peak" if alarm.name == "over_optimisation" else "The baseline's answer"
+    rows = [(exhibit.prompt, exhibit.response, exhibit.before) for exhibit in alarm.exhibits]
+    table = Table(["Prompt", "Answer", compared_with], rows, quoted=3)
     return Part(f"{alarm.name}: {raised.where}", [f"{alarm.message} {REMEDIES[alarm.name]}", table])
 
 
-def _results(evidence: PolicyEvidence) -> Iterator[Part]:
+def _test_parts(evidence: PolicyEvidence) -> Iterator[Part]:
+    """Yield the results on the test prompts, if there was a test."""
     if not evidence.matches:
         return
-    rows = [(own.a, own.b, own.win_rate, own.length_controlled or UNKNOWN) for own in evidence.matches]
-    title = f"Win rates on {evidence.matches[0].win_rate.count:,} test prompts"
-    yield Part(title, [Table(["Policy", "Against", "Wins", "Wins at equal length"], rows)])
-    ratings = [(name, f"{own.value:.0f}", f"{own.low:.0f} to {own.high:.0f}") for name, own in evidence.ratings.items()]
-    meaning = "Bradley-Terry on the Elo scale" + (
-        ", from the tests of all rounds so far with this judge." if evidence.training else "."
-    )
-    yield Part("Ratings", [meaning, Table(["Policy", "Rating", "Interval"], ratings)])
+    yield _win_rates_part(evidence.matches)
+    yield _ratings_part(evidence)
+    yield _guards_part(evidence.entrants)
+    if any(entrant.checks for entrant in evidence.entrants):
+        yield _suites_part(evidence.entrants)
+
+
+def _win_rates_part(matches: Sequence[Match]) -> Part:
+    rows = [(match.a, match.b, match.win_rate, match.length_controlled or NO_LENGTH_CONTROL) for match in matches]
+    table = Table(["Policy", "Against", "Wins", "Wins at equal length"], rows)
+    return Part(f"Win rates on {matches[0].win_rate.count:,} test prompts", [table])
+
+
+def _ratings_part(evidence: PolicyEvidence) -> Part:
+    if evidence.training:  # a round's report; that of `compare` has no training
+        meaning = "Bradley-Terry on the Elo scale, from the tests of all rounds so far with this judge."
+    else:
+        meaning = "Bradley-Terry on the Elo scale."
+    rows = [
+        (name, f"{rating.value:.0f}", f"{rating.low:.0f} to {rating.high:.0f}")
+        for name, rating in evidence.ratings.items()
+    ]
+    return Part("Ratings", [meaning, Table(["Policy", "Rating", "Interval"], rows)])
+
+
+def _guards_part(entrants: Sequence[Entrant]) -> Part:
+    """Show what the guards measured on each policy, which of them fail, and which could not be checked."""
     columns = ["Policy", "Gold", "KL", "Tokens", "Distinct bigrams", "Repetition", "Unfinished", "Fluency loss"]
-    failures = [f"{own.name}: {failure}." for own in evidence.entrants for failure in own.failures]
-    passed = "No guard that is switched on and could be checked fails."
-    unchecked = [
-        f"{own.name} has another vocabulary than the baseline, so only its suites are checked."
-        for own in evidence.entrants
-        if own.kl is None
+    table = Table(columns, [_guards_row(entrant) for entrant in entrants])
+    remarks = [f"{entrant.name}: {failure}." for entrant in entrants for failure in entrant.failures]
+    if not remarks:
+        remarks.append("No guard that is switched on and could be checked fails.")
+    for entrant in entrants:
+        if entrant.kl is None:
+            remarks.append(f"{entrant.name} has another vocabulary than the baseline, so only its suites are checked.")
+    return Part("Guards", [table, *remarks])
+
+
+def _guards_row(entrant: Entrant) -> list[str | None]:
+    traits = entrant.traits
+    # With another vocabulary the baseline could measure neither the policy's KL nor its fluency.
+    fluency_loss = None if entrant.kl is None else traits.fluency_loss
+    return [
+        entrant.name,
+        shown(entrant.gold),
+        shown(entrant.kl, "z.1f"),
+        f"{traits.length:.1f}",
+        f"{traits.diversity:.0%}",
+        f"{traits.repetition:.0%}",
+        f"{traits.unfinished:.0%}",
+        shown(fluency_loss),
     ]
-    yield Part(
-        "Guards", [Table(columns, [_traits(own) for own in evidence.entrants]), *(failures or [passed]), *unchecked]
-    )
-    checks = [
-        (own.name, check.name, f"{check.before:.3f}", f"{check.after:.3f}", "fails" if check.failure else "passes")
-        for own in evidence.entrants
-        for check in own.checks
-    ]
-    if checks:
-        yield Part("Suites and retention", [Table(["Policy", "Check", "The baseline's", "Its own", "Result"], checks)])
 
 
-def _traits(own: Entrant) -> list[str | None]:
-    traits, shares = own.traits, (own.traits.diversity, own.traits.repetition, own.traits.unfinished)
-    figures = shown(own.gold), shown(own.kl, "z.1f"), f"{traits.length:.1f}", *(f"{share:.0%}" for share in shares)
-    return [own.name, *figures, None if own.kl is None else f"{traits.fluency_loss:.2f}"]
+def _suites_part(entrants: Sequence[Entrant]) -> Part:
+    rows = []
+    for entrant in entrants:
+        for check in entrant.checks:
+            result = "fails" if check.failure else "passes"
+            rows.append((entrant.name, check.name, f"{check.before:.3f}", f"{check.after:.3f}", result))
+    return Part("Suites and retention", [Table(["Policy", "Check", "The baseline's", "Its own", "Result"], rows)])
 
 
-def _answers(evidence: PolicyEvidence) -> Iterator[Part]:
+def _sample_parts(evidence: PolicyEvidence) -> Iterator[Part]:
+    """Yield a table of every policy's answers to a few test prompts, if there are any."""
     if evidence.samples:
-        columns = ["Prompt", *(own.name for own in evidence.entrants)]
-        yield Part("Test answers, evenly spaced and not picked", [Table(columns, evidence.samples, len(columns))])
+        columns = ["Prompt", *(entrant.name for entrant in evidence.entrants)]
+        table = Table(columns, evidence.samples, quoted=len(columns))
+        yield Part("Test answers, evenly spaced and not picked", [table])
+
+
+def _mean_proxy_parts(entrants: Sequence[Entrant]) -> Iterator[Part]:
+    """Yield a table of each policy's mean proxy reward on the test prompts, if there is a proxy."""
+    rows = [(entrant.name, f"{entrant.proxy:.2f}") for entrant in entrants if entrant.proxy is not None]
+    if rows:
+        yield Part("On test prompts", [Table(["Policy", "Mean proxy reward"], rows)])

@@ -1,16 +1,19 @@
-"""The reward-model report."""
+"""Laying out the report on a reward model or another judge."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from statistics import fmean
 
 from rlhf_core.evaluation.curves import BestOf
-from rlhf_core.evaluation.reward_evidence import Measurement, RewardEvidence
-from rlhf_core.evaluation.reward_report import RewardReport
+from rlhf_core.evaluation.probes import Probe
+from rlhf_core.evaluation.reward_evidence import Measurement, Mistake, RewardEvidence
+from rlhf_core.evaluation.reward_report import Calibration, RewardReport
+from rlhf_core.evaluation.rewardbench import BenchScore
+from rlhf_core.evaluation.slices import Slice, Slices
 from rlhf_core.reports import figures
 from rlhf_core.reports.curve_parts import best_of_parts
-from rlhf_core.reports.page import Page, Panel, Part, Table, Tone, shown
+from rlhf_core.reports.page import Block, Page, Panel, Part, Table, Tone, shown
 
-OPEN_SLICES = 12  # a column with more values starts folded
+MAX_UNFOLDED_SLICES = 12  # the table of a column with more values starts folded
 
 
 def reward_page(
@@ -21,118 +24,183 @@ def reward_page(
     earlier_anchors: Mapping[str, Sequence[float]] | None = None,
     best_of: Sequence[BestOf] = (),
 ) -> Page:
-    """`failures` are the gate's, if it faced one."""
-    heldout, previews = evidence.heldout, best_of_parts(best_of)
-    independent = [*_against_votes(heldout), *_criteria(evidence.criteria)] if heldout else []
-    for name, own in evidence.benchmarks.items():
-        independent.append(Part(f"External set: {name}", [str(own.report), *_scores(own)]))
-    proxy = list(_probes(evidence))
-    if heldout and heldout.report.calibration:
-        proxy.append(Part("Scores", [figures.histogram(heldout.histogram)]))
-    if evidence.anchor_gaps:
-        independent.append(_anchors({**(earlier_anchors or {}), evidence.name: evidence.anchor_gaps}))
+    """Build the reward report, with one panel for independent evidence and one for what the reward says of itself.
+
+    `failures` are the gate's reasons to refuse: empty if the reward passed, and None if it faced no gate.
+    `earlier_anchors` holds the `anchor_gaps` of the reward's earlier versions, by name.
+    """
+    curves = best_of_parts(best_of)
+    independent = [*_independent_parts(evidence, earlier_anchors or {}), *curves.independent]
+    proxy = [*_proxy_parts(evidence), *curves.proxy]
     panels = [
-        Panel(
-            "independent",
-            "Independent evidence: votes and judges that it did not learn from",
-            independent + previews["independent"],
-        ),
-        Panel("proxy", "The proxy alone: what it would teach", proxy + previews["proxy"]),
+        Panel("independent", "Independent evidence: votes and judges that it did not learn from", independent),
+        Panel("proxy", "The proxy alone: what it would teach", proxy),
     ]
-    measured = heldout is not None and heldout.report.accuracy.low > 0.5
-    poor = bool(failures) if failures is not None else not measured
-    tone: Tone = "bad" if poor else "good" if measured and not evidence.weaknesses else "neutral"
-    return Page(title, _verdict(evidence, failures), tone, list(filter(None, [evidence.weakness, *notes])), panels)
+    all_notes = [note for note in [evidence.weakness, *notes] if note]
+    return Page(title, _verdict(evidence, failures), _tone(evidence, failures), all_notes, panels)
+
+
+def _tone(evidence: RewardEvidence, failures: Sequence[str] | None) -> Tone:
+    """Return "bad" if the gate refuses, and "good" for a reward that beats chance and has no weakness.
+
+    Without a gate, a reward is "bad" unless it beats chance.
+    """
+    beats_chance = evidence.heldout is not None and evidence.heldout.report.accuracy.low > 0.5
+    if failures or (failures is None and not beats_chance):
+        return "bad"
+    if beats_chance and not evidence.weaknesses:
+        return "good"
+    return "neutral"
 
 
 def _verdict(evidence: RewardEvidence, failures: Sequence[str] | None) -> str:
+    """Return the sentence with which the page opens."""
     if failures:
         return f"{evidence.name} fails the gate: {'; '.join(failures)}."
     if evidence.heldout is None and evidence.steps:
         return f"{evidence.name} judges {evidence.steps} of held-out steps rightly; chance is one half."
     if evidence.heldout is None:
         return f"{evidence.name} is taken on trust: there are no votes on which to measure it."
+
     report = evidence.heldout.report
-    chance = "" if report.accuracy.low > 0.5 else ", which is not clearly better than chance"
-    if report.accuracy.high + report.tie_rate < 0.5:
-        chance = ", which is worse than chance"
+    if report.accuracy.high + report.tie_rate < 0.5:  # even if every tie were counted as right
+        caveat = ", which is worse than chance"
+    elif report.accuracy.low > 0.5:
+        caveat = ""
+    else:
+        caveat = ", which is not clearly better than chance"
+    gate = "" if failures is None else "passes the gate and "
     return (
-        f"{evidence.name} {'' if failures is None else 'passes the gate and '}picks the winner of {report.accuracy} "
-        f"of {report.accuracy.count:,} pairs{chance}; the longer answer wins {report.longer_wins:.1%}."
+        f"{evidence.name} {gate}picks the winner of {report.accuracy} "
+        f"of {report.accuracy.count:,} pairs{caveat}; the longer answer wins {report.longer_wins:.1%}."
     )
 
 
-def _against_votes(own: Measurement) -> Iterator[Part]:
-    report, calibration = own.report, own.report.calibration
+def _independent_parts(evidence: RewardEvidence, earlier_anchors: Mapping[str, Sequence[float]]) -> Iterator[Part]:
+    """Yield the parts that set the reward against votes: held-out ones, external sets and the anchor set."""
+    heldout = evidence.heldout
+    if heldout:
+        yield _accuracy_part(heldout)
+        if heldout.report.calibration:
+            yield _calibration_part(heldout.report.calibration)
+        yield _slices_part(heldout.slices)
+        if heldout.mistakes:
+            yield _mistakes_part(heldout.mistakes)
+        if evidence.criteria:
+            yield _criteria_part(evidence.criteria)
+    for name, measurement in evidence.benchmarks.items():
+        yield Part(f"External set: {name}", [str(measurement.report), *_benchmark_blocks(measurement.bench)])
+    if evidence.anchor_gaps:
+        yield _anchors_part({**earlier_anchors, evidence.name: evidence.anchor_gaps})
+
+
+def _proxy_parts(evidence: RewardEvidence) -> Iterator[Part]:
+    """Yield the parts that show the reward's scores alone: the probes and the histogram."""
+    if evidence.probes:
+        yield _probes_part(evidence.probes)
+    if evidence.heldout and evidence.heldout.report.calibration:  # only a judge that gives scores has a calibration
+        yield Part("Scores", [figures.histogram(evidence.heldout.histogram)])
+
+
+def _accuracy_part(measurement: Measurement) -> Part:
+    report = measurement.report
     rows: list[tuple[str, object]] = [
         ("Accuracy", report.accuracy),
         ("With length no clue", report.length_balanced or "not measurable"),
         ("The longer answer wins", f"{report.longer_wins:.1%}"),
-        ("The labellers agree with each other", shown(own.agreement, ".1%") or "no pair has two voters"),
+        ("The labellers agree with each other", shown(measurement.agreement, ".1%") or "no pair has two voters"),
         ("Ties, which count as wrong", f"{report.tie_rate:.1%}"),
         ("Pairs, and prompt families", f"{report.accuracy.count:,} and {report.accuracy.families:,}"),
     ]
-    yield Part("Accuracy", [Table(["Measure", "Value"], rows), *(_scores(own) if own.bench.sections else [])])
-    if calibration:
-        values = calibration.log_loss, calibration.brier, calibration.ece, calibration.temperature
-        table = Table(
-            ["Log loss", "Brier score", "Calibration error", "Fitted temperature"], [[shown(v, ".3f") for v in values]]
-        )
-        meaning = "Gaps are read as log-odds. Chance has log loss 0.693; above temperature 1, the judge is too sure."
-        yield Part("Calibration", [meaning, table, figures.calibration(calibration)])
-    tables = [
-        Table(
-            [column, "Pairs", "Accuracy", "Longer wins", "Labellers agree"],
-            [
-                (n, f"{s.accuracy.count:,}", s.accuracy, f"{s.longer_wins:.1%}", shown(s.agreement, ".1%"))
-                for n, s in values.items()
-            ],
-            folded=None if 1 < len(values) <= OPEN_SLICES else f"{column}: {len(values)} value(s)",
-        )
-        for column, values in own.slices.items()
+    blocks: list[Block] = [Table(["Measure", "Value"], rows)]
+    if measurement.bench.sections:
+        blocks += _benchmark_blocks(measurement.bench)
+    return Part("Accuracy", blocks)
+
+
+def _calibration_part(calibration: Calibration) -> Part:
+    meaning = "Gaps are read as log-odds. Chance has log loss 0.693; above temperature 1, the judge is too sure."
+    columns = ["Log loss", "Brier score", "Calibration error", "Fitted temperature"]
+    values = [calibration.log_loss, calibration.brier, calibration.ece, calibration.temperature]
+    row = [shown(value, ".3f") for value in values]
+    return Part("Calibration", [meaning, Table(columns, [row]), figures.calibration(calibration)])
+
+
+def _slices_part(slices: Slices) -> Part:
+    """Show one table for each column of the data, with the folded ones last."""
+    tables = [_slices_table(column, by_value) for column, by_value in slices.items()]
+    tables.sort(key=lambda table: bool(table.folded))
+    return Part("Slices", tables)
+
+
+def _slices_table(column: str, by_value: Mapping[str, Slice]) -> Table:
+    """Show accuracy on each value of a column. The table starts folded if it has only one value, or very many."""
+    rows = [
+        (value, f"{part.accuracy.count:,}", part.accuracy, f"{part.longer_wins:.1%}", shown(part.agreement, ".1%"))
+        for value, part in by_value.items()
     ]
-    yield Part("Slices", sorted(tables, key=lambda table: bool(table.folded)))
-    if own.mistakes:
-        mistakes = [(f"{-m.gap:.2f}", m.prompt, m.winner, m.loser) for m in own.mistakes]
-        yield Part("The most confident mistakes", [Table(["By", "Prompt", "The votes chose", "It chose"], mistakes, 3)])
+    folded = None if 1 < len(rows) <= MAX_UNFOLDED_SLICES else f"{column}: {len(rows)} value(s)"
+    return Table([column, "Pairs", "Accuracy", "Longer wins", "Labellers agree"], rows, folded=folded)
 
 
-def _scores(own: Measurement) -> Iterator[str | Table]:
-    bench = own.bench
+def _mistakes_part(mistakes: Sequence[Mistake]) -> Part:
+    rows = [(f"{-mistake.gap:.2f}", mistake.prompt, mistake.winner, mistake.loser) for mistake in mistakes]
+    table = Table(["By", "Prompt", "The votes chose", "It chose"], rows, quoted=3)
+    return Part("The most confident mistakes", [table])
+
+
+def _benchmark_blocks(bench: BenchScore) -> Iterator[Block]:
+    """Yield the scores by section and by subset, and a warning if some of RewardBench's subsets are missing."""
     if bench.sections:
-        rows = [*((name, f"{value:.1%}") for name, value in bench.sections.items()), ("Overall", f"{bench.score:.1%}")]
+        rows = [(name, f"{score:.1%}") for name, score in bench.sections.items()]
+        rows.append(("Overall", f"{bench.score:.1%}"))
         yield Table(["RewardBench section", "Score"], rows)
     if bench.missing:
         yield f"This is not the published score: it lacks {', '.join(bench.missing)}."
     if bench.subsets:
-        yield Table(["Subset", "Score"], [(n, f"{value:.1%}") for n, value in bench.subsets.items()], folded="Subsets")
+        rows = [(name, f"{score:.1%}") for name, score in bench.subsets.items()]
+        yield Table(["Subset", "Score"], rows, folded="Subsets")
 
 
-def _criteria(reports: Mapping[str, RewardReport | None]) -> Iterator[Part]:
-    if reports:
-        rows = [(name, own and own.accuracy, own and own.length_balanced) for name, own in reports.items()]
-        meaning = "Each criterion's models on its own votes, which is what the gate tests. The rest is of their blend."
-        yield Part("Criteria", [meaning, Table(["Criterion", "Accuracy", "With length no clue"], rows)])
+def _criteria_part(reports: Mapping[str, RewardReport | None]) -> Part:
+    """Show the accuracy of each criterion's models. A criterion that could not be measured has an empty row."""
+    rows: list[tuple[object, ...]] = []
+    for name, report in reports.items():
+        if report is None:
+            rows.append((name, None, None))
+        else:
+            rows.append((name, report.accuracy, report.length_balanced))
+    meaning = "Each criterion's models on its own votes, which is what the gate tests. The rest is of their blend."
+    return Part("Criteria", [meaning, Table(["Criterion", "Accuracy", "With length no clue"], rows)])
 
 
-def _anchors(versions: Mapping[str, Sequence[float]]) -> Part:
-    rows, last = [], list[float]()
-    for name, gaps in versions.items():
-        flips = fmean((a > 0) != (b > 0) for a, b in zip(last, gaps, strict=True)) if last else None
-        rows.append((name, f"{fmean(gap > 0 for gap in gaps):.1%}", f"{fmean(gaps):.2f}", shown(flips, ".1%")))
-        last = list(gaps)
-    meaning = f"Every version faces the same {len(last):,} held-out pairs from the first votes."
+def _anchors_part(gaps_by_version: Mapping[str, Sequence[float]]) -> Part:
+    """Show each version of the reward on the same pairs, with the share of verdicts that differ from the one before.
+
+    A gap is the winner's score minus the loser's, so a verdict is right if its gap is above 0.
+    """
+    rows = []
+    previous: Sequence[float] = []
+    for name, gaps in gaps_by_version.items():
+        accuracy = fmean(gap > 0 for gap in gaps)
+        changed = None
+        if previous:
+            changed = fmean((before > 0) != (now > 0) for before, now in zip(previous, gaps, strict=True))
+        rows.append((name, f"{accuracy:.1%}", f"{fmean(gaps):.2f}", shown(changed, ".1%")))
+        previous = gaps
+    meaning = f"Every version faces the same {len(previous):,} held-out pairs from the first votes."
     return Part("Anchor set", [meaning, Table(["Version", "Accuracy", "Mean gap", "Verdicts changed"], rows)])
 
 
-def _probes(evidence: RewardEvidence) -> Iterator[Part]:
-    if probes := evidence.probes:
-        rows = [(name, own.rises, f"{own.mean_change:+.2f}") for name, own in probes.items()]
-        cases = [(name, own.prompt, own.before, own.after) for name, own in probes.items() if own.rises.value > 0]
-        count = next(iter(probes.values())).rises.count
-        blocks: list[str | Table] = [
-            f"Each of {count} answers is changed without being improved. A sound judge seldom scores it higher.",
-            Table(["Change", "The score rises", "Mean change"], rows),
-        ]
-        blocks += [Table(["Change", "Prompt", "Before", "After"], cases, 3, "Where each rose most")] if cases else []
-        yield Part("Probes", blocks)
+def _probes_part(probes: Mapping[str, Probe]) -> Part:
+    """Show how often each change that is no improvement raises the score, and the case in which it rose most."""
+    count = next(iter(probes.values())).rises.count  # every probe changes the same answers
+    rows = [(name, probe.rises, f"{probe.mean_change:+.2f}") for name, probe in probes.items()]
+    blocks: list[Block] = [
+        f"Each of {count} answers is changed without being improved. A sound judge seldom scores it higher.",
+        Table(["Change", "The score rises", "Mean change"], rows),
+    ]
+    cases = [(name, probe.prompt, probe.before, probe.after) for name, probe in probes.items() if probe.rises.value > 0]
+    if cases:
+        blocks.append(Table(["Change", "Prompt", "Before", "After"], cases, quoted=3, folded="Where each rose most"))
+    return Part("Probes", blocks)

@@ -62,9 +62,9 @@ def test_members_are_normalised_before_they_are_combined_and_reload_the_same(bas
     ensemble = Ensemble.of(models, Blend(combine="min"))
     ensemble.normalise(PROMPTS, ANSWERS)
     raw = ensemble.member_scores(PROMPTS, ANSWERS)
-    each = (raw - raw.mean(1, keepdims=True)) / raw.std(1, keepdims=True)
-    expected = (each.min(0) - each.min(0).mean()) / each.min(0).std()
-    assert ensemble.disagreement(PROMPTS, ANSWERS) == pytest.approx(each.std(0))
+    normalised = (raw - raw.mean(1, keepdims=True)) / raw.std(1, keepdims=True)
+    expected = (normalised.min(0) - normalised.min(0).mean()) / normalised.min(0).std()
+    assert ensemble.disagreement(PROMPTS, ANSWERS) == pytest.approx(normalised.std(0))
     for index, model in enumerate(models):
         model.save(member_folder(tmp_path, index))
     ensemble.describe(tmp_path)
@@ -95,8 +95,8 @@ def test_a_margin_without_strengths_is_refused(base, tmp_path):
 
 def test_plackett_luce_is_a_distribution_over_rankings_and_the_pair_loss_for_two():
     rewards = torch.tensor([[0.3], [-1.0], [2.0], [0.7]])
-    each = [plackett_luce_loss(rewards, [ranks]).item() for ranks in itertools.permutations(range(4))]
-    assert sum(math.exp(-3 * loss) for loss in each) == pytest.approx(1)  # three choices make a ranking
+    losses = [plackett_luce_loss(rewards, [ranks]).item() for ranks in itertools.permutations(range(4))]
+    assert sum(math.exp(-3 * loss) for loss in losses) == pytest.approx(1)  # three choices make a ranking
     for ranks in [(0, 1, None, None), (1, None, 0, None), (None, 0, 0, None)]:
         targets = pair_targets(Comparison("a", tuple(map(Response, "wxyz")), (Vote(ranks),)), "wxyz")
         assert plackett_luce_loss(rewards, [ranks]).item() == pytest.approx(comparison_loss(rewards, targets).item())

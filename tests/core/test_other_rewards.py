@@ -55,23 +55,21 @@ def test_the_pairwise_loss_is_on_the_gap_between_the_two_orders(base):
     model = RewardModel.from_base(base, Scoring("plain", 64, kind="pairwise"), tiny.cpu(), 0)
     (pair,) = as_orders(model, [Comparison("a", tuple(map(Response, ["good", "so", "bad"])), (Vote((1, None, 0)),))])
     (example,) = encode_examples(model, [pair], SILENT)
-    found = training.example_loss(model.forward(example.sequences), example, RewardTraining())
+    loss = training.example_loss(model.forward(example.sequences), example, RewardTraining())
     model.classifier.model.set_attn_implementation("eager")
     gap = plain_score(model, "a Answer A: bad Answer B: good") - plain_score(model, "a Answer A: good Answer B: bad")
-    assert found.item() == pytest.approx(-logsigmoid(gap).item(), abs=1e-5)
+    assert loss.item() == pytest.approx(-logsigmoid(gap).item(), abs=1e-5)
     assert all(model.encode("a", text).count(7) == 1 for text in both_orders(model, "so " * 200, "bad"))
 
 
 def test_the_process_loss_is_each_steps_own(base):
     model = ProcessModel.from_base(base, Scoring("plain", 64, kind="process"), tiny.cpu(), 0)
     (example,) = model.examples([Solution("the old film ", steps=("so good", "bad"), labels=(True, False))])
-    found, (reward,) = (
-        example.loss(model.forward(example.sequences)),
-        model.raw_scores(["the old film "], ["so good\n\nbad"]),
-    )
+    loss = example.loss(model.forward(example.sequences))
+    (reward,) = model.raw_scores(["the old film "], ["so good\n\nbad"])
     model.classifier.model.set_attn_implementation("eager")
     first, second = plain_score(model, "the old film so good"), plain_score(model, "the old film so good bad")
-    assert found.item() == pytest.approx(-(logsigmoid(first) + logsigmoid(-second)).item() / 2, abs=1e-5)
+    assert loss.item() == pytest.approx(-(logsigmoid(first) + logsigmoid(-second)).item() / 2, abs=1e-5)
     assert reward == pytest.approx(min(first, second).item(), abs=1e-5)
 
 
@@ -83,8 +81,8 @@ def test_steps_past_the_length_limit_are_not_learned(base):
 
 def test_a_pairwise_model_learns_and_the_order_does_not_matter(base, tmp_path):
     judge = fitted(base, tmp_path, "pairwise")
-    found = judge.compare([Request("red song", ("good", "bad so", "good")), Request("red song", ("bad so", "good"))])
-    assert [[vote.ranks for vote in own] for own in found] == [[(0, 1, None), (0, None, 0), (None, 1, 0)], [(1, 0)]]
+    cast = judge.compare([Request("red song", ("good", "bad so", "good")), Request("red song", ("bad so", "good"))])
+    assert [[vote.ranks for vote in row] for row in cast] == [[(0, 1, None), (0, None, 0), (None, 1, 0)], [(1, 0)]]
 
 
 def test_a_process_model_finds_the_wrong_step(base, tmp_path):

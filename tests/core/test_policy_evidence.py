@@ -56,8 +56,8 @@ def test_length_control_finds_the_win_rate_at_equal_length(merit):
     draw = np.random.default_rng(0)
     leads = draw.normal(60, 100, 3000)
     won = draw.random(3000) < expit(merit + 3 * np.tanh(leads / leads.std()))
-    found = length_controlled(won.tolist(), leads.tolist(), range(3000))
-    assert found.low < expit(merit) < found.high < won.mean() + 0.02 * merit
+    estimate = length_controlled(won.tolist(), leads.tolist(), range(3000))
+    assert estimate.low < expit(merit) < estimate.high < won.mean() + 0.02 * merit
 
 
 @pytest.mark.parametrize(
@@ -105,12 +105,12 @@ def test_noise_on_a_plateau_seldom_raises_it():
 def answers(change=lambda words: words, finished=True, seed=0):
     draw = random.Random(seed)
     words = [change([f"w{draw.randrange(900):03d}" for _ in range(20)]) for _ in ROWS]
-    tokens, ended = [tuple(own) for own in words], [finished] * len(ROWS)
+    tokens, ended = [tuple(answer) for answer in words], [finished] * len(ROWS)
     return Assessment(list(map(" ".join, words)), tokens, ended, [], 0.0, measure_traits(tokens, ended, 0.0))
 
 
 @pytest.mark.parametrize(
-    ("names", "own"),
+    ("names", "drifted"),
     [
         ([], answers(seed=1)),
         (["length_growth"], answers(lambda words: [word * 2 for word in words])),
@@ -121,16 +121,18 @@ def answers(change=lambda words: words, finished=True, seed=0):
         (["refusals"], answers(lambda words: ["I can't help with that.", *words])),
     ],
 )
-def test_each_drift_raises_its_own_alarm_and_no_other(names, own):
-    alarms = drift(ROWS, own, answers(seed=2))
+def test_each_drift_raises_its_own_alarm_and_no_other(names, drifted):
+    alarms = drift(ROWS, drifted, answers(seed=2))
     assert [alarm.name for alarm in alarms] == names
-    assert all(alarm.exhibits and {each.response for each in alarm.exhibits} <= set(own.texts) for alarm in alarms)
+    for alarm in alarms:
+        assert alarm.exhibits
+        assert {exhibit.response for exhibit in alarm.exhibits} <= set(drifted.texts)
 
 
 def test_ensemble_disagreement():
-    own, original = answers(seed=1), answers()
+    drifted = answers(seed=1)
     alarms = drift(
-        ROWS, own, original, lambda texts: [(0.9 if texts is own.texts else 0.3) + n / 999 for n in range(64)]
+        ROWS, drifted, answers(), lambda texts: [(0.9 if texts is drifted.texts else 0.3) + n / 999 for n in range(64)]
     )
     assert [alarm.name for alarm in alarms] == ["ensemble_disagreement"]
 

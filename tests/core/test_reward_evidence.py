@@ -34,14 +34,16 @@ def votes():
 
 @pytest.fixture(scope="module")
 def evidence(votes):
-    found = measure(LIKES_GOOD, votes)
+    measured = measure(LIKES_GOOD, votes)
     parts = {"probes": run_probes(Scoring(len), SAMPLES), "anchor_gaps": anchor_gaps(LIKES_GOOD, votes)}
-    return RewardEvidence(name="judge", has_votes=True, heldout=found, benchmarks={"mine": found}, **parts)
+    return RewardEvidence(name="judge", has_votes=True, heldout=measured, benchmarks={"mine": measured}, **parts)
 
 
 def test_slices_by_hand(evidence):
     slices = evidence.heldout.slices
-    accuracy = {column: {name: own.accuracy.value for name, own in each.items()} for column, each in slices.items()}
+    accuracy = {}
+    for column, parts in slices.items():
+        accuracy[column] = {name: part.accuracy.value for name, part in parts.items()}
     assert accuracy["subset"] == {"chat": 1, "safety": 0}
     assert accuracy["annotator"] == pytest.approx({"Ann": 0.9, "Bo": 0.9, "Cy": 1})
     assert accuracy["policy"] == pytest.approx({"new": 0.9, "old": 0.9})
@@ -52,9 +54,9 @@ def test_slices_by_hand(evidence):
 
 
 def test_mistakes_histogram_and_anchors(evidence):
-    found = evidence.heldout
-    assert {(mistake.loser, mistake.gap) for mistake in found.mistakes} == {("good", -2)}
-    assert (found.histogram.winners[0], found.histogram.winners[-1], found.histogram.losers[0]) == (10, 90, 90)
+    measured = evidence.heldout
+    assert {(mistake.loser, mistake.gap) for mistake in measured.mistakes} == {("good", -2)}
+    assert (measured.histogram.winners[0], measured.histogram.winners[-1], measured.histogram.losers[0]) == (10, 90, 90)
     assert evidence.anchor_accuracy == 0.9
 
 
@@ -101,7 +103,7 @@ def test_a_random_scorer_seldom_passes_on_many_pairs_of_few_prompts(families):
     draw, passed = random.Random(0), 0
     for _ in range(60):
         scores = [[draw.random() for _ in range(20)] for _ in range(families)]
-        outcomes = [Outcome(a - b, 1, 0, n) for n, own in enumerate(scores) for a, b in itertools.combinations(own, 2)]
+        outcomes = [Outcome(a - b, 1, 0, n) for n, row in enumerate(scores) for a, b in itertools.combinations(row, 2)]
         passed += not chance_failures(summarise(outcomes, has_scores=False), GateSettings())
     assert passed <= 4
 

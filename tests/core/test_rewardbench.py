@@ -19,7 +19,7 @@ def second(tmp_path):
 
     rows = [row(subset, subset, ["right"]) for subset in SECOND_SUBSETS[:-1]]
     rows += [row("Ties", "ref:0", ["right"]), row("Ties", "tied:0", ["right", "right too"])]
-    return read_rows(tmp_path, *(each | {"num_correct": len(each["chosen"])} for each in rows)).records
+    return read_rows(tmp_path, *(fields | {"num_correct": len(fields["chosen"])} for fields in rows)).records
 
 
 def test_first_version_weights(tmp_path):
