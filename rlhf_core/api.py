@@ -22,7 +22,7 @@ from rlhf_core.judges.base import Scorer
 from rlhf_core.judges.settings import FUNCTION, Automatic, FunctionJudge, JudgeSettings, ModelJudge
 from rlhf_core.models.catalog import ModelCatalog
 from rlhf_core.models.settings import PolicySettings
-from rlhf_core.models.source import ModelSource
+from rlhf_core.models.source import ModelSource, read_notes
 from rlhf_core.notebook.arguments import function_scorer, prompt_rows, validated
 from rlhf_core.notebook.folders import move_into_place, output_folder, temporary_workdir
 from rlhf_core.notebook.models import LoadedPolicy, LoadedReward, default_sampling
@@ -169,12 +169,13 @@ def compare(
     """Have each policy answer the prompts once, and the judge say who wins. Use prompts that none was trained on.
 
     `judge` is anything that `train_policy` takes as a reward, or the keys of a judge that only compares. All the
-    policies sample as the first does, and the guards compare the others with it.
+    policies sample as the first trained one was trained to, and the guards compare the others with the first of all.
     """
     sources = [] if isinstance(policies, str | Path) else [_source(policy) for policy in policies]
     if len({source.folder.resolve() for source in sources}) < max(2, len(sources)):
         raise InputError("Give a list of two or more different policies to compare.")
-    sampling = default_sampling(sources[0])
+    trained = [source for source in sources if read_notes(source.folder, "policy")]
+    sampling = default_sampling((trained or sources)[0])
     policy_keys = sampling.model_dump(include=set(PolicySettings.model_fields))
     length = sampling.max_new_tokens if max_new_tokens is None else max_new_tokens
     setup = _setup(

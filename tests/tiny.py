@@ -95,6 +95,7 @@ def prompts(count):
     return [" ".join(words) for words in itertools.islice(itertools.product(WORDS[2:11], repeat=3), count)]
 
 
+NO_GUARDS = dict.fromkeys(GuardSettings.model_fields)
 JUDGE = """
 def score(prompts, responses):
     return [text.split().count("good") - text.split().count("bad") for text in responses]
@@ -125,7 +126,7 @@ def write_project(folder, **changes):
         "collect": {"prompts": 256, "responses": 4, "judge": {"kind": "function", "function": "judge.py:score"}},
         "reward": {"learning_rate": 0.003, "epochs": 3},
         "optimize": {"steps": 8, "max_new_tokens": 6, "learning_rate": 0.003, "checkpoint_every": 2},
-        "gold": {"every": 4, "prompts": 64, "guards": dict.fromkeys(GuardSettings.model_fields)},
+        "gold": {"every": 4, "prompts": 64, "guards": NO_GUARDS},
         "hardware": {"precision": "fp32"},
     }
     path = folder / "recipe.yaml"

@@ -1,6 +1,7 @@
 """One real run of two rounds, looked at from every side."""
 
 import json
+import math
 from pathlib import Path
 
 import pytest
@@ -11,6 +12,7 @@ from prefect.client.schemas.filters import FlowRunFilter
 
 from rlhf_pipeline.artifacts.stored_data import load_comparisons, load_split
 from tests import tiny
+from tests.test_docs import ROOT, blocks
 
 
 @pytest.fixture(scope="module")
@@ -129,6 +131,21 @@ def test_exports_load_in_plain_transformers(rlhf, tmp_path):
     (scored,) = rlhf("score", "loop/reward:2", " is good", "--prompt", "the film", "--json").json["scores"]
     assert scored["score"] == pytest.approx((raw - notes["mean"]) / notes["std"], abs=1e-3)
     assert "in use" in rlhf("export", "loop/reward:1", tmp_path / "reward", code=2).err
+
+
+def test_the_docs_examples_that_need_finished_rounds_run(rlhf, recipe, tmp_path, monkeypatch, capsys):
+    rlhf("export", "loop/reward:2", tmp_path / "demo-reward")
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("PREFECT_API_URL", rlhf.url)
+    names = {'"recipe.yaml"': str(recipe), '"runs"': str(rlhf.workspace.root), '"support-bot"': "loop"}
+    for page in ("commands", "storage"):
+        for code, _ in blocks(ROOT / f"docs/{page}.md", "python"):
+            for placeholder, name in names.items():
+                code = code.replace(placeholder, repr(name))
+            exec(code, {})
+    printed = capsys.readouterr().out
+    assert "loop/policy:3" in printed and "good" in printed
+    assert math.isfinite(float(printed.split()[-1]))
 
 
 def test_generate_and_score_take_files(rlhf, recipe, tmp_path):
