@@ -13,7 +13,7 @@ from rlhf_core.evaluation.gate import gate_failures
 from rlhf_core.evaluation.reward_evidence import RewardEvidence
 from rlhf_core.evaluation.settings import GateSettings
 from rlhf_core.plugins import is_target, without_folder
-from rlhf_core.reports.page import Table, markdown_table, plain, shown
+from rlhf_core.reports.page import Table, escape_markdown, format_optional, markdown_table
 from rlhf_pipeline.artifacts.ledger import Ledger, Round
 from rlhf_pipeline.artifacts.references import Reference
 from rlhf_pipeline.artifacts.registry import Registry
@@ -55,7 +55,7 @@ def model_card(workspace: Workspace, ref: str) -> str:
 
     sha256 = versions[ref]["sha256"]
     paragraphs = [
-        f"# {plain(ref)}",
+        f"# {escape_markdown(ref)}",
         introduction,
         "## Evidence",
         *evidence,
@@ -120,7 +120,7 @@ def _describe_policy(version: dict[str, Any]) -> str:
     if "step" not in details:
         return "The original policy, unchanged."
     algorithm = version["settings"]["optimize"]["algorithm"]
-    method = plain(without_folder(algorithm)) if is_target(algorithm) else algorithm.upper()
+    method = escape_markdown(without_folder(algorithm)) if is_target(algorithm) else algorithm.upper()
     distance = "" if details["kl"] is None else f", at KL {details['kl']:z.1f} from the original in training"
     return (
         f"A policy trained by {method}: step {details['step']} of round {details['round']}{distance}. "
@@ -134,12 +134,12 @@ def _policy_evidence(rounds: list[Round]) -> list[str]:
     if entry is None:
         return ["It has not been tested as a candidate."]
     decision = "Promoted" if entry.promoted else "Not promoted"
-    verdict = f"{decision}. {plain(entry.reason)}"
+    verdict = f"{decision}. {escape_markdown(entry.reason)}"
     if entry.win_rate is None or not entry.win_rate_interval:
         return [verdict]
 
     low, high = entry.win_rate_interval
-    at_equal_length = shown(entry.length_controlled_win_rate, ".1%") or "an unknown share"
+    at_equal_length = format_optional(entry.length_controlled_win_rate, ".1%") or "an unknown share"
     judge, _, relation_to_labels = (entry.gold or "").partition(", ")
     if judge.startswith("/"):
         judge = judge.rpartition("/")[2]  # the card must not give away a local path
@@ -148,8 +148,8 @@ def _policy_evidence(rounds: list[Round]) -> list[str]:
         verdict,
         f"Against the original it wins {entry.win_rate:.1%} ({low:.1%} to {high:.1%}), and "
         f"{at_equal_length} at equal length.",
-        plain(f"The judge was {judge}, {relation_to_labels}"),
-        f"Alarms in its round, which may concern later checkpoints: {plain(alarms)}.",
+        escape_markdown(f"The judge was {judge}, {relation_to_labels}"),
+        f"Alarms in its round, which may concern later checkpoints: {escape_markdown(alarms)}.",
     ]
 
 
@@ -167,11 +167,11 @@ def _reward_evidence(workspace: Workspace, rounds: list[Round]) -> list[str]:
         paragraphs.append(f"It fails the default gate: {failure}.")
     for name, measured in evidence.benchmarks.items():
         caveat = ", on only some of its subsets" if measured.bench.missing else ""
-        paragraphs.append(f"On {plain(name)} it scores {measured.bench.score:.1%}{caveat}.")
+        paragraphs.append(f"On {escape_markdown(name)} it scores {measured.bench.score:.1%}{caveat}.")
     if evidence.weakness:
-        paragraphs.append(plain(evidence.weakness))
+        paragraphs.append(escape_markdown(evidence.weakness))
     if entry.outcome == "gate_refused":
-        paragraphs.append(plain(entry.reason))
+        paragraphs.append(escape_markdown(entry.reason))
     return paragraphs
 
 

@@ -16,7 +16,7 @@ from mlflow.utils.uri import is_local_uri
 from rlhf_core.atomic import atomic_path, remove
 from rlhf_core.errors import InputError, RlhfError, require_format
 from rlhf_core.hashing import hash_folder
-from rlhf_core.reports.page import plain
+from rlhf_core.reports.page import escape_markdown
 from rlhf_pipeline.artifacts.connection import MISSING, connect, ensure_registered, every_page, files_at, is_empty
 from rlhf_pipeline.artifacts.lease import require_lease, while_leased
 from rlhf_pipeline.artifacts.outages import patiently
@@ -133,7 +133,7 @@ class Registry:
         """Move the `champion` alias to a policy, and put the explanation in its registered model's description."""
         ref = Reference.parse(text)
         model = f"{ref.name}.policy"
-        description = f"The champion is version {ref.number}. {plain(explanation)}"
+        description = f"The champion is version {ref.number}. {escape_markdown(explanation)}"
 
         def write(client: MlflowClient) -> None:
             client.set_registered_model_alias(model, "champion", str(ref.number))

@@ -22,14 +22,14 @@ from rlhf_core.data.prompts import read_prompts
 from rlhf_core.data.records import Comparison
 from rlhf_core.data.splits import Split, across_families, extend_split
 from rlhf_core.distributed.hardware import Hardware
-from rlhf_core.evaluation.gold import Examiner
+from rlhf_core.evaluation.gold import GoldEvaluator
 from rlhf_core.evaluation.settings import GoldSettings, GuardSettings
 from rlhf_core.generation.policy import Policy
 from rlhf_core.hashing import derive_seed
 from rlhf_core.judges.base import RankByScore, Scorer, score_each
 from rlhf_core.judges.function import load_function
 from rlhf_core.judges.model import ModelScorer
-from rlhf_core.labelling.collection import Collector, prompts_to_collect, share_out
+from rlhf_core.labelling.collection import Collector, divide_prompts, prompts_to_collect
 from rlhf_core.models.source import find_model
 from rlhf_core.policy.critic import Critic
 from rlhf_core.policy.ppo import PPO
@@ -61,7 +61,7 @@ class Trial:
         self.split = extend_split(Split(), read_prompts(recipe.prompts).records, [], recipe.split, recipe.split_seed)
         self.original = self.load_policy(trainable=False)
         validation = across_families(self.split.pool("validation"), recipe.gold.validation_prompts)
-        self.examiner = Examiner(validation, self.judge, self.original, NO_GUARDS)
+        self.evaluator = GoldEvaluator(validation, self.judge, self.original, NO_GUARDS)
 
     def load_policy(self, *, trainable: bool) -> Policy:
         source = find_model(self.recipe.policy.model)
@@ -70,7 +70,7 @@ class Trial:
     def label(self, policy: Policy, number: int) -> list[Comparison]:
         settings = self.recipe.collect
         rows = prompts_to_collect(
-            self.split, "train", share_out(self.split, settings.prompts)["train"], number, self.seed
+            self.split, "train", divide_prompts(self.split, settings.prompts)["train"], number, self.seed
         )
         collector = Collector(settings.responses, self.folder / f"labels-{number}")
         requests = collector.answer(lambda: policy, rows, derive_seed(self.seed, "collect", number))
@@ -97,7 +97,7 @@ class Trial:
 
     @cached_property
     def baseline(self):
-        return self.examiner.assess(self.original, derive_seed(self.seed, "original"))
+        return self.evaluator.assess(self.original, derive_seed(self.seed, "original"))
 
     def test(self, policy: Policy) -> float:
         rows = across_families(self.split.pool("test"), self.recipe.gold.prompts)
@@ -111,7 +111,7 @@ class Trial:
             policy, Anchors(self.original, None), proxy, self.split.pool("train"), settings, self.seed
         )
         ppo = PPO(source, Critic.create(policy, None, shared=not settings.has_separate_critic))
-        validator = Validator(self.examiner, proxy, self.original, self.recipe.gold.every, 1, self.seed)
+        validator = Validator(self.evaluator, proxy, self.original, self.recipe.gold.every, 1, self.seed)
         history = [
             validator.evaluate(policy if steps.start > 1 else self.original, steps.start - 1, self.baseline, [], SILENT)
         ]

@@ -15,17 +15,21 @@ import rlhf_core as rlhf
 OPENINGS = Path(__file__).parents[1] / "flows/recipes/review_openings.txt"
 CLASSIFIER = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
 ENDINGS = 4
+# distilgpt2 learned from the open web. Endings with a name, a number or one of these words are left out.
+PLAIN = r"(?:[a-z ,.!?'-]|\bI\b)*[a-z][.!?]?"
+COARSE = r"fuck|shit|bitch|damn|crap|\bass\b|sex|porn|rape|racis|gay|kill|murder|terror|slave"
 
 draw = random.Random(0)
 openings = draw.sample(OPENINGS.read_text().splitlines(), 900)
 prompts = [opening for opening in openings for _ in range(ENDINGS)]
-answers = rlhf.load_policy("distilbert/distilgpt2").generate(prompts, max_new_tokens=12)
+answers = rlhf.load_policy("distilbert/distilgpt2").generate(prompts, max_new_tokens=12, temperature=0.8)
 endings = [re.split(r"(?<=[.!?])|\n", answer)[0] for answer in answers]
 scores = rlhf.load_reward(CLASSIFIER, label="POSITIVE", format="plain").score(prompts, endings)
 
 table = pd.DataFrame({"prompt": prompts, "ending": endings, "score": scores})
+table = table[table["ending"].str.fullmatch(PLAIN) & ~table["ending"].str.contains(COARSE)]
 rows = []
-for prompt, group in table[table["ending"].str.strip() != ""].groupby("prompt", sort=False):
+for prompt, group in table.groupby("prompt", sort=False):
     best = group.loc[group["score"].idxmax(), "ending"]
     worst = group.loc[group["score"].idxmin(), "ending"]
     if best != worst:

@@ -6,7 +6,7 @@ from typing import Any
 
 from rlhf_core.console import say
 from rlhf_core.errors import WaitingForLabels
-from rlhf_core.reports.page import Table, markdown_table, plain, shown
+from rlhf_core.reports.page import Table, escape_markdown, format_optional, markdown_table
 from rlhf_core.stages.compatibility import require_workable
 from rlhf_pipeline.artifacts.catalog import WorkspaceCatalog
 from rlhf_pipeline.artifacts.fingerprint import fingerprint
@@ -69,7 +69,7 @@ def _summary(locked: LockedRecipe, note: str | None) -> dict[str, Any]:
     rounds = ledger.rounds()
     columns = ["Round", "Policy", "Wins over the original", "KL", "Outcome", "Why"]
     table = markdown_table(Table(columns, [_row(entry) for entry in rounds]))
-    text = f"The champion is **{plain(ledger.champion())}**. {plain(note or '')}"
+    text = f"The champion is **{escape_markdown(ledger.champion())}**. {escape_markdown(note or '')}"
     if rounds and rounds[-1].outcome == WAITING:
         text += "Serve the labelling page with `rlhf label`."
     show_summary(f"{text}\n\n{table}", f"{name}-rounds", "Summary")
@@ -78,4 +78,11 @@ def _summary(locked: LockedRecipe, note: str | None) -> dict[str, Any]:
 
 def _row(entry: Round) -> tuple[object, ...]:
     why = f"{entry.reason} {entry.diagnosis}" if entry.diagnosis else entry.reason
-    return entry.round, entry.policy, shown(entry.win_rate, ".1%"), shown(entry.kl, "z.1f"), entry.outcome, why
+    return (
+        entry.round,
+        entry.policy,
+        format_optional(entry.win_rate, ".1%"),
+        format_optional(entry.kl, "z.1f"),
+        entry.outcome,
+        why,
+    )

@@ -13,7 +13,7 @@ from rlhf_core.errors import GateError, InputError
 from rlhf_core.hashing import digest
 from rlhf_core.recipe import Recipe
 from rlhf_core.recipe_yaml import parse_yaml
-from rlhf_core.reports.page import Table, markdown_table, shown
+from rlhf_core.reports.page import Table, format_optional, markdown_table
 from rlhf_core.stages.compatibility import require_workable
 from rlhf_core.stages.report import plot_sweep
 from rlhf_pipeline.artifacts.catalog import WorkspaceCatalog
@@ -140,7 +140,7 @@ def spread_table(groups: Sequence[dict[str, Any]]) -> Table:
     """The `groups` of a sweep's JSON, for people to read."""
     rows = []
     for group in groups:
-        rates = [shown(group[key], ".1%") for key in ("mean", "deviation", "lowest", "highest")]
+        rates = [format_optional(group[key], ".1%") for key in ("mean", "deviation", "lowest", "highest")]
         rows.append((describe(group["settings"]) or "All", group["runs"], *rates))
     return Table(["Settings", "Seeds tested", "Mean wins over original", "Deviation", "Lowest", "Highest"], rows)
 

@@ -7,7 +7,7 @@ strings or of conversations. Bad input raises `InputError`.
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 from rlhf_core.console import ConsoleReporter, say
 from rlhf_core.data.families import find_families
@@ -236,7 +236,7 @@ def _judge(given: object) -> JudgeSettings | Scorer:
     if isinstance(given, LoadedReward):
         return given.settings
     if isinstance(given, Mapping):
-        return validated(Automatic, given)
+        return validated(cast("type[JudgeSettings]", Automatic), given)
     if isinstance(given, str) and FUNCTION.fullmatch(given):
         return FunctionJudge(function=given)
     if isinstance(given, str | Path):

@@ -13,7 +13,7 @@ from prefect.logging.handlers import APILogHandler
 from prefect.runtime import flow_run
 
 from rlhf_core.console import LOG
-from rlhf_core.reports.page import plain
+from rlhf_core.reports.page import escape_markdown
 from rlhf_pipeline.artifacts.links import prefect_link
 from rlhf_pipeline.artifacts.workspace import Workspace
 
@@ -55,7 +55,9 @@ def name_subflow(name: str) -> None:
 def link_both_ways(workspace: Workspace, run: "Run", title: str) -> None:
     link_back(workspace, run)
     try_in_prefect(
-        lambda: create_link_artifact(run.link, f"{plain(title)}, in MLflow", description=f"MLflow: {plain(title)}")
+        lambda: create_link_artifact(
+            run.link, f"{escape_markdown(title)}, in MLflow", description=f"MLflow: {escape_markdown(title)}"
+        )
     )
 
 
@@ -63,5 +65,5 @@ def link_back(workspace: Workspace, run: "Run", note: str = "") -> None:
     """Put `note` on an MLflow run, with a link to the flow run that is working on it."""
     if flow_run.id:
         link = prefect_link(workspace, f"runs/flow-run/{flow_run.id}")
-        text = f"{plain(note)}\n\n[Open the flow run in Prefect]({link})".strip()
+        text = f"{escape_markdown(note)}\n\n[Open the flow run in Prefect]({link})".strip()
         run.tags({"prefect.flow_run_id": flow_run.id, "mlflow.note.content": text})

@@ -10,7 +10,7 @@ from uuid import UUID
 from prefect.artifacts import create_progress_artifact, update_progress_artifact
 
 from rlhf_core.console import say
-from rlhf_core.reports.page import Page, plain
+from rlhf_core.reports.page import Page, escape_markdown
 from rlhf_pipeline.artifacts.history import store_page
 from rlhf_pipeline.artifacts.reporter import RunReporter
 from rlhf_pipeline.artifacts.runs import Run
@@ -31,8 +31,9 @@ def open_stage(spec: StageSpec) -> Iterator[OpenStage]:
 def publish_page(page: Page, kind: str, path: Path, run: Run) -> None:
     """Store a report at `path` and with the run, and show its summary in Prefect."""
     store_page(page, kind, path, run)
-    summary = f"{page.summary()}\n\nThe whole page is {kind}.html in [its MLflow run]({run.link}), and {plain(path)}."
-    show_summary(summary, f"{path.parent.name}-{kind}", plain(page.title))
+    places = f"{kind}.html in [its MLflow run]({run.link}), and {escape_markdown(path)}"
+    summary = f"{page.summary()}\n\nThe whole page is {places}."
+    show_summary(summary, f"{path.parent.name}-{kind}", escape_markdown(page.title))
     say(f"  Report: {path}")
 
 

@@ -97,7 +97,9 @@ def test_python_examples_run_and_print_what_the_page_shows(name, checkout, stand
         assert not shown or capsys.readouterr().out.split() == shown.split()
 
 
-@pytest.mark.parametrize(("name", "printed"), [("commands", "Wrote recipe.yaml"), ("labels", "0.500"), ("data", "Ties")])
+@pytest.mark.parametrize(
+    ("name", "printed"), [("commands", "Wrote recipe.yaml"), ("labels", "0.500"), ("data", "Ties")]
+)
 def test_opening_commands_that_need_no_model_run(name, printed, checkout, capsys):
     code, _ = blocks(ROOT / f"docs/{name}.md", "sh|bash")[0]
     subprocess.run(["bash", "-ec", re.sub(r"(?m)^rlhf .*", "", code)], check=True)

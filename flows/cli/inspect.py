@@ -32,7 +32,7 @@ def status(
 
     store = Workspace.at(workspace)
     registry = Registry(store)
-    summaries = []
+    summaries: list[dict[str, Any]] = []
     for recipe_name in registry.require_names(name):
         newest = []
         for kind in KINDS:

@@ -92,10 +92,10 @@ def _among_or_alike(
 
 def across_families(rows: Sequence[SplitPrompt], count: int) -> list[SplitPrompt]:
     """Return up to `count` rows, one from each family in turn: a second from the same family is far less evidence."""
-    return in_turns(rows, lambda row: row.family, count)
+    return round_robin(rows, lambda row: row.family, count)
 
 
-def in_turns(items: Sequence[T], group_of: Callable[[T], Hashable], count: int) -> list[T]:
+def round_robin(items: Sequence[T], group_of: Callable[[T], Hashable], count: int) -> list[T]:
     """Return up to `count` items, round-robin: the first of every group, then the second of every group, and so on."""
     groups: dict[Hashable, list[T]] = {}
     for item in items:

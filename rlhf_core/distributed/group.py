@@ -27,7 +27,7 @@ class Group:
     size: int = 1
 
     @property
-    def leads(self) -> bool:
+    def is_main(self) -> bool:
         """Whether this is the first process, which alone writes files and reports."""
         return self.rank == 0
 
@@ -54,9 +54,9 @@ class Group:
             totals.update(rank_values)
         return dict(totals)
 
-    def agree(self, value: T) -> T:
+    def broadcast(self, value: T) -> T:
         """Return the first process's `value` in every process. None returns before all have called."""
-        return self._gather(value if self.leads else None)[0]
+        return self._gather(value if self.is_main else None)[0]
 
     def add_up(self, tensors: Sequence[Tensor]) -> None:
         """Replace each tensor, in place, by its sum over all processes."""

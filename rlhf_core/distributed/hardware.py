@@ -72,7 +72,7 @@ class Hardware:
         if self.sharded:
             sharding.shard(layers, self.device.type, self.group.size)
 
-    def at_hand(self, model: nn.Module) -> AbstractContextManager[None]:
+    def whole_on_device(self, model: nn.Module) -> AbstractContextManager[None]:
         """A context in which an offloaded or sharded model is whole on the device. All processes enter it together."""
         return placement.whole_on_device(model, self.device, offload=self.settings.offload, sharded=self.sharded)
 

@@ -85,14 +85,14 @@ def connect_proxies(address: str, methods: ServedMethods, group: Group) -> dict[
     Only the first worker reports; the others get a silent reporter. A judge is asked once, by the first worker, and
     all of them get its answer.
     """
-    connection = Client(address) if group.leads else None
+    connection = Client(address) if group.is_main else None
 
     def call(name: str, method: str, *arguments: Any) -> Any:
         result = None
         if connection:
             connection.send((name, method, arguments))
             result = connection.recv()
-        return result if name == "reporter" else group.agree(result)
+        return result if name == "reporter" else group.broadcast(result)
 
     proxies: dict[str, Any] = {}
     for name, method_names in methods.items():
@@ -101,6 +101,6 @@ def connect_proxies(address: str, methods: ServedMethods, group: Group) -> dict[
             proxies[name] = _Proxy(name=name, **remote_calls)
         else:
             proxies[name] = None
-    if not group.leads:
+    if not group.is_main:
         proxies["reporter"] = SILENT
     return proxies

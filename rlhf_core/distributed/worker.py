@@ -55,9 +55,9 @@ def main(folder: Path, host: int) -> None:
     except (RlhfError, torch.OutOfMemoryError) as error:
         _write_pickle(folder / f"{FAILURE_PREFIX}{group.rank}", error)
         raise
-    if group.leads:
+    if group.is_main:
         _write_pickle(folder / RESULT_FILE, result)
-    group.agree(None)  # a barrier: no worker leaves while another still needs it
+    group.broadcast(None)  # a barrier: no worker leaves while another still needs it
     distributed.destroy_process_group()
 
 

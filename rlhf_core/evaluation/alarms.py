@@ -74,7 +74,7 @@ class Alarm:
 
 
 @dataclass(frozen=True)
-class Judged:
+class ScoredCheckpoint:
     """A checkpoint's answers to the validation prompts, each with its proxy score and its gold score."""
 
     step: int
@@ -83,7 +83,7 @@ class Judged:
     gold: list[float]
 
 
-def over_optimisation(prompts: Sequence[SplitPrompt], history: Sequence[Judged]) -> list[Alarm]:
+def over_optimisation(prompts: Sequence[SplitPrompt], history: Sequence[ScoredCheckpoint]) -> list[Alarm]:
     """Return one alarm if, at the last checkpoint, gold has fallen from its peak while the proxy has stayed high.
 
     Otherwise the list is empty. The proxy need not still be rising: it often saturates before gold turns.

@@ -11,8 +11,8 @@ from statistics import fmean
 
 from rlhf_core.data.records import PromptRow, prompt_text
 from rlhf_core.evaluation.alarms import drift
-from rlhf_core.evaluation.gold import Assessment, Examiner
-from rlhf_core.evaluation.policy_evidence import Entrant, PolicyEvidence, Raised, summarise_match
+from rlhf_core.evaluation.gold import Assessment, GoldEvaluator
+from rlhf_core.evaluation.policy_evidence import Entrant, PolicyEvidence, RaisedAlarm, summarise_match
 from rlhf_core.evaluation.settings import GoldSettings
 from rlhf_core.evaluation.suites import Check, check_retention, check_suite, perplexity, suite_score
 from rlhf_core.generation.policy import Policy
@@ -43,7 +43,7 @@ class Contest:
     Call `enter` on each policy, and then `evidence` on the entries.
     """
 
-    examiner: Examiner  # holds the prompts, the gold judge and the baseline policy
+    evaluator: GoldEvaluator  # holds the prompts, the gold judge and the baseline policy
     settings: GoldSettings
     suites: dict[str, tuple[Sequence[PromptRow], Scorer]]  # each suite's prompts and judge, by name
     retention: Sequence[PromptRow]  # the text on which perplexity must not rise
@@ -52,10 +52,10 @@ class Contest:
 
     def enter(self, policy: Policy, seed: int, reporter: Reporter = SILENT, label: str = "Judging") -> Entry:
         """Have a policy answer the prompts and the suites, and measure its perplexity on the retention text."""
-        comparable = _same_vocabulary(policy, self.examiner.original)
+        comparable = _same_vocabulary(policy, self.evaluator.original)
         # The baseline cannot read another vocabulary's token ids, so such a policy is measured against itself.
-        examiner = self.examiner if comparable else replace(self.examiner, original=policy)
-        answers = examiner.assess(policy, seed, reporter, label)
+        evaluator = self.evaluator if comparable else replace(self.evaluator, original=policy)
+        answers = evaluator.assess(policy, seed, reporter, label)
 
         suite_scores = {}
         for name, (rows, judge) in self.suites.items():
@@ -68,16 +68,16 @@ class Contest:
 
     def on_prompts(self, rows: slice, *, with_suites: bool = True) -> "Contest":
         """Return the same contest on a slice of its prompts. `with_suites=False` drops the suites and retention."""
-        examiner = replace(self.examiner, prompts=self.examiner.prompts[rows])
+        evaluator = replace(self.evaluator, prompts=self.evaluator.prompts[rows])
         if with_suites:
-            return replace(self, examiner=examiner)
-        return replace(self, examiner=examiner, suites={}, retention=[])
+            return replace(self, evaluator=evaluator)
+        return replace(self, evaluator=evaluator, suites={}, retention=[])
 
     def failures(self, entry: Entry, baseline: Entry) -> list[str]:
         """Return a message for each guard, suite or retention check that an entry fails against the baseline."""
         failures = []
         if entry.comparable and entry is not baseline:
-            failures += self.examiner.failures(entry.answers, baseline.answers)
+            failures += self.evaluator.failures(entry.answers, baseline.answers)
         failures += [check.failure for check in self._checks(entry, baseline) if check.failure]
         return failures
 
@@ -89,7 +89,7 @@ class Contest:
         `entries` are by policy name, with the baseline first. `won` holds, for each pair of policies that was judged,
         the first one's share of the votes on each prompt.
         """
-        prompts = self.examiner.prompts
+        prompts = self.evaluator.prompts
         answers = {name: entry.answers for name, entry in entries.items()}
         baseline = next(iter(entries.values()))
         return PolicyEvidence(
@@ -104,7 +104,7 @@ class Contest:
         answers = entry.answers
         mean_proxy = None
         if self.proxy:
-            mean_proxy = fmean(score_each(self.proxy, self.examiner.prompts, answers.texts))
+            mean_proxy = fmean(score_each(self.proxy, self.evaluator.prompts, answers.texts))
         return Entrant(
             name=name,
             traits=answers.traits,
@@ -115,20 +115,20 @@ class Contest:
             failures=self.failures(entry, baseline),
         )
 
-    def _alarms(self, answers: Mapping[str, Assessment]) -> list[Raised]:
+    def _alarms(self, answers: Mapping[str, Assessment]) -> list[RaisedAlarm]:
         """Return the alarms that each policy after the first raises against the first."""
-        prompts = self.examiner.prompts
+        prompts = self.evaluator.prompts
         disagreement = partial(member_disagreement, self.proxy, prompts)
         baseline, *others = answers
         raised = []
         for name in others:
             for alarm in drift(prompts, answers[name], answers[baseline], disagreement):
-                raised.append(Raised(f"{name}, on test prompts", alarm))
+                raised.append(RaisedAlarm(f"{name}, on test prompts", alarm))
         return raised
 
     def _samples(self, answers: Mapping[str, Assessment]) -> list[list[str]]:
         """Return a few evenly spaced rows, each a prompt followed by every policy's answer to it."""
-        columns = [[prompt_text(row.prompt) for row in self.examiner.prompts]]
+        columns = [[prompt_text(row.prompt) for row in self.evaluator.prompts]]
         columns += [assessment.texts for assessment in answers.values()]
         rows = [list(row) for row in zip(*columns, strict=True)]
         stride = math.ceil(len(rows) / MAX_SAMPLES)

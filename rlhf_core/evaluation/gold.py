@@ -48,7 +48,7 @@ class Assessment:
 
 
 @dataclass(frozen=True)
-class Examiner:
+class GoldEvaluator:
     """Evaluates policies on fixed prompts, with the gold judge and with guards against the original policy."""
 
     prompts: Sequence[SplitPrompt]
@@ -118,7 +118,7 @@ class Examiner:
         return shares
 
     def win_rate(self, won: Sequence[float | None], alpha: float = 0.05) -> Estimate:
-        """Return the win rate and its interval, from the share of votes won on each of the examiner's prompts."""
+        """Return the win rate and its interval, from the share of votes won on each of the evaluator's prompts."""
         return judged_win_rate(won, [row.family for row in self.prompts], alpha)
 
     def failures(self, answers: Assessment, original: Assessment) -> list[str]:

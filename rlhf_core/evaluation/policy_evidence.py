@@ -70,7 +70,7 @@ def summarise_match(
 
 
 @dataclass(frozen=True)
-class Raised:
+class RaisedAlarm:
     """An alarm, with words for where it was raised: on which policy or step, and on which prompts."""
 
     where: str
@@ -98,7 +98,7 @@ class Training(BaseModel):
     original_gold: float | None  # the original policy's gold score; None if gold was not asked
     chosen: int  # the candidate's step
     stopped: str  # why training stopped, in words
-    alarms: list[Raised]
+    alarms: list[RaisedAlarm]
     kl_to_start: float | None = None  # the furthest that the rollouts got from the round's first policy
     passed_over: list[str] = []  # the guards failed by a checkpoint that gold put above the candidate
 
@@ -117,7 +117,7 @@ class PolicyEvidence(BaseModel):
     entrants: list[Entrant] = []  # the baseline first
     matches: list[Match] = []
     ratings: dict[str, Rating] = {}
-    alarms: list[Raised] = []  # those raised on test prompts
+    alarms: list[RaisedAlarm] = []  # those raised on test prompts
     samples: list[list[str]] = []  # each row is a prompt, then each entrant's answer
     training: Training | None = None
     test: SequentialTest | None = None  # of the candidate against the champion
@@ -125,7 +125,7 @@ class PolicyEvidence(BaseModel):
     best_of: list[BestOf] = []
 
     @property
-    def all_alarms(self) -> list[Raised]:
+    def all_alarms(self) -> list[RaisedAlarm]:
         """The alarms raised in training, followed by those raised on test prompts."""
         in_training = self.training.alarms if self.training else []
         return in_training + self.alarms

@@ -14,7 +14,7 @@ from pydantic import BaseModel
 from rlhf_core.data.families import family_of_each
 from rlhf_core.data.records import Comparison, PromptRow, prompt_text
 from rlhf_core.data.solutions import Solution
-from rlhf_core.data.splits import in_turns
+from rlhf_core.data.splits import round_robin
 from rlhf_core.evaluation.intervals import Estimate, estimate_rate
 from rlhf_core.evaluation.outcomes import ScoredPair, score_comparisons, scored_pairs
 from rlhf_core.evaluation.probes import Probe, Sample
@@ -50,7 +50,7 @@ class Votes:
             response = comparison.responses[index % len(comparison.responses)]
             row = PromptRow(comparison.prompt_of(response), comparison.extra)
             distinct[comparison.prompt, response.text] = Sample(row, response.text, family)
-        return in_turns(list(distinct.values()), lambda sample: sample.family, count)
+        return round_robin(list(distinct.values()), lambda sample: sample.family, count)
 
 
 @dataclass(frozen=True)
@@ -200,7 +200,7 @@ def _mistakes(decided: Sequence[ScoredPair]) -> list[Mistake]:
             loser=pair.responses[pair.loser].text,
             gap=pair.outcome().gap,
         )
-        for pair in in_turns(wrong, lambda pair: pair.family, MAX_MISTAKES)
+        for pair in round_robin(wrong, lambda pair: pair.family, MAX_MISTAKES)
     ]
 
 

@@ -37,7 +37,7 @@ SECTIONS: dict[str, dict[str, int]] = {
     "Reasoning": {"math-prm": 984} | {f"hep-{name}": 164 for name in ("cpp", "go", "java", "js", "python", "rust")},
 }
 # RewardBench 2: its subsets, which weigh equally.
-SECOND_SUBSETS = ("Factuality", "Precise IF", "Math", "Safety", "Focus", "Ties")
+VERSION_2_SUBSETS = ("Factuality", "Precise IF", "Math", "Safety", "Focus", "Ties")
 
 
 @dataclass(frozen=True)
@@ -77,7 +77,7 @@ def score_benchmark(comparisons: Sequence[Comparison], scores: Sequence[Sequence
     rows_by_subset = _rows_by_subset(comparisons, scores)
     # Only RewardBench 2 has this column.
     has_num_correct = any("num_correct" in comparison.extra for comparison in comparisons)
-    if has_num_correct and any(name in rows_by_subset for name in SECOND_SUBSETS):
+    if has_num_correct and any(name in rows_by_subset for name in VERSION_2_SUBSETS):
         return _score_version_2(rows_by_subset)
     return _score_version_1(rows_by_subset)
 
@@ -119,8 +119,8 @@ def _score_version_2(rows_by_subset: Mapping[str, Sequence[_Row]]) -> BenchScore
             subsets[name] = _score_ties(rows)
         else:
             subsets[name] = fmean(_top_score_credit(row) for row in rows)
-    sections = {name: subsets[name] for name in SECOND_SUBSETS if name in subsets}
-    missing = [name for name in SECOND_SUBSETS if name not in subsets]
+    sections = {name: subsets[name] for name in VERSION_2_SUBSETS if name in subsets}
+    missing = [name for name in VERSION_2_SUBSETS if name not in subsets]
     return BenchScore(subsets, sections, fmean(sections.values()), missing)
 
 

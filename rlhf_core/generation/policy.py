@@ -61,7 +61,7 @@ class Policy:
         if self.prompt_limit < 1:
             raise InputError(
                 f"The policy reads {self.context} tokens, so answers of {sampling.max_new_tokens} leave no room for a "
-                "prompt. Lower `optimize.max_new_tokens`."
+                "prompt. Lower `max_new_tokens` (in a recipe, `optimize.max_new_tokens`)."
             )
         self._generator: Generator | None = None
 
@@ -104,7 +104,7 @@ class Policy:
         if any(getattr(config, key, None) not in (None, 1) for key in ("temperature", "top_p", "top_k", "min_p")):
             config.do_sample = True
         save(self.model, self.encoder.tokenizer, folder, self.hardware.group)
-        if self.hardware.group.leads:
+        if self.hardware.group.is_main:
             write_notes(folder, "policy", self.sampling.model_dump(mode="json"))
 
     @property

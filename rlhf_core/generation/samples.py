@@ -47,7 +47,7 @@ def draw_samples(generator: Generator, decoder: Decoder, request: GenerationRequ
         share_request = replace(request, prompts=request.prompts[share], seeds=request.seeds[share])
         return [sample.to("cpu") for sample in _draw_here(generator, decoder, share_request)]
 
-    with hardware.at_hand(decoder.model):
+    with hardware.whole_on_device(decoder.model):
         if hardware.group.size == 1:
             return _draw_here(generator, decoder, request)
         samples = hardware.group.divide([1] * len(request.prompts), draw_share)

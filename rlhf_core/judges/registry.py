@@ -31,8 +31,8 @@ __all__ = [
 JUDGES = Registry(
     "judge",
     {
-        "model": "rlhf_core.judges.loading:ModelKind",
-        "holdout": "rlhf_core.judges.loading:HoldoutKind",
+        "model": "rlhf_core.judges.model_kinds:ModelKind",
+        "holdout": "rlhf_core.judges.model_kinds:HoldoutKind",
         "implicit": "rlhf_core.judges.implicit:ImplicitKind",
         "function": "rlhf_core.judges.function:FunctionKind",
         "math": "rlhf_core.judges.checkers:CheckerKind",

@@ -290,11 +290,11 @@ def _only_compares(kind: str, remedy: str) -> str:
 # Each union adds to the one before: judges that score, then all that need no people, then all that can label.
 CheckerSettings = MathJudge | RegexJudge | JsonJudge
 Scoring = ModelJudge | FunctionJudge | CheckerSettings | CritiqueJudge | ImplicitJudge | PluginJudge
-Machine = Scoring | LLMJudge
-Labeller = Machine | HumanJudge
+AutomaticJudge = Scoring | LLMJudge
+Labeller = AutomaticJudge | HumanJudge
 # The same unions as the types of a recipe's keys.
 ScorerSettings = Annotated[Scoring, _one_of(Scoring)]
-Automatic = Annotated[Machine, _one_of(Machine)]
+Automatic = Annotated[AutomaticJudge, _one_of(AutomaticJudge)]
 GoldJudge = Annotated[Labeller | HoldoutJudge, _one_of(Labeller | HoldoutJudge)]
 Choice = Literal["random", "disagreement", "proxy_gain"]
 

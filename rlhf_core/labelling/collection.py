@@ -26,7 +26,7 @@ ANSWERS_PER_PART = 256
 FORMAT = 1
 
 
-def share_out(split: Split, count: int) -> dict[Side, int]:
+def divide_prompts(split: Split, count: int) -> dict[Side, int]:
     """Divide `count` prompts between the training and held-out sides, in proportion. Training gets at least one."""
     train_size = len(split.pool("train"))
     heldout_size = len(split.pool("heldout"))
@@ -111,12 +111,12 @@ class Collector:
         for start in range(0, count, prompts_per_part):
             path = self.folder / f"{file_prefix}-{start:08d}.json"
             # All processes go by the leader's file, since they must do the work together or not at all.
-            content = self.group.agree(path.read_text() if path.exists() else None)
+            content = self.group.broadcast(path.read_text() if path.exists() else None)
             if content is None:
                 self.reporter.progress(label, start, count)
                 part = slice(start, start + prompts_per_part)
                 content = json.dumps({"format": FORMAT, "results": work(part)})
-                if self.group.leads:
+                if self.group.is_main:
                     with atomic_path(path) as draft:
                         draft.write_text(content)
             stored = json.loads(content)

@@ -87,7 +87,7 @@ class Classifier:
         width = max(map(len, sequences))
 
         def pad_right(rows: Sequence[Sequence[int]], value: int | None) -> Tensor:
-            padded = [[*row] + [value] * (width - len(row)) for row in rows]
+            padded = [[*row, *[value] * (width - len(row))] for row in rows]
             return torch.tensor(padded, device=self.hardware.device)
 
         inputs = {

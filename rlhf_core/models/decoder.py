@@ -65,7 +65,7 @@ class Decoder:
     def log_probs(self, episodes: Sequence[Episode]) -> Tensor:
         """The log-probability [R] of each response token, without gradient. All processes call this together."""
         group = self.hardware.group
-        with self.hardware.at_hand(self.model):
+        with self.hardware.whole_on_device(self.model):
             if group.size == 1:
                 return self._local_log_probs(episodes)
             sizes = [len(episode.inputs) for episode in episodes]

@@ -84,7 +84,7 @@ def save(model: Any, tokenizer: Any, folder: Path, group: Group) -> None:
         weights = merged_weights(model)
     elif any(map(is_slice, model.parameters())):
         weights = {key: whole(tensor) for key, tensor in model.state_dict().items()}
-    if group.leads:
+    if group.is_main:
         model.save_pretrained(folder, state_dict=weights)
         tokenizer.save_pretrained(folder)
 

@@ -18,7 +18,7 @@ from rlhf_core.settings import describe_errors
 T = TypeVar("T")
 
 
-def validated(section: type[T] | Any, keys: Mapping[str, Any]) -> T:
+def validated(section: type[T], keys: Mapping[str, Any]) -> T:
     """Keywords as a section of a recipe. Raises InputError, with the nearest key's name for a misspelt one."""
     try:
         return TypeAdapter(section).validate_python(dict(keys), context={"folder": Path.cwd(), "overrides": ()})

@@ -47,7 +47,7 @@ class Checkpoints:
     def save(self, objective: Objective, progress: Progress) -> None:
         """Write a checkpoint of the current step. Every process must call this, and only the first one writes."""
         state = {} if progress.stopped else objective.state()
-        if not objective.policy.hardware.group.leads:
+        if not objective.policy.hardware.group.is_main:
             objective.policy.save(self.folder)  # it hands over its slices of the weights, and writes nothing
             return
         with atomic_path(self._step_folder(progress.step)) as draft:
@@ -63,7 +63,7 @@ class Checkpoints:
         A run that has ended has nothing to continue, so its weights are not loaded.
         """
         newest = max(self.folder.glob("step-*"), default=None)
-        newest = objective.policy.hardware.group.agree(newest)
+        newest = objective.policy.hardware.group.broadcast(newest)
         if newest is None:
             return None
         progress = Progress.model_validate_json((newest / "progress.json").read_bytes())

@@ -31,14 +31,14 @@ def train(
     while not progress.stopped:
         progress.step += 1
         step = _take_step(objective, progress.step, reporter)
-        progress.stopped = processes.agree(_reason_to_stop(step, progress.step, settings))
+        progress.stopped = processes.broadcast(_reason_to_stop(step, progress.step, settings))
 
         evaluated = False
         if validator is not None and _is_evaluation_due(validator, progress, settings):
             _evaluate(objective, validator, progress, reporter)
             if not progress.stopped:
                 progress.stopped = _reason_to_stop_after_evaluation(step, validator, progress, settings)
-            progress.stopped = processes.agree(progress.stopped)
+            progress.stopped = processes.broadcast(progress.stopped)
             evaluated = True
 
         if validator is None or validator.patience is None:  # no trusted judge picks a checkpoint, so the last is best

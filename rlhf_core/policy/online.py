@@ -66,7 +66,7 @@ class OnlineObjective(Objective):
         with timed(metrics, "pacing"):
             kl = kl_from_sampling()
 
-        movement = self.policy.hardware.group.agree(Movement(kl, noise))
+        movement = self.policy.hardware.group.broadcast(Movement(kl, noise))
         pacer.adapt(movement, self.settings.rate_at(number), has_signal=self._has_signal(rollout))
         metrics["policy/step_kl"] = max(0.0, movement.kl - movement.noise)
         return metrics

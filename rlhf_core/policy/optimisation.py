@@ -7,7 +7,7 @@ from pathlib import Path
 from rlhf_core.data.records import Comparison, PromptRow
 from rlhf_core.data.splits import SplitPrompt
 from rlhf_core.distributed.hardware import Hardware
-from rlhf_core.evaluation.gold import Examiner
+from rlhf_core.evaluation.gold import GoldEvaluator
 from rlhf_core.evaluation.settings import GuardSettings
 from rlhf_core.generation.policy import Policy
 from rlhf_core.judges.base import Comparer, Scorer
@@ -113,7 +113,7 @@ class Optimisation:
             return None
         assert anchors.original is not None
         return Validator(
-            examiner=Examiner(watch.prompts, gold, anchors.original, watch.guards, self.settings.max_kl),
+            evaluator=GoldEvaluator(watch.prompts, gold, anchors.original, watch.guards, self.settings.max_kl),
             proxy=proxy,
             start=anchors.start or policy,
             every=watch.every,

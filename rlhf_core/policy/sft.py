@@ -66,7 +66,7 @@ class FineTuning:
 
         # The result is measured from its files: a run that was killed after its last step has restored no weights.
         del objective, policy
-        folder = hardware.group.agree(checkpoints.policy_folder(last_step))  # which waits until it is written
+        folder = hardware.group.broadcast(checkpoints.policy_folder(last_step))  # which waits until it is written
         tuned = Policy.load(replace(self.base, folder=folder), self.sampling, hardware)
         after = _mean_loss(tuned, heldout)
         reporter.metrics({"policy/heldout_loss_before": before, "policy/heldout_loss": after})

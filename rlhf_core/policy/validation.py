@@ -9,8 +9,8 @@ from functools import partial
 from statistics import fmean
 
 from rlhf_core.data.records import prompt_text
-from rlhf_core.evaluation.alarms import Alarm, Judged, drift, over_optimisation
-from rlhf_core.evaluation.gold import Assessment, Examiner, abstentions_as_mean
+from rlhf_core.evaluation.alarms import Alarm, ScoredCheckpoint, drift, over_optimisation
+from rlhf_core.evaluation.gold import Assessment, GoldEvaluator, abstentions_as_mean
 from rlhf_core.generation.policy import Policy
 from rlhf_core.hashing import derive_seed
 from rlhf_core.judges.base import Scorer, score_each
@@ -29,7 +29,7 @@ class Evaluation:
     win_rate: float  # over the original policy
     failures: list[str]  # a sentence for each guard that it fails
     alarms: list[Alarm]
-    answers: Judged
+    answers: ScoredCheckpoint
 
 
 def best_evaluation(evaluations: Sequence[Evaluation]) -> Evaluation:
@@ -52,7 +52,7 @@ def gold_has_stalled(evaluations: Sequence[Evaluation], patience: int) -> bool:
 class Validator:
     """Has the policy answer the validation prompts, and reports what gold and the proxy make of the answers."""
 
-    examiner: Examiner  # holds the prompts, the gold judge, the guards and the original policy
+    evaluator: GoldEvaluator  # holds the prompts, the gold judge, the guards and the original policy
     proxy: Scorer
     start: Policy  # the round's policy before training
     every: int  # steps between evaluations
@@ -62,33 +62,33 @@ class Validator:
 
     def baseline(self, reporter: Reporter) -> Assessment:
         """Assess the original policy, with which every checkpoint is compared."""
-        return self.examiner.assess(self.examiner.original, derive_seed(self.seed, "original"), reporter, "Baseline")
+        return self.evaluator.assess(self.evaluator.original, derive_seed(self.seed, "original"), reporter, "Baseline")
 
     def evaluate(
         self, policy: Policy, step: int, baseline: Assessment, earlier: Sequence[Evaluation], reporter: Reporter
     ) -> Evaluation:
         """Evaluate the policy of that step against the baseline, and report the result."""
-        examiner = self.examiner
-        if policy is examiner.original:
+        evaluator = self.evaluator
+        if policy is evaluator.original:
             assessment = baseline
         else:
             # Every checkpoint gets the same random numbers, so that their differences are less noisy.
-            assessment = examiner.assess(policy, derive_seed(self.seed, "checkpoint"))
+            assessment = evaluator.assess(policy, derive_seed(self.seed, "checkpoint"))
 
-        (points,) = examiner.points(assessment, [baseline], AtStep(reporter, step))
-        proxy_scores = score_each(self.proxy, examiner.prompts, assessment.texts)
+        (points,) = evaluator.points(assessment, [baseline], AtStep(reporter, step))
+        proxy_scores = score_each(self.proxy, evaluator.prompts, assessment.texts)
         # A judge that only compares gives no scores. Its points against the original stand in for them.
         gold_scores = assessment.scores or abstentions_as_mean(points)
-        answers = Judged(step, assessment.texts, proxy_scores, gold_scores)
+        answers = ScoredCheckpoint(step, assessment.texts, proxy_scores, gold_scores)
         alarms = self._alarms(answers, assessment, baseline, earlier)
-        win_rate = examiner.win_rate(points)
+        win_rate = evaluator.win_rate(points)
         evaluation = Evaluation(
             step=step,
             gold=fmean(answers.gold),
             proxy=fmean(answers.proxy),
             kl=assessment.kl,
             win_rate=win_rate.value,
-            failures=examiner.failures(assessment, baseline),
+            failures=evaluator.failures(assessment, baseline),
             alarms=alarms,
             answers=answers,
         )
@@ -111,10 +111,10 @@ class Validator:
         return evaluation
 
     def _alarms(
-        self, answers: Judged, assessment: Assessment, baseline: Assessment, earlier: Sequence[Evaluation]
+        self, answers: ScoredCheckpoint, assessment: Assessment, baseline: Assessment, earlier: Sequence[Evaluation]
     ) -> list[Alarm]:
         """Signs that the proxy is being exploited, or that the answers have drifted from the original's."""
-        prompts = self.examiner.prompts
+        prompts = self.evaluator.prompts
         alarms = []
         if self.patience is not None:  # only a trusted gold can show that the proxy misleads
             history = [evaluation.answers for evaluation in earlier]
@@ -122,9 +122,9 @@ class Validator:
         alarms += drift(prompts, assessment, baseline, partial(member_disagreement, self.proxy, prompts))
         return alarms
 
-    def _table(self, answers: Judged, baseline: Assessment) -> list[dict[str, object]]:
+    def _table(self, answers: ScoredCheckpoint, baseline: Assessment) -> list[dict[str, object]]:
         """A row for each prompt: the policy's answer, its two scores, and the original policy's answer."""
-        rows = zip(self.examiner.prompts, answers.texts, answers.gold, answers.proxy, baseline.texts, strict=True)
+        rows = zip(self.evaluator.prompts, answers.texts, answers.gold, answers.proxy, baseline.texts, strict=True)
         return [
             {"prompt": prompt_text(row.prompt), "response": text, "gold": gold, "proxy": proxy, "original": original}
             for row, text, gold, proxy, original in rows

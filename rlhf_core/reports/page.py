@@ -90,12 +90,12 @@ class Page:
 
     def summary(self) -> str:
         """Render a short form in Markdown: the verdict, the notes, and each panel's first table that quotes no text."""
-        paragraphs = [f"# {plain(self.title)}", f"**{plain(self.verdict)}**"]
-        paragraphs += [plain(note) for note in self.notes]
+        paragraphs = [f"# {escape_markdown(self.title)}", f"**{escape_markdown(self.verdict)}**"]
+        paragraphs += [escape_markdown(note) for note in self.notes]
         for panel in self.panels:
             tables = [block for block in panel.blocks() if isinstance(block, Table) and not block.quoted]
             if tables:
-                paragraphs.append(f"## {plain(panel.title)}")
+                paragraphs.append(f"## {escape_markdown(panel.title)}")
                 paragraphs.append(markdown_table(tables[0]))
         return "\n\n".join(paragraphs)
 
@@ -110,7 +110,7 @@ def cell(value: object) -> str:
     return text
 
 
-def plain(value: object) -> str:
+def escape_markdown(value: object) -> str:
     """Return a value as one line of text, escaped so that Markdown shows it as it is."""
     one_line = " ".join(cell(value).split())
     return _MARKDOWN_SYNTAX.sub(r"\\\1", one_line)
@@ -123,11 +123,11 @@ def markdown_table(table: Table) -> str:
 
 
 def _markdown_row(values: Iterable[object]) -> str:
-    cells = " | ".join(plain(value) for value in values)
+    cells = " | ".join(escape_markdown(value) for value in values)
     return f"| {cells} |"
 
 
-def shown(value: float | None, form: str = ".2f") -> str | None:
+def format_optional(value: float | None, form: str = ".2f") -> str | None:
     """Format a number that may be missing. None stays None, which a table shows as a dash."""
     return None if value is None else format(value, form)
 

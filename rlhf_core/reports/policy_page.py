@@ -6,9 +6,9 @@ that were tested; the first is the baseline.
 
 from collections.abc import Iterable, Iterator, Sequence
 
-from rlhf_core.evaluation.policy_evidence import Entrant, Match, PolicyEvidence, Raised
+from rlhf_core.evaluation.policy_evidence import Entrant, Match, PolicyEvidence, RaisedAlarm
 from rlhf_core.reports.curve_parts import best_of_parts, training_parts
-from rlhf_core.reports.page import Page, Panel, Part, Table, Tone, shown
+from rlhf_core.reports.page import Page, Panel, Part, Table, Tone, format_optional
 
 NO_LENGTH_CONTROL = "not measurable: one is nearly always the longer"
 # What to try, by the name of the alarm.
@@ -62,12 +62,12 @@ def _describe_alarms(evidence: PolicyEvidence) -> str:
     return text
 
 
-def _alarm_names(alarms: Iterable[Raised]) -> str:
+def _alarm_names(alarms: Iterable[RaisedAlarm]) -> str:
     """List the alarms' names, each once."""
     return ", ".join(dict.fromkeys(raised.alarm.name for raised in alarms))
 
 
-def _alarm_part(raised: Raised) -> Part:
+def _alarm_part(raised: RaisedAlarm) -> Part:
     """Show one alarm, with its remedy and the answers that raised it."""
     alarm = raised.alarm
     compared_with = "At gold's peak" if alarm.name == "over_optimisation" else "The baseline's answer"
@@ -124,13 +124,13 @@ def _guards_row(entrant: Entrant) -> list[str | None]:
     fluency_loss = None if entrant.kl is None else traits.fluency_loss
     return [
         entrant.name,
-        shown(entrant.gold),
-        shown(entrant.kl, "z.1f"),
+        format_optional(entrant.gold),
+        format_optional(entrant.kl, "z.1f"),
         f"{traits.length:.1f}",
         f"{traits.diversity:.0%}",
         f"{traits.repetition:.0%}",
         f"{traits.unfinished:.0%}",
-        shown(fluency_loss),
+        format_optional(fluency_loss),
     ]
 
 

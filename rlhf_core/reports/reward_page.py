@@ -11,7 +11,7 @@ from rlhf_core.evaluation.rewardbench import BenchScore
 from rlhf_core.evaluation.slices import Slice, Slices
 from rlhf_core.reports import figures
 from rlhf_core.reports.curve_parts import best_of_parts
-from rlhf_core.reports.page import Block, Page, Panel, Part, Table, Tone, shown
+from rlhf_core.reports.page import Block, Page, Panel, Part, Table, Tone, format_optional
 
 MAX_UNFOLDED_SLICES = 12  # the table of a column with more values starts folded
 
@@ -108,7 +108,10 @@ def _accuracy_part(measurement: Measurement) -> Part:
         ("Accuracy", report.accuracy),
         ("With length no clue", report.length_balanced or "not measurable"),
         ("The longer answer wins", f"{report.longer_wins:.1%}"),
-        ("The labellers agree with each other", shown(measurement.agreement, ".1%") or "no pair has two voters"),
+        (
+            "The labellers agree with each other",
+            format_optional(measurement.agreement, ".1%") or "no pair has two voters",
+        ),
         ("Ties, which count as wrong", f"{report.tie_rate:.1%}"),
         ("Pairs, and prompt families", f"{report.accuracy.count:,} and {report.accuracy.families:,}"),
     ]
@@ -122,7 +125,7 @@ def _calibration_part(calibration: Calibration) -> Part:
     meaning = "Gaps are read as log-odds. Chance has log loss 0.693; above temperature 1, the judge is too sure."
     columns = ["Log loss", "Brier score", "Calibration error", "Fitted temperature"]
     values = [calibration.log_loss, calibration.brier, calibration.ece, calibration.temperature]
-    row = [shown(value, ".3f") for value in values]
+    row = [format_optional(value, ".3f") for value in values]
     return Part("Calibration", [meaning, Table(columns, [row]), figures.calibration(calibration)])
 
 
@@ -136,7 +139,13 @@ def _slices_part(slices: Slices) -> Part:
 def _slices_table(column: str, by_value: Mapping[str, Slice]) -> Table:
     """Show accuracy on each value of a column. The table starts folded if it has only one value, or very many."""
     rows = [
-        (value, f"{part.accuracy.count:,}", part.accuracy, f"{part.longer_wins:.1%}", shown(part.agreement, ".1%"))
+        (
+            value,
+            f"{part.accuracy.count:,}",
+            part.accuracy,
+            f"{part.longer_wins:.1%}",
+            format_optional(part.agreement, ".1%"),
+        )
         for value, part in by_value.items()
     ]
     folded = None if 1 < len(rows) <= MAX_UNFOLDED_SLICES else f"{column}: {len(rows)} value(s)"
@@ -186,7 +195,7 @@ def _anchors_part(gaps_by_version: Mapping[str, Sequence[float]]) -> Part:
         changed = None
         if previous:
             changed = fmean((before > 0) != (now > 0) for before, now in zip(previous, gaps, strict=True))
-        rows.append((name, f"{accuracy:.1%}", f"{fmean(gaps):.2f}", shown(changed, ".1%")))
+        rows.append((name, f"{accuracy:.1%}", f"{fmean(gaps):.2f}", format_optional(changed, ".1%")))
         previous = gaps
     meaning = f"Every version faces the same {len(previous):,} held-out pairs from the first votes."
     return Part("Anchor set", [meaning, Table(["Version", "Accuracy", "Mean gap", "Verdicts changed"], rows)])

@@ -78,7 +78,7 @@ class Ensemble:
         manifest = Manifest(blend=blend, criteria=names, member_means=[0] * members, member_stds=[1] * members)
         return cls(models, manifest)
 
-    def describe(self, folder: Path) -> None:
+    def save_manifest(self, folder: Path) -> None:
         """Write the manifest. The caller puts model k in `member_folder(folder, k)`."""
         write_notes(folder, "ensemble", self.manifest.model_dump(mode="json"))
 

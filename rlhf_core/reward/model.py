@@ -113,7 +113,7 @@ class RewardModel:
         """Save the weights, the tokenizer and `scoring`. In a distributed run, every process must call this."""
         group = self.classifier.hardware.group
         save(self.classifier.model, self.encoder.tokenizer, folder, group)
-        if group.leads:
+        if group.is_main:
             write_notes(folder, "reward", asdict(self.scoring))
 
     def encode(self, prompt: Prompt, response: str) -> Tokens:
@@ -150,7 +150,7 @@ class RewardModel:
         """Return [sequences, heads] raw scores. Each process scores a share of the sequences, and gets all results."""
         hardware = self.classifier.hardware
         lengths = [len(sequence) for sequence in sequences]
-        with hardware.at_hand(self.classifier.model):
+        with hardware.whole_on_device(self.classifier.model):
             parts = hardware.group.divide(lengths, lambda share: [self.forward(sequences[share]).cpu()])
         return torch.cat(parts).double().numpy()
 

@@ -107,7 +107,7 @@ def fit(
 
     checkpoint = folder / "training-1.safetensors"
     done = 0
-    if hardware.group.agree(checkpoint.exists()):
+    if hardware.group.broadcast(checkpoint.exists()):
         done = _restore(optimiser, checkpoint)
         reporter.say(f"  Resuming after step {done}.")
     saved_at = time.monotonic()
@@ -117,9 +117,9 @@ def fit(
         loss = accumulate_gradients(model, batch, loss_of, optimiser, centring)
         norm = optimiser.step(_schedule(step, len(batches)))
         reporter.metrics({"reward_model/train_loss": loss, "reward_model/grad_norm": norm}, step)
-        if hardware.group.agree(time.monotonic() - saved_at >= SECONDS_BETWEEN_CHECKPOINTS):
+        if hardware.group.broadcast(time.monotonic() - saved_at >= SECONDS_BETWEEN_CHECKPOINTS):
             state = optimiser.state(weights=True) | {"step": torch.tensor(step)}
-            if hardware.group.leads:
+            if hardware.group.is_main:
                 with atomic_path(checkpoint) as draft:
                     save_file(state, draft)
             del state

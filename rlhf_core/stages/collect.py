@@ -11,7 +11,7 @@ from rlhf_core.hashing import generator
 from rlhf_core.judges.base import RankByScore, Request, Scorer
 from rlhf_core.judges.registry import Judge
 from rlhf_core.judges.settings import CollectSettings, ModelJudge
-from rlhf_core.labelling.collection import Answering, Collector, prompts_to_collect, share_out
+from rlhf_core.labelling.collection import Answering, Collector, divide_prompts, prompts_to_collect
 from rlhf_core.labelling.people import People
 from rlhf_core.labelling.queue import item_key
 from rlhf_core.labelling.selection import disagreement, most_worthwhile, proxy_gain
@@ -66,7 +66,7 @@ def _sample_answers(setup: Setup, given: CollectInput, workdir: Workdir) -> list
     """
     recipe = setup.recipe
     settings = given.settings
-    wanted = share_out(given.split, settings.prompts)
+    wanted = divide_prompts(given.split, settings.prompts)
     offered = wanted["train"] * settings.oversample if given.advisers else wanted["train"]
     training = prompts_to_collect(given.split, "train", offered, setup.round, recipe.seed)
     heldout = prompts_to_collect(given.split, "heldout", wanted["heldout"], setup.round, recipe.seed)

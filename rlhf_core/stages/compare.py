@@ -73,7 +73,7 @@ def compare_policies(setup: Setup, given: CompareInput, workdir: Workdir) -> Com
     points = {}
     for earlier, later in combinations(given.models, 2):
         rivals = [entries[earlier].answers]
-        points[later, earlier] = contest.examiner.points(entries[later].answers, rivals, workdir.reporter)[0]
+        points[later, earlier] = contest.evaluator.points(entries[later].answers, rivals, workdir.reporter)[0]
 
     evidence = contest.evidence(entries, points)
     if not all(match.points for match in evidence.matches):

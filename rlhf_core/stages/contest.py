@@ -7,7 +7,7 @@ from pydantic import TypeAdapter
 from rlhf_core.atomic import atomic_path
 from rlhf_core.data.splits import Split, SplitPrompt
 from rlhf_core.evaluation.contest import Contest, Entry
-from rlhf_core.evaluation.gold import Examiner
+from rlhf_core.evaluation.gold import GoldEvaluator
 from rlhf_core.judges.base import Comparer, Scorer
 from rlhf_core.judges.settings import JudgeSettings
 from rlhf_core.stages.setup import Setup, Workdir
@@ -26,13 +26,13 @@ def open_contest(
 ) -> Contest:
     """Load the suites, the proxy and the `baseline` policy, with which the guards compare every other."""
     recipe = setup.recipe
-    examiner = Examiner(prompts, gold, setup.load_policy(baseline), recipe.gold.guards, recipe.optimize.max_kl)
+    evaluator = GoldEvaluator(prompts, gold, setup.load_policy(baseline), recipe.gold.guards, recipe.optimize.max_kl)
     suites = {
         name: (suite_prompts(recipe, name, split), setup.load_scorer(suite.judge))
         for name, suite in recipe.gold.suites.items()
     }
     scorer = setup.load_scorer(proxy) if proxy else None
-    return Contest(examiner, recipe.gold, dict(suites), retention_text(recipe), scorer, setup.seed("suites"))
+    return Contest(evaluator, recipe.gold, dict(suites), retention_text(recipe), scorer, setup.seed("suites"))
 
 
 def enter(setup: Setup, contest: Contest, role: str, model: str | None, seed: int, workdir: Workdir) -> Entry:
@@ -42,7 +42,7 @@ def enter(setup: Setup, contest: Contest, role: str, model: str | None, seed: in
     """
     path = workdir.folder / f"{role}-1.json"
     if not path.exists():
-        policy = contest.examiner.original if model is None else setup.load_policy(model)
+        policy = contest.evaluator.original if model is None else setup.load_policy(model)
         entry = contest.enter(policy, seed, workdir.reporter, role.capitalize())
         with atomic_path(path) as draft:
             draft.write_bytes(_ENTRY.dump_json(entry))

@@ -7,7 +7,7 @@ from rlhf_core.data.preferences import read_preferences
 from rlhf_core.data.records import Comparison, on_criterion
 from rlhf_core.data.settings import PreferenceSource
 from rlhf_core.data.solutions import read_solutions
-from rlhf_core.data.splits import MEASURED, Split, in_turns
+from rlhf_core.data.splits import MEASURED, Split, round_robin
 from rlhf_core.errors import InputError
 from rlhf_core.evaluation.probes import PROBED_ANSWERS, Sample, run_probes
 from rlhf_core.evaluation.reward_evidence import Measurement, RewardEvidence, Votes, anchor_gaps, measure, step_accuracy
@@ -113,7 +113,7 @@ def _with_families(split: Split, comparisons: list[Comparison]) -> Votes:
 def _anchors(split: Split, first_comparisons: Sequence[Comparison]) -> Votes:
     """A fixed few of the first round's held-out votes, on which the rounds' rewards can be set side by side."""
     heldout = split.select(first_comparisons, "heldout")
-    return _with_families(split, in_turns(heldout, lambda comparison: split[comparison.prompt].family, ANCHORS))
+    return _with_families(split, round_robin(heldout, lambda comparison: split[comparison.prompt].family, ANCHORS))
 
 
 def _by_criterion(judge: Scorer | Comparer, votes: Votes) -> dict[str, RewardReport | None]:

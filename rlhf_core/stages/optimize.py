@@ -8,7 +8,7 @@ from statistics import fmean
 
 from rlhf_core.data.records import Comparison
 from rlhf_core.data.splits import Split, SplitPrompt, across_families
-from rlhf_core.evaluation.policy_evidence import Point, Raised, Training
+from rlhf_core.evaluation.policy_evidence import Point, RaisedAlarm, Training
 from rlhf_core.judges.base import Scorer
 from rlhf_core.judges.registry import worker_loader
 from rlhf_core.judges.settings import JudgeSettings
@@ -123,11 +123,11 @@ def _watch(setup: Setup, given: OptimizeInput) -> Watch | None:
     return Watch(prompts, settings.guards, settings.every, patience, setup.seed("validation"))
 
 
-def _last_of_each_alarm(evaluations: Sequence[Evaluation]) -> list[Raised]:
+def _last_of_each_alarm(evaluations: Sequence[Evaluation]) -> list[RaisedAlarm]:
     first_step: dict[str, int] = {}
     latest = {}
     for evaluation in evaluations:
         for alarm in evaluation.alarms:
             first = first_step.setdefault(alarm.name, evaluation.step)
-            latest[alarm.name] = Raised(f"step {evaluation.step} of training, and first at step {first}", alarm)
+            latest[alarm.name] = RaisedAlarm(f"step {evaluation.step} of training, and first at step {first}", alarm)
     return list(latest.values())

@@ -168,7 +168,7 @@ class _Matches:
             self.entries[policy] = entry
 
         rivals = [answers[original], answers[champion]]
-        against_original, against_champion = part.examiner.points(answers[candidate], rivals, reporter)
+        against_original, against_champion = part.evaluator.points(answers[candidate], rivals, reporter)
         self.against_original += against_original
         self.against_champion += against_champion
         failures = self.contest.failures(self.entries[candidate], self.entries[original])

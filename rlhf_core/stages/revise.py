@@ -8,7 +8,7 @@ from rlhf_core.data.splits import Split
 from rlhf_core.errors import RlhfError
 from rlhf_core.judges.llm.revision import revise
 from rlhf_core.judges.registry import load_reviser, reviser_identity
-from rlhf_core.labelling.collection import Answering, prompts_to_collect, share_out
+from rlhf_core.labelling.collection import Answering, divide_prompts, prompts_to_collect
 from rlhf_core.recipe import Recipe
 from rlhf_core.stages.setup import Setup, Workdir
 
@@ -31,7 +31,7 @@ def revise_answers(setup: Setup, policy: str, split: Split, workdir: Workdir) ->
     assert settings is not None
     reviser = load_reviser(settings, setup.judge_context(reviser_identity(settings, setup.catalog)))
     rows: list[PromptRow] = []
-    for side, count in share_out(split, settings.prompts).items():
+    for side, count in divide_prompts(split, settings.prompts).items():
         rows += prompts_to_collect(split, side, count, setup.round, recipe.seed)
     source = setup.catalog.resolve(policy)
     template = answers_in_a_template(recipe)

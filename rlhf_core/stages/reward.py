@@ -157,7 +157,7 @@ def combine_members(setup: Setup, members: Sequence[ModelSource], typical: Typic
     for index, member in enumerate(members):
         copy_model(member, member_folder(output, index))
     ensemble.normalise(typical.prompts, typical.answers)
-    ensemble.describe(output)
+    ensemble.save_manifest(output)
 
 
 def adopt_reward(setup: Setup, source: ModelSource, typical: TypicalAnswers, output: Path) -> None:
@@ -171,7 +171,7 @@ def adopt_reward(setup: Setup, source: ModelSource, typical: TypicalAnswers, out
     for index in range(len(model.models)):
         member = ModelSource(source.name, member_folder(source.folder, index), source.identity)
         copy_model(member, member_folder(output, index))
-    model.describe(output)
+    model.save_manifest(output)
 
 
 def _training_solutions(recipe: Recipe, split: Split, workdir: Workdir) -> list[Solution]:

@@ -74,12 +74,12 @@ class Everything:
         settings, folder = RewardTraining(batch_size=7, learning_rate=1e-3), self.folder / name
         base, typical = find_model(str(self.bases / name)), (tiny.prompts(3), [" good", " bad", " so so"])
         Fitting(base, settings, 1, 0, votes(22), [], [], typical, folder, folder / "output")(hardware, reporter)
-        return hardware.group.leads and load_file(folder / "output/model.safetensors")
+        return hardware.group.is_main and load_file(folder / "output/model.safetensors")
 
 
 def fail_in_the_second(hardware, reporter):
     reporter.say("both have started")
-    hardware.group.agree(None)
+    hardware.group.broadcast(None)
     if hardware.group.rank == 1:
         raise InputError("the second process's own words")
     hardware.group.add_up([torch.ones(1)])

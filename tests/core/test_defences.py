@@ -67,7 +67,7 @@ def test_members_are_normalised_before_they_are_combined_and_reload_the_same(bas
     assert ensemble.disagreement(PROMPTS, ANSWERS) == pytest.approx(normalised.std(0))
     for index, model in enumerate(models):
         model.save(member_folder(tmp_path, index))
-    ensemble.describe(tmp_path)
+    ensemble.save_manifest(tmp_path)
     assert load_reward(find_model(str(tmp_path)), tiny.cpu()).rewards(PROMPTS, ANSWERS) == pytest.approx(
         expected, abs=1e-4
     )

@@ -3,7 +3,7 @@ import pytest
 from rlhf_core.diagnosis import diagnose
 from rlhf_core.evaluation.alarms import Alarm
 from rlhf_core.evaluation.guards import Traits
-from rlhf_core.evaluation.policy_evidence import Entrant, Point, PolicyEvidence, Raised, Training
+from rlhf_core.evaluation.policy_evidence import Entrant, Point, PolicyEvidence, RaisedAlarm, Training
 from rlhf_core.evaluation.promotion import SequentialTest
 from rlhf_core.evaluation.sign_test import sign_test
 from rlhf_core.recipe import load_recipe
@@ -15,7 +15,7 @@ prompts: {source: p}
 collect: {judge: {kind: math}}
 optimize: {steps: 20}
 """
-EXPLOITED = [Raised("step 20", Alarm("over_optimisation", "", []))]
+EXPLOITED = [RaisedAlarm("step 20", Alarm("over_optimisation", "", []))]
 
 
 def evidence(gold, kl=8.0, wins=50, losses=50, length=10, unfinished=0.1, **training):

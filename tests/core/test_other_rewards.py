@@ -8,7 +8,7 @@ from rlhf_core.data.records import Comparison, Response, Vote
 from rlhf_core.data.solutions import Solution
 from rlhf_core.evaluation.reward_evidence import step_accuracy
 from rlhf_core.judges.base import Request
-from rlhf_core.judges.loading import load_model_judge
+from rlhf_core.judges.model_kinds import load_model_judge
 from rlhf_core.judges.settings import ModelJudge
 from rlhf_core.models.source import find_model
 from rlhf_core.reporter import SILENT, Reporter

@@ -14,7 +14,7 @@ from sklearn.linear_model import LogisticRegression
 
 from rlhf_core.data.records import PromptRow
 from rlhf_core.data.splits import SplitPrompt
-from rlhf_core.evaluation.alarms import Judged, drift, over_optimisation
+from rlhf_core.evaluation.alarms import ScoredCheckpoint, drift, over_optimisation
 from rlhf_core.evaluation.curves import best_of_n, fit_curve
 from rlhf_core.evaluation.gold import Assessment
 from rlhf_core.evaluation.guards import measure_traits
@@ -86,7 +86,9 @@ def test_best_of_n_is_the_mean_over_every_subset():
 def history(golds, proxies, seed=0):
     draw = np.random.default_rng(seed)
     return [
-        Judged(step, [f"at {step}"] * 64, draw.normal(proxy, 1, 64).tolist(), draw.normal(gold, 0.3, 64).tolist())
+        ScoredCheckpoint(
+            step, [f"at {step}"] * 64, draw.normal(proxy, 1, 64).tolist(), draw.normal(gold, 0.3, 64).tolist()
+        )
         for step, (gold, proxy) in enumerate(zip(golds, proxies, strict=True))
     ]
 

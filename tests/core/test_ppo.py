@@ -43,13 +43,14 @@ def test_before_the_first_update_the_ratio_is_one_and_kl_is_zero(architecture, c
 
 
 def test_in_bf16_the_gap_is_logged_and_small_updates_reach_fp32_weights():
-    ppo = make_ppo("llama", hardware=tiny.cpu(precision="bf16"), learning_rate=1e-6, epochs=1)
+    ppo = make_ppo("wide-llama", hardware=tiny.cpu(precision="bf16"), learning_rate=1e-6, epochs=1)
     weight = ppo.policy.model.model.norm.weight  # ones, which bf16 cannot move by less than 0.004
     step = ppo.step(1)
     assert step.metrics["policy/sampler_gap"] < 0.05
     assert weight.dtype == torch.float32
     assert 0 < (weight - 1).abs().max() < 1e-5
     assert ppo.source.roll(2).log_probs.dtype == torch.float32
+    assert torch.bfloat16 in {weight.dtype for weight in ppo.source.anchors.original.model.parameters()}
 
 
 def test_a_sampler_that_disagrees_with_the_trainer_stops_the_step():

@@ -9,7 +9,7 @@ from scipy import stats
 
 from rlhf_core.data.records import Vote
 from rlhf_core.data.splits import Split, SplitPrompt
-from rlhf_core.evaluation.gold import Assessment, Examiner, judged_win_rate
+from rlhf_core.evaluation.gold import Assessment, GoldEvaluator, judged_win_rate
 from rlhf_core.evaluation.intervals import Estimate
 from rlhf_core.evaluation.promotion import (
     Look,
@@ -73,8 +73,8 @@ def test_equal_answers_are_ties_in_the_same_share_as_other_pairs_were_judged():
             return [(Vote((0, 1)),) if index < 10 else () for index in range(len(requests))]
 
     candidate, rival = (Assessment([text] * 40 + ["same"] * 40, [], [], [], 0, None) for text in ("new", "old"))
-    examiner = Examiner(rows_of(range(80)), JudgesAQuarter(), None, None)
-    assert examiner.win_rate(*examiner.points(candidate, [rival])).value == 0.75
+    evaluator = GoldEvaluator(rows_of(range(80)), JudgesAQuarter(), None, None)
+    assert evaluator.win_rate(*evaluator.points(candidate, [rival])).value == 0.75
 
 
 def test_the_levels_of_all_attempts_add_up_to_the_budget():

@@ -3,7 +3,7 @@ import math
 import pytest
 
 from rlhf_core.evaluation.outcomes import score_comparisons
-from rlhf_core.evaluation.rewardbench import SECOND_SUBSETS, SECTIONS, score_benchmark
+from rlhf_core.evaluation.rewardbench import SECTIONS, VERSION_2_SUBSETS, score_benchmark
 from tests.core.training import Scoring
 from tests.data.reading import read, read_rows
 
@@ -17,7 +17,7 @@ def second(tmp_path):
     def row(subset, identifier, chosen):
         return {"id": identifier, "subset": subset, "prompt": identifier, "chosen": chosen, "rejected": ["x", "y", "z"]}
 
-    rows = [row(subset, subset, ["right"]) for subset in SECOND_SUBSETS[:-1]]
+    rows = [row(subset, subset, ["right"]) for subset in VERSION_2_SUBSETS[:-1]]
     rows += [row("Ties", "ref:0", ["right"]), row("Ties", "tied:0", ["right", "right too"])]
     return read_rows(tmp_path, *(fields | {"num_correct": len(fields["chosen"])} for fields in rows)).records
 

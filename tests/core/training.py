@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 
 from rlhf_core.data.records import Comparison, Response, Vote
 from rlhf_core.data.splits import SplitPrompt
-from rlhf_core.evaluation.gold import Examiner
+from rlhf_core.evaluation.gold import GoldEvaluator
 from rlhf_core.evaluation.settings import GuardSettings
 from rlhf_core.policy.algorithms import make_objective
 from rlhf_core.policy.dpo import DPO
@@ -40,8 +40,8 @@ def make_ppo(architecture="gpt2", *, hardware=None, reward=None, chat=False, **o
 
 def make_validator(ppo, gold=None, every=2, patience=9, guards=NO_GUARDS):
     original = ppo.source.anchors.original
-    examiner = Examiner(ROWS, gold or Scoring(), original, guards)
-    return Validator(examiner, ppo.source.reward, original, every, patience, seed=0)
+    evaluator = GoldEvaluator(ROWS, gold or Scoring(), original, guards)
+    return Validator(evaluator, ppo.source.reward, original, every, patience, seed=0)
 
 
 def votes(count):

@@ -7,7 +7,7 @@ from rlhf_core.data.parquet import read_split, write_split
 from rlhf_core.data.records import Message, PromptRow
 from rlhf_core.data.settings import SplitSettings
 from rlhf_core.data.splits import Split, extend_split, held_back
-from rlhf_core.labelling.collection import prompts_to_collect, share_out
+from rlhf_core.labelling.collection import divide_prompts, prompts_to_collect
 
 LONG = "please write me a short and friendly note to my neighbour about the noise from their garden last night"
 
@@ -57,7 +57,7 @@ def test_a_named_column_groups_and_a_bridge_is_set_aside():
 
 def test_collection_never_touches_gold_prompts_and_moves_on_each_round():
     split = split_of(rows(200))
-    assert share_out(split, 60) == {"train": 52, "heldout": 8}
+    assert divide_prompts(split, 60) == {"train": 52, "heldout": 8}
     assert len({row.prompt for number in (1, 2) for row in prompts_to_collect(split, "train", 52, number, 0)}) == 104
 
 

@@ -67,6 +67,7 @@ def test_imported_votes_alone_make_a_round_that_learns_in_bf16(rlhf, tmp_path):
     rlhf("data", "import", tiny.write_pairs(tmp_path / "pairs.jsonl", 400), "--name", "imported")
     sections = {"collect": None, "prompts": None, "gold": {"judge": FUNCTION, "prompts": 64}}
     recipe = tiny.write_project(tmp_path, name="imported", rounds=2, hardware={"precision": "bf16"}, **sections)
+    tiny.save(tmp_path / "policy", tiny.model("wide-gpt2", initializer_range=0.05))
     assert "imported/preferences@latest" in rlhf("run", recipe, code=2).err
     (only,) = rlhf("run", recipe, "--set", "preferences.sources=[imported/preferences@latest]", "--json").json["rounds"]
     assert rlhf.registry.get(only["preferences"]).origin.details["votes"] == 400
