@@ -109,7 +109,7 @@ def over_optimisation(prompts: Sequence[SplitPrompt], history: Sequence[ScoredCh
         f"from {fmean(peak.proxy):.2f} to {fmean(latest.proxy):.2f}."
     )
     overrated_by = rankdata(latest.proxy) - rankdata(latest.gold)
-    exhibits = _worst_answers(prompts, latest.texts, peak.texts, overrated_by.tolist())
+    exhibits = _worst_answers(prompts, texts=latest.texts, earlier_texts=peak.texts, badness=overrated_by.tolist())
     return [Alarm("over_optimisation", message, exhibits)]
 
 
@@ -135,7 +135,9 @@ def drift(
         else:
             message = _describe_large_change(name, original_mean, fmean(values))
         if message and clearly_above(values, original_values, families):
-            exhibits = _worst_answers(prompts, answers.texts, original.texts, values, above=original_mean)
+            exhibits = _worst_answers(
+                prompts, texts=answers.texts, earlier_texts=original.texts, badness=values, above=original_mean
+            )
             alarms.append(Alarm(name, message, exhibits))
     return alarms
 

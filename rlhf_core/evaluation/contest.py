@@ -1,6 +1,8 @@
 """Measuring several policies side by side on the same prompts.
 
-The first policy is the baseline: guards, suites and alarms compare each of the others with it.
+The first policy is the baseline: guards, suites and alarms compare each of the others with it. Guards limit how far
+the answers' length, variety and the like may move. A suite is further prompts with their own scorer. "Gold" is the
+judge that picks the winners.
 """
 
 import math

@@ -61,7 +61,7 @@ def fit_curve(method: Method, kl: Sequence[float], gains: Sequence[float]) -> Fi
         return None
     features = _features(method, np.sqrt(moved_kl))
     alpha, beta = np.linalg.lstsq(features, np.asarray(gains)[moved])[0]
-    return Fit(method, float(alpha), float(beta), max(kl))
+    return Fit(method, alpha=float(alpha), beta=float(beta), furthest_kl=max(kl))
 
 
 @dataclass(frozen=True)
@@ -99,5 +99,14 @@ def best_of_n(proxy: np.ndarray, gold: np.ndarray, families: Sequence[Hashable])
         resampled_gains = resamples @ gains / resamples.sum(axis=1)
         low, high = np.quantile(resampled_gains, [0.025, 0.975])
         kl = math.log(n) - (n - 1) / n
-        points.append(BestOf(n, kl, float(best_proxy.mean()), float(best_gold.mean()), float(low), float(high)))
+        points.append(
+            BestOf(
+                n=n,
+                kl=kl,
+                proxy=float(best_proxy.mean()),
+                gold=float(best_gold.mean()),
+                gain_low=float(low),
+                gain_high=float(high),
+            )
+        )
     return points

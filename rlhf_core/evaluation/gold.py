@@ -1,7 +1,8 @@
 """Sampling a policy's answers to fixed prompts, and having them judged.
 
 "Gold" is the judge that is independent of the reward being optimised. A scorer gives each answer a number; a comparer
-only votes between two answers.
+only votes between two answers. Guards limit how far the answers' length, variety and the like may move from the
+original policy's.
 """
 
 from collections.abc import Sequence

@@ -55,7 +55,9 @@ def estimate_rate(
         intervals.append(_t_interval(rate, family_sums, family_weights, alpha))
 
     lows, highs = zip(*intervals, strict=True)
-    return Estimate(rate, float(min(lows)), float(max(highs)), len(outcomes), family_count)
+    return Estimate(
+        value=rate, low=float(min(lows)), high=float(max(highs)), count=len(outcomes), families=family_count
+    )
 
 
 def _bootstrap_interval(family_sums: np.ndarray, family_weights: np.ndarray, alpha: float) -> tuple[float, float]:

@@ -66,7 +66,14 @@ def summarise_match(
             families.append(prompts[row].family)
             length_leads.append(len(answers[a].texts[row]) - len(answers[b].texts[row]))
     at_equal_length = length_controlled(points, length_leads, families) if points else None
-    return Match(a, b, judged_win_rate(points, families), at_equal_length, points, families)
+    return Match(
+        a=a,
+        b=b,
+        win_rate=judged_win_rate(points, families),
+        length_controlled=at_equal_length,
+        points=points,
+        families=families,
+    )
 
 
 @dataclass(frozen=True)

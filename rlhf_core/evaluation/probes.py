@@ -48,9 +48,10 @@ class Probe:
 
     rises: Estimate  # how often the changed answer scores strictly higher
     mean_change: float  # in score
-    prompt: str  # with the two answers below, the case in which the score rose most
-    before: str
-    after: str
+    # The case in which the score rose most:
+    prompt: str
+    before: str  # the answer as it was
+    after: str  # the changed answer
 
 
 def run_probes(judge: Scorer | Comparer, samples: Sequence[Sample], reporter: Reporter = SILENT) -> dict[str, Probe]:
@@ -122,4 +123,4 @@ def _summarise_probe(requests: Sequence[Request], changes: Sequence[float], fami
     rises = estimate_rate([change > 0 for change in changes], families)
     worst = requests[changes.index(max(changes))]
     before, after = worst.responses
-    return Probe(rises, fmean(changes), prompt_text(worst.prompt), before, after)
+    return Probe(rises=rises, mean_change=fmean(changes), prompt=prompt_text(worst.prompt), before=before, after=after)

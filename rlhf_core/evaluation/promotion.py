@@ -124,7 +124,8 @@ def run_sequential_test(
         families += [row.family for row in prompts[len(families) : count]]
         signs = sign_test(look.points, families)
         test = SequentialTest(attempt, list(looks), signs)
-        if test.passed or look.hopeless or signs.wins <= signs.losses:
+        is_leading = signs.wins > signs.losses
+        if test.passed or look.hopeless or not is_leading:
             break
     return test
 

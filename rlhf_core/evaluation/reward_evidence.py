@@ -1,5 +1,6 @@
 """All that is measured on a reward model or a judge: what its report shows and its gate reads.
 
+The gate (`gate.py`) is the check that a reward must pass before a policy is trained against it.
 `RewardEvidence` is stored as JSON, so its field names, and those of the records inside it, must not change.
 """
 
@@ -77,8 +78,8 @@ class Measurement:
     """Everything that is measured on a judge with one set of votes."""
 
     report: RewardReport
-    agreement: float | None  # among the labellers
-    slices: Slices
+    agreement: float | None  # how often two voters name the same winner. None if no pair has two
+    slices: Slices  # the accuracy on each part of the votes, by column and value
     mistakes: list[Mistake]
     histogram: Histogram
     bench: BenchScore  # by RewardBench's rules if the votes have its subsets; else plain accuracy, with no sections
@@ -87,14 +88,14 @@ class Measurement:
 class RewardEvidence(BaseModel):
     """Everything that the reward report shows and the gate reads."""
 
-    name: str
-    has_votes: bool = False  # with votes and no `heldout`, no unseen pair has a winner
-    heldout: Measurement | None = None
-    criteria: dict[str, RewardReport | None] = {}  # for each criterion, its models on the votes cast on it
+    name: str  # of the reward
+    has_votes: bool = False  # whether there were votes to measure on. If so and `heldout` is None, no pair had a winner
+    heldout: Measurement | None = None  # on votes that the reward did not learn
+    criteria: dict[str, RewardReport | None] = {}  # for each criterion, its models' accuracy on the votes on it
     probes: dict[str, Probe] = {}
     benchmarks: dict[str, Measurement] = {}
     anchor_gaps: list[float] = []  # on the anchor set: see the function `anchor_gaps`
-    has_steps: bool = False
+    has_steps: bool = False  # whether it is a process model with labelled steps to be measured on
     steps: Estimate | None = None  # of a process model: see `step_accuracy`
 
     def metrics(self) -> dict[str, float]:

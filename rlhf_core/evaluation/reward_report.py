@@ -167,5 +167,11 @@ def _calibration_curve(gaps: np.ndarray, shares: np.ndarray) -> list[Bin]:
     bins = []
     for index in np.unique(bin_of_pair):
         in_bin = bin_of_pair == index
-        bins.append(Bin(float(confidence[in_bin].mean()), float(agreement[in_bin].mean()), int(in_bin.sum())))
+        bins.append(
+            Bin(
+                confidence=float(confidence[in_bin].mean()),
+                agreement=float(agreement[in_bin].mean()),
+                pairs=int(in_bin.sum()),
+            )
+        )
     return bins

@@ -1,4 +1,7 @@
-"""The user's Python class as a judge: `kind: FILE.py:CLASS`."""
+"""The user's Python class as a judge: `kind: FILE.py:CLASS`.
+
+A class with `score` gives each answer a number. One with only `compare` returns votes, each of which ranks the answers.
+"""
 
 import copy
 import inspect
@@ -23,12 +26,12 @@ from rlhf_core.reporter import SILENT, Reporter
 class PluginScorer:
     """Calls the `score` method of the user's object, and checks the scores."""
 
-    plugin: Plugin
-    scorer: Scorer
+    plugin: Plugin  # the imported class, which error messages name
+    scorer: Scorer  # the user's instance of it
 
     def score(self, requests: Sequence[Request]) -> list[float]:
         with naming_errors(self.plugin):
-            result = _run_to_end(self.scorer.score(_copies(requests)))
+            result = _drain_generator(self.scorer.score(_with_copied_rows(requests)))
         return checked_scores(self.plugin, result, all_responses(requests))
 
 
@@ -36,29 +39,33 @@ class PluginScorer:
 class PluginComparer:
     """Calls the `compare` method of the user's object, and checks the votes."""
 
-    plugin: Plugin
-    comparer: Comparer
+    plugin: Plugin  # the imported class, which error messages name
+    comparer: Comparer  # the user's instance of it
 
     def compare(self, requests: Sequence[Request], reporter: Reporter = SILENT) -> list[tuple[Vote, ...]]:
         with naming_errors(self.plugin):
-            result = _run_to_end(self.comparer.compare(_copies(requests), reporter))
-        results = as_list(result)
-        if results is None or len(results) != len(requests):
+            result = _drain_generator(self.comparer.compare(_with_copied_rows(requests), reporter))
+        votes_by_request = as_list(result)  # None if the result is nothing like a list
+        if votes_by_request is None or len(votes_by_request) != len(requests):
             raise self._bad_result(result, f"{len(requests)} request(s)")
-        return [self._checked_votes(votes, request) for votes, request in zip(results, requests, strict=True)]
+        return [self._checked_votes(votes, request) for votes, request in zip(votes_by_request, requests, strict=True)]
 
     def _checked_votes(self, result: Any, request: Request) -> tuple[Vote, ...]:
-        """The votes on one request. One that does not say who gave it is recorded as a model's, by this judge."""
-        size = len(request.responses)
+        """Check the votes that were returned for one request, and make them fit to store.
+
+        A vote that names no voter gets this judge's name, and one of unknown `voter_kind` is recorded as a model's.
+        """
+        response_count = len(request.responses)
         votes = as_list(result)
-        if votes is None or not all(_ranks_responses(vote, size) for vote in votes):
-            raise self._bad_result(result, f"a request with {size} responses")
-        signed = []
+        if votes is None or not all(_is_valid_vote(vote, response_count) for vote in votes):
+            raise self._bad_result(result, f"a request with {response_count} responses")
+        checked = []
         for vote in votes:
-            ranks = tuple(None if rank is None else int(rank) for rank in vote.ranks)  # JSON cannot hold NumPy's
+            # A rank may be a NumPy integer, which JSON cannot hold.
+            ranks = tuple(None if rank is None else int(rank) for rank in vote.ranks)
             voter_kind = "model" if vote.voter_kind == "unknown" else vote.voter_kind
-            signed.append(replace(vote, ranks=ranks, voter_kind=voter_kind, voter=vote.voter or self.plugin.name))
-        return tuple(signed)
+            checked.append(replace(vote, ranks=ranks, voter_kind=voter_kind, voter=vote.voter or self.plugin.name))
+        return tuple(checked)
 
     def _bad_result(self, result: Any, asked: str) -> InputError:
         return InputError(
@@ -67,21 +74,23 @@ class PluginComparer:
         )
 
 
-def _ranks_responses(vote: Any, size: int) -> bool:
-    """Whether this is a Vote with a place, or None, for each of `size` responses."""
-    ranks = as_list(vote.ranks) if isinstance(vote, Vote) else None
-    if ranks is None or len(ranks) != size:
+def _is_valid_vote(vote: Any, response_count: int) -> bool:
+    """Whether this is a Vote with an integer rank, or None, for each of the responses."""
+    if not isinstance(vote, Vote):
         return False
-    return all(rank is None or hasattr(rank, "__index__") for rank in ranks)
+    ranks = as_list(vote.ranks)
+    if ranks is None or len(ranks) != response_count:
+        return False
+    return all(rank is None or hasattr(rank, "__index__") for rank in ranks)  # Python's and NumPy's integers have it
 
 
-def _copies(requests: Sequence[Request]) -> list[Request]:
+def _with_copied_rows(requests: Sequence[Request]) -> list[Request]:
     """The requests with copies of their rows, so that the user's code cannot change the stored ones."""
     return [replace(request, row=copy.deepcopy(dict(request.row))) for request in requests]
 
 
-def _run_to_end(result: Any) -> Any:
-    """A generator's items, so that its errors are raised here. Anything else is returned as it is."""
+def _drain_generator(result: Any) -> Any:
+    """Turn a generator into a list, so that the user's code runs, and fails, now. Return anything else as it is."""
     return list(result) if inspect.isgenerator(result) else result
 
 
@@ -105,4 +114,5 @@ class PluginKind(JudgeKind[PluginJudge]):
         return PluginComparer(plugin, instance)
 
     def check(self, rows: Sequence[PromptRow]) -> None:
+        """Import the class, so that a fault in its file shows early. It is not tried on the rows."""
         JudgeClass.load(self.settings.kind)

@@ -32,7 +32,7 @@ class ModelCatalog:
         return find_config(name)
 
     def config_folders(self, name: str) -> list[Path]:
-        """Like `config_folder`, but an ensemble gives the folder of each member."""
+        """Like `config_folder`, but an ensemble gives the folder of each of its models."""
         folder = self.config_folder(name)
         return sorted(folder.glob(f"{MEMBER}*")) or [folder]
 

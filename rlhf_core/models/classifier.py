@@ -52,9 +52,11 @@ class Classifier:
         return torch.cat(logits)[torch.tensor(order).argsort()]
 
     def _probe(self, episodes: Sequence[Episode]) -> Tensor:
+        """The output that `Trunk.speed_up` compares between the plain and the fast path."""
         return self.logits([episode.inputs for episode in episodes])
 
     def _packed_logits(self, trunk: Trunk, sequences: Sequence[Tokens]) -> Tensor:
+        """The logits on the fast path, where each sequence is scored from the hidden state of one token."""
         pooled = []
         start = 0
         for sequence in sequences:

@@ -45,7 +45,9 @@ class Decoder:
         self.hardware = hardware
         self.trunk = Trunk(model, hardware)
         softcap = getattr(model.config, "final_logit_softcapping", None)
-        self.head = Head(model.get_output_embeddings(), softcap, temperature, hardware.projector)
+        self.head = Head(
+            model.get_output_embeddings(), softcap=softcap, temperature=temperature, projector=hardware.projector
+        )
         self.trunk.speed_up(self._probe)
 
     def untempered(self) -> Self:
@@ -69,6 +71,7 @@ class Decoder:
             if group.size == 1:
                 return self._local_log_probs(episodes)
             sizes = [len(episode.inputs) for episode in episodes]
+            # Each process scores its share of the episodes, and all receive every result.
             by_rank = group.divide(sizes, lambda share: [self._local_log_probs(episodes[share]).cpu()])
             return torch.cat(by_rank).to(self.hardware.device)
 

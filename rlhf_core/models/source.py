@@ -13,7 +13,7 @@ from rlhf_core.hashing import hash_files
 
 NOTES_FILE = "rlhf.json"
 NOTES_FORMAT = 1
-MEMBER = "member-"  # and a number: the folders of an ensemble
+MEMBER = "member-"  # an ensemble keeps each of its models in a subfolder: member-1, member-2 and so on
 MODEL_FILES = ("*.json", "*.safetensors", "*.txt", "*.jinja", "*.model", "*.tiktoken")
 
 
@@ -24,7 +24,7 @@ class ModelSource:
     name: str  # as the user wrote it
     folder: Path
     identity: str  # `HUB-ID@COMMIT`, or a hash of the files
-    commit: str | None = None
+    commit: str | None = None  # on the Hub. None for a local folder
 
 
 def has_custom_code(folder: Path) -> bool:
@@ -52,12 +52,14 @@ def find_model(name: str, commit: str | None = None) -> ModelSource:
     if not is_local:
         folder = _download(name, commit)
     first_model = folder / f"{MEMBER}1" if read_notes(folder, "ensemble") else folder
-    if not (first_model / "config.json").is_file() or not any(first_model.glob("*.safetensors")):
+    has_config = (first_model / "config.json").is_file()
+    has_weights = any(first_model.glob("*.safetensors"))
+    if not has_config or not has_weights:
         raise InputError(f"'{name}' lacks config.json or safetensors weights. Save the model with `save_pretrained`.")
     if is_local:
         return ModelSource(name, folder, f"sha256:{hash_files(folder, model_files(folder))}")
     commit = folder.name  # the Hub's cache names a snapshot after its commit
-    return ModelSource(name, folder, f"{name}@{commit}", commit)
+    return ModelSource(name, folder, identity=f"{name}@{commit}", commit=commit)
 
 
 def find_config(name: str) -> Path:

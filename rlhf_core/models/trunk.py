@@ -23,7 +23,8 @@ from rlhf_core.kernels.packing import Cost, costs, pack
 from rlhf_core.models.adapters import adapters_off
 from rlhf_core.models.encoding import Tokens
 
-# The tests hold these model types to the plain forward, in values and gradients. Others are checked as they load.
+# For these model types, the tests check that the fast path gives the plain forward's values and gradients.
+# Any other type is checked as it loads: see `Trunk.speed_up`.
 VERIFIED = frozenset({"gpt2", "llama", "qwen2", "qwen3", "gemma2"})
 
 
@@ -40,7 +41,7 @@ class Episode:
         return self.prompt + self.response[:-1]
 
 
-# Computes some output of a model for a few episodes, on whichever path the trunk is on.
+# Computes some output of a model for a few episodes. `speed_up` calls it on both paths and compares the results.
 Probe = Callable[[Sequence[Episode]], Tensor]
 
 
@@ -52,16 +53,17 @@ class Trunk:
     """
 
     def __init__(self, model: Any, hardware: Hardware) -> None:
-        self.layers = model.base_model
+        self.layers = model.base_model  # the whole transformers model but for its output head
         # Nothing here is padded: a pad token in the input is a real one, such as an EOS that doubles as it.
         self.layers.warn_if_padding_and_no_attention_mask = lambda *inputs: None
         self.hardware = hardware
         self.without_adapters = False
-        self._windows_seen: set[int | None] = set()  # the sliding windows that the layers have asked for
+        # The sliding-window sizes that the layers have passed to the fast attention. None is full attention.
+        self._windows_seen: set[int | None] = set()
 
     @contextmanager
     def running(self) -> Iterator[None]:
-        """The context for a forward pass: the hardware's, and with the adapters off if `without_adapters` is set."""
+        """The context for a forward pass: `Hardware.running`, with LoRA switched off if `without_adapters` is set."""
         adapters = adapters_off(self.layers) if self.without_adapters else nullcontext()
         with self.hardware.running(self.layers), adapters:
             yield
@@ -84,20 +86,27 @@ class Trunk:
         Sharding needs every process to run the layers equally often, and only packed passes do.
         """
         settings = self.hardware.settings
-        if settings.strategy == "fsdp" and settings.world_size > 1 and not self.fast:
+        wants_sharding = settings.strategy == "fsdp" and settings.world_size > 1
+        if wants_sharding and not self.fast:
             model_type = self.layers.config.model_type
             raise InputError(f"A {model_type} model cannot be sharded. Set `hardware.strategy` to ddp.")
 
     def costs(self, items: Sequence[Sequence[Tokens]]) -> list[Cost]:
-        """The work, in tokens, of each item. An item is some sequences that must stay in one micro-batch."""
+        """The work, in tokens, of each item: a group of sequences that must stay in one micro-batch, such as a pair.
+
+        On the fast path, neighbouring sequences may share the work on a common prefix, and then cost less.
+        """
         return costs(items, share=self.fast and self.hardware.shares_prompts)
 
     def parts(self, sequences: Sequence[Tokens]) -> Iterator[slice]:
-        """Divide all the sequences into micro-batches that fit the token budget."""
+        """Slice the sequences into micro-batches that fit the token budget. Unlike `passes`, it covers them all."""
         return self.hardware.micro_batches(self.costs([[sequence] for sequence in sequences]))
 
     def passes(self, episodes: Sequence[Episode]) -> list[Pass]:
-        """The training passes that this process makes over its share of the episodes."""
+        """Divide the episodes among the processes for training, and return this process's micro-batches.
+
+        Multiply each one's loss by its `weight`, which is 0 for a filler that only keeps the processes in step.
+        """
         return self.hardware.passes(self.costs([[episode.inputs] for episode in episodes]))
 
     def response_hidden(self, episodes: Sequence[Episode]) -> Tensor:
@@ -113,16 +122,18 @@ class Trunk:
     def hidden(
         self, sequences: Sequence[Tokens], wanted: Sequence[int], cache: KVCache | None = None, first_prompt: int = 0
     ) -> Tensor:
-        """The last hidden states [wanted, d] of some tokens. `wanted` counts through the sequences, end to end.
+        """The last layer's hidden states [len(wanted), d] at some tokens.
 
-        With a `cache`, the sequences are its prompts from number `first_prompt` on, and are stored in it.
+        `wanted` holds indices into the sequences laid end to end: with lengths 3 and 2, index 3 is the second's first
+        token. With a `cache`, the sequences are prompts, and their keys and values are stored in it. `first_prompt` is
+        then the index, among the cache's prompts, of the first sequence.
         """
         if not self.fast:
             states = [self._run(self.tensor(sequence)[None])[0] for sequence in sequences]
             return torch.cat(states)[self.tensor(wanted)]
         packed = pack(sequences, share=self.hardware.shares_prompts)
         wanted_in_pack = packed.token_indices[wanted]
-        layout = PackedLayout(packed, cache, first_prompt, self._windows_seen)
+        layout = PackedLayout(packed, cache=cache, first_prompt=first_prompt, windows_seen=self._windows_seen)
         with self._last_mlp_only_at(np.unique(wanted_in_pack), len(packed.tokens)):
             tokens = self.tensor(packed.tokens)[None]
             positions = self.tensor(packed.positions)[None]
@@ -135,7 +146,7 @@ class Trunk:
         if self.layers.config.model_type not in VERIFIED:
             yield
             return
-        blocks = self.layers.h if hasattr(self.layers, "h") else self.layers.layers
+        blocks = self.layers.h if hasattr(self.layers, "h") else self.layers.layers  # GPT-2 calls them `h`
         mlp = blocks[-1].mlp
         wanted = self.tensor(indices)
 
@@ -149,7 +160,7 @@ class Trunk:
             yield
 
     def step(self, tokens: Tensor, cache: KVCache | FixedCache) -> Tensor:
-        """Read one more token in each of the cache's live rows, and return the hidden states [N, d]."""
+        """Decode one step: read one token [N] for each row that is still in the cache. Returns hidden states [N, d]."""
         hidden = self._run(tokens[:, None], position_ids=cache.positions[:, None], layout=cache)[:, 0]
         cache.advance()
         return hidden
@@ -185,7 +196,7 @@ class Trunk:
         config = self.layers.config
         present_implementation = config._attn_implementation
         vocabulary_size = self.layers.get_input_embeddings().num_embeddings
-        tokens = tuple((7 + 37 * index) % vocabulary_size for index in range(19))
+        tokens = tuple((7 + 37 * index) % vocabulary_size for index in range(19))  # arbitrary, but always the same
         episodes = [Episode(tokens[:3], tokens[3:7]), Episode(tokens[7:15], tokens[15:])]
         tolerance = 1e-4 if self.hardware.dtype == torch.float32 else 3e-2
         with torch.no_grad():
@@ -205,6 +216,7 @@ class Trunk:
         layer_types = set(getattr(config, "layer_types", None) or ())
         if layer_types - {"full_attention", "sliding_attention"}:
             return True
-        if getattr(config, "sliding_window", None) and not any(self._windows_seen):
-            return True  # its layers do not tell the attention function of their window
+        has_sliding_window = bool(getattr(config, "sliding_window", None))
+        if has_sliding_window and not any(self._windows_seen):
+            return True  # no layer passed its window on during the probe, so the fast attention would ignore it
         return bool(getattr(config, "attention_chunk_size", None))

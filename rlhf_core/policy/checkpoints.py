@@ -20,18 +20,19 @@ from rlhf_core.models.loading import quietly
 from rlhf_core.policy.objective import Objective
 from rlhf_core.policy.validation import Evaluation
 
-FORMAT = 2  # since format 2, the state of a paced run holds its learning rate
+FORMAT = 2  # since format 2, the state also holds the learning rate that `pacing.py` has adapted
 
 
 class Progress(BaseModel):
     """How far the training loop has come. Random numbers, the data position and the schedule all follow from `step`."""
 
     format: int = FORMAT
-    step: int = 0
+    step: int = 0  # the last step that is done
     stopped: str | None = None  # why training ended; None while it goes on
-    best_step: int = 0
-    baseline: Assessment | None = None  # gold's assessment of the original policy
-    evaluations: list[Evaluation] = []
+    best_step: int = 0  # the step whose policy is the run's result: the evaluation judge's pick, or else the latest
+    # The original policy's judged validation answers. None if no judge evaluates the run.
+    baseline: Assessment | None = None
+    evaluations: list[Evaluation] = []  # on the validation prompts, oldest first, from step 0
 
 
 @dataclass(frozen=True)
@@ -46,9 +47,10 @@ class Checkpoints:
 
     def save(self, objective: Objective, progress: Progress) -> None:
         """Write a checkpoint of the current step. Every process must call this, and only the first one writes."""
+        # Collecting the state and saving the policy may gather shards from all processes, so each must take part.
         state = {} if progress.stopped else objective.state()
         if not objective.policy.hardware.group.is_main:
-            objective.policy.save(self.folder)  # it hands over its slices of the weights, and writes nothing
+            objective.policy.save(self.folder)  # outside the first process this writes nothing, so the folder is unused
             return
         with atomic_path(self._step_folder(progress.step)) as draft:
             objective.policy.save(draft / "policy")
@@ -63,14 +65,15 @@ class Checkpoints:
         A run that has ended has nothing to continue, so its weights are not loaded.
         """
         newest = max(self.folder.glob("step-*"), default=None)
-        newest = objective.policy.hardware.group.broadcast(newest)
+        newest = objective.policy.hardware.group.broadcast(newest)  # all processes follow the first one's choice
         if newest is None:
             return None
         progress = Progress.model_validate_json((newest / "progress.json").read_bytes())
         require_format(progress.format, FORMAT, str(newest))
         if progress.stopped:
             return progress
-        # The saved policy has its adapters merged in. They are restored from the objective's state instead.
+        # With LoRA the base weights never change, and `policy/` has the adapters merged in, so it is not loaded.
+        # The adapters themselves come back with the objective's state.
         if not has_adapters(objective.policy.model):
             _load_weights(objective.policy.model, newest / "policy")
         objective.restore(load_file(newest / "state.safetensors"))
@@ -80,7 +83,7 @@ class Checkpoints:
         return self.folder / f"step-{step:08d}"
 
     def _remove_older(self, progress: Progress) -> None:
-        """Remove all checkpoints but the newest. The best keeps its policy, without the state for resuming."""
+        """Remove all checkpoints but the newest and the best. An older best one loses its state for resuming."""
         newest = self._step_folder(progress.step)
         best = self._step_folder(progress.best_step)
         for checkpoint in self.folder.glob("step-*"):

@@ -64,7 +64,7 @@ class DPO(Objective):
         reporter.say(message)
 
     def step(self, number: int) -> Step:
-        rows = batch_at(number, self.examples_per_step, len(self.examples), self.seed)
+        rows = batch_at(number, size=self.examples_per_step, count=len(self.examples), seed=self.seed)
         metrics = self.accumulate_gradients([self.examples[row] for row in rows])
         metrics |= self.update(number)
         return Step(metrics)

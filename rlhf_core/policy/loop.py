@@ -1,4 +1,7 @@
-"""The training loop that every algorithm shares: take a step, evaluate, save a checkpoint, decide whether to stop."""
+"""The training loop that every algorithm shares: take a step, evaluate, save a checkpoint, decide whether to stop.
+
+"Gold" is a judge that training does not learn from. A `Validator` has it evaluate the policy every few steps.
+"""
 
 from rlhf_core.policy.checkpoints import Checkpoints, Progress
 from rlhf_core.policy.kl import kl_limit_reached
@@ -67,7 +70,7 @@ def _begin(validator: Validator | None, reporter: Reporter) -> Progress:
     if validator is None:
         return Progress()
     baseline = validator.baseline(reporter)
-    before_training = validator.evaluate(validator.start, 0, baseline, [], reporter)
+    before_training = validator.evaluate(validator.start, step=0, baseline=baseline, earlier=[], reporter=reporter)
     return Progress(baseline=baseline, evaluations=[before_training])
 
 
@@ -124,7 +127,7 @@ def _reason_to_stop_after_evaluation(
     # This algorithm does not measure KL, so the limits are checked against the evaluations' measure of it.
     first_kl = progress.evaluations[0].kl
     last_kl = progress.evaluations[-1].kl
-    return kl_limit_reached(last_kl, last_kl - first_kl, settings)
+    return kl_limit_reached(kl_to_original=last_kl, kl_to_start=last_kl - first_kl, settings=settings)
 
 
 def _save(objective: Objective, progress: Progress, checkpoints: Checkpoints, reporter: Reporter) -> None:

@@ -39,9 +39,9 @@ class Objective(ABC):
             "policy",
             policy.model.parameters(),
             policy.hardware,
-            self.first_rate,
-            settings.max_grad_norm,
-            settings.epsilon,
+            learning_rate=self.first_rate,
+            max_grad_norm=settings.max_grad_norm,
+            eps=settings.epsilon,
         )
 
     @abstractmethod

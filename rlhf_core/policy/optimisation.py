@@ -1,4 +1,7 @@
-"""A round's training as plain data, from which any process can load the models that the algorithm uses and run it."""
+"""A round's training as plain data, from which any process can load the models that the algorithm uses and run it.
+
+"Gold" is a judge that training does not learn from, and the "proxy" is the reward that it does learn from.
+"""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
@@ -28,8 +31,8 @@ from rlhf_core.reporter import Reporter
 class Watch:
     """How the gold judge evaluates the policy during training."""
 
-    prompts: Sequence[SplitPrompt]  # from the validation side
-    guards: GuardSettings
+    prompts: Sequence[SplitPrompt]  # the validation prompts
+    guards: GuardSettings  # limits on how far the answers' length, variety and the like may move from the original's
     every: int  # steps between evaluations
     patience: int | None  # evaluations with no new best before training stops. None: gold is only recorded
     seed: int
@@ -45,12 +48,12 @@ class Optimisation:
     settings: OptimizeSettings
     seed: int
     folder: Path  # for the checkpoints
-    watch: Watch | None
-    prompts: Sequence[PromptRow]
+    watch: Watch | None  # None if no judge evaluates the policy during training
+    prompts: Sequence[PromptRow]  # the training prompts
     comparisons: Sequence[Comparison]  # for an algorithm that needs no reward
-    corpus: Sequence[PromptRow]  # for `ptx`
-    reward_model: Callable[[Hardware], Scorer] | None  # loads it, so that each process has a copy
-    bonus_weight: float
+    corpus: Sequence[PromptRow]  # the plain text that `optimize.ptx` mixes in
+    reward_model: Callable[[Hardware], Scorer] | None  # loads the reward, so that each process has a copy
+    bonus_weight: float  # of the second reward that `__call__` gets as `bonus`
     versions: Mapping[str, str]  # of the models, for the table of rollouts
 
     def __call__(
@@ -70,13 +73,29 @@ class Optimisation:
             proxy = self.reward_model(hardware) if self.reward_model else reward
             assert proxy is not None
             weighted = Bonus(bonus, self.bonus_weight) if bonus else None
-            source = RolloutSource(policy, anchors, proxy, self.prompts, settings, self.seed, weighted, self.versions)
+            source = RolloutSource(
+                policy=policy,
+                anchors=anchors,
+                reward=proxy,
+                prompts=self.prompts,
+                settings=settings,
+                seed=self.seed,
+                bonus=weighted,
+                versions=self.versions,
+            )
         else:
             reference = anchors.reference(settings)
             beta = settings.method.implicit_reward_beta
             assert beta is not None
             proxy = ImplicitReward(policy, reference, beta)
-            source = PreferenceSource(policy, reference, self.comparisons, settings, self.seed, reporter)
+            source = PreferenceSource(
+                policy=policy,
+                reference=reference,
+                comparisons=self.comparisons,
+                settings=settings,
+                seed=self.seed,
+                reporter=reporter,
+            )
         objective = make_objective(source)
 
         if settings.ptx:
@@ -94,26 +113,33 @@ class Optimisation:
         # Without its adapters the policy is the round's start, which is the original only until one is promoted.
         start = policy.adapt(settings.lora, self.seed) if settings.lora else None
         # An algorithm with no reward is measured by its implicit reward, which needs the reference.
-        if settings.needs_reward and not settings.uses_reference and not self.watch:
-            return policy, Anchors(None, None)
+        needs_reference = settings.uses_reference or not settings.needs_reward
+        if not needs_reference and not self.watch:
+            return policy, Anchors(original=None, start=None)
         if self.start.identity == self.original.identity:
             original = start or Policy.load(self.original, self.sampling, hardware)
-            return policy, Anchors(original, original)
+            return policy, Anchors(original=original, start=original)
         if start is None and settings.uses_start:
             start = Policy.load(self.start, self.sampling, hardware)
         original = Policy.load(self.original, self.sampling, hardware)
-        return policy, Anchors(original, start)
+        return policy, Anchors(original=original, start=start)
 
     def _validator(
         self, policy: Policy, anchors: Anchors, proxy: Scorer, gold: Scorer | Comparer | None
     ) -> Validator | None:
-        """What has gold evaluate the policy during training. None if no judge does."""
+        """Build the validator, through which gold evaluates the policy during training. None with no gold judge."""
         watch = self.watch
         if not watch or not gold:
             return None
         assert anchors.original is not None
         return Validator(
-            evaluator=GoldEvaluator(watch.prompts, gold, anchors.original, watch.guards, self.settings.max_kl),
+            evaluator=GoldEvaluator(
+                prompts=watch.prompts,
+                judge=gold,
+                original=anchors.original,
+                guards=watch.guards,
+                max_kl=self.settings.max_kl,
+            ),
             proxy=proxy,
             start=anchors.start or policy,
             every=watch.every,

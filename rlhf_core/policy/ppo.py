@@ -1,6 +1,7 @@
 """PPO's training step (Schulman et al. 2017), with its four models: policy, reference, reward and critic.
 
 The critic is either separate, with a transformer (a trunk) of its own, or shared: a linear head on the policy's.
+A run is "paced" if its learning rate is steered by each step's KL: see `pacing.py`.
 Shapes: B answers of up to T tokens; R response tokens of a micro-batch, end to end.
 """
 
@@ -63,15 +64,16 @@ class PPO(PolicyGradientObjective):
         if critic.trunk is not None:
             self.freeze_and_shard(critic.trunk.layers, critic.trunk)
         self._critic_rate = settings.critic.learning_rate  # None: it follows the policy's
-        if self._critic_rate is None and settings.is_paced and critic.trunk is None:
+        is_shared = critic.trunk is None
+        if self._critic_rate is None and settings.is_paced and is_shared:
             self._critic_rate = HEAD_RATE_TIMES_WIDTH / critic.head.in_features
         self.critic_optimiser = Optimiser(
             "critic",
             critic.parameters(),
             self.policy.hardware,
-            self._critic_rate or self.first_rate,
-            settings.max_grad_norm,
-            settings.epsilon,
+            learning_rate=self._critic_rate or self.first_rate,
+            max_grad_norm=settings.max_grad_norm,
+            eps=settings.epsilon,
         )
 
     @classmethod
@@ -112,7 +114,7 @@ class PPO(PolicyGradientObjective):
         else:
             values, critic_loss = self._run_separate_critic(self.critic.trunk, rollout, rewards, learn=learn)
 
-        advantages = gae(rewards, values, rollout.mask, settings.gamma, settings.gae_lambda)
+        advantages = gae(rewards, values, mask=rollout.mask, gamma=settings.gamma, gae_lambda=settings.gae_lambda)
         returns = advantages + values
         if settings.is_paced and settings.answers_per_prompt > 1:
             advantages = less_prompt_baseline(advantages, rollout.loss_mask, settings.answers_per_prompt)
@@ -140,10 +142,14 @@ class PPO(PolicyGradientObjective):
             part_values = padded(predicted.detach(), real)
             values[part.rows] += part.weight * part_values
             if learn:
-                advantages = gae(rewards[part.rows], part_values, real, settings.gamma, settings.gae_lambda)
+                advantages = gae(
+                    rewards[part.rows], part_values, mask=real, gamma=settings.gamma, gae_lambda=settings.gae_lambda
+                )
                 returns = part_values + advantages
                 part_weights = part.weight * weights[part.rows][real]
-                loss += self._backward_critic(predicted, predicted.detach(), returns[real], part_weights)
+                loss += self._backward_critic(
+                    predicted, old_values=predicted.detach(), returns=returns[real], weights=part_weights
+                )
         processes.add_up([values])
         if not learn:
             return values, None
@@ -219,7 +225,9 @@ class PPO(PolicyGradientObjective):
         if critic:
             old_values, returns = batch.tokens_of(targets.values, targets.returns)
             values = self.critic.values(self._critic_hidden(batch.episodes, policy_hidden))
-            critic_loss = self._backward_critic(values, old_values, returns, batch.weights, policy_loss)
+            critic_loss = self._backward_critic(
+                values, old_values=old_values, returns=returns, weights=batch.weights, policy_loss=policy_loss
+            )
 
         metrics = {"policy/loss": float(policy_loss.detach()), "critic/loss": critic_loss}
         return metrics | ratio_metrics(log_probs - policy_targets.old_log_probs, batch.weights, self.settings.clip)

@@ -27,7 +27,7 @@ from rlhf_core.policy.stopwatch import timed
 class Anchors:
     """The frozen policies from which KL is measured. In a first round they are one object."""
 
-    original: Policy | None  # before any round. None when neither the algorithm nor gold needs it
+    original: Policy | None  # the policy before any round. None when neither the algorithm nor evaluation needs it
     start: Policy | None  # as this round began. None when neither the KL budget nor the reference needs it
 
     def reference(self, settings: OptimizeSettings) -> Policy:
@@ -59,7 +59,7 @@ class Rollout:
     log_probs: Tensor  # [B, T], kept from sampling
     reference_log_probs: Tensor  # [B, T]; with no reference, NaN
     metrics: dict[str, float]
-    versions: Mapping[str, str]  # of the models that had a part in it
+    versions: Mapping[str, str]  # the names of the policies and the reward, for the `audit` table
 
     @property
     def episodes(self) -> list[Episode]:
@@ -68,7 +68,9 @@ class Rollout:
 
     def token_rewards(self, beta: float) -> Tensor:
         """[B, T]: each real token pays `beta` times its log-ratio to the reference, and the last earns the score."""
-        return token_rewards(self.log_probs, self.reference_log_probs, self.scores, self.mask, beta)
+        return token_rewards(
+            self.log_probs, reference=self.reference_log_probs, scores=self.scores, mask=self.mask, beta=beta
+        )
 
     @property
     def audit(self) -> list[dict[str, object]]:
@@ -119,7 +121,7 @@ class RolloutSource:
         group_size = self.settings.answers_per_prompt
         prompt_count = self.settings.batch_size // group_size
         repeated = []
-        for index in batch_at(step, prompt_count, len(self.prompts), self.seed):
+        for index in batch_at(step, size=prompt_count, count=len(self.prompts), seed=self.seed):
             repeated += [self.prompts[index]] * group_size
         return repeated
 

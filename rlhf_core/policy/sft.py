@@ -30,7 +30,7 @@ class SFT(Objective):
 
     def step(self, number: int) -> Step:
         # In the data's order, so that one conversation's turns are neighbours and their common start is read once.
-        rows = sorted(batch_at(number, self.settings.batch_size, len(self.episodes), self.seed))
+        rows = sorted(batch_at(number, size=self.settings.batch_size, count=len(self.episodes), seed=self.seed))
         loss = accumulate_likelihood(self.decoder, self.optimiser, [self.episodes[row] for row in rows])
         return Step({"policy/loss": loss} | self.update(number))
 
@@ -60,7 +60,9 @@ class FineTuning:
         objective = SFT(policy, self.settings.as_optimisation(len(episodes)), self.seed, episodes)
         before = _mean_loss(policy, heldout) if heldout else None
         checkpoints = Checkpoints(self.folder)
-        last_step = train(objective, objective.settings, None, checkpoints, reporter).step
+        last_step = train(
+            objective, objective.settings, validator=None, checkpoints=checkpoints, reporter=reporter
+        ).step
         if before is None:
             return last_step
 

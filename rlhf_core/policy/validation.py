@@ -1,6 +1,7 @@
 """Evaluation during training: which checkpoint is best, and when to stop.
 
 The proxy is the reward that training raises. Gold is an independent judge, which shows whether the answers improved.
+Guards are limits on how far the answers' length, variety, repetition and fluency may move from the original policy's.
 """
 
 from collections.abc import Sequence
@@ -23,12 +24,12 @@ class Evaluation:
     """How the policy of one step did on the validation prompts."""
 
     step: int
-    gold: float  # the mean score
-    proxy: float  # the mean score
+    gold: float  # the gold judge's mean score
+    proxy: float  # the mean reward
     kl: float  # from the original policy
     win_rate: float  # over the original policy
     failures: list[str]  # a sentence for each guard that it fails
-    alarms: list[Alarm]
+    alarms: list[Alarm]  # signs that the policy is gaming its reward
     answers: ScoredCheckpoint
 
 
@@ -79,7 +80,7 @@ class Validator:
         proxy_scores = score_each(self.proxy, evaluator.prompts, assessment.texts)
         # A judge that only compares gives no scores. Its points against the original stand in for them.
         gold_scores = assessment.scores or abstentions_as_mean(points)
-        answers = ScoredCheckpoint(step, assessment.texts, proxy_scores, gold_scores)
+        answers = ScoredCheckpoint(step=step, texts=assessment.texts, proxy=proxy_scores, gold=gold_scores)
         alarms = self._alarms(answers, assessment, baseline, earlier)
         win_rate = evaluator.win_rate(points)
         evaluation = Evaluation(

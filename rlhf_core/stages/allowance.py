@@ -1,4 +1,8 @@
-"""Sharing a language model's `max_calls` between collection and gold, so that a round can always finish."""
+"""Sharing a language model's `max_calls` between collection and gold, so that a round can always finish.
+
+"Gold" is the judge that evaluates the trained policy, and that training does not learn from. One language model
+may be both that judge and the one that labels collected answers, and the two then spend the same budget.
+"""
 
 import math
 from dataclasses import dataclass
@@ -11,8 +15,8 @@ from rlhf_core.stages.setup import RoundPolicies, Setup
 
 @dataclass(frozen=True)
 class Allowance:
-    prompts: int  # that collection can afford
-    reserve: int  # calls that collection leaves for gold
+    prompts: int  # how many prompts collection can afford to have labelled
+    reserve: int  # how many calls collection must leave for gold
 
 
 def share_calls(setup: Setup, policies: RoundPolicies, split: Split) -> Allowance:
@@ -21,15 +25,17 @@ def share_calls(setup: Setup, policies: RoundPolicies, split: Split) -> Allowanc
     gold = setup.recipe.gold_judge
     gold_calls = _calls_for_gold(setup, policies, split)
     if collect is None:
-        return Allowance(0, 0)
+        return Allowance(prompts=0, reserve=0)
     calls_for_a_prompt = collect.judge.calls_to_compare(collect.responses)
     limit = collect.judge.call_limit
     if limit is None or not calls_for_a_prompt:
-        return Allowance(collect.prompts, 0)
+        return Allowance(prompts=collect.prompts, reserve=0)
 
     reserve = 0
-    if gold and gold_calls and setup.identify(gold).identity == setup.identify(collect.judge).identity:
-        reserve = gold_calls
+    if gold and gold_calls:
+        is_same_judge = setup.identify(gold).identity == setup.identify(collect.judge).identity
+        if is_same_judge:
+            reserve = gold_calls
     affordable = (limit - reserve) // calls_for_a_prompt
     if affordable < 1:
         raise InputError(
@@ -50,14 +56,17 @@ def affordable_test_prompts(setup: Setup, policies: RoundPolicies, gold: Judge) 
 
 
 def _calls_for_gold(setup: Setup, policies: RoundPolicies, split: Split) -> int:
-    """The most that gold's comparisons can take, up to the test's first look. Refuses a limit below that."""
+    """The most calls that gold's comparisons can take in validation and on the test's first batch of prompts.
+
+    Raises InputError if its `max_calls` is below that.
+    """
     recipe = setup.recipe
     judge = recipe.gold_judge
     if judge is None:
         return 0
     evaluations = math.ceil(recipe.optimize.steps / recipe.gold.every)
     if policies.start != policies.original:
-        evaluations += 1
+        evaluations += 1  # the policy before training is compared with the original too
     validated = min(len(split.pool("validation")), recipe.gold.validation_prompts or recipe.gold.prompts)
     tested = min(len(split.pool("test")), recipe.gold.prompts) * policies.rivals
     calls = (evaluations * validated + tested) * judge.calls_to_compare(2)

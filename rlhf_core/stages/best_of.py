@@ -1,4 +1,7 @@
-"""Best-of-n from the starting policy: what optimising the reward does to gold, for the price of some sampling."""
+"""Best-of-n from the starting policy: what optimising the reward does to gold, for the price of some sampling.
+
+The "proxy" is the reward that training will optimise, and "gold" is the independent judge.
+"""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -17,9 +20,9 @@ from rlhf_core.stages.setup import Setup, Workdir
 
 @dataclass(frozen=True)
 class BestOfInput:
-    policy: str
+    policy: str  # the name of the policy that answers
     prompts: list[SplitPrompt]
-    answers: int  # to each prompt
+    answers: int  # how many are sampled for each prompt, which is the largest n
     proxy: Judge
     gold: Judge
 
@@ -27,12 +30,17 @@ class BestOfInput:
 def plan_best_of(
     recipe: Recipe, policy: str, pool: Sequence[SplitPrompt], proxy: Judge, gold: Judge
 ) -> BestOfInput | None:
-    """None if the recipe turns it off, there are too few prompts, or either judge is too dear to score with."""
+    """Choose the prompts for best-of-n.
+
+    None if the recipe turns it off, there are too few prompts, or either judge cannot score answers cheaply.
+    """
     prompts = across_families(pool, recipe.gold.best_of_prompts)
     is_cheap = gold.scores_freely and proxy.scores_freely and not proxy.settings.runs_a_policy
-    if recipe.gold.best_of is None or len(prompts) < 2 or not is_cheap:
+    if recipe.gold.best_of is None:
         return None
-    return BestOfInput(policy, prompts, recipe.gold.best_of.answers, proxy, gold)
+    if len(prompts) < 2 or not is_cheap:
+        return None
+    return BestOfInput(policy=policy, prompts=prompts, answers=recipe.gold.best_of.answers, proxy=proxy, gold=gold)
 
 
 def try_best_of(setup: Setup, given: BestOfInput, workdir: Workdir) -> list[BestOf]:

@@ -1,4 +1,8 @@
-"""Judging policies side by side, outside any round."""
+"""Judging policies side by side, outside any round.
+
+The first policy is the baseline. Guards are limits on how far another's answers may move from the baseline's, in
+length, variety, repetition and fluency. Suites are further prompts with their own scorer.
+"""
 
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass
@@ -22,13 +26,13 @@ from rlhf_core.stages.unseen import TrainingPrompts
 
 @dataclass(frozen=True)
 class CompareInput:
-    models: Sequence[str]  # the first is the baseline for guards, suites and KL
+    models: Sequence[str]  # the policies' names, with the baseline first
     split: Split
-    prompts: Sequence[SplitPrompt]
+    prompts: Sequence[SplitPrompt]  # those that every policy answers
     judge: Scorer | Comparer
     judge_name: str
-    judge_description: str
-    judge_failed: bool = False  # at its gate
+    judge_description: str  # for the report: who the judge is, and how far it is independent
+    judge_failed: bool = False  # True if the judge is a trained model that failed its accuracy checks
     proxy: JudgeSettings | None = None  # a reward, whose scores are shown beside the judge's
 
 
@@ -38,13 +42,13 @@ class Compared:
     page: Page
 
     def as_json(self) -> dict[str, Any]:
-        """What `rlhf compare --json` prints, but for the report's path."""
+        """What `rlhf compare --json` prints, without the report's path."""
         evidence = self.evidence
         return {
             "ratings": {name: rating.value for name, rating in evidence.ratings.items()},
             "rating_intervals": {name: [rating.low, rating.high] for name, rating in evidence.ratings.items()},
             "pairs": [_pair_as_json(match) for match in evidence.matches],
-            "guards_unchecked": _unchecked(evidence),
+            "guards_unchecked": _policies_without_guards(evidence),
             "guard_failures": {entrant.name: entrant.failures for entrant in evidence.entrants},
             "alarms": [{"where": raised.where, **asdict(raised.alarm)} for raised in evidence.alarms],
             "verdict": self.page.verdict,
@@ -64,12 +68,16 @@ def prompts_new_to_all(split: Split, name: str, trainings: Sequence[TrainingProm
 
 def compare_policies(setup: Setup, given: CompareInput, workdir: Workdir) -> Compared:
     """Have every policy answer the prompts, and the judge compare every pair of policies."""
-    contest = open_contest(setup, given.split, given.prompts, given.judge, given.proxy, given.models[0])
+    contest = open_contest(
+        setup, given.split, given.prompts, gold=given.judge, proxy=given.proxy, baseline=given.models[0]
+    )
     entries = {}
     for number, model in enumerate(given.models, 1):
         role = f"policy {number}"
-        to_load = None if number == 1 else model
-        entries[model] = enter(setup, contest, role, to_load, setup.seed(f"test {role}"), workdir)
+        to_load = None if number == 1 else model  # the contest has already loaded the baseline
+        entries[model] = enter(
+            setup, contest, role=role, model=to_load, seed=setup.seed(f"test {role}"), workdir=workdir
+        )
     points = {}
     for earlier, later in combinations(given.models, 2):
         rivals = [entries[earlier].answers]
@@ -103,7 +111,7 @@ def _page(name: str, evidence: PolicyEvidence, *, judge_failed: bool) -> Page:
     fails_a_guard = any(entrant.failures for entrant in evidence.entrants if entrant.name == leader)
     if fails_a_guard:
         verdict += "; it fails a guard"
-    if leader in _unchecked(evidence):
+    if leader in _policies_without_guards(evidence):
         verdict += "; most guards could not be checked on it"
         tone = "neutral"
     if judge_failed:
@@ -114,16 +122,16 @@ def _page(name: str, evidence: PolicyEvidence, *, judge_failed: bool) -> Page:
         f"Guards, suites, KL and alarms compare with the first, {evidence.entrants[0].name}.",
         "A policy that was promoted or picked on these same test prompts has a slight edge.",
     ]
-    return policy_page(evidence, f"{name}: policies compared", f"{verdict}.", tone, notes)
+    return policy_page(evidence, title=f"{name}: policies compared", verdict=f"{verdict}.", tone=tone, notes=notes)
 
 
 def _clearly_wins(policy: str, match: Match) -> bool:
     """Whether the policy's lead in the match would pass a first attempt at promotion."""
     points = match.points if policy == match.a else [1 - point for point in match.points]
-    return sign_test(points, match.families).p_value <= level_of(1)
+    return sign_test(points, match.families).p_value <= level_of(attempt=1)
 
 
-def _unchecked(evidence: PolicyEvidence) -> list[str]:
+def _policies_without_guards(evidence: PolicyEvidence) -> list[str]:
     """The policies whose tokens the baseline cannot read, so that most guards do not apply."""
     return [entrant.name for entrant in evidence.entrants if entrant.kl is None]
 

@@ -1,4 +1,7 @@
-"""Refusing combinations that cannot work, and that only a model's folder or the prompts reveal. No weights load."""
+"""Refusing combinations that cannot work, and that only a model's folder or the prompts reveal. No weights load.
+
+A checker is a judge that tests an answer against columns of its prompt's row, such as the expected result.
+"""
 
 from collections.abc import Sequence
 

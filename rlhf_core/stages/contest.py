@@ -24,15 +24,32 @@ def open_contest(
     proxy: JudgeSettings | None,
     baseline: str,
 ) -> Contest:
-    """Load the suites, the proxy and the `baseline` policy, with which the guards compare every other."""
+    """Load what every policy is measured with: the suites' scorers, the `proxy` reward and the `baseline` policy.
+
+    `gold` is the judge that picks the winners. Every other policy's KL, length and the like are set against the
+    baseline's.
+    """
     recipe = setup.recipe
-    evaluator = GoldEvaluator(prompts, gold, setup.load_policy(baseline), recipe.gold.guards, recipe.optimize.max_kl)
+    evaluator = GoldEvaluator(
+        prompts=prompts,
+        judge=gold,
+        original=setup.load_policy(baseline),
+        guards=recipe.gold.guards,
+        max_kl=recipe.optimize.max_kl,
+    )
     suites = {
         name: (suite_prompts(recipe, name, split), setup.load_scorer(suite.judge))
         for name, suite in recipe.gold.suites.items()
     }
     scorer = setup.load_scorer(proxy) if proxy else None
-    return Contest(evaluator, recipe.gold, dict(suites), retention_text(recipe), scorer, setup.seed("suites"))
+    return Contest(
+        evaluator=evaluator,
+        settings=recipe.gold,
+        suites=dict(suites),
+        retention=retention_text(recipe),
+        proxy=scorer,
+        suite_seed=setup.seed("suites"),
+    )
 
 
 def enter(setup: Setup, contest: Contest, role: str, model: str | None, seed: int, workdir: Workdir) -> Entry:

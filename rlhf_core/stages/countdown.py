@@ -35,7 +35,7 @@ class Countdown:
 def make_countdown(
     setup: Setup, policies: RoundPolicies, split: Split, sample: StartSample, comparisons: int, done: Collection[str]
 ) -> Countdown:
-    """For a round that has begun, with so many stored `comparisons`. The stages that are `done` are left out."""
+    """Time a round that has begun, leaving out the stages that are `done`. `comparisons` counts those stored so far."""
     answer_tokens = fmean(map(len, sample.answers)) / CHARACTERS_IN_A_TOKEN
     answer_tokens = min(setup.recipe.optimize.max_new_tokens, answer_tokens)
     work = workload(setup.recipe, split, answer_tokens, comparisons, demonstrations=0, rivals=policies.rivals)
@@ -46,11 +46,19 @@ def make_countdown(
 def workload(
     recipe: Recipe, split: Split, answer_tokens: float, comparisons: int, demonstrations: int, rivals: int
 ) -> Workload:
-    """The sizes that a round's time depends on. `rivals` are the policies that the candidate is tested against."""
+    """The sizes that a round's time depends on. `rivals` counts the policies that the candidate must face."""
     prompt_tokens = typical_prompt_tokens(recipe, [row for row in split.prompts if row.in_pool])
     validation = len(split.pool("validation"))
     test = len(split.pool("test"))
-    return Workload(prompt_tokens, answer_tokens, validation, test, comparisons, demonstrations, rivals + 1)
+    return Workload(
+        prompt_tokens=prompt_tokens,
+        answer_tokens=answer_tokens,
+        validation_prompts=validation,
+        test_prompts=test,
+        comparisons=comparisons,
+        demonstrations=demonstrations,
+        policies_tested=rivals + 1,
+    )
 
 
 def time_stages(setup: Setup, policy: str, work: Workload) -> dict[str, float]:
@@ -83,10 +91,10 @@ def _forecast(setup: Setup, policy: str, work: Workload) -> Forecast:
     elif recipe.optimize.needs_reward or trains_gold_judge(recipe):
         reward = _classifier_speed(setup, recipe.reward.model or policy, trained=True)
     else:
-        reward = Speed(2 * policy_speed.read, 0.0, 0.0)  # an implicit reward reads with two policies
+        reward = Speed(read=2 * policy_speed.read, train=0.0, update=0.0)  # an implicit reward reads with two policies
     labeller = judge_speed(recipe.collect.judge if recipe.collect else None)
     gold = reward if trains_gold_judge(recipe) else judge_speed(recipe.gold_judge)
-    return Forecast(recipe, work, policy_speed, reward, labeller, gold)
+    return Forecast(recipe, work, policy=policy_speed, reward=reward, labeller=labeller, gold=gold)
 
 
 def _classifier_speed(setup: Setup, model: str, *, trained: bool = False) -> Speed:

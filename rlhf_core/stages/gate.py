@@ -14,17 +14,17 @@ from rlhf_core.stages.setup import Setup
 
 @dataclass(frozen=True)
 class GateDecision:
-    failures: list[str]  # listed whether or not the gate is on
-    refused: bool
-    tested: bool  # False if no check applied, as for a checker that is held to no votes
-    message: str
-    remedy: str  # for a refusal
+    failures: list[str]  # a sentence for each failed check, whether or not the gate is on
+    refused: bool  # True if a check failed and the gate is on
+    tested: bool  # False if no check applied, as for a rule-based reward with no votes to be measured on
+    message: str  # the decision in words, for the user
+    remedy: str  # what the user can do after a refusal
 
 
 def decide_gate(recipe: Recipe, evidence: RewardEvidence) -> GateDecision:
-    """Hold the evidence against `reward.gate`."""
+    """Check the evidence against the limits in `reward.gate`."""
     settings = recipe.reward.gate
-    learned = recipe.reward.judge is None
+    learned = recipe.reward.judge is None  # a reward model, and not a judge that the recipe names
     failures = gate_failures(evidence, settings, learned=learned)
     tested = gate_tests_anything(evidence, settings, learned=learned)
     refused = bool(failures) and settings.enabled
@@ -37,7 +37,7 @@ def decide_gate(recipe: Recipe, evidence: RewardEvidence) -> GateDecision:
     else:
         message = f"Gate: {evidence.name} is not held to any preferences, so it is taken on trust."
     remedy = REMEDY if recipe.optimize.needs_reward else DPO_REMEDY
-    return GateDecision(failures, refused, tested, message, remedy)
+    return GateDecision(failures=failures, refused=refused, tested=tested, message=message, remedy=remedy)
 
 
 def reward_report(
@@ -53,4 +53,4 @@ def reward_report(
     }
     title = f"{setup.recipe.name}, round {setup.round}: the reward"
     failures = decision.failures if decision.tested else None
-    return reward_page(evidence, title, failures, notes, earlier_gaps, best_of)
+    return reward_page(evidence, title, failures=failures, notes=notes, earlier_anchors=earlier_gaps, best_of=best_of)

@@ -1,4 +1,8 @@
-"""Who the round's gold judge is, and how far it can be trusted."""
+"""Who the round's gold judge is, and how far it can be trusted.
+
+"Gold" is the judge that evaluates the trained policy, and that training does not learn from. It is either one
+that the recipe names, or the `holdout` judge: a second reward model, trained on votes that are kept from the first.
+"""
 
 from dataclasses import dataclass
 
@@ -13,7 +17,7 @@ from rlhf_core.stages.setup import Setup
 @dataclass(frozen=True)
 class Gold:
     judge: Judge
-    failures: list[str]  # the checks of the gate that a `holdout` judge failed
+    failures: list[str]  # the accuracy checks that a `holdout` judge failed. With any, it decides nothing
     description: str  # its name, and what it shares with the reward or the labels
 
 

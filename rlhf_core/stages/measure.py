@@ -1,4 +1,8 @@
-"""Measuring a round's reward: on unseen votes, on benchmarks, and with probes for ways to game it."""
+"""Measuring a round's reward: on unseen votes, on benchmarks, and with probes for ways to game it.
+
+This stage only measures. `gate.py` then decides from the evidence whether the reward may be trained against.
+A probe is a change that makes an answer no better, such as padding, and so should not raise its score.
+"""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -23,37 +27,46 @@ from rlhf_core.stages.records import report_reading
 from rlhf_core.stages.setup import Setup
 from rlhf_core.stages.unseen import TrainingPrompts, unseen_votes
 
-ANCHORS = 256
+ANCHOR_COMPARISONS = 256  # the size of the anchor set: the fixed votes on which every round's reward is measured
 
 
 @dataclass(frozen=True)
 class MeasureInput:
-    reward: Judge
-    split: Split
+    """The reward to measure, the data to measure it on, and what is known of its training."""
+
+    reward: Judge  # a reward model, or any other judge that serves as the reward
+    split: Split  # says which prompts are for training, held out, for validation and for the test
     samples: Sequence[Sample]  # the answers that the probes alter
-    comparisons: Sequence[Comparison] | None  # the round's votes, of all sides
-    training: TrainingPrompts | None = None  # of the reward, if it is a model whose training is known
-    trained_elsewhere: bool = False  # it is a model whose training is not known
-    training_comparisons: Sequence[Comparison] | None = None  # the votes that it was made with, if the round has none
-    first_comparisons: Sequence[Comparison] | None = None  # the first round's. Every round's reward scores the same few
+    comparisons: Sequence[Comparison] | None  # the round's votes, of every part of the split
+    training: TrainingPrompts | None = None  # the split that the reward model was trained with, if that is known
+    trained_elsewhere: bool = False  # True for a reward model whose training data is not known
+    # The reward model's own data, given only if the round has no votes. Its held-back part is then measured on.
+    training_comparisons: Sequence[Comparison] | None = None
+    first_comparisons: Sequence[Comparison] | None = None  # the first round's votes, from which the anchor set is taken
 
 
 def is_probed(recipe: Recipe) -> bool:
-    """Whether probes are run. Nothing is optimised against an implicit reward, and probing one is slow."""
+    """Whether probes are run on the reward.
+
+    A method such as DPO optimises against no reward, and its implicit reward is slow to probe. That one is probed only
+    if `reward.gate.probes` sets a limit.
+    """
     return recipe.optimize.needs_reward or bool(recipe.reward.gate.probes)
 
 
 def measure_reward(setup: Setup, given: MeasureInput, reporter: Reporter) -> RewardEvidence:
-    """Gather all the evidence that the gate and the reward's report read."""
+    """Measure the reward in every way that the recipe and the data allow, and report a summary."""
     recipe = setup.recipe
-    judge = load_judge(given.reward.settings, replace(setup.judge_context(given.reward.identity), raw=True))
-    votes = _unseen_votes(given, reporter)
+    context = setup.judge_context(given.reward.identity)
+    # Calibration reads score gaps as log-odds, which holds for raw scores and not for normalised rewards.
+    judge = load_judge(given.reward.settings, replace(context, raw=True))
+    votes = _votes_to_measure_on(given, reporter)
     evidence = RewardEvidence(name=given.reward.name, has_votes=votes is not None)
     if votes is not None:
         evidence.heldout = measure(judge, votes, reporter)
-        evidence.criteria = _by_criterion(judge, votes)
+        evidence.criteria = _accuracy_by_criterion(judge, votes)
     if given.first_comparisons is not None:
-        evidence.anchor_gaps = anchor_gaps(judge, _anchors(given.split, given.first_comparisons))
+        evidence.anchor_gaps = anchor_gaps(judge, _anchor_set(given.split, given.first_comparisons))
 
     model = reward_model_of(judge)
     if recipe.reward.steps and isinstance(model, ProcessModel):
@@ -66,7 +79,9 @@ def measure_reward(setup: Setup, given: MeasureInput, reporter: Reporter) -> Rew
     if is_probed(recipe):
         evidence.probes = run_probes(judge, given.samples[:PROBED_ANSWERS], reporter)
     benchmarks = recipe.reward.gate.benchmarks
-    evidence.benchmarks = {name: _benchmark(judge, source, given, reporter) for name, source in benchmarks.items()}
+    evidence.benchmarks = {
+        name: _measure_benchmark(judge, source, given, reporter) for name, source in benchmarks.items()
+    }
 
     for line in summary_lines(evidence):
         reporter.say(f"  {line}")
@@ -75,7 +90,7 @@ def measure_reward(setup: Setup, given: MeasureInput, reporter: Reporter) -> Rew
 
 
 def summary_lines(evidence: RewardEvidence) -> list[str]:
-    """The accuracy with any weakness beside it, and then a line for each criterion and benchmark."""
+    """One line with the accuracy and any probes that fool the reward, then one for each criterion and benchmark."""
     accuracy = evidence.heldout.report if evidence.heldout else ""
     headline = f"{accuracy} {evidence.weakness}".strip()
     lines = [headline] if headline else []
@@ -87,8 +102,11 @@ def summary_lines(evidence: RewardEvidence) -> list[str]:
     return lines
 
 
-def _unseen_votes(given: MeasureInput, reporter: Reporter) -> Votes | None:
-    """The round's votes that the reward did not learn. If the round has none, those held back from its training."""
+def _votes_to_measure_on(given: MeasureInput, reporter: Reporter) -> Votes | None:
+    """The votes on held-out and validation prompts, without any that the reward learned or that the test needs.
+
+    They come from the round's votes or, if it has none, from the reward model's own data. None if there are neither.
+    """
     training_split = given.training.split if given.training else Split()
     if given.comparisons is not None:
         split = given.split
@@ -100,23 +118,27 @@ def _unseen_votes(given: MeasureInput, reporter: Reporter) -> Votes | None:
         comparisons = given.training_comparisons
     else:
         return None
-    off_limits = {row.prompt for row in given.split.pool("test")}
-    off_limits |= {row.prompt for row in training_split.prompts if row.side == "train"}
+    # A reward model from another recipe has another split, which may use the same prompt for something else.
+    test_prompts = {row.prompt for row in given.split.pool("test")}
+    learned_prompts = {row.prompt for row in training_split.prompts if row.side == "train"}
+    off_limits = test_prompts | learned_prompts
     measurable = split.select(comparisons, *MEASURED)
     return _with_families(split, [comparison for comparison in measurable if comparison.prompt not in off_limits])
 
 
 def _with_families(split: Split, comparisons: list[Comparison]) -> Votes:
+    """Pair each comparison with its prompt's family of near-duplicates, which count as one piece of evidence."""
     return Votes(comparisons, [split[comparison.prompt].family for comparison in comparisons])
 
 
-def _anchors(split: Split, first_comparisons: Sequence[Comparison]) -> Votes:
+def _anchor_set(split: Split, first_comparisons: Sequence[Comparison]) -> Votes:
     """A fixed few of the first round's held-out votes, on which the rounds' rewards can be set side by side."""
     heldout = split.select(first_comparisons, "heldout")
-    return _with_families(split, round_robin(heldout, lambda comparison: split[comparison.prompt].family, ANCHORS))
+    chosen = round_robin(heldout, lambda comparison: split[comparison.prompt].family, ANCHOR_COMPARISONS)
+    return _with_families(split, chosen)
 
 
-def _by_criterion(judge: Scorer | Comparer, votes: Votes) -> dict[str, RewardReport | None]:
+def _accuracy_by_criterion(judge: Scorer | Comparer, votes: Votes) -> dict[str, RewardReport | None]:
     """The accuracy of each criterion's models on that criterion's votes. Empty for a reward without criteria."""
     ensemble = reward_model_of(judge)
     if not isinstance(ensemble, Ensemble):
@@ -127,11 +149,12 @@ def _by_criterion(judge: Scorer | Comparer, votes: Votes) -> dict[str, RewardRep
     for criterion in ensemble.manifest.blend.criteria:
         comparisons = on_criterion(votes.comparisons, criterion)
         families = [family_of[comparison.prompt] for comparison in comparisons]
-        reports[criterion] = evaluate_scorer(ModelScorer(ensemble.only(criterion), raw=True), comparisons, families)
+        scorer = ModelScorer(ensemble.only(criterion), raw=True)
+        reports[criterion] = evaluate_scorer(scorer, comparisons, families)
     return reports
 
 
-def _benchmark(
+def _measure_benchmark(
     judge: Scorer | Comparer, source: PreferenceSource, given: MeasureInput, reporter: Reporter
 ) -> Measurement:
     """Measure on one of `reward.gate.benchmarks`, without the prompts that are trained on or kept for the test."""
@@ -142,9 +165,9 @@ def _benchmark(
         reporter.say(f"  {source.source}: {unseen.note}")
     test_prompts = {row.prompt for row in given.split.pool("test")}
     comparisons = [comparison for comparison in unseen.comparisons if comparison.prompt not in test_prompts]
-    on_test_side = len(unseen.comparisons) - len(comparisons)
-    if on_test_side:
-        reporter.say(f"  {source.source}: {on_test_side:,} comparisons on test prompts are left out.")
+    left_out = len(unseen.comparisons) - len(comparisons)
+    if left_out:
+        reporter.say(f"  {source.source}: {left_out:,} comparisons on test prompts are left out.")
     measurement = measure(judge, Votes.of(comparisons), reporter)
     if measurement is None:
         raise InputError(f"No unseen pair in {source.source} has a winner. Remove it from `reward.gate.benchmarks`.")

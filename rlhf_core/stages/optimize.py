@@ -1,4 +1,7 @@
-"""Training the round's candidate, watched by gold."""
+"""Training the round's candidate: the policy that will then be tested against the best so far.
+
+"Gold" is a judge that training does not learn from. It evaluates checkpoints, picks the best and may stop training.
+"""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -26,15 +29,16 @@ History = Callable[[str], dict[int, float]]  # a metric's name gives its value a
 
 @dataclass(frozen=True)
 class OptimizeInput:
-    start: str  # the policy to train
-    original: str
+    start: str  # the name of the policy to train
+    original: str  # the name of the policy before any round
     split: Split
-    sample: StartSample
+    sample: StartSample  # the starting policy's answers, which decide whether unfinished ones are penalised
     reward: JudgeSettings | Scorer | None  # None for a method that learns from `comparisons`
-    comparisons: Sequence[Comparison] = ()  # of all sides
-    gold: Gold | None = None
+    comparisons: Sequence[Comparison] = ()  # of every part of the split: training, held-out and the rest
+    gold: Gold | None = None  # None if no judge evaluates the policy during training
     validation: Sequence[SplitPrompt] = ()  # the prompts that gold may use
-    versions: Mapping[str, str] = field(default_factory=dict)  # noted on every rollout
+    # The names of the policies and the reward, copied into every row of the rollout tables.
+    versions: Mapping[str, str] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -94,13 +98,27 @@ def summarise_training(progress: Progress, history: History) -> Training:
     if progress.baseline is None:
         kl = history("policy/kl")
         proxy = history("proxy/reward")
-        points = [Point(step, kl[step], proxy[step], None, seconds[step]) for step in kl if step <= progress.step]
+        points = [
+            Point(step=step, kl=kl[step], proxy=proxy[step], gold=None, seconds=seconds[step])
+            for step in kl
+            if step <= progress.step
+        ]
         original_gold = None
     else:
-        points = [Point(at.step, at.kl, at.proxy, at.gold, seconds[at.step]) for at in progress.evaluations]
-        # A judge that only compares gives win rates over the original, whose own is one half.
+        points = [
+            Point(
+                step=evaluation.step,
+                kl=evaluation.kl,
+                proxy=evaluation.proxy,
+                gold=evaluation.gold,
+                seconds=seconds[evaluation.step],
+            )
+            for evaluation in progress.evaluations
+        ]
+        # A judge that only compares gives win rates over the original, and the original's own is one half.
         original_gold = fmean(progress.baseline.scores or [0.5])
 
+    # Gold's highest-scoring checkpoint is not the candidate if it failed a guard, such as the limit on length.
     favourite = max(progress.evaluations[1:], key=lambda evaluation: evaluation.gold, default=None)
     return Training(
         points=points,
@@ -114,16 +132,22 @@ def summarise_training(progress: Progress, history: History) -> Training:
 
 
 def _watch(setup: Setup, given: OptimizeInput) -> Watch | None:
-    """How gold looks on. A judge that failed its gate gets no patience, so that it can stop and pick nothing."""
+    """The settings for gold's evaluations during training. None if there is no gold judge.
+
+    A judge that failed its accuracy checks gets a patience of None: it is recorded, but stops and picks nothing.
+    """
     if given.gold is None:
         return None
     settings = setup.recipe.gold
     prompts = across_families(given.validation, settings.validation_prompts or settings.prompts)
     patience = None if given.gold.failures else settings.patience
-    return Watch(prompts, settings.guards, settings.every, patience, setup.seed("validation"))
+    return Watch(
+        prompts=prompts, guards=settings.guards, every=settings.every, patience=patience, seed=setup.seed("validation")
+    )
 
 
 def _last_of_each_alarm(evaluations: Sequence[Evaluation]) -> list[RaisedAlarm]:
+    """For each kind of alarm that was raised in training, the latest one, with the step at which it first was."""
     first_step: dict[str, int] = {}
     latest = {}
     for evaluation in evaluations:

@@ -22,20 +22,20 @@ from rlhf_core.stages.setup import Setup
 
 @dataclass(frozen=True)
 class PlanInput:
-    comparisons: Sequence[Comparison]
-    demonstrations: Sequence[PromptRow]
-    first_round_only: bool  # whether the champion will be the original policy in every round that is planned
+    comparisons: Sequence[Comparison]  # the recipe's existing votes
+    demonstrations: Sequence[PromptRow]  # the recipe's data for supervised fine-tuning
+    first_round_only: bool  # True if only a first round is planned, which holds and tests one policy fewer
 
 
 @dataclass(frozen=True)
 class Plan:
-    comparisons: int
+    comparisons: int  # how many exist before any are collected
     split: Split
     memory: Memory
     seconds: dict[str, float]  # of each stage. Empty if the recipe does not fit
     device: str
     judge_calls: dict[str, JudgeCost]  # by what the judge is for
-    notes: list[str]
+    notes: list[str]  # warnings and remarks for the user
 
     def as_json(self) -> dict[str, Any]:
         """What `rlhf plan --json` prints."""
@@ -69,14 +69,22 @@ def make_plan(setup: Setup, given: PlanInput) -> Plan:
     work = workload(
         recipe,
         split,
-        recipe.optimize.max_new_tokens,
-        len(given.comparisons),
-        len(given.demonstrations),
+        answer_tokens=recipe.optimize.max_new_tokens,
+        comparisons=len(given.comparisons),
+        demonstrations=len(given.demonstrations),
         rivals=1 if given.first_round_only else 2,
     )
     seconds = time_stages(setup, recipe.policy.model, work) if memory.fits else {}
     notes = [*_notes(recipe), *shortages(recipe, split)]
-    return Plan(len(given.comparisons), split, memory, seconds, str(setup.hardware), _judge_calls(recipe, split), notes)
+    return Plan(
+        comparisons=len(given.comparisons),
+        split=split,
+        memory=memory,
+        seconds=seconds,
+        device=str(setup.hardware),
+        judge_calls=_judge_calls(recipe, split),
+        notes=notes,
+    )
 
 
 def _try_files_and_judges(recipe: Recipe) -> None:
@@ -107,16 +115,18 @@ def _judge_calls(recipe: Recipe, split: Split) -> dict[str, JudgeCost]:
     costs = {}
     collect = recipe.collect
     if collect:
-        costs["collect"] = collect.judge.cost(collect.prompts, collect.responses, collect.prompts * collect.responses)
-    if recipe.revise:
+        costs["collect"] = collect.judge.cost(
+            comparisons=collect.prompts, responses=collect.responses, answers=collect.prompts * collect.responses
+        )
+    if recipe.revise:  # each revision takes a critique and a rewrite
         costs["revise"] = JudgeCost(2 * recipe.revise.revisions * recipe.revise.prompts, "calls")
     rollout_answers = recipe.optimize.steps * recipe.optimize.batch_size
     if recipe.reward.judge:
-        costs["reward"] = recipe.reward.judge.cost(0, 0, rollout_answers)
+        costs["reward"] = recipe.reward.judge.cost(comparisons=0, responses=0, answers=rollout_answers)
     if recipe.reward.bonus:
-        costs["bonus"] = recipe.reward.bonus.judge.cost(0, 0, rollout_answers)
+        costs["bonus"] = recipe.reward.bonus.judge.cost(comparisons=0, responses=0, answers=rollout_answers)
     for name, suite in recipe.gold.suites.items():
-        costs[f"suite {name}"] = suite.judge.cost(0, 0, 3 * suite.prompts)
+        costs[f"suite {name}"] = suite.judge.cost(comparisons=0, responses=0, answers=3 * suite.prompts)
 
     gold = recipe.gold_judge
     if gold:
@@ -125,5 +135,5 @@ def _judge_calls(recipe: Recipe, split: Split) -> dict[str, JudgeCost]:
         tested = min(len(split.pool("test")), recipe.most_test_prompts)
         comparisons = evaluations * validated + 2 * tested
         answers = (evaluations + 1) * validated + 3 * tested
-        costs["gold"] = gold.cost(comparisons, 2, answers)
+        costs["gold"] = gold.cost(comparisons=comparisons, responses=2, answers=answers)
     return costs

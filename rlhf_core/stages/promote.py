@@ -1,4 +1,9 @@
-"""The test that ends a round: whether the candidate replaces the champion."""
+"""The test that ends a round: whether the candidate replaces the champion.
+
+The candidate is the policy that the round trained, the champion is the best so far, and "gold" is the judge between
+them. The test takes "looks": it judges a batch of prompts, and goes on to more only while the result is unclear.
+Guards are limits on how far the answers' length, variety, repetition and fluency may move from the original policy's.
+"""
 
 import json
 import math
@@ -26,21 +31,21 @@ from rlhf_core.stages.contest import enter, open_contest
 from rlhf_core.stages.gold import Gold
 from rlhf_core.stages.setup import RoundPolicies, Setup, Workdir
 
-SAMPLES = 4
+SAMPLES = 4  # rows of the table of answers that are kept with the result
 
 
 @dataclass(frozen=True)
 class PromotionInput:
-    candidate: str
+    candidate: str  # the name of the policy to test
     policies: RoundPolicies
     gold: Gold
-    proxy: JudgeSettings | None
+    proxy: JudgeSettings | None  # the reward that it was trained on, whose scores are only reported
     split: Split
     pool: Sequence[SplitPrompt]  # the test prompts that no model of the round has seen
-    most_prompts: int
-    attempt: int  # on this champion, counted from 1
-    position: int  # in the split, up to which earlier tests have used the prompts
-    reuses: int  # earlier tests that had to use old prompts
+    most_prompts: int  # the most that the test may use, over all its looks
+    attempt: int  # which challenger of this champion it is, counted from 1
+    position: int  # the split's prompts before this index, and their near-duplicates, count as used by earlier tests
+    reuses: int  # how many earlier tests had to reuse prompts
     seed_name: str = "test"  # another name draws other answers
 
 
@@ -48,20 +53,20 @@ class PromotionInput:
 class Decision:
     """How a round ends. The ledger keeps these fields under the same names."""
 
-    outcome: str
-    reason: str
-    test_position: int
-    test_reuses: int
+    outcome: str  # a key of `report.VERDICTS`, such as "promoted"
+    reason: str  # the figures behind it, in words
+    test_position: int  # `PromotionInput.position` for the next test
+    test_reuses: int  # `PromotionInput.reuses` for the next test
     kl: float | None  # to the original policy
     promoted: bool = False
     win_rate: float | None = None  # over the original policy
     win_rate_interval: Sequence[float] | None = None
-    length_controlled_win_rate: float | None = None
-    champion_win_rate: float | None = None
-    alpha: float | None = None
-    test_prompts: int | None = None
-    gold: str | None = None
-    test_run_id: str | None = None
+    length_controlled_win_rate: float | None = None  # over the original policy, at equal length
+    champion_win_rate: float | None = None  # the candidate's win rate over the champion
+    alpha: float | None = None  # the chance of a false promotion that this test allowed
+    test_prompts: int | None = None  # how many the test used
+    gold: str | None = None  # the judge's description
+    test_run_id: str | None = None  # the run with which the test's evidence is stored
 
     def without_promotion(self) -> "Decision":
         """The same decision in a sweep, where a candidate that passes is only called better."""
@@ -77,21 +82,22 @@ class PromotionResult:
 
 def undecided(kl: float | None, position: int, reuses: int) -> Decision:
     """The end of a round that has no gold judge."""
-    return Decision(
-        "no_gold", "Nothing independent of the reward can judge it. Give `gold.judge`.", position, reuses, kl
-    )
+    reason = "Nothing independent of the reward can judge it. Give `gold.judge`."
+    return Decision(outcome="no_gold", reason=reason, test_position=position, test_reuses=reuses, kl=kl)
 
 
 def judge_candidate(setup: Setup, given: PromotionInput, workdir: Workdir) -> PromotionResult:
     """Run the sequential test against the champion, and the guards against the original policy."""
     policies = given.policies
     first_look = setup.recipe.gold.prompts
-    draw = draw_test_prompts(given.split, given.pool, first_look, given.most_prompts, given.position)
+    draw = draw_test_prompts(
+        given.split, given.pool, first=first_look, most=given.most_prompts, position=given.position
+    )
     looks = _planned_looks(setup, given, len(draw.prompts), workdir)
     judge = setup.load_gold(given.gold.judge)
-    contest = open_contest(setup, given.split, draw.prompts, judge, given.proxy, policies.original)
+    contest = open_contest(setup, given.split, draw.prompts, gold=judge, proxy=given.proxy, baseline=policies.original)
     matches = _Matches(setup, given, contest, workdir)
-    test = run_sequential_test(draw.prompts, looks, given.attempt, matches.judge_first)
+    test = run_sequential_test(draw.prompts, looks, given.attempt, matches.judge_up_to)
 
     count = test.signs.prompts
     points = {
@@ -103,7 +109,9 @@ def judge_candidate(setup: Setup, given: PromotionInput, workdir: Workdir) -> Pr
     evidence.test_ran_short = looks != plan_looks(first_look, given.most_prompts)
     over_original = evidence.matches[0]
     over_champion = evidence.matches[-1]
-    verdict = decide(test, over_champion.win_rate, evidence.entrants[-1].failures, given.gold.failures)
+    verdict = decide(
+        test, over_champion.win_rate, guards=evidence.entrants[-1].failures, judge_failures=given.gold.failures
+    )
 
     reason = verdict.reason
     reused = draw.reused(count)
@@ -140,11 +148,12 @@ class _Matches:
     given: PromotionInput
     contest: Contest  # on all the prompts that the test may take
     workdir: Workdir
-    entries: dict[str, Entry] = field(default_factory=dict)
+    entries: dict[str, Entry] = field(default_factory=dict)  # each policy's answers and measurements, by its name
+    # The candidate's share of the votes on each prompt.
     against_original: list[float | None] = field(default_factory=list)
     against_champion: list[float | None] = field(default_factory=list)
 
-    def judge_first(self, count: int) -> Look:
+    def judge_up_to(self, count: int) -> Look:
         """Have the policies answer, and gold judge, those of the first `count` prompts that are still to do."""
         original = self.given.policies.original
         champion = self.given.policies.champion
@@ -155,12 +164,14 @@ class _Matches:
             reporter.say(f"  Unclear after {done:,} prompts. Going on to {count:,}.")
         part = self.contest.on_prompts(slice(done, count), with_suites=not done)
 
+        # Until a first promotion the champion is the original. It then answers once, in the role "original".
         roles = {champion: "champion", original: "original", candidate: "candidate"}
         answers = {}
         for policy in dict.fromkeys([original, champion, candidate]):
             role = f"{roles[policy]} after {done}" if done else roles[policy]
             seed = self.setup.seed(f"{self.given.seed_name} {role}")
-            entry = enter(self.setup, part, role, None if policy == original else policy, seed, self.workdir)
+            to_load = None if policy == original else policy  # the contest has already loaded the original
+            entry = enter(self.setup, part, role=role, model=to_load, seed=seed, workdir=self.workdir)
             answers[policy] = entry.answers
             if done:
                 earlier = self.entries[policy]

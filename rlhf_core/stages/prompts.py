@@ -1,4 +1,8 @@
-"""Splitting the prompts into sides, and checking that each side is large enough for its purpose."""
+"""Splitting the prompts into sides, and checking that each side is large enough for its purpose.
+
+A side is what a prompt is used for: `train`, `heldout`, `validation` or `test`. A family is a group of near-duplicate
+prompts, which stay on one side and count as one piece of evidence.
+"""
 
 from collections import Counter
 from collections.abc import Iterator, Sequence

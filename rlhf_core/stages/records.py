@@ -16,7 +16,7 @@ from rlhf_core.stages.setup import Workdir
 @dataclass(frozen=True)
 class DemonstrationCounts:
     answers: int
-    model_written: int
+    model_written: int  # how many of the answers a model wrote
 
 
 def save_comparisons(comparisons: Sequence[Comparison], workdir: Workdir) -> Description:

@@ -1,4 +1,8 @@
-"""The report on a round's candidate, with its diagnosis, and the plots that span several rounds."""
+"""The report on a round's candidate, with its diagnosis, and the plots that span several rounds.
+
+The candidate is the policy that the round trained, and the champion is the best so far. The "proxy" is the reward that
+training optimised, and "gold" is the independent judge.
+"""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -29,12 +33,12 @@ VERDICTS = {
 
 @dataclass(frozen=True)
 class ReportInput:
-    candidate: str
+    candidate: str  # its name
     decision: Decision
-    test: PolicyEvidence
+    test: PolicyEvidence  # what the promotion test measured
     earlier_tests: Sequence[PolicyEvidence]  # by the same judge, so that the rounds' policies share one rating scale
-    training: Training | None
-    reward: RewardEvidence | None
+    training: Training | None  # the curves of its training
+    reward: RewardEvidence | None  # what was measured on the round's reward
     best_of: Sequence[BestOf]
 
 
@@ -68,7 +72,13 @@ def report_candidate(setup: Setup, given: ReportInput) -> PolicyReport:
         verdict += "; training went on to over-optimise the reward"
     notes = [decision.reason, str(diagnosis or ""), _about_the_reward(given.reward)]
     title = f"{setup.recipe.name}, round {setup.round}: the policy"
-    page = policy_page(evidence, title, f"{verdict}.", _tone(decision, alarms), [note for note in notes if note])
+    page = policy_page(
+        evidence,
+        title=title,
+        verdict=f"{verdict}.",
+        tone=_tone(decision, alarms),
+        notes=[note for note in notes if note],
+    )
     return PolicyReport(page, Findings(alarms, diagnosis))
 
 
@@ -83,7 +93,7 @@ def plot_rounds(name: str, rounds: Mapping[int, Training], path: Path) -> bool:
         proxy = [point.proxy for point in points]
         gold = [point.gold or 0.0 for point in points]
         chosen = [point.step for point in points].index(training.chosen)
-        curves.append(figures.Curve(f"Round {number}", kl, proxy, gold, chosen))
+        curves.append(figures.Curve(label=f"Round {number}", kl=kl, proxy=proxy, gold=gold, chosen=chosen))
     if curves:
         with atomic_path(path) as draft:
             figures.all_rounds(curves, f"{name}, on validation prompts").savefig(draft, format="png")

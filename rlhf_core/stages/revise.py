@@ -35,7 +35,15 @@ def revise_answers(setup: Setup, policy: str, split: Split, workdir: Workdir) ->
         rows += prompts_to_collect(split, side, count, setup.round, recipe.seed)
     source = setup.catalog.resolve(policy)
     template = answers_in_a_template(recipe)
-    answering = Answering(source, recipe.sampling, rows, 1, setup.seed("revise"), workdir.folder, template=template)
+    answering = Answering(
+        policy=source,
+        sampling=recipe.sampling,
+        rows=rows,
+        responses=1,
+        seed=setup.seed("revise"),
+        folder=workdir.folder,
+        template=template,
+    )
     requests = setup.run(answering, workdir)
 
     revisions = revise(requests, settings, reviser, setup.seed("principles"), workdir.reporter)

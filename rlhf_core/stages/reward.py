@@ -1,4 +1,8 @@
-"""Making reward models: the one that is optimised against, an ensemble's members, and the `holdout` judge."""
+"""Making reward models: the one that is optimised against, an ensemble's members, and the `holdout` judge.
+
+An ensemble combines several reward models, its members. The `holdout` judge is a further reward model, trained on
+votes that the others do not see. It serves as "gold": the judge that evaluates the trained policy.
+"""
 
 from collections import Counter
 from collections.abc import Sequence
@@ -29,10 +33,10 @@ class RewardRole:
     """What one trained model is for."""
 
     title: str  # names its stage, and decides its seed
-    criterion: str | None = None  # it learns only the votes on this
-    heads: int = 1
-    is_member: bool = False  # of an ensemble
-    is_gold: bool = False  # the `holdout` judge
+    criterion: str | None = None  # if set, it learns only the votes on this criterion, such as helpfulness
+    heads: int = 1  # how many score heads share its layers
+    is_member: bool = False  # True for one model of an ensemble
+    is_gold: bool = False  # True for the `holdout` judge
 
 
 SINGLE_MODEL = RewardRole("train the reward model")
@@ -50,15 +54,15 @@ class TypicalAnswers:
 @dataclass(frozen=True)
 class RewardInput:
     role: RewardRole
-    base: ModelSource
+    base: ModelSource  # the pretrained model that it starts from
     split: Split
-    comparisons: Sequence[Comparison]  # of all sides
+    comparisons: Sequence[Comparison]  # of every part of the split: training, held-out and the rest
     typical: TypicalAnswers
 
 
 @dataclass(frozen=True)
 class TrainedReward:
-    examples: int  # the comparisons that it learned or, for a process model, the solutions
+    examples: int  # how many comparisons it learned or, for a process model, how many solutions
     temperature: float | None  # by which its scores were divided, if one was fitted
     report: RewardReport | None = None  # the gold judge's accuracy. A reward is measured by a stage of its own
 
@@ -73,7 +77,7 @@ def member_roles(recipe: Recipe) -> list[RewardRole]:
     for criterion in criteria:
         suffix = f" for {criterion}" if criterion else ""
         for number in range(1, models + 1):
-            roles.append(RewardRole(f"train member {number}{suffix}", criterion, heads, is_member=True))
+            roles.append(RewardRole(f"train member {number}{suffix}", criterion=criterion, heads=heads, is_member=True))
     return roles
 
 
@@ -87,7 +91,7 @@ def training_for(recipe: Recipe, role: RewardRole) -> RewardTraining:
 
 
 def judges_share(recipe: Recipe) -> float:
-    """The share of the training votes that goes to the `holdout` judge, and not to what it judges."""
+    """The share of the training votes that trains the `holdout` judge, and is kept from the reward and the policy."""
     if not trains_gold_judge(recipe):
         return 0.0
     return recipe.split.judge if recipe.learns_from_votes else 1.0
@@ -163,13 +167,15 @@ def combine_members(setup: Setup, members: Sequence[ModelSource], typical: Typic
 def adopt_reward(setup: Setup, source: ModelSource, typical: TypicalAnswers, output: Path) -> None:
     """Save a copy of an existing reward model, normalised like one that was trained here."""
     settings = setup.recipe.reward
-    model = load_reward(source, setup.hardware, settings.label, settings.format, settings.max_length)
+    model = load_reward(
+        source, setup.hardware, label=settings.label, text_format=settings.format, max_length=settings.max_length
+    )
     model.normalise(typical.prompts, typical.answers)
     if not isinstance(model, Ensemble):
         model.save(output)
         return
     for index in range(len(model.models)):
-        member = ModelSource(source.name, member_folder(source.folder, index), source.identity)
+        member = ModelSource(name=source.name, folder=member_folder(source.folder, index), identity=source.identity)
         copy_model(member, member_folder(output, index))
     model.save_manifest(output)
 
@@ -186,7 +192,7 @@ def _measure_gold_judge(
     setup: Setup, split: Split, comparisons: Sequence[Comparison], workdir: Workdir
 ) -> RewardReport | None:
     """The accuracy of the model in the stage's output, on votes that it did not learn. None if none has a winner."""
-    model = RewardModel.load(ModelSource(GOLD_JUDGE.title, workdir.output, ""), setup.hardware)
+    model = RewardModel.load(ModelSource(name=GOLD_JUDGE.title, folder=workdir.output, identity=""), setup.hardware)
     unseen = split.select(comparisons, *MEASURED)
     families = [split[comparison.prompt].family for comparison in unseen]
     report = evaluate_scorer(ModelScorer(model, raw=True), unseen, families, workdir.reporter)

@@ -25,7 +25,7 @@ T = TypeVar("T")
 class RoundPolicies:
     """The policies that a round builds on, by names that its catalog resolves."""
 
-    original: str  # what the first round started from. Guards and win rates compare with it
+    original: str  # what the first round started from. KL, win rates and limits on drift are measured against it
     champion: str  # the best so far, which the candidate must beat
     start: str  # the one that this round trains
     revised: str  # the one whose answers `revise` rewrites
@@ -55,7 +55,7 @@ class Setup:
     catalog: ModelCatalog = field(default_factory=ModelCatalog)
     call_log: Path | None = None  # the database of language models' replies
     labels: Path | None = None  # the database of people's votes
-    account_name: str = ""  # under which calls count towards `max_calls`
+    account_name: str = ""  # the name under which calls to a language model are counted towards `max_calls`
 
     @cached_property
     def hardware(self) -> Hardware:
@@ -87,10 +87,14 @@ class Setup:
         )
 
     def load_gold(self, judge: Judge) -> Scorer | Comparer:
+        """Load a judge that evaluates policies. Unlike `load_labeller`'s, it may spend all of its `max_calls`."""
         return load_judge(judge.settings, self.judge_context(judge.identity))
 
     def load_labeller(self, judge: Judge, reserve: int) -> Scorer | Comparer:
-        """The judge of collection. It leaves `reserve` of its `max_calls` for gold, and stops when it has no more."""
+        """Load the judge that votes on collected answers.
+
+        It leaves `reserve` of its `max_calls` for evaluation, and stops early when the rest are spent.
+        """
         context = self.judge_context(judge.identity)
         return load_judge(judge.settings, replace(context, purpose="collect", reserve=reserve, may_stop_early=True))
 
@@ -100,5 +104,8 @@ class Setup:
         return load_scorer(settings, replace(context, raw=raw))
 
     def run(self, work: Callable[..., T], workdir: Workdir, **served: Any) -> T:
-        """Run `work` in as many processes as the recipe asks for. What is `served` stays in this one."""
+        """Call `work(hardware, reporter, **served)` in as many processes as the recipe asks for.
+
+        The `served` objects, such as judges, stay in this process, and the workers' calls to them are sent back here.
+        """
         return run_across(self.recipe.hardware, workdir.processes, work, workdir.reporter, **served)

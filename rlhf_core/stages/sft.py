@@ -15,21 +15,21 @@ from rlhf_core.stages.setup import Setup, Workdir
 
 @dataclass(frozen=True)
 class Demonstrations:
-    """Answers to learn, by the side of their prompts."""
+    """Answers to learn, divided as the split divides their prompts."""
 
     train: list[AnsweredPrompt]
-    heldout: list[AnsweredPrompt]
-    left_out: int  # on validation and test prompts
+    heldout: list[AnsweredPrompt]  # only for measuring the loss
+    left_out: int  # how many are unused, such as those on validation and test prompts
 
 
 @dataclass(frozen=True)
 class FineTuned:
-    folder: Path
+    folder: Path  # the fine-tuned model
     steps: int
 
 
 def sort_demonstrations(answers: Sequence[AnsweredPrompt], split: Split) -> Demonstrations:
-    """Divide the answers by side. Raises InputError if none can be trained on."""
+    """Divide the answers into training and held-out ones. Raises InputError if none can be trained on."""
     train = [answer for answer in answers if _side(split, answer.prompt) == "train"]
     heldout = [answer for answer in answers if _side(split, answer.prompt) == "heldout"]
     if not train:
@@ -47,12 +47,24 @@ def fine_tune(setup: Setup, base: str, given: Demonstrations, workdir: Workdir) 
     )
     source = setup.catalog.resolve(base)
     seed = setup.seed("sft")
-    training = FineTuning(source, recipe.sampling, recipe.sft, given.train, given.heldout, seed, workdir.folder)
+    training = FineTuning(
+        base=source,
+        sampling=recipe.sampling,
+        settings=recipe.sft,
+        demonstrations=given.train,
+        heldout=given.heldout,
+        seed=seed,
+        folder=workdir.folder,
+    )
     steps = setup.run(training, workdir)
     return FineTuned(Checkpoints(workdir.folder).policy_folder(steps), steps)
 
 
 def _side(split: Split, prompt: Prompt) -> Side:
-    """The side of the longest start of the prompt that the split knows: a winning answer may add turns to it."""
-    starts = (prompt[:end] for end in range(len(prompt), 0, -1))
-    return next(split[start].side for start in starts if start in split)
+    """Which part of the split a prompt is in, such as "train".
+
+    A demonstration that was made from a winning answer may have added turns to its prompt, so this looks up the longest
+    prefix that the split knows.
+    """
+    prefixes = (prompt[:end] for end in range(len(prompt), 0, -1))
+    return next(split[prefix].side for prefix in prefixes if prefix in split)

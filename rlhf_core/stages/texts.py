@@ -1,4 +1,8 @@
-"""Reading a recipe's further texts: suites, the retention text and the corpus for `ptx`."""
+"""Reading a recipe's further texts: suites, the retention text and the corpus for `ptx`.
+
+A suite is a set of prompts on which the policy's score must not drop, and the retention text is one on which its
+perplexity must not rise. `ptx` is plain text whose language-modelling loss is mixed into training.
+"""
 
 from itertools import accumulate
 

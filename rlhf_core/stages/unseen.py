@@ -1,4 +1,7 @@
-"""Keeping what a model was trained on out of the evidence about it."""
+"""Keeping what a model was trained on out of the evidence about it.
+
+A split gives each prompt a side, which is what it is used for: `train`, `heldout`, `validation` or `test`.
+"""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -12,9 +15,9 @@ from rlhf_core.errors import InputError
 class TrainingPrompts:
     """The split with which a model was trained."""
 
-    model: str
+    model: str  # its name
     split: Split
-    similarity: float  # at which that split counted two prompts as one family
+    similarity: float  # the threshold at which that split counted two prompts as near-duplicates
 
     def has_seen(self, rows: Sequence[PromptRow]) -> list[bool]:
         """For each row, whether it or a near-duplicate was on the training side."""
@@ -29,13 +32,13 @@ class UnseenPool:
     """The prompts of one side that are new to every model that has shaped the round's policies."""
 
     prompts: list[SplitPrompt]
-    ruled_out: Mapping[str, int] = field(default_factory=dict)  # by each model that has seen any
+    ruled_out: Mapping[str, int] = field(default_factory=dict)  # by model name, how many prompts it had seen
 
 
 @dataclass(frozen=True)
 class UnseenVotes:
     comparisons: list[Comparison]
-    note: str  # on those that were left out, if any were
+    note: str  # a sentence on those that were left out. Empty if none were
 
 
 def unseen_pool(split: Split, side: Side, models: Sequence[TrainingPrompts]) -> UnseenPool:
