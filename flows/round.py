@@ -72,7 +72,7 @@ def make_reward(context: RoundContext, refs: RoundRefs, preferences: str | None)
     settings = context.recipe.reward
     if settings.existing:
         return adopt_reward(context, refs, settings.existing)
-    if settings.is_trained and (preferences or settings.steps):
+    if settings.trains_a_model and (preferences or settings.steps):
         return train_reward(context, refs, preferences)
     return None
 

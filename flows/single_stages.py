@@ -130,7 +130,7 @@ def _reward_to_optimize(
     if named:
         identity = catalog.resolve(named).identity
         return identity if identity in stored else adopt_reward(context, refs, named)
-    if not context.recipe.reward.is_trained:
+    if not context.recipe.reward.trains_a_model:
         return make_reward(context, refs, preferences)
     if not stored:
         raise InputError(

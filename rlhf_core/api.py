@@ -12,7 +12,7 @@ from typing import Any, cast
 from rlhf_core.console import ConsoleReporter, say
 from rlhf_core.data.families import find_families
 from rlhf_core.data.in_memory import preferences_from
-from rlhf_core.data.records import Comparison, PromptRow
+from rlhf_core.data.records import Comparison, Prompt, PromptRow
 from rlhf_core.data.settings import SplitSettings
 from rlhf_core.data.splits import Side, Split, SplitPrompt, extend_split
 from rlhf_core.distributed.settings import HardwareSettings
@@ -35,19 +35,23 @@ from rlhf_core.stages.compare import CompareInput, compare_policies
 from rlhf_core.stages.setup import Setup, Workdir
 
 Model = str | Path | LoadedPolicy  # a folder, a Hub id, or what `load_policy` or `train_policy` returned
-Keys = Mapping[str, Any] | None  # those of one section of a recipe
+Keys = Mapping[str, Any] | None  # settings, named as in a recipe's YAML, such as {"device": "cpu"}
 
 
 def read_preferences(data: object, **options: Any) -> Preferences:
-    """Read votes in any layout that `rlhf data check` knows. `options` are the keys of a source, such as `columns`."""
+    """Read votes in any layout that `rlhf data check` knows. `options` say how to read them, such as `columns`."""
     if isinstance(data, Preferences):
+        if options:
+            raise InputError(
+                f"These votes are already read, so `{next(iter(options))}` cannot apply. Give their source."
+            )
         return data
     reading = preferences_from(data, **options)
     return Preferences(reading.records, list(reading.remarks()))
 
 
 def load_reward(model: str | Path, *, hardware: Keys = None, **options: Any) -> LoadedReward:
-    """Load a reward model or a classifier. `options` are the keys of a `model` judge, such as `label`."""
+    """Load a reward model or a classifier. `options` say how it scores, such as `label` for a classifier's class."""
     return LoadedReward(validated(ModelJudge, {"model": str(model), **options}), _hardware(hardware))
 
 
@@ -66,24 +70,29 @@ def train_reward(
     hardware: Keys = None,
     **keys: Any,
 ) -> LoadedReward:
-    """Train a reward model on votes, measure it on a held-out tenth of their prompts, and save it in `output`.
+    """Train a reward model on votes, measure it on votes that are held out, and save it in `output`.
 
-    `model` is the encoder or decoder to start from. `keys` are those of a recipe's `reward` section, such as `epochs`.
+    `model` is the encoder or decoder to start from. `keys` are settings of a recipe's `reward` section, such as
+    `epochs`. A tenth of the prompts is held out, unless `split` says otherwise: `split={"heldout": 0.2}`.
     """
     base = _source(model)
     settings = validated(RewardSettings, keys)
-    if not settings.is_trained or settings.bonus or settings.kind != "scalar":
+    if not settings.trains_a_model or settings.bonus or settings.kind != "scalar":
         raise InputError("`train_reward` trains a scalar model. For `from`, `judge`, `bonus` or `kind`, use a recipe.")
     setup = _setup(seed, hardware, reward=settings, split=validated(SplitSettings, split or {}))
     folder = output_folder(output, [base])
     comparisons = _comparisons(preferences)
     prompts = [PromptRow(comparison.prompt, comparison.extra) for comparison in comparisons]
-    sides = extend_split(Split(), [], prompts, setup.recipe.split, setup.recipe.split_seed)
+    prompt_split = extend_split(
+        earlier=Split(), pool=[], others=prompts, settings=setup.recipe.split, seed=setup.recipe.split_seed
+    )
     # With no policy at hand, rewards are normalised and probed on some of the answers that were voted on.
-    samples = Votes.of(sides.select(comparisons, "train")).samples(start.SAMPLED_ANSWERS)
+    samples = Votes.of(prompt_split.select(comparisons, "train")).samples(start.SAMPLED_ANSWERS)
     sampled_prompts = [sample.row.prompt for sample in samples]
     typical = reward_stage.TypicalAnswers(sampled_prompts, [sample.response for sample in samples])
-    given = reward_stage.RewardInput(reward_stage.SINGLE_MODEL, base, sides, comparisons, typical)
+    given = reward_stage.RewardInput(
+        role=reward_stage.SINGLE_MODEL, base=base, split=prompt_split, comparisons=comparisons, typical=typical
+    )
 
     judge = ModelJudge(model=str(folder))
     with temporary_workdir(ConsoleReporter(), beside=folder) as workdir:
@@ -92,8 +101,8 @@ def train_reward(
         else:
             reward_stage.train_reward(setup, given, workdir)
         move_into_place(workdir.output, folder, workdir)
-        measured = measure.MeasureInput(setup.identify(judge), sides, samples, comparisons)
-        evidence = measure.measure_reward(setup, measured, workdir.reporter)
+        measure_input = measure.MeasureInput(setup.identify(judge), prompt_split, samples, comparisons)
+        evidence = measure.measure_reward(setup, measure_input, workdir.reporter)
 
     lines = measure.summary_lines(evidence)
     failures = gate.decide_gate(setup.recipe, evidence).failures
@@ -116,8 +125,9 @@ def train_policy(
 ) -> LoadedPolicy:
     """Train a policy to earn more reward on the prompts, and save its last step in `output`.
 
-    `reward` is a reward model, its folder, a function of (prompts, responses), or the keys of a judge. `dpo` takes
-    `preferences` in place of both. `keys` are those of a recipe's `optimize` and `policy` sections, such as `steps`.
+    `reward` is a reward model, its folder, a function of (prompts, responses), or a judge's settings as a dictionary.
+    `algorithm="dpo"` takes `preferences` instead of `prompts` and `reward`. `keys` are settings of a recipe's
+    `optimize` and `policy` sections, such as `steps`.
     Nothing here checks that the answers got better: `compare` does that.
     """
     source = _source(model)
@@ -140,12 +150,19 @@ def train_policy(
 
     comparisons = [] if preferences is None else _comparisons(preferences)
     rows = prompt_rows(prompts) if settings.needs_reward else [PromptRow(vote.prompt) for vote in comparisons]
-    sides = Split(_on_one_side(rows, "train"))
+    prompt_split = Split(_assign_all_to(rows, "train"))
     reporter = RecordingReporter()
     with temporary_workdir(reporter, beside=folder) as workdir:
-        sample = start.sample_start(setup, policy.model, start.sampled_prompts(setup, sides), reporter)
+        sample = start.sample_initial_answers(setup, policy.model, start.sampled_prompts(setup, prompt_split), reporter)
         start.check_length_cap(setup.recipe, sample)
-        given = optimize.OptimizeInput(policy.model, policy.model, sides, sample, judge, comparisons)
+        given = optimize.OptimizeInput(
+            start=policy.model,
+            original=policy.model,
+            split=prompt_split,
+            sample=sample,
+            reward=judge,
+            comparisons=comparisons,
+        )
         result = optimize.optimize(setup, given, workdir)
         move_into_place(result.folder, folder, workdir)
 
@@ -168,12 +185,11 @@ def compare(
 ) -> PolicyComparison:
     """Have each policy answer the prompts once, and the judge say who wins. Use prompts that none was trained on.
 
-    `judge` is anything that `train_policy` takes as a reward, or the keys of a judge that only compares. All the
-    policies sample as the first trained one was trained to, and the guards compare the others with the first of all.
+    `judge` is anything that `train_policy` takes as a reward, or the settings of a judge that only ranks answers.
+    `policies[0]` is the baseline, against which the others are checked for faults such as shorter or repeated answers.
+    All sample with the same settings: those stored with the first policy in the list that this library trained.
     """
-    sources = [] if isinstance(policies, str | Path) else [_source(policy) for policy in policies]
-    if len({source.folder.resolve() for source in sources}) < max(2, len(sources)):
-        raise InputError("Give a list of two or more different policies to compare.")
+    sources = _different_sources(policies)
     trained = [source for source in sources if read_notes(source.folder, "policy")]
     sampling = default_sampling((trained or sources)[0])
     policy_keys = sampling.model_dump(include=set(PolicySettings.model_fields))
@@ -185,7 +201,7 @@ def compare(
         optimize=validated(OptimizeSettings, {"max_new_tokens": length, "temperature": sampling.temperature}),
     )
     setup = replace(setup, catalog=_KnownModels(sources))
-    rows = _on_one_side(prompt_rows(prompts), "test")
+    rows = _assign_all_to(prompt_rows(prompts), "test")
     named = _judge(judge)
     if isinstance(named, JudgeSettings):
         identified = setup.identify(named)
@@ -194,7 +210,14 @@ def compare(
     else:
         loaded = named
         name = getattr(judge, "__name__", "the function")
-    given = CompareInput([source.name for source in sources], Split(), rows, loaded, name, name)
+    given = CompareInput(
+        models=[source.name for source in sources],
+        split=Split(),
+        prompts=rows,
+        judge=loaded,
+        judge_name=name,
+        judge_description=name,
+    )
     with temporary_workdir(ConsoleReporter()) as workdir:
         return PolicyComparison(compare_policies(setup, given, workdir))
 
@@ -210,7 +233,10 @@ class _KnownModels(ModelCatalog):
 
 
 def _setup(seed: int, hardware: Keys, **sections: Any) -> Setup:
-    """The stages' view of one call. A recipe's rules on its files and rounds do not apply, so none is checked."""
+    """Build the `Setup` that stages need, from a recipe that has only these sections, and say which device it uses.
+
+    The recipe as a whole is not validated, since it has no files or rounds.
+    """
     setup = Setup(Recipe.model_construct(name="notebook", seed=seed, hardware=_hardware(hardware), **sections))
     say(f"Device: {setup.hardware}.")
     return setup
@@ -229,6 +255,19 @@ def _source(model: Model) -> ModelSource:
         )
     source = ModelCatalog().resolve(str(model))
     return replace(source, folder=source.folder.absolute())
+
+
+def _different_sources(policies: Sequence[Model]) -> list[ModelSource]:
+    """Find each policy's files, under a name that no other has. Raise unless there are two or more, all different."""
+    problem = "Give a list of two or more different policies to compare."
+    if isinstance(policies, str | Path | LoadedPolicy) or len(policies) < 2:
+        raise InputError(problem)
+    sources = [_source(policy) for policy in policies]
+    if len({source.folder.resolve() for source in sources}) < len(sources):
+        raise InputError(problem)
+    if len({source.name for source in sources}) < len(sources):  # one relative path, from two working directories
+        return [replace(source, name=str(source.folder)) for source in sources]
+    return sources
 
 
 def _judge(given: object) -> JudgeSettings | Scorer:
@@ -252,10 +291,19 @@ def _comparisons(preferences: object) -> list[Comparison]:
     return votes.comparisons
 
 
-def _on_one_side(rows: Sequence[PromptRow], side: Side) -> list[SplitPrompt]:
-    """The distinct prompts, with their families of near-duplicates."""
-    distinct = list({row.prompt: row for row in rows}.values())
-    family_of = {index: str(number) for number, family in enumerate(find_families(distinct)) for index in family}
+def _assign_all_to(rows: Sequence[PromptRow], side: Side) -> list[SplitPrompt]:
+    """Put every distinct prompt in one part of a split, such as "train", as a prompt for policies to answer.
+
+    Near-duplicates are marked as one family, which statistics count as one piece of evidence.
+    """
+    first_rows: dict[Prompt, PromptRow] = {}  # as in a round, the first row of a repeated prompt counts
+    for row in rows:
+        first_rows.setdefault(row.prompt, row)
+    distinct = list(first_rows.values())
+    family_of = {}
+    for number, family in enumerate(find_families(distinct)):
+        for index in family:
+            family_of[index] = str(number)
     return [
         SplitPrompt(row.prompt, row.extra, side=side, family=family_of[index], in_pool=True)
         for index, row in enumerate(distinct)
@@ -263,7 +311,10 @@ def _on_one_side(rows: Sequence[PromptRow], side: Side) -> list[SplitPrompt]:
 
 
 def _train_ensemble(setup: Setup, given: reward_stage.RewardInput, workdir: Workdir) -> None:
-    """Train each member in a folder of its own, and combine them into the working directory's output."""
+    """Train each model of the ensemble in a folder of its own, and combine them into `workdir.output`.
+
+    A model's role says which criterion's votes it learns from, and with which seed.
+    """
     reward_stage.require_criteria(setup.recipe, given.comparisons)
     members = []
     for number, role in enumerate(reward_stage.member_roles(setup.recipe)):

@@ -117,7 +117,7 @@ class Forecast:
     def _models_trained(self) -> int:
         """How many reward models the round trains. With no reward to train, it may still train its gold judge."""
         settings = self.recipe.reward
-        if settings.is_trained and self.recipe.optimize.needs_reward:
+        if settings.trains_a_model and self.recipe.optimize.needs_reward:
             return settings.ensemble if settings.members == "models" else 1
         judge = self.recipe.gold_judge
         return 1 if judge is not None and judge.is_trained_in_round else 0

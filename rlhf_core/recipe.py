@@ -56,9 +56,9 @@ class RewardSettings(Blend, RewardTraining):
     def _one_origin(self) -> Self:
         if sum(origin is not None for origin in (self.model, self.existing, self.judge)) > 1:
             raise ValueError("give one of `model` (a base to train), `from` (a trained model) and `judge`.")
-        if self.is_ensemble and not self.is_trained:
+        if self.is_ensemble and not self.trains_a_model:
             raise ValueError("`ensemble` and `criteria` are trained here. Remove them, or `from` and `judge`.")
-        if self.kind != "scalar" and (self.is_ensemble or not self.is_trained):
+        if self.kind != "scalar" and (self.is_ensemble or not self.trains_a_model):
             raise ValueError(
                 f"`kind: {self.kind}` trains one model. Remove it, or `ensemble`, `criteria`, `from` and `judge`."
             )
@@ -78,7 +78,7 @@ class RewardSettings(Blend, RewardTraining):
         return Blend(**{name: getattr(self, name) for name in Blend.model_fields})
 
     @property
-    def is_trained(self) -> bool:
+    def trains_a_model(self) -> bool:
         """Whether the recipe trains its reward, and is not given one by `from` or `judge`."""
         return self.existing is None and self.judge is None
 
@@ -237,7 +237,7 @@ class Recipe(Section):
     @property
     def learns_from_votes(self) -> bool:
         """Whether a reward model, or else the policy itself, is trained on the round's preferences."""
-        return self.reward.is_trained and self.reward.kind != "process"
+        return self.reward.trains_a_model and self.reward.kind != "process"
 
     @property
     def sources(self) -> list[Source]:

@@ -48,7 +48,7 @@ def start_sample(context: RoundContext, refs: RoundRefs) -> start.StartSample:
     if sample is None:
         rows = start.sampled_prompts(context.setup, context.load_split(refs))
         with open_stage(specs.sample_spec(context, refs)) as stage:
-            sample = start.sample_start(context.setup, refs.start, rows, stage.reporter)
+            sample = start.sample_initial_answers(context.setup, refs.start, rows, stage.reporter)
             specs.store_sample(stage.run, sample)
     return sample
 

@@ -15,7 +15,7 @@ from rlhf_pipeline.artifacts.stages.spec import StageSpec
 from rlhf_pipeline.artifacts.stored_data import load_comparisons
 
 REVISED = "revised"
-MOST_ADVISERS = 3
+MOST_SELECTION_MODELS = 3
 
 
 @dataclass(frozen=True)
@@ -36,12 +36,14 @@ def collect_request(context: RoundContext, refs: RoundRefs, policy: str) -> Coll
     settings = recipe.collect.model_copy(update={"prompts": allowance.prompts})
     judge = setup.identify(settings.judge)
     source = setup.catalog.resolve(policy)
-    advisers = []
+    selection_models = []
     if settings.choose != "random":
-        advisers = [entry.reward for entry in context.ledger.finished() if entry.reward][-MOST_ADVISERS:]
+        selection_models = [entry.reward for entry in context.ledger.finished() if entry.reward][
+            -MOST_SELECTION_MODELS:
+        ]
 
     sampling = sampling_settings(recipe)
-    answer_inputs = {"policy": source.identity, "prompts": refs.prompts} | numbered("adviser", advisers)
+    answer_inputs = {"policy": source.identity, "prompts": refs.prompts} | numbered("adviser", selection_models)
     answers_key = digest(context.round, sampling, answer_inputs, settings.model_dump(exclude={"judge"}))
     stage_settings = {"collect": settings.model_dump(mode="json"), **sampling}
     inputs = answer_inputs | {"judge": judge.identity}
@@ -61,9 +63,9 @@ def collect_request(context: RoundContext, refs: RoundRefs, policy: str) -> Coll
         policy=source,
         original=refs.original,
         split=split,
-        advisers=advisers,
-        count=settings.prompts - largest,
-        asked=frozenset(comparison.prompt for comparison in comparisons),
+        selection_models=selection_models,
+        prompts_needed=settings.prompts - largest,
+        voted_prompts=frozenset(comparison.prompt for comparison in comparisons),
         answers_folder=context.work_folder / answers_key[:16],
     )
     in_use = context.collected_votes()

@@ -8,7 +8,7 @@ from rlhf_core.errors import InputError, WaitingForLabels
 from rlhf_core.judges.base import Request
 from rlhf_core.judges.kind import Judge, JudgeContext, JudgeKind
 from rlhf_core.judges.settings import HumanJudge
-from rlhf_core.labelling.queue import Batch, LabelQueue, Tally, item_key
+from rlhf_core.labelling.queue import Batch, BatchProgress, LabelQueue, item_key
 from rlhf_core.models.catalog import ModelCatalog
 from rlhf_core.reporter import SILENT, Reporter
 
@@ -32,17 +32,17 @@ class People:
         for key, request in zip(keys, requests, strict=True):
             if len(set(request.responses)) > 1:
                 worth_asking[key] = request
-        tally = self.queue.post(self.batch, self.settings, worth_asking)
-        if not tally.ready:
-            raise WaitingForLabels(_waiting_message(tally))
+        progress = self.queue.post(self.batch, self.settings, worth_asking)
+        if not progress.ready:
+            raise WaitingForLabels(_waiting_message(progress))
         labelled = self.queue.labelled(self.batch)
         # `pop`, because a request that came twice was asked once, and its votes must count once.
         return [labelled.pop(key).votes if key in labelled else () for key in keys]
 
 
-def _waiting_message(tally: Tally) -> str:
-    message = f"Waiting for labels: {tally.done:,} of the {tally.needed:,} items needed are done."
-    if tally.done >= tally.needed:
+def _waiting_message(progress: BatchProgress) -> str:
+    message = f"Waiting for labels: {progress.done:,} of the {progress.needed:,} items needed are done."
+    if progress.done >= progress.needed:
         message += " All were skipped, and at least one needs a vote."
     return message
 

@@ -23,6 +23,9 @@ from rlhf_core.judges.settings import HumanJudge
 
 FORMAT = 1
 LEASE_SECONDS = 600
+# Column names are part of the stored format. In `batches`, `name` is the recipe's, `votes` is how many votes each item
+# requires, and `enough` is the share of items that must be done. The view `tallies` has a row for each wanted item:
+# `voted` counts its votes, and `marked` its votes and skips.
 _SCHEMA = """
 CREATE TABLE batches (id INTEGER PRIMARY KEY, name TEXT, round INTEGER, purpose TEXT, rubric TEXT, votes INTEGER,
     enough REAL, open INTEGER, UNIQUE (name, round, purpose));
@@ -38,21 +41,30 @@ CREATE VIEW tallies AS SELECT items.*,
     (SELECT count(*) FROM marks WHERE item = items.id AND NOT undone) AS marked
     FROM items WHERE wanted
 """
-# An item is offered until votes and other people's leases fill it. A labeller's own lease comes first, then
-# items that nobody has skipped, and among those the nearest to full.
+# An item is offered until its votes, plus other people's current leases, reach the number of votes that it requires.
 _NEXT_ITEM = """
 SELECT tallies.id FROM tallies JOIN batches ON batches.id = batch
 WHERE open AND (:name IS NULL OR name = :name)
   AND NOT EXISTS (SELECT 1 FROM marks WHERE item = tallies.id AND labeller = :who AND NOT undone)
   AND voted + (SELECT count(*) FROM leases WHERE item = tallies.id AND labeller != :who AND until > :now) < votes
-ORDER BY tallies.id IS NOT (SELECT item FROM leases WHERE labeller = :who), marked >= votes, batch, -marked, key LIMIT 1
+ORDER BY
+  tallies.id IS (SELECT item FROM leases WHERE labeller = :who) DESC,  -- first, the item that this person already holds
+  marked < votes DESC,  -- then those that are not done, before those that only skips have completed
+  batch,  -- then the oldest batch
+  marked DESC,  -- then the item that is nearest to done
+  key
+LIMIT 1
 """
 _UPSERT_BATCH = """
 INSERT INTO batches (name, round, purpose, rubric, votes, enough)
 VALUES (:name, :round, :purpose, :rubric, :votes, :enough)
 ON CONFLICT DO UPDATE SET rubric = :rubric, votes = :votes, enough = :enough RETURNING id
 """
-_UPSERT_ITEM = "INSERT INTO items VALUES (NULL, ?, ?, ?, ?, ?, 1) ON CONFLICT DO UPDATE SET wanted = 1"
+_UPSERT_ITEM = """
+INSERT INTO items (batch, key, prompt, responses, extra, wanted) VALUES (?, ?, ?, ?, ?, 1)
+ON CONFLICT DO UPDATE SET wanted = 1
+"""
+_INSERT_MARK = "INSERT INTO marks (item, labeller, ranks, strength, reason, shown, time) VALUES (?, ?, ?, ?, ?, ?, ?)"
 _VOTES_OF_BATCH = """
 SELECT key, prompt, responses, extra, labeller, ranks, strength, reason, shown FROM marks
 JOIN items ON items.id = item JOIN batches ON batches.id = batch
@@ -75,13 +87,13 @@ class Batch:
 
 
 @dataclass(frozen=True)
-class Tally:
+class BatchProgress:
     """How far the labelling of a batch has come."""
 
     items: int
     done: int  # items with all their votes, a skip counting as one
     needed: int  # items that must be done
-    votes: int  # on all the items, without skips
+    votes: int  # received so far on all the items, without skips
 
     @property
     def ready(self) -> bool:
@@ -111,10 +123,11 @@ class LabelQueue(Database):
     def __init__(self, path: Path) -> None:
         super().__init__(path, _SCHEMA, FORMAT)
 
-    def post(self, batch: Batch, settings: HumanJudge, requests: Mapping[str, Request]) -> Tally:
+    def post(self, batch: Batch, settings: HumanJudge, requests: Mapping[str, Request]) -> BatchProgress:
         """Make these requests, by their item keys, the batch's items, and close the recipe's other batches.
 
-        If the batch has enough votes already, it closes in the same transaction, so that no vote comes too late.
+        If the batch has enough votes already, it closes in the same transaction, so that no vote is accepted after the
+        round has read its results.
         """
         rules = {"rubric": settings.rubric, "votes": settings.votes, "enough": settings.enough}
         with self.transaction() as db:
@@ -124,10 +137,10 @@ class LabelQueue(Database):
                 prompt = json.dumps(as_json(request.prompt))
                 responses = json.dumps(request.responses)
                 db.execute(_UPSERT_ITEM, (batch_id, key, prompt, responses, json.dumps(request.row)))
-            tally = _tally(db, batch_id)
+            progress = _progress(db, batch_id)
             db.execute("UPDATE batches SET open = 0 WHERE name = ?", (batch.name,))
-            db.execute("UPDATE batches SET open = ? WHERE id = ?", (not tally.ready, batch_id))
-        return tally
+            db.execute("UPDATE batches SET open = ? WHERE id = ?", (not progress.ready, batch_id))
+        return progress
 
     def labelled(self, batch: Batch) -> dict[str, Comparison]:
         """Every item of the batch that has a vote, by its key, whether or not it is still wanted."""
@@ -143,11 +156,11 @@ class LabelQueue(Database):
                 comparisons[key] = _comparison_of(row, vote)
         return comparisons
 
-    def waiting(self, name: str | None = None) -> dict[Batch, Tally]:
+    def waiting(self, name: str | None = None) -> dict[Batch, BatchProgress]:
         """The open batches of one recipe, or of all, with how far each has come."""
         with self.transaction() as db:
             rows = db.execute("SELECT * FROM batches WHERE open AND (?1 IS NULL OR name = ?1)", (name,)).fetchall()
-            return {_batch_of(row): _tally(db, row["id"]) for row in rows}
+            return {_batch_of(row): _progress(db, row["id"]) for row in rows}
 
     def close(self, name: str) -> None:
         """Stop offering the items of a recipe."""
@@ -163,13 +176,16 @@ class LabelQueue(Database):
     def mark(
         self, item: int, labeller: str, ranks: Sequence[int] | None, strength: float | None = None, reason: str = ""
     ) -> None:
-        """Record a vote, with `ranks` in the order shown, or a skip if they are None. It replaces an earlier one."""
+        """Record a vote, or a skip if `ranks` is None. It replaces this person's earlier mark on the item.
+
+        `ranks[i]` is the place of the i-th answer shown, where lower is better. `strength` is how much better.
+        """
         with self.transaction() as db:
             shown = _shown_order(_open_item(db, item), labeller)
             stored_ranks = None if ranks is None else json.dumps(_unshuffled(ranks, shown))
             db.execute(_UNDO_MARK, (item, labeller))
             values = (item, labeller, stored_ranks, strength, reason.strip() or None, json.dumps(shown), time.time())
-            db.execute("INSERT INTO marks VALUES (NULL, ?, ?, ?, ?, ?, ?, ?, 0)", values)
+            db.execute(_INSERT_MARK, values)
             db.execute("DELETE FROM leases WHERE labeller = ?", (labeller,))
 
     def undo(self, item: int, labeller: str) -> Item:
@@ -207,14 +223,14 @@ def _comparison_of(row: sqlite3.Row, first_vote: Vote) -> Comparison:
     return Comparison(prompt, responses, (first_vote,), json.loads(row["extra"]))
 
 
-def _tally(db: sqlite3.Connection, batch_id: int) -> Tally:
-    enough, items, done, votes = db.execute(
-        "SELECT enough, count(tallies.id), total(marked >= votes), total(voted) "
+def _progress(db: sqlite3.Connection, batch_id: int) -> BatchProgress:
+    share_needed, items, done, votes_received = db.execute(
+        "SELECT enough, count(tallies.id), total(marked >= batches.votes), total(voted) "
         "FROM batches LEFT JOIN tallies ON batch = batches.id WHERE batches.id = ?",
         (batch_id,),
     ).fetchone()
-    needed = math.ceil(round(enough * items, 6))  # rounded first, or 0.07 of 100 would need 8
-    return Tally(items, int(done), needed, int(votes))
+    needed = math.ceil(round(share_needed * items, 6))  # rounded first, or 0.07 of 100 would need 8
+    return BatchProgress(items, int(done), needed, int(votes_received))
 
 
 def _open_item(db: sqlite3.Connection, item: int) -> sqlite3.Row:
@@ -241,7 +257,8 @@ def _unshuffled(ranks: Sequence[int], shown: list[int]) -> list[int]:
 def _lease(db: sqlite3.Connection, item: int, labeller: str) -> Item:
     """Hold the item for this person, in place of any other that they held, and return it as they should see it."""
     row = _open_item(db, item)
-    db.execute("INSERT OR REPLACE INTO leases VALUES (?, ?, ?)", (labeller, item, time.time() + LEASE_SECONDS))
+    until = time.time() + LEASE_SECONDS
+    db.execute("INSERT OR REPLACE INTO leases (labeller, item, until) VALUES (?, ?, ?)", (labeller, item, until))
     texts = json.loads(row["responses"])
     answers = [texts[index] for index in _shown_order(row, labeller)]
     return Item(item, _batch_of(row), row["rubric"], json.loads(row["prompt"]), answers)

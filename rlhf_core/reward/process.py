@@ -15,11 +15,13 @@ from rlhf_core.models.encoding import Tokens
 from rlhf_core.reporter import SILENT, Reporter
 from rlhf_core.reward.model import RewardModel
 
+ANY_WORD = " so"
+
 
 def prefixes(steps: Sequence[str]) -> list[str]:
     """Return the answer up to the end of each step, one step a line.
 
-    On a decoder the prefixes share their start, so scoring them all costs about one pass.
+    `RewardModel` runs tokens that a decoder's texts share only once, so scoring them all costs about one pass.
     """
     lines = [step.strip() for step in steps]
     return ["\n".join(lines[:count]) for count in range(1, len(lines) + 1)]
@@ -47,7 +49,7 @@ class ProcessModel(RewardModel):
         for prompt, answer_steps in zip(prompts, steps, strict=True):
             step_prompts += [prompt] * len(answer_steps)
             texts += prefixes(answer_steps)
-        scores = super().member_scores(step_prompts, texts)[0]
+        scores = super().member_scores(step_prompts, texts)[0]  # it returns a row for each head, and this model has one
         ends = list(accumulate(len(answer_steps) for answer_steps in steps))
         return np.split(scores, ends)[:-1]  # the piece after the last end is empty
 
@@ -80,8 +82,8 @@ class ProcessModel(RewardModel):
         sequences = []
         for text in prefixes(solution.steps):
             tokens = self.encode(solution.prompt, text)
-            # A text has reached the limit if one more word leaves its tokens as they are.
-            if tokens == self.encode(solution.prompt, f"{text} so"):
+            # `encode` cuts long texts. This one has reached the limit if an added word leaves its tokens as they are.
+            if tokens == self.encode(solution.prompt, text + ANY_WORD):
                 break
             sequences.append(tokens)
         return sequences

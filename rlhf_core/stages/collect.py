@@ -21,16 +21,22 @@ from rlhf_core.stages.setup import Setup, Workdir
 
 @dataclass(frozen=True)
 class CollectInput:
-    settings: CollectSettings  # with no more `prompts` than `max_calls` pays for
-    reserve: int  # the judge's calls that are left for gold
+    """What to collect.
+
+    A round may already have votes, if it was interrupted and `collect.prompts` was then raised. It then only adds the
+    missing ones: see `prompts_needed` and `voted_prompts`.
+    """
+
+    settings: CollectSettings  # its `prompts` is already lowered to fit the judge's `max_calls`
+    reserve: int  # how many of the judge's calls are kept for evaluating the trained policy
     judge: Judge
     policy: ModelSource  # the one that answers
-    original: str
+    original: str  # the name of the policy before any round
     split: Split
-    advisers: Sequence[str]  # earlier reward models, which say what is worth a label
-    count: int  # prompts to ask about: fewer than `settings.prompts` if the round already has some votes
-    asked: frozenset[Prompt]  # the prompts of those votes
-    answers_folder: Path  # apart from the stage's folder, so that a change of judge draws no new answers
+    selection_models: Sequence[str]  # earlier rounds' reward models, which choose the prompts that are worth a label
+    prompts_needed: int  # `settings.prompts`, less those that the round has already collected
+    voted_prompts: frozenset[Prompt]  # the prompts that already have a vote in this round
+    answers_folder: Path  # kept outside the stage's folder, so that a change of judge reuses the answers
 
 
 def collect(setup: Setup, given: CollectInput, workdir: Workdir) -> list[Comparison]:
@@ -42,7 +48,7 @@ def collect(setup: Setup, given: CollectInput, workdir: Workdir) -> list[Compari
             f"  `max_calls` covers {settings.prompts:,} prompts, with {given.reserve:,} calls for gold."
         )
     judge = setup.load_labeller(given.judge, given.reserve)
-    requests = _not_yet_asked(setup, given, _sample_answers(setup, given, workdir))
+    requests = _choose_needed(setup, given, _sample_answers(setup, given, workdir))
 
     collector = Collector(settings.responses, workdir.folder, workdir.reporter)
     if isinstance(judge, People):
@@ -59,16 +65,18 @@ def collect(setup: Setup, given: CollectInput, workdir: Workdir) -> list[Compari
 
 
 def _sample_answers(setup: Setup, given: CollectInput, workdir: Workdir) -> list[Request]:
-    """Answers to training prompts and then to held-out ones.
+    """Have the policy answer training prompts and then held-out ones.
 
-    With advisers, more training prompts are answered than are wanted, and the most worthwhile are kept. Held-out
-    prompts are always taken at random, so that the gate measures on typical ones.
+    With selection models, more training prompts are answered than are wanted, and those most worth a label are kept.
+    Held-out prompts are always taken at random, so that the reward model's accuracy is measured on typical ones.
     """
     recipe = setup.recipe
     settings = given.settings
     wanted = divide_prompts(given.split, settings.prompts)
-    offered = wanted["train"] * settings.oversample if given.advisers else wanted["train"]
-    training = prompts_to_collect(given.split, "train", offered, setup.round, recipe.seed)
+    candidate_count = wanted["train"]
+    if given.selection_models:
+        candidate_count *= settings.oversample
+    training = prompts_to_collect(given.split, "train", candidate_count, setup.round, recipe.seed)
     heldout = prompts_to_collect(given.split, "heldout", wanted["heldout"], setup.round, recipe.seed)
     answering = Answering(
         given.policy,
@@ -80,49 +88,72 @@ def _sample_answers(setup: Setup, given: CollectInput, workdir: Workdir) -> list
         settings.balance_lengths,
     )
     requests = setup.run(answering, workdir)
-    if not given.advisers:
+    if not given.selection_models:
         return requests
-    candidates = requests[:offered]
+    candidates = requests[:candidate_count]
     worth = _worth_of_a_label(setup, given, training, candidates, workdir)
-    return most_worthwhile(candidates, worth, wanted["train"]) + requests[offered:]
+    return most_worthwhile(candidates, worth, wanted["train"]) + requests[candidate_count:]
 
 
 def _worth_of_a_label(
     setup: Setup, given: CollectInput, rows: Sequence[PromptRow], candidates: Sequence[Request], workdir: Workdir
 ) -> Sequence[float]:
-    """For each candidate, how much a vote on it would teach, by the measure that `collect.choose` names."""
+    """For each candidate, how much a vote on it would teach, by the measure that `collect.choose` names.
+
+    `disagreement` is how likely the selection models are to rank its answers differently. `proxy_gain` is how far the
+    newest of them rates its answers above the original policy's, which is where a reward is most likely exploited.
+    """
     if given.settings.choose == "disagreement":
-        committee = [setup.load_scorer(ModelJudge(model=adviser), raw=True) for adviser in given.advisers]
+        # The chance that an answer wins comes from raw scores, whose gaps are log-odds.
+        committee = [setup.load_scorer(ModelJudge(model=name), raw=True) for name in given.selection_models]
         return disagreement(candidates, committee)
     original = setup.catalog.resolve(given.original)
     answering = Answering(original, setup.recipe.sampling, rows, 1, setup.seed("gain"), given.answers_folder)
     original_answers = [request.responses[0] for request in setup.run(answering, workdir)]
-    proxy = setup.load_scorer(ModelJudge(model=given.advisers[-1]))
+    proxy = setup.load_scorer(ModelJudge(model=given.selection_models[-1]))
     return proxy_gain(candidates, original_answers, proxy)
 
 
-def _not_yet_asked(setup: Setup, given: CollectInput, requests: list[Request]) -> list[Request]:
-    """A random `given.count` of the requests, on prompts that have no votes in this round unless all do."""
-    new = [request for request in requests if request.prompt not in given.asked] or requests
-    chosen = generator(setup.seed("more")).permutation(len(new))[: given.count]
-    return [new[index] for index in sorted(chosen)]
+def _choose_needed(setup: Setup, given: CollectInput, requests: list[Request]) -> list[Request]:
+    """Choose `prompts_needed` of the requests at random, among those whose prompts have no vote in this round yet.
+
+    If every prompt has one, choose among them all.
+    """
+    unvoted = [request for request in requests if request.prompt not in given.voted_prompts]
+    candidates = unvoted or requests
+    shuffled = generator(setup.seed("more")).permutation(len(candidates))
+    return [candidates[index] for index in sorted(shuffled[: given.prompts_needed])]
 
 
 def _ask_people(people: People, collector: Collector, requests: list[Request], given: CollectInput) -> list[Comparison]:
-    """People's votes on the requests, with those that they gave under the round's earlier settings.
+    """Return people's votes on the requests, and every other vote that they have given in this round.
 
-    A prompt that already has a vote on other answers gets those answers back, so that nobody labels it twice.
+    Other votes exist if the recipe changed while people were labelling, so that the prompts or answers were drawn
+    again. That work is kept.
     """
-    labelled = people.queue.labelled(people.batch)
-    requested = set(map(item_key, requests))
-    earlier_answers = {item.prompt: item.texts for key, item in labelled.items() if key not in requested}
-    to_ask = []
-    for request in requests:
-        if item_key(request) not in labelled and request.prompt in earlier_answers:
-            request = replace(request, responses=earlier_answers.pop(request.prompt))
-        to_ask.append(request)
+    requests = _reuse_voted_answers(requests, people.queue.labelled(people.batch))
+    comparisons = collector.judge(people, requests, given.policy.identity)
 
-    comparisons = collector.judge(people, to_ask, given.policy.identity)
-    asked = set(map(item_key, to_ask))
-    labelled = people.queue.labelled(people.batch)
-    return comparisons + [item for key, item in labelled.items() if key not in asked and item.prompt in given.split]
+    # The queue is read again, since votes could arrive until `judge` closed the batch.
+    request_keys = {item_key(request) for request in requests}
+    for key, comparison in people.queue.labelled(people.batch).items():
+        if key not in request_keys and comparison.prompt in given.split:
+            comparisons.append(comparison)
+    return comparisons
+
+
+def _reuse_voted_answers(requests: list[Request], voted: dict[str, Comparison]) -> list[Request]:
+    """Where people have already voted on older answers to a request's prompt, put those in place of its new ones.
+
+    So nobody is asked about one prompt twice. `voted` holds the items that have a vote, by their `item_key`.
+    """
+    request_keys = {item_key(request) for request in requests}
+    older_answers = {
+        comparison.prompt: comparison.texts for key, comparison in voted.items() if key not in request_keys
+    }
+    updated = []
+    for request in requests:
+        if item_key(request) not in voted and request.prompt in older_answers:
+            request = replace(request, responses=older_answers.pop(request.prompt))
+        updated.append(request)
+    return updated

@@ -18,9 +18,9 @@ from rlhf_core.stages.unseen import UnseenVotes
 class EvaluateInput:
     judge: Scorer | Comparer
     judge_name: str
-    votes: UnseenVotes
+    votes: UnseenVotes  # those that the judge was not trained on
     data_name: str
-    probes: int  # answers that are altered, to see whether the judge can be gamed
+    probe_count: int  # how many answers are padded or otherwise altered, to see whether the judge can be gamed
 
 
 @dataclass(frozen=True)
@@ -30,7 +30,12 @@ class Evaluated:
     notes: list[str]
 
     def as_json(self) -> dict[str, Any]:
-        """What `rlhf eval-reward --json` prints, but for the report's path."""
+        """What `rlhf eval-reward --json` prints, without the report's path.
+
+        Accuracy, calibration and the RewardBench scores are at the top level. `agreement` is how often two voters
+        agree with each other. `slices` gives the accuracy for each value of each extra column. `probes` gives, for each
+        way of altering an answer, the share of answers whose score it raised.
+        """
         measurement = self.evidence.heldout
         assert measurement is not None
         slices = {}
@@ -50,14 +55,15 @@ class Evaluated:
 
 def evaluate_judge(given: EvaluateInput, reporter: Reporter) -> Evaluated:
     """Measure the judge's accuracy on the votes, and probe it on their answers."""
-    notes = [given.votes.note] if given.votes.note else []
-    for note in notes:
-        reporter.say(f"  {note}")
+    notes = []
+    if given.votes.note:
+        notes.append(given.votes.note)
+        reporter.say(f"  {given.votes.note}")
     votes = Votes.of(given.votes.comparisons)
     measurement = measure(given.judge, votes, reporter)
     if measurement is None:
         raise InputError(f"No unseen pair in {given.data_name} has a winner, so there is nothing to measure.")
-    probes = run_probes(given.judge, votes.samples(given.probes), reporter)
+    probes = run_probes(given.judge, votes.samples(given.probe_count), reporter)
     evidence = RewardEvidence(name=given.judge_name, has_votes=True, heldout=measurement, probes=probes)
     reporter.metrics(evidence.metrics() | {"reward_model/score": measurement.bench.score})
     page = reward_page(evidence, f"{given.judge_name} on {given.data_name}", notes=notes)

@@ -16,15 +16,15 @@ from rlhf_core.stages.setup import Setup
 from rlhf_core.stages.texts import characters_in
 
 CHARACTERS_IN_A_TOKEN = 4
-UNCERTAINTY = 1.25  # how far off the estimate may be
+UNCERTAINTY = 1.25  # the factor by which the estimate may be off
 
 
 @dataclass(frozen=True)
 class Memory:
     stages: dict[str, dict[str, float]]  # for each stage, the bytes of each thing that it holds
-    available: float  # to one process
+    available: float  # the bytes that one process may use
     advice: list[str]  # the changes that would save memory
-    sharers: int  # processes that divide one device's memory
+    sharers: int  # how many processes divide one device's memory
 
     @property
     def peak(self) -> float:
@@ -54,12 +54,15 @@ def require_fit(memory: Memory) -> None:
 
 
 def estimate_memory(setup: Setup, policy: str, prompts: Sequence[PromptRow], *, first_round: bool) -> Memory:
-    """In a `first_round` the starting policy is the original one, which saves a frozen copy."""
+    """Estimate the bytes that each stage holds, when `policy` is trained on these prompts.
+
+    In a `first_round` the starting policy is the original one, which saves a frozen copy.
+    """
     recipe = setup.recipe
     reward = recipe.reward
     sizer = Sizer(recipe, setup.hardware)
     (shape,) = _shapes(setup, policy, is_policy=True)
-    _require_settings_suit(recipe, shape)
+    _require_settings_fit_policy(recipe, shape)
     require_devices(recipe.hardware)
     prompt_tokens = typical_prompt_tokens(recipe, prompts)
     reward_base = _shapes(setup, reward.model)[0] if reward.model else shape
@@ -82,9 +85,9 @@ def estimate_memory(setup: Setup, policy: str, prompts: Sequence[PromptRow], *, 
         stages["collect"] = sizer.answering(shape, prompt_tokens) | {"judge": judge_bytes(recipe.collect.judge)}
 
     proxy_bytes = judge_bytes(ModelJudge(model=reward.existing) if reward.existing else reward.judge)
-    if reward.is_trained and (recipe.optimize.needs_reward or trains_gold_judge(recipe)):
+    if reward.trains_a_model and (recipe.optimize.needs_reward or trains_gold_judge(recipe)):
         stages["train-reward"] = sizer.reward_training(reward_base, prompt_tokens + recipe.optimize.max_new_tokens)
-    if reward.is_trained and recipe.optimize.needs_reward:
+    if reward.trains_a_model and recipe.optimize.needs_reward:
         members = reward.ensemble if reward.members == "models" else 1
         proxy_bytes = max(1, len(reward.criteria)) * members * sizer.frozen(reward_base)
     if reward.kind != "pairwise":
@@ -97,7 +100,12 @@ def estimate_memory(setup: Setup, policy: str, prompts: Sequence[PromptRow], *, 
 
     # Each GPU belongs to one process, and a host's memory is shared by all of its processes.
     sharers = 1 if setup.hardware.gpu else recipe.hardware.processes
-    return Memory(stages, available(setup.hardware) / sharers, list(_advice(recipe, sharers)), sharers)
+    return Memory(
+        stages=stages,
+        available=available(setup.hardware) / sharers,
+        advice=list(_advice(recipe, sharers)),
+        sharers=sharers,
+    )
 
 
 def _shapes(setup: Setup, name: str, is_policy: bool = False) -> list[Shape]:
@@ -105,7 +113,7 @@ def _shapes(setup: Setup, name: str, is_policy: bool = False) -> list[Shape]:
     return [shape_of(name, folder, policy=is_policy) for folder in setup.catalog.config_folders(name)]
 
 
-def _require_settings_suit(recipe: Recipe, policy: Shape) -> None:
+def _require_settings_fit_policy(recipe: Recipe, policy: Shape) -> None:
     if recipe.optimize.max_new_tokens >= policy.context:
         raise InputError(f"The policy reads {policy.context} tokens. Lower `optimize.max_new_tokens` below that.")
     frozen = recipe.optimize.frozen_layers or 0
@@ -121,7 +129,7 @@ def _advice(recipe: Recipe, sharers: int) -> Iterator[str]:
         yield "`optimize.lora: {}`"
     if recipe.optimize.has_separate_critic:
         yield "`optimize.critic.kind: shared`"
-    if recipe.reward.is_trained and not recipe.reward.lora:
+    if recipe.reward.trains_a_model and not recipe.reward.lora:
         yield "`reward.lora: {}` or a smaller `reward.model`"
     if not recipe.hardware.gradient_checkpointing:
         yield "`hardware.gradient_checkpointing: true`"

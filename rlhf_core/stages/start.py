@@ -31,7 +31,7 @@ class StartSample:
     answers: list[str]
     unfinished: float  # the share that hit the length cap
     format: str  # `chat` or `plain`
-    advice: str = ""  # on a cap that would fit, if most hit this one
+    advice: str = ""  # if most answers hit the length cap, a sentence on a cap that would fit
 
     @property
     def typical(self) -> TypicalAnswers:
@@ -52,13 +52,15 @@ def sampled_prompts(setup: Setup, split: Split) -> list[SplitPrompt]:
     return [pool[order[index % len(pool)]] for index in range(SAMPLED_ANSWERS)]
 
 
-def sample_start(setup: Setup, start: str, rows: list[SplitPrompt], reporter: Reporter) -> StartSample:
+def sample_initial_answers(setup: Setup, start: str, rows: list[SplitPrompt], reporter: Reporter) -> StartSample:
     """Have the policy called `start` answer these prompts."""
     policy = setup.load_policy(start)
     prompts = [row.prompt for row in rows]
     answers = policy.answer(prompts, setup.seed("probe"))
     unfinished = fmean(not answer.finished for answer in answers)
-    sample = StartSample(rows, [answer.text for answer in answers], unfinished, policy.encoder.format)
+    sample = StartSample(
+        prompts=rows, answers=[answer.text for answer in answers], unfinished=unfinished, format=policy.encoder.format
+    )
     if unfinished > MOST_UNFINISHED and _answers_end(setup.recipe, sample):
         sample = replace(sample, advice=advice_on_cap(policy, prompts, setup.seed("cap")))
     reporter.metrics({"policy/unfinished": unfinished})
@@ -73,17 +75,19 @@ def training_settings(recipe: Recipe, sample: StartSample) -> OptimizeSettings:
 
 def check_length_cap(recipe: Recipe, sample: StartSample) -> None:
     """If most answers hit the cap, refuse a penalty for that, or say that the default one is off."""
-    given = recipe.optimize
-    allowed = MOST_UNFINISHED if given.max_unfinished is None else given.max_unfinished
-    if sample.unfinished <= allowed or not given.needs_reward:
+    settings = recipe.optimize
+    allowed = MOST_UNFINISHED if settings.max_unfinished is None else settings.max_unfinished
+    if sample.unfinished <= allowed or not settings.needs_reward:
         return
-    problem = f"{sample.unfinished:.0%} of the starting policy's answers hit the cap of {given.max_new_tokens} tokens"
+    problem = (
+        f"{sample.unfinished:.0%} of the starting policy's answers hit the cap of {settings.max_new_tokens} tokens"
+    )
     if training_settings(recipe, sample).penalty_for_unfinished(sample.format):
         raise InputError(
             f"{problem}, and unfinished answers are penalised, so training would only teach terseness. Raise "
             f"`optimize.max_new_tokens`, or set `optimize.unfinished_penalty` to 0. {sample.advice}".strip()
         )
-    if given.unfinished_penalty is None and _answers_end(recipe, sample):
+    if settings.unfinished_penalty is None and _answers_end(recipe, sample):
         say(f"  {problem}, so the penalty for unfinished answers is off: it would teach terseness. {sample.advice}")
 
 
@@ -101,7 +105,8 @@ def try_judges_and_texts(setup: Setup, policies: RoundPolicies, split: Split, sa
     bonus = recipe.reward.bonus.judge if recipe.reward.bonus else None
     named = [recipe.reward.judge, bonus, recipe.gold_judge]
     judges = [setup.identify(settings) for settings in named if settings and not settings.is_trained_in_round]
-    for judge in {judge.identity: judge for judge in judges}.values():
+    distinct = {judge.identity: judge for judge in judges}
+    for judge in distinct.values():
         loaded = setup.load_gold(judge)
         if isinstance(loaded, Scorer):  # a comparer's verdicts cost money or time, so it is only loaded
             score_each(loaded, sample.prompts[:TRIAL_ANSWERS], answers)

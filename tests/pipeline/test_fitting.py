@@ -30,10 +30,10 @@ def test_plan_sizes_a_model_from_its_configuration_alone(rlhf, tmp_path):
 def test_a_round_that_cannot_fit_is_refused_and_one_that_runs_out_tries_smaller_passes(rlhf, tmp_path, monkeypatch):
     recipe, whole = direct(tmp_path, "tight", hardware={"micro_batch_tokens": 64, "sampling_rows": 8}), Trunk.hidden
 
-    def cramped(self, sequences, *others):
+    def cramped(self, sequences, *others, **options):
         if torch.is_grad_enabled() and sum(map(len, sequences)) > 20:
             raise torch.OutOfMemoryError("CUDA out of memory")
-        return whole(self, sequences, *others)
+        return whole(self, sequences, *others, **options)
 
     plan = rlhf("plan", recipe, "--set", "hardware.device=cpu", "--json").json
     assert plan["device"].startswith("cpu") and plan["seconds"]["optimize"] > 0
