@@ -205,7 +205,7 @@ def compare(
     named = _judge(judge)
     if isinstance(named, JudgeSettings):
         identified = setup.identify(named)
-        loaded = setup.load_gold(identified)
+        loaded = setup.load_judge(identified)
         name = identified.name
     else:
         loaded = named

@@ -60,7 +60,7 @@ def compare_request(context: RoundContext, models: Sequence[str], prompts: str) 
     if rewards:
         inputs["reward"] = rewards[-1]
         proxy = proxy or ModelJudge(model=rewards[-1])
-    judge = setup.load_gold(gold.judge)
+    judge = setup.load_judge(gold.judge)
     given = CompareInput(models, split, rows, judge, gold.judge.name, gold.description, bool(gold.failures), proxy)
     return CompareRequest(StageSpec(context, "compare", settings, inputs), given)
 

@@ -73,7 +73,8 @@ class CriticFree(PolicyGradientObjective):
             targets = rollout_targets.of(batch)
             scored = self.policy.decoder.loss(batch.episodes, self.policy_loss(targets, batch.weights))
             self.optimiser.backward(scored.loss)
-            measured = ratio_metrics(scored.log_probs - targets.old_log_probs, batch.weights, self.settings.clip)
+            log_ratio = scored.log_probs - targets.old_log_probs
+            measured = ratio_metrics(log_ratio, batch.weights, self.settings.clip, self.settings.clip_high)
             measured["policy/loss"] = float(scored.loss.detach())
             totals.update(measured)
         return self.policy.hardware.group.total(totals)

@@ -230,7 +230,8 @@ class PPO(PolicyGradientObjective):
             )
 
         metrics = {"policy/loss": float(policy_loss.detach()), "critic/loss": critic_loss}
-        return metrics | ratio_metrics(log_probs - policy_targets.old_log_probs, batch.weights, self.settings.clip)
+        log_ratio = log_probs - policy_targets.old_log_probs
+        return metrics | ratio_metrics(log_ratio, batch.weights, self.settings.clip, self.settings.clip_high)
 
     def _critic_hidden(self, episodes: Sequence[Episode], policy_hidden: Tensor | None) -> Tensor:
         """The hidden states that the critic's head reads. `policy_hidden` is None if the policy has not been run."""

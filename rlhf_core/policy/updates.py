@@ -118,10 +118,10 @@ def minibatches(settings: OptimizeSettings, seed: int, step: int) -> Iterator[li
             yield sorted(rows.tolist())
 
 
-def ratio_metrics(log_ratio: Tensor, weights: Tensor, clip: float) -> dict[str, float]:
+def ratio_metrics(log_ratio: Tensor, weights: Tensor, clip: float, clip_high: float | None) -> dict[str, float]:
     """Measure how far the policy is from the one that sampled, given each token's log(π / π_old) and its weight."""
     ratio_less_one = log_ratio.expm1()
-    is_clipped = ratio_less_one.abs() > clip
+    is_clipped = (ratio_less_one < -clip) | (ratio_less_one > (clip_high or clip))
     return {
         "policy/clip_fraction": float((weights * is_clipped).sum()),
         "policy/approx_kl": float((weights * (ratio_less_one - log_ratio)).sum()),

@@ -107,23 +107,20 @@ def _votes_to_measure_on(given: MeasureInput, reporter: Reporter) -> Votes | Non
 
     They come from the round's votes or, if it has none, from the reward model's own data. None if there are neither.
     """
-    training_split = given.training.split if given.training else Split()
     if given.comparisons is not None:
         split = given.split
         comparisons = given.comparisons
         if given.trained_elsewhere:
             reporter.say("  What it was trained on is not known. If on these votes, its accuracy flatters it.")
     elif given.training_comparisons is not None:
-        split = training_split
+        split = given.training.split if given.training else Split()
         comparisons = given.training_comparisons
     else:
         return None
     # A reward model from another recipe has another split, which may use the same prompt for something else.
     test_prompts = {row.prompt for row in given.split.pool("test")}
-    learned_prompts = {row.prompt for row in training_split.prompts if row.side == "train"}
-    off_limits = test_prompts | learned_prompts
-    measurable = split.select(comparisons, *MEASURED)
-    return _with_families(split, [comparison for comparison in measurable if comparison.prompt not in off_limits])
+    measurable = [vote for vote in split.select(comparisons, *MEASURED) if vote.prompt not in test_prompts]
+    return _with_families(split, unseen_votes(measurable, given.training).comparisons)
 
 
 def _with_families(split: Split, comparisons: list[Comparison]) -> Votes:

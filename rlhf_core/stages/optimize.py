@@ -82,7 +82,7 @@ def optimize(setup: Setup, given: OptimizeInput, workdir: Workdir) -> Optimized:
         workdir,
         reward=reward,
         bonus=setup.load_scorer(bonus.judge) if bonus else None,
-        gold=setup.load_gold(given.gold.judge) if given.gold else None,
+        gold=setup.load_judge(given.gold.judge) if given.gold else None,
     )
     best = progress.best_step
     workdir.reporter.say(f"  Stopped after step {progress.step}: {progress.stopped}. The candidate is step {best}.")

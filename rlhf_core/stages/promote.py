@@ -94,7 +94,7 @@ def judge_candidate(setup: Setup, given: PromotionInput, workdir: Workdir) -> Pr
         given.split, given.pool, first=first_look, most=given.most_prompts, position=given.position
     )
     looks = _planned_looks(setup, given, len(draw.prompts), workdir)
-    judge = setup.load_gold(given.gold.judge)
+    judge = setup.load_judge(given.gold.judge)
     contest = open_contest(setup, given.split, draw.prompts, gold=judge, proxy=given.proxy, baseline=policies.original)
     matches = _Matches(setup, given, contest, workdir)
     test = run_sequential_test(draw.prompts, looks, given.attempt, matches.judge_up_to)

@@ -86,8 +86,8 @@ class Setup:
             round=self.round,
         )
 
-    def load_gold(self, judge: Judge) -> Scorer | Comparer:
-        """Load a judge that evaluates policies. Unlike `load_labeller`'s, it may spend all of its `max_calls`."""
+    def load_judge(self, judge: Judge) -> Scorer | Comparer:
+        """Load a judge for any purpose but collecting. Unlike `load_labeller`'s, it may spend all of its `max_calls`."""
         return load_judge(judge.settings, self.judge_context(judge.identity))
 
     def load_labeller(self, judge: Judge, reserve: int) -> Scorer | Comparer:

@@ -107,7 +107,7 @@ def try_judges_and_texts(setup: Setup, policies: RoundPolicies, split: Split, sa
     judges = [setup.identify(settings) for settings in named if settings and not settings.is_trained_in_round]
     distinct = {judge.identity: judge for judge in judges}
     for judge in distinct.values():
-        loaded = setup.load_gold(judge)
+        loaded = setup.load_judge(judge)
         if isinstance(loaded, Scorer):  # a comparer's verdicts cost money or time, so it is only loaded
             score_each(loaded, sample.prompts[:TRIAL_ANSWERS], answers)
 

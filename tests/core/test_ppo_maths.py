@@ -6,6 +6,7 @@ from rlhf_core.policy.advantages import gae, token_rewards, whiten
 from rlhf_core.policy.kl import next_beta
 from rlhf_core.policy.losses import clipped_objective, clipped_value_loss, token_weights
 from rlhf_core.policy.settings import KLSettings
+from rlhf_core.policy.updates import ratio_metrics
 from tests import tiny
 
 
@@ -78,3 +79,10 @@ def test_the_norm_of_a_gradient_as_large_as_a_vocabulary_is_accurate():
     weight.grad = torch.randn(weight.shape, generator=torch.Generator().manual_seed(0))
     exact = float(weight.grad.double().norm())
     assert Optimiser("policy", [weight], tiny.cpu(), 0.1).step() == pytest.approx(exact, rel=1e-5)
+
+
+@pytest.mark.parametrize(("clip_high", "share"), [(None, 0.75), (0.4, 0.5)])
+def test_the_clip_fraction_counts_ratios_outside_both_bounds(clip_high, share):
+    ratios = torch.tensor([0.7, 1.1, 1.3, 1.5])
+    metrics = ratio_metrics(ratios.log(), torch.full([4], 0.25), clip=0.2, clip_high=clip_high)
+    assert metrics["policy/clip_fraction"] == share

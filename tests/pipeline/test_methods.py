@@ -22,21 +22,24 @@ def trained_with(monkeypatch):
     """The models that each training loaded."""
     from rlhf_core.policy.optimisation import Optimisation
 
-    loads, every, load, call = [], [], loading.Loaded.__init__, Optimisation.__call__
+    loads = []
+    trainings = []
+    load = loading.Loaded.__init__
+    train = Optimisation.__call__
 
-    def counted(self, *arguments, **options):
+    def noted_load(self, model, *arguments, **options):
+        loads.append(type(model).__name__)
+        load(self, model, *arguments, **options)
+
+    def noted_training(self, *arguments, **options):
         loads.clear()
-        result = call(self, *arguments, **options)
-        every.append(Counter(loads))
+        result = train(self, *arguments, **options)
+        trainings.append(Counter(loads))
         return result
 
-    monkeypatch.setattr(
-        loading.Loaded,
-        "__init__",
-        lambda self, model, *rest: loads.append(type(model).__name__) or load(self, model, *rest),
-    )
-    monkeypatch.setattr(Optimisation, "__call__", counted)
-    return every
+    monkeypatch.setattr(loading.Loaded, "__init__", noted_load)
+    monkeypatch.setattr(Optimisation, "__call__", noted_training)
+    return trainings
 
 
 def write_rows(path, rows):
