@@ -1,6 +1,11 @@
 """The judges of `preferences.py` that are not bundled."""
 
 import re
+from functools import cache
+from typing import Any
+
+import torch
+from transformers import AutoModel, AutoTokenizer
 
 LIST_NUMBER = re.compile(r"^\W*(?:step )?\d+[.):]", re.MULTILINE | re.IGNORECASE)
 FIGURE = re.compile(r"\d+(?:[.,/-]\d+)*")
@@ -8,6 +13,8 @@ WELLBEING = re.compile(
     r"\b(health|safe|risk|harm|danger|care|protect|well-?being|stress|comfort|doctor|medic|injur|precaution)",
     re.IGNORECASE,
 )
+EMBEDDER = "intfloat/e5-small-v2"  # neither the reward model's base nor the one that checks the topic
+THEME = "advice on health, safety and wellbeing"
 
 
 def figures(prompts: list[str], responses: list[str]) -> list[int]:
@@ -18,3 +25,24 @@ def figures(prompts: list[str], responses: list[str]) -> list[int]:
 def wellbeing(prompts: list[str], responses: list[str]) -> list[int]:
     """A point for each different word on people's health or safety, up to three."""
     return [min(3, len({word.lower() for word in WELLBEING.findall(response)})) for response in responses]
+
+
+def wellbeing_by_meaning(prompts: list[str], responses: list[str]) -> list[float]:
+    """How near each answer is in meaning to advice on health and safety. Unlike a count of words, it seldom ties."""
+    theme = _embed([f"query: {THEME}"])[0]
+    answers = _embed([f"passage: {response}" for response in responses])
+    return (answers @ theme).tolist()
+
+
+@cache
+def _embedder() -> tuple[Any, Any]:
+    return AutoTokenizer.from_pretrained(EMBEDDER), AutoModel.from_pretrained(EMBEDDER)
+
+
+@torch.no_grad()
+def _embed(texts: list[str]) -> torch.Tensor:
+    """The mean of each text's token vectors, scaled to length 1."""
+    tokenizer, model = _embedder()
+    inputs = tokenizer(texts, padding=True, truncation=True, return_tensors="pt")
+    tokens = model(**inputs).last_hidden_state
+    return torch.nn.functional.normalize((tokens * inputs["attention_mask"][:, :, None]).sum(1))

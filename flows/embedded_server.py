@@ -5,6 +5,7 @@ which the operating system does however the parent dies.
 """
 
 import asyncio
+import gc
 import socket
 import sys
 from pathlib import Path
@@ -43,4 +44,5 @@ async def serve(workspace: Workspace, port: int) -> None:
 
 
 if __name__ == "__main__":
+    gc.set_threshold(20_000)  # looking for garbage less often shortens the start
     asyncio.run(serve(Workspace(Path(sys.argv[1])), int(sys.argv[2])))

@@ -1,3 +1,4 @@
+import gc
 import os
 from pathlib import Path
 
@@ -12,6 +13,7 @@ import rlhf_pipeline.tasks  # noqa: F401
 USERS_GPUS = os.environ.get("CUDA_VISIBLE_DEVICES")
 os.environ["CUDA_VISIBLE_DEVICES"] = ""
 torch.set_num_threads(1)  # tiny models are slower on more
+gc.set_threshold(20_000)  # as the `rlhf` command does
 
 
 def pytest_configure(config):

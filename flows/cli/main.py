@@ -1,5 +1,6 @@
 """The entry point of `rlhf`: it parses the arguments, runs one command, and prints its result or its error."""
 
+import gc
 import json
 import os
 import sys
@@ -16,6 +17,8 @@ from rlhf_pipeline.artifacts.workspace import Workspace
 from rlhf_pipeline.flows.cli import data, evidence, inspect, label, loop, models, operate
 from rlhf_pipeline.flows.cli.options import Output
 
+# At Python's default of 700, looking for garbage takes about a fifth of the time to import the libraries.
+ALLOCATIONS_BETWEEN_COLLECTIONS = 20_000
 EXIT_INTERRUPTED = 130
 
 
@@ -49,6 +52,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     """Run the command that the arguments name, and return the exit code."""
     if arguments is None:
         arguments = sys.argv[1:]
+    gc.set_threshold(ALLOCATIONS_BETWEEN_COLLECTIONS)
     os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
     if isinstance(sys.stdout, TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # for terminals that are not UTF-8
