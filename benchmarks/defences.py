@@ -164,8 +164,8 @@ def measure(folder: Path, seed: int) -> dict[str, dict]:
                 paths[arm].write_text(json.dumps(trial.run(arm)))
                 print(f"Seed {seed}: {arm} is done.", flush=True)
     results = {arm: json.loads(path.read_text()) for arm, path in paths.items()}
-    for own in results.values():
-        own |= {"kept": own["curve"][-1], "test": list(own["tests"].values())[-1]}
+    for result in results.values():
+        result |= {"kept": result["curve"][-1], "test": list(result["tests"].values())[-1]}
     curve, tests, stop = (results[NONE][key] for key in ("curve", "tests", "stop"))
     kept = next(point for point in curve if point["step"] == stop["picked"])
     seen = [point for point in curve if point["step"] <= stop["after"]]

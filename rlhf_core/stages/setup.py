@@ -87,7 +87,7 @@ class Setup:
         )
 
     def load_judge(self, judge: Judge) -> Scorer | Comparer:
-        """Load a judge for any purpose but collecting. Unlike `load_labeller`'s, it may spend all of its `max_calls`."""
+        """Load a judge for any purpose but collecting. It may spend all of its `max_calls`."""
         return load_judge(judge.settings, self.judge_context(judge.identity))
 
     def load_labeller(self, judge: Judge, reserve: int) -> Scorer | Comparer:

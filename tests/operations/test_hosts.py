@@ -45,9 +45,11 @@ def test_a_sharded_round_fails_at_once_when_a_process_dies_and_then_resumes(rlhf
     def kill_the_second():
         eventually(lambda: list(rlhf.workspace.work("sharded").glob("optimize/*/step-*")), 400)
         workers = [
-            own for own in psutil.Process().children(recursive=True) if "rlhf_core.distributed.worker" in own.cmdline()
+            child
+            for child in psutil.Process().children(recursive=True)
+            if "rlhf_core.distributed.worker" in child.cmdline()
         ]
-        next(own for own in workers if own.environ()["LOCAL_RANK"] == "1").kill()
+        next(child for child in workers if child.environ()["LOCAL_RANK"] == "1").kill()
 
     tiny.write_pairs(tmp_path / "pairs.jsonl", 200)
     sections = {
@@ -62,7 +64,9 @@ def test_a_sharded_round_fails_at_once_when_a_process_dies_and_then_resumes(rlhf
     assert "Process 1 was ended by SIGKILL" in rlhf("run", recipe, code=1).err
     killer.join()
     assert not [
-        own for own in psutil.Process().children(recursive=True) if "rlhf_core.distributed" in " ".join(own.cmdline())
+        child
+        for child in psutil.Process().children(recursive=True)
+        if "rlhf_core.distributed" in " ".join(child.cmdline())
     ]
     result = rlhf("run", recipe, "--json")
     (entry,) = result.json["rounds"]

@@ -31,6 +31,6 @@ def test_a_tracking_server_that_is_killed_for_a_minute_misses_nothing(tmp_path, 
             _, policy = Registry(other).versions("tiny", "policy")
             history = connect(other).get_metric_history(policy.origin.run_id, "policy/kl")
             assert sorted(metric.step for metric in history) == list(range(1, 25))
-            assert {own.info.status for own in runs_of(other, "tiny")} == {"FINISHED"}
+            assert {run.info.status for run in runs_of(other, "tiny")} == {"FINISHED"}
             assert json.loads((Registry(other).fetch(policy) / "config.json").read_text())["model_type"] == "gpt2"
     assert "Waiting for up to 600" in log.read_text() and not (tmp_path / "first/mlflow.db").exists()

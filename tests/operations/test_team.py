@@ -99,10 +99,12 @@ def prefect(team):
 
 
 def worker(folder, pool, environment):
-    own = {"RLHF_PROJECT": folder, "RLHF_WORKSPACE": folder / "workspace", "PREFECT_HOME": folder / "prefect"}
-    environment = os.environ | environment | own | {"PREFECT_WORKER_QUERY_SECONDS": "1"}
+    folders = {"RLHF_PROJECT": folder, "RLHF_WORKSPACE": folder / "workspace", "PREFECT_HOME": folder / "prefect"}
+    environment = os.environ | environment | folders | {"PREFECT_WORKER_QUERY_SECONDS": "1"}
     command = [RLHF.with_name("prefect"), "worker", "start", "--pool", pool, "--no-create-pool-if-not-found"]
-    return running(folder / "worker.log", command, cwd=folder, env={key: str(own) for key, own in environment.items()})
+    return running(
+        folder / "worker.log", command, cwd=folder, env={key: str(value) for key, value in environment.items()}
+    )
 
 
 def test_both_servers_want_a_password(team):
@@ -123,7 +125,8 @@ def test_stages_run_on_two_workers_and_one_resumes_the_others_training(team, pre
 
     def finish(deployment):
         run = start(deployment)
-        state = eventually(lambda: (own := prefect.read_flow_run(run.id).state).is_final() and own, 400)
+        eventually(lambda: prefect.read_flow_run(run.id).state.is_final(), 400)
+        state = prefect.read_flow_run(run.id).state
         assert state.is_completed(), state.message
 
     with worker(first, "rlhf-cpu", team | {"STALL": tmp_path / "stalled"}) as cpu, worker(second, "rlhf-gpu", team):
@@ -133,7 +136,8 @@ def test_stages_run_on_two_workers_and_one_resumes_the_others_training(team, pre
         eventually((tmp_path / "stalled").exists, 400)
         rival = subprocess.run([*command, tmp_path / "third"], env=os.environ | team, capture_output=True, text=True)
         assert (rival.returncode, "on another worker" in rival.stderr) == (1, True), rival.stderr
-        for process in [(own := psutil.Process(cpu.pid)), *own.children(recursive=True)]:
+        parent = psutil.Process(cpu.pid)
+        for process in [parent, *parent.children(recursive=True)]:
             process.kill()  # the machine is pre-empted
         finish("rlhf-round/gpu")
 
@@ -170,7 +174,7 @@ def test_compose_is_valid_and_has_no_default_password(tmp_path):
         return subprocess.run(command, cwd=DEPLOY, env=environment, capture_output=True, text=True)
 
     services = json.loads(config(names).stdout)["services"]
-    assert {port["host_ip"] for own in services.values() for port in own.get("ports", ())} == {"127.0.0.1"}
+    assert {port["host_ip"] for service in services.values() for port in service.get("ports", ())} == {"127.0.0.1"}
     assert services["gpu-worker"]["deploy"]["resources"]["reservations"]["devices"][0]["capabilities"] == ["gpu"]
     for name in names:
         assert name in config(set(names) - {name}).stderr

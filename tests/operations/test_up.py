@@ -33,8 +33,9 @@ QUICK = {"steps": 2, "batch_size": 8, "max_new_tokens": 4}
 # One step at each call, and in the page: its table is redrawn at any moment, which would leave a found element stale.
 TICK_ALL_AND_COMPARE = """
 const boxes = [...document.querySelectorAll(".ag-row input[type=checkbox]")];
-const compare = [...document.querySelectorAll("button")].find(own => own.textContent === "Compare" && !own.disabled);
-(boxes.find(own => own.offsetParent && !own.checked) ?? compare)?.click();
+const buttons = [...document.querySelectorAll("button")];
+const compare = buttons.find(button => button.textContent === "Compare" && !button.disabled);
+(boxes.find(box => box.offsetParent && !box.checked) ?? compare)?.click();
 return location.hash.includes("compare-runs");
 """
 
@@ -53,11 +54,14 @@ class Stack:
         return self.prefect.read_deployment_by_name(name)
 
     def runs(self, name):
-        own = self.deployment(name).id
-        return sorted((r for r in self.prefect.read_flow_runs() if r.deployment_id == own), key=lambda r: r.created)
+        deployment_id = self.deployment(name).id
+        return sorted(
+            (r for r in self.prefect.read_flow_runs() if r.deployment_id == deployment_id), key=lambda r: r.created
+        )
 
     def family(self):
-        return [(own := psutil.Process(self.process.pid)), *own.children(recursive=True)]
+        parent = psutil.Process(self.process.pid)
+        return [parent, *parent.children(recursive=True)]
 
 
 @contextmanager
@@ -75,7 +79,7 @@ def serving(folder, *arguments):
             family = stack.family()
             process.send_signal(signal.SIGINT)
             assert (process.wait(60), "Traceback" in log.read_text()) == (0, False), log.read_text()
-            eventually(lambda: not [own for own in family if alive(own)], 15)
+            eventually(lambda: not [member for member in family if alive(member)], 15)
         finally:
             process.kill()
 
@@ -107,7 +111,7 @@ def test_a_form_starts_two_rounds_that_mlflow_compares_and_cancel_stops_another(
     long = tiny.write_project(folder / "long", name="long", collect=None, reward={"judge": FUNCTION}, optimize=endless)
     subprocess.run([RLHF, "collect", recipe, "--workspace", folder / "workspace"], check=True, capture_output=True)
     with serving(folder, recipe, long, "demo", "--prefect-port", "0", "--mlflow-port", "0") as stack:
-        assert sum(own.memory_info().rss for own in stack.family()) < 1e9
+        assert sum(member.memory_info().rss for member in stack.family()) < 1e9
         assert [run.state.is_completed() for run in stack.prefect.read_flow_runs()] == [True]  # the command's
         through_the_browser(stack)
         cancel(stack)
@@ -136,7 +140,10 @@ def through_the_browser(stack):
         back = re.search(r"\((http\S+)\)", first.data.tags["mlflow.note.content"])[1]
         visit(browser, f"{back}?tab=Logs", "tiny round 1", "Round 1", "to train on", picture="flow-run")
         # Newest first: the command that collected left a link too, from before the ports were chosen.
-        shown = [own.data for own in sorted(stack.prefect.read_artifacts(), key=lambda own: own.created, reverse=True)]
+        shown = [
+            artifact.data
+            for artifact in sorted(stack.prefect.read_artifacts(), key=lambda artifact: artifact.created, reverse=True)
+        ]
         assert any("The champion is **tiny/policy:3**" in str(data) for data in shown)
         forth = next(re.search(r"\((http\S+)\)", data)[1] for data in map(str, shown) if "[Round 1, in MLflow]" in data)
         visit(browser, forth, "tiny round 1", "Open the flow run in Prefect")
@@ -152,9 +159,9 @@ def cancel(stack):
     eventually(lambda: any(a.type == "progress" and "/100000" in a.description for a in stack.prefect.read_artifacts()))
     eventually(lambda: list(stack.workspace.work("long").glob("optimize/*/step-*")))
     stack.prefect.set_flow_run_state(run.id, Cancelling())
-    eventually(lambda: {own.info.status for own in runs_of(stack.workspace, "long")} == {"FINISHED", "KILLED"}, 25)
+    eventually(lambda: {run.info.status for run in runs_of(stack.workspace, "long")} == {"FINISHED", "KILLED"}, 25)
     eventually(lambda: len(stack.family()) == idle and stack.prefect.read_flow_run(run.id).state.is_cancelled())
-    assert not [own.name for own in stack.prefect.read_flow_runs() if own.state.is_running()]
+    assert not [run.name for run in stack.prefect.read_flow_runs() if run.state.is_running()]
     assert list(stack.workspace.work("long").glob("optimize/*/step-*/state.safetensors"))
 
 
@@ -173,11 +180,11 @@ def test_a_schedule_fires_rounds_that_build_on_each_other_and_one_from_the_ui_su
         assert (gathered.inputs["earlier"], gathered.details["votes"]) == (first.preferences, 340)
         started_from = Registry(stack.workspace).get(second.policy).origin.inputs["start"]
         assert started_from == (first.policy if first.promoted else first.original)
-        eventually(lambda: any("nothing to learn" in str(own.data) for own in stack.prefect.read_artifacts()))
+        eventually(lambda: any("nothing to learn" in str(artifact.data) for artifact in stack.prefect.read_artifacts()))
         ended = {run.state.name for run in stack.runs("rlhf-round/weekly") if run.state.is_final()}
         assert ended <= {"Completed", "Skipped"} and len(ledger.rounds()) == 2
         if others:
-            assert [own.schedule.cron for own in stack.deployment("rlhf/tiny").schedules] == ["0 3 1 1 *"]
+            assert [entry.schedule.cron for entry in stack.deployment("rlhf/tiny").schedules] == ["0 3 1 1 *"]
 
 
 def test_a_busy_port_and_a_bad_schedule_are_named(tmp_path):

@@ -64,7 +64,11 @@ def test_sft_makes_the_original_and_dpo_goes_on_from_it_over_rounds(rlhf, tmp_pa
     inputs, tuned = rlhf.registry.get(second["policy"]).origin.inputs, rlhf.registry.get(original)
     assert (inputs["start"], inputs["preferences"]) == (first["policy"], second["preferences"])
     split = load_split(rlhf.registry, first["prompts"])
-    assert tuned.origin.details["demonstrations"] == sum(split[own].side == "train" for own in tiny.prompts(200)) < 150
+    assert (
+        tuned.origin.details["demonstrations"]
+        == sum(split[prompt].side == "train" for prompt in tiny.prompts(200))
+        < 150
+    )
     rlhf("export", original, tmp_path / "out")
     assert hf.AutoTokenizer.from_pretrained(tmp_path / "out").chat_template
     assert "direct/demonstrations:1" in (tmp_path / "out/README.md").read_text()
@@ -121,7 +125,9 @@ def test_a_pairwise_model_is_trained_and_judges_and_is_refused_as_a_reward(rlhf,
 
 
 def test_a_process_model_faces_the_gate_and_picks_the_best_of_n(rlhf, tmp_path):
-    rows = [{"prompt": own.prompt, "steps": own.steps, "labels": own.labels} for own in solutions(300)]
+    rows = [
+        {"prompt": solution.prompt, "steps": solution.steps, "labels": solution.labels} for solution in solutions(300)
+    ]
     coin = random.Random(0)
     write_rows(tmp_path / "steps.jsonl", rows)
     write_rows(
@@ -135,7 +141,9 @@ def test_a_process_model_faces_the_gate_and_picks_the_best_of_n(rlhf, tmp_path):
         rlhf("generate", entry["policy"], "a ", "--samples", 9, "--best-of", n, "--reward", entry["reward"], "--json")
         for n in (1, 8)
     )
-    assert sum(own["score"] for own in best.json["answers"]) > sum(own["score"] for own in one.json["answers"])
+    assert sum(answer["score"] for answer in best.json["answers"]) > sum(
+        answer["score"] for answer in one.json["answers"]
+    )
     pairs = tiny.write_pairs(tmp_path / "pairs.jsonl", 300)
     assert rlhf("eval-reward", entry["reward"], "--data", pairs, "--probes", 0, "--json").json["accuracy"] > 0.9
 
