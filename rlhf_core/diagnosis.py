@@ -39,11 +39,11 @@ def _not_better(recipe: Recipe, evidence: PolicyEvidence) -> Diagnosis:
     distance = training.distance if training else (candidate.kl or 0.0)
     if distance < BARELY_MOVED and not _leads(test, LIKELY_REAL):
         return _barely_moved(recipe, distance)
+    if test and (_leads(test, LIKELY_REAL) or _too_few_families(test)):
+        return _too_few_prompts(recipe, test, evidence.test_ran_short)
     if training and training.passed_over:
         message = f"Gold preferred a checkpoint that a guard refused: {'; '.join(training.passed_over)}."
         return Diagnosis("guard", message, _stay_closer(recipe))
-    if test and (_leads(test, LIKELY_REAL) or _too_few_families(test)):
-        return _too_few_prompts(recipe, test, evidence.test_ran_short)
     if training and _is_exploited(training):
         message = "The reward was exploited: it kept rising while gold fell. Hold the policy closer, or add votes."
         return Diagnosis("reward_exploited", message, _stay_closer(recipe))

@@ -13,6 +13,8 @@ _EXPECTED = {
     "tuple_type": "Input should be a list",
 }
 
+ABBREVIATIONS = {"lr": "learning_rate", "bs": "batch_size"}  # by spelling alone, "lr" is nearest to "lora"
+
 
 class Section(BaseModel):
     """The base of every section of a recipe. It is frozen, and refuses an unknown key with a hint at the right one."""
@@ -29,7 +31,7 @@ class Section(BaseModel):
         known = [field.alias or name for name, field in cls.model_fields.items()]
         for key in values:
             if key not in known:
-                nearest = difflib.get_close_matches(str(key), known, n=1, cutoff=0.5)
+                nearest = difflib.get_close_matches(ABBREVIATIONS.get(key, str(key)), known, n=1, cutoff=0.5)
                 hint = f"Did you mean '{nearest[0]}'?" if nearest else f"The keys here are {', '.join(known)}."
                 raise ValueError(f"unknown key '{key}'. {hint}")
         return values

@@ -102,8 +102,9 @@ def show_next_steps(
     last_round = summary["rounds"][-1]
     policy = last_round["policy"] if _champion_is_original(summary) else f"{name}/policy@champion"
     workspace_flags = [] if workspace == Workspace.at() else ["--workspace", str(workspace.root)]
+    advised = last_round["diagnosis"]["overrides"] if last_round["diagnosis"] else []
     override_flags = []
-    for override in overrides:
+    for override in dict.fromkeys([*overrides, *advised]):
         override_flags += ["--set", override]
 
     steps = {

@@ -134,5 +134,6 @@ def _why_no_layout_fits(names: Sequence[str], settings: PreferenceSource) -> str
         return f"it has no column '{missing[0]}' (its columns: {listed})"
     return (
         f"its columns ({listed}) match no known layout; give their roles, such as `--column prompt=NAME --column "
-        "chosen=NAME --column rejected=NAME`, or `response_a`, `response_b` and `winner` (in a recipe, `columns`)"
+        "chosen=NAME --column rejected=NAME`, or `response_a`, `response_b` and `winner` "
+        "(in a recipe or Python, `columns`)"
     )

@@ -111,10 +111,12 @@ class Training(BaseModel):
 
     @property
     def distance(self) -> float:
-        """How far training got from the round's first policy, as KL in nats per answer."""
-        if self.kl_to_start is not None:
-            return self.kl_to_start
-        return max(abs(point.kl - self.points[0].kl) for point in self.points)
+        """How far training got from the round's first policy, as KL in nats per answer.
+
+        Rollouts are sampled before their step's update, so only the curve's last point can show the final one.
+        """
+        along_the_curve = [abs(point.kl - self.points[0].kl) for point in self.points]
+        return max([self.kl_to_start or 0.0, *along_the_curve])
 
 
 class PolicyEvidence(BaseModel):

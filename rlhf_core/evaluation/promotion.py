@@ -186,6 +186,8 @@ def _describe(test: SequentialTest, over_champion: Estimate) -> str:
         f"{signs.wins:,} won, {signs.losses:,} lost and {signs.ties:,} tied. Luck does as well with probability "
         f"{signs.p_value:.2g}, and attempt {test.attempt} on this champion needs {test.threshold:.2g} or less."
     )
+    if len(test.looks) > 1:
+        text += f" That is the attempt's {test.alpha:.2g}, shared among the test's {len(test.looks)} possible sizes."
     if signs.unjudged:
         text += f" {signs.unjudged:,} more got no vote (not reached, skipped or unreadable), and are left out."
     return text

@@ -8,6 +8,7 @@ from collections.abc import Sequence
 
 from torch import Tensor
 
+from rlhf_core.errors import InputError
 from rlhf_core.policy.algorithms import AdvantageEstimator
 from rlhf_core.policy.online import require_shape
 from rlhf_core.policy.rollout import Rollout
@@ -57,7 +58,13 @@ class CriticFree(PolicyGradientObjective):
         advantages = advantages.detach().to(rollout.log_probs)
         if advantages.ndim == 1:
             advantages = advantages[:, None]  # an answer's advantage is that of each of its tokens
-        return advantages.where(rollout.loss_mask, 0.0)
+        advantages = advantages.where(rollout.loss_mask, 0.0)
+        if not advantages.isfinite().all():
+            raise InputError(
+                f"`{type(self.algorithm).__name__}.advantages` returned NaN or infinity. If it divides by a deviation, "
+                "allow for answers whose scores are all equal."
+            )
+        return advantages
 
     def _used_answers(self, rollout: Rollout) -> list[bool]:
         """For each answer, whether the algorithm wants it and the loss mask leaves any of its tokens."""

@@ -35,7 +35,7 @@ def decide_gate(recipe: Recipe, evidence: RewardEvidence) -> GateDecision:
     elif tested:
         message = "Gate: passed."
     else:
-        message = f"Gate: {evidence.name} is not held to any preferences, so it is taken on trust."
+        message = f"Gate: {evidence.name} is taken on trust, since there are no votes to measure it on."
     remedy = REMEDY if recipe.optimize.needs_reward else DPO_REMEDY
     return GateDecision(failures=failures, refused=refused, tested=tested, message=message, remedy=remedy)
 

@@ -51,7 +51,10 @@ def named_gold(setup: Setup) -> Gold | None:
         rewards.append(setup.catalog.resolve(recipe.reward.existing).identity)
 
     if judge.weights_identity in rewards:
-        relation = "which is also the reward: it shows a gain on unseen prompts, and cannot show reward hacking"
+        relation = (
+            "which is also the reward, or the same judge with other options: it shows a gain on unseen prompts, and "
+            "cannot show reward hacking"
+        )
     elif judge.settings.asks_people:
         relation = "who saw the answers shuffled and without the models' names"
     elif recipe.collect and setup.identify(recipe.collect.judge).identity == judge.identity:

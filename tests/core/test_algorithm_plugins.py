@@ -87,6 +87,11 @@ class Averaged(algorithms.PPOAlgorithm):
         return super().token_loss(inputs).mean()
 
 
+class ZeroOverZero(algorithms.AdvantageEstimator):
+    def advantages(self, rollout, beta):
+        return rollout.scores * 0 / 0
+
+
 class FirstTwoTokens:
     def loss_mask(self, rollout):
         mask = rollout.mask.new_zeros(rollout.mask.shape)
@@ -168,6 +173,11 @@ def test_a_mistake_is_named_when_the_recipe_is_read(plugins, section, message):
 def test_a_result_of_the_wrong_shape_is_refused(plugins, name, method):
     with pytest.raises(InputError, match=f"`{name}.{method}` must return a tensor of shape"):
         make_ppo(algorithm=f"{plugins}:{name}").step(1)
+
+
+def test_advantages_that_are_not_finite_are_blamed_on_their_class(plugins):
+    with pytest.raises(InputError, match=r"`ZeroOverZero\.advantages` returned NaN"):
+        make_ppo(algorithm=f"{plugins}:ZeroOverZero").step(1)
 
 
 def test_an_import_path_names_an_algorithm_too():

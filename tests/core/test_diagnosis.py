@@ -38,6 +38,8 @@ CASES = {
     "reward_exploited": ("not_better", evidence([0, 0.3, -0.5], alarms=EXPLOITED)),
     "too_few_test_prompts": ("not_better", evidence([0, 0.1, 0.2], wins=59, losses=41)),
     "too_few_test_prompts, all won": ("not_better", evidence([0, 0.1, 0.2], wins=4, losses=0)),
+    "too_few_test_prompts, despite a guard": ("not_better", evidence([0, 0.1], wins=59, losses=41, passed_over=["x"])),
+    "reward_too_weak, moved in the last step": ("not_better", evidence([0, 0], kl=4.0, kl_to_start=0.0)),
     "guard, short": ("guard_failed", evidence([0, 0.1, 0.2], length=2)),
     "guard, long": ("guard_failed", evidence([0, 0.1, 0.2], length=30)),
     "guard, unfinished": ("guard_failed", evidence([0, 0.1, 0.2], unfinished=0.6)),

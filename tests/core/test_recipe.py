@@ -56,6 +56,7 @@ def test_gold_defaults_to_the_collection_judge_and_then_to_holdout(tmp_path):
     ("override", "message"),
     [
         ("optimise.steps=3", "unknown key 'optimise'. Did you mean 'optimize'"),
+        ("optimize.lr=0.1", "Did you mean 'learning_rate'"),
         ("optimize.kl.bta=3", "`optimize.kl`, unknown key 'bta'. Did you mean 'beta'"),
         ("optimize.steps=0", "`optimize.steps` is 0. It should be greater than 0"),
         ("optimize.learning_rate=.nan", "finite"),

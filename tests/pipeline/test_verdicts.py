@@ -42,6 +42,7 @@ def test_an_unclear_test_takes_more_prompts_and_attempts_share_one_budget(rlhf, 
     assert (first["outcome"], first["test_prompts"], first["alpha"]) == ("not_better", 32, 0.025)
     assert "20 won, 12 lost" in first["reason"] and "Unclear after 16" in done.err
     assert first["diagnosis"]["cause"] == "barely_moved" and "--set optimize.learning_rate=null" in done.err
+    assert "--set optimize.learning_rate=null --more 1" in rlhf("run", recipe).out
     assert "Device: cpu" in done.err and "in fp32" in done.err and "left in this round" in done.err
 
     other_gold = "--set", "gold={prompts: 50, judge: {kind: json}}"
