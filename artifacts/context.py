@@ -74,6 +74,7 @@ class RoundContext(Destination):
             call_log=self.workspace.judge_calls,
             labels=self.workspace.labels,
             account_name=self.folder_name,
+            edition=self.edition,
         )
 
     @property

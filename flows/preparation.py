@@ -17,7 +17,7 @@ from rlhf_pipeline.artifacts.stored_data import load_split
 from rlhf_pipeline.artifacts.workspace import Workspace
 from rlhf_pipeline.tasks.data import import_demonstrations, revise_answers, split_prompts
 from rlhf_pipeline.tasks.live import link_both_ways
-from rlhf_pipeline.tasks.start import check_fit, fine_tune, store_base
+from rlhf_pipeline.tasks.start import check_fit, fine_tune, store_base, try_hosted_judges
 
 DEFAULTS_TAG = "rlhf.defaults"
 
@@ -92,6 +92,7 @@ def prepare(
     inputs = store_inputs(context, imported, others)
     if for_training:
         require_prompts_for_training(recipe, load_split(context.registry, inputs.prompts))
+        try_hosted_judges(context)
         check_fit(context, inputs.prompts, inputs.base)
     original = _original_policy(context, inputs, imported)
     context.ledger.record(

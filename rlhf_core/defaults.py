@@ -24,7 +24,7 @@ FIRST_EDITION: dict[str, Any] = {
 }
 # Keys that the first edition lacked, each with the value that does what it did. At that value a key is left out of a
 # stage's cache key, so that an open round still finds the work and the checkpoints that it has.
-ADDED_KEYS: dict[str, Any] = {"harden": False, "adam_eps": 1e-5, "kl_per_step": None, "options": {}}
+ADDED_KEYS: dict[str, Any] = {"harden": False, "adam_eps": 1e-5, "kl_per_step": None, "options": {}, "extra_body": {}}
 
 
 def with_defaults_of(edition: int, recipe: Recipe) -> Recipe:

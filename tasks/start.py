@@ -1,7 +1,7 @@
 """The tasks that prepare a round's starting policy, and check that the round can work."""
 
 from rlhf_core.console import say
-from rlhf_core.stages import countdown, memory, sft, start
+from rlhf_core.stages import countdown, hosted, memory, sft, start
 from rlhf_pipeline.artifacts.context import RoundContext, RoundRefs
 from rlhf_pipeline.artifacts.lineage import unseen_prompts
 from rlhf_pipeline.artifacts.models import pin_model
@@ -51,6 +51,11 @@ def start_sample(context: RoundContext, refs: RoundRefs) -> start.StartSample:
             sample = start.sample_initial_answers(context.setup, refs.start, rows, stage.reporter)
             specs.store_sample(stage.run, sample)
     return sample
+
+
+@stage_task
+def try_hosted_judges(context: RoundContext) -> None:
+    hosted.try_hosted_judges(context.setup)
 
 
 @stage_task

@@ -19,7 +19,7 @@ _LOCATIONS = frozenset({"model", "function", "source", "sources", "from"})
 _OPERATIONAL = frozenset({"api_key_env", "concurrency", "timeout", "retries", "max_calls", "checkpoint_every"})
 # Inside these the keys are the user's own words, which may be any of the above and must all count.
 NAMED_SECTIONS = frozenset({"suites", "benchmarks", "criteria"})
-USERS_DATA = frozenset({"schema", "columns", "winner_values", "slices", "min_parts", "probes", "options"})
+USERS_DATA = frozenset({"schema", "columns", "winner_values", "slices", "min_parts", "probes", "options", "extra_body"})
 
 
 def essentials(settings: Any, implied: Mapping[str, Any] = ADDED_KEYS) -> Any:

@@ -48,6 +48,7 @@ class JudgeContext:
     # For a language model:
     call_log: Path | None = None  # the file of stored replies; None keeps them only until this process ends
     account: str | None = None  # what `max_calls` caps, such as one round; None is a fresh account
+    sends_default_temperature: bool = False  # to an API, as the first release did; for rounds that it began
     # For an `llm` judge alone:
     reserve: int = 0  # calls of `max_calls` to leave for later in the round
     may_stop_early: bool = False  # whether reaching `max_calls` gives fewer votes, and not an error
@@ -76,6 +77,10 @@ class JudgeKind(ABC, Generic[SettingsT]):
 
     def check(self, rows: Sequence[PromptRow]) -> None:
         """Raise InputError now for whatever would later stop the judge from judging these prompts."""
+        return
+
+    def try_once(self, context: JudgeContext) -> None:
+        """Make one trial call to any service that the judge depends on, and raise if it can never answer."""
         return
 
     def worker_loader(self, catalog: ModelCatalog) -> Callable[[Hardware], Scorer] | None:

@@ -25,6 +25,7 @@ __all__ = [
     "load_reviser",
     "load_scorer",
     "reviser_identity",
+    "try_judge",
     "worker_loader",
 ]
 
@@ -53,6 +54,11 @@ def identify_judge(settings: JudgeSettings, catalog: ModelCatalog) -> Judge:
 def check_judge(settings: JudgeSettings, rows: Sequence[PromptRow]) -> None:
     """Raise InputError if the user's code does not import, or if a prompt lacks what a checker reads from it."""
     _kind(settings).check(rows)
+
+
+def try_judge(settings: JudgeSettings, context: JudgeContext) -> None:
+    """Make one trial call to a hosted judge, and raise if it can never answer."""
+    _kind(settings).try_once(context)
 
 
 def load_judge(settings: JudgeSettings, context: JudgeContext) -> Scorer | Comparer:

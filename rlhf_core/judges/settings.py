@@ -154,12 +154,17 @@ class LanguageModel(JudgeSettings):
     model: str = Field(min_length=1, description="Its name at `base_url`; without that, a Hub id, folder or reference.")
     base_url: str | None = Field(None, description="An OpenAI-compatible API, such as `https://HOST/v1`.")
     api_key_env: str | None = Field(None, description="The variable with its key. For OpenAI, `OPENAI_API_KEY`.")
-    temperature: float | None = Field(None, ge=0, description="Default: 0, or 1 with several `samples`.")
+    temperature: float | None = Field(
+        None, ge=0, description="Default: the API's own. In this process, 0, or 1 with several `samples`."
+    )
     max_tokens: int = Field(512, gt=0, description="The cap on each reply.")
+    extra_body: dict[str, JsonValue] = Field(
+        {}, description="More fields for each request, such as `reasoning_effort`."
+    )
     max_calls: int | None = Field(None, gt=0, description="The cap on a round's calls. Cached ones are free.")
     concurrency: int = Field(8, gt=0, le=256, description="Calls at once.")
     timeout: float = Field(120, gt=0, description="Seconds for one call.")
-    retries: int = Field(5, ge=0, description="Further tries after a timeout, a rate limit or a server error.")
+    retries: int = Field(5, ge=0, description="Further tries after a timeout or a server error.")
 
     asks_a_language_model: ClassVar[bool] = True
 
@@ -191,9 +196,19 @@ class LanguageModel(JudgeSettings):
     def _plain_address(cls, value: str | None) -> str | None:
         if value is None:
             return None
-        if not re.fullmatch(r"https?://[\w.\[\]:-]+(/[^?#@\s]*)?", value):
-            raise ValueError("write it as http(s)://HOST/PATH. It is logged, so a key goes in `api_key_env` instead.")
-        return value.rstrip("/").removesuffix("/chat/completions")
+        if not re.fullmatch(r"https?://[\w.\[\]:-]+(/[^?#@\s]*)?(\?api-version=[\w.-]+)?", value):
+            raise ValueError(
+                "write it as http(s)://HOST/PATH, with no query but Azure's `?api-version=…`. It is logged, so a key "
+                "goes in `api_key_env` instead."
+            )
+        address, separator, query = value.partition("?")
+        return address.rstrip("/").removesuffix("/chat/completions") + separator + query
+
+    @model_validator(mode="after")
+    def _extra_body_needs_an_api(self) -> Self:
+        if self.extra_body and not self.base_url:
+            raise ValueError("`extra_body` is sent to an API, and there is no `base_url`. Give one, or remove it.")
+        return self
 
     @field_validator("api_key_env")
     @classmethod

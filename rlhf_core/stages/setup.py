@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 from uuid import uuid4
 
+from rlhf_core.defaults import EDITION
 from rlhf_core.distributed.hardware import Hardware
 from rlhf_core.distributed.launch import run_across
 from rlhf_core.generation.policy import Policy
@@ -56,6 +57,7 @@ class Setup:
     call_log: Path | None = None  # the database of language models' replies
     labels: Path | None = None  # the database of people's votes
     account_name: str = ""  # the name under which calls to a language model are counted towards `max_calls`
+    edition: int = EDITION  # of the defaults with which the round began
 
     @cached_property
     def hardware(self) -> Hardware:
@@ -81,6 +83,7 @@ class Setup:
             self.hardware,
             call_log=self.call_log,
             account=account,
+            sends_default_temperature=self.edition == 1,
             labels=self.labels,
             recipe_name=self.recipe.name,
             round=self.round,

@@ -29,7 +29,8 @@ class Handler(BaseHTTPRequestHandler):
     def do_POST(self):
         server, body = self.server, json.loads(self.rfile.read(int(self.headers["Content-Length"])))
         with server.lock:
-            server.seen.append({"time": time.monotonic(), "key": self.headers["Authorization"], **body})
+            keys = {"key": self.headers["Authorization"], "azure_key": self.headers["api-key"]}
+            server.seen.append({"time": time.monotonic(), "path": self.path, **keys, **body})
             fault = server.faults.pop(0) if server.faults else None
         fault = fault() if callable(fault) else fault
         status, headers, text = fault or (200, {}, None)

@@ -87,7 +87,7 @@ def test_a_judge_that_always_picks_the_first_only_ties_and_is_reported(tmp_path,
     server.reply = lambda question: "Verdict: A"
     assert ranks(judge(tmp_path, server.url, samples=3).compare(PAIR, seen := Seen())) == [[(0, 0)] * 3]
     assert (seen.values["judge/first_wins"], seen.values["judge/order_agreement"]) == (1, 0)
-    assert [request["temperature"] for request in server.seen] == [1] * 6
+    assert len(server.seen) == 6
 
 
 @pytest.mark.parametrize(

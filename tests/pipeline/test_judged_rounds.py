@@ -11,6 +11,7 @@ from rlhf_pipeline.artifacts.stored_data import imported_by_hand, load_compariso
 from tests import tiny
 from tests.browser import chromium
 from tests.judges.scripted import scripted_server
+from tests.judges.test_hosted import NO_QUOTA, ONE_OFF_FAULTS
 from tests.judges.test_people import label_server
 
 QUICK = {"steps": 2, "batch_size": 8, "max_new_tokens": 6}
@@ -103,7 +104,12 @@ def test_a_language_model_labels_and_is_gold_within_its_cap(rlhf, tmp_path, monk
         collect = {"prompts": 500, "responses": 2, "judge": judge}
         gold = {"prompts": 32, "every": 8, "guards": {"max_unfinished_increase": None}}
         recipe = tiny.write_project(tmp_path, name="llm", collect=collect, gold=gold)
+        server.faults = [NO_QUOTA]
+        refusal = rlhf("run", recipe, code=2).err
+        assert "out of credit" in refusal and "Sample the starting policy" not in refusal
+        server.seen.clear()
         assert "Gold may take 128 calls" in rlhf("run", recipe, code=2).err
+        server.faults = list(ONE_OFF_FAULTS.values())
         done = rlhf("run", recipe, "--set", "collect.judge.max_calls=728", "--json")
     (entry,) = done.json["rounds"]
     assert entry["win_rate"] > 0.6 and 600 < len(server.seen) <= 728

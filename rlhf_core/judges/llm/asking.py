@@ -56,6 +56,8 @@ class Asker:
         """Prepare a question for `ask`. Each `sample` number gets a reply of its own to the same question."""
         settings = self.settings
         key = digest(self.model, settings.sampling_temperature, settings.max_tokens, question, sample)
+        if settings.extra_body:
+            key = digest(key, settings.extra_body)
         return Call(key, question)
 
     def ask(self, calls: Iterable[Call], reporter: Reporter = SILENT) -> Replies:
@@ -87,4 +89,12 @@ class Asker:
             if not self.may_stop_early:
                 raise InputError(f"{message} Raise it and run the command again; the replies so far are kept.")
             reporter.say(f"  {message}")
-        return Replies(replies, cached)
+        return Replies({key: _without_reasoning(reply) for key, reply in replies.items()}, cached)
+
+
+def _without_reasoning(reply: str) -> str:
+    """The reply without the `<think>` block with which a reasoning model may open it. "" if that is never closed."""
+    if not reply.lstrip().startswith("<think>"):
+        return reply
+    _, _, answer = reply.partition("</think>")
+    return answer.lstrip()

@@ -22,6 +22,8 @@ _BOTH_TIE = ("tie", "tie")
 def judge_identity(settings: LanguageModel, model: str) -> str:
     """`model`, which identifies the weights or their endpoint, with a hash of the settings that change a reply."""
     options = settings.model_dump(include={"rubric", "principles", "samples", "temperature", "max_tokens"})
+    if settings.extra_body:  # left out when empty, so that identities stored before the key existed still match
+        options["extra_body"] = settings.extra_body
     return f"{model} ({digest(options)[:8]})"
 
 

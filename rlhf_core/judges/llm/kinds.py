@@ -5,6 +5,7 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from uuid import uuid4
 
+from rlhf_core.console import say
 from rlhf_core.judges.kind import Judge, JudgeContext, JudgeKind
 from rlhf_core.judges.llm.asking import Asker, Backend
 from rlhf_core.judges.llm.calls import Budget, CallLog
@@ -12,8 +13,11 @@ from rlhf_core.judges.llm.critique import CritiqueScorer
 from rlhf_core.judges.llm.endpoint import Endpoint
 from rlhf_core.judges.llm.judge import LLMComparer, judge_identity
 from rlhf_core.judges.llm.local import LocalBackend
+from rlhf_core.judges.llm.questions import comparing_question, scoring_question
 from rlhf_core.judges.settings import CritiqueJudge, LanguageModel, LLMJudge, ReviseSettings
 from rlhf_core.models.catalog import ModelCatalog
+
+TRIAL_PROMPT = "What is the capital of France?"
 
 
 class LLMKind(JudgeKind[LLMJudge]):
@@ -27,6 +31,9 @@ class LLMKind(JudgeKind[LLMJudge]):
         asker = _load_asker(self.settings, context, reserve=context.reserve, may_stop_early=context.may_stop_early)
         return LLMComparer(self.settings, asker)
 
+    def try_once(self, context: JudgeContext) -> None:
+        _make_trial_call(self.settings, context, comparing_question(self.settings, TRIAL_PROMPT, "Paris.", "Rome."))
+
 
 class CritiqueKind(JudgeKind[CritiqueJudge]):
     """`kind: critique`. Its identity ends in "scoring", to differ from an `llm` judge with the same settings."""
@@ -37,6 +44,9 @@ class CritiqueKind(JudgeKind[CritiqueJudge]):
 
     def load(self, context: JudgeContext) -> CritiqueScorer:
         return CritiqueScorer(self.settings, _load_asker(self.settings, context))
+
+    def try_once(self, context: JudgeContext) -> None:
+        _make_trial_call(self.settings, context, scoring_question(self.settings, TRIAL_PROMPT, "Paris."))
 
 
 def reviser_identity(settings: ReviseSettings, catalog: ModelCatalog) -> str:
@@ -56,6 +66,19 @@ def calls_spent(context: JudgeContext) -> float:
     return Budget(_call_log(context), context.account, limit=None).spent
 
 
+def _make_trial_call(settings: LanguageModel, context: JudgeContext, question: str) -> None:
+    """Ask a hosted model one question, unless this round already has. A model in this process is not tried."""
+    if not settings.base_url:
+        return
+    asker = _load_asker(settings, context, may_stop_early=True)
+    call = asker.call(question, sample=context.round)
+    if asker.ask([call]).by_key.get(call.key) == "":
+        say(
+            f"Warning: the reply of {settings.model} to a trial question was empty or cut off. If it is a reasoning "
+            f"model, its thinking counts towards `max_tokens`, which is {settings.max_tokens}: raise that."
+        )
+
+
 def _identity(settings: LanguageModel, catalog: ModelCatalog) -> str:
     return judge_identity(settings, _model_identity(settings, catalog))
 
@@ -73,7 +96,7 @@ def _load_asker(
     """Connect to the model or load it, with a budget of `max_calls` less `reserve`."""
     backend: Backend
     if settings.base_url:
-        backend = Endpoint(settings)
+        backend = Endpoint(settings, sends_default_temperature=context.sends_default_temperature)
     else:
         backend = LocalBackend(settings, context.catalog.resolve(settings.model), context.hardware)
     limit = None if settings.max_calls is None else settings.max_calls - reserve
