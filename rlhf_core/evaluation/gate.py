@@ -12,6 +12,7 @@ from rlhf_core.evaluation.settings import GateSettings
 CHANCE = 0.5
 REMEDY = (
     "Add preferences or raise `collect.prompts`, try another `reward.model`, or look for noise in the labels. "
+    "With few votes, hardening can drown a faint preference: `--set reward.harden=false` shows whether it has. "
     "To optimise against it anyway, use `--set reward.gate.enabled=false`."
 )
 DPO_REMEDY = (
