@@ -3,17 +3,20 @@ PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/.installed
 
-.PHONY: demo test test-operations kills check bench docs install lock
+.PHONY: demo test test-operations test-long kills check bench docs install lock
 
 demo: $(READY)
 	$(BIN)/rlhf run chat
 
 test: $(READY)
-	$(BIN)/pytest --numprocesses 3 --dist loadfile --ignore tests/operations
+	$(BIN)/pytest --numprocesses 3 --dist loadfile -m 'not long' --ignore tests/operations
 
 # With whole servers. Those of deploy/ need PostgreSQL, `weed` and `docker-compose`: see docs/development.md.
 test-operations: $(READY)
-	$(BIN)/pytest --numprocesses 3 --dist loadfile --no-loadscope-reorder tests/operations
+	$(BIN)/pytest --numprocesses 3 --dist loadfile --no-loadscope-reorder -m 'not long' tests/operations
+
+test-long: $(READY)
+	$(BIN)/pytest --numprocesses 3 --dist loadfile -m long
 
 kills: $(READY)
 	$(BIN)/python -m tests.operations.kills

@@ -18,6 +18,7 @@ gc.set_threshold(20_000)  # as the `rlhf` command does
 
 def pytest_configure(config):
     config.addinivalue_line("markers", "gpu: needs a CUDA GPU, and runs only under `pytest -m gpu`")
+    config.addinivalue_line("markers", "long: too slow for CI, and runs under `make test-long`")
     if config.getoption("markexpr").strip() != "gpu":
         return
     if USERS_GPUS is None:

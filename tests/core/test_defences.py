@@ -102,6 +102,7 @@ def test_plackett_luce_is_a_distribution_over_rankings_and_the_pair_loss_for_two
         assert plackett_luce_loss(rewards, [ranks]).item() == pytest.approx(comparison_loss(rewards, targets).item())
 
 
+@pytest.mark.long
 def test_length_debiasing_keeps_the_content_and_drops_the_length(base, tmp_path):
     draw, votes = random.Random(0), []
     for prompt in tiny.prompts(500) * 3:

@@ -23,9 +23,10 @@ CRITICS = [{"kind": "separate"}, {"kind": "shared"}]
 # The noisier a method's advantages are at the optimum, the larger the batch that it needs to settle there.
 CONVERGING = [
     {"critic": {"kind": "separate"}, "batch_size": 128},
-    {"critic": {"kind": "shared"}, "batch_size": 256},
+    pytest.param({"critic": {"kind": "shared"}, "batch_size": 256}, marks=pytest.mark.long),
     {"algorithm": "rloo", "batch_size": 128},
-    {"algorithm": "reinforce++", "batch_size": 512},  # it has one baseline for all answers
+    # It has one baseline for all answers, and so needs larger batches.
+    pytest.param({"algorithm": "reinforce++", "batch_size": 512}, marks=pytest.mark.long),
 ]
 
 

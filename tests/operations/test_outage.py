@@ -3,6 +3,8 @@ import os
 import time
 from functools import partial
 
+import pytest
+
 from rlhf_pipeline.artifacts.connection import connect
 from rlhf_pipeline.artifacts.registry import Registry
 from rlhf_pipeline.artifacts.runs import runs_of
@@ -12,6 +14,7 @@ from tests.operations.kills import RLHF
 from tests.servers import eventually, free_ports, running, serving
 
 
+@pytest.mark.long
 def test_a_tracking_server_that_is_killed_for_a_minute_misses_nothing(tmp_path, monkeypatch):
     recipe = tiny.write_project(tmp_path, optimize={"steps": 24, "max_new_tokens": 6, "checkpoint_every": 2})
     command = "mlflow", "server", "--workers", "1", "--backend-store-uri", "sqlite:///served.db"

@@ -128,6 +128,7 @@ def after_one_round(rlhf, tmp_path_factory):
     return recipe
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("option", ["choose=disagreement", "choose=proxy_gain", "balance_lengths=true"])
 def test_choosing_what_to_ask_keeps_the_budget(rlhf, after_one_round, option):
     rlhf("collect", after_one_round, "--set", f"collect.{option}")

@@ -100,6 +100,7 @@ def test_a_checker_is_the_reward_with_a_bonus_a_corpus_and_no_other_model(rlhf, 
     rlhf("export", entry["policy"], tmp_path / "out")
 
 
+@pytest.mark.long
 def test_a_pairwise_model_is_trained_and_judges_and_is_refused_as_a_reward(rlhf, tmp_path, monkeypatch):
     recipe = from_file(
         tmp_path,
@@ -124,6 +125,7 @@ def test_a_pairwise_model_is_trained_and_judges_and_is_refused_as_a_reward(rlhf,
     assert "compares answers" in rlhf("score", trained["ref"], "good", code=2).err
 
 
+@pytest.mark.long
 def test_a_process_model_faces_the_gate_and_picks_the_best_of_n(rlhf, tmp_path):
     rows = [
         {"prompt": solution.prompt, "steps": solution.steps, "labels": solution.labels} for solution in solutions(300)

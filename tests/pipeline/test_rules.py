@@ -63,6 +63,7 @@ def test_without_new_data_there_is_no_further_round(rlhf, tmp_path):
     assert rlhf.registry.get(rounds[1]["preferences"]).origin.details["votes"] == 420
 
 
+@pytest.mark.long
 def test_imported_votes_alone_make_a_round_that_learns_in_bf16(rlhf, tmp_path):
     rlhf("data", "import", tiny.write_pairs(tmp_path / "pairs.jsonl", 400), "--name", "imported")
     sections = {"collect": None, "prompts": None, "gold": {"judge": FUNCTION, "prompts": 64}}
@@ -74,6 +75,7 @@ def test_imported_votes_alone_make_a_round_that_learns_in_bf16(rlhf, tmp_path):
     assert only["reward_accuracy"] > 0.9 and only["win_rate_interval"][0] > 0.5
 
 
+@pytest.mark.long
 def test_stages_one_at_a_time_are_reused_by_the_round(rlhf, tmp_path):
     recipe = tiny.write_project(tmp_path, name="stages", optimize=QUICK)
     assert "rlhf collect" in rlhf("train-reward", recipe, code=2).err
