@@ -1,5 +1,6 @@
 """Two processes, really started through torchrun, against one."""
 
+from contextlib import suppress
 from pathlib import Path
 
 import psutil
@@ -19,23 +20,37 @@ from tests.core.training import Scoring
 
 class Listening(Reporter):
     def __init__(self):
-        self.said, self.addresses = [], set()
+        self.said = []
 
     def say(self, message):
         self.said.append(message)
-        for process in psutil.Process().children(recursive=True):
+
+
+def listening_addresses():
+    addresses = set()
+    for process in psutil.Process().children(recursive=True):
+        with suppress(psutil.NoSuchProcess):  # other tests' children may be ending
             if "rlhf_core.distributed" in " ".join(process.cmdline()):
-                self.addresses |= {socket.laddr.ip for socket in process.net_connections() if socket.status == "LISTEN"}
+                addresses |= {socket.laddr.ip for socket in process.net_connections() if socket.status == "LISTEN"}
+    return addresses
+
+
+class LookingJudge(Scoring):
+    """Looks at the workers' sockets while they wait for its scores, when none can have ended."""
+
+    def score(self, requests):
+        self.addresses = listening_addresses()
+        return super().score(requests)
 
 
 def run(folder, name, **hardware):
     settings = HardwareSettings(precision="fp32", micro_batch_tokens=23, **hardware)
-    work, reporter, judge = spread.Everything(folder, folder / name), Listening(), Scoring()
+    work, reporter, judge = spread.Everything(folder, folder / name), Listening(), LookingJudge()
     results = run_across(settings, folder / "processes", work, reporter, judge=judge)
     assert (results["judged"], len(judge.requests), reporter.said.count("once")) == ([2.0], 1, 1)
     if settings.world_size > 1:
-        assert reporter.addresses, "the workers listen for each other, so their sockets were missed"
-        assert reporter.addresses <= {"127.0.0.1", "::1"}
+        assert judge.addresses, "the workers listen for each other, so their sockets were missed"
+        assert judge.addresses <= {"127.0.0.1", "::1"}
     return results
 
 
