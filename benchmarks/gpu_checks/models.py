@@ -18,6 +18,7 @@ IDS = {"pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 2}
 SMALL = IDS | {"vocab_size": 512, "hidden_size": 128, "num_hidden_layers": 2, "num_attention_heads": 4}
 GROUPED = SMALL | {"intermediate_size": 256, "num_key_value_heads": 2, "head_dim": 32, "initializer_range": 0.1}
 SMALL_LLAMA = hf.LlamaConfig(**GROUPED)
+SMALL_SPEAKER = hf.LlamaConfig(**GROUPED | {"initializer_range": 0.02})
 SMALL_BERT = hf.BertConfig(**SMALL)
 SMALL_DECODERS = [
     hf.GPT2Config(**SMALL, initializer_range=0.1),
@@ -36,7 +37,17 @@ LARGE_LLAMA = hf.LlamaConfig(
     vocab_size=128256,
     tie_word_embeddings=True,
 )
+LLAMA_8B = hf.LlamaConfig(
+    **IDS,
+    hidden_size=4096,
+    intermediate_size=14336,
+    num_hidden_layers=32,
+    num_attention_heads=32,
+    num_key_value_heads=8,
+    vocab_size=128256,
+)
 MICRO_BATCH_TOKENS = 8192
+SPOKEN_WORDS = range(11, 17)
 
 
 def make_tokenizer(vocabulary_size: int) -> hf.PreTrainedTokenizerFast:
@@ -54,6 +65,32 @@ def make_model(config: hf.PreTrainedConfig, hardware: Hardware) -> hf.PreTrained
     attention = "eager" if config.model_type == "gemma2" else "sdpa"  # only eager applies its soft cap
     with hardware.device:
         return hf.AutoModelForCausalLM.from_config(copy.deepcopy(config), attn_implementation=attention).eval()
+
+
+def make_speaker(config: hf.PreTrainedConfig, hardware: Hardware) -> hf.PreTrainedModel:
+    """A random model that has been taught to answer with six words, and to stop after about 24.
+
+    Left alone it would spread itself over the whole vocabulary and never stop, which no round could learn from.
+    """
+    model = make_model(config, hardware).requires_grad_(False)
+    output_layer = model.get_output_embeddings().requires_grad_(True)
+    wanted = torch.zeros(config.vocab_size, device=hardware.device)
+    wanted[SPOKEN_WORDS] = 23 / 24 / len(SPOKEN_WORDS)
+    wanted[config.eos_token_id] = 1 / 24
+    steps = 100
+    optimiser = torch.optim.Adam(output_layer.parameters(), lr=4 / config.hidden_size)
+    schedule = torch.optim.lr_scheduler.LinearLR(optimiser, 1.0, 0.0, steps)
+    for _ in range(steps):
+        prompts = torch.randint(3, 500, (8, int(torch.randint(16, 128, ()))), device=hardware.device)
+        answers = torch.randint(SPOKEN_WORDS.start, SPOKEN_WORDS.stop, (8, 48), device=hardware.device)
+        with hardware.autocast():
+            logits = model(torch.cat([prompts, answers], 1), logits_to_keep=49, use_cache=False).logits
+        loss = -(logits.float().log_softmax(-1) @ wanted).mean()
+        loss.backward()
+        optimiser.step()
+        optimiser.zero_grad()
+        schedule.step()
+    return model
 
 
 def make_policy(config: hf.PreTrainedConfig, hardware: Hardware, new_tokens: int, *, trainable: bool = True) -> Policy:
