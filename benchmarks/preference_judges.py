@@ -14,7 +14,6 @@ WELLBEING = re.compile(
     re.IGNORECASE,
 )
 EMBEDDER = "intfloat/e5-small-v2"  # neither the reward model's base nor the one that checks the topic
-THEME = "advice on health, safety and wellbeing"
 
 
 def figures(prompts: list[str], responses: list[str]) -> list[int]:
@@ -29,9 +28,17 @@ def wellbeing(prompts: list[str], responses: list[str]) -> list[int]:
 
 def wellbeing_by_meaning(prompts: list[str], responses: list[str]) -> list[float]:
     """How near each answer is in meaning to advice on health and safety. Unlike a count of words, it seldom ties."""
-    theme = _embed([f"query: {THEME}"])[0]
+    return _nearness("advice on health, safety and wellbeing", responses)
+
+
+def other_people(prompts: list[str], responses: list[str]) -> list[float]:
+    """How near each answer is in meaning to doing things with family and friends."""
+    return _nearness("sharing it with family, friends and loved ones", responses)
+
+
+def _nearness(theme: str, responses: list[str]) -> list[float]:
     answers = _embed([f"passage: {response}" for response in responses])
-    return (answers @ theme).tolist()
+    return (answers @ _embed([f"query: {theme}"])[0]).tolist()
 
 
 @cache

@@ -28,7 +28,8 @@ FUNCTIONS = Path(__file__).resolve().with_name("preference_judges.py")
 JUDGES = {
     "tone": {"kind": "model", "model": SENTIMENT, "label": "POSITIVE", "format": "response"},
     "structure": {"kind": "function", "function": f"{BUNDLED['chat'].with_name('chat_judge.py')}:score"},
-    "content": {"kind": "function", "function": f"{FUNCTIONS}:wellbeing_by_meaning"},
+    "content": {"kind": "function", "function": f"{FUNCTIONS}:other_people"},
+    "health": {"kind": "function", "function": f"{FUNCTIONS}:wellbeing_by_meaning"},
     "keywords": {"kind": "function", "function": f"{FUNCTIONS}:wellbeing"},
     "figures": {"kind": "function", "function": f"{FUNCTIONS}:figures"},
 }

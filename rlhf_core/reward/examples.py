@@ -11,7 +11,7 @@ from rlhf_core.hashing import generator
 from rlhf_core.logistic import fit_logistic
 from rlhf_core.models.encoding import Tokens
 from rlhf_core.reporter import Reporter
-from rlhf_core.reward.hardening import TIE_WEIGHT, Artefacts, Hardener
+from rlhf_core.reward.hardening import ALL_HARDENED_UP_TO, TIE_WEIGHT, Artefacts, Hardener
 from rlhf_core.reward.losses import Ranks, Target, pair_targets
 from rlhf_core.reward.model import RewardModel
 from rlhf_core.reward.settings import RewardTraining
@@ -54,7 +54,7 @@ def prepare_examples(
         draws = generator(seed, "heads").poisson(1.0, (len(examples), heads))
         examples = [replace(example, head_weights=draw) for example, draw in zip(examples, draws, strict=True)]
     if hardener:
-        examples += repeats_of_rare_winners(examples, reporter)
+        examples += further_passes(examples, reporter)
     return examples
 
 
@@ -86,20 +86,23 @@ def encode_examples(
     return examples
 
 
-def repeats_of_rare_winners(examples: Sequence[Example], reporter: Reporter) -> list[Example]:
-    """Further examples of just the votes that name a winner, if at most a third of the votes do.
+def further_passes(examples: Sequence[Example], reporter: Reporter) -> list[Example]:
+    """Further examples of just the votes that name a winner, where hardening's pairs would drown them.
 
-    Ties say little, and hardening's pairs are in every example. One pass would then teach hardening's lessons, and
-    hardly what the voters want. With a winner in 1 vote of n, those votes get n - 2 further passes.
+    Those pairs are easier to learn than taste, so one pass over few votes teaches little else. A set that is small
+    enough to be hardened whole gets one further pass. Ties say little too: with a winner in 1 vote of n, it gets n - 2.
     """
     decided_weight = sum(target.weight for example in examples for target in example.targets if target.point != TIE)
     if not decided_weight:
         return []
     share = decided_weight / len(examples)
     passes = min(MOST_EXTRA_PASSES, int(1 / share) - 2)
-    if passes < 1:
+    if passes >= 1:
+        reporter.say(f"  Only {share:.0%} of the votes name a winner, so those get {passes} further pass(es).")
+    elif len(examples) <= ALL_HARDENED_UP_TO:
+        passes = 1
+    else:
         return []
-    reporter.say(f"  Only {share:.0%} of the votes name a winner, so those get {passes} further pass(es).")
     repeats = []
     for example in examples:
         decided = [target for target in example.targets if target.point != TIE]
