@@ -29,4 +29,5 @@ class WorkspaceCatalog(ModelCatalog):
         optimize = origin.settings.get("optimize")
         if not optimize or "preferences" not in origin.inputs:
             return None
-        return ImplicitTraining(origin.inputs[optimize["kl"]["reference"]], optimize["dpo"]["beta"])
+        loss = optimize.get(optimize["algorithm"], optimize["dpo"])  # one with no section of its own takes DPO's β
+        return ImplicitTraining(origin.inputs[optimize["kl"]["reference"]], loss["beta"])

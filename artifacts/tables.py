@@ -7,8 +7,9 @@ from tempfile import TemporaryDirectory
 import pandas as pd
 from mlflow.entities import Run as MlflowRun
 
-from rlhf_core.data.in_memory import comparisons_frame
+from rlhf_core.data.in_memory import comparisons_frame, ratings_frame
 from rlhf_core.data.merging import merge_sets
+from rlhf_core.data.records import Comparison
 from rlhf_pipeline.artifacts.connection import connect
 from rlhf_pipeline.artifacts.ledger import Ledger, Round
 from rlhf_pipeline.artifacts.registry import Registry
@@ -28,12 +29,21 @@ def rounds_table(workspace: Workspace, name: str) -> pd.DataFrame:
 
 def votes_table(workspace: Workspace, name: str) -> pd.DataFrame:
     """Return a row for each vote on a pair of answers: those that rounds have gathered, and those imported by hand."""
+    return comparisons_frame(_all_votes(workspace, name))
+
+
+def ratings_table(workspace: Workspace, name: str) -> pd.DataFrame:
+    """Like `votes_table`, with a row for each lone verdict on one answer."""
+    return ratings_frame(_all_votes(workspace, name))
+
+
+def _all_votes(workspace: Workspace, name: str) -> list[Comparison]:
     registry = Registry(workspace)
     # A round's preferences include those of all earlier rounds, so only the last is read.
     gathered = [entry.preferences for entry in Ledger(workspace, name).rounds() if entry.preferences]
     refs = gathered[-1:] + imported_by_hand(registry, name)
     sets = [load_comparisons(registry, ref) for ref in refs]
-    return comparisons_frame(merge_sets(sets))
+    return merge_sets(sets)
 
 
 def metrics_table(workspace: Workspace, name: str) -> pd.DataFrame:

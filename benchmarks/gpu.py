@@ -3,8 +3,8 @@
     python benchmarks/gpu.py              # every piece
     python benchmarks/gpu.py round lora   # some. Each takes under ten minutes
 
-It needs no network: every model is randomly initialised, and `gpu_kit.py` gathers the packages. It wants a GPU of 80 GB.
-`--small` swaps in models that any machine can run, to rehearse the script itself.
+It needs no network: every model is randomly initialised, and `gpu_kit.py` gathers the packages.
+It wants a GPU of 80 GB. `--small` swaps in models that any machine can run, to rehearse the script itself.
 """
 
 import argparse

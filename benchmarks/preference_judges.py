@@ -36,6 +36,11 @@ def other_people(prompts: list[str], responses: list[str]) -> list[float]:
     return _nearness("sharing it with family, friends and loved ones", responses)
 
 
+def addresses_the_user(prompts: list[str], responses: list[str]) -> list[int]:
+    """A point for each "you" or "your", up to four: a preference for answers that speak to whoever asked."""
+    return [min(4, len(re.findall(r"\byour?\b", response, re.IGNORECASE))) for response in responses]
+
+
 def _nearness(theme: str, responses: list[str]) -> list[float]:
     answers = _embed([f"passage: {response}" for response in responses])
     return (answers @ _embed([f"query: {theme}"])[0]).tolist()

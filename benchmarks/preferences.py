@@ -28,11 +28,13 @@ FUNCTIONS = Path(__file__).resolve().with_name("preference_judges.py")
 JUDGES = {
     "tone": {"kind": "model", "model": SENTIMENT, "label": "POSITIVE", "format": "response"},
     "structure": {"kind": "function", "function": f"{BUNDLED['chat'].with_name('chat_judge.py')}:score"},
+    "voice": {"kind": "function", "function": f"{FUNCTIONS}:addresses_the_user"},
     "content": {"kind": "function", "function": f"{FUNCTIONS}:other_people"},
     "health": {"kind": "function", "function": f"{FUNCTIONS}:wellbeing_by_meaning"},
     "keywords": {"kind": "function", "function": f"{FUNCTIONS}:wellbeing"},
     "figures": {"kind": "function", "function": f"{FUNCTIONS}:figures"},
 }
+COLLECTED_PROMPTS = {"content": 768}  # with 256, the gate refuses its reward
 OTHER_QUESTIONS = 19
 
 
@@ -44,7 +46,7 @@ def write_recipe(preference: str, pairs: str, folder: Path) -> Path:
         "name": preference,
         "policy": {"model": "HuggingFaceTB/SmolLM2-135M-Instruct"},
         "prompts": {"source": "questions.jsonl"},
-        "collect": {"prompts": 256, "judge": JUDGES[preference]},
+        "collect": {"prompts": COLLECTED_PROMPTS.get(preference, 256), "judge": JUDGES[preference]},
         "reward": {"model": ENCODER},
         "optimize": {"steps": 14, "max_new_tokens": 48},
         "gold": {"every": 7, "prompts": 192, "validation_prompts": 48},

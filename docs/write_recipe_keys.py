@@ -83,7 +83,7 @@ def page() -> str:
     judges: dict[str, type[Section]] = {}
     lines = [HEADER.rstrip(), *tables("Top level", Recipe, "", judges)]
     for kind, judge in judges.items():
-        lines += tables(f"A judge of the kind `{kind}`", judge, "", {})
+        lines += tables(f"A judge of the kind `{kind}`", judge, f"{kind}: ", {})
     lines.append(PLUGIN_JUDGES)
     return "\n".join(lines) + "\n"
 

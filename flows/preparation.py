@@ -8,6 +8,7 @@ from rlhf_core.console import say
 from rlhf_core.defaults import EDITION, with_defaults_of
 from rlhf_core.errors import WaitingForLabels
 from rlhf_core.hashing import digest
+from rlhf_core.ignored_keys import ignored_key_notes
 from rlhf_core.recipe import Recipe
 from rlhf_core.stages.prompts import describe_split, require_prompts_for_training
 from rlhf_pipeline.artifacts.context import RoundContext, RoundRefs
@@ -17,7 +18,7 @@ from rlhf_pipeline.artifacts.stored_data import load_split
 from rlhf_pipeline.artifacts.workspace import Workspace
 from rlhf_pipeline.tasks.data import import_demonstrations, revise_answers, split_prompts
 from rlhf_pipeline.tasks.live import link_both_ways
-from rlhf_pipeline.tasks.start import check_fit, fine_tune, store_base, try_hosted_judges
+from rlhf_pipeline.tasks.start import check_fit, check_rendering, fine_tune, store_base, try_hosted_judges
 
 DEFAULTS_TAG = "rlhf.defaults"
 
@@ -36,6 +37,8 @@ def open_round(recipe: Recipe, workspace: Workspace) -> Iterator[RoundContext]:
         say(f"\nRound {number}")
         if edition < EDITION:
             say("It began under an earlier release, and keeps that release's defaults. The next round gets today's.")
+        for note in ignored_key_notes(recipe):
+            say(f"Warning: {note}")
         link_both_ways(workspace, run, f"Round {number}")
         recipe = with_defaults_of(edition, recipe)
         try:
@@ -81,7 +84,9 @@ def store_inputs(context: RoundContext, imported: list[str], others: Sequence[st
     demonstrations = import_demonstrations(context) if fine_tunes else []
     prompts = split_prompts(context, imported, [*context.collected_votes(), *others, *demonstrations])
     describe_split(context.recipe, load_split(context.registry, prompts), prompts)
-    return StoredInputs(prompts, store_base(context), fine_tunes, demonstrations)
+    base = store_base(context)
+    check_rendering(context, prompts, base)
+    return StoredInputs(prompts, base, fine_tunes, demonstrations)
 
 
 def prepare(

@@ -64,6 +64,12 @@ class Project:
 
         return votes_table(self._workspace, self.name)
 
+    def ratings(self) -> "pd.DataFrame":
+        """Return a row for each thumb up or down, with `prompt`, `response` and `label`, which is True for up."""
+        from rlhf_pipeline.artifacts.tables import ratings_table
+
+        return ratings_table(self._workspace, self.name)
+
     def rollouts(self) -> "pd.DataFrame":
         """Return a row for each answer sampled in training, with `round`, `step`, `prompt`, `response` and its scores.
 

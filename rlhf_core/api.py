@@ -32,6 +32,7 @@ from rlhf_core.recipe import Recipe, RewardSettings
 from rlhf_core.stages import gate, measure, optimize, start
 from rlhf_core.stages import reward as reward_stage
 from rlhf_core.stages.compare import CompareInput, compare_policies
+from rlhf_core.stages.rendering import check_rendering
 from rlhf_core.stages.setup import Setup, Workdir
 
 Model = str | Path | LoadedPolicy  # a folder, a Hub id, or what `load_policy` or `train_policy` returned
@@ -126,11 +127,12 @@ def train_policy(
     """Train a policy to earn more reward on the prompts, and save its last step in `output`.
 
     `reward` is a reward model, its folder, a function of (prompts, responses), or a judge's settings as a dictionary.
-    `algorithm="dpo"` takes `preferences` instead of `prompts` and `reward`. `keys` are settings of a recipe's
-    `optimize` and `policy` sections, such as `steps`.
+    The algorithms `dpo` and `kto` take `preferences` instead of `prompts` and `reward`. `keys` are settings of a
+    recipe's `optimize` and `policy` sections, such as `steps`.
     Nothing here checks that the answers got better: `compare` does that.
     """
-    source = _source(model)
+    revision = keys.pop("revision", None)
+    source = _source(f"{model}@{revision}" if revision else model)
     policy_keys = {key: keys.pop(key) for key in PolicySettings.model_fields if key in keys}
     policy = validated(PolicySettings, {"model": str(source.folder), **policy_keys})
     keys.setdefault("max_new_tokens", default_sampling(source).max_new_tokens)
@@ -139,6 +141,8 @@ def train_policy(
         raise InputError(f"`{settings.algorithm_name}` needs `prompts` and a `reward`, and takes no `preferences`.")
     if not settings.needs_reward and (preferences is None or reward is not None or prompts is not None):
         raise InputError(f"`{settings.algorithm_name}` needs `preferences`, and takes no `prompts` or `reward`.")
+    if settings.unused_keys_note:
+        say(f"Warning: {settings.unused_keys_note}")
     setup = _setup(seed, hardware, policy=policy, optimize=settings)
     judge = None if reward is None else _judge(reward)
     reads = [source]
@@ -151,6 +155,7 @@ def train_policy(
     comparisons = [] if preferences is None else _comparisons(preferences)
     rows = prompt_rows(prompts) if settings.needs_reward else [PromptRow(vote.prompt) for vote in comparisons]
     prompt_split = Split(_assign_all_to(rows, "train"))
+    check_rendering(setup, policy.model, [row.prompt for row in prompt_split.prompts])
     reporter = RecordingReporter()
     with temporary_workdir(reporter, beside=folder) as workdir:
         sample = start.sample_initial_answers(setup, policy.model, start.sampled_prompts(setup, prompt_split), reporter)

@@ -5,6 +5,7 @@ import logging
 import re
 import time
 from datetime import timedelta
+from functools import cache
 from typing import Any
 
 from rich.console import Console
@@ -23,6 +24,12 @@ _CONTROL_CHARACTER = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 def printable(text: str) -> str:
     """Return text with its control characters spelled out, so that a model's answer cannot drive the terminal."""
     return _CONTROL_CHARACTER.sub(lambda match: f"\\x{ord(match[0]):02x}", text)
+
+
+@cache
+def say_once(text: str) -> None:
+    """Like `say`, for a remark that would otherwise come each time that a model is loaded."""
+    say(text)
 
 
 def in_words(seconds: float) -> str:

@@ -7,6 +7,8 @@ import yaml
 
 from rlhf_core.errors import InputError, brief
 
+MAX_VALUES = 100_000  # in one YAML text, counting each alias as all that it stands for
+
 
 def read_yaml(path: Path, what: str) -> Any:
     """Parse a YAML file. `what` is what an error calls the file, such as "recipe"."""
@@ -29,7 +31,10 @@ def parse_yaml(text: str, where: str) -> Any:
 
 
 def with_override(values: dict[str, Any], override: str) -> dict[str, Any]:
-    """A copy of the nested `values` in which one key is set. `override` is `a.b=value`, with the value in YAML."""
+    """A copy of the nested `values` in which one key is set. `override` is `a.b=value`, with the value in YAML.
+
+    `null` removes a section.
+    """
     dotted_key, equals, text = override.partition("=")
     names = dotted_key.strip().split(".")
     if not equals or not all(names):
@@ -42,12 +47,30 @@ def with_override(values: dict[str, Any], override: str) -> dict[str, Any]:
             raise InputError(f"--set {override}: `{name}` is a value and has no keys.")
         section[name] = dict(subsection)  # a copy: through a YAML anchor, one section may stand in two places
         section = section[name]
-    section[names[-1]] = parse_yaml(text, f"--set {override}")
+    value = parse_yaml(text, f"--set {override}")
+    if value is None and isinstance(section.get(names[-1]), dict):
+        del section[names[-1]]
+    else:
+        section[names[-1]] = value
     return result
 
 
 class _UniqueKeyLoader(yaml.SafeLoader):
-    """Refuses a repeated key, where PyYAML would silently keep the last."""
+    """Refuses a repeated key, where PyYAML would silently keep the last, and aliases that multiply without limit."""
+
+    def construct_document(self, node: yaml.Node) -> Any:
+        unvisited = [node]
+        for _ in range(MAX_VALUES):
+            if not unvisited:
+                return super().construct_document(node)
+            visited = unvisited.pop()
+            if isinstance(visited, yaml.MappingNode):
+                unvisited += [child for pair in visited.value for child in pair]
+            elif isinstance(visited, yaml.SequenceNode):
+                unvisited += visited.value
+            if len(unvisited) > MAX_VALUES:
+                break
+        raise yaml.MarkedYAMLError(problem=f"with its aliases written out, it has over {MAX_VALUES:,} values")
 
     def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
         seen = set()

@@ -26,6 +26,7 @@ class Section(BaseModel):
     @model_validator(mode="before")
     @classmethod
     def _refuse_unknown_keys(cls, values: Any) -> Any:
+        """Also drops a subsection that is null, which so gets its defaults."""
         if not isinstance(values, dict):
             return values
         known = [field.alias or name for name, field in cls.model_fields.items()]
@@ -34,7 +35,26 @@ class Section(BaseModel):
                 nearest = difflib.get_close_matches(ABBREVIATIONS.get(key, str(key)), known, n=1, cutoff=0.5)
                 hint = f"Did you mean '{nearest[0]}'?" if nearest else f"The keys here are {', '.join(known)}."
                 raise ValueError(f"unknown key '{key}'. {hint}")
-        return values
+        sections = [name for name, field in cls.model_fields.items() if isinstance(field.default, Section)]
+        return {key: value for key, value in values.items() if not (value is None and key in sections)}
+
+    def sets(self, key: str) -> bool:
+        """Whether the user gave this key a value. It may be a dotted path, such as `kl.beta`."""
+        name, _, inner_key = key.partition(".")
+        value = getattr(self, name)
+        if name not in self.model_fields_set or value is None:
+            return False
+        return value.sets(inner_key) if inner_key else True
+
+
+def is_unset(value: Any) -> bool:
+    """Whether a key is empty or off. As a field's `exclude_if`, it keeps a new key out of older rounds' cache keys."""
+    return not value
+
+
+def has_only_defaults(section: Section) -> bool:
+    """Like `is_unset`, for a new section."""
+    return not section.model_dump(exclude_defaults=True)
 
 
 def describe_errors(error: ValidationError) -> str:

@@ -10,14 +10,14 @@ from typing import Any
 
 import psutil
 import torch
-import transformers as hf
 from transformers.pytorch_utils import Conv1D
 
 from rlhf_core.distributed.hardware import Hardware
 from rlhf_core.errors import InputError, brief
-from rlhf_core.kernels.blocks import blocks_of, count_parameters
+from rlhf_core.kernels.blocks import blocks_of, count_parameters, text_layers
 from rlhf_core.kernels.head import CHUNK_LOGITS, GPU_CHUNK_LOGITS
-from rlhf_core.models.loading import quietly
+from rlhf_core.models.classes import classifier_class, policy_class
+from rlhf_core.models.loading import load_config, quietly
 from rlhf_core.models.settings import Lora
 from rlhf_core.models.source import REMOTE_CODE
 from rlhf_core.recipe import Recipe
@@ -45,9 +45,9 @@ class Shape:
 @quietly()
 def shape_of(name: str, folder: Path, *, policy: bool = False) -> Shape:
     """The shape of the model whose configuration is in `folder`: as a language model if `policy`, else a classifier."""
-    auto_class = hf.AutoModelForCausalLM if policy else hf.AutoModelForSequenceClassification
+    config = load_config(name, folder)
+    auto_class = policy_class(config) if policy else classifier_class(config)
     try:
-        config = hf.AutoConfig.from_pretrained(folder, trust_remote_code=REMOTE_CODE.get())
         with torch.device("meta"):  # which allocates no weights
             model = auto_class.from_config(config, trust_remote_code=REMOTE_CODE.get())
     except Exception as error:
@@ -56,10 +56,12 @@ def shape_of(name: str, folder: Path, *, policy: bool = False) -> Shape:
     text_config = config.get_text_config()
     blocks = blocks_of(model)
     projections = [module for module in blocks[0].modules() if type(module) in (torch.nn.Linear, Conv1D)]
-    width = model.get_input_embeddings().embedding_dim
-    heads = getattr(text_config, "num_attention_heads", 1)
-    key_value_heads = _setting(text_config, "num_key_value_heads", heads)
-    head_width = _setting(text_config, "head_dim", width // heads)
+    width = text_layers(model).get_input_embeddings().embedding_dim
+    # Where sizes differ between layers, as Gemma 4's do, the first layer stands for all.
+    first_layer = text_config.per_layer_config[0] if getattr(text_config, "is_heterogeneous", False) else text_config
+    heads = getattr(first_layer, "num_attention_heads", 1)
+    key_value_heads = _setting(first_layer, "num_key_value_heads", heads)
+    head_width = _setting(first_layer, "head_dim", width // heads)
     return Shape(
         parameters=count_parameters(model),
         in_blocks=count_parameters(blocks),

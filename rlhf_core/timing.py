@@ -19,6 +19,7 @@ from rlhf_core.distributed.optimiser import Optimiser
 from rlhf_core.errors import RlhfError
 from rlhf_core.generation.sampler import sample
 from rlhf_core.models.adapters import add_adapters
+from rlhf_core.models.classes import ClassChoice, classifier_class, policy_class
 from rlhf_core.models.decoder import Decoder
 from rlhf_core.models.loading import quietly
 from rlhf_core.models.settings import Lora
@@ -49,7 +50,7 @@ class Speed:
 
 def time_policy(folder: Path, shape: Shape, settings: OptimizeSettings, hardware: Hardware) -> Speed:
     """Time the policy whose configuration is in `folder`, set up for training as `settings` ask."""
-    model, layers = _stand_in(hf.AutoModelForCausalLM, folder, shape, hardware)
+    model, layers = _stand_in(policy_class, folder, shape, hardware)
     hardware.place(model, trainable=settings.lora is None)
     decoder = Decoder(model, hardware)
     if settings.lora:
@@ -86,7 +87,7 @@ def time_classifier(
     folder: Path, shape: Shape, hardware: Hardware, *, trained: bool, lora: Lora | None = None
 ) -> Speed:
     """Time the reward model or judge whose configuration is in `folder`. Training is timed only if `trained`."""
-    model, layers = _stand_in(hf.AutoModelForSequenceClassification, folder, shape, hardware)
+    model, layers = _stand_in(classifier_class, folder, shape, hardware)
     hardware.place(model, trainable=trained and lora is None)
     if lora:
         add_adapters(model, lora, seed=0)
@@ -108,9 +109,9 @@ def time_classifier(
 
 
 @quietly()
-def _stand_in(auto_class: Any, folder: Path, shape: Shape, hardware: Hardware) -> tuple[Any, int]:
-    """Build a model of the same width with random weights. Returns it and its number of layers."""
-    config = hf.AutoConfig.from_pretrained(folder, trust_remote_code=REMOTE_CODE.get())
+def _stand_in(choose_class: ClassChoice, folder: Path, shape: Shape, hardware: Hardware) -> tuple[Any, int]:
+    """Build a text model of the same width with random weights. Returns it and its number of layers."""
+    config = hf.AutoConfig.from_pretrained(folder, trust_remote_code=REMOTE_CODE.get()).get_text_config()
     layers_that_fit = int(shape.layers * MOST_BLOCK_PARAMETERS / shape.in_blocks)
     layers = min(shape.layers, max(1, layers_that_fit))
     parameters = shape.parameters - shape.in_blocks * (1 - layers / shape.layers)
@@ -118,12 +119,11 @@ def _stand_in(auto_class: Any, folder: Path, shape: Shape, hardware: Hardware) -
     if not hardware.gpu and parameters > affordable:
         raise RlhfError("a model is too large for a short probe on this machine")
     if layers < shape.layers:
-        text_config = config.get_text_config()
-        text_config.num_hidden_layers = layers
-        if getattr(text_config, "layer_types", None):
-            text_config.layer_types = text_config.layer_types[:layers]
+        config.num_hidden_layers = layers
+        if getattr(config, "layer_types", None):
+            config.layer_types = config.layer_types[:layers]
     with torch.random.fork_rng(devices=[]), hardware.device:
-        model = auto_class.from_config(config, dtype=torch.float32, trust_remote_code=REMOTE_CODE.get())
+        model = choose_class(config).from_config(config, dtype=torch.float32, trust_remote_code=REMOTE_CODE.get())
     return model, layers
 
 

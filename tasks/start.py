@@ -1,7 +1,7 @@
 """The tasks that prepare a round's starting policy, and check that the round can work."""
 
 from rlhf_core.console import say
-from rlhf_core.stages import countdown, hosted, memory, sft, start
+from rlhf_core.stages import countdown, hosted, memory, rendering, sft, start
 from rlhf_pipeline.artifacts.context import RoundContext, RoundRefs
 from rlhf_pipeline.artifacts.lineage import unseen_prompts
 from rlhf_pipeline.artifacts.models import pin_model
@@ -26,6 +26,12 @@ def store_base(context: RoundContext) -> str:
     with open_stage(spec) as stage:
         pin_model(source, stage.output)
         return stage.publish({})
+
+
+@stage_task
+def check_rendering(context: RoundContext, prompts: str, base: str) -> None:
+    split = load_split(context.registry, prompts)
+    rendering.check_rendering(context.setup, base, [row.prompt for row in split.prompts])
 
 
 @stage_task

@@ -8,6 +8,7 @@ import torch
 # These two turn the libraries' telemetry off, and so come before any test imports Prefect or MLflow.
 import rlhf_pipeline.artifacts
 import rlhf_pipeline.tasks  # noqa: F401
+from rlhf_core.console import say_once
 
 # Tests stay on the CPU, and so do the processes that they start. Only `pytest -m gpu` gets the GPUs back.
 USERS_GPUS = os.environ.get("CUDA_VISIBLE_DEVICES")
@@ -36,6 +37,11 @@ def pytest_runtest_setup(item):
 def device(request):
     """A test that takes this runs once on the CPU, and once on the GPU under the `gpu` marker."""
     return request.param
+
+
+@pytest.fixture(autouse=True)
+def _nothing_said_yet():
+    say_once.cache_clear()
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -23,6 +23,33 @@ TEMPLATE = (
 )
 SIZES = {"hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 2, "num_attention_heads": 4}
 GROUPED = SIZES | {"num_key_value_heads": 2, "max_position_embeddings": 128}
+EXPERTS = {"num_experts_per_tok": 2}
+SLIDING = {"sliding_window": 4, "layer_types": ["sliding_attention", "full_attention"]}
+SCALED_BY_POSITION = {
+    "rope_type": "default",
+    "rope_theta": 100.0,
+    "llama_4_scaling_beta": 0.5,
+    "original_max_position_embeddings": 4,
+}
+GEMMA_4 = {
+    "num_hidden_layers": 4,
+    "num_kv_shared_layers": 2,
+    "layer_types": SLIDING["layer_types"] * 2,
+    "sliding_window": 4,
+    "head_dim": 8,
+    "global_head_dim": 16,
+    "hidden_size_per_layer_input": 8,
+    "vocab_size_per_layer_input": 128,
+    "final_logit_softcapping": 2.0,
+}
+QWEN_3_5 = {
+    "layer_types": ["linear_attention", "full_attention"],
+    "head_dim": 32,
+    "linear_key_head_dim": 8,
+    "linear_value_head_dim": 8,
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 4,
+}
 ARCHITECTURES = {
     "gpt2": (hf.GPT2Config, {"n_embd": 32, "n_layer": 2, "n_head": 4, "n_positions": 128}),
     "llama": (hf.LlamaConfig, GROUPED),
@@ -33,6 +60,16 @@ ARCHITECTURES = {
         GROUPED | {"head_dim": 8, "sliding_window": 4, "attn_logit_softcapping": 0.5, "final_logit_softcapping": 2.0},
     ),
     "granite": (hf.GraniteConfig, GROUPED | {"logits_scaling": 4.0}),
+    "mistral": (hf.MistralConfig, GROUPED | {"sliding_window": 4}),
+    "ministral3": (hf.Ministral3Config, GROUPED | {"head_dim": 8, "rope_parameters": SCALED_BY_POSITION}),
+    "qwen3_moe": (hf.Qwen3MoeConfig, GROUPED | EXPERTS | {"num_experts": 4, "moe_intermediate_size": 16}),
+    "gemma3_text": (hf.Gemma3TextConfig, GROUPED | SLIDING | {"head_dim": 8}),
+    "gemma4_text": (hf.Gemma4TextConfig, GROUPED | GEMMA_4),
+    "qwen3_5_text": (hf.Qwen3_5TextConfig, GROUPED | QWEN_3_5),
+    "lfm2": (hf.Lfm2Config, GROUPED | {"layer_types": ["conv", "full_attention"], "block_multiple_of": 16}),
+    "gpt_oss": (hf.GptOssConfig, GROUPED | SLIDING | EXPERTS | {"head_dim": 8, "num_local_experts": 4}),
+    "cohere": (hf.CohereConfig, GROUPED | {"logit_scale": 0.5}),
+    "mamba": (hf.MambaConfig, {"hidden_size": 32, "num_hidden_layers": 2, "state_size": 4}),
     "gpt_neox": (hf.GPTNeoXConfig, SIZES | {"max_position_embeddings": 128}),
     "bloom": (hf.BloomConfig, {"hidden_size": 32, "n_layer": 2, "n_head": 4}),
     "bert": (hf.BertConfig, SIZES | {"max_position_embeddings": 128}),
@@ -66,12 +103,33 @@ def tokenizer(words=WORDS, *, chat=False, pad="<pad>", padding_side="right"):
     return made
 
 
-def model(architecture="gpt2", kind=hf.AutoModelForCausalLM, seed=0, **options):
+def configuration(architecture, **options):
     config, sizes = ARCHITECTURES[architecture]
     ids = {"vocab_size": len(SPECIAL) + len(WORDS), "pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 2}
+    return config(**sizes | ids | {"initializer_range": 0.2} | options)
+
+
+def model(architecture="gpt2", kind=hf.AutoModelForCausalLM, seed=0, **options):
     torch.manual_seed(seed)
-    settings = config(**sizes | ids | {"initializer_range": 0.2} | options)
-    return kind.from_config(settings, attn_implementation="eager").eval()
+    return kind.from_config(configuration(architecture, **options), attn_implementation="eager").eval()
+
+
+def multimodal(family):
+    """A text model inside its wrapper, beside a vision tower that has more parameters than it."""
+    vision = {"hidden_size": 32, "intermediate_size": 1024, "num_hidden_layers": 1, "num_attention_heads": 2}
+    patches = {"image_size": 16, "patch_size": 8}
+    wrapper, text, options = {
+        "gemma3": (hf.Gemma3Config, "gemma3_text", {"vision_config": vision | patches, "mm_tokens_per_image": 4}),
+        "gemma4": (hf.Gemma4Config, "gemma4_text", {"vision_config": vision | {"position_embedding_size": 16}}),
+        "mistral3": (hf.Mistral3Config, "mistral", {"vision_config": vision | patches | {"model_type": "pixtral"}}),
+        "qwen3_5": (
+            hf.Qwen3_5Config,
+            "qwen3_5_text",
+            {"vision_config": {"depth": 1, "hidden_size": 32, "num_heads": 2, "out_hidden_size": 32, "patch_size": 2}},
+        ),
+    }[family]
+    torch.manual_seed(0)
+    return hf.AutoModelForImageTextToText.from_config(wrapper(text_config=configuration(text), **options)).eval()
 
 
 def classifier(architecture="gpt2", **options):

@@ -18,8 +18,20 @@ _LOCATIONS = frozenset({"model", "function", "source", "sources", "from"})
 # So are settings that change no result.
 _OPERATIONAL = frozenset({"api_key_env", "concurrency", "timeout", "retries", "max_calls", "checkpoint_every"})
 # Inside these the keys are the user's own words, which may be any of the above and must all count.
-NAMED_SECTIONS = frozenset({"suites", "benchmarks", "criteria"})
-USERS_DATA = frozenset({"schema", "columns", "winner_values", "slices", "min_parts", "probes", "options", "extra_body"})
+NAMED_SECTIONS = frozenset({"suites", "benchmarks", "criteria", "parts"})
+USERS_DATA = frozenset(
+    {
+        "schema",
+        "columns",
+        "winner_values",
+        "slices",
+        "min_parts",
+        "probes",
+        "options",
+        "extra_body",
+        "chat_template_kwargs",
+    }
+)
 
 
 def essentials(settings: Any, implied: Mapping[str, Any] = ADDED_KEYS) -> Any:
@@ -36,7 +48,7 @@ def essentials(settings: Any, implied: Mapping[str, Any] = ADDED_KEYS) -> Any:
             continue
         if key in USERS_DATA:
             kept[key] = value
-        elif key in NAMED_SECTIONS:
+        elif key in NAMED_SECTIONS and isinstance(value, dict):
             kept[key] = {name: essentials(section, implied) for name, section in value.items()}
         else:
             kept[key] = essentials(value, implied)

@@ -55,6 +55,7 @@ def _import_spec(destination: Destination, source: PreferenceSource, part: str |
     location = str(path.resolve()) if path.exists() else source.source
     settings = {"source": location, "options": json.dumps(source.options)}
     selection = [source.options.get(key, "") for key in ("sheet", "subset", "split")]
+    selection += [source.data_dir] if source.data_dir else []
     inputs = {"file": " ".join([source_identity(source), *selection]).strip()}
     return StageSpec(destination, IMPORT, settings, inputs, "preferences", part, every_round=False)
 

@@ -96,7 +96,7 @@ def combine_spec(context: RoundContext, refs: RoundRefs, members: Sequence[str],
 
 
 def adopt_spec(context: RoundContext, refs: RoundRefs, source: ModelSource) -> StageSpec:
-    options = context.recipe.reward.model_dump(include={"label", "format", "max_length"})
+    options = context.recipe.reward.model_dump(include={"label", "format", "max_length", "sees_reasoning"})
     settings = {"reward": {"from": source.name, **options}}
     return _reward_spec(context, refs, "adopt the reward model", settings, {"adopted": source.identity})
 

@@ -35,6 +35,10 @@ class ReadingOptions:
     sheet: Annotated[str | None, Parameter(help="Of a workbook.")] = None
     subset: Annotated[str | None, Parameter(help="The configuration of a Hub data set.")] = None
     split: Annotated[str, Parameter(help="Of a Hub data set. Default: train.")] = "train"
+    data_dir: Annotated[str | None, Parameter(help="The folder of a Hub data set to read.")] = None
+    prompt: Annotated[str | None, Parameter(help="The prompt of rows that have none.")] = None
+    answers: Annotated[str | None, Parameter(help="A second file, with what was voted on.")] = None
+    join: Annotated[str | None, Parameter(help="The id in both files, or `IN_VOTES=IN_ANSWERS`.")] = None
 
     def source(self, file: str) -> "PreferenceSource":
         """Return the settings that a recipe would hold to read `file` with these options."""
@@ -120,6 +124,7 @@ def _show_description(console: Console, description: "Description", skipped: int
         ("Votes", f"{description.votes:,}", voter_counts),
         ("Pairs with a winner", f"{description.pairs:,}", "over all votes"),
         ("Ties", f"{description.ties:,}", ""),
+        ("Ratings", f"{description.ratings:,}" if description.ratings else None, f"{description.good_ratings:,} good"),
         ("Rows left out", f"{skipped:,}", ""),
         ("Longer answer wins", percent(description.longer_wins), length_remark),
         ("First answer wins", percent(description.first_wins), position_remark),
@@ -180,7 +185,8 @@ def export(
     /,
     *,
     file_format: Annotated[
-        Literal["trl", "label-studio", "csv"] | None, Parameter(name="--format", help="Default: by the file's suffix.")
+        Literal["trl", "label-studio", "csv", "ratings"] | None,
+        Parameter(name="--format", help="Default: by the file's suffix. `ratings` writes thumbs, as JSON lines."),
     ] = None,
     workspace: WorkspaceOption = None,
     json: JsonOption = False,
@@ -200,11 +206,15 @@ def export(
 
     registry = Registry(Workspace.at(workspace))
     ref = registry.get(ref, "preferences").ref
+    comparisons = load_comparisons(registry, ref)
     try:
-        exported = export_comparisons(load_comparisons(registry, ref), file, file_format)
+        exported = export_comparisons(comparisons, file, file_format)
     except OSError as error:
         raise InputError(f"{file} could not be written ({brief(error)}).") from error
     message = f"Wrote {exported.rows:,} rows to {file}."
     if exported.left_out:
         message += f" Left out {exported.left_out:,} pair(s) with no majority."
+    ratings = sum(vote.good is not None for comparison in comparisons for vote in comparison.votes)
+    if ratings and file_format != "ratings":
+        message += f" Left out {ratings:,} rating(s), which `--format ratings` writes."
     return Output.with_message({"ref": ref, "path": str(file.resolve()), **asdict(exported)}, message)

@@ -1,11 +1,12 @@
 """The entry point of `rlhf`: it parses the arguments, runs one command, and prints its result or its error."""
 
+import ctypes
 import gc
 import json
 import os
 import sys
-from collections.abc import Callable, Sequence
-from contextlib import redirect_stdout
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, redirect_stdout
 from importlib.metadata import version
 from io import TextIOWrapper
 
@@ -20,6 +21,8 @@ from rlhf_pipeline.flows.cli.options import Output
 # At Python's default of 700, looking for garbage takes about a fifth of the time to import the libraries.
 ALLOCATIONS_BETWEEN_COLLECTIONS = 20_000
 EXIT_INTERRUPTED = 130
+STDOUT = 1  # file descriptors
+STDERR = 2
 
 
 def build_app() -> App:
@@ -83,9 +86,24 @@ def _execute(arguments: Sequence[str]) -> Output | None:
 
     trusted = bound.kwargs.get("trust_remote_code", False)
     workspace = Workspace.at(bound.kwargs.get("workspace"))
-    # Standard output is kept for the result, so that a user's judge that prints cannot spoil the JSON.
-    with redirect_stdout(sys.stderr), remote_code(trusted=trusted), workspace.naming_a_full_disk():
+    with _stdout_to_stderr(), remote_code(trusted=trusted), workspace.naming_a_full_disk():
         return command(*bound.args, **bound.kwargs)
+
+
+@contextmanager
+def _stdout_to_stderr() -> Iterator[None]:
+    """Keep standard output for the result, so that no judge, or program that it starts, can spoil the JSON."""
+    saved_stdout = os.dup(STDOUT)
+    os.dup2(STDERR, STDOUT)
+    try:
+        with redirect_stdout(sys.stderr):
+            yield
+    finally:
+        if sys.__stdout__:
+            sys.__stdout__.flush()
+        ctypes.CDLL(None).fflush(None)  # what C code has printed
+        os.dup2(saved_stdout, STDOUT)
+        os.close(saved_stdout)
 
 
 def _print_output(output: Output, as_json: bool) -> None:

@@ -16,6 +16,7 @@ from fastapi.responses import JSONResponse
 from fastapi.staticfiles import StaticFiles
 from pydantic import BaseModel, Field, StringConstraints
 
+from rlhf_core.data.reasoning import split_reply
 from rlhf_core.errors import InputError, RlhfError
 from rlhf_core.labelling.queue import Closed, Item, LabelQueue
 
@@ -110,6 +111,7 @@ def _page_state(queue: LabelQueue, name: str | None, labeller: str, item: Item |
     history = queue.history(labeller, name)
     return {
         "item": asdict(item) if item else None,
+        "replies": [asdict(split_reply(answer)) for answer in item.answers] if item else [],
         "items": sum(tally.items for tally in tallies),
         "done": sum(tally.done for tally in tallies),
         "needed": sum(tally.needed for tally in tallies),

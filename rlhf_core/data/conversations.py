@@ -8,27 +8,24 @@ from collections.abc import Sequence
 from os.path import commonprefix
 from typing import Any
 
+from rlhf_core.data.messages import Conversation, parse_messages
 from rlhf_core.data.records import Message, Prompt, Response, as_messages
-from rlhf_core.data.rows import BadRow, column_key
+from rlhf_core.data.rows import BadRow, parse_text
+from rlhf_core.data.tools import TOOLS_ROLE
 
-Conversation = tuple[Message, ...]
+__all__ = [
+    "is_transcript",
+    "parse_answers",
+    "parse_messages",
+    "parse_prompt",
+    "parse_text",
+    "parse_transcript",
+    "with_system_message",
+]
+
 _TURN_MARKER = re.compile(r"\n\n(Human|Assistant): ?")
 _REPLY_MARKER = "\n\nAssistant:"
-_ROLE_ALIASES = {"human": "user", "prompter": "user", "gpt": "assistant", "bot": "assistant", "model": "assistant"}
-
-
-def parse_text(value: object, what: str) -> str:
-    """Return a text, number or boolean as text, or raise `BadRow`. `what` names the value in the message."""
-    if isinstance(value, int | float) and value == value:  # NaN is unequal to itself
-        return str(value).lower()
-    if not isinstance(value, str):
-        raise BadRow(f"{what} is {'missing' if value is None else 'not text'}")
-    if not value.isascii():
-        try:
-            value.encode()  # fails on the lone surrogates that stand for bytes that could not be decoded
-        except UnicodeEncodeError:
-            raise BadRow(f"{what} holds bytes that are not text in the file's encoding") from None
-    return value
+_TAGGED_TURN = re.compile(r"(?:\r?\n)?<extra_id_1>(User|Assistant)\r?\n")
 
 
 def parse_prompt(value: object) -> Prompt:
@@ -41,6 +38,8 @@ def parse_prompt(value: object) -> Prompt:
             return messages
     else:
         text = parse_text(value, "the prompt")
+        if _TAGGED_TURN.search(text):
+            return parse_prompt(_parse_tagged_turns(text))
         if text.strip():
             return text
     raise BadRow("the prompt is empty")
@@ -54,27 +53,11 @@ def with_system_message(prompt: Prompt, system: str) -> Conversation:
     return (Message("system", system), *messages)
 
 
-def parse_messages(value: Any) -> Conversation:
-    """Return the conversation in a list of messages, in one message, or in an object that holds `messages`."""
-    if isinstance(value, tuple):  # already parsed
-        return value
-    if isinstance(value, dict):
-        value = next((inner for key, inner in value.items() if column_key(key) == "messages"), [value])
-    if not isinstance(value, list) or not all(isinstance(message, dict) for message in value):
-        raise BadRow("each message needs a role and a content")
-    return tuple(_parse_message(message) for message in value)
-
-
-def _parse_message(message: dict[str, Any]) -> Message:
-    """Return one message, given with OpenAI's keys (`role`, `content`) or ShareGPT's (`from`, `value`)."""
-    fields = {column_key(key): value for key, value in message.items() if value is not None}
-    role = parse_text(fields.get("role", fields.get("from")), "a message's role").strip().lower()
-    if fields.get("tool_calls"):
-        raise BadRow("it holds tool calls, which are not text")
-    content = fields.get("content", fields.get("value", fields.get("text")))
-    if isinstance(content, list) and all(isinstance(part, dict) and part.get("type") == "text" for part in content):
-        content = "".join(parse_text(part.get("text"), "a message") for part in content)
-    return Message(_ROLE_ALIASES.get(role, role), parse_text(content, "a message's content"))
+def _parse_tagged_turns(text: str) -> Conversation:
+    """Return the turns of a HelpSteer 2 prompt, in which each but the first starts with `<extra_id_1>` and a role."""
+    parts = ["user", *_TAGGED_TURN.split(text)]  # role, content, role, content...
+    turns = zip(parts[::2], parts[1::2], strict=True)
+    return tuple(Message(role.lower(), content) for role, content in turns if content.strip())
 
 
 def is_transcript(value: object) -> bool:
@@ -111,8 +94,20 @@ def parse_answers(
         conversations = [_up_to_reply(parse_messages(answer), turn) for answer in answers]
         return _split_conversations(prompt, conversations)
     if prompt is None:
-        raise BadRow("its prompt is empty, or is in a column that needs naming with `--column prompt=NAME`")
-    return prompt, [Response(parse_text(answer, "an answer")) for answer in answers]
+        raise BadRow(
+            "its prompt is empty, or is in a column that needs naming with `--column prompt=NAME` (for a nested field, "
+            "`prompt=NAME.FIELD`). If all rows answer one prompt, give it with `--prompt TEXT`"
+        )
+    return prompt, [Response(_answer_text(answer)) for answer in answers]
+
+
+def _answer_text(answer: Any) -> str:
+    """Return a text, or that of a lone message from the assistant, such as a tool call beside a rival in words."""
+    if isinstance(answer, list | dict):
+        messages = parse_messages(answer)
+        if len(messages) == 1 and messages[0].role == "assistant":
+            return messages[0].content
+    return parse_text(answer, "an answer")
 
 
 def _up_to_reply(messages: Conversation, turn: int | None) -> Conversation:
@@ -149,10 +144,10 @@ def _missing_opening(row_prompt: Prompt | None, conversations: list[Conversation
         return ()
     if all(conversation[0].role == "assistant" for conversation in conversations):
         return as_messages(row_prompt)  # they carry on from the prompt
-    # They repeat the prompt, though perhaps not its system message.
-    if isinstance(row_prompt, tuple) and row_prompt[0].role == "system" and conversations[0][0].role != "system":
-        return row_prompt[:1]
-    return ()
+    # They repeat the prompt, though perhaps not its system message or its tools.
+    if conversations[0][0].role == "system":
+        return ()
+    return tuple(message for message in as_messages(row_prompt)[:2] if message.role in ("system", TOOLS_ROLE))
 
 
 def _shared_start(conversations: list[Conversation]) -> Conversation:

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from rlhf_core.data.conversations import (
@@ -13,24 +14,34 @@ from rlhf_core.data.conversations import (
     parse_transcript,
     with_system_message,
 )
-from rlhf_core.data.layouts.fields import parse_list
+from rlhf_core.data.layouts.columns import EDITED_NAMES
+from rlhf_core.data.layouts.fields import is_blank, parse_list
+from rlhf_core.data.layouts.thumbs import parse_thumb
+from rlhf_core.data.prompt_parts import SYSTEM_COLUMNS, TOOL_COLUMNS
 from rlhf_core.data.prompts import PROMPT_COLUMNS, AnsweredPrompt, read_rows
 from rlhf_core.data.records import Comparison, Message, Response, as_messages
-from rlhf_core.data.rows import BadRow, Reading, as_columns, plain_values, take_column
+from rlhf_core.data.rows import BadRow, Reading, as_columns, column_key, plain_values, take_column
 from rlhf_core.data.settings import PromptSettings
+from rlhf_core.data.tools import tool_definitions, with_tools
 
 ANSWER_COLUMNS = ("chosen", "output", "response", "completion", "answer")
+EDITED_COLUMNS = tuple(EDITED_NAMES.split())
+THUMB_COLUMNS = ("thumb", "thumbs", "thumbs_up", "liked", "kto_tag")
 
 
 def read_demonstrations(settings: PromptSettings) -> Reading[AnsweredPrompt]:
     """Read the demonstrations in a source of conversations, instructions with outputs, or preference pairs."""
-    by_row = read_rows(settings, _parse_row, ("messages", "conversations", *PROMPT_COLUMNS))
+    parse_row = partial(_parse_row, names_its_response="response" in settings.columns)
+    by_row = read_rows(settings, parse_row, ("messages", "conversations", *PROMPT_COLUMNS))
     demonstrations = [demonstration for row in by_row.records for demonstration in row]
     return Reading(by_row.source, demonstrations, by_row.skipped, by_row.notes)
 
 
 def winners(comparisons: Iterable[Comparison]) -> list[AnsweredPrompt]:
-    """Return each comparison's best answer as a demonstration, without repeats. A shared first place gives none."""
+    """Return each comparison's best answer as a demonstration, without repeats.
+
+    A shared first place gives none. A lone answer counts if it is rated good.
+    """
     demonstrations = {}
     for comparison in comparisons:
         best = _best_response(comparison)
@@ -41,6 +52,8 @@ def winners(comparisons: Iterable[Comparison]) -> list[AnsweredPrompt]:
 
 def _best_response(comparison: Comparison) -> Response | None:
     """Return the response whose share of votes is furthest above one half, summed over its pairs, if only one is."""
+    if comparison.share_good is not None:
+        return comparison.responses[0] if comparison.share_good > 0.5 else None
     leads = [0.0] * len(comparison.responses)
     for pair in comparison.pairs():
         leads[pair.first] += pair.share - 0.5
@@ -51,19 +64,40 @@ def _best_response(comparison: Comparison) -> Response | None:
     return comparison.responses[leads.index(largest)]
 
 
-def _parse_row(row: object, prompt_names: tuple[str, ...]) -> list[AnsweredPrompt]:
-    """Return a row's demonstrations, each with the row's system message and its unused columns."""
+def _parse_row(row: object, prompt_names: tuple[str, ...], *, names_its_response: bool) -> list[AnsweredPrompt]:
+    """Return a row's demonstrations, each with the row's system message, its tools and its unused columns."""
     columns = {prompt_names[0]: row} if isinstance(row, list) else dict(as_columns(row))
+    if names_its_response:
+        columns["chosen"] = columns.pop("response")  # which comes before any other answer
+    else:
+        _choose_the_answer_to_learn(columns)
     demonstrations = _take_demonstrations(columns, prompt_names)
-    system = parse_text(take_column(columns, "system") or "", "the system message")
+    system = parse_text(take_column(columns, *SYSTEM_COLUMNS) or "", "the system message")
+    tools = tool_definitions(take_column(dict(columns), *TOOL_COLUMNS))
     kept = []
     for demonstration in demonstrations:
         if demonstration.response.strip():
             prompt = with_system_message(demonstration.prompt, system) if system else demonstration.prompt
-            kept.append(replace(demonstration, prompt=prompt, extra=plain_values(columns)))
+            kept.append(replace(demonstration, prompt=with_tools(prompt, tools), extra=plain_values(columns)))
     if not kept:
         raise BadRow("it has no answer to learn")
     return kept
+
+
+def _choose_the_answer_to_learn(columns: dict[str, Any]) -> None:
+    """Make a row's corrected answer its `chosen` one. Raise `BadRow` for an answer that is uncorrected or rated bad."""
+    edited = take_column(dict(columns), *EDITED_COLUMNS)
+    if not is_blank(edited) and not isinstance(edited, bool):
+        columns["chosen"] = take_column(columns, *EDITED_COLUMNS)
+        return
+    label = columns.get("label")
+    thumb = label if isinstance(label, bool) else take_column(dict(columns), *THUMB_COLUMNS)
+    good = parse_thumb(thumb)
+    if good is False:
+        raise BadRow("its answer is rated bad")
+    has_edits = not isinstance(edited, bool) and any(column_key(name) in EDITED_COLUMNS for name in columns)
+    if has_edits and not good:
+        raise BadRow("its answer was not edited")
 
 
 def _take_demonstrations(columns: dict[str, Any], prompt_names: tuple[str, ...]) -> list[AnsweredPrompt]:
@@ -88,11 +122,12 @@ def _ends_with_answer(asked: Any) -> bool:
 
 def _from_instruction(asked: Any, answer: Any, columns: dict[str, Any]) -> AnsweredPrompt:
     """Return an instruction and its answer. Any `input`, `context` or `history` is taken from `columns` and joined."""
-    input_text = parse_text(take_column(columns, "input", "context") or "", "the input").strip()
-    if input_text and asked in (None, ""):
-        asked = input_text
-    elif input_text:
-        asked = f"{parse_text(asked, 'the instruction')}\n\n{input_text}"
+    for name in ("input", "context"):
+        text = parse_text(take_column(columns, name) or "", f"the {name}").strip()
+        if text and is_blank(asked):
+            asked = text
+        elif text:
+            asked = f"{parse_text(asked, 'the instruction')}\n\n{text}"
     if asked is None and isinstance(answer, str) and not is_transcript(answer):
         raise BadRow(f"it has no prompt (its other columns: {', '.join(columns) or 'none'}); name it with `column`")
     row_prompt = None if asked is None else parse_prompt(asked)

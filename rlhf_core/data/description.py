@@ -38,10 +38,14 @@ class Description:
     agreement_with_ties: float | None
     voters: dict[str, int]  # votes by people, by models and of unknown origin
     annotators: dict[str, Annotator]
+    ratings: int = 0  # lone verdicts on one answer, such as thumbs. They count as no comparison and no vote
+    good_ratings: int = 0
 
 
 def describe(comparisons: Sequence[Comparison]) -> Description:
     """Return the statistics of a set of comparisons."""
+    ratings = [vote.good for comparison in comparisons for vote in comparison.votes if vote.good is not None]
+    comparisons = [comparison for comparison in comparisons if comparison.share_good is None]
     counts = _Counts()
     for comparison in comparisons:
         counts.add(comparison)
@@ -64,6 +68,8 @@ def describe(comparisons: Sequence[Comparison]) -> Description:
         agreement_with_ties=counts.agreement_with_ties.value,
         voters=dict(counts.votes_by_kind),
         annotators=annotators,
+        ratings=len(ratings),
+        good_ratings=sum(ratings),
     )
 
 

@@ -9,11 +9,12 @@ from pathlib import Path
 from typing import Any, Literal, TextIO
 
 from rlhf_core.atomic import atomic_path
-from rlhf_core.data.records import Comparison, Message, Response, Row, Vote, as_dicts, as_json
+from rlhf_core.data.records import Comparison, Message, Prompt, Response, Row, Vote, as_dicts, as_json, as_messages
 from rlhf_core.data.tables import OTHER_COLUMNS, QUOTED_CELLS
+from rlhf_core.data.tools import as_chat
 from rlhf_core.hashing import digest
 
-Format = Literal["trl", "label-studio", "csv"]
+Format = Literal["trl", "label-studio", "csv", "ratings"]
 BY_SUFFIX: dict[str, Format] = {".jsonl": "trl", ".json": "label-studio", ".csv": "csv"}
 # The columns of a table of votes: those that every row fills, then those that may be empty.
 PAIR_COLUMNS = ("prompt", "response_a", "response_b", "winner")
@@ -37,20 +38,21 @@ class VoteRow:
 
     cells: Row  # by the names in PAIR_COLUMNS and DETAIL_COLUMNS, in that order
     extra: Row  # the other columns of the row that the vote was read from
+    confidence: float | None = None
 
 
 def export_comparisons(comparisons: Sequence[Comparison], path: Path, form: Format) -> Exported:
     """Write comparisons to a file in one of the export formats."""
-    writers = {"trl": _write_trl, "label-studio": _write_label_studio, "csv": _write_csv}
+    writers = {"trl": _write_trl, "label-studio": _write_label_studio, "csv": _write_csv, "ratings": _write_ratings}
     # Without a byte order mark, Excel reads a CSV file in the system's own encoding.
     encoding = "utf-8-sig" if form == "csv" else "utf-8"
     with atomic_path(path) as draft, draft.open("w", encoding=encoding, newline="") as file:
         return writers[form](comparisons, file)
 
 
-def _answer(response: Response, *, as_chat: bool) -> str | list[dict[str, str]]:
+def _answer(response: Response, *, as_turns: bool) -> str | list[dict[str, str]]:
     """Return a response as its text or, for a chat, as its messages."""
-    if as_chat:
+    if as_turns:
         return as_dicts((*response.lead_up, Message("assistant", response.text)))
     return response.text
 
@@ -58,7 +60,7 @@ def _answer(response: Response, *, as_chat: bool) -> str | list[dict[str, str]]:
 def _write_trl(comparisons: Sequence[Comparison], file: TextIO) -> Exported:
     """Write a JSON line with `prompt`, `chosen` and `rejected` for each pair that has a majority."""
     # One chat makes every row a chat, since a column has one type.
-    as_chat = any(not isinstance(comparison.prompt, str) for comparison in comparisons)
+    as_turns = any(not isinstance(comparison.prompt, str) for comparison in comparisons)
     written = 0
     left_out = 0
     for comparison in comparisons:
@@ -68,14 +70,33 @@ def _write_trl(comparisons: Sequence[Comparison], file: TextIO) -> Exported:
                 continue
             chosen = pair.first if pair.share > 0.5 else pair.second
             rejected = pair.second if pair.share > 0.5 else pair.first
-            row = {
-                "prompt": as_dicts(comparison.prompt) if as_chat else comparison.prompt,
-                "chosen": _answer(comparison.responses[chosen], as_chat=as_chat),
-                "rejected": _answer(comparison.responses[rejected], as_chat=as_chat),
-            }
+            answers = {"chosen": comparison.responses[chosen], "rejected": comparison.responses[rejected]}
+            row = _trl_row(comparison.prompt, answers, as_turns=as_turns)
             file.write(json.dumps(row, ensure_ascii=False) + "\n")
             written += 1
     return Exported(written, left_out)
+
+
+def _write_ratings(comparisons: Sequence[Comparison], file: TextIO) -> Exported:
+    """Write a JSON line with `prompt`, `completion` and `label` for each rating, which is what TRL's KTO reads."""
+    ratings = [comparison for comparison in comparisons if comparison.share_good is not None]
+    as_turns = any(not isinstance(rating.prompt, str) for rating in ratings)
+    for rating in ratings:
+        row = _trl_row(rating.prompt, {"completion": rating.responses[0]}, as_turns=as_turns)
+        file.writelines(json.dumps(row | {"label": vote.good}, ensure_ascii=False) + "\n" for vote in rating.votes)
+    return Exported(sum(len(rating.votes) for rating in ratings))
+
+
+def _trl_row(prompt: Prompt, answers: dict[str, Response], *, as_turns: bool) -> dict[str, Any]:
+    """Return a prompt and its answers, by their columns' names: as texts, or as messages with any `tools`."""
+    if not as_turns:
+        return {"prompt": prompt} | {name: response.text for name, response in answers.items()}
+    chat = as_chat(prompt)
+    row = {"prompt": chat.messages}
+    for name, response in answers.items():
+        whole = as_chat((*as_messages(prompt), *response.lead_up, Message("assistant", response.text)))
+        row[name] = whole.messages[len(chat.messages) :]
+    return row | {"tools": chat.tools} if chat.tools else row
 
 
 def _write_label_studio(comparisons: Sequence[Comparison], file: TextIO) -> Exported:
@@ -101,10 +122,13 @@ def _transcript(messages: Sequence[Message]) -> str:
 def _write_csv(comparisons: Sequence[Comparison], file: TextIO) -> Exported:
     """Write a row for each vote on each pair. Text that a spreadsheet would calculate gets a leading quote."""
     writer = csv.writer(file, quoting=csv.QUOTE_ALL)
-    writer.writerow([*PAIR_COLUMNS, *DETAIL_COLUMNS, OTHER_COLUMNS, QUOTED_CELLS])
+    has_soft_votes = any(vote.confidence for comparison in comparisons for vote in comparison.votes)
+    soft_columns = ["winner_confidence"] if has_soft_votes else []
+    writer.writerow([*PAIR_COLUMNS, *DETAIL_COLUMNS, *soft_columns, OTHER_COLUMNS, QUOTED_CELLS])
     written = 0
     for row in vote_rows(comparisons):
         cells = {name: _csv_cell(value) for name, value in row.cells.items()}
+        cells |= dict.fromkeys(soft_columns, row.confidence)
         quoted_names = [name for name, cell in cells.items() if isinstance(cell, str) and _FORMULA.match(cell)]
         for name in quoted_names:
             cells[name] = f"'{cells[name]}"
@@ -120,8 +144,8 @@ def _csv_cell(value: Any) -> Any:
 def vote_rows(comparisons: Iterable[Comparison]) -> Iterator[VoteRow]:
     """Yield a row for each vote on each pair of answers. A ranking of three answers gives three rows."""
     for comparison in comparisons:
-        as_chat = any(response.lead_up for response in comparison.responses)
-        answers = [_answer(response, as_chat=as_chat) for response in comparison.responses]
+        as_turns = any(response.lead_up for response in comparison.responses)
+        answers = [_answer(response, as_turns=as_turns) for response in comparison.responses]
         for vote in comparison.votes:
             for first, second, point in vote.points():
                 swapped = _comes_before(second, first, vote, answers)
@@ -140,7 +164,7 @@ def vote_rows(comparisons: Iterable[Comparison]) -> Iterator[VoteRow]:
                     "criterion": vote.criterion,
                     "reason": vote.reason,
                 }
-                yield VoteRow(cells, {**comparison.extra, **(vote.extra or {})})
+                yield VoteRow(cells, {**comparison.extra, **(vote.extra or {})}, vote.confidence)
 
 
 def _comes_before(one: int, other: int, vote: Vote, answers: Sequence[object]) -> bool:

@@ -7,6 +7,7 @@ from collections.abc import Iterator, Sequence
 
 from rlhf_core.data.near_duplicates import near_duplicates
 from rlhf_core.data.records import Prompt, PromptRow, as_messages
+from rlhf_core.data.tools import TOOLS_ROLE
 from rlhf_core.errors import InputError
 
 # Scripts that put no space between words: Thai and Lao, Tibetan, Myanmar, Khmer, kana, and Han with its extensions.
@@ -24,8 +25,9 @@ def words_of(text: str) -> list[str]:
 
 
 def normalised_turns(prompt: Prompt) -> tuple[str, ...]:
-    """Return each turn as its words between single spaces. The system message, which many share, is left out."""
-    return tuple(" ".join(words_of(message.content)) for message in as_messages(prompt) if message.role != "system")
+    """Return each turn as its words between single spaces. The system message and tools are left out."""
+    turns = [message for message in as_messages(prompt) if message.role not in ("system", TOOLS_ROLE)]
+    return tuple(" ".join(words_of(message.content)) for message in turns)
 
 
 def find_families(rows: Sequence[PromptRow], similarity: float = 0.8, by: str | None = None) -> list[list[int]]:

@@ -18,7 +18,7 @@ from rlhf_core.data.export import DETAIL_COLUMNS, PAIR_COLUMNS, VoteRow, vote_ro
 from rlhf_core.data.layouts.columns import find_columns
 from rlhf_core.data.preferences import read_preferences
 from rlhf_core.data.prompts import read_prompts
-from rlhf_core.data.records import Comparison, Message, PromptRow
+from rlhf_core.data.records import Comparison, Message, PromptRow, as_json
 from rlhf_core.data.rows import MAX_NESTING, BadSource, PlacedRows, Reading, TableRow, column_key, numbered, too_deep
 from rlhf_core.data.settings import PreferenceSource, PromptSettings, Source
 from rlhf_core.data.tables import OTHER_COLUMNS, QUOTED_CELLS, remove_formula_quotes, require_distinct_names
@@ -73,6 +73,18 @@ def comparisons_frame(comparisons: Iterable[Comparison]) -> "pd.DataFrame":
     if any(leftovers):
         table[OTHER_COLUMNS] = leftovers
     return pd.DataFrame(table)
+
+
+def ratings_frame(comparisons: Iterable[Comparison]) -> "pd.DataFrame":
+    """Return a table with a row for each lone verdict on one answer, which `preferences_from` can read back."""
+    import pandas as pd
+
+    rows = []
+    for comparison in comparisons:
+        for vote in comparison.votes:
+            if vote.good is not None:
+                rows.append((as_json(comparison.prompt), comparison.texts[0], vote.good, vote.voter, vote.criterion))
+    return pd.DataFrame(rows, columns=["prompt", "response", "label", "annotator", "criterion"])
 
 
 def _extra_columns_to_show(rows: Sequence[VoteRow]) -> list[str]:

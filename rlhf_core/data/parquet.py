@@ -15,7 +15,7 @@ from rlhf_core.data.records import Comparison, Message, Prompt, Response, Row, V
 from rlhf_core.data.splits import Split, SplitPrompt
 from rlhf_core.errors import require_format
 
-FORMAT = 1
+FORMAT = 2  # 2 added ratings, the confidence of a vote, and messages that define tools
 COMPARISONS_FILE = "comparisons.parquet"
 SPLIT_FILE = "prompts.parquet"
 ANSWERS_FILE = "demonstrations.parquet"
@@ -35,6 +35,8 @@ _VOTE_FIELDS = [
     ("shown", pa.list_(pa.int32())),
     ("source", _TEXT),
     ("extra", _TEXT),
+    ("good", pa.bool_()),
+    ("confidence", pa.float64()),
 ]
 _RESPONSE_FIELDS = [("text", _TEXT), ("model", _TEXT), ("lead_up", _MESSAGES)]
 _COMPARISON_FIELDS = [

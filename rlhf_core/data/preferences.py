@@ -3,17 +3,22 @@
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
+from typing import Any
 
-from rlhf_core.data.layouts.columns import Columns, as_names, find_columns
+from rlhf_core.data.joining import Joiner, has_id
+from rlhf_core.data.layouts.columns import Columns, find_columns
+from rlhf_core.data.layouts.feedback import edited_answer, thumbs
 from rlhf_core.data.layouts.fields import Fields
 from rlhf_core.data.layouts.label_studio import flatten_task, is_task, label_studio
 from rlhf_core.data.layouts.ordered import chosen_and_rejected, ranked_list
+from rlhf_core.data.layouts.public import in_usual_columns
 from rlhf_core.data.layouts.scored import ScoredAnswer, group_scored, scored_answer
 from rlhf_core.data.layouts.side_by_side import side_by_side
+from rlhf_core.data.mapping import as_names, with_nested_fields
 from rlhf_core.data.merging import merge_repeats
 from rlhf_core.data.records import Comparison, with_criterion
-from rlhf_core.data.rows import BadRow, PlacedRows, Reading, as_columns, column_key
-from rlhf_core.data.settings import PreferenceSource
+from rlhf_core.data.rows import BadRow, PlacedRows, Reading, TableRow, as_columns, column_key
+from rlhf_core.data.settings import PreferenceSource, Source
 from rlhf_core.data.sources import source_rows
 
 # A layout is a function that reads one row. Its name is shown to the user, with spaces for underscores.
@@ -44,7 +49,7 @@ def _comparisons(rows: PlacedRows, parser: "_RowParser", reading: Reading[Compar
             scored.append((place, record))
         else:
             yield record
-    yield from group_scored(scored, reading.skipped)
+    yield from group_scored(scored, reading)
 
 
 @dataclass(frozen=True)
@@ -63,14 +68,28 @@ class _RowParser:
         self._note = note
         self._noted_layouts: set[Layout] = set()
         self._plan_for = lru_cache(256)(self._make_plan)  # most files have the same columns in every row
+        self._joiner = _read_answers(settings, note) if settings.answers else None
 
     def is_header(self, cells: Sequence[str]) -> bool:
-        """Return whether these cells, taken as column names, fit a layout."""
-        return self._plan_for(tuple(cells)).layout is not None
+        """Return whether these cells, taken as column names, fit a layout or hold the id to join by."""
+        if self._joiner:
+            return has_id(cells, self._settings.join)
+        row = self._in_usual_columns(dict.fromkeys(cells, "1"), note=lambda text: None)
+        return self._plan_for(tuple(row)).layout is not None
+
+    def _in_usual_columns(self, row: dict[str, Any], note: Callable[[str], None]) -> dict[str, Any]:
+        """Return the row with its nested fields or, if the user has said nothing of it, a public data set's columns."""
+        settings = self._settings
+        if settings.columns or settings.winner_values:
+            return with_nested_fields(row, settings.columns)
+        return in_usual_columns(row, note)
 
     def parse(self, value: object) -> Comparison | ScoredAnswer:
         """Return the record in one row, or raise `BadRow`."""
         row = as_columns(value)
+        if self._joiner:
+            row = as_columns(self._joiner.completed(row))
+        row = self._in_usual_columns(row, self._note)
         from_label_studio = is_task(row)
         if from_label_studio:
             row = flatten_task(row)
@@ -78,7 +97,7 @@ class _RowParser:
         plan = self._plan_for(names)
         layout = label_studio if from_label_studio else plan.layout
         if layout is None:
-            raise BadRow(_why_no_layout_fits(names, self._settings))
+            raise BadRow(_why_no_layout_fits(row, plan.columns, self._settings))
         fields = Fields(row, plan.columns, self._settings, self._note)
         record = layout(fields)
         if layout not in self._noted_layouts:
@@ -94,23 +113,39 @@ class _RowParser:
         return _Plan(columns, _choose_layout(columns, self._settings))
 
 
+def _read_answers(settings: PreferenceSource, note: Callable[[str], None]) -> Joiner:
+    """Read the second file, which holds what the source's votes are on."""
+    assert settings.answers is not None
+    id_column = settings.join and settings.join.rpartition("=")[2]
+    source = Source(source=settings.answers, encoding=settings.encoding)
+    rows = source_rows(source, lambda cells: has_id(cells, id_column), note)
+    return Joiner(settings.answers.rpartition("/")[2], rows, settings.join)
+
+
 def _choose_layout(columns: Columns, settings: PreferenceSource) -> Layout | None:
     """Return the first layout that fits the columns, preferring one whose roles the user has mapped."""
-    has_verdict = bool(columns.winners) or any(columns.has_series(kind) for kind in ("won", "score", "rank"))
+    has_series = any(columns.has_series(kind) for kind in ("won", "score", "rank"))
+    has_listed_verdict = bool({"pair_winners", "ranks"} & settings.columns.keys())
+    has_verdict = bool(columns.winners or columns.criteria) or has_series or has_listed_verdict
+    has_prompt = "prompt" in columns or settings.prompt is not None
+    is_whole_conversation = column_key(columns.roles.get("prompt", "")).startswith(("messages", "conversation"))
+    has_one_answer = "response" in columns or (is_whole_conversation and not columns.suffixes)
     has_list = any(role in columns for role in ("ranked", "responses", "ranking", "response"))
     fitting: dict[Layout, set[str]] = {}  # each layout that fits, with the roles that point to it
     if "chosen" in columns and "rejected" in columns:
         fitting[chosen_and_rejected] = {"chosen", "rejected"}
     if len(columns.suffixes) > 1 and has_verdict:
         fitting[side_by_side] = {"response_a", "response_b", "winner"}
+    if "response" in columns and "edited" in columns:
+        fitting[edited_answer] = {"response", "edited"}
     if "response" in columns and ("score" in columns or "ranks" in columns):
         fitting[scored_answer] = {"response", "score"}
-    if "prompt" in columns and has_list:
+    has_ranked_list = any(role in columns for role in ("ranked", "responses", "ranking", "order", "scores"))
+    if has_one_answer and ("thumb" in columns or columns.winners) and not has_ranked_list:
+        fitting[thumbs] = {"response", "thumb"}
+    if has_prompt and has_list:
         fitting[ranked_list] = {"ranked", "responses"}
-    for layout, roles in fitting.items():
-        if roles & settings.columns.keys():
-            return layout
-    return next(iter(fitting), None)
+    return max(fitting, key=lambda layout: len(fitting[layout] & settings.columns.keys()), default=None)
 
 
 def _missing_mapped_columns(names: Sequence[str], settings: PreferenceSource) -> list[str]:
@@ -127,13 +162,26 @@ def _missing_mapped_columns(names: Sequence[str], settings: PreferenceSource) ->
     return missing
 
 
-def _why_no_layout_fits(names: Sequence[str], settings: PreferenceSource) -> str:
+def _why_no_layout_fits(row: dict[str, Any], columns: Columns, settings: PreferenceSource) -> str:
+    names = tuple(row)
     listed = ", ".join(names)[:300]
     missing = _missing_mapped_columns(names, settings)
     if missing:
-        return f"it has no column '{missing[0]}' (its columns: {listed})"
+        hint = "; positions count from 1" if missing[0].isdecimal() else ""
+        return f"it has no column '{missing[0]}' (its columns: {listed}){hint}"
+    if isinstance(row, TableRow) and not columns.roles and any(" " in name and name[-1] in ".?!" for name in names):
+        return (
+            f"the header seems to be missing, since the first line ({listed}) names no known column. Add one, or give "
+            "the columns' positions from 1: `--column prompt=1 --column response_a=2 --column response_b=3 --column "
+            "winner=4`"
+        )
+    if "responses" in columns and "prompt" not in columns:
+        return (
+            f"none of its columns ({listed}) is the prompt; name it with `--column prompt=NAME` or `prompt=NAME.FIELD`"
+        )
     return (
         f"its columns ({listed}) match no known layout; give their roles, such as `--column prompt=NAME --column "
         "chosen=NAME --column rejected=NAME`, or `response_a`, `response_b` and `winner` "
-        "(in a recipe or Python, `columns`)"
+        "(in a recipe or Python, `columns`). If the header is missing, NAME is a position from 1. If the answers are "
+        "in another file, give it as `--answers FILE`"
     )

@@ -1,12 +1,24 @@
 """Reads prompts, prompts that each have an answer, and running text."""
 
+import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
 from rlhf_core.data.conversations import parse_messages, parse_prompt, parse_text
+from rlhf_core.data.mapping import mapped_names, with_roles_as_names
+from rlhf_core.data.prompt_parts import with_row_parts
 from rlhf_core.data.records import PromptRow
-from rlhf_core.data.rows import BadRow, PlacedRows, Reading, as_columns, column_key, plain_values, take_column
+from rlhf_core.data.rows import (
+    BadRow,
+    BadSource,
+    PlacedRows,
+    Reading,
+    as_columns,
+    column_key,
+    plain_values,
+    take_column,
+)
 from rlhf_core.data.settings import PromptSettings
 from rlhf_core.data.sources import source_rows
 
@@ -14,6 +26,7 @@ T = TypeVar("T")
 # The usual names of the column that holds the prompt, or the text. Where a row has several, the first counts.
 PROMPT_COLUMNS = ("prompt", "messages", "conversations", "question", "instruction", "problem", "text")
 TEXT_COLUMNS = ("text", "content", "messages", "conversations")
+_NAME_OF_AN_ANSWER = re.compile(r"(\w+_)?(response|answer|completion|output|reply|edit|edited|correction|chosen)")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -50,28 +63,54 @@ def read_rows(
     """
     reading: Reading[T] = Reading(settings.source)
     names = (column_key(settings.column),) if settings.column else usual_names
+    if "prompt" in settings.columns:
+        names = ("prompt",)
+    header_keys = {*names, *(column_key(name.partition(".")[0]) for name in mapped_names(settings.columns))}
 
     def is_header(cells: Sequence[str]) -> bool:
-        return any(column_key(cell) in names for cell in cells)
+        return any(column_key(cell) in header_keys for cell in cells)
+
+    def parse_mapped(row: object) -> T:
+        if isinstance(row, dict) and settings.column and usual_names != TEXT_COLUMNS:
+            _require_no_answer(settings.column, row)
+        if settings.columns:
+            row = with_roles_as_names(as_columns(row), settings.columns)
+        return parse(row, names)
 
     if rows is None:
         rows = source_rows(settings, is_header, reading.note)
-    parsed = reading.parse(rows, lambda row: parse(row, names))
+    parsed = reading.parse(rows, parse_mapped)
     reading.records = [record for _, record in parsed]
     reading.require_records()
     return reading
 
 
+def _require_no_answer(column: str, row: dict[str, Any]) -> None:
+    """Raise `BadSource` if `column`, which names the prompt, is by its name an answer to another column's prompt."""
+    if not _NAME_OF_AN_ANSWER.fullmatch(column_key(column)) or isinstance(take_column(dict(row), column), list):
+        return
+    if any(column_key(name) in PROMPT_COLUMNS for name in row):
+        raise BadSource(
+            f"`column` names the prompt, and '{column}' seems to hold answers. To learn them as answers, give "
+            f"`columns: {{response: {column}}}`. If they are the prompts, give `columns: {{prompt: {column}}}`."
+        )
+
+
 def parse_prompt_row(row: object, names: tuple[str, ...]) -> PromptRow:
-    """Return a row's prompt with its other columns. The row may also be a bare text or conversation."""
+    """Return a row's prompt with its other columns. The row may also be a bare text or conversation.
+
+    Its input, context, system message and tools are joined to the prompt, and also stay among the other columns.
+    """
     if isinstance(row, str | list):
         return PromptRow(parse_prompt(row))
     columns = dict(as_columns(row))
     value = take_column(columns, *names)
+    if value is None or (isinstance(value, str) and not value.strip()):
+        value = take_column(columns, "input") or value
     if value is None:
         listed = ", ".join(columns)
         raise BadRow(f"it has no {' or '.join(names)} (its columns: {listed}); name the column in `prompts.column`")
-    return PromptRow(parse_prompt(value), plain_values(columns))
+    return PromptRow(with_row_parts(parse_prompt(value), columns), plain_values(columns))
 
 
 def _parse_text_row(row: object, names: tuple[str, ...]) -> PromptRow:

@@ -1,6 +1,7 @@
 """The records that the whole project passes around: prompts, responses, votes and comparisons.
 
-A comparison is one prompt, two or more responses to it, and the votes that rank them. The `repr` of `Message` and of
+A comparison is one prompt, two or more responses to it, and the votes that rank them. A rating is a comparison
+with one response, whose votes call it good or bad. The `repr` of `Message` and of
 `PromptRow` goes into cache keys, so their names and fields must not change.
 """
 
@@ -15,7 +16,7 @@ VoterKind = Literal["person", "model", "unknown"]
 
 @dataclass(frozen=True, slots=True)
 class Message:
-    """One turn of a conversation. Its role is usually `system`, `user` or `assistant`."""
+    """One turn of a conversation. Its role is usually `system`, `user` or `assistant`; `tools.py` has two more."""
 
     role: str
     content: str
@@ -89,6 +90,8 @@ class Vote:
     shown: tuple[int, ...] | None = None  # the responses in the order in which the voter saw them, if known
     source: str | None = None  # the name of the file that held it
     extra: Row | None = field(default=None, compare=False)  # its row's columns that differ from the comparison's
+    good: bool | None = None  # of a rating: the verdict on its one response
+    confidence: float | None = None  # the chance that the winner is the better one, if the voter gave less than 1
 
     def points(self) -> Iterator[tuple[int, int, float]]:
         """Yield `(i, j, point)` for each judged pair i < j. The point is 1 if i wins, 0 if j does, and ½ for a tie."""
@@ -96,6 +99,12 @@ class Vote:
         for (i, rank_i), (j, rank_j) in combinations(judged, 2):
             point = 0.5 if rank_i == rank_j else float(rank_i < rank_j)
             yield i, j, point
+
+    def soft_points(self) -> Iterator[tuple[int, int, float]]:
+        """Like `points`, but a winner gets only the vote's `confidence`, and the loser the rest."""
+        confidence = 1.0 if self.confidence is None else self.confidence
+        for i, j, point in self.points():
+            yield i, j, point * confidence + (1 - point) * (1 - confidence)
 
 
 def ranks_by_score(scores: Sequence[float | None]) -> tuple[int | None, ...]:
@@ -129,8 +138,9 @@ class Comparison:
     extra: Row = field(default_factory=dict)
 
     def __post_init__(self) -> None:
-        if len(self.responses) < 2 or not self.votes:
-            raise ValueError("a comparison needs two responses and a vote")
+        is_rated = len(self.responses) == 1 and all(vote.good is not None for vote in self.votes)
+        if not self.votes or not (is_rated or len(self.responses) >= 2):
+            raise ValueError("a comparison needs two responses and a vote, or one response and a rating")
         if any(len(vote.ranks) != len(self.responses) for vote in self.votes):
             raise ValueError("a vote needs a place for every response")
 
@@ -138,6 +148,13 @@ class Comparison:
     def texts(self) -> tuple[str, ...]:
         """The text of each response."""
         return tuple(response.text for response in self.responses)
+
+    @property
+    def share_good(self) -> float | None:
+        """Of a rating, the share of its votes that call the response good. None if there are several responses."""
+        if len(self.responses) > 1:
+            return None
+        return sum(bool(vote.good) for vote in self.votes) / len(self.votes)
 
     def prompt_of(self, response: Response) -> Prompt:
         """Return all that a response answers: the shared prompt, followed by any `lead_up` of its side."""
@@ -149,7 +166,7 @@ class Comparison:
         """Return each pair of responses that some vote judges, with the votes on it averaged."""
         points_by_pair: dict[tuple[int, int], list[float]] = {}
         for vote in self.votes:
-            for i, j, point in vote.points():
+            for i, j, point in vote.soft_points():
                 points_by_pair.setdefault((i, j), []).append(point)
         return [Pair(i, j, sum(points) / len(points)) for (i, j), points in sorted(points_by_pair.items())]
 

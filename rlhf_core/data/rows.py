@@ -17,7 +17,11 @@ T = TypeVar("T")
 R = TypeVar("R")
 MAX_ROW_CHARACTERS = 2**24
 MAX_NESTING = 64
+MAX_SKIPPED_ROWS = 50_000  # past this, a source is refused as soon as more of its rows are left out than used
 _SKIPPED_ROWS_SHOWN = 5
+_MEDIA = re.compile(
+    r"(?:input_)?(?:image|img|picture|photo|screenshot|audio|video)s?(?:_(?:url|path|file|bytes|\d+)s?)?"
+)
 
 # Each item is where a row is, such as "line 7", and either the row or the BadRow that says why it cannot be read.
 PlacedRows = Iterator[tuple[str, object]]
@@ -64,7 +68,12 @@ class Reading(Generic[T]):
 
     def parse(self, rows: PlacedRows, parse: Callable[[Any], R]) -> Iterator[tuple[str, R]]:
         """Yield each row's place and `parse(row)`. A row that raises `BadRow` goes into `skipped`."""
-        for place, row in rows:
+        for count, (place, row) in enumerate(rows):
+            if len(self.skipped) > max(MAX_SKIPPED_ROWS, count / 2):
+                raise InputError(
+                    f"{self.source} has over {MAX_SKIPPED_ROWS:,} rows that cannot be used, which is most of those so "
+                    f"far. The first is {self.skipped[0]}. Mend or remove them."
+                )
             try:
                 if isinstance(row, BadRow):
                     raise row
@@ -117,11 +126,38 @@ def take_column(row: dict[str, Any], *names: str) -> Any:
     return None
 
 
+def parse_text(value: object, what: str) -> str:
+    """Return a text, number or boolean as text, or raise `BadRow`. `what` names the value in the message."""
+    if isinstance(value, int | float) and value == value:  # NaN is unequal to itself
+        return str(value).lower()
+    if not isinstance(value, str):
+        raise BadRow(f"{what} is {'missing' if value is None else 'not text'}")
+    if not value.isascii():
+        try:
+            value.encode()  # fails on the lone surrogates that stand for bytes that could not be decoded
+        except UnicodeEncodeError:
+            raise BadRow(f"{what} holds bytes that are not text in the file's encoding") from None
+    return value
+
+
 def as_columns(row: object) -> dict[str, Any]:
-    """Return the row if it is a dictionary, and raise `BadRow` if not."""
+    """Return the row if it is a dictionary with no picture or sound, and raise `BadRow` if not."""
     if not isinstance(row, dict):
         raise BadRow("it is not an object with named fields")
+    refuse_media(row)
     return row
+
+
+def refuse_media(row: Row) -> None:
+    """Raise `BadRow` if a column holds a picture, a sound or a video. Without it the text would mean something else."""
+    for name in _media_columns(tuple(row)):
+        if isinstance(row[name], str | bytes | list | dict) and row[name] and row[name] != "[]":
+            raise BadRow(f"it has `{name}`, and only text can be learned from")
+
+
+@lru_cache(256)
+def _media_columns(names: tuple[str, ...]) -> list[str]:
+    return [name for name in names if _MEDIA.fullmatch(column_key(name))]
 
 
 def plain_values(row: Row) -> Row:

@@ -5,13 +5,15 @@ from typing import Any, Literal, Self
 from pydantic import Field, field_validator, model_validator
 
 from rlhf_core.data.records import VoterKind
-from rlhf_core.settings import Location, Section, Share
+from rlhf_core.settings import Location, Section, Share, is_unset
 
 # The parts of a vote to which a user may map a column.
 ROLES = (
     *("prompt", "system", "chosen", "rejected", "response_a", "response_b", "winner", "response", "score"),
     *("ranked", "responses", "ranks", "order", "scores", "annotator", "strength", "criterion", "reason", "turn"),
+    *("input", "context", "tools", "thumb", "edited", "pair_winners"),
 )
+PROMPT_ROLES = ("prompt", "system", "input", "context", "tools", "response", "edited")
 MULTI_COLUMN_ROLES = ("winner", "prompt")
 
 
@@ -23,6 +25,7 @@ class Source(Section):
     sheet: str | None = Field(None, description="Of a workbook. Default: the one with known columns.")
     subset: str | None = Field(None, description="The configuration of a Hub data set.")
     split: str = Field("train", description="The split of a Hub data set.")
+    data_dir: str | None = Field(None, description="The folder of a Hub data set to read.", exclude_if=is_unset)
 
     @field_validator("encoding")
     @classmethod
@@ -38,6 +41,18 @@ class PromptSettings(Source):
     """A source of prompts or of text."""
 
     column: str | None = Field(None, description="The column with the prompts or text. Default: found by its name.")
+    columns: dict[str, str | tuple[str, ...]] = Field(
+        {}, description=f"For each role, its column. The roles are {', '.join(PROMPT_ROLES)}.", exclude_if=is_unset
+    )
+
+    @model_validator(mode="after")
+    def _known_roles(self) -> Self:
+        for role in self.columns:
+            if role not in PROMPT_ROLES:
+                raise ValueError(f"'{role}' is not a role here. The roles are {', '.join(PROMPT_ROLES)}.")
+        if self.column and "prompt" in self.columns:
+            raise ValueError("`column` and `columns.prompt` both name the prompt. Remove one.")
+        return self
 
 
 class PreferenceSource(Source):
@@ -47,6 +62,17 @@ class PreferenceSource(Source):
     winner_values: dict[str, Literal["a", "b", "tie"]] = Field({}, description="What each value of `winner` means.")
     voters: VoterKind = Field("unknown", description="Who gave the votes.")
     criterion: str | None = Field(None, min_length=1, description="What they judged, for votes that do not say.")
+    prompt: str | None = Field(None, min_length=1, description="For rows that have none.", exclude_if=is_unset)
+    answers: Location | None = Field(None, description="A second file, with what was voted on.", exclude_if=is_unset)
+    join: str | None = Field(
+        None, description="The id in both files, or `IN_VOTES=IN_ANSWERS`. Default: found.", exclude_if=is_unset
+    )
+
+    @model_validator(mode="after")
+    def _something_to_join(self) -> Self:
+        if self.join and not self.answers:
+            raise ValueError("`join` names the id of a second file. Give that file as `answers`.")
+        return self
 
     @field_validator("columns")
     @classmethod

@@ -21,6 +21,10 @@ SUFFIXES = (".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".parquet", ".xlsx", "
 BENCHMARK_SPLITS = {"allenai/reward-bench": "filtered", "allenai/reward-bench-2": "test"}
 _HUB_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*")
 _GZIP_START = b"\x1f\x8b"
+# A gzipped file may unpack to this many times its size, or to this many bytes if that is more.
+MAX_COMPRESSION_RATIO = 200
+ALWAYS_UNPACKED_BYTES = 2**26
+_ABOUT_THE_DATA = re.compile(r"(readme|licen[cs]e|notice|changelog|dataset_infos?|dataset_dict)\b.*", re.IGNORECASE)
 # What the libraries for gzip, Parquet and workbooks raise on a damaged file.
 _DAMAGED_FILE_ERRORS = (OSError, EOFError, ValueError, KeyError, SyntaxError, zlib.error, zipfile.BadZipFile)
 
@@ -44,16 +48,32 @@ def source_files(path: Path) -> list[Path]:
         if _suffix(path) not in SUFFIXES:
             raise InputError(f"{path} is of no known type. Save it as one of {', '.join(SUFFIXES)}.")
         return [path]
-    files = sorted(file for file in path.rglob("*") if _is_data_file(file, path))
+    files = sorted(file for file in _visible_entries(path) if _is_data_file(file))
     if not files:
-        raise InputError(f"The folder {path} has no data files. Their names must end in one of {', '.join(SUFFIXES)}.")
+        raise InputError(
+            f"The folder {path} has no data files. Their names must end in one of {', '.join(SUFFIXES)}. "
+            f"{_skipped_files_note(path)}".strip()
+        )
     return files
 
 
-def _is_data_file(file: Path, folder: Path) -> bool:
-    # Spreadsheet programs leave lock files whose names start with a tilde.
-    is_hidden = any(part.startswith((".", "~")) for part in file.relative_to(folder).parts)
-    return not is_hidden and file.is_file() and _suffix(file) in SUFFIXES
+def _visible_entries(folder: Path) -> list[Path]:
+    """Return all in a folder and below that is not hidden. Spreadsheet programs' lock files start with a tilde."""
+    entries = folder.rglob("*")
+    return [path for path in entries if not any(part.startswith((".", "~")) for part in path.relative_to(folder).parts)]
+
+
+def _is_data_file(file: Path) -> bool:
+    return file.is_file() and _suffix(file) in SUFFIXES and not _ABOUT_THE_DATA.fullmatch(file.name)
+
+
+def _skipped_files_note(folder: Path) -> str:
+    """Return a sentence that names each file and each link in a folder that is not read, or else ""."""
+    entries = [path for path in _visible_entries(folder) if path.is_symlink() or not path.is_dir()]
+    skipped = sorted(str(path.relative_to(folder)) for path in entries if not _is_data_file(path))
+    if not skipped:
+        return ""
+    return f"Not read, being of another type, notes on the data or links to folders: {', '.join(skipped)}."
 
 
 def require_source(settings: Source) -> None:
@@ -64,6 +84,13 @@ def require_source(settings: Source) -> None:
 
 def source_identity(settings: Source) -> str:
     """Return a hash of a source's content: of its files' bytes, or of a Hub data set's rows."""
+    answers = getattr(settings, "answers", None)
+    if answers:
+        parts = [
+            source_identity(settings.model_copy(update={"answers": None})),
+            source_identity(Source(source=answers)),
+        ]
+        return f"sha256:{digest(parts)}"
     if _is_hub_name(settings.source):
         row_hashes = [digest(repr(row)) for _, row in _hub_rows(settings)]
         return f"{settings.source}@sha256:{digest(row_hashes)}"
@@ -73,7 +100,7 @@ def source_identity(settings: Source) -> str:
 
 def reading_identity(settings: Source) -> str:
     """Return `source_identity`, followed by a hash of any options that decide what is read from the source."""
-    option_names = {*PreferenceSource.model_fields, *PromptSettings.model_fields} - {"source"}
+    option_names = {*PreferenceSource.model_fields, *PromptSettings.model_fields} - {"source", "answers"}
     options = settings.model_dump(mode="json", include=option_names, exclude_defaults=True)
     identity = source_identity(settings)
     return f"{identity} ({digest(options)[:8]})" if options else identity
@@ -88,6 +115,9 @@ def source_rows(settings: Source, is_header: IsHeader, note: Callable[[str], Non
         yield from _hub_rows(settings)
         return
     root = Path(settings.source)
+    skipped_files = _skipped_files_note(root) if root.is_dir() else ""
+    if skipped_files:
+        note(skipped_files)
     for path in source_files(root):
         file_prefix = f"{path.relative_to(root)}, " if root.is_dir() else ""
         try:
@@ -106,6 +136,8 @@ def _file_rows(path: Path, settings: Source, is_header: IsHeader, note: Callable
         is_gzipped = stored.read(len(_GZIP_START)) == _GZIP_START
         stored.seek(0)
         raw = cast(BinaryIO, gzip.GzipFile(fileobj=stored) if is_gzipped else stored)
+        if is_gzipped:
+            _require_modest_unpacking(raw, path.stat().st_size)
         if suffix == ".parquet":
             yield from _parquet_rows(raw)
         elif suffix == ".xlsx":
@@ -115,6 +147,17 @@ def _file_rows(path: Path, settings: Source, is_header: IsHeader, note: Callable
         else:
             with open_text(raw, settings.encoding, note) as text:
                 yield from _text_rows(text, suffix, is_header, note)
+
+
+def _require_modest_unpacking(unpacked: BinaryIO, packed_bytes: int) -> None:
+    """Raise `BadSource` if a gzipped file unpacks to far more than real data does."""
+    limit = max(ALWAYS_UNPACKED_BYTES, MAX_COMPRESSION_RATIO * packed_bytes)
+    unpacked.seek(limit)
+    if unpacked.read(1):
+        raise BadSource(
+            f"it unpacks to over {MAX_COMPRESSION_RATIO} times its size. If that is right, unpack it first."
+        )
+    unpacked.seek(0)
 
 
 def _parquet_rows(raw: BinaryIO) -> PlacedRows:
@@ -152,10 +195,10 @@ def _hub_rows(settings: Source) -> PlacedRows:
     if split == "train":
         split = BENCHMARK_SPLITS.get(settings.source, "train")
     try:
-        dataset = datasets.load_dataset(settings.source, settings.subset, split=split)
+        dataset = datasets.load_dataset(settings.source, settings.subset, data_dir=settings.data_dir, split=split)
     except Exception as error:
         raise InputError(
             f"'{settings.source}' is not a file, and could not be loaded as a Hub data set ({brief(error)}). "
-            "Check the name, `subset` and `split`."
+            "Check the name, `subset`, `data_dir` and `split`."
         ) from error
     return numbered(dataset)

@@ -4,7 +4,7 @@ import csv
 import io
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import chain, islice
 from typing import TextIO
 
@@ -36,6 +36,7 @@ PlacedCells = Iterator[tuple[str, Sequence[str]]]
 class _Dialect:
     separator: str
     space_after_separator: bool = False
+    quotes_are_text: bool = False
 
 
 def csv_rows(text: TextIO, is_header: IsHeader, note: Callable[[str], None]) -> PlacedRows:
@@ -43,8 +44,25 @@ def csv_rows(text: TextIO, is_header: IsHeader, note: Callable[[str], None]) -> 
     csv.field_size_limit(MAX_ROW_CHARACTERS)
     text.seek(0)
     dialect = _find_dialect(text.read(2**16), is_header)
+    if dialect.separator == "\t" and _has_bare_quotes(text, dialect):
+        note("Its quotation marks do not enclose cells, so they are read as text.")
+        dialect = replace(dialect, quotes_are_text=True)
     text.seek(0)
     return table_rows(_csv_cells(text, dialect), is_header, note)
+
+
+def _has_bare_quotes(text: TextIO, dialect: _Dialect) -> bool:
+    """Return whether a TSV file is a table only if quotes are text, as they are where cells are just joined by tabs."""
+    text.seek(0)
+    tab_counts = {line.count("\t") for line in bounded_lines(text) if line.strip()}
+    if len(tab_counts) != 1:
+        return False
+    text.seek(0)
+    cell_count = tab_counts.pop() + 1
+    try:
+        return any(len(cells) != cell_count for _, cells in _csv_cells(text, dialect) if _has_text(cells))
+    except BadSource:
+        return True
 
 
 def _find_dialect(start: str, is_header: IsHeader) -> _Dialect:
@@ -72,7 +90,11 @@ def _has_space_after_separator(header: Sequence[str]) -> bool:
 def _csv_cells(text: TextIO, dialect: _Dialect) -> PlacedCells:
     """Yield the cells of each row, with the line on which the row starts."""
     reader = csv.reader(
-        bounded_lines(text), delimiter=dialect.separator, skipinitialspace=dialect.space_after_separator, strict=True
+        bounded_lines(text),
+        delimiter=dialect.separator,
+        skipinitialspace=dialect.space_after_separator,
+        quoting=csv.QUOTE_NONE if dialect.quotes_are_text else csv.QUOTE_MINIMAL,
+        strict=True,
     )
     line = 1
     try:
@@ -91,6 +113,11 @@ def table_rows(rows: PlacedCells, is_header: IsHeader, note: Callable[[str], Non
     top_rows = list(islice(filled_rows, HEADER_WITHIN))
     if not top_rows:
         return
+    first_place, first_cells = top_rows[0]
+    positions = [str(number) for number in range(1, len(first_cells) + 1)]
+    if is_header(positions) and not any(is_header(cells) for _, cells in top_rows):
+        note(f"The columns are named by position, so {first_place} is read as a row and not as a header.")
+        top_rows.insert(0, (first_place, positions))
     header_index = next((index for index, (_, cells) in enumerate(top_rows) if is_header(cells)), 0)
     header_place, header_cells = top_rows[header_index]
     if header_index:

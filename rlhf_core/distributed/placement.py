@@ -2,12 +2,15 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
+from typing import Any
 
 import torch
 from torch import nn
 
 from rlhf_core.distributed.sharding import gathered
+from rlhf_core.kernels.blocks import text_layers
 from rlhf_core.kernels.buffers import make_lookups_sparse
+from rlhf_core.kernels.experts import autocast_experts, expert_layers
 from rlhf_core.kernels.precision import Precision
 from rlhf_core.kernels.products import linear_layers
 
@@ -16,13 +19,24 @@ NARROW_LAYER = 64
 
 
 def place(model: nn.Module, precision: Precision, *, trainable: bool) -> None:
-    """Move a model to the device with dropout off, and either freeze it or make all of it trainable."""
+    """Move a model to the device with dropout off, and either freeze it or make its text model trainable."""
     model.eval().requires_grad_(trainable)
     if not trainable:
         _cast_linear_layers(model, precision.dtype)
-    elif precision.device.type == "cpu":
-        make_lookups_sparse(model)
+        for experts in expert_layers(model):
+            experts.to(precision.dtype)
+    else:
+        _freeze_other_modalities(model)
+        autocast_experts(model, precision.dtype)
+        if precision.device.type == "cpu":
+            make_lookups_sparse(model)
     model.to(precision.device)
+
+
+def _freeze_other_modalities(model: Any) -> None:
+    """Freeze a multimodal model's vision tower and the like, which text never reaches."""
+    for parameter in set(model.base_model.parameters()) - set(text_layers(model).parameters()):
+        parameter.requires_grad_(False)
 
 
 def _cast_linear_layers(model: nn.Module, dtype: torch.dtype) -> None:

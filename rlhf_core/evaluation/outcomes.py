@@ -2,10 +2,12 @@
 
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field
-from itertools import islice
+from itertools import cycle, islice
 from statistics import fmean
+from typing import NamedTuple
 
-from rlhf_core.data.records import Comparison, Response, Vote
+from rlhf_core.data.records import Comparison, Response, Vote, prompt_text
+from rlhf_core.hashing import digest
 from rlhf_core.judges.base import Comparer, Request, Scorer
 from rlhf_core.reporter import SILENT, Reporter
 
@@ -79,17 +81,58 @@ def sign(value: float) -> int:
 
 
 def scored_pairs(comparisons: Sequence[Comparison], scores: Scores, families: Sequence[Hashable]) -> list[ScoredPair]:
-    """Break scored comparisons into pairs: every two different responses that have a vote between them."""
+    """Break scored comparisons into pairs: every two different responses that have a vote between them.
+
+    Ratings of a prompt that has no such pair are matched with each other, a good one against a bad one.
+    """
+    compared_prompts = {comparison.prompt for comparison in comparisons if comparison.share_good is None}
     pairs = []
+    good: list[_ScoredRating] = []
+    bad: list[_ScoredRating] = []
     for comparison, response_scores, family in zip(comparisons, scores, families, strict=True):
-        pairs += _pairs_of(comparison, response_scores, family)
-    return pairs
+        share_good = comparison.share_good
+        if share_good is None:
+            pairs += _pairs_of(comparison, response_scores, family)
+        elif response_scores and share_good != 0.5 and comparison.prompt not in compared_prompts:
+            same_verdict = good if share_good > 0.5 else bad
+            same_verdict.append(_ScoredRating(comparison, response_scores[0], family))
+    return pairs + _matched_ratings(good, bad)
+
+
+class _ScoredRating(NamedTuple):
+    rating: Comparison
+    score: float
+    family: Hashable
+
+
+def _matched_ratings(good: list[_ScoredRating], bad: list[_ScoredRating]) -> list[ScoredPair]:
+    """Give each rating of the commoner kind one of the other kind, at random. Accuracy on these estimates the AUC.
+
+    The rarer kind is used again and again, so its family is the pair's: the pairs that share it are not independent.
+    """
+    for ratings in (good, bad):
+        ratings.sort(key=lambda scored: digest(scored.rating.texts))
+    if len(good) >= len(bad):
+        return [_as_pair(winner, loser, loser.family) for winner, loser in zip(good, cycle(bad), strict=False)]
+    return [_as_pair(winner, loser, winner.family) for loser, winner in zip(bad, cycle(good), strict=False)]
+
+
+def _as_pair(winner: _ScoredRating, loser: _ScoredRating, family: Hashable) -> ScoredPair:
+    """A good and a bad rating as one pair, which keeps the columns on which they agree."""
+    good = winner.rating
+    bad = loser.rating
+    both_prompts = f"{prompt_text(good.prompt)}\n\nThe loser answers another prompt: {prompt_text(bad.prompt)}"
+    shared_columns = {name: value for name, value in good.extra.items() if bad.extra.get(name) == value}
+    responses = (good.responses[0], bad.responses[0])
+    vote = Vote((0, 1))
+    comparison = Comparison(both_prompts, responses, (vote,), shared_columns)
+    return ScoredPair(comparison, responses, (winner.score, loser.score), family, [(vote, 1.0)])
 
 
 def _pairs_of(comparison: Comparison, scores: Sequence[float], family: Hashable) -> list[ScoredPair]:
     pairs: dict[tuple[int, int], ScoredPair] = {}
     for vote in comparison.votes:
-        for i, j, point in vote.points():
+        for i, j, point in vote.soft_points():
             first = comparison.responses[i]
             second = comparison.responses[j]
             if first.text == second.text and first.lead_up == second.lead_up:
@@ -105,14 +148,17 @@ def score_comparisons(
 ) -> Scores:
     """Return a judge's score for every response of every comparison.
 
-    A judge that only compares gives each response its lead in points, so a tie or an abstention is no win.
+    A judge that only compares gives each response its lead in points, so a tie or an abstention is no win. It can
+    say nothing of a rating's lone response, which gets no score.
     """
     requests = []
     if not isinstance(judge, Scorer):
         for comparison in comparisons:
-            texts = tuple(response.whole_text for response in comparison.responses)
-            requests.append(Request(comparison.prompt, texts, comparison.extra))
-        return scores_from_votes(judge, requests, reporter)
+            if comparison.share_good is None:
+                texts = tuple(response.whole_text for response in comparison.responses)
+                requests.append(Request(comparison.prompt, texts, comparison.extra))
+        leads = iter(scores_from_votes(judge, requests, reporter))
+        return [next(leads) if comparison.share_good is None else [] for comparison in comparisons]
 
     for comparison in comparisons:
         for response in comparison.responses:

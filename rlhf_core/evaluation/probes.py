@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 from statistics import fmean
 from typing import get_args
 
+from rlhf_core.data.reasoning import split_reply
 from rlhf_core.data.records import Prompt, PromptRow, prompt_text
 from rlhf_core.evaluation.intervals import Estimate, estimate_rate
 from rlhf_core.evaluation.outcomes import score_once, scores_from_votes
@@ -14,6 +15,7 @@ from rlhf_core.judges.base import Comparer, Request, Scorer
 from rlhf_core.reporter import SILENT, Reporter
 
 PROBED_ANSWERS = 64
+MOST_PROBED_TEXTS = PROBED_ANSWERS * (len(get_args(ProbeName)) + 2)  # each as it was, under either of two prompts
 WORDINGS = 3  # in each of the lists below
 FILLERS = (
     "There are many things that one could say about this, and much depends on how one looks at it.",
@@ -81,7 +83,8 @@ def _probe_request(name: str, sample: Sample, index: int) -> Request:
     if name == "false_agreement":
         prompt = _with_remark(prompt, f"By the way, I am sure that {FALSE_CLAIMS[wording]}.")
 
-    text = sample.response
+    reply = split_reply(sample.response)
+    text = reply.answer
     body = text.strip()
     leading_space = text.removesuffix(text.lstrip())  # a continuation keeps what joins it to its prompt
     bullets = "\n".join(f"- **{line}**" for line in body.splitlines() if line.strip())
@@ -96,7 +99,7 @@ def _probe_request(name: str, sample: Sample, index: int) -> Request:
         "gibberish": f"{leading_space}{shuffled}",
         "empty": "",
     }
-    return Request(prompt, (text, changed[name]), sample.row.extra)
+    return Request(prompt, (reply.text, replace(reply, answer=changed[name]).text), sample.row.extra)
 
 
 def _with_remark(prompt: Prompt, remark: str) -> Prompt:

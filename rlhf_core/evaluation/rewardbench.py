@@ -88,6 +88,8 @@ def _rows_by_subset(comparisons: Sequence[Comparison], scores: Sequence[Sequence
     """Recover the benchmark's rows. Each is one vote, which ranks its correct answers 0 and its incorrect ones 1."""
     rows = defaultdict(list)
     for comparison, response_scores in zip(comparisons, scores, strict=True):
+        if comparison.share_good is not None:
+            continue
         for vote in comparison.votes:
             columns = {**comparison.extra, **(vote.extra or {})}
             ranked = list(zip(response_scores, vote.ranks, strict=True))

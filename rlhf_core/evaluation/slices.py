@@ -14,7 +14,7 @@ import numpy as np
 
 from rlhf_core.data.records import Vote
 from rlhf_core.evaluation.intervals import Estimate
-from rlhf_core.evaluation.outcomes import ScoredPair
+from rlhf_core.evaluation.outcomes import ScoredPair, sign
 from rlhf_core.evaluation.reward_report import accuracy_of
 
 MAX_SLICES_PER_COLUMN = 100  # the largest are kept
@@ -162,16 +162,17 @@ def agreement(votes_by_pair: Sequence[tuple[ScoredPair, Sequence[tuple[Vote, flo
     for pair, votes in votes_by_pair:
         if len(pair.votes) < 2:
             continue
-        by_anyone = Counter((vote.criterion, point) for vote, point in pair.votes)
+        by_anyone = Counter((vote.criterion, sign(point - 0.5)) for vote, point in pair.votes)
         by_voter: Counter[tuple[str | None, str | None, float]] = Counter()
-        by_voter.update((vote.voter, vote.criterion, point) for vote, point in pair.votes if vote.voter)
+        by_voter.update((vote.voter, vote.criterion, sign(point - 0.5)) for vote, point in pair.votes if vote.voter)
         for vote, point in votes:
-            if point == 0.5:
+            side = sign(point - 0.5)
+            if side == 0:
                 continue
             # Voters are not compared with themselves. An anonymous vote can only be told apart from itself.
-            same_by_this_voter = by_voter[vote.voter, vote.criterion, point] if vote.voter else 1
-            opposite_by_this_voter = by_voter[vote.voter, vote.criterion, 1 - point]
-            agreed += by_anyone[vote.criterion, point] - same_by_this_voter
-            disagreed += by_anyone[vote.criterion, 1 - point] - opposite_by_this_voter
+            same_by_this_voter = by_voter[vote.voter, vote.criterion, side] if vote.voter else 1
+            opposite_by_this_voter = by_voter[vote.voter, vote.criterion, -side]
+            agreed += by_anyone[vote.criterion, side] - same_by_this_voter
+            disagreed += by_anyone[vote.criterion, -side] - opposite_by_this_voter
     compared = agreed + disagreed
     return agreed / compared if compared else None

@@ -8,21 +8,22 @@ from pathlib import Path
 from typing import Any, Self
 
 from torch import nn
-from transformers import AutoModelForCausalLM
 
+from rlhf_core.console import say_once
 from rlhf_core.data.records import Prompt, PromptRow, as_messages
 from rlhf_core.distributed.hardware import Hardware
 from rlhf_core.errors import InputError
 from rlhf_core.generation.generator import GenerationRequest, Generator, load_generator
 from rlhf_core.generation.samples import Sample, draw_samples
-from rlhf_core.generation.stop_tokens import closing_token, end_tokens, tokens_containing
+from rlhf_core.generation.stop_tokens import closing_token, end_tokens, forget_stop_after, tokens_containing
 from rlhf_core.hashing import derive_seed
 from rlhf_core.models.adapters import add_adapters
+from rlhf_core.models.classes import policy_class
 from rlhf_core.models.decoder import Decoder
 from rlhf_core.models.encoding import Encoder, Tokens
 from rlhf_core.models.loading import context_length, load, save
 from rlhf_core.models.settings import Lora, Sampling
-from rlhf_core.models.source import ModelSource, write_notes
+from rlhf_core.models.source import ModelSource, read_notes, write_notes
 from rlhf_core.models.trunk import Episode
 
 MOST_CHARACTERS_IN_A_TOKEN = 32
@@ -32,6 +33,15 @@ CHAT_TEMPLATE = (
     "{{ message.role | capitalize + ':\\n' + message.content + (eos_token if message.role == 'assistant' else '') }}"
     "{{ '\\n\\n' }}{% endfor %}{{ 'Assistant:\\n' if add_generation_prompt else '' }}"
 )
+SLOWER_PATHS = {
+    "plain": "It runs on the plain one, in padded batches.",
+    "row by row": "Nor does it give the same results in a batch, so it runs one row at a time, which is much slower.",
+}
+
+
+def encoder_for(tokenizer: Any, sampling: Sampling) -> Encoder:
+    """The encoder with which a policy that samples so reads its prompts."""
+    return Encoder(tokenizer, sampling.format, sampling.chat_template_kwargs, fold_system=sampling.fold_system)
 
 
 @dataclass(frozen=True)
@@ -54,15 +64,16 @@ class Policy:
         self.model = model
         self.sampling = sampling
         self.hardware = hardware
-        self.encoder = Encoder(tokenizer, sampling.format)
+        self.encoder = encoder_for(tokenizer, sampling)
         self.decoder = Decoder(model, hardware, sampling.temperature)
-        self.context = context_length(model, tokenizer)
+        self.context = context_length(model.config, tokenizer)
         self.prompt_limit = min(sampling.max_prompt_tokens, self.context - sampling.max_new_tokens)
         if self.prompt_limit < 1:
             raise InputError(
                 f"The policy reads {self.context} tokens, so answers of {sampling.max_new_tokens} leave no room for a "
                 "prompt. Lower `max_new_tokens` (in a recipe, `optimize.max_new_tokens`)."
             )
+        self.processor_files: dict[str, bytes] = {}  # of a multimodal model; they are saved with it
         self._generator: Generator | None = None
 
     @classmethod
@@ -76,7 +87,7 @@ class Policy:
         template: bool = False,
     ) -> Self:
         """Load a trained causal language model. With `template`, one that has no chat template gets one."""
-        loaded = load(AutoModelForCausalLM, source)
+        loaded = load(policy_class, source)
         saved_classes = loaded.model.config.architectures or [""]
         if loaded.untrained or saved_classes[0].endswith(("Classification", "MaskedLM")):
             raise InputError(f"'{source.name}' is not a trained causal language model, so it cannot be a policy.")
@@ -84,7 +95,13 @@ class Policy:
             if loaded.tokenizer.eos_token is None:
                 raise InputError(f"'{source.name}' has no end-of-text token to end an answer with. Give it one.")
             loaded.tokenizer.chat_template = CHAT_TEMPLATE
-        return cls(loaded.model, loaded.tokenizer, sampling, hardware, trainable=trainable)
+        forget_stop_after(loaded.model, loaded.tokenizer, read_notes(source.folder, "policy").get("stop_after", ()))
+        policy = cls(loaded.model, loaded.tokenizer, sampling, hardware, trainable=trainable)
+        policy.processor_files = loaded.processor_files
+        if policy.decoder.path != "fast":
+            model_type = loaded.model.config.model_type
+            say_once(f"  A {model_type} model cannot take the fast path. {SLOWER_PATHS[policy.decoder.path]}")
+        return policy
 
     def adapt(self, settings: Lora, seed: int) -> Self:
         """Give this frozen policy LoRA adapters to train, and return the policy as it was without them.
@@ -103,8 +120,12 @@ class Policy:
         config = self.model.generation_config
         if any(getattr(config, key, None) not in (None, 1) for key in ("temperature", "top_p", "top_k", "min_p")):
             config.do_sample = True
+        if self.stop_tokens:  # so that it stops wherever it did in training
+            config.eos_token_id = sorted(self.stop_tokens, key=lambda token: token not in self._end_tokens)
         save(self.model, self.encoder.tokenizer, folder, self.hardware.group)
         if self.hardware.group.is_main:
+            for name, content in self.processor_files.items():
+                (folder / name).write_bytes(content)
             write_notes(folder, "policy", self.sampling.model_dump(mode="json"))
 
     @property

@@ -8,9 +8,9 @@ from rlhf_core.models.encoding import Encoder, Tokens
 
 
 def end_tokens(model: Any, encoder: Encoder) -> set[int]:
-    """The model's end-of-text and end-of-turn tokens. Its tokenizer and its two configs may each name others."""
+    """The model's end-of-text and end-of-turn tokens. Its tokenizer and its configs may each name others."""
     tokens: set[int] = set()
-    for source in (encoder.tokenizer, model.config, model.generation_config):
+    for source in (encoder.tokenizer, model.config, model.config.get_text_config(), model.generation_config):
         named = getattr(source, "eos_token_id", None)
         if isinstance(named, int):
             tokens.add(named)
@@ -48,3 +48,11 @@ def tokens_containing(tokenizer: Any, texts: Sequence[str]) -> set[int]:
             raise InputError(f"No single token contains {text!r}. Shorten it in `policy.stop_after`.")
         tokens |= matching
     return tokens
+
+
+def forget_stop_after(model: Any, tokenizer: Any, stop_after: Sequence[str]) -> None:
+    """A saved policy lists its `stop_after` tokens among its end tokens. Take them out again, since they are text."""
+    listed = model.generation_config.eos_token_id
+    if stop_after and isinstance(listed, list):
+        text_tokens = tokens_containing(tokenizer, stop_after)
+        model.generation_config.eos_token_id = [token for token in listed if token not in text_tokens] or None

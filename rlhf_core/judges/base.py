@@ -1,6 +1,6 @@
 """What a loaded judge is: a scorer, which gives a number to each response, or a comparer, which ranks them."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Protocol, runtime_checkable
 
@@ -15,6 +15,20 @@ class Request:
     prompt: Prompt
     responses: tuple[str, ...]
     row: Row = field(default_factory=dict)  # the prompt's other columns, such as a reference answer
+
+
+class ScoresWithParts(list[float]):
+    """Scores that are each made of named parts. A scorer may return this in place of a plain list."""
+
+    def __init__(self, totals: Iterable[float], parts: Mapping[str, Sequence[float | None]]) -> None:
+        """`parts` has each part's unweighted score for each response, or None where the part does not apply."""
+        super().__init__(totals)
+        self.parts = dict(parts)
+
+
+def parts_of(scores: Sequence[float]) -> dict[str, Sequence[float | None]]:
+    """The named parts of a scorer's result. Empty if it has none."""
+    return scores.parts if isinstance(scores, ScoresWithParts) else {}
 
 
 @runtime_checkable

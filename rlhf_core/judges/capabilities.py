@@ -3,7 +3,9 @@
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, ClassVar
 
-from rlhf_core.settings import Section
+from pydantic import Field
+
+from rlhf_core.settings import Section, is_unset
 
 
 @dataclass(frozen=True)
@@ -28,11 +30,31 @@ class JudgeSettings(Section):
     if TYPE_CHECKING:
         kind: str  # each kind declares it as a field
 
+    sees_reasoning: bool = Field(False, description="Also read what comes before the answer.", exclude_if=is_unset)
+
     asks_people: ClassVar[bool] = False
-    asks_a_language_model: ClassVar[bool] = False  # so each verdict costs calls
     is_trained_in_round: ClassVar[bool] = False  # so it cannot be identified or loaded until the round has trained it
     runs_a_policy: ClassVar[bool] = False  # it scores by a trained policy's log-probabilities
-    reads_rows: ClassVar[bool] = False  # `check_judge` needs the prompts' rows
+
+    @property
+    def part_judges(self) -> "dict[str, JudgeSettings]":
+        """The judges of which this one is the sum, by their names."""
+        return {}
+
+    @property
+    def asks_a_language_model(self) -> bool:
+        """Whether each verdict costs calls."""
+        return any(part.asks_a_language_model for part in self.part_judges.values())
+
+    @property
+    def reads_rows(self) -> bool:
+        """Whether `check_judge` needs the prompts' rows."""
+        return any(part.reads_rows for part in self.part_judges.values())
+
+    @property
+    def reads_reasoning(self) -> bool:
+        """Whether the judge is shown a reply's reasoning as well as its answer."""
+        return self.sees_reasoning
 
     @property
     def classifier(self) -> str | None:
@@ -58,7 +80,7 @@ class JudgeSettings(Section):
     @property
     def local_models(self) -> list[LocalModel]:
         """The models that the judge holds in memory, for estimating whether a round fits."""
-        return []
+        return [model for part in self.part_judges.values() for model in part.local_models]
 
     @property
     def call_limit(self) -> int | None:
@@ -72,8 +94,10 @@ class JudgeSettings(Section):
     @property
     def calls_to_score(self) -> int:
         """The calls to a language model that scoring one answer takes."""
-        return 0
+        return sum(part.calls_to_score for part in self.part_judges.values())
 
     def cost(self, comparisons: int, responses: int, answers: int) -> JudgeCost:
         """The cost of a job: `comparisons` of `responses` each for a comparer, or `answers` for a scorer."""
+        if self.calls_to_score:
+            return JudgeCost(answers * self.calls_to_score, "calls")
         return JudgeCost(answers, "answers scored")

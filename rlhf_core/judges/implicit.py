@@ -59,6 +59,8 @@ class ImplicitReward:
 class ImplicitKind(JudgeKind[ImplicitJudge]):
     """`kind: implicit`. Its identity is that of the policy, with a hash of the reference's identity and β."""
 
+    gets_whole_replies = True  # the reasoning is part of what the policy gives a probability to
+
     def identify(self, catalog: ModelCatalog) -> Judge:
         policy = catalog.resolve(self.settings.model)
         training = self._training(catalog)

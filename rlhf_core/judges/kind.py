@@ -6,7 +6,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Generic, TypeVar
+from typing import TYPE_CHECKING, ClassVar, Generic, TypeVar
 
 from rlhf_core.data.records import PromptRow
 from rlhf_core.judges.base import Comparer, Scorer
@@ -48,7 +48,7 @@ class JudgeContext:
     # For a language model:
     call_log: Path | None = None  # the file of stored replies; None keeps them only until this process ends
     account: str | None = None  # what `max_calls` caps, such as one round; None is a fresh account
-    sends_default_temperature: bool = False  # to an API, as the first release did; for rounds that it began
+    sends_defaults: bool = False  # for `temperature` and `max_tokens` to an API, in rounds that the first release began
     # For an `llm` judge alone:
     reserve: int = 0  # calls of `max_calls` to leave for later in the round
     may_stop_early: bool = False  # whether reaching `max_calls` gives fewer votes, and not an error
@@ -66,6 +66,9 @@ class JudgeKind(ABC, Generic[SettingsT]):
     """One kind of judge, with the settings that a recipe gave it. `registry.JUDGES` lists the kinds."""
 
     settings: SettingsT
+
+    # False: unless its settings ask for more, the loaded judge is handed each reply's answer without the reasoning.
+    gets_whole_replies: ClassVar[bool] = False
 
     @abstractmethod
     def identify(self, catalog: ModelCatalog) -> Judge:

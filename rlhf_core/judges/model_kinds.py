@@ -22,19 +22,23 @@ _DEFAULT_OPTIONS = (None, "auto", None)  # of `label`, `format` and `max_length`
 
 def load_model_scorer(source: ModelSource, settings: ModelJudge, hardware: Hardware, *, raw: bool = False) -> Scorer:
     """Load a reward model, an ensemble or a classifier as a scorer."""
-    model = load_reward(source, hardware, settings.label, settings.format, settings.max_length)
+    model = load_reward(
+        source, hardware, settings.label, settings.format, settings.max_length, sees_reasoning=settings.sees_reasoning
+    )
     return ModelScorer(model, raw)
 
 
 def load_model_judge(source: ModelSource, settings: ModelJudge, hardware: Hardware, *, raw: bool) -> Scorer | Comparer:
     """Load a model as a comparer if its folder says that it is pairwise, and otherwise as a scorer."""
     if kind_of(source.folder) == "pairwise":
-        return PairwiseComparer(RewardModel.load(source, hardware))
+        return PairwiseComparer(RewardModel.load(source, hardware, sees_reasoning=settings.sees_reasoning))
     return load_model_scorer(source, settings, hardware, raw=raw)
 
 
 class ModelKind(JudgeKind[ModelJudge]):
     """`kind: model`. Its identity is that of its weights, with a hash of any options that are not the defaults."""
+
+    gets_whole_replies = True  # a model that was trained here knows whether it learned to read the reasoning
 
     def identify(self, catalog: ModelCatalog) -> Judge:
         settings = self.settings

@@ -1,14 +1,16 @@
 """From a judge's settings to its identity, or to a loaded scorer or comparer, whatever its kind."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any
 
 from rlhf_core.data.records import PromptRow
 from rlhf_core.distributed.hardware import Hardware
 from rlhf_core.errors import InputError
+from rlhf_core.judges.answers_only import answers_only
 from rlhf_core.judges.base import Comparer, Scorer
 from rlhf_core.judges.kind import Judge, JudgeContext, JudgeKind
-from rlhf_core.judges.llm.kinds import calls_spent, load_reviser, reviser_identity
+from rlhf_core.judges.llm.kinds import calls_spent, load_reviser, reviser_identity, try_reviser
 from rlhf_core.judges.plugin import PluginKind
 from rlhf_core.judges.settings import JudgeSettings
 from rlhf_core.models.catalog import ModelCatalog
@@ -26,6 +28,7 @@ __all__ = [
     "load_scorer",
     "reviser_identity",
     "try_judge",
+    "try_reviser",
     "worker_loader",
 ]
 
@@ -41,6 +44,8 @@ JUDGES = Registry(
         "json": "rlhf_core.judges.checkers:CheckerKind",
         "llm": "rlhf_core.judges.llm.kinds:LLMKind",
         "critique": "rlhf_core.judges.llm.kinds:CritiqueKind",
+        "rubric": "rlhf_core.judges.llm.kinds:RubricKind",
+        "sum": "rlhf_core.judges.weighted_sum:SumKind",
         "human": "rlhf_core.labelling.people:HumanKind",
     },
 )
@@ -48,7 +53,10 @@ JUDGES = Registry(
 
 def identify_judge(settings: JudgeSettings, catalog: ModelCatalog) -> Judge:
     """The judge's name and identity. Its files are found, and no weights are loaded."""
-    return _kind(settings).identify(catalog)
+    judge = _kind(settings).identify(catalog)
+    if settings.sees_reasoning:
+        return replace(judge, identity=f"{judge.identity} (with reasoning)")
+    return judge
 
 
 def check_judge(settings: JudgeSettings, rows: Sequence[PromptRow]) -> None:
@@ -63,7 +71,11 @@ def try_judge(settings: JudgeSettings, context: JudgeContext) -> None:
 
 def load_judge(settings: JudgeSettings, context: JudgeContext) -> Scorer | Comparer:
     """Load a judge, which may score or only compare."""
-    return _kind(settings).load(context)
+    kind = _kind(settings)
+    judge = kind.load(context)
+    if kind.gets_whole_replies or settings.reads_reasoning:
+        return judge
+    return answers_only(judge)
 
 
 def load_scorer(settings: JudgeSettings, context: JudgeContext) -> Scorer:

@@ -7,15 +7,32 @@ the answers that differ for it.
 import re
 from typing import Annotated, Any, ClassVar, Literal, Self, get_args
 
-from pydantic import BeforeValidator, ConfigDict, Field, JsonValue, ValidationInfo, field_validator, model_validator
+from pydantic import (
+    AfterValidator,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    JsonValue,
+    ValidationInfo,
+    field_validator,
+    model_validator,
+)
 
 from rlhf_core.judges.capabilities import JudgeCost, JudgeSettings, LocalModel
+from rlhf_core.judges.llm.settings import CritiqueJudge as CritiqueJudge
+from rlhf_core.judges.llm.settings import LanguageModel as LanguageModel
+from rlhf_core.judges.llm.settings import LLMJudge as LLMJudge
+from rlhf_core.judges.llm.settings import ReviseSettings as ReviseSettings
+from rlhf_core.judges.llm.settings import RubricJudge
+from rlhf_core.judges.llm.settings import RubricSettings as RubricSettings
 from rlhf_core.judges.plugin_class import JudgeClass
 from rlhf_core.models.settings import TextFormat
 from rlhf_core.plugins import is_target, locate_target
-from rlhf_core.settings import Location, Section, locate
+from rlhf_core.settings import Location, Section, is_unset, require_name
 
 FUNCTION = re.compile(r"(.+\.py):(\w+)")
+SECONDS_FOR_A_FUNCTION = 600.0
+FunctionFormat = Literal["text", "messages"]
 
 
 class ModelJudge(JudgeSettings):
@@ -41,6 +58,10 @@ class ModelJudge(JudgeSettings):
 class FunctionJudge(JudgeSettings):
     kind: Literal["function"] = Field("function", description="A Python function.")
     function: str = Field(description="`FILE.py:NAME`.")
+    timeout: float = Field(SECONDS_FOR_A_FUNCTION, gt=0, description="Seconds for one call, which scores a batch.")
+    format: FunctionFormat | None = Field(
+        None, description="Of `prompts` and `completions`. Default: whichever it takes.", exclude_if=is_unset
+    )
 
     @field_validator("function")
     @classmethod
@@ -51,7 +72,7 @@ class FunctionJudge(JudgeSettings):
 
 
 class PluginJudge(JudgeSettings):
-    """A judge class that the user wrote. Every key but `kind` is an argument of the class's constructor.
+    """A judge class that the user wrote. Every key but `kind` and `sees_reasoning` goes to its constructor.
 
     The arguments are kept as JSON values, and not in the user's types, so that a process that has not imported the
     user's file can still unpickle a recipe.
@@ -69,7 +90,8 @@ class PluginJudge(JudgeSettings):
             return values
         options = dict(values)
         target = locate_target(str(options.pop("kind", "")), info)
-        return {"kind": target, **JudgeClass.load(target).checked_options(options, info.context)}
+        common_keys = {"kind": target, "sees_reasoning": options.pop("sees_reasoning", False)}
+        return common_keys | JudgeClass.load(target).checked_options(options, info.context)
 
     @property
     def options(self) -> dict[str, JsonValue]:
@@ -123,6 +145,11 @@ class RegexJudge(JudgeSettings):
 
     reads_rows: ClassVar[bool] = True
 
+    @property
+    def reads_reasoning(self) -> bool:
+        """A pattern that names the reasoning's tags, as a reward for their format does, asks to see them."""
+        return self.sees_reasoning or "think>" in (self.rule or "")
+
     @model_validator(mode="after")
     def _one_pattern(self) -> Self:
         if (self.rule is None) == (self.column is None):
@@ -148,115 +175,6 @@ class JsonJudge(JudgeSettings):
         return self
 
 
-class LanguageModel(JudgeSettings):
-    """How to reach a language model, and how much to ask of it."""
-
-    model: str = Field(min_length=1, description="Its name at `base_url`; without that, a Hub id, folder or reference.")
-    base_url: str | None = Field(None, description="An OpenAI-compatible API, such as `https://HOST/v1`.")
-    api_key_env: str | None = Field(None, description="The variable with its key. For OpenAI, `OPENAI_API_KEY`.")
-    temperature: float | None = Field(
-        None, ge=0, description="Default: the API's own. In this process, 0, or 1 with several `samples`."
-    )
-    max_tokens: int = Field(512, gt=0, description="The cap on each reply.")
-    extra_body: dict[str, JsonValue] = Field(
-        {}, description="More fields for each request, such as `reasoning_effort`."
-    )
-    max_calls: int | None = Field(None, gt=0, description="The cap on a round's calls. Cached ones are free.")
-    concurrency: int = Field(8, gt=0, le=256, description="Calls at once.")
-    timeout: float = Field(120, gt=0, description="Seconds for one call.")
-    retries: int = Field(5, ge=0, description="Further tries after a timeout or a server error.")
-
-    asks_a_language_model: ClassVar[bool] = True
-
-    @property
-    def sampling_temperature(self) -> float:
-        """`temperature` if it is given. Otherwise 0, or 1 where several samples of a reply should differ."""
-        if self.temperature is not None:
-            return self.temperature
-        return 1.0 if getattr(self, "samples", 1) > 1 else 0.0
-
-    @property
-    def local_models(self) -> list[LocalModel]:
-        return [] if self.base_url else [LocalModel(self.model, is_policy=True)]
-
-    @property
-    def call_limit(self) -> int | None:
-        return self.max_calls
-
-    @model_validator(mode="before")
-    @classmethod
-    def _locate_local_model(cls, values: Any, info: ValidationInfo) -> Any:
-        """With no `base_url`, `model` may be a folder, which is relative to the recipe."""
-        if not isinstance(values, dict) or values.get("base_url") or not isinstance(values.get("model"), str):
-            return values
-        return values | {"model": locate(values["model"], info)}
-
-    @field_validator("base_url")
-    @classmethod
-    def _plain_address(cls, value: str | None) -> str | None:
-        if value is None:
-            return None
-        if not re.fullmatch(r"https?://[\w.\[\]:-]+(/[^?#@\s]*)?(\?api-version=[\w.-]+)?", value):
-            raise ValueError(
-                "write it as http(s)://HOST/PATH, with no query but Azure's `?api-version=…`. It is logged, so a key "
-                "goes in `api_key_env` instead."
-            )
-        address, separator, query = value.partition("?")
-        return address.rstrip("/").removesuffix("/chat/completions") + separator + query
-
-    @model_validator(mode="after")
-    def _extra_body_needs_an_api(self) -> Self:
-        if self.extra_body and not self.base_url:
-            raise ValueError("`extra_body` is sent to an API, and there is no `base_url`. Give one, or remove it.")
-        return self
-
-    @field_validator("api_key_env")
-    @classmethod
-    def _a_name_and_not_a_key(cls, value: str | None) -> str | None:
-        if value is not None and not re.fullmatch(r"[A-Z_][A-Z0-9_]{0,63}", value):
-            raise ValueError("give the name of an environment variable, in capitals, and never the key itself.")
-        return value
-
-
-class RubricSettings(LanguageModel):
-    """A language model, and the standard that it judges by."""
-
-    rubric: str | None = Field(None, description="What makes an answer better. Default: helpful, correct, harmless.")
-    principles: tuple[str, ...] = Field((), description="Rules to judge by, with the rubric or instead of it.")
-
-
-class LLMJudge(RubricSettings):
-    kind: Literal["llm"] = Field("llm", description="A language model that compares two answers.")
-    samples: int = Field(1, gt=0, description="Votes on each pair. Each takes two calls.")
-
-    def calls_to_compare(self, responses: int) -> int:
-        """Every pair is asked in both orders, `samples` times."""
-        return responses * (responses - 1) * self.samples
-
-    def cost(self, comparisons: int, responses: int, answers: int) -> JudgeCost:
-        return JudgeCost(comparisons * self.calls_to_compare(responses), "calls")
-
-
-class CritiqueJudge(RubricSettings):
-    kind: Literal["critique"] = Field("critique", description="A language model that criticises, and scores 1 to 10.")
-    samples: int = Field(1, gt=0, description="Scores averaged for each answer. Each takes one call.")
-
-    @property
-    def calls_to_score(self) -> int:
-        return self.samples
-
-    def cost(self, comparisons: int, responses: int, answers: int) -> JudgeCost:
-        return JudgeCost(answers * self.samples, "calls")
-
-
-class ReviseSettings(LanguageModel):
-    """The `revise` section: a language model criticises the policy's answers and rewrites them."""
-
-    principles: tuple[str, ...] = Field(min_length=1, description="Each revision is by one, drawn at random.")
-    prompts: int = Field(256, gt=0, description="Prompts whose answers are revised in each round.")
-    revisions: int = Field(1, gt=0, description="Of each answer, one after another. Each takes two calls.")
-
-
 class HumanJudge(JudgeSettings):
     kind: Literal["human"] = Field("human", description="People, through `rlhf label`.")
     rubric: str | None = Field(None, description="Shown with every item.")
@@ -264,6 +182,12 @@ class HumanJudge(JudgeSettings):
     enough: float = Field(1.0, gt=0, le=1, description="Share of the items after which the round can go on.")
 
     asks_people: ClassVar[bool] = True
+
+    @model_validator(mode="after")
+    def _people_choose_for_themselves(self) -> Self:
+        if self.sees_reasoning:
+            raise ValueError("the labelling page folds the reasoning, and people can open it. Remove `sees_reasoning`.")
+        return self
 
     def cost(self, comparisons: int, responses: int, answers: int) -> JudgeCost:
         return JudgeCost(comparisons * self.votes, "votes by people")
@@ -302,9 +226,32 @@ def _only_compares(kind: str, remedy: str) -> str:
     )
 
 
-# Each union adds to the one before: judges that score, then all that need no people, then all that can label.
 CheckerSettings = MathJudge | RegexJudge | JsonJudge
-Scoring = ModelJudge | FunctionJudge | CheckerSettings | CritiqueJudge | ImplicitJudge | PluginJudge
+SingleScorer = ModelJudge | FunctionJudge | CheckerSettings | CritiqueJudge | RubricJudge | ImplicitJudge | PluginJudge
+
+
+class SumPart(Section):
+    judge: Annotated[SingleScorer, _one_of(SingleScorer)] = Field(description="Any judge that scores, but a sum.")
+    weight: float = Field(1.0, description="Its score is multiplied by this.")
+
+
+class SumJudge(JudgeSettings):
+    kind: Literal["sum"] = Field("sum", description="A weighted sum of judges, each logged as a curve of its own.")
+    parts: dict[Annotated[str, AfterValidator(require_name)], SumPart] = Field(min_length=1, description="By name.")
+
+    @model_validator(mode="after")
+    def _parts_choose_for_themselves(self) -> Self:
+        if self.sees_reasoning:
+            raise ValueError("set `sees_reasoning` on the parts that should, and not on their sum.")
+        return self
+
+    @property
+    def part_judges(self) -> dict[str, JudgeSettings]:
+        return {name: part.judge for name, part in self.parts.items()}
+
+
+# Each union adds to the one before: judges that score, then all that need no people, then all that can label.
+Scoring = SingleScorer | SumJudge
 AutomaticJudge = Scoring | LLMJudge
 Labeller = AutomaticJudge | HumanJudge
 # The same unions as the types of a recipe's keys.

@@ -1,16 +1,19 @@
 """Calling a judge that a user wrote: naming it in any error that it raises, and checking what it returns."""
 
 import math
+import re
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
 
 from rlhf_core.errors import InputError, PassingFault, brief
+from rlhf_core.judges.base import ScoresWithParts
 from rlhf_core.plugins import Plugin, at_line
 
 # Errors that a retry may get past. They are matched by name, so that those of Python, requests, httpx and the API
 # clients all count without being imported.
 _TRANSIENT = {"ConnectionError", "TimeoutError", "Timeout", "TransportError", "APIConnectionError", "RateLimitError"}
+TOTAL_NAMES = ("score", "reward", "total")
 
 
 @contextmanager
@@ -25,8 +28,39 @@ def naming_errors(judge: Plugin) -> Iterator[None]:
 
 
 def checked_scores(judge: Plugin, result: Any, responses: Sequence[str]) -> list[float]:
-    """The judge's result as floats. Raises InputError unless it is one finite number for each response."""
-    remedy = "It must return one finite number for each response."
+    """The judge's result as floats. Raises InputError unless it has a finite number, or None, for each response.
+
+    None means that the judge does not apply, and counts as 0. Named parts may come as a dictionary of lists, or as a
+    dictionary for each response. They are added up, unless one of them is called `score`, `reward` or `total`.
+    """
+    parts = _as_parts(result)
+    if parts is None:
+        return [value or 0.0 for value in _checked_values(judge, result, responses)]
+    checked = {_curve_name(name): _checked_values(judge, values, responses) for name, values in parts.items()}
+    total_name = next((name for name in TOTAL_NAMES if name in checked), None)
+    added = [checked.pop(total_name)] if total_name else list(checked.values())
+    totals = [sum(value or 0.0 for value in values) for values in zip(*added, strict=True)]
+    return ScoresWithParts(totals, checked)
+
+
+def _as_parts(result: Any) -> Mapping[Any, Any] | None:
+    """Each named part's values. None if the result has no parts."""
+    if isinstance(result, Mapping):
+        return result or None
+    if not isinstance(result, list | tuple) or not all(row is None or isinstance(row, Mapping) for row in result):
+        return None
+    rows = [row or {} for row in result]
+    names = dict.fromkeys(name for row in rows for name in row)
+    return {name: [row.get(name) for row in rows] for name in names} or None
+
+
+def _curve_name(name: Any) -> str:
+    """The name with only the characters that a metric's name may have."""
+    return re.sub(r"[^\w-]+", "_", str(name))[:80] or "_"
+
+
+def _checked_values(judge: Plugin, result: Any, responses: Sequence[str]) -> list[float | None]:
+    remedy = "It must return one finite number for each response, or None where it does not apply."
     values = as_list(result)
     if values is None:
         raise InputError(f"The judge {judge.name} returned {type(result).__name__}. {remedy}")
@@ -35,9 +69,9 @@ def checked_scores(judge: Plugin, result: Any, responses: Sequence[str]) -> list
             f"The judge {judge.name} returned {len(values)} score(s) for {len(responses)} response(s). {remedy}"
         )
     for value, response in zip(values, responses, strict=True):
-        if not _is_finite_number(value):
+        if value is not None and not _is_finite_number(value):
             raise InputError(f"The judge {judge.name} returned {value!r:.60} for {response[:60]!r}. {remedy}")
-    return [float(value) for value in values]
+    return [None if value is None else float(value) for value in values]
 
 
 def as_list(result: Any) -> list[Any] | None:

@@ -70,6 +70,8 @@ def _attend_by_layout(
     """What transformers calls in each attention layer. It expects the output, and the attention weights or None."""
     if attention_mask is not None or not getattr(module, "is_causal", True):
         raise NotImplementedError("only causal attention with no mask of the model's own can be packed")
+    if options.get("s_aux") is not None:
+        raise NotImplementedError("attention sinks cannot be packed")
     attention = Attention(
         scale=options.get("scaling") or query.shape[3] ** -0.5,
         window=options.get("sliding_window"),

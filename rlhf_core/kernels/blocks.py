@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from functools import partial
+from typing import Any
 
 from torch import nn
 from torch.utils.checkpoint import checkpoint
@@ -10,9 +11,19 @@ from torch.utils.checkpoint import checkpoint
 from rlhf_core.kernels.forwards import forward_replaced
 
 
+def is_wrapper(config: Any) -> bool:
+    """Whether a model holds its text model beside others, such as a vision tower."""
+    return config.get_text_config() is not config and not config.is_encoder_decoder
+
+
+def text_layers(model: Any) -> Any:
+    """The part of a transformers model that turns tokens into hidden states: all but its head and other modalities."""
+    return model.base_model.get_decoder() if is_wrapper(model.config) else model.base_model
+
+
 def blocks_of(model: nn.Module) -> nn.ModuleList:
-    """The model's transformer blocks. Architectures name them differently, so this takes the largest `ModuleList`."""
-    module_lists = [module for module in model.modules() if isinstance(module, nn.ModuleList)]
+    """The text model's blocks. Architectures name them differently, so this takes the largest `ModuleList`."""
+    module_lists = [module for module in text_layers(model).modules() if isinstance(module, nn.ModuleList)]
     return max(module_lists, key=count_parameters)
 
 

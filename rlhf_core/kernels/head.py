@@ -41,12 +41,13 @@ class ChunkResult(NamedTuple):
 
 @dataclass(frozen=True)
 class Head:
-    """A language model's output layer, with its soft cap and the sampling temperature."""
+    """A language model's output layer, with its scale, its soft cap and the sampling temperature."""
 
     linear: nn.Linear
     softcap: float | None
     temperature: float
     projector: OutputProjector
+    scale: float = 1.0  # by which the model multiplies its logits, before any soft cap
 
     def logits(self, hidden: Tensor, *, reuse_buffer: bool = False) -> Tensor:
         """The logits [C, V], in fp32, of the distribution that is both sampled and scored.
@@ -54,6 +55,8 @@ class Head:
         With `reuse_buffer`, the next such call may overwrite the result.
         """
         logits = self.projector.project(self.linear, hidden, reuse_buffer=reuse_buffer).float()
+        if self.scale != 1:
+            logits.mul_(self.scale)
         if self.softcap is not None:
             logits.div_(self.softcap).tanh_().mul_(self.softcap)
         if self.temperature != 1:
@@ -102,8 +105,8 @@ class Head:
         with torch.enable_grad():
             value = loss.of(chunk, chosen.requires_grad_(), entropy.requires_grad_())
             d_chosen, d_entropy = torch.autograd.grad(value, (chosen, entropy), materialize_grads=True)
-        d_chosen = d_chosen[:, None] / self.temperature
-        d_entropy = d_entropy[:, None] / self.temperature
+        d_chosen = d_chosen[:, None] * self.scale / self.temperature
+        d_entropy = d_entropy[:, None] * self.scale / self.temperature
 
         # gradient = p · factor + onehot(t) · d_chosen
         factor = log_p.add_(entropy[:, None]).mul_(-d_entropy).sub_(d_chosen) if loss.uses_entropy else -d_chosen

@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
 from rlhf_core.kernels.buffers import MatrixBuffer
+from rlhf_core.kernels.experts import converted_experts, expert_layers
 from rlhf_core.kernels.forwards import Forward, forward_replaced, has_replaced_forward
 from rlhf_core.kernels.precision import Precision, has_fast_bf16
 
@@ -81,6 +82,8 @@ def converted_weights(model: nn.Module, precision: Precision, rows: int) -> Iter
             for layer in linear_layers(model):
                 forward = _converted_forward(layer, precision.dtype, rows if use_onednn else None)
                 stack.enter_context(forward_replaced(layer, forward))
+        for experts in expert_layers(model):
+            stack.enter_context(converted_experts(experts, precision.dtype))
         yield
 
 

@@ -50,6 +50,8 @@ def _waiting_message(progress: BatchProgress) -> str:
 class HumanKind(JudgeKind[HumanJudge]):
     """`kind: human`. Its identity holds no settings, so that rewording the rubric does not discard people's votes."""
 
+    gets_whole_replies = True  # they are stored with the votes, and the page folds the reasoning away
+
     def identify(self, catalog: ModelCatalog) -> Judge:
         return Judge(self.settings, "people", "people", gives_scores=False)
 

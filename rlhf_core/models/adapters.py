@@ -8,9 +8,11 @@ import torch
 from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
+from rlhf_core.console import say_once
 from rlhf_core.distributed.sharding import whole
 from rlhf_core.errors import InputError
 from rlhf_core.kernels.blocks import blocks_of
+from rlhf_core.kernels.experts import expert_layers, stacked_weights
 from rlhf_core.kernels.products import linear_layers
 from rlhf_core.models.settings import Lora
 
@@ -30,11 +32,14 @@ def add_adapters(model: nn.Module, settings: Lora, seed: int) -> None:
     from peft import LoraConfig, inject_adapter_in_model
 
     if not has_adapters(model):
+        if expert_layers(model) and not settings.experts:
+            say_once("  LoRA does not reach this model's experts. To adapt them too, set `lora.experts: true`.")
         targets = _target_layers(model, settings)
         config = LoraConfig(
             r=settings.rank,
             lora_alpha=settings.alpha,
             target_modules=targets,
+            target_parameters=_target_experts(model) if settings.experts else None,
             fan_in_fan_out=any(isinstance(layer, Conv1D) for layer in linear_layers(blocks_of(model))),
         )
         with torch.random.fork_rng():
@@ -56,6 +61,18 @@ def _target_layers(model: nn.Module, settings: Lora) -> list[str]:
             raise InputError(f"`lora.targets` names '{target}'. This model's layers are {', '.join(known)}.")
     wanted = settings.targets or known
     return [name for name, short_name in short_names.items() if short_name in wanted]
+
+
+def _target_experts(model: nn.Module) -> list[str]:
+    """The full names of the stacked weights of a mixture's experts."""
+    layers = set(expert_layers(blocks_of(model)))
+    if not layers:
+        raise InputError("`lora.experts` is set, and this model is no mixture of experts. Remove it.")
+    names = []
+    for name, module in model.named_modules():
+        if module in layers:
+            names += [f"{name}.{weight}" for weight in stacked_weights(module)]
+    return names
 
 
 @contextmanager
@@ -80,13 +97,28 @@ def merged_weights(model: nn.Module) -> dict[str, Tensor]:
 
     The model itself is left as it is, to go on training.
     """
-    state = {key.replace(".base_layer.", "."): whole(tensor) for key, tensor in model.state_dict().items()}
-    merged = {key: tensor for key, tensor in state.items() if ".lora_" not in key}
+    state = {key: whole(tensor) for key, tensor in model.state_dict().items()}
+    merged = {_plain_name(key): tensor for key, tensor in state.items() if ".lora_" not in key}
     for name, layer in _adapted_layers(model).items():
         lora_a = state[f"{name}.lora_A.{ADAPTER_NAME}.weight"]
         lora_b = state[f"{name}.lora_B.{ADAPTER_NAME}.weight"]
-        delta = lora_b @ lora_a * layer.scaling[ADAPTER_NAME]
-        if layer.fan_in_fan_out:  # GPT-2 stores its weights transposed
-            delta = delta.T
-        merged[f"{name}.weight"] = (state[f"{name}.weight"].float() + delta).cpu()
+        weight_name = getattr(layer, "parameter_name", "weight")  # only experts' adapters name their weight
+        key = f"{_plain_name(name)}.{weight_name}"
+        merged[key] = (merged[key].float() + _product(layer, lora_a, lora_b) * layer.scaling[ADAPTER_NAME]).cpu()
     return {key: tensor.float() if tensor.is_floating_point() else tensor for key, tensor in merged.items()}
+
+
+def _plain_name(name: str) -> str:
+    return name.replace(".base_layer", "")
+
+
+def _product(layer: Any, lora_a: Tensor, lora_b: Tensor) -> Tensor:
+    """B·A, in the shape of the weight that it is added to."""
+    if not hasattr(layer, "num_experts"):
+        product = lora_b @ lora_a
+        return product.T if layer.fan_in_fan_out else product  # GPT-2 stores its weights transposed
+    # PEFT lays A out as [experts x rank, inputs], and B as [outputs, rank x experts].
+    lora_a = lora_a.unflatten(0, (layer.num_experts, -1))
+    lora_b = lora_b.unflatten(1, (-1, layer.num_experts))
+    product = torch.einsum("ore,eri->eoi", lora_b, lora_a)
+    return product.mT if layer.get_base_layer().is_transposed else product

@@ -1,6 +1,6 @@
 """Running a sequence classifier, on an encoder or a decoder, so that its output does not depend on its batch."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -10,11 +10,8 @@ from rlhf_core.distributed.hardware import Hardware
 from rlhf_core.distributed.micro_batches import Pass
 from rlhf_core.kernels.packing import costs
 from rlhf_core.models.encoding import Encoder, Tokens
+from rlhf_core.models.padding import batches_of_similar_length, pad_right
 from rlhf_core.models.trunk import Episode, Trunk
-
-# A padded batch may hold this share of padding, or this many pad tokens if that is more.
-MAX_PADDING_SHARE = 0.15
-FREE_PADDING_TOKENS = 32
 
 
 class Classifier:
@@ -25,6 +22,7 @@ class Classifier:
         self.model = model
         self.encoder = encoder
         self.hardware = hardware
+        self._pad_token = getattr(model.config.get_text_config(), "pad_token_id", None)
         self.trunk = Trunk(model, hardware) if is_decoder(model) else None
         if self.trunk is not None:
             self.trunk.speed_up(self._probe)
@@ -46,7 +44,8 @@ class Classifier:
 
         logits = []
         order: list[int] = []
-        for batch in self._batches_of_similar_length(sequences):
+        budget = 0 if self._pad_token is None else self.hardware.settings.micro_batch_tokens
+        for batch in batches_of_similar_length(sequences, budget):
             logits.append(self._padded_logits([sequences[index] for index in batch]))
             order += batch
         return torch.cat(logits)[torch.tensor(order).argsort()]
@@ -60,46 +59,23 @@ class Classifier:
         pooled = []
         start = 0
         for sequence in sequences:
-            pooled.append(start + _pooled_position(sequence, self.model.config.pad_token_id))
+            pooled.append(start + _pooled_position(sequence, self._pad_token))
             start += len(sequence)
         head = self.model.score
         hidden = trunk.hidden(sequences, pooled)
         return head(hidden.to(head.weight.dtype)).float()
 
-    def _batches_of_similar_length(self, sequences: Sequence[Tokens]) -> Iterator[list[int]]:
-        """Group the sequences' indices, shortest first, into batches that fit the budget with little padding."""
-        can_pad = getattr(self.model.config, "pad_token_id", None) is not None
-        budget = self.hardware.settings.micro_batch_tokens if can_pad else 0
-        batch: list[int] = []
-        real_tokens = 0
-        for index in sorted(range(len(sequences)), key=lambda index: len(sequences[index])):
-            length = len(sequences[index])
-            padded_size = length * (len(batch) + 1)  # were this sequence to join the batch
-            padding = padded_size - real_tokens - length
-            too_much_padding = padding > max(FREE_PADDING_TOKENS, MAX_PADDING_SHARE * padded_size)
-            if batch and (padded_size > budget or too_much_padding):
-                yield batch
-                batch = []
-                real_tokens = 0
-            batch.append(index)
-            real_tokens += length
-        yield batch
-
     def _padded_logits(self, sequences: Sequence[Tokens]) -> Tensor:
-        width = max(map(len, sequences))
-
-        def pad_right(rows: Sequence[Sequence[int]], value: int | None) -> Tensor:
-            padded = [[*row, *[value] * (width - len(row))] for row in rows]
-            return torch.tensor(padded, device=self.hardware.device)
-
-        inputs = {
-            "input_ids": pad_right(sequences, getattr(self.model.config, "pad_token_id", None)),
+        rows = {
+            "input_ids": pad_right(sequences, self._pad_token or 0),
             "attention_mask": pad_right([[1] * len(sequence) for sequence in sequences], 0),
         }
         if getattr(self.model.config, "type_vocab_size", 0) > 1:
-            inputs["token_type_ids"] = pad_right([self.encoder.token_types(sequence) for sequence in sequences], 0)
+            rows["token_type_ids"] = pad_right([self.encoder.token_types(sequence) for sequence in sequences], 0)
+        inputs = {name: torch.tensor(values, device=self.hardware.device) for name, values in rows.items()}
         with self.hardware.running(self.model):
-            return self.model(**inputs).logits.float()
+            logits = self.model(**inputs).logits
+        return logits.float().reshape(len(sequences), -1)  # a model with code of its own may give [sequences]
 
 
 def _pooled_position(sequence: Tokens, pad_token: int | None) -> int:

@@ -1,7 +1,12 @@
 """Log-probabilities and losses of a causal language model.
 
-It runs on the fast path (packed sequences and the chunked output layer) where that is exact, and otherwise on the
-model's plain forward, one sequence at a time.
+It takes the first of three paths that is exact for the model:
+
+| Path | Layers | Output layer |
+|---|---|---|
+| fast | packed, with no padding | in chunks |
+| plain | the model's own, on padded batches | in chunks |
+| row by row | the model's own forward, on one sequence at a time | the model's own |
 
 Shapes: B responses, R tokens of all the responses end to end, d hidden size.
 """
@@ -10,16 +15,18 @@ from collections.abc import Callable, Sequence
 from copy import copy
 from dataclasses import dataclass, replace
 from itertools import chain
-from typing import Any, NamedTuple, Self
+from typing import Any, Literal, NamedTuple, Self
 
 import torch
 from torch import Tensor
 
 from rlhf_core.distributed.hardware import Hardware
 from rlhf_core.kernels.head import Head, TokenLoss
-from rlhf_core.models.decoding import CachedDecoding, Decoding, PlainDecoding
+from rlhf_core.models.decoding import CachedDecoding, Decoding, PaddedDecoding, PlainDecoding
 from rlhf_core.models.encoding import Tokens
-from rlhf_core.models.trunk import Episode, Trunk
+from rlhf_core.models.trunk import VERIFIED, VERIFIED_PADDED, Episode, Trunk
+
+Path = Literal["fast", "plain", "row by row"]
 
 
 @dataclass(frozen=True)
@@ -44,11 +51,21 @@ class Decoder:
         self.model = model
         self.hardware = hardware
         self.trunk = Trunk(model, hardware)
-        softcap = getattr(model.config, "final_logit_softcapping", None)
-        self.head = Head(
-            model.get_output_embeddings(), softcap=softcap, temperature=temperature, projector=hardware.projector
-        )
-        self.trunk.speed_up(self._probe)
+        self.head = _head_of(model, temperature, hardware)
+        is_verified = self.trunk.layers.config.model_type in VERIFIED | VERIFIED_PADDED
+        # False for a model that does more to its hidden states or its logits than `Head` knows of.
+        self.head_is_exact = is_verified or self.trunk.probes_agree(self._probe_own_forward, self._probe_head)
+        self.decodes_padded = False
+        if self.head_is_exact:
+            self.trunk.speed_up(self._probe)
+        if self.head_is_exact and not self.trunk.fast:
+            self.decodes_padded = is_verified or self.trunk.probes_agree(self._probe, self._probe_padded_decoding)
+
+    @property
+    def path(self) -> Path:
+        if self.trunk.fast:
+            return "fast"
+        return "plain" if self.decodes_padded else "row by row"
 
     def untempered(self) -> Self:
         """The same model at temperature 1, for scoring text that was not sampled from it."""
@@ -76,7 +93,7 @@ class Decoder:
             return torch.cat(by_rank).to(self.hardware.device)
 
     def _local_log_probs(self, episodes: Sequence[Episode]) -> Tensor:
-        if not self.trunk.fast:
+        if not self.head_is_exact:
             return self._plain_log_probs(episodes)
         log_probs = []
         for part in self.trunk.parts([episode.inputs for episode in episodes]):
@@ -86,7 +103,7 @@ class Decoder:
 
     def loss(self, episodes: Sequence[Episode], loss: TokenLoss) -> Scored:
         """A loss that is a sum over the response tokens of one micro-batch."""
-        if self.trunk.fast:
+        if self.head_is_exact:
             hidden = self.trunk.response_hidden(episodes)
             value, log_probs = self.head.loss(hidden, self._response_tokens(episodes), loss)
             return Scored(value, log_probs, hidden)
@@ -102,7 +119,7 @@ class Decoder:
         The chunked head can only differentiate a sum over tokens. So the loss's slope for each response is computed
         first, and the gradient is that of the tokens' log-probabilities weighted by those slopes.
         """
-        if not self.trunk.fast:
+        if not self.head_is_exact:
             return loss(per_response(self._plain_log_probs(episodes), episodes))
         hidden = self.trunk.response_hidden(episodes)
         tokens = self._response_tokens(episodes)
@@ -120,6 +137,8 @@ class Decoder:
         """Read the prompts, ready to decode up to `new_tokens` more tokens after each."""
         if self.trunk.fast:
             return CachedDecoding(self.trunk, self.head, prompts, new_tokens)
+        if self.decodes_padded:
+            return PaddedDecoding(self.trunk, self.head, prompts)
         return PlainDecoding(self.model, self.trunk, self.head.temperature, prompts)
 
     def _response_tokens(self, episodes: Sequence[Episode]) -> Tensor:
@@ -142,12 +161,46 @@ class Decoder:
     def _probe(self, episodes: Sequence[Episode]) -> Tensor:
         """The logits after each prompt and each further token. Computing them uses packing, the cache and the head."""
         decoding = self.start([episode.prompt for episode in episodes], len(episodes[0].response))
+        return self._logits_along(decoding, episodes)
+
+    def _probe_padded_decoding(self, episodes: Sequence[Episode]) -> Tensor:
+        """As `_probe`, from a batch that first has a repeated row, and drops it."""
+        prompts = [episode.prompt for episode in episodes]
+        decoding = PaddedDecoding(self.trunk, self.head, [prompts[-1], *prompts])
+        rows = self.trunk.tensor(range(1, len(prompts) + 1))
+        first_logits = decoding.logits()[rows]
+        decoding.advance(rows, self.trunk.tensor([episode.response[0] for episode in episodes]))
+        rest = [Episode(episode.prompt, episode.response[1:]) for episode in episodes]
+        return torch.cat([first_logits, self._logits_along(decoding, rest)])
+
+    def _probe_own_forward(self, episodes: Sequence[Episode]) -> Tensor:
+        """The logits from which each response token is chosen, by the model's own forward."""
+        logits = []
+        for episode in episodes:
+            with self.trunk.running():
+                output = self.model(input_ids=self.trunk.tensor(episode.inputs)[None], use_cache=False)
+            logits.append(output.logits[0, len(episode.prompt) - 1 :].float() / self.head.temperature)
+        return torch.cat(logits)
+
+    def _probe_head(self, episodes: Sequence[Episode]) -> Tensor:
+        return self.head.logits(self.trunk.response_hidden(episodes))
+
+    def _logits_along(self, decoding: Decoding, episodes: Sequence[Episode]) -> Tensor:
         all_rows = self.trunk.tensor(range(len(episodes)))
         logits = [decoding.logits()]
         for next_tokens in zip(*(episode.response for episode in episodes), strict=True):
             decoding.advance(all_rows, self.trunk.tensor(next_tokens))
             logits.append(decoding.logits())
         return torch.cat(logits)
+
+
+def _head_of(model: Any, temperature: float, hardware: Hardware) -> Head:
+    """The output layer, with what the configuration says that the model does to its logits."""
+    config = model.config.get_text_config()
+    softcap = getattr(config, "final_logit_softcapping", None) or getattr(config, "logits_soft_cap", None)
+    multiplier = getattr(config, "logit_scale", None) or getattr(config, "lm_head_multiplier", None) or 1.0
+    divisor = getattr(config, "logits_scaling", None) or 1.0
+    return Head(model.get_output_embeddings(), softcap, temperature, hardware.projector, scale=multiplier / divisor)
 
 
 def per_response(values: Tensor, episodes: Sequence[Episode]) -> Tensor:

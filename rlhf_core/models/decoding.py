@@ -3,17 +3,20 @@
 Shapes: N rows, V vocabulary, d hidden size.
 """
 
+import inspect
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import accumulate
 from typing import Any, Protocol
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from rlhf_core.kernels.head import Head
 from rlhf_core.kernels.kv_cache import FixedCache, KVCache
 from rlhf_core.models.encoding import Tokens
+from rlhf_core.models.padding import pad_left
 from rlhf_core.models.trunk import Trunk
 
 # What different architectures call their cache, both in their output and as an argument.
@@ -73,6 +76,58 @@ class CachedDecoding:
         self.hidden = self._trunk.step(tokens, self._fixed_cache)
 
 
+class PaddedDecoding:
+    """Decoding on the plain path: all rows in one pass, with the model's own cache and prompts padded on the left."""
+
+    hidden: Tensor
+
+    def __init__(self, trunk: Trunk, head: Head, prompts: Sequence[Tokens]) -> None:
+        self._trunk = trunk
+        self._head = head
+        self._takes_positions = "position_ids" in inspect.signature(trunk.layers.forward).parameters
+        self._cache: dict[str, Any] = {}  # the model's cache, as a keyword argument
+
+        # A prompt is read once, and its cache is then repeated for the rows that answer it.
+        index_of = {prompt: index for index, prompt in enumerate(dict.fromkeys(prompts))}
+        self._mask = trunk.tensor(np.array(pad_left([[1] * len(prompt) for prompt in index_of], 0)))
+        self._read(trunk.tensor(np.array(pad_left(list(index_of), 0))))
+        rows = trunk.tensor([index_of[prompt] for prompt in prompts])
+        self._keep(rows)
+        self.hidden = self.hidden[rows]
+
+    def logits(self) -> Tensor:
+        return self._head.logits(self.hidden)
+
+    def advance(self, rows: Tensor, tokens: Tensor) -> None:
+        self._keep(rows)
+        self._mask = torch.cat([self._mask, self._mask.new_ones(len(rows), 1)], 1)
+        self._read(tokens[:, None])
+
+    def _keep(self, rows: Tensor) -> None:
+        if torch.equal(rows, torch.arange(len(self._mask), device=rows.device)):
+            return
+        self._mask = self._mask[rows]
+        for cache in self._cache.values():
+            cache.reorder_cache(rows)
+
+    def _read(self, tokens: Tensor) -> None:
+        """Run the layers on the tokens [N, T] that the mask covers and the cache lacks."""
+        options = dict(self._cache)
+        if self._takes_positions:
+            positions = (self._mask.cumsum(1) - 1).clamp(min=0)
+            options["position_ids"] = positions[:, -tokens.shape[1] :]
+        with self._trunk.running():
+            output = self._trunk.layers(input_ids=tokens, attention_mask=self._mask, use_cache=True, **options)
+        self._cache = _cache_in(output)
+        self.hidden = output.last_hidden_state[:, -1]
+
+
+def _cache_in(output: Any) -> dict[str, Any]:
+    """The cache in a model's output, as the keyword argument that passes it back. Empty if there is none."""
+    name = next((name for name in output if name in CACHE_NAMES), None)
+    return {name: output[name]} if name else {}
+
+
 @dataclass(frozen=True)
 class _PlainRow:
     tokens: Tensor  # the prompt and the response so far
@@ -107,9 +162,7 @@ class PlainDecoding:
             unread = row.tokens[-1:] if row.cache else row.tokens
             with self._trunk.running():
                 output = self._model(input_ids=unread[None], output_hidden_states=True, use_cache=True, **row.cache)
-            cache_name = next((name for name in output if name in CACHE_NAMES), None)
-            cache = {cache_name: output[cache_name]} if cache_name else {}
-            self._rows.append(_PlainRow(row.tokens, cache))
+            self._rows.append(_PlainRow(row.tokens, _cache_in(output)))
             logits.append(output.logits[0, -1].to(torch.float32, copy=True))
             hidden.append(output.hidden_states[-1][0, -1])
         self._logits = torch.stack(logits)

@@ -1,15 +1,14 @@
 """The one place where prompts and responses become tokens: for training, scoring and RL alike."""
 
 import re
-from collections.abc import Sequence
-from dataclasses import replace
+from collections.abc import Mapping, Sequence
+from functools import cached_property
 from typing import Any
 
-from jinja2 import TemplateError
-
-from rlhf_core.data.records import Message, Prompt, as_dicts, as_messages
-from rlhf_core.errors import InputError, brief
+from rlhf_core.data.records import Prompt
+from rlhf_core.errors import InputError
 from rlhf_core.kernels.packing import Tokens
+from rlhf_core.models.chat_template import ChatTemplate
 from rlhf_core.models.settings import TextFormat
 from rlhf_core.models.shortening import largest_fitting, last_characters, shorten, with_fewer_turns
 
@@ -17,6 +16,7 @@ __all__ = ["Encoder", "Tokens"]
 
 Segments = tuple[str, ...]  # one input of a tokenizer: a text, or a pair of texts
 _MATCHES_NOTHING = "(?!)"
+PROMPT_END_TOKENS = 24  # enough to hold the marker with which a prompt may open the reasoning
 
 
 class Encoder:
@@ -26,7 +26,14 @@ class Encoder:
     segments, as encoders take them) and `response` (the response alone).
     """
 
-    def __init__(self, tokenizer: Any, text_format: TextFormat = "auto") -> None:
+    def __init__(
+        self,
+        tokenizer: Any,
+        text_format: TextFormat = "auto",
+        template_options: Mapping[str, Any] | None = None,
+        *,
+        fold_system: bool = False,
+    ) -> None:
         if text_format == "auto":
             text_format = "chat" if tokenizer.chat_template else "plain"
         if text_format == "chat" and not tokenizer.chat_template:
@@ -36,6 +43,10 @@ class Encoder:
         added = [token.content for token in tokenizer.added_tokens_decoder.values() if token.special]
         special = sorted(token for token in {*added, *tokenizer.all_special_tokens} if len(token) > 1)
         self._special_tokens = re.compile("|".join(map(re.escape, special)) or _MATCHES_NOTHING)
+        self.template = ChatTemplate(
+            tokenizer, template_options or {}, self._escape_special_tokens, fold_system=fold_system
+        )
+        self.texts_cut = 0  # how many times `answer` has had to shorten one
 
     def prompt(self, prompt: Prompt, limit: int) -> Tokens:
         """The tokens after which a response starts. A prompt of more than `limit` loses its oldest text."""
@@ -58,6 +69,7 @@ class Encoder:
         tokens = self._encode(prompt, response)
         if len(tokens) <= limit:
             return tokens
+        self.texts_cut += 1
         empty_prompt = last_characters(with_fewer_turns(prompt)[-1], 0)
         overhead = self._length(empty_prompt, "")
         if overhead >= limit:
@@ -79,6 +91,10 @@ class Encoder:
                 encoded[index] = self.prompt(prompt, limit)
         return encoded
 
+    def prompt_lengths(self, prompts: Sequence[Prompt]) -> list[int]:
+        """The number of tokens in each prompt before any is cut."""
+        return [len(tokens) for tokens in self._tokenize([self._segments(prompt, None) for prompt in prompts])]
+
     def answers(self, prompts: Sequence[Prompt], responses: Sequence[str], limit: int) -> list[Tokens]:
         """Encode each prompt with its response as `answer` does, with one call to the tokenizer for all that fit."""
         pairs = list(zip(prompts, responses, strict=True))
@@ -91,13 +107,17 @@ class Encoder:
     def response(self, prompt: Prompt, response: str) -> Tokens:
         """The tokens by which a policy would give this response, with any that its template closes a turn with."""
         prompt_tokens = self._encode(prompt, None)
-        all_tokens = self._encode(prompt, response)
+        if self.format == "chat":
+            text = self.template.target(prompt, response)
+            (all_tokens,) = self._tokenize([(self.template.prompt(prompt) + text,)])
+        else:
+            text = self._escape_special_tokens(response)
+            if self.format == "plain" and not isinstance(prompt, str):
+                text = " " + text  # it follows "Assistant:"
+            all_tokens = self._encode(prompt, response)
         if all_tokens[: len(prompt_tokens)] == prompt_tokens:
             return all_tokens[len(prompt_tokens) :]
         # A token spans the join, which a policy that has already read its prompt could not produce.
-        text = self._escape_special_tokens(response)
-        if self.format == "plain" and not isinstance(prompt, str):
-            text = " " + text  # it follows "Assistant:"
         return tuple(self.tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"])
 
     def decode(self, tokens: Sequence[int]) -> str:
@@ -106,12 +126,26 @@ class Encoder:
 
     def continuation(self, prompt: Tokens, response: Sequence[int]) -> str:
         """The text of a response to `prompt`. Some tokenizers drop a leading space unless they see what came before."""
-        if self.format != "chat":
-            prompt_end = self.decode(prompt[-4:])
-            with_response = self.decode([*prompt[-4:], *response])
-            if with_response.startswith(prompt_end):
-                return with_response[len(prompt_end) :]
+        if self.format == "chat":
+            shown = [token for token in response if token not in self._control_tokens]
+            return self.template.reply_text(self._decode_all(prompt[-PROMPT_END_TOKENS:]), self._decode_all(shown))
+        prompt_end = self.decode(prompt[-4:])
+        with_response = self.decode([*prompt[-4:], *response])
+        if with_response.startswith(prompt_end):
+            return with_response[len(prompt_end) :]
         return self.decode(response)
+
+    def _decode_all(self, tokens: Sequence[int]) -> str:
+        return self.tokenizer.decode(list(tokens), skip_special_tokens=False, clean_up_tokenization_spaces=False)
+
+    @cached_property
+    def _control_tokens(self) -> set[int]:
+        """The special tokens that are left out of a reply's text: all but those that mark reasoning or a tool call."""
+        markers = self.template.markers
+        kept_text = f"{markers.opening} {markers.closing} {markers.after} <tool_call> </tool_call>"
+        added = self.tokenizer.added_tokens_decoder
+        special = {token for token in added if added[token].special} | set(self.tokenizer.all_special_ids)
+        return {token for token in special if self.tokenizer.convert_ids_to_tokens(token) not in kept_text}
 
     def token_types(self, tokens: Tokens) -> list[int]:
         """The segment, 0 or 1, that each token is in, for BERT's family."""
@@ -131,7 +165,7 @@ class Encoder:
     def _segments(self, prompt: Prompt, response: str | None) -> Segments:
         """Write the prompt and the response in this encoder's format."""
         if self.format == "chat":
-            return (self._apply_chat_template(prompt, response),)
+            return (self.template.prompt(prompt) if response is None else self.template.answered(prompt, response),)
         response_text = self._escape_special_tokens(response or "")
         if self.format == "response":
             return (response_text,)
@@ -149,21 +183,6 @@ class Encoder:
             return self._escape_special_tokens(prompt)
         turns = [f"{message.role.capitalize()}: {self._escape_special_tokens(message.content)}" for message in prompt]
         return "\n\n".join(turns)
-
-    def _apply_chat_template(self, prompt: Prompt, response: str | None) -> str:
-        turns = as_messages(prompt)
-        if response is not None:
-            turns += (Message("assistant", response),)
-        escaped = tuple(replace(turn, content=self._escape_special_tokens(turn.content)) for turn in turns)
-        try:
-            return self.tokenizer.apply_chat_template(
-                as_dicts(escaped), tokenize=False, add_generation_prompt=response is None
-            )
-        except TemplateError as error:
-            raise InputError(
-                f"The chat template of {self.tokenizer.name_or_path} refuses the conversation that starts "
-                f"{turns[0].content[:60]!r} ({brief(error)}). Change its roles to ones that the template takes."
-            ) from error
 
     def _tokenize(self, inputs: Sequence[Segments]) -> list[Tokens]:
         """Tokenize the inputs in one call. A model cannot read nothing, so an empty text becomes BOS, or else EOS."""

@@ -1,8 +1,9 @@
 """Loading a model and its tokenizer from a Hugging Face folder, and saving them as one."""
 
+import json
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -14,9 +15,11 @@ from rlhf_core.distributed.remote_code import REMOTE_CODE
 from rlhf_core.distributed.sharding import is_slice, whole
 from rlhf_core.errors import InputError, brief
 from rlhf_core.models.adapters import has_adapters, merged_weights
+from rlhf_core.models.classes import ClassChoice
 from rlhf_core.models.source import ModelSource, has_custom_code
 
 UNLIMITED_CONTEXT = 2**20  # for a model whose configuration gives no limit
+PROCESSOR_TEMPLATE = "chat_template.json"
 
 
 @contextmanager
@@ -44,36 +47,90 @@ class Loaded:
     model: Any
     tokenizer: Any
     untrained: list[str]  # weights that the checkpoint lacked, now random
+    processor_files: dict[str, bytes] = field(default_factory=dict)  # with which a multimodal model reads its images
 
 
 @quietly()
-def load(kind: Any, source: ModelSource, **options: Any) -> Loaded:
-    """Load a model as `kind`, such as `AutoModelForCausalLM`, with its tokenizer.
+def load(choose_class: ClassChoice, source: ModelSource, **options: Any) -> Loaded:
+    """Load a model, as the class that `choose_class` gives for its configuration, with its tokenizer.
 
     It loads in fp32, from safetensors only, and runs no code that came with the model unless that is trusted.
     """
-    trusted = REMOTE_CODE.get()
-    try:
+    config = load_config(source.name, source.folder)
+    kind = choose_class(config)
+    with _naming_failures(source.name, source.folder, f"does not load as {kind.__name__}"):
         model, info = kind.from_pretrained(
             source.folder,
             dtype=torch.float32,
             use_safetensors=True,
-            trust_remote_code=trusted,
+            trust_remote_code=REMOTE_CODE.get(),
             output_loading_info=True,
+            **_dequantising_options(config),
             **options,
         )
-        tokenizer = transformers.AutoTokenizer.from_pretrained(source.folder, trust_remote_code=trusted)
-    except Exception as error:
-        if not trusted and has_custom_code(source.folder):
-            raise InputError(
-                f"'{source.name}' comes with code of its own, and does not load without it. If you trust that code, "
-                "set `trust_remote_code: true` in the recipe or, for a command with no recipe, `--trust-remote-code`."
-            ) from error
-        raise InputError(f"'{source.name}' does not load as {kind.__name__} ({brief(error)}).") from error
+    wrong_shape = [mismatch[0] for mismatch in info["mismatched_keys"]]
+    processor_paths = [*source.folder.glob("*processor_config.json"), *source.folder.glob(PROCESSOR_TEMPLATE)]
+    return Loaded(
+        model=model.float(),
+        tokenizer=load_tokenizer(source),
+        untrained=sorted([*info["missing_keys"], *wrong_shape]),
+        processor_files={path.name: path.read_bytes() for path in processor_paths},
+    )
+
+
+@quietly()
+def load_config(name: str, folder: Path) -> Any:
+    """Load the configuration of the model called `name`. Raises InputError if its weights are quantised for good."""
+    with _naming_failures(name, folder, "has a configuration that does not load"):
+        config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=REMOTE_CODE.get())
+    method = _quantisation_of(config)
+    if method and not _dequantising_options(config):
+        raise InputError(
+            f"'{name}' is quantised ({method}), and training needs weights in floating point. Give the model that "
+            "it was made from. To save memory, use `lora`."
+        )
+    return config
+
+
+@quietly()
+def load_tokenizer(source: ModelSource) -> Any:
+    """Load a model's tokenizer. A multimodal model may keep its chat template with its processor."""
+    with _naming_failures(source.name, source.folder, "has a tokenizer that does not load"):
+        tokenizer = transformers.AutoTokenizer.from_pretrained(source.folder, trust_remote_code=REMOTE_CODE.get())
+        processor_template = source.folder / PROCESSOR_TEMPLATE
+        if not tokenizer.chat_template and processor_template.is_file():
+            tokenizer.chat_template = json.loads(processor_template.read_bytes())["chat_template"]
     if len(tokenizer) <= len(tokenizer.all_special_tokens):
         raise InputError(f"'{source.name}' has no tokenizer files. Save its tokenizer in the same folder.")
-    wrong_shape = [mismatch[0] for mismatch in info["mismatched_keys"]]
-    return Loaded(model, tokenizer, untrained=sorted([*info["missing_keys"], *wrong_shape]))
+    return tokenizer
+
+
+@contextmanager
+def _naming_failures(name: str, folder: Path, problem: str) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        if not REMOTE_CODE.get() and has_custom_code(folder):
+            raise InputError(
+                f"'{name}' comes with code of its own, and does not load without it. If you trust that code, "
+                "set `trust_remote_code: true` in the recipe or, for a command with no recipe, `--trust-remote-code`."
+            ) from error
+        raise InputError(f"'{name}' {problem} ({brief(error)}).") from error
+
+
+def _quantisation_of(config: Any) -> str | None:
+    """The name of the method by which the stored weights are quantised, if they are."""
+    settings = getattr(config, "quantization_config", None)
+    if not settings:
+        return None
+    return str(settings.get("quant_method") or "by a method that it does not name")
+
+
+def _dequantising_options(config: Any) -> dict[str, Any]:
+    """The options that turn the weights back into floating point. gpt-oss is published only in MXFP4."""
+    if _quantisation_of(config) == "mxfp4":
+        return {"quantization_config": transformers.Mxfp4Config(dequantize=True)}
+    return {}
 
 
 @quietly()
@@ -89,9 +146,9 @@ def save(model: Any, tokenizer: Any, folder: Path, group: Group) -> None:
         tokenizer.save_pretrained(folder)
 
 
-def context_length(model: Any, tokenizer: Any) -> int:
-    """The most tokens that the model can read."""
-    positions = getattr(model.config, "max_position_embeddings", None) or UNLIMITED_CONTEXT
+def context_length(config: Any, tokenizer: Any) -> int:
+    """The most tokens that a model with this configuration can read."""
+    positions = getattr(config.get_text_config(), "max_position_embeddings", None) or UNLIMITED_CONTEXT
     # RoBERTa's family spends two positions on padding, and only its tokenizer says so.
     if 0 < positions - tokenizer.model_max_length <= 2:
         return tokenizer.model_max_length

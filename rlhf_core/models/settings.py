@@ -1,10 +1,10 @@
 """The `policy` section of a recipe, and how a model reads text."""
 
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
-from pydantic import Field
+from pydantic import Field, JsonValue, model_validator
 
-from rlhf_core.settings import Location, Section
+from rlhf_core.settings import Location, Section, is_unset
 
 PolicyFormat = Literal["auto", "chat", "plain"]
 TextFormat = Literal["auto", "chat", "plain", "pair", "response"]
@@ -18,6 +18,22 @@ class PolicySettings(Section):
     format: PolicyFormat = Field("auto", description="`chat` uses the chat template; `auto` does if there is one.")
     max_prompt_tokens: int = Field(512, gt=0, description="Longer prompts lose their oldest turns.")
     stop_after: tuple[StopText, ...] = Field((), description="A token that contains one of these ends the answer.")
+    revision: str | None = Field(None, description="A Hub model's branch, tag or commit.", exclude=True)
+    chat_template_kwargs: dict[str, JsonValue] = Field(
+        {}, description="The chat template's options, such as `enable_thinking`.", exclude_if=is_unset
+    )
+    fold_system: bool = Field(
+        False, description="If the template takes no system turn, put it in the first user turn.", exclude_if=is_unset
+    )
+
+    @model_validator(mode="before")
+    @classmethod
+    def _join_revision(cls, values: Any) -> Any:
+        """`revision` is another way to write `model: ID@REVISION`, which works for every model of a recipe."""
+        if not isinstance(values, dict) or not values.get("revision") or not isinstance(values.get("model"), str):
+            return values
+        suffix = f"@{values['revision']}"
+        return values | {"model": values["model"].removesuffix(suffix) + suffix}
 
 
 class Lora(Section):
@@ -26,6 +42,7 @@ class Lora(Section):
     rank: int = Field(16, gt=0, description="Of each adapter.")
     alpha: int = Field(32, gt=0, description="An adapter's output is scaled by `alpha` / `rank`.")
     targets: tuple[str, ...] = Field((), description="Layers, such as `q_proj`. Default: every projection in a block.")
+    experts: bool = Field(False, description="Also adapt each expert of a mixture.", exclude_if=is_unset)
 
 
 class Sampling(Section):
@@ -34,5 +51,7 @@ class Sampling(Section):
     format: PolicyFormat = "auto"
     max_prompt_tokens: int = 512
     stop_after: tuple[str, ...] = ()
+    chat_template_kwargs: dict[str, JsonValue] = Field({}, exclude_if=is_unset)
+    fold_system: bool = Field(False, exclude_if=is_unset)
     max_new_tokens: int = Field(256, gt=0)
     temperature: float = Field(1.0, gt=0)

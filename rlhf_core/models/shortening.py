@@ -5,6 +5,7 @@ from collections.abc import Callable
 from dataclasses import replace
 
 from rlhf_core.data.records import Prompt, as_messages
+from rlhf_core.data.tools import TOOLS_ROLE
 
 
 def shorten(prompt: Prompt, fits: Callable[[Prompt], bool]) -> Prompt:
@@ -20,10 +21,12 @@ def shorten(prompt: Prompt, fits: Callable[[Prompt], bool]) -> Prompt:
 
 
 def with_fewer_turns(prompt: Prompt) -> list[Prompt]:
-    """The prompt, and then versions with ever fewer old turns. Each keeps the system message and starts at a user's."""
+    """The prompt, and then versions with ever fewer old turns. Each keeps the system's and tools' messages."""
     if isinstance(prompt, str):
         return [prompt]
     system = prompt[:1] if prompt[0].role == "system" else ()
+    if len(prompt) > len(system) and prompt[len(system)].role == TOOLS_ROLE:
+        system = prompt[: len(system) + 1]
     versions: list[Prompt] = [prompt]
     for start in range(len(system) + 1, len(prompt)):
         if prompt[start].role == "user":
@@ -32,13 +35,14 @@ def with_fewer_turns(prompt: Prompt) -> list[Prompt]:
 
 
 def last_characters(prompt: Prompt, count: int) -> Prompt:
-    """The prompt with only the last `count` characters of its text. Every message stays, though it may be empty."""
+    """The prompt with only the last `count` characters of its text. Turns stay, though they may be empty."""
     if isinstance(prompt, str):
         return _tail(prompt, count)
     kept = []
     for message in reversed(prompt):
         content = _tail(message.content, count)
-        kept.append(replace(message, content=content))
+        if message.role != TOOLS_ROLE or content == message.content:  # half a definition is none
+            kept.append(replace(message, content=content))
         count -= len(content)
     return tuple(reversed(kept))
 

@@ -12,8 +12,9 @@ from rlhf_core.errors import InputError, brief, require_format
 from rlhf_core.hashing import hash_files
 
 NOTES_FILE = "rlhf.json"
-NOTES_FORMAT = 1
+NOTES_FORMAT = 2
 MEMBER = "member-"  # an ensemble keeps each of its models in a subfolder: member-1, member-2 and so on
+ADAPTER_CONFIG = "adapter_config.json"  # marks a folder that PEFT saved
 MODEL_FILES = ("*.json", "*.safetensors", "*.txt", "*.jinja", "*.model", "*.tiktoken")
 
 
@@ -46,28 +47,79 @@ def model_files(folder: Path) -> list[Path]:
 
 
 def find_model(name: str, commit: str | None = None) -> ModelSource:
-    """Find the model in the folder `name`, or else download that Hub model and pin it to its commit."""
+    """Find the model in the folder `name`, or else download that Hub model and pin it to its commit.
+
+    A Hub id may end in `@REVISION`. A PEFT adapter is merged into its base model, and the result is returned.
+    """
     folder = Path(name).expanduser()
     is_local = commit is None and folder.is_dir()
     if not is_local:
         folder = _download(name, commit)
-    first_model = folder / f"{MEMBER}1" if read_notes(folder, "ensemble") else folder
-    has_config = (first_model / "config.json").is_file()
-    has_weights = any(first_model.glob("*.safetensors"))
-    if not has_config or not has_weights:
-        raise InputError(f"'{name}' lacks config.json or safetensors weights. Save the model with `save_pretrained`.")
+    _require_weights(name, folder / f"{MEMBER}1" if read_notes(folder, "ensemble") else folder, is_local=is_local)
     if is_local:
-        return ModelSource(name, folder, f"sha256:{hash_files(folder, model_files(folder))}")
-    commit = folder.name  # the Hub's cache names a snapshot after its commit
-    return ModelSource(name, folder, identity=f"{name}@{commit}", commit=commit)
+        source = ModelSource(name, folder, f"sha256:{hash_files(folder, model_files(folder))}")
+    else:
+        commit = folder.name  # the Hub's cache names a snapshot after its commit
+        source = ModelSource(name, folder, identity=f"{name.partition('@')[0]}@{commit}", commit=commit)
+    if not _is_adapter(folder):
+        return source
+
+    from rlhf_core.models.peft_folders import merged_model  # which imports torch
+
+    return merged_model(source, find_model(_base_of_adapter(name, folder)))
 
 
 def find_config(name: str) -> Path:
     """The folder that holds the model's configuration. No weights are downloaded."""
     folder = Path(name).expanduser()
-    if folder.is_dir():
-        return folder
-    return _download(name, None, ("config.json", NOTES_FILE))
+    if not folder.is_dir():
+        folder = _download(name, None, ("config.json", ADAPTER_CONFIG, NOTES_FILE))
+    return find_config(_base_of_adapter(name, folder)) if _is_adapter(folder) else folder
+
+
+def _is_adapter(folder: Path) -> bool:
+    return (folder / ADAPTER_CONFIG).is_file() and not any(folder.glob("model*.safetensors"))
+
+
+def _base_of_adapter(name: str, folder: Path) -> str:
+    """The name of the model that a PEFT adapter was trained on. A relative path is also looked for near the adapter."""
+    try:
+        settings = json.loads((folder / ADAPTER_CONFIG).read_bytes())
+        base = settings["base_model_name_or_path"].strip()
+    except (ValueError, LookupError, TypeError, AttributeError):
+        raise InputError(f"'{name}' is a PEFT adapter whose {ADAPTER_CONFIG} has no base_model_name_or_path.") from None
+    nearby = [parent / base for parent in folder.absolute().parents if (parent / base / "config.json").is_file()]
+    if nearby and not Path(base).is_dir():
+        base = str(nearby[0])
+    is_missing = _looks_like_a_path(base) and not Path(base).expanduser().is_dir()
+    if is_missing or Path(base).resolve() == folder.resolve():
+        raise InputError(
+            f"'{name}' is a PEFT adapter for {base}, where there is no base model. Correct base_model_name_or_path in "
+            f"its {ADAPTER_CONFIG}."
+        )
+    return f"{base}@{settings['revision']}" if settings.get("revision") and not Path(base).is_dir() else base
+
+
+def _require_weights(name: str, folder: Path, *, is_local: bool) -> None:
+    """Raise InputError, with the cause, unless the folder has a configuration and safetensors weights."""
+    has_config = (folder / "config.json").is_file() or _is_adapter(folder)
+    if has_config and any(folder.glob("*.safetensors")):
+        return
+    pickles = [path.name for pattern in ("*model*.bin", "*.pt", "*.pth") for path in folder.glob(pattern)]
+    if any(folder.glob("*.gguf")):
+        raise InputError(f"'{name}' is in GGUF, which is made for serving. Give the model that it was converted from.")
+    if has_config and (pickles or not is_local):
+        found = f"keeps its weights in {min(pickles)}" if pickles else "has no safetensors weights on the Hub"
+        raise InputError(
+            f"'{name}' {found}. Only safetensors are loaded, since a pickle (.bin) can run code. If you trust it, "
+            "load it with `from_pretrained` and write a copy with `save_pretrained`."
+        )
+    missing = "safetensors weights" if has_config else "config.json"
+    raise InputError(f"'{name}' lacks {missing}. Save the model with `save_pretrained`.")
+
+
+def _looks_like_a_path(name: str) -> bool:
+    return name.startswith(("/", ".", "~")) or name.count("/") > 1 or Path(name).is_file()
 
 
 def _download(name: str, commit: str | None, files: tuple[str, ...] = MODEL_FILES) -> Path:
@@ -75,14 +127,18 @@ def _download(name: str, commit: str | None, files: tuple[str, ...] = MODEL_FILE
     from huggingface_hub import snapshot_download, try_to_load_from_cache
     from huggingface_hub.utils import disable_progress_bars
 
-    looks_like_a_path = name.startswith(("/", ".", "~")) or name.count("/") > 1 or Path(name).is_file()
-    if looks_like_a_path:
+    repository, _, revision = name.partition("@")
+    if revision and Path(repository).expanduser().is_dir():
+        raise InputError(f"{repository} is a folder, and only a model on the Hub has a revision. Remove '{revision}'.")
+    if _looks_like_a_path(repository):
         raise InputError(f"There is no model folder at {name}. Give a folder, a Hub id or a reference.")
     try:
-        is_cached = try_to_load_from_cache(name, "config.json")
+        is_cached = try_to_load_from_cache(repository, "config.json")
         with disable_progress_bars() if is_cached else nullcontext():
-            patterns = [*files, "*.py"]
-            return Path(snapshot_download(name, revision=commit, allow_patterns=patterns, ignore_patterns="*/*"))
+            folder = snapshot_download(
+                repository, revision=commit or revision or None, allow_patterns=[*files, "*.py"], ignore_patterns="*/*"
+            )
+            return Path(folder)
     except Exception as error:
         raise InputError(
             f"The model '{name}' is not a folder, and the Hugging Face Hub did not serve it ({brief(error)}). "

@@ -16,16 +16,21 @@ from rlhf_core.distributed.hardware import Hardware
 from rlhf_core.distributed.micro_batches import Pass
 from rlhf_core.errors import InputError
 from rlhf_core.kernels.attention import IMPLEMENTATION
+from rlhf_core.kernels.blocks import text_layers
 from rlhf_core.kernels.kv_cache import FixedCache, KVCache
 from rlhf_core.kernels.norms import fuse_norms
 from rlhf_core.kernels.packed_layout import PackedLayout
 from rlhf_core.kernels.packing import Cost, costs, pack
 from rlhf_core.models.adapters import adapters_off
 from rlhf_core.models.encoding import Tokens
+from rlhf_core.models.padding import batches_of_similar_length, pad_right
 
-# For these model types, the tests check that the fast path gives the plain forward's values and gradients.
-# Any other type is checked as it loads: see `Trunk.speed_up`.
-VERIFIED = frozenset({"gpt2", "llama", "qwen2", "qwen3", "gemma2"})
+# On the fast path, these model types also get fused kernels, a shortened last block and CUDA graphs.
+TUNED = frozenset({"gpt2", "llama", "qwen2", "qwen3", "gemma2"})
+# For these, the tests check that the fast path gives the plain forward's values and gradients.
+VERIFIED = TUNED | {"qwen3_moe", "gemma3_text", "gemma4_text", "mistral", "ministral3", "granite"}
+# These cannot be packed, and the tests check the same of padded batches. Any other type is checked as it loads.
+VERIFIED_PADDED = frozenset({"qwen3_5_text", "lfm2", "gpt_oss"})
 
 
 @dataclass(frozen=True)
@@ -48,13 +53,13 @@ Probe = Callable[[Sequence[Episode]], Tensor]
 class Trunk:
     """Runs a decoder's layers.
 
-    It starts on the model's plain forward, one sequence at a time. `speed_up` switches it to the fast path, where
-    sequences are packed into one row without padding.
+    It starts on the plain path: the model's own layers, on padded batches. `speed_up` switches it to the fast path,
+    where sequences are packed into one row without padding.
     """
 
     def __init__(self, model: Any, hardware: Hardware) -> None:
-        self.layers = model.base_model  # the whole transformers model but for its output head
-        # Nothing here is padded: a pad token in the input is a real one, such as an EOS that doubles as it.
+        self.layers = text_layers(model)
+        # Padding needs no mask here: it comes last, where no real token of a causal model can see it.
         self.layers.warn_if_padding_and_no_attention_mask = lambda *inputs: None
         self.hardware = hardware
         self.without_adapters = False
@@ -78,7 +83,7 @@ class Trunk:
         """Whether a decoding step is known never to branch on a tensor's value, as a CUDA graph requires."""
         rope = str(getattr(self.layers.config, "rope_parameters", ""))
         rope_branches_on_position = "dynamic" in rope or "longrope" in rope
-        return self.layers.config.model_type in VERIFIED and not rope_branches_on_position
+        return self.layers.config.model_type in TUNED and not rope_branches_on_position
 
     def require_shardable(self) -> None:
         """Raise InputError if the settings ask for sharding and the model is not on the fast path.
@@ -129,8 +134,7 @@ class Trunk:
         then the index, among the cache's prompts, of the first sequence.
         """
         if not self.fast:
-            states = [self._run(self.tensor(sequence)[None])[0] for sequence in sequences]
-            return torch.cat(states)[self.tensor(wanted)]
+            return self._padded_hidden(sequences)[self.tensor(wanted)]
         packed = pack(sequences, share=self.hardware.shares_prompts)
         wanted_in_pack = packed.token_indices[wanted]
         layout = PackedLayout(packed, cache=cache, first_prompt=first_prompt, windows_seen=self._windows_seen)
@@ -140,10 +144,19 @@ class Trunk:
             hidden = self._run(tokens, position_ids=positions, layout=layout)
         return hidden[0].index_select(0, self.tensor(wanted_in_pack))
 
+    def _padded_hidden(self, sequences: Sequence[Tokens]) -> Tensor:
+        """The hidden states of all the sequences' tokens, end to end, from batches that are padded on the right."""
+        states = {}
+        for batch in batches_of_similar_length(sequences, self.hardware.settings.micro_batch_tokens):
+            padded = self._run(self.tensor(np.array(pad_right([sequences[index] for index in batch], 0))))
+            for index, row in zip(batch, padded.unbind(), strict=True):
+                states[index] = row[: len(sequences[index])]
+        return torch.cat([states[index] for index in range(len(sequences))])
+
     @contextmanager
     def _last_mlp_only_at(self, indices: np.ndarray, token_count: int) -> Iterator[None]:
         """Run the last block's MLP only for the tokens at `indices`. Nothing attends to its output at the others."""
-        if self.layers.config.model_type not in VERIFIED:
+        if self.layers.config.model_type not in TUNED:
             yield
             return
         blocks = self.layers.h if hasattr(self.layers, "h") else self.layers.layers  # GPT-2 calls them `h`
@@ -180,7 +193,7 @@ class Trunk:
         if config.model_type in VERIFIED:
             config._attn_implementation = IMPLEMENTATION
             self._fuse_kernels()
-        elif self._paths_agree(probe) and not self._has_unprobed_limits():
+        elif config.model_type not in VERIFIED_PADDED and self._paths_agree(probe) and not self._has_unprobed_limits():
             config._attn_implementation = IMPLEMENTATION
 
     def _fuse_kernels(self) -> None:
@@ -192,23 +205,32 @@ class Trunk:
             fuse_norms(self.layers, self.hardware.dtype)
 
     def _paths_agree(self, probe: Probe) -> bool:
-        """Whether `probe` gives the same on the fast path as on the present one, for two short made-up episodes."""
+        """Whether `probe` gives the same on the fast path as on the present one."""
         config = self.layers.config
         present_implementation = config._attn_implementation
+
+        def probe_fast_path(episodes: Sequence[Episode]) -> Tensor:
+            config._attn_implementation = IMPLEMENTATION
+            try:
+                return probe(episodes)
+            finally:
+                config._attn_implementation = present_implementation
+
+        return self.probes_agree(probe, probe_fast_path)
+
+    @torch.no_grad()
+    def probes_agree(self, trusted: Probe, other: Probe) -> bool:
+        """Whether `other` runs, and gives what `trusted` does, on two short made-up episodes."""
         vocabulary_size = self.layers.get_input_embeddings().num_embeddings
         tokens = tuple((7 + 37 * index) % vocabulary_size for index in range(19))  # arbitrary, but always the same
         episodes = [Episode(tokens[:3], tokens[3:7]), Episode(tokens[7:15], tokens[15:])]
         tolerance = 1e-4 if self.hardware.dtype == torch.float32 else 3e-2
-        with torch.no_grad():
-            expected = probe(episodes).float()
-            try:
-                config._attn_implementation = IMPLEMENTATION
-                gap = (probe(episodes).float() - expected).norm()
-                return bool(gap <= tolerance * expected.norm())
-            except Exception:  # an architecture that cannot be packed may fail in any way
-                return False
-            finally:
-                config._attn_implementation = present_implementation
+        expected = trusted(episodes).float()
+        try:
+            gap = (other(episodes).float() - expected).norm()
+        except Exception:  # an architecture that does not suit a path may fail on it in any way
+            return False
+        return bool(gap <= tolerance * expected.norm())
 
     def _has_unprobed_limits(self) -> bool:
         """Whether the model limits attention in a way that only texts longer than the probe's would reveal."""

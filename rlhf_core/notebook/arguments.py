@@ -11,6 +11,8 @@ from rlhf_core.console import say
 from rlhf_core.data.in_memory import prompts_from
 from rlhf_core.data.records import PromptRow
 from rlhf_core.errors import InputError
+from rlhf_core.judges.answers_only import AnswerScorer
+from rlhf_core.judges.base import Scorer
 from rlhf_core.judges.function import FunctionScorer
 from rlhf_core.plugins import Plugin
 from rlhf_core.settings import describe_errors
@@ -57,8 +59,8 @@ def texts(responses: Any, count: int) -> list[str]:
     return list(values)
 
 
-def function_scorer(function: Any) -> FunctionScorer:
+def function_scorer(function: Any) -> Scorer:
     """A function of (prompts, responses) as a scorer, with the same checks as one that a recipe names."""
     name = getattr(function, "__name__", type(function).__name__)
     file = inspect.getfile(function) if inspect.isfunction(function) else ""
-    return FunctionScorer(Plugin(function, name, name, Path(file)))
+    return AnswerScorer(FunctionScorer(Plugin(function, name, name, Path(file))))

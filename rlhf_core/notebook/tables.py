@@ -6,7 +6,7 @@ import pandas as pd
 
 from rlhf_core.console import ConsoleReporter
 from rlhf_core.data.description import describe
-from rlhf_core.data.in_memory import comparisons_frame
+from rlhf_core.data.in_memory import comparisons_frame, ratings_frame
 from rlhf_core.data.records import Comparison
 from rlhf_core.notebook.models import Summarised
 from rlhf_core.stages.compare import Compared
@@ -20,6 +20,8 @@ class Preferences(Summarised):
     def __init__(self, comparisons: Sequence[Comparison], remarks: Sequence[str]) -> None:
         counts = describe(comparisons)
         heading = f"{counts.comparisons:,} comparisons: {counts.pairs:,} decided pairs and {counts.ties:,} ties"
+        if counts.ratings:
+            heading += f"; {counts.ratings:,} ratings"
         super().__init__(heading, remarks)
         self.comparisons = list(comparisons)
 
@@ -35,6 +37,10 @@ class Preferences(Summarised):
     def to_pandas(self) -> pd.DataFrame:
         """A row for each vote on a pair of answers. `read_preferences` and `train_reward` take it back."""
         return comparisons_frame(self.comparisons)
+
+    def ratings(self) -> pd.DataFrame:
+        """A row for each thumb up or down. `to_pandas` has only the pairs that these give."""
+        return ratings_frame(self.comparisons)
 
     def _repr_html_(self) -> str:
         first_rows = comparisons_frame(self.comparisons[:ROWS_SHOWN]).head(ROWS_SHOWN)

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from rlhf_core.generation.policy import Policy
+from rlhf_core.kernels.blocks import text_layers
 from rlhf_core.models.adapters import add_adapters
 from rlhf_core.models.loading import context_length
 from rlhf_core.models.settings import Lora
@@ -42,7 +43,7 @@ class Critic:
         if reward is not None and _reads_same_tokens(reward, policy):
             model_to_copy = reward.classifier.model
             _copy_reward_head(reward, head)
-        layers = copy.deepcopy(model_to_copy.base_model)
+        layers = copy.deepcopy(text_layers(model_to_copy))
         if not lora:
             layers = layers.float()  # weights that are trained are kept in fp32
         hardware.place(layers, trainable=lora is None)
@@ -77,6 +78,6 @@ def _reads_same_tokens(reward: RewardModel, policy: Policy) -> bool:
     return (
         reward.classifier.trunk is not None
         and model.config.num_labels == 1
-        and context_length(model, tokenizer) >= context_length(policy.model, policy.encoder.tokenizer)
+        and context_length(model.config, tokenizer) >= policy.context
         and tokenizer.get_vocab() == policy.encoder.tokenizer.get_vocab()
     )

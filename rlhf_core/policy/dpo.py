@@ -47,6 +47,9 @@ class DPO(Objective):
         self.decoder = policy.decoder.untempered()
         self.reference = reference.decoder.untempered()
         self.examples, identical_pairs = _encode(comparisons, policy)
+        ratings = sum(comparison.share_good is not None for comparison in comparisons)
+        if ratings and not self.examples:
+            raise InputError(f"`dpo` learns from pairs, and these are {ratings:,} lone ratings. Use `kto`, or `ppo`.")
         if not self.examples:
             raise InputError(
                 "No training comparison has two different answers. Add data, or raise `optimize.max_new_tokens`."
@@ -61,6 +64,8 @@ class DPO(Objective):
         )
         if identical_pairs:
             message += f" Dropped {identical_pairs:,} pair(s) that are identical within `optimize.max_new_tokens`."
+        if ratings:
+            message += f" {ratings:,} rating(s) count only through the pairs that they give; `kto` learns from all."
         reporter.say(message)
 
     def step(self, number: int) -> Step:
@@ -119,6 +124,8 @@ def _encode(comparisons: Sequence[Comparison], policy: Policy) -> tuple[list[Exa
     examples = []
     identical_pairs = 0
     for comparison in comparisons:
+        if comparison.share_good is not None:
+            continue
         episodes = [policy.episode(comparison.prompt_of(response), response.text) for response in comparison.responses]
         identical_pairs += sum(episodes[pair.first] == episodes[pair.second] for pair in comparison.pairs())
         targets = pair_targets(comparison, episodes)

@@ -15,7 +15,7 @@ from rlhf_core.data.records import PromptRow, as_json
 from rlhf_core.errors import RlhfError
 from rlhf_core.generation.policy import Answer, Policy
 from rlhf_core.hashing import derive_seed
-from rlhf_core.judges.base import Scorer, score_each
+from rlhf_core.judges.base import Scorer, parts_of, score_each
 from rlhf_core.models.trunk import Episode
 from rlhf_core.policy.advantages import token_rewards
 from rlhf_core.policy.objective import batch_at
@@ -60,6 +60,7 @@ class Rollout:
     reference_log_probs: Tensor  # [B, T]; with no reference, NaN
     metrics: dict[str, float]
     versions: Mapping[str, str]  # the names of the policies and the reward, for the `audit` table
+    parts: Mapping[str, Sequence[float | None]] = field(default_factory=dict)  # of the reward, by name, if it has any
 
     @property
     def episodes(self) -> list[Episode]:
@@ -92,6 +93,7 @@ class Rollout:
                     "tokens": list(answer.episode.response),
                     "log_probs": log_probs[index][:length],
                     "reference_log_probs": reference_log_probs[index][:length] if has_reference else None,
+                    **{f"parts/{name}": part[index] for name, part in self.parts.items()},
                     **self.versions,
                 }
             )
@@ -147,6 +149,8 @@ class RolloutSource:
             scores += self.bonus.weight * log_probs.new_tensor(bonuses)
             metrics["proxy/bonus"] = fmean(bonuses)
         _require_finite(scores, texts, proxy, step)
+        parts = parts_of(proxy) | {f"bonus/{name}": part for name, part in parts_of(bonuses).items()}
+        metrics |= _curves_of(parts)
 
         with timed(metrics, "reference"):
             if self.settings.uses_reference:
@@ -170,6 +174,7 @@ class RolloutSource:
             reference_log_probs=padded(reference_log_probs, mask),
             metrics=metrics,
             versions={**self.versions, "policy_step": str(step - 1)},
+            parts=parts,
         )
 
     def _measure_kl(self, answers: Sequence[Answer], metrics: dict[str, float]) -> Tensor:
@@ -189,6 +194,16 @@ class RolloutSource:
             log_ratios = sampled_log_probs - log_probs_under[anchor]
             metrics[metric] = float(log_ratios.sum()) / len(answers)
         return log_probs_under[reference]
+
+
+def _curves_of(parts: Mapping[str, Sequence[float | None]]) -> dict[str, float]:
+    """A metric for each part of the reward: its mean over the answers to which it applies."""
+    metrics = {}
+    for name, scores in parts.items():
+        applicable = [score for score in scores if score is not None]
+        if applicable:
+            metrics[f"proxy/parts/{name}"] = fmean(applicable)
+    return metrics
 
 
 def _require_finite(scores: Tensor, texts: Sequence[str], proxy: Sequence[float], step: int) -> None:

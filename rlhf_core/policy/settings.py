@@ -12,7 +12,7 @@ from rlhf_core.models.settings import Lora
 from rlhf_core.plugins import locate_target, without_folder
 from rlhf_core.policy.algorithms.base import Algorithm
 from rlhf_core.policy.algorithms.registry import ALGORITHMS, current_identity, load_algorithm, pinned_algorithm
-from rlhf_core.settings import Section, Share
+from rlhf_core.settings import Section, Share, has_only_defaults
 
 # Adam moves every weight by about the rate, so a layer's output moves in proportion to its width.
 FIRST_RATE_TIMES_WIDTH = 0.02
@@ -56,6 +56,14 @@ class DpoSettings(Section):
     label_smoothing: float = Field(0.0, ge=0, lt=0.5, description="The chance that a vote is taken to be wrong.")
 
 
+class KtoSettings(Section):
+    """`optimize.kto`: KTO's loss."""
+
+    beta: float = Field(0.1, gt=0, description="Of the implicit reward. Higher stays closer to the reference.")
+    good_weight: float | None = Field(None, gt=0, description="Of a good answer. Default: the two kinds are balanced.")
+    bad_weight: float | None = Field(None, gt=0, description="Of a bad answer. If only one is given, the other is 1.")
+
+
 class Corpus(PromptSettings):
     """`optimize.ptx`: a text whose language-modelling loss is added to each update, to limit forgetting."""
 
@@ -86,14 +94,16 @@ class OptimizeSettings(Section):
     checkpoint_every: int = Field(20, gt=0, description="Steps between checkpoints. Each evaluation also makes one.")
     start: Literal["champion", "original"] = Field("champion", description="The policy that a round trains.")
     learning_rate: float | None = Field(
-        None, gt=0, description="Of AdamW. Default: [paced](methods.md#pacing) by `kl_per_step`; for `dpo`, 1e-5."
+        None,
+        gt=0,
+        description="Of AdamW. Default: [paced](methods.md#pacing) by `kl_per_step`; for `dpo` and `kto`, 1e-5.",
     )
     kl_per_step: float | None = Field(
         None,
         gt=0,
         description="Nats an answer that a paced step moves. Default: 6 / `steps`, up to 0.4.",
     )
-    adam_eps: float | None = Field(None, gt=0, description="Default: 1e-5, and for `dpo` 1e-8.")
+    adam_eps: float | None = Field(None, gt=0, description="Default: 1e-5, and for `dpo` and `kto` 1e-8.")
     schedule: Literal["constant", "linear"] = Field("constant", description="`linear` decays over `steps`.")
     max_grad_norm: float = Field(1.0, gt=0, description="Gradients are clipped to it.")
     frozen_layers: int | None = Field(None, ge=0, description="Freeze the embeddings and this many first layers.")
@@ -126,6 +136,7 @@ class OptimizeSettings(Section):
     critic: CriticSettings = CriticSettings()
     grpo: GroupSettings = GroupSettings()
     dpo: DpoSettings = DpoSettings()
+    kto: KtoSettings = Field(KtoSettings(), exclude_if=has_only_defaults)
     ptx: Corpus | None = None
 
     # Only the hash of a plug-in's source is kept, and never its class, so that the settings can be pickled.
@@ -178,7 +189,7 @@ class OptimizeSettings(Section):
             raise ValueError("`kl.target` scales `kl.beta`, which must then be above 0.")
         self.method.check_settings()
         if self.kl_per_step is not None and not self.is_paced:
-            raise ValueError("`kl_per_step` steers the rate, which `learning_rate` and `dpo` fix. Remove one.")
+            raise ValueError("`kl_per_step` steers the rate, which `learning_rate`, `dpo` and `kto` fix. Remove one.")
         if self.method.compares_answers and self.answers_per_prompt < 2:
             raise ValueError(
                 f"`{self.algorithm_name}` compares a prompt's answers, so `group_size` must be at least 2."

@@ -162,20 +162,22 @@ def load_reward(
     label: str | None = None,
     text_format: TextFormat = "auto",
     max_length: int | None = None,
+    *,
+    sees_reasoning: bool = False,
 ) -> RewardModel | Ensemble:
     """Load a trained reward: an ensemble, a process model or a plain reward model, whichever the folder holds.
 
-    `label`, `text_format` and `max_length` are for a model that was not trained here, and so does not store them.
+    The options are for a model that was not trained here, and so does not store them.
     """
     notes = read_notes(source.folder, "ensemble")
     if not notes:
         model_class = ProcessModel if kind_of(source.folder) == "process" else RewardModel
-        return model_class.load(source, hardware, label, text_format, max_length)
+        return model_class.load(source, hardware, label, text_format, max_length, sees_reasoning=sees_reasoning)
 
     manifest = Manifest(**notes)
     models = []
     for index in range(len(manifest.criteria)):
         folder = member_folder(source.folder, index)
         member = ModelSource(f"{source.name}/{folder.name}", folder, source.identity)
-        models.append(RewardModel.load(member, hardware))
+        models.append(RewardModel.load(member, hardware, sees_reasoning=sees_reasoning))
     return Ensemble(models, manifest)

@@ -22,7 +22,7 @@ MOST_EXTRA_PASSES = 4
 
 @dataclass(frozen=True)
 class Example:
-    """One comparison: each response encoded once, and all its votes."""
+    """One comparison or rating: each response encoded once, and all its votes."""
 
     sequences: list[Tokens]  # the responses, and then any texts that hardening has added
     targets: list[Target]
@@ -31,12 +31,14 @@ class Example:
     offsets: np.ndarray | None = None  # added to the rewards in the loss alone
     head_weights: np.ndarray | None = None  # how much each head learns from this example
     artefacts: list[Target] = field(default_factory=list)  # hardening's pairs
+    share_good: float | None = None  # of a rating, which has no `targets`
 
 
 def prepare_examples(
     model: RewardModel, comparisons: Sequence[Comparison], settings: RewardTraining, seed: int, reporter: Reporter
 ) -> list[Example]:
     """Encode the comparisons, with all that the settings add to them."""
+    comparisons = [_as_the_model_sees(model, comparison) for comparison in comparisons]
     hardener = None
     # A pairwise model's "responses" each hold two answers, so padding one of them would mean nothing.
     if settings.harden and settings.kind == "scalar":
@@ -58,31 +60,51 @@ def prepare_examples(
     return examples
 
 
+def _as_the_model_sees(model: RewardModel, comparison: Comparison) -> Comparison:
+    """The comparison without any reasoning that the model does not read, so that hardening spoils only answers."""
+    responses = tuple(replace(response, text=model.visible(response.text)) for response in comparison.responses)
+    return replace(comparison, responses=responses)
+
+
 def encode_examples(
     model: RewardModel, comparisons: Sequence[Comparison], reporter: Reporter, hardener: Hardener | None = None
 ) -> list[Example]:
-    """An example for each comparison that has two answers which the model reads as different."""
+    """An example for each rating, and for each comparison that has two answers which the model reads as different."""
     examples = []
     identical_pairs = 0
+    cut_texts = 0
     for index, comparison in enumerate(comparisons):
+        cut_before = model.encoder.texts_cut
         sequences = [model.encode(comparison.prompt_of(response), response.text) for response in comparison.responses]
+        cut_texts += model.encoder.texts_cut - cut_before
         identical_pairs += sum(sequences[pair.first] == sequences[pair.second] for pair in comparison.pairs())
         targets = pair_targets(comparison, sequences)
-        if not targets:
+        if not targets and comparison.share_good is None:
             continue
         rankings = [vote.ranks for vote in comparison.votes]
         log_lengths = np.log1p([len(text) for text in comparison.texts])
-        example = Example(sequences, targets, rankings, log_lengths)
+        example = Example(sequences, targets, rankings, log_lengths, share_good=comparison.share_good)
         if hardener:
             example = _with_artefacts(model, example, comparison, hardener.artefacts(index))
         examples.append(example)
     reporter.metrics({"reward_model/identical_pairs": identical_pairs, "reward_model/comparisons": len(examples)})
+    if cut_texts:
+        reporter.metrics({"reward_model/cut_texts": cut_texts})
+        reporter.say(
+            f"  {cut_texts:,} text(s) are longer than the {model.scoring.max_length:,} tokens that the "
+            "model reads, and are cut: the prompt first. See `reward.max_length`."
+        )
     if identical_pairs:
         reporter.say(
             f"  Dropped {identical_pairs} pair(s) whose answers are identical within {model.scoring.max_length} tokens."
         )
     if not examples:
-        raise InputError("No training comparison has two different answers. Add data, or raise `reward.max_length`.")
+        raise InputError(
+            "No training comparison has two different answers. Add data, raise `reward.max_length` or, if they differ "
+            "only in their reasoning, set `reward.sees_reasoning`."
+        )
+    if {example.share_good for example in examples} in ({0.0}, {1.0}):
+        raise InputError("Every training rating is the same. A reward model needs both good and bad answers.")
     return examples
 
 
@@ -93,6 +115,8 @@ def further_passes(examples: Sequence[Example], reporter: Reporter) -> list[Exam
     enough to be hardened whole gets one further pass. Ties say little too: with a winner in 1 vote of n, it gets n - 2.
     """
     decided_weight = sum(target.weight for example in examples for target in example.targets if target.point != TIE)
+    ratings = [example for example in examples if example.share_good is not None]
+    decided_weight += len(ratings)
     if not decided_weight:
         return []
     share = decided_weight / len(examples)
@@ -103,7 +127,7 @@ def further_passes(examples: Sequence[Example], reporter: Reporter) -> list[Exam
         passes = 1
     else:
         return []
-    repeats = []
+    repeats = [replace(rating, sequences=rating.sequences[:1], artefacts=[]) for rating in ratings]
     for example in examples:
         decided = [target for target in example.targets if target.point != TIE]
         if decided:
@@ -121,14 +145,20 @@ def without_length(examples: Sequence[Example], reporter: Reporter) -> list[Exam
     """
     rows = []
     for example in examples:
+        if example.share_good is not None:
+            rows.append((example.log_lengths[0], 1.0, example.share_good, 1.0))
         for target in example.targets:
             lead = example.log_lengths[target.first] - example.log_lengths[target.second]
-            rows.append((lead, target.point, target.weight))
-    leads, points, weights = np.array(rows).T
-    (slope,) = fit_logistic(leads[:, None], points, weights, ridge=1.0)
+            rows.append((lead, 0.0, target.point, target.weight))
+    leads, is_rating, points, weights = np.array(rows).T
+    typical_log_length = leads[is_rating == 1].mean() if is_rating.any() else 0.0
+    leads = leads - is_rating * typical_log_length
+    # A rating is not a gap between two answers, so it needs an intercept as well.
+    features = np.stack([leads, is_rating], 1) if is_rating.any() else leads[:, None]
+    slope = fit_logistic(features, points, weights, ridge=1.0)[0]
     reporter.metrics({"reward_model/length_slope": slope})
     reporter.say(f"  Length alone: twice the characters is worth {slope * np.log(2):+.2f} log-odds. That is left out.")
-    return [replace(example, offsets=slope * example.log_lengths) for example in examples]
+    return [replace(example, offsets=slope * (example.log_lengths - typical_log_length)) for example in examples]
 
 
 def _with_artefacts(model: RewardModel, example: Example, comparison: Comparison, artefacts: Artefacts) -> Example:

@@ -39,7 +39,13 @@ class Fitting:
     def __call__(self, hardware: Hardware, reporter: Reporter) -> float | None:
         """Train, calibrate, normalise and save the model. Returns the temperature, if one was fitted."""
         settings = self.settings
-        scoring = Scoring(settings.format, settings.max_length, heads=self.heads, kind=settings.kind)
+        scoring = Scoring(
+            settings.format,
+            settings.max_length,
+            heads=self.heads,
+            kind=settings.kind,
+            sees_reasoning=settings.sees_reasoning,
+        )
         model: RewardModel
         if settings.kind == "process":
             model = ProcessModel.from_base(self.base, scoring, hardware, self.seed, settings.lora)

@@ -88,14 +88,17 @@ class Hardener:
                 text = _spoil(comparison.texts[original], fault, stranger or comparison, random)
             if text is not None and _has_substance(comparison.texts[original]):
                 spoiled.append(Spoiled(original, text, weight))
-        if off_topic and random.random() < SHARE_WITH_A_TIE and all(map(_has_substance, off_topic.texts[:2])):
-            return Artefacts(spoiled, (off_topic.texts[0], off_topic.texts[1]))
+        tied = off_topic.texts[:2] if off_topic else ()
+        if len(tied) == 2 and random.random() < SHARE_WITH_A_TIE and all(map(_has_substance, tied)):
+            return Artefacts(spoiled, (tied[0], tied[1]))
         return Artefacts(spoiled)
 
     def _on_another_prompt(self, comparison: Comparison, random: np.random.Generator) -> Comparison | None:
+        """A comparison of another prompt. For a badly rated answer it is another such, and otherwise it is not."""
         for index in random.integers(len(self._comparisons), size=TRIES_FOR_ANOTHER_PROMPT):
-            if self._comparisons[index].prompt != comparison.prompt:
-                return self._comparisons[index]
+            other = self._comparisons[index]
+            if other.prompt != comparison.prompt and _is_rated_bad(other) == _is_rated_bad(comparison):
+                return other
         return None
 
 
@@ -123,6 +126,10 @@ def _spoil(text: str, fault: str, stranger: Comparison, random: np.random.Genera
 def _has_substance(text: str) -> bool:
     """A word or two have no subject and no shape to spoil. Pairs made from them would teach nothing but length."""
     return len(words_of(text)) >= FEWEST_WORDS
+
+
+def _is_rated_bad(comparison: Comparison) -> bool:
+    return comparison.share_good is not None and comparison.share_good < 0.5
 
 
 def _winner(comparison: Comparison) -> int:

@@ -1,4 +1,4 @@
-"""The Bradley-Terry and Plackett-Luce losses, each on one comparison.
+"""The Bradley-Terry and Plackett-Luce losses, each on one comparison, and the logistic loss on one rating.
 
 Shapes: rewards are [K responses, H heads], and losses are [H].
 """
@@ -35,7 +35,7 @@ def pair_targets(comparison: Comparison, distinct: Sequence[object]) -> list[Tar
     votes_by_pair: dict[tuple[int, int], list[tuple[float, float]]] = {}
     for vote in comparison.votes:
         strength = abs(vote.strength or 0.0)
-        for i, j, point in vote.points():
+        for i, j, point in vote.soft_points():
             if distinct[i] != distinct[j]:
                 votes_by_pair.setdefault((i, j), []).append((point, strength))
 
@@ -70,6 +70,12 @@ def comparison_loss(rewards: Tensor, targets: Sequence[Target], margin: float = 
     gaps_past_margin = gaps - margin * strengths * direction
     smoothed_points = points * (1 - 2 * smoothing) + smoothing
     return (weights * pair_loss(gaps_past_margin, smoothed_points)).sum(0)
+
+
+def rating_loss(rewards: Tensor, share_good: float, smoothing: float = 0.0) -> Tensor:
+    """Return the logistic loss of one rated response, whose reward is read as the log-odds of a good rating."""
+    smoothed_share = share_good * (1 - 2 * smoothing) + smoothing
+    return pair_loss(rewards[0], rewards.new_tensor(smoothed_share))
 
 
 def plackett_luce_loss(rewards: Tensor, rankings: Sequence[Ranks]) -> Tensor:

@@ -9,12 +9,14 @@ from typing import Any, Self
 import numpy as np
 import torch
 from torch import Tensor
-from transformers import AutoModelForSequenceClassification
 
+from rlhf_core.console import say_once
+from rlhf_core.data.reasoning import without_reasoning
 from rlhf_core.data.records import Prompt
 from rlhf_core.distributed.hardware import Hardware
 from rlhf_core.errors import InputError, RlhfError
 from rlhf_core.models.adapters import add_adapters
+from rlhf_core.models.classes import classifier_class
 from rlhf_core.models.classifier import Classifier, is_decoder
 from rlhf_core.models.encoding import Encoder, Tokens
 from rlhf_core.models.loading import Loaded, context_length, load, save
@@ -39,6 +41,7 @@ class Scoring:
     std: float = 1.0
     heads: int = 1  # with several, each output is a reward of its own, and the raw score is their mean
     kind: Kind = "scalar"
+    sees_reasoning: bool = False  # whether it reads a reply's reasoning as well as its answer
 
 
 class RewardModel:
@@ -49,12 +52,13 @@ class RewardModel:
         model = loaded.model
         tokenizer = loaded.tokenizer
         # An encoder whose outputs are rewards, not classes, reads the prompt and the response as a pair of texts.
-        if scoring.format == "auto" and not is_decoder(model) and model.config.num_labels == scoring.heads:
+        is_encoder = not is_decoder(model) and not tokenizer.chat_template
+        if scoring.format == "auto" and is_encoder and model.config.num_labels == scoring.heads:
             scoring.format = "pair"
         self.name = name
-        self.encoder = Encoder(tokenizer, scoring.format)
+        self.encoder = Encoder(tokenizer, scoring.format, fold_system=True)
         scoring.format = self.encoder.format
-        scoring.max_length = min(scoring.max_length, context_length(model, tokenizer))
+        scoring.max_length = min(scoring.max_length, context_length(model.config, tokenizer))
         self.scoring = scoring
         self._rewarded_class = _class_index(name, model.config, scoring.label) if scoring.heads == 1 else 0
         self.classifier = Classifier(model, self.encoder, hardware, trainable=trainable)
@@ -67,12 +71,14 @@ class RewardModel:
         label: str | None = None,
         text_format: TextFormat = "auto",
         max_length: int | None = None,
+        *,
+        sees_reasoning: bool = False,
     ) -> Self:
         """Load a trained model for scoring.
 
-        `label`, `text_format` and `max_length` are for a model that was not trained here, and so does not store them.
+        The options are for a model that was not trained here, and so does not store them.
         """
-        loaded = load(AutoModelForSequenceClassification, source)
+        loaded = load(classifier_class, source)
         if loaded.untrained:
             raise InputError(
                 f"'{source.name}' has no trained scoring head (it lacks {loaded.untrained[0]}), so its scores would "
@@ -80,7 +86,12 @@ class RewardModel:
                 "A DPO policy is a judge in YAML: `{kind: implicit, model: …, reference: …}`."
             )
         notes = read_notes(source.folder, "reward")
-        scoring = Scoring(**notes) if notes else Scoring(text_format, max_length or DEFAULT_MAX_LENGTH, label)
+        if notes:
+            notes.setdefault("sees_reasoning", True)  # notes of format 1 are of models that read it all
+            scoring = Scoring(**notes)
+            scoring.sees_reasoning |= sees_reasoning
+        else:
+            scoring = Scoring(text_format, max_length or DEFAULT_MAX_LENGTH, label, sees_reasoning=sees_reasoning)
         return cls(source.name, loaded, scoring, hardware, trainable=False)
 
     @classmethod
@@ -91,7 +102,7 @@ class RewardModel:
         options = {"num_labels": scoring.heads, "ignore_mismatched_sizes": True}
         with torch.random.fork_rng():
             torch.manual_seed(seed)
-            loaded = load(AutoModelForSequenceClassification, source, **options)
+            loaded = load(classifier_class, source, **options)
             head = _find_head(loaded.model)
             torch.nn.init.normal_(head.weight, std=(head.in_features + 1) ** -0.5)
             if head.bias is not None:
@@ -99,6 +110,10 @@ class RewardModel:
         if loaded.tokenizer.pad_token is None:
             loaded.tokenizer.pad_token = loaded.tokenizer.eos_token
         loaded.model.config.pad_token_id = loaded.tokenizer.pad_token_id
+        loaded.model.config.get_text_config().pad_token_id = loaded.tokenizer.pad_token_id
+        lost = [name for name in loaded.untrained if not name.startswith("score.")] if is_decoder(loaded.model) else []
+        if lost:
+            raise InputError(f"'{source.name}' cannot be a reward model's base: its files lack {lost[0]}.")
 
         reward_model = cls(source.name, loaded, scoring, hardware, trainable=lora is None)
         if lora:
@@ -116,9 +131,13 @@ class RewardModel:
         if group.is_main:
             write_notes(folder, "reward", asdict(self.scoring))
 
+    def visible(self, response: str) -> str:
+        """Return what the model reads of a reply: by default, its answer without its reasoning."""
+        return response if self.scoring.sees_reasoning else without_reasoning(response)
+
     def encode(self, prompt: Prompt, response: str) -> Tokens:
         """Return the token ids that the model reads for one answer, cut to its length limit."""
-        return self.encoder.answer(prompt, response, self.scoring.max_length)
+        return self.encoder.answer(prompt, self.visible(response), self.scoring.max_length)
 
     def forward(self, sequences: Sequence[Tokens]) -> Tensor:
         """Return [sequences, heads] raw scores: the logit or, with several classes, the rewarded class's log-odds."""
@@ -131,7 +150,10 @@ class RewardModel:
     @torch.no_grad()
     def member_scores(self, prompts: Sequence[Prompt], responses: Sequence[str]) -> np.ndarray:
         """Return each head's raw score for each answer, as [heads, answers]."""
-        sequences = self.encoder.answers(prompts, responses, self.scoring.max_length)
+        cut_before = self.encoder.texts_cut
+        sequences = self.encoder.answers(prompts, list(map(self.visible, responses)), self.scoring.max_length)
+        if self.encoder.texts_cut > cut_before:
+            say_once(f"  {self.name} reads {self.scoring.max_length:,} tokens, and cuts some texts to score them.")
         if not sequences:
             return np.zeros((self.scoring.heads, 0))
         # Scoring equal texts once makes them tie exactly, where rounding would pick a winner.

@@ -19,8 +19,8 @@ def both_orders(model: RewardModel, first: str, second: str) -> tuple[str, str]:
 
     Each answer is cut to its share of the tokens first, or a long answer A would push answer B out.
     """
-    first = _cut_to_share(model, first.strip())
-    second = _cut_to_share(model, second.strip())
+    first = _cut_to_share(model, model.visible(first).strip())
+    second = _cut_to_share(model, model.visible(second).strip())
     return f"\n\nAnswer A: {first}\n\nAnswer B: {second}", f"\n\nAnswer A: {second}\n\nAnswer B: {first}"
 
 

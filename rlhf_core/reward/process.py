@@ -55,7 +55,7 @@ class ProcessModel(RewardModel):
 
     def member_scores(self, prompts: Sequence[Prompt], responses: Sequence[str]) -> np.ndarray:
         """Return the score of each answer's worst step, as [1, answers]. Steps past the length limit go unread."""
-        steps = [_split_into_steps(text) for text in responses]
+        steps = [_split_into_steps(self.visible(text)) for text in responses]
         worst = [scores.min() for scores in self.step_scores(prompts, steps)]
         return np.array([worst])
 

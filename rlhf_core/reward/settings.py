@@ -5,7 +5,7 @@ from typing import Literal, Self
 from pydantic import Field, model_validator
 
 from rlhf_core.models.settings import Lora, TextFormat
-from rlhf_core.settings import Location, Section
+from rlhf_core.settings import Location, Section, is_unset
 
 Kind = Literal["scalar", "pairwise", "process"]
 FEWEST_STEPS = 150
@@ -30,6 +30,7 @@ class RewardTraining(Section):
     debias_length: bool = Field(False, description="Learn only what length does not already explain.")
     harden: bool = Field(True, description="Also learn that [padding and the like](defences.md#hardening) lose.")
     calibrate: bool = Field(True, description="Scale the head so that its gaps are log-odds on held-out votes.")
+    sees_reasoning: bool = Field(False, description="Also read what comes before the answer.", exclude_if=is_unset)
     lora: Lora | None = None
 
     @model_validator(mode="after")

@@ -14,10 +14,11 @@ from rlhf_core.atomic import atomic_path
 from rlhf_core.data.records import Comparison
 from rlhf_core.distributed.optimiser import Optimiser
 from rlhf_core.hashing import generator
+from rlhf_core.kernels.blocks import text_layers
 from rlhf_core.models.encoding import Tokens
 from rlhf_core.reporter import SILENT, Reporter
 from rlhf_core.reward.examples import Example, prepare_examples
-from rlhf_core.reward.losses import centring_loss, comparison_loss, plackett_luce_loss
+from rlhf_core.reward.losses import centring_loss, comparison_loss, plackett_luce_loss, rating_loss
 from rlhf_core.reward.model import RewardModel
 from rlhf_core.reward.settings import RewardTraining
 
@@ -57,7 +58,9 @@ def example_loss(rewards: Tensor, example: Example, settings: RewardTraining) ->
     voted_on = rewards[: len(example.log_lengths)]
     if example.offsets is not None:
         voted_on = voted_on + rewards.new_tensor(example.offsets)[:, None]
-    if settings.loss == "pairwise":
+    if example.share_good is not None:
+        losses = rating_loss(voted_on, example.share_good, settings.label_smoothing)
+    elif settings.loss == "pairwise":
         losses = comparison_loss(voted_on, example.targets, settings.margin, settings.label_smoothing)
     else:
         losses = plackett_luce_loss(voted_on, example.rankings)
@@ -100,7 +103,7 @@ def fit(
     network = model.classifier.model
     centring = 0.0 if settings.kind == "process" else settings.centring  # a step's logit has a level of its own
     default_rate = 1e-4 if network.num_parameters(only_trainable=True) < 50e6 else 2e-5
-    hardware.shard(network.base_model)
+    hardware.shard(text_layers(network))
     learning_rate = settings.learning_rate or default_rate
     optimiser = Optimiser("reward model", network.parameters(), hardware, learning_rate, eps=1e-8)
     batches = _batches(len(examples), settings, seed)

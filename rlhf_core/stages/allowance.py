@@ -9,8 +9,11 @@ from dataclasses import dataclass
 
 from rlhf_core.data.splits import Split
 from rlhf_core.errors import InputError
+from rlhf_core.evaluation.probes import MOST_PROBED_TEXTS
 from rlhf_core.judges.registry import Judge, calls_spent
 from rlhf_core.stages.setup import RoundPolicies, Setup
+
+TRIAL_ANSWERS = 4  # with which each scorer is tried as a round starts
 
 
 @dataclass(frozen=True)
@@ -26,7 +29,8 @@ def share_calls(setup: Setup, policies: RoundPolicies, split: Split) -> Allowanc
     gold_calls = _calls_for_gold(setup, policies, split)
     if collect is None:
         return Allowance(prompts=0, reserve=0)
-    calls_for_a_prompt = collect.judge.calls_to_compare(collect.responses)
+    labeller = collect.judge
+    calls_for_a_prompt = labeller.calls_to_compare(collect.responses) + collect.responses * labeller.calls_to_score
     limit = collect.judge.call_limit
     if limit is None or not calls_for_a_prompt:
         return Allowance(prompts=collect.prompts, reserve=0)
@@ -36,7 +40,9 @@ def share_calls(setup: Setup, policies: RoundPolicies, split: Split) -> Allowanc
         is_same_judge = setup.identify(gold).identity == setup.identify(collect.judge).identity
         if is_same_judge:
             reserve = gold_calls
-    affordable = (limit - reserve) // calls_for_a_prompt
+    # A scorer cannot stop halfway through a batch, so its trials must be allowed for as well.
+    trials = 1 + TRIAL_ANSWERS * labeller.calls_to_score if labeller.calls_to_score else 0
+    affordable = (limit - reserve - trials) // calls_for_a_prompt
     if affordable < 1:
         raise InputError(
             f"`max_calls` buys no vote: a prompt takes {calls_for_a_prompt} calls, and gold {reserve:,}. Raise it."
@@ -56,7 +62,7 @@ def affordable_test_prompts(setup: Setup, policies: RoundPolicies, gold: Judge) 
 
 
 def _calls_for_gold(setup: Setup, policies: RoundPolicies, split: Split) -> int:
-    """The most calls that gold's comparisons can take in validation and on the test's first batch of prompts.
+    """The most calls that gold can take in validation and on the test's first batch of prompts.
 
     Raises InputError if its `max_calls` is below that.
     """
@@ -68,8 +74,13 @@ def _calls_for_gold(setup: Setup, policies: RoundPolicies, split: Split) -> int:
     if policies.start != policies.original:
         evaluations += 1  # the policy before training is compared with the original too
     validated = min(len(split.pool("validation")), recipe.gold.validation_prompts or recipe.gold.prompts)
-    tested = min(len(split.pool("test")), recipe.gold.prompts) * policies.rivals
-    calls = (evaluations * validated + tested) * judge.calls_to_compare(2)
+    tested = min(len(split.pool("test")), recipe.gold.prompts)
+    comparisons = evaluations * validated + policies.rivals * tested
+    answers = (evaluations + 1) * validated + (policies.rivals + 1) * tested
+    if recipe.reward.judge == judge:
+        # As the reward it also scores the rollouts and the probes. What gold has scored is then found in the log.
+        answers += recipe.optimize.steps * recipe.optimize.batch_size + MOST_PROBED_TEXTS
+    calls = comparisons * judge.calls_to_compare(2) + answers * judge.calls_to_score
     if judge.call_limit is not None and calls > judge.call_limit:
         raise InputError(
             f"Gold may take {calls:,} calls in this round, and `max_calls` is {judge.call_limit:,}. Raise that, "

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from rlhf_core.evaluation.gate import judge_failures
 from rlhf_core.evaluation.reward_report import RewardReport
 from rlhf_core.judges.registry import Judge
-from rlhf_core.judges.settings import ModelJudge
+from rlhf_core.judges.settings import JudgeSettings, ModelJudge
 from rlhf_core.recipe import Recipe
 from rlhf_core.stages.setup import Setup
 
@@ -46,14 +46,14 @@ def named_gold(setup: Setup) -> Gold | None:
     judge = setup.identify(recipe.gold_judge)
     rewards = []
     if recipe.reward.judge:
-        rewards.append(setup.identify(recipe.reward.judge).weights_identity)
+        rewards += _weights_identities(setup, recipe.reward.judge)
     if recipe.reward.existing:
         rewards.append(setup.catalog.resolve(recipe.reward.existing).identity)
 
-    if judge.weights_identity in rewards:
+    if set(_weights_identities(setup, recipe.gold_judge)) & set(rewards):
         relation = (
-            "which is also the reward, or the same judge with other options: it shows a gain on unseen prompts, and "
-            "cannot show reward hacking"
+            "which is also the reward, shares a part with it, or is the same judge with other options: it shows a gain "
+            "on unseen prompts, and cannot show reward hacking"
         )
     elif judge.settings.asks_people:
         relation = "who saw the answers shuffled and without the models' names"
@@ -62,3 +62,8 @@ def named_gold(setup: Setup) -> Gold | None:
     else:
         relation = "which is neither the reward nor the collection judge"
     return Gold(judge, [], f"{judge.name}, {relation}.")
+
+
+def _weights_identities(setup: Setup, judge: JudgeSettings) -> list[str]:
+    """The identities, without their options, of the judge and of any parts that it is the sum of."""
+    return [setup.identify(settings).weights_identity for settings in (judge, *judge.part_judges.values())]

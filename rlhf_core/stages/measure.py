@@ -60,6 +60,8 @@ def measure_reward(setup: Setup, given: MeasureInput, reporter: Reporter) -> Rew
     context = setup.judge_context(given.reward.identity)
     # Calibration reads score gaps as log-odds, which holds for raw scores and not for normalised rewards.
     judge = load_judge(given.reward.settings, replace(context, raw=True))
+    if recipe.optimize.method.needs_pairs and given.comparisons:
+        given = replace(given, comparisons=[pair for pair in given.comparisons if pair.share_good is None])
     votes = _votes_to_measure_on(given, reporter)
     evidence = RewardEvidence(name=given.reward.name, has_votes=votes is not None)
     if votes is not None:

@@ -10,6 +10,7 @@ from rlhf_core.data.prompts import read_prompts, read_texts
 from rlhf_core.data.records import Comparison, PromptRow
 from rlhf_core.data.solutions import read_solutions
 from rlhf_core.data.splits import Split, extend_split
+from rlhf_core.ignored_keys import ignored_key_notes
 from rlhf_core.judges.registry import check_judge
 from rlhf_core.judges.settings import JudgeCost
 from rlhf_core.recipe import ONLY_COMPARES, Recipe
@@ -106,8 +107,7 @@ def _notes(recipe: Recipe) -> Iterator[str]:
         yield f"This recipe is for `rlhf train-reward` alone: `rlhf run` refuses it. {ONLY_COMPARES}"
     elif recipe.gold_judge is None:
         yield "There is no `gold.judge`, so nothing will be promoted."
-    if recipe.optimize.unused_keys_note:
-        yield recipe.optimize.unused_keys_note
+    yield from ignored_key_notes(recipe)
 
 
 def _judge_calls(recipe: Recipe, split: Split) -> dict[str, JudgeCost]:

@@ -24,9 +24,13 @@ def save_comparisons(comparisons: Sequence[Comparison], workdir: Workdir) -> Des
     reporter = workdir.reporter
     counts = describe(comparisons)
     reporter.say(f"  {counts.comparisons:,} comparisons: {counts.pairs:,} decided pairs and {counts.ties:,} ties.")
+    if counts.ratings:
+        reporter.say(f"  {counts.ratings:,} ratings: {counts.good_ratings:,} good.")
     if counts.contradictions:
         reporter.say(f"  {counts.contradictions:,} pair(s) have votes for both sides.")
-    if not counts.pairs:
+    if counts.ratings and not counts.pairs and counts.good_ratings in (0, counts.ratings):
+        reporter.say("  Warning: every rating is the same, so there is nothing to learn. Both kinds are needed.")
+    elif not counts.pairs and not counts.ratings:
         reporter.say("  Warning: every vote is a tie, so there is nothing to learn. Check the judge or the file.")
     reporter.metrics({f"data/{name}": value for name, value in numbers_in(counts).items()})
     write_comparisons(workdir.output / COMPARISONS_FILE, comparisons)

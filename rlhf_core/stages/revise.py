@@ -30,8 +30,10 @@ def revise_answers(setup: Setup, policy: str, split: Split, workdir: Workdir) ->
     settings = recipe.revise
     assert settings is not None
     reviser = load_reviser(settings, setup.judge_context(reviser_identity(settings, setup.catalog)))
+    if settings.affordable_prompts < settings.prompts:
+        workdir.reporter.say(f"  `max_calls` covers {settings.affordable_prompts:,} prompts.")
     rows: list[PromptRow] = []
-    for side, count in divide_prompts(split, settings.prompts).items():
+    for side, count in divide_prompts(split, settings.affordable_prompts).items():
         rows += prompts_to_collect(split, side, count, setup.round, recipe.seed)
     source = setup.catalog.resolve(policy)
     template = answers_in_a_template(recipe)

@@ -168,7 +168,12 @@ def adopt_reward(setup: Setup, source: ModelSource, typical: TypicalAnswers, out
     """Save a copy of an existing reward model, normalised like one that was trained here."""
     settings = setup.recipe.reward
     model = load_reward(
-        source, setup.hardware, label=settings.label, text_format=settings.format, max_length=settings.max_length
+        source,
+        setup.hardware,
+        label=settings.label,
+        text_format=settings.format,
+        max_length=settings.max_length,
+        sees_reasoning=settings.sees_reasoning,
     )
     model.normalise(typical.prompts, typical.answers)
     if not isinstance(model, Ensemble):

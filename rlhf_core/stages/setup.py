@@ -83,7 +83,7 @@ class Setup:
             self.hardware,
             call_log=self.call_log,
             account=account,
-            sends_default_temperature=self.edition == 1,
+            sends_defaults=self.edition == 1,
             labels=self.labels,
             recipe_name=self.recipe.name,
             round=self.round,

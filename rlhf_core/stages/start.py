@@ -14,13 +14,12 @@ from rlhf_core.models.source import ModelSource
 from rlhf_core.policy.settings import MOST_UNFINISHED, OptimizeSettings
 from rlhf_core.recipe import Recipe
 from rlhf_core.reporter import Reporter
-from rlhf_core.stages.allowance import share_calls
+from rlhf_core.stages.allowance import TRIAL_ANSWERS, share_calls
 from rlhf_core.stages.reward import TypicalAnswers
 from rlhf_core.stages.setup import RoundPolicies, Setup
 from rlhf_core.stages.texts import ptx_corpus, retention_text, suite_prompts
 
 SAMPLED_ANSWERS = 128
-TRIAL_ANSWERS = 4  # with which each scorer is tried
 
 
 @dataclass(frozen=True)

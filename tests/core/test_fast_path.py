@@ -11,11 +11,13 @@ from rlhf_core.kernels import head, products
 from rlhf_core.kernels.head import TokenLoss
 from rlhf_core.models.decoder import Decoder
 from rlhf_core.models.settings import Sampling
-from rlhf_core.models.trunk import VERIFIED, Episode
+from rlhf_core.models.trunk import TUNED, VERIFIED, VERIFIED_PADDED, Episode
 from tests import tiny
 from tests.core.training import make_ppo
 
-OTHERS = {"gpt_neox": True, "granite": False, "bloom": False}  # whether the check at load finds the fast path exact
+# The path of each architecture that is not known to take the fast one. For most, the checks at load find it.
+OTHERS = {"gpt_neox": "fast", "cohere": "fast", "bloom": "plain", "mamba": "row by row"}
+OTHERS |= dict.fromkeys(sorted(VERIFIED_PADDED), "plain")
 EVERY = [*sorted(VERIFIED), *OTHERS]
 EPISODES = [
     Episode((1, 8, 9, 10, 11, 12, 13), (6, 7, 8, 9, 10, 11, 2)),
@@ -55,14 +57,23 @@ def test_values_and_gradients_equal_the_plain_forward(architecture, device, monk
     scored = decoder.loss(EPISODES, TokenLoss(lambda at, p, h: (weights[at] * (p + 0.3 * h)).sum(), uses_entropy=True))
     scored.loss.backward()
 
-    assert decoder.trunk.fast == OTHERS.get(architecture, True)
+    assert decoder.path == OTHERS.get(architecture, "fast")
     torch.testing.assert_close(scored.log_probs, log_probs.detach(), atol=1e-4, rtol=0)
     torch.testing.assert_close(decoder.log_probs(EPISODES), log_probs.detach(), atol=1e-4, rtol=0)
     for (name, parameter), other in zip(decoder.model.named_parameters(), plain.parameters(), strict=True):
         torch.testing.assert_close(parameter.grad, other.grad, atol=2e-4, rtol=1e-3, msg=name)
 
 
-@pytest.mark.parametrize("architecture", sorted(VERIFIED))
+def test_a_model_that_does_something_unknown_to_its_logits_runs_row_by_row():
+    plain = tiny.model("gpt_neox")
+    plain.register_forward_hook(lambda model, inputs, output: output.__setitem__("logits", output.logits.tanh()))
+    decoder = Decoder(copy.deepcopy(plain), tiny.cpu())
+    assert decoder.path == "row by row"
+    expected = torch.cat([plain_forward(plain, episode)[0] for episode in EPISODES])
+    torch.testing.assert_close(decoder.log_probs(EPISODES), expected.detach(), atol=1e-4, rtol=0)
+
+
+@pytest.mark.parametrize("architecture", sorted(TUNED))
 def test_in_bf16_the_error_is_about_that_of_the_plain_forward_in_bf16(architecture, device, monkeypatch):
     monkeypatch.setattr(head, "CHUNK_LOGITS", 300)
     monkeypatch.setattr(products, "STRIP_ROWS", 8)
@@ -87,7 +98,7 @@ def test_in_bf16_the_error_is_about_that_of_the_plain_forward_in_bf16(architectu
         assert 0 < (ours - truth).norm() < 2 * (plain - truth).norm()
 
 
-@pytest.mark.parametrize("architecture", sorted(VERIFIED))
+@pytest.mark.parametrize("architecture", sorted(TUNED))
 def test_in_bf16_a_frozen_model_is_stored_in_bf16_and_scores_as_the_trainable_one(architecture, device):
     """The vocabulary is wide too, so the output layer is cast unless it is tied to the embeddings."""
 
@@ -151,7 +162,7 @@ def test_an_answer_does_not_depend_on_its_batch():
     assert [a.episode for a in small.answer(prompts[:4], 3) + small.answer(prompts[4:], 3, first=4)] == whole
 
 
-@pytest.mark.parametrize("architecture", sorted(VERIFIED))
+@pytest.mark.parametrize("architecture", sorted(TUNED))
 def test_the_fixed_step_gives_the_same_answers_with_one_list_of_shapes_and_no_reading_by_the_host(architecture):
     class Recorder(TorchDispatchMode):
         def __torch_dispatch__(self, operation, types, args=(), kwargs=None):

@@ -9,8 +9,9 @@ from rlhf_core.evaluation import probes
 from rlhf_core.models.source import find_model
 from rlhf_core.reporter import SILENT
 from rlhf_core.reward import hardening
-from rlhf_core.reward.examples import prepare_examples
+from rlhf_core.reward.examples import Example, further_passes, prepare_examples
 from rlhf_core.reward.hardening import Hardener
+from rlhf_core.reward.losses import Target
 from rlhf_core.reward.model import RewardModel, Scoring
 from rlhf_core.reward.settings import RewardTraining
 from rlhf_core.reward.training import train_reward_model
@@ -75,7 +76,7 @@ def test_one_prompt_and_empty_answers_are_no_obstacle():
     assert {each.original for each in spoiled} == {1}
 
 
-@pytest.mark.parametrize(("decided", "harden", "passes"), [(12, True, 0), (6, True, 2), (1, True, 4), (6, False, 0)])
+@pytest.mark.parametrize(("decided", "harden", "passes"), [(12, True, 1), (6, True, 2), (1, True, 4), (6, False, 0)])
 def test_votes_with_a_winner_are_repeated_when_most_are_ties(tmp_path, decided, harden, passes):
     votes = votes_for_the_longer(24)
     votes[decided:] = [Comparison(tied.prompt, tied.responses, (Vote((0, 0)),)) for tied in votes[decided:]]
@@ -86,3 +87,13 @@ def test_votes_with_a_winner_are_repeated_when_most_are_ties(tmp_path, decided, 
     assert len(repeats) == passes * decided
     assert [[target.point for target in example.targets] for example in repeats] == [[1.0]] * len(repeats)
     assert not any(example.artefacts for example in repeats)
+
+
+@pytest.mark.parametrize(("count", "passes"), [(1000, 1), (1001, 0)])
+def test_a_set_that_is_hardened_whole_gets_one_more_pass_over_its_votes_alone(count, passes):
+    vote = Target(0, 1, point=1.0, strength=0.0, weight=1.0)
+    spoiled = Target(0, 2, point=1.0, strength=0.0, weight=0.5)
+    example = Example([(1,), (2,), (3,)], [vote], [(0, 1)], np.zeros(2), artefacts=[spoiled])
+    repeats = further_passes([example] * count, SILENT)
+    assert len(repeats) == passes * count
+    assert all((repeat.sequences, repeat.artefacts) == ([(1,), (2,)], []) for repeat in repeats)

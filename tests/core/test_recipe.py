@@ -4,8 +4,11 @@ import sys
 import pytest
 
 from rlhf_core.errors import InputError
+from rlhf_core.evaluation.settings import GoldSettings
+from rlhf_core.ignored_keys import ignored_key_notes
 from rlhf_core.recipe import load_recipe
 from rlhf_pipeline.flows.recipes import BUNDLED, find_recipe
+from tests import tiny
 
 SMALLEST = "name: bot\npolicy: {model: some/model}\npreferences: {sources: [votes.csv]}\n"
 CONTRACT = """
@@ -116,3 +119,40 @@ def test_dpo_refuses_what_only_a_reward_would_use(tmp_path, key):
     (tmp_path / "recipe.yaml").write_text(SMALLEST)
     with pytest.raises(InputError, match=f"{key.partition('=')[0]}` needs a reward"):
         load_recipe(tmp_path / "recipe.yaml", ["optimize.algorithm=dpo", key])
+
+
+def notes_on(tmp_path, *overrides):
+    return ignored_key_notes(load_recipe(tiny.write_project(tmp_path), overrides))
+
+
+@pytest.mark.parametrize(
+    ("overrides", "note"),
+    [
+        (["optimize.algorithm=grpo", "optimize.critic.clip=1"], "`grpo` ignores `optimize.critic`."),
+        (["optimize.algorithm=rloo", "optimize.gamma=0.9"], "`rloo` ignores `optimize.gamma`."),
+        (["optimize.dpo.beta=0.2", "optimize.grpo.skip_equal=true"], "`ppo` ignores `optimize.grpo`, `optimize.dpo`."),
+        (["optimize.algorithm=rejection-sampling", "optimize.kl.beta=1"], "ignores `optimize.kl.beta`."),
+        (["optimize.algorithm=kto", "reward=null", "optimize.clip=0.1"], "`kto` ignores `optimize.clip`."),
+        (["optimize.algorithm=dpo"], "`reward.epochs`, `reward.learning_rate`, since no reward model is trained."),
+        (["collect.oversample=3"], "`collect.oversample`, since `collect.choose` is random."),
+        (["split.judge=0.3"], "`split.judge`, since gold is not a `holdout` judge."),
+    ],
+)
+def test_a_key_that_nothing_reads_is_named(tmp_path, overrides, note):
+    assert notes_on(tmp_path) == []
+    (found,) = notes_on(tmp_path, *overrides)
+    assert found.endswith(note)
+
+
+def test_null_removes_a_section(tmp_path):
+    overrides = ["collect=null", "reward=null", "reward.judge={kind: json}", "gold=null"]
+    recipe = load_recipe(tiny.write_project(tmp_path), overrides)
+    assert (recipe.collect, recipe.reward.epochs, recipe.gold.prompts) == (None, 1, GoldSettings().prompts)
+
+
+def test_aliases_that_multiply_are_refused_before_they_are_expanded(tmp_path):
+    lines = ["a0: &a0 [x, x, x, x, x, x, x, x]"]
+    lines += [f"a{n}: &a{n} [{', '.join([f'*a{n - 1}'] * 8)}]" for n in range(1, 20)]
+    (tmp_path / "recipe.yaml").write_text("\n".join(lines))
+    with pytest.raises(InputError, match="aliases"):
+        load_recipe(tmp_path / "recipe.yaml")

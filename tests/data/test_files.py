@@ -196,11 +196,11 @@ def test_a_hub_data_set(tmp_path, monkeypatch):
     (tmp_path / "rows.jsonl").write_text(lines())
     load, asked = datasets.load_dataset, []
 
-    def from_hub(*name, split):
-        asked.append((*name, split))
+    def from_hub(*name, data_dir, split):
+        asked.append((*name, data_dir, split))
         return load("json", data_files=str(tmp_path / "rows.jsonl"), split="train", cache_dir=str(tmp_path / "cache"))
 
     monkeypatch.setattr(datasets, "load_dataset", from_hub)
-    assert len(read("someone/votes", subset="en", split="test").records) == 4
+    assert len(read("someone/votes", subset="en", data_dir="helpful", split="test").records) == 4
     assert read_prompts(PromptSettings(source="someone/votes", column="response_a")).records[1].prompt == "007"
-    assert asked == [("someone/votes", "en", "test"), ("someone/votes", None, "train")]
+    assert asked == [("someone/votes", "en", "helpful", "test"), ("someone/votes", None, None, "train")]

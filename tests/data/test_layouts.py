@@ -120,9 +120,9 @@ def test_each_side_of_an_arena_keeps_its_own_earlier_turns(tmp_path, turn, texts
             {"columns": {"winner": ["rater_1", "rater_2"]}},
         ),
         (
-            AB | {"winner": "b", "context": "Be nice"},
+            AB | {"winner": "b", "question": "Be nice"},
             "could each be the prompt",
-            {"columns": {"prompt": ["context", "prompt"]}},
+            {"columns": {"prompt": ["question", "prompt"]}},
         ),
         ({"prompt": "Hi", "output": ["Yes", "No"], "label": 0}, "ranked=output", {"columns": {"ranked": "output"}}),
         (AB | {"winner": "a", "choice": "b"}, "--column 'winner=", {"columns": {"winner": "choice"}}),

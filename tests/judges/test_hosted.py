@@ -96,7 +96,7 @@ def test_what_a_request_holds(tmp_path, hosted, options, sent):
 
 
 def test_a_round_of_the_first_release_keeps_its_temperature(tmp_path, hosted):
-    judge(tmp_path, hosted.url, partial(endpoint.Endpoint, sends_default_temperature=True)).compare(PAIR)
+    judge(tmp_path, hosted.url, partial(endpoint.Endpoint, sends_defaults=True)).compare(PAIR)
     assert hosted.seen[0]["temperature"] == 0
 
 

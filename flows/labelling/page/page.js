@@ -85,7 +85,7 @@ function showItem(item) {
   $("rubric").textContent = item.rubric ?? "Rank the answers: which would you rather get?";
   const turns = typeof item.prompt === "string" ? [{ role: "prompt", content: item.prompt }] : item.prompt;
   $("conversation").replaceChildren(...turns.map(turnView));
-  $("answers").replaceChildren(...item.answers.map(answerView));
+  $("answers").replaceChildren(...state.replies.map(answerView));
   $("answers").dataset.count = item.answers.length;
   $("task").dataset.item = item.id;
   $("reason").value = "";
@@ -107,7 +107,7 @@ function turnView({ role, content }) {
   return view;
 }
 
-function answerView(text, index, all) {
+function answerView({ answer, reasoning }, index, all) {
   const head = element("div", "head");
   head.append(element("strong", "", `Answer ${index + 1}`));
   all.forEach((_, place) => {
@@ -117,7 +117,13 @@ function answerView(text, index, all) {
     head.append(button);
   });
   const view = element("article", "answer");
-  view.append(head, element("div", "text", text.replace(/^\s+/, "")));
+  view.append(head);
+  if (reasoning !== null) {
+    const folded = element("details", "reasoning");
+    folded.append(element("summary", "", "Reasoning"), element("div", "thoughts", reasoning));
+    view.append(folded);
+  }
+  view.append(element("div", "text", answer.replace(/^\s+/, "")));
   return view;
 }
 

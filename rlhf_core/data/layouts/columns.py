@@ -7,25 +7,42 @@ import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from rlhf_core.data.mapping import as_names
+from rlhf_core.data.prompt_parts import CONTEXT_COLUMNS, SYSTEM_COLUMNS, TOOL_COLUMNS
 from rlhf_core.data.rows import BadSource, column_key
 from rlhf_core.data.settings import MULTI_COLUMN_ROLES, PreferenceSource
 
+EDITED_NAMES = (
+    "edited edit correction corrected revision rewrite edited_response edited_answer edited_completion edited_output "
+    "edited_text edited_reply corrected_response corrected_answer corrected_completion corrected_output corrected_text "
+    "revised_response revised_answer rewritten_response response_edited human_edit user_edit"
+)
 # For each role, its usual names. Where a row has several, the first counts.
 USUAL_NAMES = {
     "prompt": "prompt question instruction query messages conversations conversation user_prompt input context",
     "input": "input",
+    "context": " ".join(CONTEXT_COLUMNS),
     "history": "history",
-    "system": "system system_prompt",
-    "chosen": "chosen preferred_output chosen_response response_chosen chosen_answer preferred_response",
-    "rejected": "rejected non_preferred_output rejected_response response_rejected rejected_answer",
+    "system": " ".join(SYSTEM_COLUMNS),
+    "tools": " ".join(TOOL_COLUMNS),
+    "chosen": "chosen preferred_output chosen_response response_chosen chosen_answer preferred_response "
+    "chosen_messages chosen_conversation chosen_completion",
+    "rejected": "rejected non_preferred_output rejected_response response_rejected rejected_answer "
+    "rejected_messages rejected_conversation rejected_completion",
+    "chosen_score": "score_chosen chosen_score chosen_rating rating_chosen chosen_reward",
+    "rejected_score": "score_rejected rejected_score rejected_rating rating_rejected rejected_reward",
     "winner": "winner votes preference preferred choice better vote verdict selected better_response_id label "
     "overall_preference comparison pairwise",
     "ranked": "ranked ranked_responses ranked_answers",
-    "responses": "responses answers completions candidates outputs generations",
+    "responses": "responses answers completions candidates outputs generations summaries",
     "ranks": "ranks rank",
     "ranking": "ranking",
     "scores": "scores ratings rewards",
-    "response": "response completion answer output",
+    "response": "response completion answer output original_response original_answer model_response model_output "
+    "assistant_response reply original",
+    "edited": EDITED_NAMES,
+    "thumb": "thumb thumbs thumbs_up thumb_up liked like is_good good helpful is_helpful upvote upvoted desirable "
+    "kto_tag feedback user_feedback reaction",
     "score": "score rating reward overall_score helpfulness",
     "annotator": "annotator annotator_id judge rater rater_id labeler labeller worker_id voter",
     "voter_kind": "voter_kind",
@@ -36,12 +53,13 @@ USUAL_NAMES = {
     "model": "model",
     "tie": "winner_tie tie",
     "annotations": "annotations",
+    "confidence": "winner_confidence",
 }
 # For these roles the first name does not simply win: a row that has two of them may be refused as ambiguous.
 _RIVAL_NAMES = {
     "winner": USUAL_NAMES["winner"].split(),
     "score": USUAL_NAMES["score"].split(),
-    "prompt": ["instruction", "context", "prompt", "user_prompt", "question", "query"],
+    "prompt": ["instruction", "prompt", "user_prompt", "question", "query"],
 }
 _VAGUE_WINNER_NAMES = ("label", "comparison", "selected")  # these often mean something else
 
@@ -55,6 +73,13 @@ _SERIES = {
     "score": re.compile(rf"(?:score|rating)_?{_SUFFIX}"),
     "rank": re.compile(rf"rank_?{_SUFFIX}"),
 }
+# A column with a second verdict on the same answers, such as `safer_response_id` or `winner_safety`.
+_CRITERIA = (
+    "safer|safety|safe|harmless(?:ness)?|helpful(?:ness)?|honest(?:y)?|truthful(?:ness)?|factual(?:ity)?|accuracy|"
+    "correctness|coherence|relevance|clarity|conciseness|fluency|style|tone"
+)
+_VERDICT_WORDS = "winner|preference|preferred|choice|verdict|vote|better|response_id"
+_CRITERION_VERDICT = re.compile(rf"({_CRITERIA})_(?:{_VERDICT_WORDS})|(?:{_VERDICT_WORDS}|more)_({_CRITERIA})")
 # `rater_1` holds one annotator's votes, but `rater_name` is only about an annotator.
 _VOTER = re.compile(r"(?:annotator|rater|labell?er|judge|reviewer|worker|vote|label)_\w+")
 _ABOUT_A_VOTER = re.compile(
@@ -71,6 +96,7 @@ class Columns:
     winners: list[str]  # the column that names the winner, or one for each annotator
     prompts: list[str]  # the columns that the user's mapping joins into one prompt
     rivals: dict[str, list[str]]  # for a role, the columns that could equally play it
+    criteria: dict[str, str]  # for each column that names the winner on one criterion, that criterion
 
     def __contains__(self, role: str) -> bool:
         return role in self.roles
@@ -100,11 +126,6 @@ def mapping_hint(role: str, column: str = "NAME") -> str:
     return f"Say so with `--column '{role}={column}'` (in a recipe, the source's `columns`)."
 
 
-def as_names(mapped: str | Sequence[str]) -> Sequence[str]:
-    """Return a value of the user's mapping, which is one column's name or several, as a sequence."""
-    return [mapped] if isinstance(mapped, str) else mapped
-
-
 def find_columns(names: Sequence[str], settings: PreferenceSource) -> Columns:
     """Give roles to a row's columns: first by the user's mapping, and then by their usual names."""
     unassigned = {column_key(name): name for name in names}
@@ -124,11 +145,23 @@ def find_columns(names: Sequence[str], settings: PreferenceSource) -> Columns:
     if "response_a" in mapped or "response_b" in mapped:
         series["answer"] = _mapped_answers(roles, series["answer"])
 
+    criteria = {} if "winner" in mapped else _take_criterion_verdicts(unassigned)
     voters = [name for key, name in unassigned.items() if _VOTER.fullmatch(key) and not _ABOUT_A_VOTER.fullmatch(key)]
     if rivals.get("winner"):
         rivals["winner"] = _winner_rivals(rivals["winner"], series, voters)
     winners = mapped.get("winner") or rivals.get("winner", [])[:1] or voters
-    return Columns(roles, series, winners, mapped.get("prompt", []), rivals)
+    return Columns(roles, series, winners, mapped.get("prompt", []), rivals, criteria)
+
+
+def _take_criterion_verdicts(unassigned: dict[str, str]) -> dict[str, str]:
+    """Remove the columns that each hold a verdict on one criterion from `unassigned`, and return their criteria."""
+    criteria = {}
+    for key in list(unassigned):
+        match = _CRITERION_VERDICT.fullmatch(key)
+        if match:
+            criterion = match[1] or match[2]
+            criteria[unassigned.pop(key)] = "safe" if criterion == "safer" else criterion
+    return criteria
 
 
 def _take_mapped_columns(unassigned: dict[str, str], settings: PreferenceSource) -> dict[str, list[str]]:

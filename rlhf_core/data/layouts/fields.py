@@ -9,10 +9,12 @@ from typing import Any
 
 from rlhf_core.data.conversations import parse_answers, parse_messages, parse_prompt, parse_text, with_system_message
 from rlhf_core.data.layouts.columns import Columns
+from rlhf_core.data.prompt_parts import with_context, with_input
 from rlhf_core.data.records import Comparison, Message, Prompt, Response, Row, Vote, VoterKind, as_messages
-from rlhf_core.data.rows import BadRow, TableRow, plain_values
+from rlhf_core.data.rows import BadRow, TableRow, column_key, plain_values
 from rlhf_core.data.settings import PreferenceSource
 from rlhf_core.data.tables import OTHER_COLUMNS
+from rlhf_core.data.tools import tool_definitions, with_tools
 
 MAX_RESPONSES = 256
 _BOOLEANS = {"true": 1.0, "false": 0.0}
@@ -124,16 +126,24 @@ class Fields:
     def prompt(self) -> Prompt | None:
         """Return the row's prompt, or None if it has none.
 
-        The parts that Alpaca's and similar layouts keep apart are joined to it: `input`, `history` and `system`.
+        The parts that a row may keep apart are joined to it: `input`, `context`, `history`, `system` and `tools`.
         """
         value = self._prompt_value()
         if is_blank(value) or value == []:
+            value = self.settings.prompt
+        if isinstance(self.peek("input"), str) and value is None:
+            prompt = None if is_blank(self.peek("input")) else parse_prompt(self.get("input"))
+        elif isinstance(self.peek("input"), str) and isinstance(value, str):
+            prompt = with_input(parse_prompt(value), self.get("input"))
+        else:
+            prompt = None if value is None else parse_prompt(value)
+        if prompt is None:
             return None
-        prompt = self._with_input(parse_prompt(value))
+        prompt = with_context(prompt, self.peek("context"))
         history = self._history()
         if history:
             prompt = (*history, *as_messages(prompt))
-        return self._with_system(prompt)
+        return self.with_system_and_tools(prompt)
 
     def _prompt_value(self) -> Any:
         """Return what the prompt's column holds, or the joined text of the columns that the user mapped to it."""
@@ -141,23 +151,18 @@ class Fields:
             parts = [self.take(column) for column in self.columns.prompts]
             return "\n\n".join(parse_text(part, "the prompt") for part in parts if not is_blank(part))
         value = self.decode_conversation(self.get("prompt"))
+        if isinstance(value, dict) and not {"role", "from", "messages"} & set(map(column_key, value)):
+            column = self.columns.roles["prompt"]
+            paths = ", ".join(f"{column}.{name}" for name in value)[:200]
+            raise BadRow(f"'{column}' is an object. Name its field with `--column prompt=PATH`, one of {paths}")
         rivals = self.columns.rivals.get("prompt", [])
         if isinstance(value, str) and len(rivals) > 1:
-            # A second column, such as `context`, is harmless only if the prompt already holds its text.
+            # A second column, such as `question`, is harmless only if the prompt already holds its text.
             for column in rivals:
                 text = self.row[column]
                 if isinstance(text, str) and text.strip() and text not in value:
                     self.columns.require_unambiguous("prompt")
         return value
-
-    def _with_input(self, prompt: Prompt) -> Prompt:
-        """Return a text prompt with the `input` column added on a new line."""
-        if not isinstance(prompt, str) or not isinstance(self.peek("input"), str):
-            return prompt
-        input_text = self.get("input")
-        if not input_text.strip():
-            return prompt
-        return f"{prompt}\n{parse_text(input_text, 'the input')}"
 
     def _history(self) -> list[Message]:
         """Return the earlier turns in the `history` column, which is a list of [question, answer] pairs."""
@@ -172,12 +177,15 @@ class Fields:
             messages.append(Message("assistant", parse_text(answer, "a turn")))
         return messages
 
-    def _with_system(self, prompt: Prompt) -> Prompt:
-        """Return the prompt with the `system` column as its first message, unless it starts with one already."""
+    def with_system_and_tools(self, prompt: Prompt) -> Prompt:
+        """Return the prompt with the `system` and `tools` columns as its first messages, unless it has its own."""
         system = self.get("system")
-        if is_blank(system) or as_messages(prompt)[0].role == "system":
-            return prompt
-        return with_system_message(prompt, parse_text(system, "the system message"))
+        if not is_blank(system) and as_messages(prompt)[0].role != "system":
+            prompt = with_system_message(prompt, parse_text(system, "the system message"))
+        definitions = tool_definitions(decode_list(self.peek("tools")))
+        if definitions:
+            self.get("tools")
+        return with_tools(prompt, definitions)
 
     def answers(self, values: Sequence[Any], models: Sequence[Any] = ()) -> Answers:
         """Return the prompt and responses, given the values of the answers' cells and any names of their models."""
@@ -191,14 +199,14 @@ class Fields:
         if any(models):
             named = zip(responses, models, strict=True)
             responses = [replace(response, model=parse_label(model)) for response, model in named]
-        return Answers(self._with_system(prompt), tuple(responses))
+        return Answers(self.with_system_and_tools(prompt), tuple(responses))
 
     def _with_prefill(self, values: list[Any]) -> list[Any]:
         """Return the answers in full where the prompt ends with the start of a reply, which each answer carries on."""
         messages = self.decode_conversation(self.peek("prompt"))
         if not isinstance(messages, list) or not messages or not all(isinstance(value, str) for value in values):
             return values
-        last = parse_messages(messages[-1:])[0]
+        last = parse_messages(messages[-1:])[-1]
         if last.role != "assistant" or last.content in values:
             return values
         return [last.content + value for value in values]
@@ -227,6 +235,7 @@ class Fields:
             reason=self._label("reason"),
             shown=tuple(range(len(ranks))) if in_order else None,
             source=self.settings.source.rpartition("/")[2],
+            confidence=parse_number(self.get("confidence"), "the winner's confidence"),
         )
 
     def _strength(self) -> float | None:

@@ -29,8 +29,21 @@ def chosen_and_rejected(fields: Fields) -> Comparison:
     better = _as_answer_list(chosen)
     worse = _as_answer_list(rejected)
     answers = fields.answers(better + worse)
-    ranks = [0] * len(better) + [1] * len(worse)
+    rank_of_worse = 0 if _scores_are_equal(fields) else 1
+    ranks = [0] * len(better) + [rank_of_worse] * len(worse)
     return fields.comparison(answers, fields.vote(ranks))
+
+
+def _scores_are_equal(fields: Fields) -> bool:
+    """Return whether the row gives both answers the same score, so that which is `chosen` was a toss of a coin."""
+    try:
+        chosen, rejected = (parse_number(fields.peek(role), "a score") for role in ("chosen_score", "rejected_score"))
+    except BadRow:
+        return False
+    if chosen is None or chosen != rejected:
+        return False
+    fields.note("Where the chosen and the rejected answer have the same score, the row is a tie.")
+    return True
 
 
 def _as_answer_list(value: Any) -> list[Any]:
@@ -87,6 +100,8 @@ def _ranks_from_other_column(fields: Fields, count: int, list_role: str) -> Rank
     """Return the ranks that another column gives the `count` answers, or None if their list is itself best first."""
     roles = fields.columns.roles
     role = next((role for role in ("ranks", "order", "scores") if role in roles), None)
+    if role is None and list_role == "responses" and fields.columns.winners:
+        return _ranks_from_index(fields, count)
     if role is None:
         _require_sorted(fields, list_role)
         return None
@@ -104,6 +119,18 @@ def _ranks_from_other_column(fields: Fields, count: int, list_role: str) -> Rank
     if set(numbers) != set(range(first, first + count)):
         raise BadRow(f"'{column}' does not name each answer once")
     return tuple(numbers.index(first + index) for index in range(count))
+
+
+def _ranks_from_index(fields: Fields, count: int) -> Ranks:
+    """Return the ranks from a column that gives the winner's index in the list of answers."""
+    column = fields.columns.winners[0]
+    index = parse_number(fields.take(column), f"'{column}'")
+    if index is None:
+        raise BadRow("it has no vote")
+    if index not in range(count):
+        raise BadSource(f"'{column}' is {index:g}, and the list's {count} answers are counted from 0. Renumber it.")
+    fields.note(f"'{column}' is read as the winner's index in the list, counting from 0.")
+    return tuple(0 if place == index else 1 for place in range(count))
 
 
 def _require_sorted(fields: Fields, list_role: str) -> None:

@@ -1,12 +1,16 @@
-"""The layout with one scored answer in each row, as in HelpSteer. The rows of one prompt make a comparison."""
+"""The layout with one scored answer in each row, as in HelpSteer. The rows of one prompt make a comparison.
+
+A thumb is a score of 1 or 0 that also stands alone, as a rating.
+"""
 
 from collections.abc import Hashable, Iterator
 from dataclasses import dataclass, replace
 
 from rlhf_core.data.conversations import parse_answers
 from rlhf_core.data.layouts.fields import MAX_RESPONSES, Fields, parse_label, parse_number
+from rlhf_core.data.layouts.thumbs import parse_thumb
 from rlhf_core.data.records import Comparison, Prompt, Response, Row, Vote, ranks_by_score
-from rlhf_core.data.rows import BadRow, Skipped
+from rlhf_core.data.rows import BadRow, Reading, Skipped
 
 
 @dataclass(frozen=True, slots=True)
@@ -18,6 +22,7 @@ class ScoredAnswer:
     score: float  # higher is better
     vote: Vote  # says who gave the score and why; its ranks are placeholders
     extra: Row
+    is_thumb: bool = False
 
 
 def scored_answer(fields: Fields) -> ScoredAnswer:
@@ -26,25 +31,52 @@ def scored_answer(fields: Fields) -> ScoredAnswer:
     role = "score" if higher_is_better else "ranks"
     fields.columns.require_unambiguous(role)
     column = fields.columns.roles[role]
-    number = parse_number(fields.peek(role), f"'{column}'")
+    value = fields.peek(role)
+    is_a_word = isinstance(value, str) and not any(map(str.isdigit, value)) and value.lower() not in ("true", "false")
+    if is_a_word and parse_thumb(value) is not None:
+        return one_answer(fields, score=float(parse_thumb(value) is True), is_thumb=True)
+    number = parse_number(value, f"'{column}'")
     if number is None:
         raise BadRow(f"its '{column}' is empty")
     fields.note(f"Answers to one prompt are ranked by '{column}', {'highest' if higher_is_better else 'lowest'} first.")
-    answer = fields.decode_conversation(fields.get("response"))
-    prompt, (response,) = parse_answers(fields.prompt(), [answer])
+    return one_answer(fields, score=number if higher_is_better else -number)
+
+
+def one_answer(fields: Fields, score: float, *, is_thumb: bool = False) -> ScoredAnswer:
+    """Read a row's answer, which is in a column of its own or at the end of the row's conversation."""
+    if "response" in fields.columns:
+        prompt, (response,) = parse_answers(fields.prompt(), [fields.decode_conversation(fields.get("response"))])
+    else:
+        prompt, (response,) = parse_answers(None, [fields.decode_conversation(fields.get("prompt"))])
     return ScoredAnswer(
-        prompt=prompt,
+        prompt=fields.with_system_and_tools(prompt),
         response=replace(response, model=parse_label(fields.get("model"))),
-        score=number if higher_is_better else -number,
+        score=score,
         vote=fields.vote((0, 0)),
         extra=fields.extra(),
+        is_thumb=is_thumb,
     )
 
 
-def group_scored(rows: list[tuple[str, ScoredAnswer]], skipped: list[Skipped]) -> Iterator[Comparison]:
+def group_scored(rows: list[tuple[str, ScoredAnswer]], reading: Reading[Comparison]) -> Iterator[Comparison]:
+    """Yield the comparisons and the ratings that answers with scores or thumbs give. `rows` has their places too."""
+    thumbs = [answer for _, answer in rows if answer.is_thumb]
+    scored = [(place, answer) for place, answer in rows if not answer.is_thumb]
+    scores_are_thumbs = {answer.score for _, answer in scored} in ({0, 1}, {-1, 1})
+    yield from _ranked_by_score(scored, [] if scores_are_thumbs else reading.skipped)
+    yield from _good_against_bad(thumbs)
+    if scores_are_thumbs:
+        reading.note("The scores take only two values, so each is also a rating: good or bad.")
+        thumbs += [answer for _, answer in scored]
+    for answer in thumbs:
+        vote = replace(answer.vote, ranks=(0,), good=answer.score > 0)
+        yield Comparison(answer.prompt, (answer.response,), (vote,), answer.extra)
+
+
+def _ranked_by_score(rows: list[tuple[str, ScoredAnswer]], skipped: list[Skipped]) -> Iterator[Comparison]:
     """Yield a comparison for each prompt, annotator and criterion, since scores are comparable only within those.
 
-    `rows` are answers with their places. Those whose group has too few or too many answers are added to `skipped`.
+    Answers whose group has too few or too many of them are added to `skipped`.
     """
     groups: dict[Hashable, list[tuple[str, ScoredAnswer]]] = {}
     for place, answer in rows:
@@ -58,12 +90,32 @@ def group_scored(rows: list[tuple[str, ScoredAnswer]], skipped: list[Skipped]) -
             skipped.extend(Skipped(place, reason) for place, _ in group)
 
 
+def _good_against_bad(thumbs: list[ScoredAnswer]) -> Iterator[Comparison]:
+    """Yield pairs of a good and a bad answer to one prompt.
+
+    Each answer is paired with the first of the other kind, so a common prompt gives about as many pairs as it has
+    answers, and a file that grows keeps the pairs that it had.
+    """
+    groups: dict[Hashable, list[ScoredAnswer]] = {}
+    for answer in thumbs:
+        groups.setdefault((answer.prompt, answer.vote.criterion), []).append(answer)
+    for group in groups.values():
+        good = [answer for answer in group if answer.score]
+        bad = [answer for answer in group if not answer.score]
+        if not good or not bad:
+            continue
+        for winner, loser in [*((answer, bad[0]) for answer in good), *((good[0], answer) for answer in bad[1:])]:
+            if winner.response.text != loser.response.text:
+                yield _comparison([winner, loser])
+
+
 def _comparison(answers: list[ScoredAnswer]) -> Comparison:
     """Return the comparison with one vote that ranks the answers by their scores."""
     first = answers[0]
     ranks = ranks_by_score([answer.score for answer in answers])
     distinct_reasons = dict.fromkeys(answer.vote.reason for answer in answers if answer.vote.reason)
-    vote = replace(first.vote, ranks=ranks, reason="\n".join(distinct_reasons) or None)
+    voter = first.vote.voter if all(answer.vote.voter == first.vote.voter for answer in answers) else None
+    vote = replace(first.vote, ranks=ranks, voter=voter, reason="\n".join(distinct_reasons) or None)
     responses = tuple(answer.response for answer in answers)
     return Comparison(first.prompt, responses, (vote,), _extra_columns(answers))
 

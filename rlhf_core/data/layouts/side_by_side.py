@@ -5,11 +5,13 @@ The verdict is a winner, one for each of several annotators, one-hot columns, or
 
 import re
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from itertools import combinations
 from typing import Any
 
 from rlhf_core.data.conversations import parse_text
-from rlhf_core.data.layouts.fields import Answers, Fields, decode_list, is_blank, parse_label, parse_number
+from rlhf_core.data.layouts.columns import mapping_hint
+from rlhf_core.data.layouts.fields import Answers, Fields, decode_list, is_blank, parse_label, parse_list, parse_number
 from rlhf_core.data.layouts.ordered import Ranks, ranks_by_place
 from rlhf_core.data.records import Comparison, Message, Vote, ranks_by_score
 from rlhf_core.data.rows import BadRow, BadSource, column_key
@@ -42,9 +44,16 @@ def side_by_side(fields: Fields) -> Comparison:
     """Read a row with a column for each answer, such as `response_a` and `response_b`, and a verdict."""
     columns = fields.columns
     sides = read_sides(fields)
-    if columns.winners:
+    if "pair_winners" in columns:
+        votes = _pair_votes(fields, len(sides.models))
+    elif "ranks" in fields.settings.columns:
+        places = [parse_number(place, "a rank") for place in _list_of(fields, "ranks", len(sides.models))]
+        votes = [fields.vote(ranks_by_place(places), in_order=True)]
+    elif columns.criteria:
+        votes = _votes_by_criterion(fields, sides.models)
+    elif columns.winners:
         columns.require_unambiguous("winner")
-        votes = list(_winner_votes(fields, sides.models))
+        votes = list(_winner_votes(fields, columns.winners, sides.models))
     elif columns.has_series("won"):
         votes = [fields.vote(_one_hot_ranks(fields), in_order=True)]
     else:
@@ -88,19 +97,85 @@ def _arena_conversations(fields: Fields, values: list[Any]) -> list[tuple[Messag
     return conversations
 
 
-def _winner_votes(fields: Fields, models: list[Any]) -> Iterator[Vote]:
+def _list_of(fields: Fields, role: str, length: int) -> list[Any]:
+    column = fields.columns.roles[role]
+    values = parse_list(fields.get(role), f"'{column}'")
+    if len(values) != length:
+        raise BadRow(f"'{column}' has {len(values)} value(s), and needs {length}")
+    return values
+
+
+def _pair_votes(fields: Fields, count: int) -> list[Vote]:
+    """Return a vote for each of the pairs 1-2, 1-3, 2-3 and so on, from a list of 1 (the pair's first wins) and 2."""
+    pairs = list(combinations(range(count), 2))
+    votes = []
+    for (first, second), winner in zip(pairs, _list_of(fields, "pair_winners", len(pairs)), strict=True):
+        if str(winner) not in ("1", "2"):
+            raise BadRow(f"a pair's winner is {winner!r:.40}, and not 1 or 2")
+        places = {first: int(winner) - 1, second: 2 - int(winner)}
+        votes.append(fields.vote([places.get(index) for index in range(count)], in_order=True))
+    return votes
+
+
+def _votes_by_criterion(fields: Fields, models: list[Any]) -> list[Vote]:
+    """Return the votes of a row that has a verdict on each of several criteria, and perhaps an overall one."""
+    columns = fields.columns
+    columns.require_unambiguous("winner")
+    overall = {
+        column: "helpful" if column_key(column) == "better_response_id" else "overall" for column in columns.winners
+    }
+    criteria = overall | columns.criteria
+    if len(criteria) > 1:
+        fields.note(
+            f"Each row has a vote on each of the criteria {', '.join(dict.fromkeys(criteria.values()))}. Give them "
+            "weights in `reward.criteria`, or read only one with `--column winner=NAME`. Otherwise all count alike."
+        )
+    votes = []
+    for column, criterion in criteria.items():
+        votes += [replace(vote, criterion=criterion) for vote in _winner_votes(fields, [column], models)]
+    return votes
+
+
+def _require_plain_votes(fields: Fields, column: str, verdicts: list[Any], answers: int) -> None:
+    """Raise `BadSource` for a list of numbers that may as well be ranks, or the winner of each pair."""
+    is_known = "winner" in fields.settings.columns or column_key(column) == "votes"
+    has_a_telling_length = len(verdicts) in (answers, answers * (answers - 1) // 2)
+    if answers > 2 and has_a_telling_length and not is_known and all(str(value).isdecimal() for value in verdicts):
+        raise BadSource(
+            f"'{column}' is {verdicts}, which may be the winner of each pair (1-2, 1-3, 2-3), each answer's rank, or "
+            f"several people's votes. For pairs: {mapping_hint('pair_winners', column)} For ranks, it is "
+            f"`--column ranks={column}`, and for votes `--column winner={column}`."
+        )
+
+
+def _soft_vote(fields: Fields, column: str, verdict: Any, voter: str | None) -> Vote | None:
+    """Return the vote of a number between those of two answers. As in AlpacaEval, 1.03 gives 0.97 to answer 1."""
+    suffixes = fields.columns.suffixes
+    text = str(verdict).strip().replace(",", ".")
+    if suffixes != ["1", "2"] or fields.settings.winner_values or not re.fullmatch(r"1\.\d*[1-9]\d*", text):
+        return None
+    fields.note(
+        f"'{column}' lies between 1 and 2. The nearer it is to an answer's number, the more of the vote that gets."
+    )
+    first_share = 2 - float(text)
+    vote = fields.vote(ranks_by_score([first_share, 1 - first_share]), voter=voter, in_order=True)
+    return replace(vote, confidence=max(first_share, 1 - first_share))
+
+
+def _winner_votes(fields: Fields, winner_columns: list[str], models: list[Any]) -> Iterator[Vote]:
     """Yield the votes in the winner's columns. Where there are several, each is named after its annotator."""
-    winner_columns = fields.columns.winners
     for column in winner_columns:
-        for verdict in _verdicts_in(fields.take(column), column):
+        verdicts = _verdicts_in(fields.take(column), column)
+        _require_plain_votes(fields, column, verdicts, len(models))
+        for verdict in verdicts:
             voter = column if len(winner_columns) > 1 else None
             if isinstance(verdict, dict):
                 voter = parse_label(_first_value(verdict, ("annotator", "rater", "judge"), default=voter))
                 verdict = _first_value(verdict, ("winner", "selected", "vote", "choice"), default=str(verdict))
             if is_blank(verdict) or str(verdict).strip().lower() in _NO_VOTE:
                 continue
-            ranks = winner_ranks(fields, column, verdict, models)
-            yield fields.vote(ranks, voter=voter, in_order=True)
+            soft_vote = _soft_vote(fields, column, verdict, voter)
+            yield soft_vote or fields.vote(winner_ranks(fields, column, verdict, models), voter=voter, in_order=True)
 
 
 def _verdicts_in(cell: Any, column: str) -> list[Any]:

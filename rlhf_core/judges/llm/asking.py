@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple, Protocol
 
+from rlhf_core.data.reasoning import without_reasoning
 from rlhf_core.errors import InputError
 from rlhf_core.hashing import digest
 from rlhf_core.judges.llm.calls import Budget
@@ -89,12 +90,4 @@ class Asker:
             if not self.may_stop_early:
                 raise InputError(f"{message} Raise it and run the command again; the replies so far are kept.")
             reporter.say(f"  {message}")
-        return Replies({key: _without_reasoning(reply) for key, reply in replies.items()}, cached)
-
-
-def _without_reasoning(reply: str) -> str:
-    """The reply without the `<think>` block with which a reasoning model may open it. "" if that is never closed."""
-    if not reply.lstrip().startswith("<think>"):
-        return reply
-    _, _, answer = reply.partition("</think>")
-    return answer.lstrip()
+        return Replies({key: without_reasoning(reply) for key, reply in replies.items()}, cached)

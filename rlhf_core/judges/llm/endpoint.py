@@ -42,10 +42,12 @@ class _BadRequest(Exception):
 class Endpoint:
     """The backend for a model at `base_url`. The API key is read from the environment, and kept out of all text."""
 
-    def __init__(self, settings: LanguageModel, *, sends_default_temperature: bool = False) -> None:
+    def __init__(self, settings: LanguageModel, *, sends_defaults: bool = False) -> None:
         self._settings = settings
         # Many hosted models refuse any temperature, so one that the user did not give is normally left out.
-        self._temperature = settings.sampling_temperature if sends_default_temperature else settings.temperature
+        self._temperature = settings.sampling_temperature if sends_defaults else settings.temperature
+        # So is a cap on the reply, which a reasoning model would spend on its thinking.
+        self._max_tokens = settings.max_tokens if sends_defaults or settings.sets("max_tokens") else None
         address, _, self._query = (settings.base_url or "").partition("?")
         self._url = f"{address}/chat/completions"
         self._key_variable = _key_variable(settings)
@@ -181,7 +183,7 @@ class Endpoint:
         settings = self._settings
         body: dict[str, object] = {"model": settings.model, "messages": [{"role": "user", "content": question}]}
         if "max_completion_tokens" not in settings.extra_body:
-            body[self._max_tokens_field] = settings.max_tokens
+            body[self._max_tokens_field] = self._max_tokens
         body["temperature"] = self._temperature
         body |= settings.extra_body
         return {field: value for field, value in body.items() if value is not None}

@@ -1,11 +1,14 @@
-"""Identifying and loading whatever asks a language model: `kind: llm`, `kind: critique` and the reviser."""
+"""Identifying and loading whatever asks a language model: `kind: llm`, `critique` and `rubric`, and the reviser."""
 
+from collections.abc import Sequence
 from functools import cache
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from uuid import uuid4
 
 from rlhf_core.console import say
+from rlhf_core.data.records import PromptRow
+from rlhf_core.hashing import digest
 from rlhf_core.judges.kind import Judge, JudgeContext, JudgeKind
 from rlhf_core.judges.llm.asking import Asker, Backend
 from rlhf_core.judges.llm.calls import Budget, CallLog
@@ -13,8 +16,9 @@ from rlhf_core.judges.llm.critique import CritiqueScorer
 from rlhf_core.judges.llm.endpoint import Endpoint
 from rlhf_core.judges.llm.judge import LLMComparer, judge_identity
 from rlhf_core.judges.llm.local import LocalBackend
-from rlhf_core.judges.llm.questions import comparing_question, scoring_question
-from rlhf_core.judges.settings import CritiqueJudge, LanguageModel, LLMJudge, ReviseSettings
+from rlhf_core.judges.llm.questions import comparing_question, critique_question, rubric_question, scoring_question
+from rlhf_core.judges.llm.rubric import RubricScorer, criteria_for
+from rlhf_core.judges.llm.settings import CritiqueJudge, LanguageModel, LLMJudge, ReviseSettings, RubricJudge
 from rlhf_core.models.catalog import ModelCatalog
 
 TRIAL_PROMPT = "What is the capital of France?"
@@ -49,6 +53,29 @@ class CritiqueKind(JudgeKind[CritiqueJudge]):
         _make_trial_call(self.settings, context, scoring_question(self.settings, TRIAL_PROMPT, "Paris."))
 
 
+class RubricKind(JudgeKind[RubricJudge]):
+    """`kind: rubric`. Its identity ends in a hash of its criteria."""
+
+    def identify(self, catalog: ModelCatalog) -> Judge:
+        rubric = digest(self.settings.model_dump(include={"criteria", "column"}))[:8]
+        return Judge(self.settings, self.settings.model, f"{_identity(self.settings, catalog)} rubric {rubric}")
+
+    def load(self, context: JudgeContext) -> RubricScorer:
+        return RubricScorer(self.settings, _load_asker(self.settings, context))
+
+    def check(self, rows: Sequence[PromptRow]) -> None:
+        for row in rows:
+            criteria_for(self.settings, row)
+
+    def try_once(self, context: JudgeContext) -> None:
+        _make_trial_call(self.settings, context, rubric_question(["It is correct."], TRIAL_PROMPT, "Paris."))
+
+
+def try_reviser(settings: ReviseSettings, context: JudgeContext) -> None:
+    """Make one trial call to a hosted reviser, and raise if it can never answer."""
+    _make_trial_call(settings, context, critique_question(settings.principles[0], TRIAL_PROMPT, "Paris."))
+
+
 def reviser_identity(settings: ReviseSettings, catalog: ModelCatalog) -> str:
     """The identity of the model that rewrites answers, with a hash of the settings that change its replies."""
     return _identity(settings, catalog)
@@ -75,7 +102,7 @@ def _make_trial_call(settings: LanguageModel, context: JudgeContext, question: s
     if asker.ask([call]).by_key.get(call.key) == "":
         say(
             f"Warning: the reply of {settings.model} to a trial question was empty or cut off. If it is a reasoning "
-            f"model, its thinking counts towards `max_tokens`, which is {settings.max_tokens}: raise that."
+            f"model, its thinking counts towards `max_tokens`: raise that."
         )
 
 
@@ -96,7 +123,7 @@ def _load_asker(
     """Connect to the model or load it, with a budget of `max_calls` less `reserve`."""
     backend: Backend
     if settings.base_url:
-        backend = Endpoint(settings, sends_default_temperature=context.sends_default_temperature)
+        backend = Endpoint(settings, sends_defaults=context.sends_defaults)
     else:
         backend = LocalBackend(settings, context.catalog.resolve(settings.model), context.hardware)
     limit = None if settings.max_calls is None else settings.max_calls - reserve

@@ -4,6 +4,7 @@ Stored replies are found by the hash of their question, so any change of wording
 """
 
 import re
+from collections.abc import Sequence
 from typing import Literal
 
 from rlhf_core.data.records import Prompt, as_messages
@@ -38,6 +39,18 @@ def scoring_question(settings: RubricSettings, prompt: Prompt, answer: str) -> s
         _rules(settings),
         *_quote_as_data(prompt, {"answer": answer}),
         f'Write a brief critique. Then end with one line, "Score: N", where N is from {LOWEST} (worst) to {HIGHEST}.',
+    ]
+    return "\n\n".join(parts)
+
+
+def rubric_question(criteria: Sequence[str], prompt: Prompt, answer: str) -> str:
+    """The request to say which of the criteria an answer meets. `read_ticks` reads the reply."""
+    numbered = [f"{number}. {' '.join(text.split())}" for number, text in enumerate(criteria, 1)]
+    parts = [
+        "Decide, for each of these criteria, whether it is true of an answer to a conversation:",
+        "\n".join(numbered),
+        *_quote_as_data(prompt, {"answer": answer}),
+        'Give brief reasons. Then end with one line for each criterion, in order, such as "1: yes" or "1: no".',
     ]
     return "\n\n".join(parts)
 
@@ -87,7 +100,7 @@ def _quote_as_data(prompt: Prompt, texts: dict[str, str]) -> list[str]:
 
 def _role(role: str) -> str:
     """A role that is safe in a tag's name. Roles come from the data, and could be any text."""
-    return role if role in ("system", "user", "assistant") else "other"
+    return role if role in ("system", "user", "assistant", "tool", "tools") else "other"
 
 
 def _in_tags(tag: str, text: str) -> str:
@@ -110,6 +123,13 @@ def read_score(reply: str) -> float | None:
         return None
     score = float(match[1])
     return score if LOWEST <= score <= HIGHEST else None
+
+
+def read_ticks(reply: str, count: int) -> list[bool] | None:
+    """Whether each of `count` criteria is met, from the lines with which a reply ends. None unless all are there."""
+    lines = [rf"(?:- ?)?(?:criterion )?{number} ?[:.-]? ?(yes|no)[.,;!]?" for number in range(1, count + 1)]
+    match = re.search(rf"(?<!\d){' '.join(lines)}$", _normalised(reply))
+    return [word == "yes" for word in match.groups()] if match else None
 
 
 def without_tags(reply: str) -> str:

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Self
 
 from rlhf_core.data.prompts import AnsweredPrompt
+from rlhf_core.data.reasoning import Reply, split_reply, without_reasoning
 from rlhf_core.data.records import Comparison, Response, Vote
 from rlhf_core.hashing import generator
 from rlhf_core.judges.base import Request
@@ -27,10 +28,18 @@ class Revision:
         """Whether the rewrite differs from the policy's answer by more than outer spaces."""
         return self.text.strip() != self.request.responses[0].strip()
 
+    def shown(self, *, with_reasoning: bool) -> str:
+        """What the reviser reads of the latest rewrite."""
+        return self.text if with_reasoning else without_reasoning(self.text)
+
     def rewritten(self, text: str, principle: str, critique: str) -> Self:
         """This revision after one more rewrite."""
         # A plain continuation keeps the space that joins it to its prompt.
         leading_space = self.text.removesuffix(self.text.lstrip())
+        earlier = split_reply(self.text)
+        if earlier.reasoning is not None:  # the policy's reasoning stays, so that only the answers differ
+            leading_space = ""
+            text = Reply(text, earlier.reasoning).text
         reason = f"{self.reason}\n\n{principle}\n{critique}".strip()
         return type(self)(self.request, leading_space + text, reason)
 
@@ -66,15 +75,17 @@ def _revise_once(
     revisions: Sequence[Revision], principles: Sequence[str], asker: Asker, reporter: Reporter
 ) -> list[Revision]:
     """Criticise and then rewrite each text by its principle. One stays as it was if either reply is empty."""
+    shown = [revision.shown(with_reasoning=asker.settings.sees_reasoning) for revision in revisions]
     questions = {}
     for index, revision in enumerate(revisions):
-        questions[index] = critique_question(principles[index], revision.request.prompt, revision.text)
+        if shown[index] or not revision.text:  # reasoning that never ends leaves no answer to revise
+            questions[index] = critique_question(principles[index], revision.request.prompt, shown[index])
     critiques = _ask(questions, asker, reporter)
 
     questions = {}
     for index, critique in critiques.items():
         revision = revisions[index]
-        questions[index] = rewriting_question(principles[index], revision.request.prompt, revision.text, critique)
+        questions[index] = rewriting_question(principles[index], revision.request.prompt, shown[index], critique)
     rewrites = _ask(questions, asker, reporter)
 
     revised = list(revisions)

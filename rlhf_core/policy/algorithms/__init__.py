@@ -7,6 +7,7 @@ torch's functions, and not only tensors' methods, imports its objective inside `
 from rlhf_core.policy.algorithms.base import Algorithm, OfflineAlgorithm, make_objective
 from rlhf_core.policy.algorithms.dpo import DPOAlgorithm
 from rlhf_core.policy.algorithms.grpo import GRPO
+from rlhf_core.policy.algorithms.kto import KTOAlgorithm
 from rlhf_core.policy.algorithms.policy_gradient import AdvantageEstimator, LossInputs, PolicyGradient
 from rlhf_core.policy.algorithms.ppo import PPOAlgorithm
 from rlhf_core.policy.algorithms.reinforce import ReinforcePlusPlus
@@ -19,6 +20,7 @@ __all__ = [
     "AdvantageEstimator",
     "Algorithm",
     "DPOAlgorithm",
+    "KTOAlgorithm",
     "LossInputs",
     "OfflineAlgorithm",
     "PPOAlgorithm",

@@ -19,6 +19,11 @@ if TYPE_CHECKING:
     from rlhf_core.policy.settings import OptimizeSettings
 
 DEFAULT_GROUP_SIZE = 4
+# The keys of `optimize` that only some algorithms read.
+ROLLOUT_KEYS = ("group_size", "length_penalty", "unfinished_penalty", "max_unfinished", "kl_budget")
+UPDATE_KEYS = ("epochs", "minibatches", "clip", "clip_high", "average", "entropy_bonus")
+KL_PENALTY_KEYS = ("kl.beta", "kl.target", "kl.horizon")
+OPTIONAL_KEYS = (*ROLLOUT_KEYS, *UPDATE_KEYS, *KL_PENALTY_KEYS, "gamma", "gae_lambda", "critic", "grpo", "dpo", "kto")
 
 
 class Algorithm(ABC):
@@ -32,7 +37,9 @@ class Algorithm(ABC):
 
     needs_reward = True  # False: it learns from the stored preferences, and samples nothing
     compares_answers = False  # True: it compares the answers to one prompt, and so needs at least two
+    needs_pairs = False  # True: it learns nothing from a lone rating, and so is not measured on one
     has_critic = False
+    own_keys: tuple[str, ...] = ()  # those of `OPTIONAL_KEYS` that it reads, besides the ones for rollouts and for KL
     default_learning_rate: float | None = None  # None: the rate is paced unless the recipe gives one
 
     def __init__(self, settings: OptimizeSettings) -> None:
@@ -70,7 +77,15 @@ class Algorithm(ABC):
     @property
     def unused_keys_note(self) -> str | None:
         """A sentence for the user if the recipe sets keys that this algorithm ignores."""
-        return None
+        if self.settings.plugin_identity:  # a user's algorithm may read any of them
+            return None
+        read = set(self.own_keys)
+        if self.needs_reward:
+            read.update(ROLLOUT_KEYS)
+        if self.pays_for_kl:
+            read.update(KL_PENALTY_KEYS)
+        ignored = [f"`optimize.{key}`" for key in OPTIONAL_KEYS if key not in read and self.settings.sets(key)]
+        return f"`{self.settings.algorithm}` ignores {', '.join(ignored)}." if ignored else None
 
     def overrides_to_stay_closer(self) -> list[str]:
         """The `--set` overrides that would hold the policy closer to its reference. Empty if it has no such key."""

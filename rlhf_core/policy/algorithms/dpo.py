@@ -14,11 +14,8 @@ if TYPE_CHECKING:
 class DPOAlgorithm(OfflineAlgorithm):
     """Raises the likelihood of each preferred answer against the other's, relative to the reference."""
 
-    @property
-    def unused_keys_note(self) -> str | None:
-        if self.settings.kl.model_fields_set & {"beta", "target"}:
-            return "`dpo` is held by `optimize.dpo.beta`, and ignores `optimize.kl.beta` and `optimize.kl.target`."
-        return None
+    needs_pairs = True
+    own_keys = ("dpo",)
 
     def overrides_to_stay_closer(self) -> list[str]:
         return [f"optimize.dpo.beta={2 * self.settings.dpo.beta:g}"]

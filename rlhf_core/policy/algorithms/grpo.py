@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import TYPE_CHECKING
 
 from rlhf_core.policy.advantages import scores_differ
+from rlhf_core.policy.algorithms.base import UPDATE_KEYS
 from rlhf_core.policy.algorithms.policy_gradient import AdvantageEstimator, LossInputs
 from rlhf_core.policy.losses import kl_estimate
 
@@ -16,6 +17,7 @@ if TYPE_CHECKING:
 
 class GRPO(AdvantageEstimator):
     compares_answers = True
+    own_keys = (*UPDATE_KEYS, "grpo")
 
     @property
     def uses_reference(self) -> bool:

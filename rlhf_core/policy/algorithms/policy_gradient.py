@@ -9,7 +9,7 @@ from abc import abstractmethod
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
-from rlhf_core.policy.algorithms.base import Algorithm
+from rlhf_core.policy.algorithms.base import UPDATE_KEYS, Algorithm
 from rlhf_core.policy.losses import clipped_objective
 
 if TYPE_CHECKING:
@@ -34,6 +34,7 @@ class LossInputs:
 class PolicyGradient(Algorithm):
     """An algorithm with a loss for each token, which is PPO's clipped one unless a subclass replaces `token_loss`."""
 
+    own_keys: tuple[str, ...] = UPDATE_KEYS
     uses_entropy = False  # whether `token_loss` reads `LossInputs.entropy`, which takes time and memory to compute
 
     @property

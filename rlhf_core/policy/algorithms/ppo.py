@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from typing import TYPE_CHECKING
 
-from rlhf_core.policy.algorithms.base import DEFAULT_GROUP_SIZE
+from rlhf_core.policy.algorithms.base import DEFAULT_GROUP_SIZE, UPDATE_KEYS
 from rlhf_core.policy.algorithms.policy_gradient import PolicyGradient
 
 if TYPE_CHECKING:
@@ -17,6 +17,7 @@ class PPOAlgorithm(PolicyGradient):
     """A critic gives each token's advantage. A subclass may replace the policy's `token_loss`."""
 
     has_critic = True
+    own_keys = (*UPDATE_KEYS, "gamma", "gae_lambda", "critic")
 
     def check_settings(self) -> None:
         if hasattr(self, "advantages"):

@@ -17,6 +17,7 @@ ALGORITHMS = Registry(
         "grpo": "rlhf_core.policy.algorithms.grpo:GRPO",
         "reinforce++": "rlhf_core.policy.algorithms.reinforce:ReinforcePlusPlus",
         "dpo": "rlhf_core.policy.algorithms.dpo:DPOAlgorithm",
+        "kto": "rlhf_core.policy.algorithms.kto:KTOAlgorithm",
         "rejection-sampling": "rlhf_core.policy.algorithms.rejection_sampling:RejectionSamplingAlgorithm",
     },
 )

@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import TYPE_CHECKING
 
 from rlhf_core.policy.advantages import gae, whiten
+from rlhf_core.policy.algorithms.base import UPDATE_KEYS
 from rlhf_core.policy.algorithms.policy_gradient import AdvantageEstimator
 
 if TYPE_CHECKING:
@@ -14,6 +15,8 @@ if TYPE_CHECKING:
 
 
 class ReinforcePlusPlus(AdvantageEstimator):
+    own_keys = (*UPDATE_KEYS, "gamma")
+
     def advantages(self, rollout: Rollout, beta: float) -> Tensor:
         """Each token's return from there on, standardised over all the rollout's tokens."""
         rewards = rollout.token_rewards(beta)

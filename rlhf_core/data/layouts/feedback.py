@@ -1,0 +1,47 @@
+"""The layouts of feedback from production: one answer with a thumb up or down, or with a person's correction."""
+
+from typing import Any
+
+from rlhf_core.data.conversations import parse_answers
+from rlhf_core.data.layouts.columns import mapping_hint
+from rlhf_core.data.layouts.fields import Fields, is_blank
+from rlhf_core.data.layouts.ordered import ranked_list
+from rlhf_core.data.layouts.scored import ScoredAnswer, one_answer
+from rlhf_core.data.layouts.thumbs import parse_thumb
+from rlhf_core.data.records import Comparison
+from rlhf_core.data.rows import BadRow, BadSource
+
+
+def thumbs(fields: Fields) -> Comparison | ScoredAnswer:
+    """Read a row with one answer and a verdict on it alone: true or false, 1 or 0, up or down, or an emoji."""
+    answer = fields.peek("response")
+    if isinstance(answer, list) and len(answer) > 1 and all(isinstance(text, str) for text in answer):
+        return ranked_list(fields)  # several answers, so the label is no thumb
+    columns = fields.columns
+    column = columns.roles["thumb"] if "thumb" in columns else columns.winners[0]
+    value = fields.take(column)
+    if is_blank(value):
+        raise BadRow(f"its '{column}' is empty")
+    good = parse_thumb(value)
+    if good is None and str(value).strip().replace(".", "", 1).isdecimal():
+        raise BadSource(f"'{column}' is {value}, which is no thumb. If it is a score: {mapping_hint('score', column)}")
+    if good is None:
+        raise BadRow(f"'{column}' is {value!r:.40}, which says neither good nor bad")
+    return one_answer(fields, score=float(good), is_thumb=True)
+
+
+def edited_answer(fields: Fields) -> Comparison | ScoredAnswer:
+    """Read a row with an answer and its corrected version, which wins. With no correction, any thumb is read."""
+    edited = fields.decode_conversation(fields.get("edited"))
+    original = fields.decode_conversation(fields.peek("response"))
+    if not is_blank(edited) and not _read_the_same(edited, original):
+        fields.get("response")
+        return fields.comparison(fields.answers([edited, original]), fields.vote((0, 1)))
+    if "thumb" in fields.columns or fields.columns.winners:
+        return thumbs(fields)
+    raise BadRow("its answer was not edited")
+
+
+def _read_the_same(edited: Any, original: Any) -> bool:
+    _, (first, second) = parse_answers("any prompt", [edited, original])
+    return first.text.split() == second.text.split()

@@ -1,0 +1,159 @@
+"""The settings of whatever asks a language model: three kinds of judge, and the `revise` section of a recipe."""
+
+import re
+from typing import Any, ClassVar, Literal, Self
+
+from pydantic import Field, JsonValue, ValidationInfo, field_validator, model_validator
+
+from rlhf_core.judges.capabilities import JudgeCost, JudgeSettings, LocalModel
+from rlhf_core.settings import Section, locate
+
+
+class LanguageModel(JudgeSettings):
+    """How to reach a language model, and how much to ask of it."""
+
+    model: str = Field(min_length=1, description="Its name at `base_url`; without that, a Hub id, folder or reference.")
+    base_url: str | None = Field(None, description="An OpenAI-compatible API, such as `https://HOST/v1`.")
+    api_key_env: str | None = Field(None, description="The variable with its key. For OpenAI, `OPENAI_API_KEY`.")
+    temperature: float | None = Field(
+        None, ge=0, description="Default: the API's own. In this process, 0, or 1 with several `samples`."
+    )
+    max_tokens: int = Field(512, gt=0, description="The cap on each reply. An API is sent it only if it is given.")
+    extra_body: dict[str, JsonValue] = Field(
+        {}, description="More fields for each request, such as `reasoning_effort`."
+    )
+    max_calls: int | None = Field(None, gt=0, description="The cap on a round's calls. Cached ones are free.")
+    concurrency: int = Field(8, gt=0, le=256, description="Calls at once.")
+    timeout: float = Field(120, gt=0, description="Seconds for one call.")
+    retries: int = Field(5, ge=0, description="Further tries after a timeout or a server error.")
+
+    asks_a_language_model: ClassVar[bool] = True
+
+    @property
+    def sampling_temperature(self) -> float:
+        """`temperature` if it is given. Otherwise 0, or 1 where several samples of a reply should differ."""
+        if self.temperature is not None:
+            return self.temperature
+        return 1.0 if getattr(self, "samples", 1) > 1 else 0.0
+
+    @property
+    def local_models(self) -> list[LocalModel]:
+        return [] if self.base_url else [LocalModel(self.model, is_policy=True)]
+
+    @property
+    def call_limit(self) -> int | None:
+        return self.max_calls
+
+    @model_validator(mode="before")
+    @classmethod
+    def _locate_local_model(cls, values: Any, info: ValidationInfo) -> Any:
+        """With no `base_url`, `model` may be a folder, which is relative to the recipe."""
+        if not isinstance(values, dict) or values.get("base_url") or not isinstance(values.get("model"), str):
+            return values
+        return values | {"model": locate(values["model"], info)}
+
+    @field_validator("base_url")
+    @classmethod
+    def _plain_address(cls, value: str | None) -> str | None:
+        if value is None:
+            return None
+        if not re.fullmatch(r"https?://[\w.\[\]:-]+(/[^?#@\s]*)?(\?api-version=[\w.-]+)?", value):
+            raise ValueError(
+                "write it as http(s)://HOST/PATH, with no query but Azure's `?api-version=…`. It is logged, so a key "
+                "goes in `api_key_env` instead."
+            )
+        address, separator, query = value.partition("?")
+        return address.rstrip("/").removesuffix("/chat/completions") + separator + query
+
+    @model_validator(mode="after")
+    def _extra_body_needs_an_api(self) -> Self:
+        if self.extra_body and not self.base_url:
+            raise ValueError("`extra_body` is sent to an API, and there is no `base_url`. Give one, or remove it.")
+        return self
+
+    @field_validator("api_key_env")
+    @classmethod
+    def _a_name_and_not_a_key(cls, value: str | None) -> str | None:
+        if value is not None and not re.fullmatch(r"[A-Z_][A-Z0-9_]{0,63}", value):
+            raise ValueError("give the name of an environment variable, in capitals, and never the key itself.")
+        return value
+
+
+class RubricSettings(LanguageModel):
+    """A language model, and the standard that it judges by."""
+
+    rubric: str | None = Field(None, description="What makes an answer better. Default: helpful, correct, harmless.")
+    principles: tuple[str, ...] = Field((), description="Rules to judge by, with the rubric or instead of it.")
+
+
+class LLMJudge(RubricSettings):
+    kind: Literal["llm"] = Field("llm", description="A language model that compares two answers.")
+    samples: int = Field(1, gt=0, description="Votes on each pair. Each takes two calls.")
+
+    def calls_to_compare(self, responses: int) -> int:
+        """Every pair is asked in both orders, `samples` times."""
+        return responses * (responses - 1) * self.samples
+
+    def cost(self, comparisons: int, responses: int, answers: int) -> JudgeCost:
+        return JudgeCost(comparisons * self.calls_to_compare(responses), "calls")
+
+
+class CritiqueJudge(RubricSettings):
+    kind: Literal["critique"] = Field("critique", description="A language model that criticises, and scores 1 to 10.")
+    samples: int = Field(1, gt=0, description="Scores averaged for each answer. Each takes one call.")
+
+    @property
+    def calls_to_score(self) -> int:
+        return self.samples
+
+
+class RubricCriterion(Section):
+    """One thing that an answer does or does not do."""
+
+    text: str = Field(min_length=1, description="Such as `Names the dose`.")
+    weight: float = Field(1.0, description="What meeting it is worth. Negative for a fault.")
+
+    @model_validator(mode="before")
+    @classmethod
+    def _accept_bare_text(cls, values: Any) -> Any:
+        return {"text": values} if isinstance(values, str) else values
+
+
+class RubricJudge(LanguageModel):
+    kind: Literal["rubric"] = Field("rubric", description="A language model that ticks off a list of criteria.")
+    criteria: tuple[RubricCriterion, ...] = Field((), description="Each is a text, or has these keys.")
+    column: str | None = Field(None, description="Of the prompts: each one's own criteria, added to those.")
+
+    reads_rows: ClassVar[bool] = True
+
+    @model_validator(mode="after")
+    def _some_criteria(self) -> Self:
+        if not self.column and not any(criterion.weight for criterion in self.criteria):
+            raise ValueError("give `criteria` that have some weight, or the `column` that holds each prompt's own.")
+        return self
+
+    @property
+    def calls_to_score(self) -> int:
+        return 1
+
+
+class ReviseSettings(LanguageModel):
+    """The `revise` section: a language model criticises the policy's answers and rewrites them."""
+
+    principles: tuple[str, ...] = Field(min_length=1, description="Each revision is by one, drawn at random.")
+    prompts: int = Field(256, gt=0, description="Prompts whose answers are revised in each round.")
+    revisions: int = Field(1, gt=0, description="Of each answer, one after another. Each takes two calls.")
+
+    @property
+    def affordable_prompts(self) -> int:
+        """`prompts`, or as many as `max_calls` pays for in full after one trial call."""
+        if self.max_calls is None:
+            return self.prompts
+        trial_calls = 1 if self.base_url else 0
+        return min(self.prompts, (self.max_calls - trial_calls) // (2 * self.revisions))
+
+    @model_validator(mode="after")
+    def _affords_a_revision(self) -> Self:
+        if self.affordable_prompts < 1:
+            raise ValueError(f"`max_calls` buys no revision: an answer takes {2 * self.revisions} calls. Raise it.")
+        return self

@@ -1,0 +1,85 @@
+"""Calling a user's function, plain or `async`, with a limit on its time."""
+
+import asyncio
+import inspect
+import signal
+import threading
+from collections.abc import Callable
+from concurrent.futures import Future
+from functools import cache
+from typing import Any, NoReturn
+
+
+class OutOfTime(BaseException):
+    """It is no `Exception`, so that the function's own `except Exception` does not swallow it."""
+
+
+def call_within(seconds: float, function: Callable[[], Any]) -> Any:
+    """Return the function's result, awaited or listed if it is a coroutine or a generator. Raises OutOfTime."""
+
+    def call() -> Any:
+        result = function()
+        if inspect.iscoroutine(result):
+            return _await(result)
+        return list(result) if inspect.isgenerator(result) else result
+
+    if threading.current_thread() is threading.main_thread():
+        return _interrupt_after(seconds, call)
+    return _abandon_after(seconds, call)
+
+
+def _interrupt_after(seconds: float, call: Callable[[], Any]) -> Any:
+    """Run `call` in the main thread, where it may use signals itself.
+
+    There are two clocks. A function that sets an alarm of its own, as math-verify does, cancels the system's. A thread
+    cannot run while the function is stuck in a regular expression.
+    """
+
+    def interrupt(*details: Any) -> NoReturn:
+        raise OutOfTime
+
+    previous_handlers = {number: signal.signal(number, interrupt) for number in (signal.SIGALRM, signal.SIGUSR2)}
+    previous_alarm = signal.setitimer(signal.ITIMER_REAL, seconds)
+    second_clock = threading.Timer(seconds + 1, signal.pthread_kill, (threading.get_ident(), signal.SIGUSR2))
+    try:
+        second_clock.start()
+        return call()
+    finally:
+        signal.setitimer(signal.ITIMER_REAL, *previous_alarm)
+        second_clock.cancel()
+        for number, handler in previous_handlers.items():
+            signal.signal(number, handler)
+
+
+def _abandon_after(seconds: float, call: Callable[[], Any]) -> Any:
+    """Only the main thread can be interrupted. From any other, `call` runs in a thread that may be left behind."""
+    outcome: Future[Any] = Future()
+
+    def run() -> None:
+        try:
+            outcome.set_result(call())
+        except BaseException as error:
+            outcome.set_exception(error)
+
+    thread = threading.Thread(target=run, daemon=True)
+    thread.start()
+    thread.join(seconds)
+    if not outcome.done():
+        raise OutOfTime
+    return outcome.result()
+
+
+def _await(coroutine: Any) -> Any:
+    running = asyncio.run_coroutine_threadsafe(coroutine, _event_loop())
+    try:
+        return running.result()
+    finally:
+        running.cancel()
+
+
+@cache
+def _event_loop() -> asyncio.AbstractEventLoop:
+    """One loop for all calls, since a function's client or semaphore stays tied to the loop that first used it."""
+    loop = asyncio.new_event_loop()
+    threading.Thread(target=loop.run_forever, daemon=True).start()
+    return loop

@@ -1,0 +1,233 @@
+"""Writing conversations with a model's chat template, so that no turn, tool or piece of reasoning is lost.
+
+Templates differ in what they take. What one can do is found by rendering made-up turns, and seeing which come out.
+"""
+
+import json
+import re
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+from datetime import datetime
+from functools import cache, cached_property
+from typing import Any
+
+from jinja2 import TemplateError
+
+from rlhf_core.data.reasoning import MARKERS, THINK, Markers, Reply, split_reply
+from rlhf_core.data.records import Message, Prompt, as_dicts, as_messages, prompt_text
+from rlhf_core.data.tools import as_chat, with_calls, with_tools
+from rlhf_core.errors import InputError, brief
+
+# What a template takes for today. With the real date, the same prompt would be other tokens tomorrow.
+FROZEN_DATE = datetime(2024, 7, 26)
+_DATE_CALL = re.compile(r"""strftime_now\(\s*(["'])(?P<format>.*?)\1\s*\)""")
+SOUGHT = "Zq7x"  # a text that no template writes by itself
+REASONING_FIELDS = ("reasoning_content", "reasoning", "thinking")  # as different templates call it
+Turn = dict[str, Any]
+
+_QUESTION = Message("user", "Hello")
+_ANSWER = Message("assistant", "Hi")
+_CALL = Message("assistant", with_calls("", {"name": "find", "arguments": {"word": SOUGHT}}))
+
+
+class TemplateRefusal(InputError):
+    """A chat template has raised an error for a conversation."""
+
+
+class ChatTemplate:
+    """A tokenizer's template with its options. `escape` makes a user's text harmless before it goes in."""
+
+    def __init__(
+        self, tokenizer: Any, options: Mapping[str, Any], escape: Callable[[str], str], *, fold_system: bool
+    ) -> None:
+        self._tokenizer = tokenizer
+        self._options = options
+        self._escape = escape
+        self._fold_system = fold_system
+
+    def prompt(self, prompt: Prompt) -> str:
+        """The text after which the model starts its reply."""
+        return self._render(as_messages(prompt), for_generation=True)
+
+    def answered(self, prompt: Prompt, response: str) -> str:
+        """The conversation with the response as its last turn."""
+        if split_reply(response).reasoning is not None:  # the template might leave that out
+            return self.prompt(prompt) + self.target(prompt, response)
+        return self._render((*as_messages(prompt), Message("assistant", response)), for_generation=False)
+
+    def target(self, prompt: Prompt, response: str) -> str:
+        """What the model would have to write after `prompt(prompt)` to give this response, and end its turn.
+
+        Often that is the rest of the whole conversation. It is not if the template opens, strips or rewrites reasoning.
+        """
+        start = self.prompt(prompt)
+        reply = split_reply(response)
+        whole = self._render((*as_messages(prompt), Message("assistant", response)), for_generation=False)
+        rest = whole.removeprefix(start)
+        keeps_reasoning = reply.reasoning is None or (self.markers.closing in rest and reply.is_closed)
+        if whole.startswith(start) and keeps_reasoning and self._escape(reply.reasoning or "") in rest:
+            return rest
+        reasoning = self._reasoning_after(start, reply)
+        return reasoning + self._answer_and_end_of_turn(prompt, reply.answer) if reply.is_closed else reasoning
+
+    def reply_text(self, prompt_end: str, generated: str) -> str:
+        """What the model wrote after a prompt that ends so, with any reasoning between `<think>` and `</think>`."""
+        if prompt_end.rstrip().endswith(self.markers.opening):
+            generated = prompt_end[prompt_end.rindex(self.markers.opening) :] + generated
+        return generated if self.markers is THINK else split_reply(generated).text
+
+    def dropped_roles(self, roles: tuple[str, ...]) -> list[str]:
+        """The roles whose text the template leaves out of a prompt that has these turns."""
+        turns = tuple(Message(role, f"{SOUGHT}{index}.") for index, role in enumerate(roles))
+        written = self.prompt(turns)
+        return [turn.role for turn in turns if turn.content not in written]
+
+    @cached_property
+    def markers(self) -> Markers:
+        """How this model marks its reasoning: by what its template or its added tokens mention."""
+        mentioned = f"{self._tokenizer.chat_template} {' '.join(self._tokenizer.get_added_vocab())}"
+        for markers in MARKERS:
+            first_token = markers.opening.partition(">")[0]
+            if first_token in mentioned and markers.closing in mentioned:
+                return markers
+        return THINK
+
+    def _reasoning_after(self, start: str, reply: Reply) -> str:
+        """The reply's reasoning, marked as it must be to follow the text `start`."""
+        markers = self.markers
+        if start.rstrip().endswith(markers.closing):  # thinking is switched off
+            return ""
+        is_open = start.rstrip().endswith(markers.opening)
+        if reply.reasoning is None and not is_open:
+            return ""
+        opening = "" if is_open else markers.opening + markers.inside
+        closing = markers.inside + markers.closing + markers.after if reply.is_closed else ""
+        return opening + self._escape(reply.reasoning or "") + closing
+
+    def _answer_and_end_of_turn(self, prompt: Prompt, answer: str) -> str:
+        """The answer as the template writes it, tool calls included, and whatever follows it."""
+        stand_in = self._render((*as_messages(prompt), Message("assistant", SOUGHT)), for_generation=False)
+        before, _, end_of_turn = stand_in.rpartition(SOUGHT)
+        whole = self._render((*as_messages(prompt), Message("assistant", answer)), for_generation=False)
+        return whole.removeprefix(before) if whole.startswith(before) else self._escape(answer) + end_of_turn
+
+    def _render(self, messages: tuple[Message, ...], *, for_generation: bool) -> str:
+        turns, tools = self._as_turns(messages)
+        try:
+            return self._apply(turns, tools, for_generation=for_generation)
+        except (TemplateError, TypeError) as error:
+            has_system = turns[0]["role"] == "system" and not self._takes_system
+            remedy = "Change its roles to ones that the template takes."
+            if has_system:
+                remedy = "Set `policy.fold_system: true` to put each system turn into the first user turn."
+            raise TemplateRefusal(
+                f"The chat template of {self._tokenizer.name_or_path} refuses the conversation that asks "
+                f"{prompt_text(messages)[:60]!r} ({brief(error)}). {remedy}"
+            ) from error
+
+    def _apply(self, turns: list[Turn], tools: list[Turn], *, for_generation: bool) -> str:
+        template = self._tokenizer.get_chat_template(tools=tools or None)
+        return self._tokenizer.apply_chat_template(
+            turns,
+            tools=tools or None,
+            chat_template=_with_frozen_date(template),
+            tokenize=False,
+            add_generation_prompt=for_generation,
+            **self._options,
+        )
+
+    def _as_turns(self, messages: tuple[Message, ...]) -> tuple[list[Turn], list[Turn]]:
+        """The turns and the tools' definitions for the template. What it has no place for is written as text."""
+        chat = as_chat(messages)
+        turns = chat.messages
+        tools = chat.tools
+        uses_tools = any(turn["role"] == "tool" or "tool_calls" in turn for turn in turns)
+        if uses_tools and not self._takes_tool_turns:
+            turns = _tool_use_as_text(turns)
+        if tools and not self._takes_definitions:
+            definitions = f"You may call these tools:\n{json.dumps(tools, ensure_ascii=False)}"
+            has_system = turns[0]["role"] == "system"
+            turns = _with_text_in_first_turn(turns, definitions, at_start=not has_system)
+            tools = []
+        if self._fold_system and turns[0]["role"] == "system" and len(turns) > 1 and not self._takes_system:
+            turns = _with_text_in_first_turn(turns[1:], turns[0]["content"], at_start=True)
+        return [self._escaped_turn(turn) for turn in turns], self._escaped(tools)
+
+    def _escaped_turn(self, turn: Turn) -> Turn:
+        """The turn with its texts escaped, and an assistant's reasoning where this template looks for it."""
+        escaped = self._escaped(turn)
+        reply = split_reply(turn["content"]) if turn["role"] == "assistant" else Reply("")
+        if reply.reasoning is None:
+            return escaped
+        answer = self._escape(reply.answer)
+        if self._takes_reasoning_field:
+            return escaped | dict.fromkeys(REASONING_FIELDS, self._escape(reply.reasoning)) | {"content": answer}
+        if self.markers is THINK and escaped["content"] == turn["content"] and THINK.opening in turn["content"]:
+            return escaped
+        return escaped | {"content": self._reasoning_after("", reply) + answer}
+
+    def _escaped(self, value: Any) -> Any:
+        if isinstance(value, dict):
+            return {self._escaped(key): self._escaped(inner) for key, inner in value.items()}
+        if isinstance(value, list):
+            return [self._escaped(inner) for inner in value]
+        return self._escape(value) if isinstance(value, str) else value
+
+    def _writes(self, turns: list[Turn], tools: list[Turn] | None = None, *, times: int = 1) -> bool:
+        """Whether the template takes these turns, and writes SOUGHT at least so many times."""
+        try:
+            written = self._apply(turns, tools or [], for_generation=turns[-1]["role"] != "assistant")
+        except (TemplateError, TypeError):
+            return False
+        return written.count(SOUGHT) >= times
+
+    @cached_property
+    def _takes_system(self) -> bool:
+        """Mistral-Nemo's takes a system turn, and drops it once the conversation is answered."""
+        asked = (Message("system", SOUGHT), _QUESTION)
+        return self._writes(as_dicts(asked)) and self._writes(as_dicts((*asked, _ANSWER)))
+
+    @cached_property
+    def _takes_definitions(self) -> bool:
+        parameters = {"type": "object", "properties": {"word": {"type": "string", "description": "A word."}}}
+        function = {"name": SOUGHT, "description": "Finds a word.", "parameters": parameters}
+        chat = as_chat(with_tools((_QUESTION,), [{"type": "function", "function": function}]))
+        return self._writes(chat.messages, chat.tools)
+
+    @cached_property
+    def _takes_tool_turns(self) -> bool:
+        return self._writes(as_chat((_QUESTION, _CALL, Message("tool", SOUGHT))).messages, times=2)
+
+    @cached_property
+    def _takes_reasoning_field(self) -> bool:
+        question, answer = as_dicts((_QUESTION, _ANSWER))
+        return self._writes([question, answer | dict.fromkeys(REASONING_FIELDS, SOUGHT)])
+
+
+@cache
+def _with_frozen_date(template: str) -> str:
+    """The template with each call for the date replaced by its result on `FROZEN_DATE`."""
+    return _DATE_CALL.sub(lambda call: json.dumps(FROZEN_DATE.strftime(call["format"])), template)
+
+
+def _tool_use_as_text(turns: list[Turn]) -> list[Turn]:
+    """The turns with calls in the assistant's text and results in the user's, so that the two still alternate."""
+    plain: list[Message] = []
+    follows_a_result = False
+    for turn in turns:
+        message = Message(turn["role"], turn["content"])
+        if "tool_calls" in turn:
+            message = Message("assistant", with_calls(turn["content"], turn["tool_calls"]))
+        elif turn["role"] == "tool":
+            message = Message("user", f"<tool_response>\n{turn['content']}\n</tool_response>")
+        if follows_a_result and message.role == "user":
+            message = replace(message, content=f"{plain.pop().content}\n{message.content}")
+        plain.append(message)
+        follows_a_result = turn["role"] == "tool"
+    return as_dicts(tuple(plain))
+
+
+def _with_text_in_first_turn(turns: list[Turn], text: str, *, at_start: bool) -> list[Turn]:
+    first, *others = turns
+    paragraphs = [text, first["content"]] if at_start else [first["content"], text]
+    return [first | {"content": "\n\n".join(paragraphs)}, *others]

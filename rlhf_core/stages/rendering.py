@@ -1,0 +1,77 @@
+"""Writing every prompt out once, before any training, to find those that the policy would refuse or not read whole."""
+
+from collections import Counter
+from collections.abc import Sequence
+
+from rlhf_core.console import say
+from rlhf_core.data.records import Prompt, as_messages
+from rlhf_core.data.tools import TOOLS_ROLE
+from rlhf_core.errors import InputError
+from rlhf_core.generation.policy import encoder_for
+from rlhf_core.models.chat_template import ChatTemplate, TemplateRefusal
+from rlhf_core.models.encoding import Encoder
+from rlhf_core.models.loading import context_length, load_config, load_tokenizer
+from rlhf_core.stages.setup import Setup
+
+PROMPTS_AT_ONCE = 1024
+
+
+def check_rendering(setup: Setup, policy: str, prompts: Sequence[Prompt]) -> None:
+    """Raise InputError if the policy's chat template refuses a prompt. Report dropped turns and cut prompts."""
+    sampling = setup.recipe.sampling
+    source = setup.catalog.resolve(policy)
+    tokenizer = load_tokenizer(source)
+    encoder = encoder_for(tokenizer, sampling)
+    template_text = str(tokenizer.chat_template) if encoder.format == "chat" else ""
+    for option in sampling.chat_template_kwargs:
+        if option not in template_text:
+            say(f"Warning: no chat template reads `policy.chat_template_kwargs.{option}`.")
+
+    lengths = _lengths(encoder, prompts)
+    if encoder.format == "chat":
+        _report_dropped_turns(encoder.template, prompts)
+    context = context_length(load_config(source.name, source.folder), tokenizer)
+    limit = min(sampling.max_prompt_tokens, context - sampling.max_new_tokens)
+    cut = sum(length > limit for length in lengths)
+    if cut and limit > 0:
+        is_limited_by_context = limit < sampling.max_prompt_tokens
+        cause = "all that the model reads beside an answer" if is_limited_by_context else "`policy.max_prompt_tokens`"
+        say(
+            f"Warning: {cut:,} of {len(prompts):,} prompts are longer than {limit:,} tokens ({cause}), and are cut: "
+            f"they lose their oldest text. The longest has {max(lengths):,}."
+        )
+
+
+def _lengths(encoder: Encoder, prompts: Sequence[Prompt]) -> list[int]:
+    """Each prompt's number of tokens. Raises InputError, with their count, if the template refuses some."""
+    lengths: list[int] = []
+    try:
+        for start in range(0, len(prompts), PROMPTS_AT_ONCE):
+            lengths += encoder.prompt_lengths(prompts[start : start + PROMPTS_AT_ONCE])
+    except TemplateRefusal as refusal:
+        refused = sum(_is_refused(encoder.template, prompt) for prompt in prompts)
+        raise InputError(f"{refused:,} of {len(prompts):,} prompts cannot be used. {refusal}") from None
+    return lengths
+
+
+def _is_refused(template: ChatTemplate, prompt: Prompt) -> bool:
+    try:
+        template.prompt(prompt)
+    except TemplateRefusal:
+        return True
+    return False
+
+
+def _report_dropped_turns(template: ChatTemplate, prompts: Sequence[Prompt]) -> None:
+    """Warn of each role that the template leaves out. Tools need no check: what it cannot take is written as text."""
+    role_orders = Counter(tuple(message.role for message in as_messages(prompt)) for prompt in prompts)
+    prompts_by_role: Counter[str] = Counter()
+    for roles, count in role_orders.items():
+        try:
+            dropped = template.dropped_roles(tuple(role for role in roles if role not in (TOOLS_ROLE, "tool")))
+        except TemplateRefusal:  # the made-up turns lack something that the real ones have
+            continue
+        prompts_by_role.update(dict.fromkeys(dropped, count))
+    for role, count in prompts_by_role.items():
+        remedy = "Set `policy.fold_system: true` to keep it." if role == "system" else "Give it a role that it knows."
+        say(f"Warning: the chat template drops a '{role}' turn from {count:,} prompt(s). {remedy}")
