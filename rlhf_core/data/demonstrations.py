@@ -54,10 +54,7 @@ def _best_response(comparison: Comparison) -> Response | None:
     """Return the response whose share of votes is furthest above one half, summed over its pairs, if only one is."""
     if comparison.share_good is not None:
         return comparison.responses[0] if comparison.share_good > 0.5 else None
-    leads = [0.0] * len(comparison.responses)
-    for pair in comparison.pairs():
-        leads[pair.first] += pair.share - 0.5
-        leads[pair.second] -= pair.share - 0.5
+    leads = comparison.leads()
     largest = max(leads)
     if leads.count(largest) > 1:
         return None

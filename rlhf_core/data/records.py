@@ -170,6 +170,14 @@ class Comparison:
                 points_by_pair.setdefault((i, j), []).append(point)
         return [Pair(i, j, sum(points) / len(points)) for (i, j), points in sorted(points_by_pair.items())]
 
+    def leads(self) -> list[float]:
+        """Return how far each response's share of the votes is above one half, summed over its pairs."""
+        leads = [0.0] * len(self.responses)
+        for pair in self.pairs():
+            leads[pair.first] += pair.share - 0.5
+            leads[pair.second] -= pair.share - 0.5
+        return leads
+
 
 def on_criterion(comparisons: Sequence[Comparison], criterion: str) -> list[Comparison]:
     """Return the comparisons with only their votes on this criterion, leaving out those that have none."""

@@ -58,7 +58,9 @@ def with_calls(content: str, calls: Any) -> str:
         function = (call.get("function") or call) if isinstance(call, dict) else None
         if not isinstance(function, dict) or not function.get("name"):
             raise BadRow("a tool call has no `name`")
-        given: Any = next((function[key] for key in ("arguments", "input", "parameters", "args") if function.get(key)), {})
+        given: Any = next(
+            (function[key] for key in ("arguments", "input", "parameters", "args") if function.get(key)), {}
+        )
         parts.append(f"<tool_call>\n{_as_json({'name': function['name'], 'arguments': _decoded(given)})}\n</tool_call>")
     return "\n".join(parts)
 

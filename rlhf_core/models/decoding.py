@@ -13,6 +13,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from rlhf_core.kernels.delta_rule import in_place_delta_rule
 from rlhf_core.kernels.head import Head
 from rlhf_core.kernels.kv_cache import FixedCache, KVCache
 from rlhf_core.models.encoding import Tokens
@@ -116,7 +117,7 @@ class PaddedDecoding:
         if self._takes_positions:
             positions = (self._mask.cumsum(1) - 1).clamp(min=0)
             options["position_ids"] = positions[:, -tokens.shape[1] :]
-        with self._trunk.running():
+        with self._trunk.running(), in_place_delta_rule(self._trunk.layers):
             output = self._trunk.layers(input_ids=tokens, attention_mask=self._mask, use_cache=True, **options)
         self._cache = _cache_in(output)
         self.hidden = output.last_hidden_state[:, -1]

@@ -50,11 +50,7 @@ def rated_answers(comparisons: Sequence[Comparison]) -> list[RatedAnswer]:
     already_rated = {(answer.prompt, answer.text) for answer in answers}
 
     for comparison in comparisons:
-        leads = [0.0] * len(comparison.responses)
-        for pair in comparison.pairs():
-            leads[pair.first] += pair.share - 0.5
-            leads[pair.second] -= pair.share - 0.5
-        for response, lead in zip(comparison.responses, leads, strict=True):
+        for response, lead in zip(comparison.responses, comparison.leads(), strict=True):
             prompt = comparison.prompt_of(response)
             if lead and (prompt, response.text) not in already_rated:
                 answers.append(RatedAnswer(prompt, response.text, good=lead > 0))

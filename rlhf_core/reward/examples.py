@@ -87,9 +87,9 @@ def encode_examples(
         if hardener:
             example = _with_artefacts(model, example, comparison, hardener.artefacts(index))
         examples.append(example)
-    reporter.metrics({"reward_model/identical_pairs": identical_pairs, "reward_model/comparisons": len(examples)})
+    counts = {"identical_pairs": identical_pairs, "comparisons": len(examples), "cut_texts": cut_texts}
+    reporter.metrics({f"reward_model/{name}": count for name, count in counts.items()})
     if cut_texts:
-        reporter.metrics({"reward_model/cut_texts": cut_texts})
         reporter.say(
             f"  {cut_texts:,} text(s) are longer than the {model.scoring.max_length:,} tokens that the "
             "model reads, and are cut: the prompt first. See `reward.max_length`."

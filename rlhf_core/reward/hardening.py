@@ -133,11 +133,7 @@ def _is_rated_bad(comparison: Comparison) -> bool:
 
 
 def _winner(comparison: Comparison) -> int:
-    leads = np.zeros(len(comparison.responses))
-    for pair in comparison.pairs():
-        leads[pair.first] += pair.share - 0.5
-        leads[pair.second] -= pair.share - 0.5
-    return int(leads.argmax())
+    return int(np.argmax(comparison.leads()))
 
 
 def _some_sentences(text: str, random: np.random.Generator) -> str:

@@ -121,6 +121,7 @@ def test_pairs_made_identical_by_truncation_are_dropped_and_counted(tmp_path):
     )
     assert len(examples) == 1
     assert seen.values["reward_model/identical_pairs"] == 1
+    assert seen.values["reward_model/cut_texts"] == 2
 
 
 @pytest.mark.parametrize("architecture", ["llama", "bert"])

@@ -60,6 +60,7 @@ def test_demonstrations_take_columns_and_refuse_an_answer_as_the_prompt(tmp_path
     )
     (learned,) = read_demonstrations(PromptSettings(source=source, columns={"prompt": "asked"})).records
     assert (learned.prompt.split(), learned.response) == (["Q", "C"], "the")
+    source = write(tmp_path / "log.jsonl", [{"prompt": "Q", "response": "teh", "edited_response": "the"}])
     with pytest.raises(InputError, match="edited_response"):
         read_demonstrations(PromptSettings(source=source, column="edited_response"))
 

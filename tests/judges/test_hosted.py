@@ -83,8 +83,8 @@ def test_reasoning_is_left_out_of_a_reply(tmp_path, hosted, content):
 @pytest.mark.parametrize(
     ("options", "sent"),
     [
-        ({}, {"max_tokens": 512}),
-        ({"temperature": 0}, {"max_tokens": 512, "temperature": 0}),
+        ({}, {}),
+        ({"temperature": 0, "max_tokens": 512}, {"max_tokens": 512, "temperature": 0}),
         ({"extra_body": {"reasoning_effort": "low", "max_tokens": None}}, {"reasoning_effort": "low"}),
         ({"extra_body": {"max_completion_tokens": 9}}, {"max_completion_tokens": 9}),
     ],
@@ -95,14 +95,14 @@ def test_what_a_request_holds(tmp_path, hosted, options, sent):
     assert {field: value for field, value in hosted.seen[0].items() if field not in always} == sent
 
 
-def test_a_round_of_the_first_release_keeps_its_temperature(tmp_path, hosted):
+def test_a_round_of_the_first_release_keeps_its_temperature_and_cap(tmp_path, hosted):
     judge(tmp_path, hosted.url, partial(endpoint.Endpoint, sends_defaults=True)).compare(PAIR)
-    assert hosted.seen[0]["temperature"] == 0
+    assert (hosted.seen[0]["temperature"], hosted.seen[0]["max_tokens"]) == (0, 512)
 
 
 def test_the_newer_name_of_the_cap_is_found_without_a_retry(tmp_path, hosted):
     hosted.faults = [error(400, "Use 'max_completion_tokens' instead.")]
-    comparer = judge(tmp_path, hosted.url, concurrency=1, retries=0)
+    comparer = judge(tmp_path, hosted.url, concurrency=1, retries=0, max_tokens=64)
     assert ranks(comparer.compare(PAIR)) == [[(1, 0)]]
     assert ["max_tokens" in request for request in hosted.seen] == [True, False, False]
     assert comparer.asker.budget.spent == 2

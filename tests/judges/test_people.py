@@ -12,6 +12,9 @@ from pathlib import Path
 import httpx
 import pytest
 from fastapi.testclient import TestClient
+from selenium.webdriver import ActionChains, Keys
+from selenium.webdriver.common.by import By
+from selenium.webdriver.support.wait import WebDriverWait
 
 from rlhf_core.errors import WaitingForLabels
 from rlhf_core.judges.base import Request
@@ -19,8 +22,11 @@ from rlhf_core.judges.settings import HumanJudge
 from rlhf_core.labelling import queue as queue_module
 from rlhf_core.labelling.people import People
 from rlhf_core.labelling.queue import Batch, Closed, LabelQueue
+from rlhf_pipeline.artifacts.workspace import Workspace
 from rlhf_pipeline.flows.cli.label import token_for
 from rlhf_pipeline.flows.labelling.app import create_app
+from tests.browser import chromium
+from tests.core.test_chat_templates import TOOL_USE
 
 BATCH = Batch("bot", 1, "collect")
 
@@ -150,3 +156,20 @@ def test_twenty_labellers_and_a_kill_9_lose_no_acknowledged_vote(tmp_path):
     assert set(acknowledged) <= set(stored())
     assert Counter(prompt for prompt, _ in set(stored())) == {request.prompt: 3 for request in requests}
     assert {vote.ranks for votes in people.compare(requests) for vote in votes} == {(2, 1, 0)}
+
+
+def test_the_page_shows_tool_use_and_folds_the_reasoning(tmp_path):
+    people = People(LabelQueue(Workspace(tmp_path).labels), BATCH, HumanJudge())
+    answers = ("<think>\n<b>secret</b>\n</think>\n\nWet.", "<think>\nnever ends")
+    with pytest.raises(WaitingForLabels):
+        people.compare([Request(TOOL_USE, answers)])
+    with label_server(tmp_path) as server, chromium() as browser:
+        browser.get(server.url)
+        ActionChains(browser).send_keys("labeller 1", Keys.ENTER).perform()
+        folded = WebDriverWait(browser, 30, 0.05).until(lambda _: browser.find_elements(By.TAG_NAME, "summary"))
+        shown = browser.find_element(By.TAG_NAME, "main").text
+        assert all(text in shown for text in ("Of a city.", '"city": "Oslo"', "drizzle", "Wet."))
+        assert "secret" not in shown
+        for summary in folded:
+            summary.click()
+        assert "<b>secret</b>" in browser.find_element(By.TAG_NAME, "main").text

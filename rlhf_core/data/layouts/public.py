@@ -26,7 +26,7 @@ def _from_shp(row: dict[str, Any]) -> dict[str, Any]:
     row["prompt"] = take_column(row, "history")
     row["response_a"] = take_column(row, "human_ref_a")
     row["response_b"] = take_column(row, "human_ref_b")
-    row["winner"] = {1: "a", 0: "b"}.get(label)
+    row["winner"] = {1.0: "a", 0.0: "b", None: None}.get(label)
     return row
 
 
