@@ -44,10 +44,9 @@ def borrowed_models(context: RoundContext, models: Sequence[str | None]) -> list
     """The stored models of other recipes that have shaped these, or that the recipe names. Each has its own split."""
     recipe = context.recipe
     waiting = [*models, recipe.policy.model, recipe.reward.model, recipe.reward.existing]
-    if recipe.reward.judge:
-        waiting.append(recipe.reward.judge.named_model)
-    if recipe.reward.bonus:
-        waiting.append(recipe.reward.bonus.judge.named_model)
+    for judge in (recipe.reward.judge, recipe.reward.bonus.judge if recipe.reward.bonus else None):
+        if judge:
+            waiting += [settings.named_model for settings in (judge, *judge.part_judges.values())]
     ancestors = set()
     while waiting:
         # A judge is stored as its identity: a reference, and then any options in brackets.
