@@ -4,13 +4,14 @@ The second file has either a row for each item, with its prompt and all its answ
 """
 
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from rlhf_core.data.rows import BadRow, BadSource, PlacedRows, column_key, take_column
 from rlhf_core.errors import InputError
 
 _ID = re.compile(r"(\w+_)?(id|uuid|key)")
+_ID_OF_A_PERSON = re.compile(r"(user|customer|account|annotator|rater|labell?er|worker|voter|judge|reviewer)_\w+")
 _ANSWER_ID = re.compile(r"(chosen|rejected|(?:response|answer|output|completion)_(?:[a-i]|\d+))_id")
 _ANSWER_COLUMNS = ("response", "answer", "completion", "output", "text")
 
@@ -24,10 +25,11 @@ def has_id(cells: Sequence[str], join: str | None) -> bool:
 class Joiner:
     """Holds the rows of the second file, and completes each row of votes from them."""
 
-    def __init__(self, name: str, rows: PlacedRows, join: str | None) -> None:
+    def __init__(self, name: str, rows: PlacedRows, join: str | None, note: Callable[[str], None]) -> None:
         """`join` is the column that both files have, or `IN_VOTES=IN_ANSWERS`. By default it is found by its name."""
         self._name = name
         self._join = join
+        self._note = note
         self._rows = [row for _, row in rows if isinstance(row, dict)]
         if not self._rows:
             raise InputError(f"{name} has no rows with named columns, so no vote can be joined to it.")
@@ -59,12 +61,15 @@ class Joiner:
         if self._join:
             in_votes, _, in_answers = self._join.partition("=")
             return in_votes, in_answers or in_votes
-        shared = sorted(key for key in map(column_key, vote) if key in self._keys and _ID.fullmatch(key))
+        ids = [key for key in map(column_key, vote) if _ID.fullmatch(key) and not _ID_OF_A_PERSON.fullmatch(key)]
+        # Beside another id, a bare `id` may well number the votes in one file and the answers in the other.
+        shared = [key for key in ids if key in self._keys and (key != "id" or len(ids) == 1)]
         if len(shared) != 1:
             raise BadSource(
-                f"it shares {len(shared)} id columns with {self._name} ({', '.join(shared) or 'none'}). Name one with "
+                f"it is not clear which of its ids ({', '.join(ids) or 'none'}) refers to {self._name}. Name it with "
                 "`--join COLUMN`, or `--join IN_VOTES=IN_ANSWERS` (in a recipe, the source's `join`)."
             )
+        self._note(f"Joined to {self._name} by '{shared[0]}'.")
         return shared[0], shared[0]
 
     def _row(self, column: str, value: Any) -> dict[str, Any]:

@@ -119,7 +119,7 @@ def _read_answers(settings: PreferenceSource, note: Callable[[str], None]) -> Jo
     id_column = settings.join and settings.join.rpartition("=")[2]
     source = Source(source=settings.answers, encoding=settings.encoding)
     rows = source_rows(source, lambda cells: has_id(cells, id_column), note)
-    return Joiner(settings.answers.rpartition("/")[2], rows, settings.join)
+    return Joiner(settings.answers.rpartition("/")[2], rows, settings.join, note)
 
 
 def _choose_layout(columns: Columns, settings: PreferenceSource) -> Layout | None:
@@ -181,7 +181,7 @@ def _why_no_layout_fits(row: dict[str, Any], columns: Columns, settings: Prefere
         )
     return (
         f"its columns ({listed}) match no known layout; give their roles, such as `--column prompt=NAME --column "
-        "chosen=NAME --column rejected=NAME`, or `response_a`, `response_b` and `winner` "
+        "chosen=NAME --column rejected=NAME`, or `response_a`, `response_b` and `winner`, or `response` and `thumb` "
         "(in a recipe or Python, `columns`). If the header is missing, NAME is a position from 1. If the answers are "
         "in another file, give it as `--answers FILE`"
     )

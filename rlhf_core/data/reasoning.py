@@ -19,15 +19,18 @@ class Markers:
 
 
 THINK = Markers("<think>", "</think>", inside="\n", after="\n\n")
-FINAL_CHANNEL = "<|channel|>final<|message|>"  # gpt-oss starts its answer with this
+_NEW_MESSAGE = "<|start|>assistant"  # gpt-oss writes reasoning and answer as separate messages
+CHANNELS = Markers("<|channel|>analysis<|message|>", "<|end|>", after=f"{_NEW_MESSAGE}<|channel|>final<|message|>")
 MARKERS = (
     THINK,
     Markers("[THINK]", "[/THINK]"),  # Mistral
     Markers("<|channel>thought", "<channel|>", inside="\n"),  # Gemma 4
     Markers("<seed:think>", "</seed:think>"),  # Seed
-    Markers("<|channel|>analysis<|message|>", "<|end|>", after=f"<|start|>assistant{FINAL_CHANNEL}"),  # gpt-oss
+    CHANNELS,
 )
-_BEFORE_THE_ANSWER = re.compile(rf"\s*(?:<\|start\|>assistant)?(?:{re.escape(FINAL_CHANNEL)})?")
+# The final channel may name a format, as in `<|channel|>final json<|message|>`.
+_FINAL_HEADER = re.compile(r"\A<\|channel\|>final(?:[^<]|<\|constrain\|>){0,40}<\|message\|>")
+_SIGNS_OF_A_MENTION = (" ", "`", '"', "'")  # what comes before a tag that a sentence only speaks of
 
 
 @dataclass(frozen=True)
@@ -54,14 +57,28 @@ def split_reply(text: str) -> Reply:
     A closing `</think>` alone also ends reasoning, since some chat templates write the opening into the prompt.
     """
     start = text.lstrip()
+    if start.startswith(CHANNELS.opening):
+        return _split_channels(start)
     for markers in MARKERS:
         if start.startswith(markers.opening):
             reasoning, closing, rest = start.removeprefix(markers.opening).partition(markers.closing)
-            return Reply(_BEFORE_THE_ANSWER.sub("", rest, count=1), reasoning.strip(), is_closed=bool(closing))
+            return Reply(rest.lstrip(), reasoning.strip(), is_closed=bool(closing))
     reasoning, closing, rest = text.partition(THINK.closing)
-    if closing and THINK.opening not in reasoning:
+    is_mentioned = reasoning.endswith(_SIGNS_OF_A_MENTION) and not rest.startswith("\n")
+    if closing and THINK.opening not in reasoning and not is_mentioned:
         return Reply(rest.lstrip(), reasoning.strip())
-    return Reply(text.removeprefix(FINAL_CHANNEL))
+    return Reply(_FINAL_HEADER.sub("", text))
+
+
+def _split_channels(text: str) -> Reply:
+    """Split a reply of gpt-oss, which may reason in several messages before it answers."""
+    thoughts = []
+    closing = ""
+    while text.startswith(CHANNELS.opening):
+        thought, closing, text = text.removeprefix(CHANNELS.opening).partition(CHANNELS.closing)
+        thoughts.append(thought.strip())
+        text = text.lstrip().removeprefix(_NEW_MESSAGE)
+    return Reply(_FINAL_HEADER.sub("", text), "\n\n".join(thoughts), is_closed=bool(closing))
 
 
 def without_reasoning(text: str) -> str:

@@ -6,7 +6,7 @@ from itertools import cycle, islice
 from statistics import fmean
 from typing import NamedTuple
 
-from rlhf_core.data.records import Comparison, Response, Vote, prompt_text
+from rlhf_core.data.records import Comparison, Response, Vote, as_json, prompt_text
 from rlhf_core.hashing import digest
 from rlhf_core.judges.base import Comparer, Request, Scorer
 from rlhf_core.reporter import SILENT, Reporter
@@ -111,7 +111,7 @@ def _matched_ratings(good: list[_ScoredRating], bad: list[_ScoredRating]) -> lis
     The rarer kind is used again and again, so its family is the pair's: the pairs that share it are not independent.
     """
     for ratings in (good, bad):
-        ratings.sort(key=lambda scored: digest(scored.rating.texts))
+        ratings.sort(key=lambda scored: digest([as_json(scored.rating.prompt), scored.rating.texts]))
     if len(good) >= len(bad):
         return [_as_pair(winner, loser, loser.family) for winner, loser in zip(good, cycle(bad), strict=False)]
     return [_as_pair(winner, loser, winner.family) for loser, winner in zip(bad, cycle(good), strict=False)]

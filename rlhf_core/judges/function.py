@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import inspect
+import re
 from collections.abc import Sequence
 from contextlib import suppress
 from functools import partial
@@ -23,8 +24,9 @@ from rlhf_core.plugins import Plugin, at_line, load_plugin
 if TYPE_CHECKING:
     from rlhf_core.models.catalog import ModelCatalog
 
-# What `completion[0]["content"]` and its like raise when they are given a text.
-ERRORS_ON_TEXT = (TypeError, IndexError, AttributeError)
+# What `completion[0]["content"]` and its like raise when they are given a text, and `completion.strip()` a list.
+ERRORS_OF_FORMAT = (TypeError, IndexError, AttributeError)
+_READS_A_MESSAGE = re.compile(r"""\[(0|-1)\](\[|\.get\()["']content["']""")
 
 
 class FunctionScorer:
@@ -46,19 +48,22 @@ class FunctionScorer:
         return checked_scores(self._function, result, all_responses(requests))
 
     def _call_in_either_format(self, requests: Sequence[Request]) -> Any:
-        """Pass texts. If the function takes them for messages and fails, pass messages, now and from now on."""
-        try:
-            return self._call(requests, "text")
-        except InputError as error:
-            if not isinstance(error.__cause__, ERRORS_ON_TEXT):
-                raise
-            failure_on_text = error
-        try:
-            result = self._call(requests, "messages")
-        except InputError as error:
-            raise InputError(f"Given texts: {failure_on_text}\n  Given lists of messages: {error}") from error
-        self._format = "messages"
-        return result
+        """Try the likelier format, and the other if the function fails on it. The one that works is kept."""
+        # A function that catches its own errors would score texts 0 for ever, so its source is looked at first.
+        reads_messages = _READS_A_MESSAGE.search(_source_of(self._function.value))
+        formats: list[FunctionFormat] = ["messages", "text"] if reads_messages else ["text", "messages"]
+        failures = {}
+        for text_format in formats:
+            try:
+                result = self._call(requests, text_format)
+            except InputError as error:
+                if not failures and not isinstance(error.__cause__, ERRORS_OF_FORMAT):
+                    raise
+                failures[text_format] = error
+            else:
+                self._format = text_format
+                return result
+        raise InputError(f"Given texts: {failures['text']}\n  Given lists of messages: {failures['messages']}")
 
     def _call(self, requests: Sequence[Request], text_format: FunctionFormat) -> Any:
         positional, keywords = self._arguments.build(requests, as_turns=text_format == "messages")
@@ -101,9 +106,17 @@ class FunctionKind(JudgeKind[FunctionJudge]):
 
 
 def _warn_if_it_looks_for_reasoning(function: Plugin) -> None:
+    text = _source_of(function.value)
+    if inspect.isfunction(function.value):  # its pattern may be a constant of the file
+        text += str(list(inspect.getclosurevars(function.value).globals.values()))
+    if "think>" in text:
+        say_once(
+            f"Warning: {function.name} mentions the tags around reasoning, and gets only the answer that follows "
+            "them. To give it the whole reply, set the judge's `sees_reasoning: true`."
+        )
+
+
+def _source_of(function: Any) -> str:
     with suppress(OSError, TypeError):  # not every callable has source text
-        if "think>" in inspect.getsource(function.value):
-            say_once(
-                f"Warning: {function.name} mentions the tags around reasoning, and gets only the answer that follows "
-                "them. To give it the whole reply, set the judge's `sees_reasoning: true`."
-            )
+        return inspect.getsource(function)
+    return ""

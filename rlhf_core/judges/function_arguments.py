@@ -17,6 +17,9 @@ from rlhf_core.plugins import Plugin
 
 Parameter = inspect.Parameter
 RESPONSE_NAMES = ("completions", "responses")
+# A first parameter is given the prompts unless its name says otherwise.
+OTHER_NAMES_FOR_RESPONSES = ("response", "completion", "output", "outputs", "replies", "generations")
+REFERENCE_NAMES = ("answer", "answers", "solution", "reference", "ground_truth", "target", "label", "expected")
 KNOWN_NAMES = ("prompts", *RESPONSE_NAMES, "messages", "rows")
 
 
@@ -33,7 +36,7 @@ class FunctionArguments:
 
     def __init__(self, function: Plugin) -> None:
         self._name = function.name
-        parameters = list(inspect.signature(function.value).parameters.values())
+        parameters = list(inspect.signature(_undecorated(function.value)).parameters.values())
         kinds = {parameter.kind for parameter in parameters}
         variadic = (Parameter.VAR_POSITIONAL, Parameter.VAR_KEYWORD)
         self._named = {parameter.name: parameter for parameter in parameters if parameter.kind not in variadic}
@@ -72,13 +75,18 @@ class FunctionArguments:
         return leading, keywords
 
     def _leading(self, prompts: list[Any], responses: list[Any], keywords: dict[str, Any]) -> list[Any]:
-        """The two arguments that are passed by position, where names alone do not say what they are. Else none."""
+        """The arguments that are passed by position, where names alone do not say what they are. Else none."""
         first_two = self._positional[:2]
         if not self._by_name:
-            return [responses, prompts] if first_two[1:] == ["prompts"] else [prompts, responses]
+            first, second = (*first_two, "", "")[:2]
+            if first in OTHER_NAMES_FOR_RESPONSES and second in keywords and second != "prompts":
+                return [responses]  # the second is a column
+            is_reversed = first in OTHER_NAMES_FOR_RESPONSES or second in ("prompt", "prompts")
+            return [responses, prompts] if is_reversed else [prompts, responses]
         if len(first_two) == 2 and first_two[1] in RESPONSE_NAMES and "prompts" not in self._positional[2:]:
-            first_is_a_column = self.is_trl_style and first_two[0] in keywords and first_two[0] != "prompts"
-            if not first_is_a_column:
+            first = first_two[0]
+            may_be_a_column = first in REFERENCE_NAMES or (self.is_trl_style and first != "prompts")
+            if not (may_be_a_column and first in keywords):
                 return [prompts, responses]
         return []
 
@@ -111,3 +119,12 @@ class FunctionArguments:
                     "the parameter a default."
                 )
             keywords[name] = TRAINER_ARGUMENTS[name]
+
+
+def _undecorated(function: Any) -> Any:
+    """The function behind a decorator that passes on `*args, **kwargs` and, lacking `functools.wraps`, hides it."""
+    kinds = [parameter.kind for parameter in inspect.signature(function).parameters.values()]
+    if not inspect.isfunction(function) or kinds != [Parameter.VAR_POSITIONAL, Parameter.VAR_KEYWORD]:
+        return function
+    enclosed = [value for value in inspect.getclosurevars(function).nonlocals.values() if inspect.isfunction(value)]
+    return enclosed[0] if len(enclosed) == 1 else function

@@ -4,6 +4,7 @@ import asyncio
 import inspect
 import signal
 import threading
+import time
 from collections.abc import Callable
 from concurrent.futures import Future
 from functools import cache
@@ -24,7 +25,11 @@ def call_within(seconds: float, function: Callable[[], Any]) -> Any:
         return list(result) if inspect.isgenerator(result) else result
 
     if threading.current_thread() is threading.main_thread():
-        return _interrupt_after(seconds, call)
+        deadline = time.monotonic() + seconds
+        result = _interrupt_after(seconds, call)
+        if time.monotonic() >= deadline:  # a bare `except:` has swallowed the interruption
+            raise OutOfTime
+        return result
     return _abandon_after(seconds, call)
 
 
@@ -70,7 +75,13 @@ def _abandon_after(seconds: float, call: Callable[[], Any]) -> Any:
 
 
 def _await(coroutine: Any) -> Any:
-    running = asyncio.run_coroutine_threadsafe(coroutine, _event_loop())
+    async def run() -> Any:
+        try:
+            return await coroutine
+        except SystemExit as error:  # it would end the loop that all calls share
+            raise RuntimeError(f"sys.exit({error.code!r})") from error
+
+    running = asyncio.run_coroutine_threadsafe(run(), _event_loop())
     try:
         return running.result()
     finally:

@@ -13,6 +13,7 @@ from typing import Any
 
 from jinja2 import TemplateError
 
+from rlhf_core.console import say_once
 from rlhf_core.data.reasoning import MARKERS, THINK, Markers, Reply, split_reply
 from rlhf_core.data.records import Message, Prompt, as_dicts, as_messages, prompt_text
 from rlhf_core.data.tools import as_chat, with_calls, with_tools
@@ -21,6 +22,7 @@ from rlhf_core.errors import InputError, brief
 # What a template takes for today. With the real date, the same prompt would be other tokens tomorrow.
 FROZEN_DATE = datetime(2024, 7, 26)
 _DATE_CALL = re.compile(r"""strftime_now\(\s*(["'])(?P<format>.*?)\1\s*\)""")
+_TEMPLATE_CODE = re.compile(r"\{%.*?%\}|\{\{.*?\}\}", re.DOTALL)
 SOUGHT = "Zq7x"  # a text that no template writes by itself
 REASONING_FIELDS = ("reasoning_content", "reasoning", "thinking")  # as different templates call it
 Turn = dict[str, Any]
@@ -60,6 +62,15 @@ class ChatTemplate:
 
         Often that is the rest of the whole conversation. It is not if the template opens, strips or rewrites reasoning.
         """
+        target = self._target(prompt, response)
+        if split_reply(response).reasoning is None and self.markers.closing in target.partition(response)[0]:
+            say_once(
+                "Warning: the chat template has thinking on, and some answers in the data have no reasoning, so they "
+                "teach the model to skip it. Add some, or set `policy.chat_template_kwargs.enable_thinking: false`."
+            )
+        return target
+
+    def _target(self, prompt: Prompt, response: str) -> str:
         start = self.prompt(prompt)
         reply = split_reply(response)
         whole = self._render((*as_messages(prompt), Message("assistant", response)), for_generation=False)
@@ -74,7 +85,15 @@ class ChatTemplate:
         """What the model wrote after a prompt that ends so, with any reasoning between `<think>` and `</think>`."""
         if prompt_end.rstrip().endswith(self.markers.opening):
             generated = prompt_end[prompt_end.rindex(self.markers.opening) :] + generated
+        elif not generated.lstrip().startswith(tuple(markers.opening for markers in MARKERS)):
+            # Nothing was opened, so a closing tag must not hide the text before it from the judges.
+            generated = generated.replace(THINK.closing, "<\N{ZERO WIDTH SPACE}/think>")
         return generated if self.markers is THINK else split_reply(generated).text
+
+    def unread_options(self) -> list[str]:
+        """The options that the template has no variable for."""
+        words = set(re.findall(r"\w+", " ".join(_TEMPLATE_CODE.findall(str(self._tokenizer.chat_template)))))
+        return [option for option in self._options if option not in words]
 
     def dropped_roles(self, roles: tuple[str, ...]) -> list[str]:
         """The roles whose text the template leaves out of a prompt that has these turns."""
@@ -117,7 +136,7 @@ class ChatTemplate:
             return self._apply(turns, tools, for_generation=for_generation)
         except (TemplateError, TypeError) as error:
             has_system = turns[0]["role"] == "system" and not self._takes_system
-            remedy = "Change its roles to ones that the template takes."
+            remedy = "Change its turns to a form that the template takes."
             if has_system:
                 remedy = "Set `policy.fold_system: true` to put each system turn into the first user turn."
             raise TemplateRefusal(
@@ -142,7 +161,8 @@ class ChatTemplate:
         turns = chat.messages
         tools = chat.tools
         uses_tools = any(turn["role"] == "tool" or "tool_calls" in turn for turn in turns)
-        if uses_tools and not self._takes_tool_turns:
+        has_parallel_calls = any(len(turn.get("tool_calls", ())) > 1 for turn in turns)
+        if (uses_tools and not self._takes_tool_turns) or (has_parallel_calls and not self._takes_parallel_calls):
             turns = _tool_use_as_text(turns)
         if tools and not self._takes_definitions:
             definitions = f"You may call these tools:\n{json.dumps(tools, ensure_ascii=False)}"
@@ -197,6 +217,13 @@ class ChatTemplate:
     @cached_property
     def _takes_tool_turns(self) -> bool:
         return self._writes(as_chat((_QUESTION, _CALL, Message("tool", SOUGHT))).messages, times=2)
+
+    @cached_property
+    def _takes_parallel_calls(self) -> bool:
+        """gpt-oss's writes only the first call of a turn."""
+        two_calls = Message("assistant", _CALL.content * 2)
+        result = Message("tool", SOUGHT)
+        return self._writes(as_chat((_QUESTION, two_calls, result, result)).messages, times=4)
 
     @cached_property
     def _takes_reasoning_field(self) -> bool:

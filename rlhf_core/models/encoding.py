@@ -16,6 +16,11 @@ __all__ = ["Encoder", "Tokens"]
 
 Segments = tuple[str, ...]  # one input of a tokenizer: a text, or a pair of texts
 _MATCHES_NOTHING = "(?!)"
+# Of Qwen, Gemma 4, Mistral, LFM2, Llama and Granite.
+TOOL_CALL_MARKERS = (
+    '<tool_call> </tool_call> <|tool_call> <tool_call|> <|"|> [TOOL_CALLS] [ARGS] <|tool_call_start|> '
+    "<|tool_call_end|> <|python_tag|> <|tool_call|>"
+)
 PROMPT_END_TOKENS = 24  # enough to hold the marker with which a prompt may open the reasoning
 
 
@@ -142,7 +147,7 @@ class Encoder:
     def _control_tokens(self) -> set[int]:
         """The special tokens that are left out of a reply's text: all but those that mark reasoning or a tool call."""
         markers = self.template.markers
-        kept_text = f"{markers.opening} {markers.closing} {markers.after} <tool_call> </tool_call>"
+        kept_text = f"{markers.opening} {markers.closing} {markers.after} {TOOL_CALL_MARKERS}"
         added = self.tokenizer.added_tokens_decoder
         special = {token for token in added if added[token].special} | set(self.tokenizer.all_special_ids)
         return {token for token in special if self.tokenizer.convert_ids_to_tokens(token) not in kept_text}

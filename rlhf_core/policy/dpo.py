@@ -52,7 +52,8 @@ class DPO(Objective):
             raise InputError(f"`dpo` learns from pairs, and these are {ratings:,} lone ratings. Use `kto`, or `ppo`.")
         if not self.examples:
             raise InputError(
-                "No training comparison has two different answers. Add data, or raise `optimize.max_new_tokens`."
+                "No training comparison has two different answers. Add data, or raise `optimize.max_new_tokens`. With "
+                "thinking switched off, answers that differ only in their reasoning are the same."
             )
         # `batch_size` counts responses, as it does for the other methods.
         responses_per_example = fmean(len(example.episodes) for example in self.examples)

@@ -38,7 +38,7 @@ class Weights:
 
 
 def rated_answers(comparisons: Sequence[Comparison]) -> list[RatedAnswer]:
-    """Every rating, and each other answer that won or lost most of its pairs.
+    """Every rating, and each other answer that won more votes than it lost, or fewer.
 
     A rated answer may also be in a pair that was made from its rating, and does not count again for that.
     """
@@ -92,6 +92,13 @@ class KTO(Objective):
         source.reporter.say(
             f"  {counts}, weighing {self.weights.good:.2f} and {self.weights.bad:.2f}: {passes:.1f} passes over them."
         )
+        limit = source.policy.sampling.max_new_tokens
+        cut = sum(len(episode.response) >= limit for episode in self.episodes)
+        if cut:
+            source.reporter.say(
+                f"  Warning: {cut:,} of them fill `optimize.max_new_tokens` ({limit:,}), and their verdicts are "
+                "learned from that much alone. Raise it."
+            )
 
     def step(self, number: int) -> Step:
         rows = batch_at(number, size=self.settings.batch_size, count=len(self.episodes), seed=self.seed)

@@ -11,6 +11,8 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
+from rlhf_core.console import say_once
+from rlhf_core.data.reasoning import split_reply
 from rlhf_core.data.records import PromptRow, as_json
 from rlhf_core.errors import RlhfError
 from rlhf_core.generation.policy import Answer, Policy
@@ -151,6 +153,8 @@ class RolloutSource:
         _require_finite(scores, texts, proxy, step)
         parts = parts_of(proxy) | {f"bonus/{name}": part for name, part in parts_of(bonuses).items()}
         metrics |= _curves_of(parts)
+        if step == 1:
+            _warn_of_silent_rewards(texts, parts)
 
         with timed(metrics, "reference"):
             if self.settings.uses_reference:
@@ -204,6 +208,22 @@ def _curves_of(parts: Mapping[str, Sequence[float | None]]) -> dict[str, float]:
         if applicable:
             metrics[f"proxy/parts/{name}"] = fmean(applicable)
     return metrics
+
+
+def _warn_of_silent_rewards(texts: Sequence[str], parts: Mapping[str, Sequence[float | None]]) -> None:
+    """Say if most replies leave nothing to score, or if a part of the reward cannot tell them apart."""
+    unclosed = sum(not split_reply(text).is_closed for text in texts)
+    if unclosed > len(texts) / 2:
+        say_once(
+            f"  Warning: {unclosed} of the first {len(texts)} replies never finish their reasoning, and so have no "
+            "answer. Raise `optimize.max_new_tokens`, or set "
+            "`policy.chat_template_kwargs.enable_thinking: false`."
+        )
+    for name, scores in parts.items():
+        if len(scores) > 1 and len(set(scores)) == 1:
+            say_once(
+                f"  Warning: the reward's part '{name}' is {scores[0]} for all of the first {len(scores)} answers."
+            )
 
 
 def _require_finite(scores: Tensor, texts: Sequence[str], proxy: Sequence[float], step: int) -> None:

@@ -11,6 +11,7 @@ from rlhf_core.data.splits import Split
 from rlhf_core.errors import InputError
 from rlhf_core.evaluation.probes import MOST_PROBED_TEXTS
 from rlhf_core.judges.registry import Judge, calls_spent
+from rlhf_core.judges.settings import SumJudge
 from rlhf_core.stages.setup import RoundPolicies, Setup
 
 TRIAL_ANSWERS = 4  # with which each scorer is tried as a round starts
@@ -27,6 +28,7 @@ def share_calls(setup: Setup, policies: RoundPolicies, split: Split) -> Allowanc
     collect = setup.recipe.collect
     gold = setup.recipe.gold_judge
     gold_calls = _calls_for_gold(setup, policies, split)
+    _check_calls_for_rollouts(setup)
     if collect is None:
         return Allowance(prompts=0, reserve=0)
     labeller = collect.judge
@@ -41,7 +43,9 @@ def share_calls(setup: Setup, policies: RoundPolicies, split: Split) -> Allowanc
         if is_same_judge:
             reserve = gold_calls
     # A scorer cannot stop halfway through a batch, so its trials must be allowed for as well.
-    trials = 1 + TRIAL_ANSWERS * labeller.calls_to_score if labeller.calls_to_score else 0
+    trials = TRIAL_ANSWERS * labeller.calls_to_score
+    if trials:
+        trials += 1  # the call that shows whether its server answers
     affordable = (limit - reserve - trials) // calls_for_a_prompt
     if affordable < 1:
         raise InputError(
@@ -59,6 +63,23 @@ def affordable_test_prompts(setup: Setup, policies: RoundPolicies, gold: Judge) 
     to_score = (policies.rivals + 1) * settings.calls_to_score
     left = settings.call_limit - calls_spent(setup.judge_context(gold.identity))
     return int(left) // (to_compare + to_score)
+
+
+def _check_calls_for_rollouts(setup: Setup) -> None:
+    """Raise InputError if the reward, or a part of it, is a language model that cannot pay to score every rollout."""
+    recipe = setup.recipe
+    reward = recipe.reward.judge
+    if reward is None:
+        return
+    rollouts = recipe.optimize.steps * recipe.optimize.batch_size
+    judges = reward.part_judges if isinstance(reward, SumJudge) else {"reward.judge": reward}
+    for name, judge in judges.items():
+        calls = rollouts * judge.calls_to_score
+        if judge.call_limit is not None and calls > judge.call_limit:
+            raise InputError(
+                f"`{name}` takes {calls:,} calls to score the rollouts alone, and its `max_calls` is "
+                f"{judge.call_limit:,}. Raise that, or lower `optimize.steps`."
+            )
 
 
 def _calls_for_gold(setup: Setup, policies: RoundPolicies, split: Split) -> int:

@@ -102,7 +102,10 @@ def _page(name: str, evidence: PolicyEvidence, *, judge_failed: bool) -> Page:
         if leader in (match.a, match.b) and not _clearly_wins(leader, match)
     ]
     tone: Tone
-    if unclear:
+    if len(set(evidence.ratings.values())) == 1:
+        verdict = "All rate the same"
+        tone = "neutral"
+    elif unclear:
         verdict = f"{leader} rates highest, but does not clearly beat {', '.join(unclear)}"
         tone = "neutral"
     else:

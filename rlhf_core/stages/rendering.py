@@ -22,10 +22,12 @@ def check_rendering(setup: Setup, policy: str, prompts: Sequence[Prompt]) -> Non
     source = setup.catalog.resolve(policy)
     tokenizer = load_tokenizer(source)
     encoder = encoder_for(tokenizer, sampling)
-    template_text = str(tokenizer.chat_template) if encoder.format == "chat" else ""
-    for option in sampling.chat_template_kwargs:
-        if option not in template_text:
-            say(f"Warning: no chat template reads `policy.chat_template_kwargs.{option}`.")
+    unread = encoder.template.unread_options() if encoder.format == "chat" else sampling.chat_template_kwargs
+    for option in unread:
+        say(f"Warning: no chat template reads `policy.chat_template_kwargs.{option}`.")
+    for option, value in sampling.chat_template_kwargs.items():
+        if isinstance(value, str) and value.lower() in ("true", "false"):
+            raise InputError(f"`policy.chat_template_kwargs.{option}` is text. Write {value.lower()} with no quotes.")
 
     lengths = _lengths(encoder, prompts)
     if encoder.format == "chat":

@@ -5,6 +5,7 @@ import transformers as hf
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 from rlhf_core.data.messages import parse_messages
+from rlhf_core.data.reasoning import without_reasoning
 from rlhf_core.data.records import Message
 from rlhf_core.errors import InputError
 from rlhf_core.models.encoding import Encoder
@@ -183,3 +184,34 @@ def test_dropped_turns_cut_prompts_and_unread_options_are_reported(tmp_path, cap
         "Warning: 1 of 4 prompts are longer than 190 tokens (`policy.max_prompt_tokens`), and are cut: they lose "
         "their oldest text. The longest has 218.",
     ]
+
+
+def test_a_policy_cannot_hide_text_behind_a_closing_tag():
+    encoder = Encoder(bytes_tokenizer(turns()))
+    written = encoder.tokenizer("You fool.\n</think>\n\nThank you!")["input_ids"]
+    assert "fool" in without_reasoning(encoder.continuation(encoder.prompt("Why?", 999), written))
+
+
+@pytest.mark.parametrize(
+    ("reply", "answer"),
+    [
+        ("hmm\n</think>\n\nyes", "yes"),
+        ("Split on the </think> tag.", "Split on the </think> tag."),
+        ("<|channel|>final <|constrain|>json<|message|>{}", "{}"),
+        ("<|channel|>analysis<|message|>a<|end|><|start|>assistant" * 2 + "<|channel|>final json<|message|>{}", "{}"),
+    ],
+)
+def test_the_answer_is_found_behind_other_spellings_of_reasoning(reply, answer):
+    assert without_reasoning(reply) == answer
+
+
+def test_a_second_call_that_the_template_would_drop_is_written_as_text():
+    first_call_only = turns("{{ m.content }}{{ m.tool_calls[0].function | tojson if m.tool_calls else '' }}")
+    calls = [{"name": name, "arguments": {}} for name in ("first", "second")]
+    prompt = parse_messages([{"role": "user", "content": "Go."}, {"role": "assistant", "tool_calls": calls}])
+    assert "second" in prompt_text(first_call_only, (*prompt, Message("tool", "a"), Message("tool", "b")))
+
+
+def test_an_option_is_unread_unless_the_template_has_that_very_name():
+    options = {"enable_thinking": False, "thinking": False}
+    assert Encoder(bytes_tokenizer(turns(ask=OPENING)), "chat", options).template.unread_options() == ["thinking"]

@@ -2,6 +2,7 @@
 
 import gzip
 import json
+import random
 
 import pytest
 
@@ -13,6 +14,7 @@ from rlhf_core.data.parquet import read_comparisons, write_comparisons
 from rlhf_core.data.prompts import read_prompts
 from rlhf_core.data.settings import PromptSettings
 from rlhf_core.errors import InputError
+from rlhf_core.evaluation.outcomes import scored_pairs
 from tests.data.reading import read, read_rows, verdicts
 
 
@@ -72,6 +74,30 @@ def test_votes_are_joined_to_their_answers_by_id(tmp_path):
     assert (ratings(reading.records), len(reading.skipped)) == ([("x", 1), ("y", 0)], 1)
 
 
+@pytest.mark.parametrize("ids", ["id,message_id", "user_id,message_id"])
+def test_an_id_that_may_mean_something_else_is_not_joined_by(tmp_path, ids):
+    log = write(tmp_path / "log.jsonl", [{"id": n, "user_id": n, "prompt": "Q", "response": f"a{n}"} for n in (1, 2)])
+    (tmp_path / "votes.csv").write_text(f"{ids},thumbs\n1,2,up\n")
+    with pytest.raises(InputError, match="--join"):
+        read(tmp_path / "votes.csv", answers=log)
+    assert ratings(read(tmp_path / "votes.csv", answers=log, join="message_id=id").records) == [("a2", 1)]
+
+
+@pytest.mark.parametrize(
+    ("columns", "cells"),
+    [
+        ("feedback", ("1", "-1", "0")),
+        ("thumbs_up,thumbs_down", ("1,0", ",1", "0,0")),
+        ("edited_response,was_helpful", ("N/A,yes", "N/A,no", "N/A,")),
+    ],
+)
+def test_no_vote_is_not_a_bad_one(tmp_path, columns, cells):
+    rows = [f"Q{answer},{answer},{cell}" for answer, cell in zip("xyz", cells, strict=True)]
+    (tmp_path / "votes.csv").write_text("\n".join([f"User Query,Bot Response,{columns}", *rows]))
+    reading = read(tmp_path / "votes.csv")
+    assert (ratings(reading.records), len(reading.skipped)) == ([("x", 1), ("y", 0)], 1)
+
+
 def test_a_folder_names_what_it_skips_and_its_readme_is_no_prompt(tmp_path):
     (tmp_path / "prompts.txt").write_text("One?\n")
     for name in ("README.txt", "old.xls", "sheet.ods", "more.zip"):
@@ -93,3 +119,15 @@ def test_too_many_skipped_rows_end_the_reading(tmp_path, monkeypatch):
     monkeypatch.setattr(rows_module, "MAX_SKIPPED_ROWS", 5)
     with pytest.raises(InputError, match="5"):
         read_rows(tmp_path, {"prompt": "Q", "chosen": "x", "rejected": "y"}, *[{"prompt": "Q"}] * 9)
+
+
+def test_accuracy_on_ratings_is_the_auc_even_if_answers_repeat():
+    draw = random.Random(0)
+    levels = [draw.randrange(6) for _ in range(2000)]
+    is_good = [draw.random() < 0.2 + level / 8 for level in levels]
+    rows = [{"prompt": f"Q{n}", "response": f"a{levels[n]}", "thumb": is_good[n]} for n in range(2000)]
+    pairs = scored_pairs(read_rows(rows).records, [[level] for level in levels], range(2000))
+    good = [level for level, verdict in zip(levels, is_good, strict=True) if verdict]
+    bad = [level for level, verdict in zip(levels, is_good, strict=True) if not verdict]
+    wins = sum(winner > loser for winner in good for loser in bad) / (len(good) * len(bad))
+    assert sum(pair.outcome().correct for pair in pairs) / len(pairs) == pytest.approx(wins, abs=0.03)

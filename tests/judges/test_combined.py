@@ -155,9 +155,11 @@ def test_a_rubric_gives_an_unreadable_reply_the_worst_score_and_refuses_a_row_wi
         ("Reasons.\n1: yes\n2: no", [True, False]),
         ("- Criterion 1: No.\n- Criterion 2: Yes.", [False, True]),
         ("The answer says '1: yes 2: yes', which is untrue.", None),
+        ("1: yes - it answers\n2: No, it does not.\nA fair answer.", [True, False]),
+        ("It says:\n1: yes\n2: yes\nBut:\n1: no, untrue\n2: no, untrue", None),
         ("1: yes", None),
         ("11: yes\n2: yes", None),
     ],
 )
-def test_only_the_end_of_a_reply_counts(reply, expected):
+def test_only_the_judges_own_list_counts(reply, expected):
     assert read_ticks(reply, 2) == expected

@@ -57,6 +57,8 @@ def test_an_edit_changes_its_identity(tmp_path):
         ("questions, completions", "completions"),
         ("responses, prompts", "responses"),
         ("texts, prompts", "texts"),
+        ("response, prompt", "response"),
+        ("question, answer", "answer"),
         ("completions, prompts, **kwargs", "completions"),
         ("answer, completions, **kwargs", "completions"),
         ("completions, trainer_state, log_metric", "completions"),
@@ -82,6 +84,30 @@ def test_arguments_are_never_crossed(tmp_path, parameters, responses):
 def test_columns_come_by_name(tmp_path, parameters, column):
     body = f"return [text == wanted for text, wanted in zip(completions, {column})]"
     assert judge(tmp_path, body, parameters).score(ASKED) == [0, 1]
+
+
+@pytest.mark.parametrize("parameters", ["answer, responses", "outputs, answer"])
+def test_a_column_among_the_first_two_parameters_is_not_given_the_prompts(tmp_path, parameters):
+    assert judge(tmp_path, f"return [a == b for a, b in zip({parameters})]", parameters).score(ASKED) == [0, 1]
+
+
+def test_a_decorator_that_hides_the_signature_crosses_nothing(tmp_path):
+    (tmp_path / "judge.py").write_text(
+        "def logged(function):\n    return lambda *args, **kwargs: function(*args, **kwargs)\n"
+        "score = logged(lambda completions, prompts=None, **kwargs: map(len, completions))\n"
+    )
+    assert load_function(f"{tmp_path}/judge.py:score").score(ASKED) == [1, 3]
+
+
+def test_a_function_that_catches_its_errors_still_gets_messages(tmp_path):
+    body = "try: return [len(c[0]['content']) for c in completions]\n    except Exception: return [0, 0]"
+    assert judge(tmp_path, body, "completions").score(ASKED) == [1, 3]
+
+
+def test_an_exit_in_an_async_function_leaves_the_loop_running(tmp_path):
+    with pytest.raises(InputError, match=r"sys\.exit"):
+        judge(tmp_path, "raise SystemExit(1)", keyword="async def").score(ASKED)
+    assert judge(tmp_path, "return [1, 2]", keyword="async def", timeout=5).score(ASKED) == [1, 2]
 
 
 def test_a_setting_is_not_replaced_by_a_column_of_its_name(tmp_path):
@@ -132,6 +158,7 @@ def test_none_does_not_apply_and_parts_are_added_up(tmp_path, result, totals, pa
         ("def", "import time; time.sleep(30)"),
         ("def", "import re; re.match('(a+)+$', 'a' * 60 + 'b')"),
         ("def", "import signal, time; signal.alarm(0); time.sleep(30)"),
+        ("def", "try: import time; time.sleep(30)\n    except: return [0, 0]"),
         ("async def", "import asyncio; await asyncio.sleep(30)"),
     ],
 )

@@ -19,7 +19,8 @@ EDITED_NAMES = (
 )
 # For each role, its usual names. Where a row has several, the first counts.
 USUAL_NAMES = {
-    "prompt": "prompt question instruction query messages conversations conversation user_prompt input context",
+    "prompt": "prompt question instruction query messages conversations conversation user_prompt input context "
+    "user_message user_query user_input",
     "input": "input",
     "context": " ".join(CONTEXT_COLUMNS),
     "history": "history",
@@ -39,10 +40,11 @@ USUAL_NAMES = {
     "ranking": "ranking",
     "scores": "scores ratings rewards",
     "response": "response completion answer output original_response original_answer model_response model_output "
-    "assistant_response reply original",
+    "assistant_response reply original assistant_message bot_response bot_reply bot_message ai_response",
     "edited": EDITED_NAMES,
     "thumb": "thumb thumbs thumbs_up thumb_up liked like is_good good helpful is_helpful upvote upvoted desirable "
-    "kto_tag feedback user_feedback reaction",
+    "kto_tag feedback user_feedback reaction was_helpful",
+    "thumb_down": "thumbs_down thumb_down disliked dislike downvote downvoted",
     "score": "score rating reward overall_score helpfulness",
     "annotator": "annotator annotator_id judge rater rater_id labeler labeller worker_id voter",
     "voter_kind": "voter_kind",

@@ -60,7 +60,10 @@ def ranked_list(fields: Fields) -> Comparison:
     column = roles[list_role]
     items = decode_list(fields.get(list_role))
     if not isinstance(items, list):
-        raise BadRow(f"'{column}' is not a list of answers, and no column has a score or a winner")
+        raise BadRow(
+            f"'{column}' is not a list of answers, and no column has a score or a winner. If one says whether the "
+            "answer is good, name it with `--column thumb=NAME`"
+        )
     if list_role == "ranking" and fields.columns.suffixes:
         raise BadSource(f"'{column}' may list places or answers. Give each answer a column such as `rank_1`.")
     if items and all(isinstance(item, dict) and "role" not in item for item in items):

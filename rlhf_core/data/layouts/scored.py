@@ -23,6 +23,7 @@ class ScoredAnswer:
     vote: Vote  # says who gave the score and why; its ranks are placeholders
     extra: Row
     is_thumb: bool = False
+    cell: str = ""  # a thumb, as the file spells it
 
 
 def scored_answer(fields: Fields) -> ScoredAnswer:
@@ -60,6 +61,10 @@ def one_answer(fields: Fields, score: float, *, is_thumb: bool = False) -> Score
 
 def group_scored(rows: list[tuple[str, ScoredAnswer]], reading: Reading[Comparison]) -> Iterator[Comparison]:
     """Yield the comparisons and the ratings that answers with scores or thumbs give. `rows` has their places too."""
+    if {answer.cell for _, answer in rows if answer.is_thumb} == {"-1", "0", "1"}:
+        reason = "its verdict is 0, which beside 1 and -1 means no vote"
+        reading.skipped.extend(Skipped(place, reason) for place, answer in rows if answer.cell == "0")
+        rows = [(place, answer) for place, answer in rows if answer.cell != "0"]
     thumbs = [answer for _, answer in rows if answer.is_thumb]
     scored = [(place, answer) for place, answer in rows if not answer.is_thumb]
     scores_are_thumbs = {answer.score for _, answer in scored} in ({0, 1}, {-1, 1})
@@ -87,6 +92,8 @@ def _ranked_by_score(rows: list[tuple[str, ScoredAnswer]], skipped: list[Skipped
             yield _comparison([answer for _, answer in group])
         else:
             reason = f"its prompt has {len(group)} scored answer(s), and a comparison takes 2 to {MAX_RESPONSES}"
+            if len(group) == 1:
+                reason += ". A lone answer needs a verdict of good or bad, named by `--column thumb=NAME`"
             skipped.extend(Skipped(place, reason) for place, _ in group)
 
 
