@@ -9,6 +9,7 @@ from rlhf_core.defaults import asks_for_pacing
 from rlhf_core.errors import InputError
 from rlhf_core.hashing import digest
 from rlhf_core.judges.registry import identify_judge
+from rlhf_core.labelling.queue import LabelQueue
 from rlhf_core.recipe import Recipe
 from rlhf_pipeline.artifacts.catalog import WorkspaceCatalog
 from rlhf_pipeline.artifacts.references import Reference, is_reference
@@ -52,6 +53,8 @@ def fingerprint(registry: Registry, recipe: Recipe) -> str:
     if recipe.optimize.plugin_identity:
         identities.append(recipe.optimize.plugin_identity)
     identities += generator_settings(recipe).values()
+    if registry.workspace.labels.exists():
+        identities += LabelQueue(registry.workspace.labels).excluded_by_a_lead(recipe.name)
 
     # Defaults are left out, so that a release that adds a key does not make every recipe look changed.
     settings = recipe.model_dump(mode="json", exclude=_NO_BEARING, exclude_defaults=True, exclude_unset=True)

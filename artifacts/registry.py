@@ -26,6 +26,7 @@ from rlhf_pipeline.artifacts.workspace import Workspace
 FORMAT = 1
 SECONDS_TO_SETTLE = 2  # a file that changed more recently than this could change again and keep its timestamp
 LONGEST_DESCRIPTION = 5000
+EXPORTED_TAG = "rlhf.exported"
 _JSON_TAGS = ("settings", "inputs", "details")  # the fields of `Origin` that are stored as JSON in a tag each
 
 
@@ -140,6 +141,20 @@ class Registry:
             client.update_registered_model(model, description)
 
         while_leased(self.workspace, ref.name, write)
+
+    def note_export(self, text: str) -> None:
+        """Record that a version has been written to a file, from which its contents may come back."""
+        ref = Reference.parse(text)
+        recipe_name = ref.name.partition("+")[0]
+        client = connect(self.workspace)
+        ensure_registered(client, f"{recipe_name}.{ref.kind}")
+        client.set_registered_model_tag(f"{recipe_name}.{ref.kind}", EXPORTED_TAG, str(ref))
+
+    def has_exported(self, name: str, kind: str) -> bool:
+        """Return whether `note_export` has been called for any version of `NAME/KIND`."""
+        if not self.versions(name, kind):
+            return False
+        return EXPORTED_TAG in connect(self.workspace).get_registered_model(f"{name}.{kind}").tags
 
     def names(self) -> list[str]:
         """Return, sorted, the recipe names that have a version of any kind, or a by-product such as `NAME+sweep`."""

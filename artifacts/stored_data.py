@@ -1,6 +1,12 @@
 """Reading stored versions of prompts, preferences and demonstrations."""
 
+import json
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
 from rlhf_core.data.demonstrations import winners
+from rlhf_core.data.gathering import Part, Whereabouts
 from rlhf_core.data.parquet import (
     ANSWERS_FILE,
     COMPARISONS_FILE,
@@ -16,6 +22,7 @@ from rlhf_pipeline.artifacts.references import Reference
 from rlhf_pipeline.artifacts.registry import Registry, Version
 
 IMPORT = "import preferences"  # the title of the stage that stores a file's votes
+ALL_VOTES = "all_votes"  # of a version from which votes were withdrawn, the input that still has them
 
 
 def load_split(registry: Registry, ref: str) -> Split:
@@ -49,3 +56,32 @@ def newest_imports(registry: Registry, name: str) -> dict[str, Version]:
 def imported_by_hand(registry: Registry, name: str) -> list[str]:
     """The references of `newest_imports`."""
     return [version.ref for version in newest_imports(registry, name).values()]
+
+
+def address_of(source: str, options: Mapping[str, Any]) -> str:
+    """A source's full path or Hub id and, after a `#`, the part of it that is read."""
+    location = str(Path(source).resolve()) if Path(source).exists() else source
+    part = "/".join(options[key] for key in ("sheet", "subset", "data_dir", "split") if options.get(key))
+    return f"{location}#{part}" if part else location
+
+
+def import_address(version: Version) -> str | None:
+    """Where a version's file was when it was imported. None for a version that is no import."""
+    origin = version.origin
+    if origin.details["stage"] != IMPORT:
+        return None
+    return address_of(origin.settings["source"], json.loads(origin.settings["options"]))
+
+
+def with_withdrawn(registry: Registry, ref: str) -> str:
+    """The version that has these preferences, and also any that were withdrawn from them."""
+    return registry.get(ref).origin.inputs.get(ALL_VOTES, ref)
+
+
+def whereabouts(registry: Registry, name: str, earlier: Sequence[Comparison], added: Sequence[Part]) -> Whereabouts:
+    """What has become of the sources of these votes, as far as this machine can see."""
+    origins = {origin for comparison in earlier for vote in comparison.votes for origin in vote.origins}
+    origins |= {part.address for part in added if part.address}
+    paths = {origin: Path(origin.partition("#")[0]) for origin in origins}
+    gone = frozenset(origin for origin, path in paths.items() if path.is_absolute() and not path.exists())
+    return Whereabouts(gone, exported=registry.has_exported(name, "preferences"))

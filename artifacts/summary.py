@@ -1,7 +1,10 @@
 """What is stored under a name, and where each version came from, as plain data."""
 
+from dataclasses import asdict
 from typing import Any
 
+from rlhf_core.labelling.overview import overviews
+from rlhf_core.labelling.queue import LabelQueue
 from rlhf_pipeline.artifacts.ledger import Ledger
 from rlhf_pipeline.artifacts.references import is_reference
 from rlhf_pipeline.artifacts.registry import Registry
@@ -20,6 +23,17 @@ def summarise(workspace: Workspace, name: str) -> dict[str, Any]:
         entry["reports"] = {kind: str(path) for kind, path in paths.items() if path.exists()}
     promotions = [promotion.model_dump() for promotion in ledger.promotions()]
     return {"name": name, "champion": ledger.champion(), "rounds": rounds, "promotions": promotions}
+
+
+def labelling(workspace: Workspace, name: str) -> list[dict[str, Any]]:
+    """Return the counts, as they are now, of each batch that people are labelling, ready for JSON."""
+    if not workspace.labels.exists():
+        return []
+    batches = []
+    for overview in overviews(LabelQueue(workspace.labels), name):
+        people = {person.name: person.votes for person in overview.people if not person.excluded}
+        batches.append(asdict(overview.batch) | asdict(overview.progress) | {"people": people})
+    return batches
 
 
 def lineage(registry: Registry, ref: str) -> dict[str, Any]:

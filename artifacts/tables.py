@@ -7,14 +7,20 @@ from tempfile import TemporaryDirectory
 import pandas as pd
 from mlflow.entities import Run as MlflowRun
 
+from rlhf_core.data.gathering import Part, gather
 from rlhf_core.data.in_memory import comparisons_frame, ratings_frame
-from rlhf_core.data.merging import merge_sets
 from rlhf_core.data.records import Comparison
 from rlhf_pipeline.artifacts.connection import connect
 from rlhf_pipeline.artifacts.ledger import Ledger, Round
 from rlhf_pipeline.artifacts.registry import Registry
 from rlhf_pipeline.artifacts.runs import ROLLOUTS_FOLDER, Run, runs_of
-from rlhf_pipeline.artifacts.stored_data import imported_by_hand, load_comparisons
+from rlhf_pipeline.artifacts.stored_data import (
+    import_address,
+    imported_by_hand,
+    load_comparisons,
+    whereabouts,
+    with_withdrawn,
+)
 from rlhf_pipeline.artifacts.summary import INTERNAL_FIELDS, summarise
 from rlhf_pipeline.artifacts.workspace import Workspace
 
@@ -41,9 +47,12 @@ def _all_votes(workspace: Workspace, name: str) -> list[Comparison]:
     registry = Registry(workspace)
     # A round's preferences include those of all earlier rounds, so only the last is read.
     gathered = [entry.preferences for entry in Ledger(workspace, name).rounds() if entry.preferences]
-    refs = gathered[-1:] + imported_by_hand(registry, name)
-    sets = [load_comparisons(registry, ref) for ref in refs]
-    return merge_sets(sets)
+    known = load_comparisons(registry, gathered[-1]) if gathered else []
+    # Imports that a round has already gathered are not added again, or their withdrawn votes would come back.
+    seen = registry.get(with_withdrawn(registry, gathered[-1])).origin.inputs.values() if gathered else ()
+    new_imports = [registry.get(ref) for ref in imported_by_hand(registry, name) if ref not in seen]
+    parts = [Part(load_comparisons(registry, version.ref), import_address(version)) for version in new_imports]
+    return gather(known, parts, whereabouts(registry, name, known, parts)).comparisons if parts else known
 
 
 def metrics_table(workspace: Workspace, name: str) -> pd.DataFrame:

@@ -2,7 +2,7 @@
 
 import sqlite3
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import closing, contextmanager
 from pathlib import Path
 
@@ -12,10 +12,11 @@ from rlhf_core.errors import RlhfError, brief, require_format
 class Database:
     """One SQLite file, which is read and written only in transactions."""
 
-    def __init__(self, path: Path, schema: str, version: int) -> None:
+    def __init__(self, path: Path, schema: str, version: int, upgrades: Sequence[str] = ()) -> None:
         """Open the file, first creating it with the statements in `schema` if it is new.
 
-        `version` is the schema's number. A file that a later release made, with a higher one, is refused.
+        `version` is the schema's number. A file that a later release made, with a higher one, is refused. `schema`
+        is that of version 1, and `upgrades` has the statements that lead to each later one.
         """
         self._path = path
         self._lock = threading.Lock()  # threads queue here, where SQLite would have them poll
@@ -23,9 +24,10 @@ class Database:
         with self.transaction() as connection:
             stored_version = connection.execute("PRAGMA user_version").fetchone()[0]
             require_format(stored_version, version, str(path))
-            if stored_version == 0:
-                for statement in schema.split(";"):
-                    connection.execute(statement)
+            if stored_version < version:
+                for script in [schema, *upgrades][stored_version:]:
+                    for statement in script.split(";"):
+                        connection.execute(statement)
                 connection.execute(f"PRAGMA user_version = {version}")
 
     @contextmanager

@@ -2,18 +2,18 @@
 
 from dataclasses import dataclass
 
+from rlhf_core.data import gathering, withdrawal
 from rlhf_core.data.demonstrations import read_demonstrations
-from rlhf_core.data.merging import merge_sets
 from rlhf_core.data.preferences import read_preferences
 from rlhf_core.data.settings import PreferenceSource, PromptSettings
 from rlhf_core.stages import collect, prompts, revise
 from rlhf_core.stages.records import count_votes, report_reading
 from rlhf_pipeline.artifacts.context import RoundContext, RoundRefs
 from rlhf_pipeline.artifacts.references import is_reference
-from rlhf_pipeline.artifacts.stages import data
+from rlhf_pipeline.artifacts.stages import data, gather
 from rlhf_pipeline.artifacts.stages.collect import collect_request, revise_specs
 from rlhf_pipeline.artifacts.stages.spec import StageSpec
-from rlhf_pipeline.artifacts.stored_data import imported_by_hand, load_comparisons, load_split
+from rlhf_pipeline.artifacts.stored_data import imported_by_hand, load_comparisons, load_split, whereabouts
 from rlhf_pipeline.tasks.reporting import open_stage
 from rlhf_pipeline.tasks.stage import stage_task
 
@@ -107,19 +107,42 @@ def revise_answers(context: RoundContext, prompts: str, policy: str) -> RevisedR
 
 @stage_task
 def gather_preferences(context: RoundContext, added: list[str]) -> str | None:
-    """The one version that the round learns from: the last finished round's preferences, with these added."""
-    earlier = data.last_preferences(context)
-    if not added:
-        return earlier
-    spec = data.gather_spec(context, earlier, added)
+    """The one version that the round learns from: the finished rounds' votes and these, less any withdrawn."""
+    gathered = _gather(context, added)
+    exclude = gather.exclusions(context)
+    if gathered is None or not (exclude.annotators or exclude.sources):
+        return gathered
+    spec = gather.withdraw_spec(context, gathered, exclude)
     stored = spec.stored_version()
     if stored:
         return stored
-    parts = [load_comparisons(context.registry, ref) for ref in spec.inputs.values()]
-    merged = merge_sets(parts)
-    if earlier and count_votes(merged) == count_votes(parts[0]):
+    comparisons = load_comparisons(context.registry, gathered)
+    with open_stage(spec) as stage:
+        for warning in withdrawal.unmatched_names(comparisons, context.recipe.preferences.exclude):
+            stage.reporter.say(f"  {warning}")
+        listed = [address for address in gather.addresses(context, added).values() if address]
+        kept = withdrawal.without_withdrawn(comparisons, exclude, listed)
+        withdrawn = count_votes(comparisons) - count_votes(kept)
+        stage.reporter.say(f"  {withdrawn:,} vote(s) are withdrawn. They stay in {gathered}.")
+        return data.publish_comparisons(stage, kept, withdrawn=withdrawn)
+
+
+def _gather(context: RoundContext, added: list[str]) -> str | None:
+    earlier = gather.earlier_votes(context)
+    if not added:
+        return earlier
+    spec = gather.gather_spec(context, earlier, added)
+    stored = spec.stored_version()
+    if stored:
+        return stored
+    known = load_comparisons(context.registry, earlier) if earlier else []
+    parts = gather.parts(context, added)
+    result = gathering.gather(known, parts, whereabouts(context.registry, context.name, known, parts))
+    if earlier and not result.changed:
         return earlier
     with open_stage(spec) as stage:
         if earlier:
-            stage.reporter.say(f"  All votes in {earlier} stay, even if their file has been changed or dropped since.")
-        return data.publish_comparisons(stage, merged)
+            stage.reporter.say(f"  All votes in {earlier} stay, unless `preferences.exclude` withdraws them.")
+        for note in result.notes:
+            stage.reporter.say(f"  {note}")
+        return data.publish_comparisons(stage, result.comparisons)

@@ -30,6 +30,7 @@ USERS_DATA = frozenset(
         "options",
         "extra_body",
         "chat_template_kwargs",
+        "exclude",
     }
 )
 

@@ -19,7 +19,7 @@ from rlhf_core.stages.records import numbers_in, save_comparisons, save_demonstr
 from rlhf_pipeline.artifacts.context import Destination, RoundContext
 from rlhf_pipeline.artifacts.references import Reference
 from rlhf_pipeline.artifacts.registry import Version
-from rlhf_pipeline.artifacts.stages.cache_keys import numbered, rows_identity
+from rlhf_pipeline.artifacts.stages.cache_keys import rows_identity
 from rlhf_pipeline.artifacts.stages.spec import OpenStage, StageSpec
 from rlhf_pipeline.artifacts.stored_data import IMPORT, load_split, newest_imports, prompts_in
 
@@ -69,11 +69,6 @@ def demonstrations_spec(context: RoundContext, source: PromptSettings) -> StageS
 def last_preferences(context: RoundContext) -> str | None:
     """The preferences of the last finished round that had any."""
     return next((entry.preferences for entry in reversed(context.ledger.finished()) if entry.preferences), None)
-
-
-def gather_spec(context: RoundContext, earlier: str | None, added: Sequence[str]) -> StageSpec:
-    inputs = {"earlier": earlier} if earlier else {}
-    return StageSpec(context, "gather preferences", {}, inputs | numbered("added", added), "preferences")
 
 
 @dataclass(frozen=True)

@@ -211,6 +211,7 @@ def export(
         exported = export_comparisons(comparisons, file, file_format)
     except OSError as error:
         raise InputError(f"{file} could not be written ({brief(error)}).") from error
+    registry.note_export(ref)
     message = f"Wrote {exported.rows:,} rows to {file}."
     if exported.left_out:
         message += f" Left out {exported.left_out:,} pair(s) with no majority."

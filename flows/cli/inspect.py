@@ -28,7 +28,7 @@ def status(
 ) -> Output:
     """Show rounds, champions and the newest versions."""
     from rlhf_pipeline.artifacts.registry import Registry
-    from rlhf_pipeline.artifacts.summary import summarise
+    from rlhf_pipeline.artifacts.summary import labelling, summarise
 
     store = Workspace.at(workspace)
     registry = Registry(store)
@@ -39,7 +39,7 @@ def status(
             versions = registry.versions(recipe_name, kind)
             if versions:
                 newest.append(versions[-1].ref)
-        summaries.append(summarise(store, recipe_name) | {"newest": newest})
+        summaries.append(summarise(store, recipe_name) | {"newest": newest, "labelling": labelling(store, recipe_name)})
 
     def show(console: Console) -> None:
         if not summaries:
@@ -48,6 +48,10 @@ def status(
             print_line(console, summary["name"])
             if summary["rounds"]:
                 show_rounds(console, summary)
+            for batch in summary["labelling"]:
+                people = ", ".join(f"{name} {items:,}" for name, items in batch["people"].items()) or "nobody yet"
+                counts = f"{batch['done']:,} of the {batch['needed']:,} items needed are done"
+                print_line(console, f"Labelling now ({batch['purpose']}): {counts}. Votes: {people}.")
             print_line(console, f"Newest: {', '.join(summary['newest'])}\n")
 
     return Output({"workspace": str(store.root), "recipes": summaries}, show)

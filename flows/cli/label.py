@@ -48,9 +48,12 @@ def label(
     if not waiting:
         scope = f" under the name {name}" if name else ""
         say(f"Nothing is waiting for labels{scope} now.")
-    say(f"Label at {_page_url(host, listener.getsockname()[1], token)}")
+    port = listener.getsockname()[1]
+    lead_token = secrets.token_urlsafe(24) if token else None
+    say(f"Label at {_page_url(host, port, token)}")
+    say(f"The lead's view is at {_page_url(host, port, lead_token, 'lead.html')}")
 
-    config = uvicorn.Config(create_app(queue, name, token), log_level="warning")
+    config = uvicorn.Config(create_app(queue, name, token, lead_token), log_level="warning")
     try:
         uvicorn.Server(config).run([listener])
     except KeyboardInterrupt:
@@ -84,13 +87,13 @@ def _listen(host: str, port: int) -> socket.socket:
         raise InputError(f"Cannot listen on {host}, port {port} ({brief(error)}). Give another `--port`.") from error
 
 
-def _page_url(host: str, port: int, token: str | None) -> str:
+def _page_url(host: str, port: int, token: str | None, page: str = "") -> str:
     """Return the address that people open in their browsers."""
     if host in ("0.0.0.0", "::"):  # these mean "every interface", which a browser cannot open
         host = socket.gethostname()
     elif ":" in host:
         host = f"[{host}]"
-    url = f"http://{host}:{port}/"
+    url = f"http://{host}:{port}/{page}"
     if token:
         url += f"#token={quote(token)}"
     return url

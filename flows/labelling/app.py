@@ -5,6 +5,7 @@ It keeps nothing in memory: a vote is in the queue's file before it is acknowled
 
 import hmac
 import ipaddress
+import secrets
 from collections.abc import Awaitable, Callable
 from dataclasses import asdict
 from pathlib import Path
@@ -18,9 +19,12 @@ from pydantic import BaseModel, Field, StringConstraints
 
 from rlhf_core.data.reasoning import split_reply
 from rlhf_core.errors import InputError, RlhfError
+from rlhf_core.labelling.overview import overviews
 from rlhf_core.labelling.queue import Closed, Item, LabelQueue
+from rlhf_pipeline.flows.labelling.markdown import as_html
 
 MAX_BODY_BYTES = 2**16
+LEAD_ROUTES = "/api/lead/"
 _SECURITY_HEADERS = {
     "Content-Security-Policy": "default-src 'self'; img-src data:; base-uri 'none'; frame-ancestors 'none'",
     "X-Content-Type-Options": "nosniff",
@@ -49,6 +53,13 @@ class Ballot(ItemChoice):
     reason: str = Field("", max_length=10_000)
 
 
+class Exclusion(Labeller):
+    """The body of a lead's request to stop counting a person's votes on a recipe, or to count them again."""
+
+    name: str = Field(max_length=80)
+    excluded: bool
+
+
 def is_loopback(host: str | None) -> bool:
     """Whether a host name or address can only mean this machine."""
     try:
@@ -57,10 +68,13 @@ def is_loopback(host: str | None) -> bool:
         return False
 
 
-def create_app(queue: LabelQueue, name: str | None = None, token: str | None = None) -> FastAPI:
-    """Build the server. Every route of its API answers with the page's next state.
+def create_app(
+    queue: LabelQueue, name: str | None = None, token: str | None = None, lead_token: str | None = None
+) -> FastAPI:
+    """Build the server. Every route of its API answers with its page's next state.
 
-    `name` keeps it to one recipe's items. With no `token`, only requests addressed to loopback are served.
+    `name` keeps it to one recipe's items. With no `token`, only requests addressed to loopback are served. With
+    one, the lead's routes need `lead_token`.
     """
     app = FastAPI(openapi_url=None)
 
@@ -69,22 +83,35 @@ def create_app(queue: LabelQueue, name: str | None = None, token: str | None = N
 
     @app.post("/api/next")
     def next_item(body: Labeller) -> dict[str, Any]:
-        return state(body.labeller)
+        return state(queue.known_name(body.labeller))
 
     @app.post("/api/vote")
     def vote(ballot: Ballot) -> dict[str, Any]:
-        queue.mark(ballot.item, ballot.labeller, ballot.ranks, ballot.strength, ballot.reason)
-        return state(ballot.labeller)
+        labeller = queue.known_name(ballot.labeller)
+        queue.mark(ballot.item, labeller, ballot.ranks, ballot.strength, ballot.reason)
+        return state(labeller)
 
     @app.post("/api/skip")
     def skip(choice: ItemChoice) -> dict[str, Any]:
-        queue.mark(choice.item, choice.labeller, None)
-        return state(choice.labeller)
+        labeller = queue.known_name(choice.labeller)
+        queue.mark(choice.item, labeller, None)
+        return state(labeller)
 
     @app.post("/api/undo")
     def undo(choice: ItemChoice) -> dict[str, Any]:
-        item = queue.undo(choice.item, choice.labeller)
-        return state(choice.labeller, item)
+        labeller = queue.known_name(choice.labeller)
+        return state(labeller, queue.undo(choice.item, labeller))
+
+    @app.post(f"{LEAD_ROUTES}overview")
+    def overview() -> dict[str, Any]:
+        return {"batches": [asdict(batch) for batch in overviews(queue, name)]}
+
+    @app.post(f"{LEAD_ROUTES}exclude")
+    def exclude(change: Exclusion) -> dict[str, Any]:
+        if name not in (None, change.name):
+            raise InputError(f"This server is for {name} alone.")
+        queue.set_excluded(change.name, change.labeller, excluded=change.excluded)
+        return overview()
 
     @app.exception_handler(RlhfError)
     def refuse(request: Request, error: RlhfError) -> Response:
@@ -97,7 +124,10 @@ def create_app(queue: LabelQueue, name: str | None = None, token: str | None = N
 
     @app.middleware("http")
     async def guard(request: Request, serve: Callable[[Request], Awaitable[Response]]) -> Response:
-        response = _refusal(request, token) or await serve(request)
+        needed = token
+        if token and request.scope["path"].startswith(LEAD_ROUTES):
+            needed = lead_token or secrets.token_urlsafe()  # with none given, no token opens these routes
+        response = _refusal(request, needed) or await serve(request)
         response.headers.update(_SECURITY_HEADERS)
         return response
 
@@ -111,7 +141,8 @@ def _page_state(queue: LabelQueue, name: str | None, labeller: str, item: Item |
     history = queue.history(labeller, name)
     return {
         "item": asdict(item) if item else None,
-        "replies": [asdict(split_reply(answer)) for answer in item.answers] if item else [],
+        "replies": [_reply_view(answer) for answer in item.answers] if item else [],
+        "excluded": item is None and queue.is_excluded(labeller, name),
         "items": sum(tally.items for tally in tallies),
         "done": sum(tally.done for tally in tallies),
         "needed": sum(tally.needed for tally in tallies),
@@ -119,6 +150,12 @@ def _page_state(queue: LabelQueue, name: str | None, labeller: str, item: Item |
         "yours": len(history),
         "last": history[-1] if history else None,  # the item that Undo goes back to
     }
+
+
+def _reply_view(text: str) -> dict[str, str | None]:
+    """An answer as the page needs it: as it was written and as HTML, with its reasoning apart."""
+    reply = split_reply(text)
+    return {"answer": reply.answer, "html": as_html(reply.answer), "reasoning": reply.reasoning}
 
 
 def _status_of(error: RlhfError) -> int:

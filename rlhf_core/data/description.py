@@ -2,9 +2,9 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Hashable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
-from rlhf_core.data.records import Comparison, Vote
+from rlhf_core.data.records import Comparison, Vote, name_key
 
 _TIE = 0.5  # a vote's point for a tie; 1 and 0 are wins for the first and the second response
 
@@ -47,8 +47,9 @@ def describe(comparisons: Sequence[Comparison]) -> Description:
     ratings = [vote.good for comparison in comparisons for vote in comparison.votes if vote.good is not None]
     comparisons = [comparison for comparison in comparisons if comparison.share_good is None]
     counts = _Counts()
+    spellings: dict[str, str] = {}
     for comparison in comparisons:
-        counts.add(comparison)
+        counts.add(_with_one_spelling(comparison, spellings))
     annotators = {}
     for name, votes in counts.votes_by_voter.items():
         if name:
@@ -71,6 +72,17 @@ def describe(comparisons: Sequence[Comparison]) -> Description:
         ratings=len(ratings),
         good_ratings=sum(ratings),
     )
+
+
+def _with_one_spelling(comparison: Comparison, spellings: dict[str, str]) -> Comparison:
+    """The comparison with each voter's name as it was first spelled. `spellings` collects those, by `name_key`."""
+    if not any(vote.voter for vote in comparison.votes):
+        return comparison
+    votes = []
+    for vote in comparison.votes:
+        voter = vote.voter and spellings.setdefault(name_key(vote.voter), vote.voter)
+        votes.append(vote if voter == vote.voter else replace(vote, voter=voter))
+    return replace(comparison, votes=tuple(votes))
 
 
 @dataclass

@@ -1,6 +1,5 @@
 """Merges comparisons of the same answers to the same prompt into one, in whatever order the answers came."""
 
-from collections import Counter
 from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import replace
 
@@ -17,36 +16,6 @@ def merge_repeats(comparisons: Iterable[Comparison]) -> list[Comparison]:
             later_votes.setdefault(key, []).extend(_aligned_votes(comparison, first_seen[key]))
         else:
             first_seen[key] = comparison
-    return _with_later_votes(first_seen, later_votes)
-
-
-def merge_sets(parts: Iterable[Iterable[Comparison]]) -> list[Comparison]:
-    """Return the union of sets of comparisons that may overlap, as a file does with an earlier version of itself.
-
-    A vote that is in two sets counts once, and repeats within one set all count. A vote records its source, so two
-    colleagues' files that agree still make two votes.
-    """
-    first_seen: dict[Hashable, Comparison] = {}
-    later_votes: dict[Hashable, list[Vote]] = {}
-    for part in parts:
-        new_in_part: set[Hashable] = set()
-        # For each comparison, the earlier sets' votes that no vote of this set has yet repeated.
-        unmatched: dict[Hashable, Counter[Vote]] = {}
-        for comparison in part:
-            key = _identity(comparison)
-            if key not in first_seen:
-                first_seen[key] = comparison
-                new_in_part.add(key)
-                continue
-            first = first_seen[key]
-            added = later_votes.setdefault(key, [])
-            if key not in unmatched:
-                unmatched[key] = Counter() if key in new_in_part else Counter([*first.votes, *added])
-            for vote in _aligned_votes(comparison, first):
-                if unmatched[key][vote] > 0:
-                    unmatched[key][vote] -= 1
-                else:
-                    added.append(vote)
     return _with_later_votes(first_seen, later_votes)
 
 

@@ -15,7 +15,7 @@ from rlhf_core.data.records import Comparison, Message, Prompt, Response, Row, V
 from rlhf_core.data.splits import Split, SplitPrompt
 from rlhf_core.errors import require_format
 
-FORMAT = 2  # 2 added ratings, the confidence of a vote, and messages that define tools
+FORMAT = 2  # 2 added ratings, a vote's confidence and origins, and messages that define tools
 COMPARISONS_FILE = "comparisons.parquet"
 SPLIT_FILE = "prompts.parquet"
 ANSWERS_FILE = "demonstrations.parquet"
@@ -37,6 +37,7 @@ _VOTE_FIELDS = [
     ("extra", _TEXT),
     ("good", pa.bool_()),
     ("confidence", pa.float64()),
+    ("origins", pa.list_(_TEXT)),
 ]
 _RESPONSE_FIELDS = [("text", _TEXT), ("model", _TEXT), ("lead_up", _MESSAGES)]
 _COMPARISON_FIELDS = [
@@ -134,6 +135,7 @@ def _stored_response(columns: Row) -> Response:
 def _stored_vote(columns: Row) -> Vote:
     fields = dict(columns)  # those that older files lack keep their defaults
     fields["ranks"] = tuple(fields["ranks"])
+    fields["origins"] = tuple(fields.get("origins", ()))
     if fields.get("shown"):
         fields["shown"] = tuple(fields["shown"])
     if fields.get("extra"):

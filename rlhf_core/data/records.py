@@ -5,6 +5,7 @@ with one response, whose votes call it good or bad. The `repr` of `Message` and 
 `PromptRow` goes into cache keys, so their names and fields must not change.
 """
 
+import unicodedata
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import combinations
@@ -92,6 +93,12 @@ class Vote:
     extra: Row | None = field(default=None, compare=False)  # its row's columns that differ from the comparison's
     good: bool | None = None  # of a rating: the verdict on its one response
     confidence: float | None = None  # the chance that the winner is the better one, if the voter gave less than 1
+    origins: tuple[str, ...] = ()  # once gathered, the full address of each source that has held it
+
+    @property
+    def sources(self) -> tuple[str, ...]:
+        """Its `origins` or, if it has not been gathered by this release, the name of its file."""
+        return self.origins or ((self.source,) if self.source else ())
 
     def points(self) -> Iterator[tuple[int, int, float]]:
         """Yield `(i, j, point)` for each judged pair i < j. The point is 1 if i wins, 0 if j does, and ½ for a tie."""
@@ -105,6 +112,11 @@ class Vote:
         confidence = 1.0 if self.confidence is None else self.confidence
         for i, j, point in self.points():
             yield i, j, point * confidence + (1 - point) * (1 - confidence)
+
+
+def name_key(name: str) -> str:
+    """Return a name in a form that ignores case, spacing and how Unicode spells its letters."""
+    return " ".join(unicodedata.normalize("NFKC", unicodedata.normalize("NFKC", name).casefold()).split())
 
 
 def ranks_by_score(scores: Sequence[float | None]) -> tuple[int | None, ...]:

@@ -5,7 +5,7 @@ from typing import Any, Literal, Self
 from pydantic import Field, field_validator, model_validator
 
 from rlhf_core.data.records import VoterKind
-from rlhf_core.settings import Location, Section, Share, is_unset
+from rlhf_core.settings import Location, Section, Share, has_only_defaults, is_unset
 
 # The parts of a vote to which a user may map a column.
 ROLES = (
@@ -98,10 +98,18 @@ def with_bare_paths(sources: Any) -> Any:
     return [{"source": source} if isinstance(source, str) else source for source in sources]
 
 
+class Exclusions(Section):
+    """`preferences.exclude`: whose votes are withdrawn, from the next round on. Names ignore case."""
+
+    annotators: tuple[str, ...] = Field((), description="People or models, by the name on their votes.")
+    sources: tuple[str, ...] = Field((), description="Files, by their name or the end of their path.")
+
+
 class PreferenceSettings(Section):
     """The sources of the votes that a recipe starts with."""
 
     sources: tuple[PreferenceSource, ...] = Field((), description="Each is a path or reference, or has these keys.")
+    exclude: Exclusions = Field(Exclusions(), exclude_if=has_only_defaults)
 
     @field_validator("sources", mode="before")
     @classmethod

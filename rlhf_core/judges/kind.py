@@ -59,6 +59,7 @@ class JudgeContext:
     recipe_name: str = ""
     round: int = 0
     purpose: str = "gold"  # or "collect"
+    excluded: tuple[str, ...] = ()  # the names whose votes the recipe withdraws
 
 
 @dataclass(frozen=True)

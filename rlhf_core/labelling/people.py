@@ -20,6 +20,7 @@ class People:
     queue: LabelQueue
     batch: Batch
     settings: HumanJudge
+    excluded: tuple[str, ...] = ()  # the people whose votes the recipe withdraws
 
     def compare(self, requests: Sequence[Request], reporter: Reporter = SILENT) -> list[tuple[Vote, ...]]:
         """Return people's votes on each request, or raise `WaitingForLabels` until enough are in.
@@ -32,16 +33,19 @@ class People:
         for key, request in zip(keys, requests, strict=True):
             if len(set(request.responses)) > 1:
                 worth_asking[key] = request
-        progress = self.queue.post(self.batch, self.settings, worth_asking)
+        progress = self.queue.post(self.batch, self.settings, worth_asking, self.excluded)
         if not progress.ready:
-            raise WaitingForLabels(_waiting_message(progress))
+            raise WaitingForLabels(_waiting_message(self.batch, progress))
         labelled = self.queue.labelled(self.batch)
         # `pop`, because a request that came twice was asked once, and its votes must count once.
         return [labelled.pop(key).votes if key in labelled else () for key in keys]
 
 
-def _waiting_message(progress: BatchProgress) -> str:
-    message = f"Waiting for labels: {progress.done:,} of the {progress.needed:,} items needed are done."
+def _waiting_message(batch: Batch, progress: BatchProgress) -> str:
+    lead = "Waiting for labels"
+    if batch.purpose == "gold":
+        lead = "The candidate is trained. Waiting for labels on its final test, which are new items"
+    message = f"{lead}: {progress.done:,} of the {progress.needed:,} items needed are done."
     if progress.done >= progress.needed:
         message += " All were skipped, and at least one needs a vote."
     return message
@@ -61,4 +65,4 @@ class HumanKind(JudgeKind[HumanJudge]):
                 "People label through a workspace's queue. Use `kind: human` in a recipe, with `rlhf run`."
             )
         batch = Batch(context.recipe_name, context.round, context.purpose)
-        return People(LabelQueue(context.labels), batch, self.settings)
+        return People(LabelQueue(context.labels), batch, self.settings, context.excluded)

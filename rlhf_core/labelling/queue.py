@@ -2,7 +2,7 @@
 
 A batch is what one round asks for one purpose. An item is one prompt with its answers. A mark is one person's vote on
 an item, or their skip. A lease holds an item for one person while they look at it. No item or mark is ever deleted: an
-item stops being `wanted`, and a mark is `undone`.
+item stops being `wanted`, a mark is `undone`, and an excluded person's marks do not count.
 """
 
 import json
@@ -13,15 +13,15 @@ from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 
-from rlhf_core.data.conversations import parse_messages
-from rlhf_core.data.records import Comparison, Response, Vote, as_json
+from rlhf_core.data.messages import parse_messages
+from rlhf_core.data.records import Comparison, Response, Vote, as_json, name_key
 from rlhf_core.database import Database
 from rlhf_core.errors import InputError
 from rlhf_core.hashing import digest, generator
 from rlhf_core.judges.base import Request
 from rlhf_core.judges.settings import HumanJudge
 
-FORMAT = 1
+FORMAT = 2
 LEASE_SECONDS = 600
 # Column names are part of the stored format. In `batches`, `name` is the recipe's, `votes` is how many votes each item
 # requires, and `enough` is the share of items that must be done. The view `tallies` has a row for each wanted item:
@@ -41,10 +41,25 @@ CREATE VIEW tallies AS SELECT items.*,
     (SELECT count(*) FROM marks WHERE item = items.id AND NOT undone) AS marked
     FROM items WHERE wanted
 """
+# An exclusion is the recipe's or a lead's. It has a row for each spelling of the name that some mark may have.
+_EXCLUSIONS = """
+CREATE TABLE exclusions (name TEXT, labeller TEXT, by_lead INTEGER, UNIQUE (name, labeller, by_lead));
+CREATE VIEW counted_marks AS SELECT marks.* FROM marks
+    WHERE NOT undone AND labeller NOT IN (
+        SELECT exclusions.labeller FROM exclusions JOIN batches USING (name) JOIN items ON batch = batches.id
+        WHERE items.id = marks.item);
+DROP VIEW tallies;
+CREATE VIEW tallies AS SELECT items.*,
+    (SELECT count(ranks) FROM counted_marks WHERE item = items.id) AS voted,
+    (SELECT count(*) FROM counted_marks WHERE item = items.id) AS marked
+    FROM items WHERE wanted;
+CREATE INDEX by_labeller ON marks (labeller)
+"""
 # An item is offered until its votes, plus other people's current leases, reach the number of votes that it requires.
 _NEXT_ITEM = """
 SELECT tallies.id FROM tallies JOIN batches ON batches.id = batch
 WHERE open AND (:name IS NULL OR name = :name)
+  AND :who NOT IN (SELECT labeller FROM exclusions WHERE exclusions.name = batches.name)
   AND NOT EXISTS (SELECT 1 FROM marks WHERE item = tallies.id AND labeller = :who AND NOT undone)
   AND voted + (SELECT count(*) FROM leases WHERE item = tallies.id AND labeller != :who AND until > :now) < votes
 ORDER BY
@@ -66,9 +81,9 @@ ON CONFLICT DO UPDATE SET wanted = 1
 """
 _INSERT_MARK = "INSERT INTO marks (item, labeller, ranks, strength, reason, shown, time) VALUES (?, ?, ?, ?, ?, ?, ?)"
 _VOTES_OF_BATCH = """
-SELECT key, prompt, responses, extra, labeller, ranks, strength, reason, shown FROM marks
+SELECT key, prompt, responses, extra, labeller, ranks, strength, reason, shown FROM counted_marks AS marks
 JOIN items ON items.id = item JOIN batches ON batches.id = batch
-WHERE (name, round, purpose) = (:name, :round, :purpose) AND ranks IS NOT NULL AND NOT undone ORDER BY item, marks.id
+WHERE (name, round, purpose) = (:name, :round, :purpose) AND ranks IS NOT NULL ORDER BY item, marks.id
 """
 _UNDO_MARK = "UPDATE marks SET undone = 1 WHERE item = ? AND labeller = ? AND NOT undone"
 
@@ -121,17 +136,22 @@ class LabelQueue(Database):
     """The queue that a round posts to and that the labelling page serves. `name` is always that of a recipe."""
 
     def __init__(self, path: Path) -> None:
-        super().__init__(path, _SCHEMA, FORMAT)
+        super().__init__(path, _SCHEMA, FORMAT, upgrades=[_EXCLUSIONS])
 
-    def post(self, batch: Batch, settings: HumanJudge, requests: Mapping[str, Request]) -> BatchProgress:
+    def post(
+        self, batch: Batch, settings: HumanJudge, requests: Mapping[str, Request], excluded: Sequence[str] = ()
+    ) -> BatchProgress:
         """Make these requests, by their item keys, the batch's items, and close the recipe's other batches.
 
         If the batch has enough votes already, it closes in the same transaction, so that no vote is accepted after the
-        round has read its results.
+        round has read its results. `excluded` are the people whom the recipe now excludes.
         """
         rules = {"rubric": settings.rubric, "votes": settings.votes, "enough": settings.enough}
         with self.transaction() as db:
             (batch_id,) = db.execute(_UPSERT_BATCH, asdict(batch) | rules).fetchone()
+            db.execute("DELETE FROM exclusions WHERE name = ? AND NOT by_lead", (batch.name,))
+            for labeller in excluded:
+                _exclude(db, batch.name, labeller, by_lead=False)
             db.execute("UPDATE items SET wanted = 0 WHERE batch = ?", (batch_id,))
             for key, request in requests.items():
                 prompt = json.dumps(as_json(request.prompt))
@@ -167,6 +187,32 @@ class LabelQueue(Database):
         with self.transaction() as db:
             db.execute("UPDATE batches SET open = 0 WHERE name = ?", (name,))
 
+    def known_name(self, typed: str) -> str:
+        """The spelling under which this person is already known, whatever the case and the form of what they typed."""
+        with self.transaction() as db:
+            return next(iter(_spellings(db, typed)), typed)
+
+    def set_excluded(self, name: str, labeller: str, *, excluded: bool) -> None:
+        """As a lead, stop counting this person's marks on a recipe's items, or count them again."""
+        with self.transaction() as db:
+            if excluded:
+                _exclude(db, name, labeller, by_lead=True)
+                db.execute("DELETE FROM leases WHERE labeller = ?", (labeller,))
+                return
+            for spelling in _spellings(db, labeller):
+                db.execute("DELETE FROM exclusions WHERE name = ? AND labeller = ? AND by_lead", (name, spelling))
+
+    def excluded_by_a_lead(self, name: str) -> list[str]:
+        with self.transaction() as db:
+            rows = db.execute("SELECT labeller FROM exclusions WHERE name = ? AND by_lead ORDER BY labeller", (name,))
+            return [row["labeller"] for row in rows]
+
+    def is_excluded(self, labeller: str, name: str | None = None) -> bool:
+        """Whether this person is excluded from that recipe or, with no name, from any."""
+        with self.transaction() as db:
+            query = "SELECT 1 FROM exclusions WHERE labeller = ?1 AND (?2 IS NULL OR name = ?2)"
+            return db.execute(query, (labeller, name)).fetchone() is not None
+
     def next(self, labeller: str, name: str | None = None) -> Item | None:
         """Lease to this person the next item that they should label. None if nothing is left for them."""
         with self.transaction() as db:
@@ -186,7 +232,7 @@ class LabelQueue(Database):
             db.execute(_UNDO_MARK, (item, labeller))
             values = (item, labeller, stored_ranks, strength, reason.strip() or None, json.dumps(shown), time.time())
             db.execute(_INSERT_MARK, values)
-            db.execute("DELETE FROM leases WHERE labeller = ?", (labeller,))
+            db.execute("DELETE FROM leases WHERE labeller = ? AND item = ?", (labeller, item))
 
     def undo(self, item: int, labeller: str) -> Item:
         """Withdraw this person's vote or skip, and lease the item to them again."""
@@ -203,6 +249,20 @@ class LabelQueue(Database):
                 (labeller, name),
             )
             return [row["item"] for row in rows]
+
+
+def _spellings(db: sqlite3.Connection, labeller: str) -> list[str]:
+    """The ways in which this name has been written, those on marks first. Earlier releases told them apart."""
+    spellings = []
+    for table in ("marks", "leases", "exclusions"):
+        names = [row["labeller"] for row in db.execute(f"SELECT DISTINCT labeller FROM {table} ORDER BY labeller")]
+        spellings += [known for known in names if name_key(known) == name_key(labeller)]
+    return list(dict.fromkeys(spellings))
+
+
+def _exclude(db: sqlite3.Connection, name: str, labeller: str, *, by_lead: bool) -> None:
+    for spelling in _spellings(db, labeller) or [labeller]:
+        db.execute("INSERT OR IGNORE INTO exclusions VALUES (?, ?, ?)", (name, spelling, by_lead))
 
 
 def _batch_of(row: sqlite3.Row) -> Batch:

@@ -87,6 +87,7 @@ class Setup:
             labels=self.labels,
             recipe_name=self.recipe.name,
             round=self.round,
+            excluded=self.recipe.preferences.exclude.annotators,
         )
 
     def load_judge(self, judge: Judge) -> Scorer | Comparer:

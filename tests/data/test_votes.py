@@ -7,7 +7,6 @@ import pytest
 
 from rlhf_core.data.description import Annotator, describe
 from rlhf_core.data.export import export_comparisons
-from rlhf_core.data.merging import merge_sets
 from rlhf_core.data.parquet import read_comparisons, write_comparisons
 from rlhf_core.data.records import Comparison, Message, Response, Vote
 from tests.data.reading import read, read_rows, verdicts
@@ -37,18 +36,6 @@ def test_votes_on_the_same_answers_merge_and_are_described(tmp_path):
     # r1's two votes each agree with r2's; r3's meets those three and agrees with none; r4's tie meets four.
     assert (found.agreement, found.agreement_with_ties) == pytest.approx((2 / 5, 2 / 9))
     assert (found.annotators["r1"], found.annotators["r3"]) == (Annotator(3, 0.5), Annotator(1, 0.0))
-
-
-def test_reading_a_grown_file_again_adds_only_its_new_votes(tmp_path):
-    a, b, c = vote("x", "y", "a", ""), vote("y", "x", "a", ""), vote("x", "z", "a", "")
-    before, after = (read_rows(tmp_path, *rows).records for rows in ([a, a], [b, a, a, a, c, c]))
-    assert verdicts(merge_sets([before, after, before])) == ["x>y"] * 3 + ["x>z"] * 2 + ["y>x"]
-
-
-def test_two_colleagues_files_that_agree_make_two_votes(tmp_path):
-    for name in ("one.jsonl", "two.jsonl"):
-        (tmp_path / name).write_text(json.dumps(vote("x", "y", "a", "")))
-    assert verdicts(merge_sets(read(tmp_path / name).records for name in ("one.jsonl", "two.jsonl"))) == ["x>y"] * 2
 
 
 def test_storage_keeps_every_field(tmp_path):

@@ -7,26 +7,22 @@ import threading
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
 
 import httpx
 import pytest
 from fastapi.testclient import TestClient
-from selenium.webdriver import ActionChains, Keys
-from selenium.webdriver.common.by import By
-from selenium.webdriver.support.wait import WebDriverWait
 
+from rlhf_core.database import Database
 from rlhf_core.errors import WaitingForLabels
 from rlhf_core.judges.base import Request
 from rlhf_core.judges.settings import HumanJudge
 from rlhf_core.labelling import queue as queue_module
 from rlhf_core.labelling.people import People
 from rlhf_core.labelling.queue import Batch, Closed, LabelQueue
-from rlhf_pipeline.artifacts.workspace import Workspace
 from rlhf_pipeline.flows.cli.label import token_for
 from rlhf_pipeline.flows.labelling.app import create_app
-from tests.browser import chromium
-from tests.core.test_chat_templates import TOOL_USE
 
 BATCH = Batch("bot", 1, "collect")
 
@@ -158,18 +154,29 @@ def test_twenty_labellers_and_a_kill_9_lose_no_acknowledged_vote(tmp_path):
     assert {vote.ranks for votes in people.compare(requests) for vote in votes} == {(2, 1, 0)}
 
 
-def test_the_page_shows_tool_use_and_folds_the_reasoning(tmp_path):
-    people = People(LabelQueue(Workspace(tmp_path).labels), BATCH, HumanJudge())
-    answers = ("<think>\n<b>secret</b>\n</think>\n\nWet.", "<think>\nnever ends")
-    with pytest.raises(WaitingForLabels):
-        people.compare([Request(TOOL_USE, answers)])
-    with label_server(tmp_path) as server, chromium() as browser:
-        browser.get(server.url)
-        ActionChains(browser).send_keys("labeller 1", Keys.ENTER).perform()
-        folded = WebDriverWait(browser, 30, 0.05).until(lambda _: browser.find_elements(By.TAG_NAME, "summary"))
-        shown = browser.find_element(By.TAG_NAME, "main").text
-        assert all(text in shown for text in ("Of a city.", '"city": "Oslo"', "drizzle", "Wet."))
-        assert "secret" not in shown
-        for summary in folded:
-            summary.click()
-        assert "<b>secret</b>" in browser.find_element(By.TAG_NAME, "main").text
+def test_a_name_is_the_same_in_any_case_or_unicode_form(tmp_path):
+    queue = queued(tmp_path, 1, votes=2)[0].queue
+    client = TestClient(create_app(queue), base_url="http://127.0.0.1")
+    for name in ("Zoë", "ZOE\N{COMBINING DIAERESIS}"):
+        client.post("/api/vote", json={"labeller": name, "item": 1, "ranks": [0, 1, 2]})
+    assert [vote.voter for one in queue.labelled(BATCH).values() for vote in one.votes] == ["Zoë"]
+
+
+def test_a_person_whom_the_recipe_excludes_is_replaced_by_another(tmp_path):
+    people, requests = queued(tmp_path, 1)
+    people.queue.mark(people.queue.next("Ann").id, "Ann", [0, 1, 2])
+    with pytest.raises(WaitingForLabels, match="0 of the 1"):
+        replace(people, excluded=("ANN",)).compare(requests)
+    assert people.queue.next("Ann") is None
+    assert people.queue.next("Bo") is not None
+    assert [vote.voter for vote in people.compare(requests)[0]] == ["Ann"]
+
+
+def test_a_queue_of_the_first_release_keeps_its_votes(tmp_path):
+    old = Database(tmp_path / "labels.db", queue_module._SCHEMA, 1)
+    with old.transaction() as db:
+        db.execute("INSERT INTO batches VALUES (1, 'bot', 1, 'collect', NULL, 1, 1.0, 1)")
+        db.execute("""INSERT INTO items VALUES (1, 1, 'key', '"p"', '["a", "b"]', '{}', 1)""")
+        db.execute("INSERT INTO marks VALUES (1, 1, 'Ann', '[0, 1]', NULL, NULL, '[1, 0]', 0, 0)")
+    queue = LabelQueue(tmp_path / "labels.db")
+    assert (queue.waiting()[BATCH].done, queue.labelled(BATCH)["key"].votes[0].voter) == (1, "Ann")
