@@ -121,12 +121,12 @@ def test_too_many_skipped_rows_end_the_reading(tmp_path, monkeypatch):
         read_rows(tmp_path, {"prompt": "Q", "chosen": "x", "rejected": "y"}, *[{"prompt": "Q"}] * 9)
 
 
-def test_accuracy_on_ratings_is_the_auc_even_if_answers_repeat():
+def test_accuracy_on_ratings_is_the_auc_even_if_answers_repeat(tmp_path):
     draw = random.Random(0)
     levels = [draw.randrange(6) for _ in range(2000)]
     is_good = [draw.random() < 0.2 + level / 8 for level in levels]
     rows = [{"prompt": f"Q{n}", "response": f"a{levels[n]}", "thumb": is_good[n]} for n in range(2000)]
-    pairs = scored_pairs(read_rows(rows).records, [[level] for level in levels], range(2000))
+    pairs = scored_pairs(read_rows(tmp_path, *rows).records, [[level] for level in levels], range(2000))
     good = [level for level, verdict in zip(levels, is_good, strict=True) if verdict]
     bad = [level for level, verdict in zip(levels, is_good, strict=True) if not verdict]
     wins = sum(winner > loser for winner in good for loser in bad) / (len(good) * len(bad))
