@@ -3,7 +3,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/.installed
 
-.PHONY: demo test test-operations test-long kills check bench docs install lock
+.PHONY: demo test test-operations test-long kills soak check bench docs install lock
 
 demo: $(READY)
 	$(BIN)/rlhf run chat
@@ -20,6 +20,9 @@ test-long: $(READY)
 
 kills: $(READY)
 	$(BIN)/python -m tests.operations.kills
+
+soak: $(READY)
+	$(BIN)/python -m tests.operations.soak
 
 # mypy and import-linter cannot follow the mapping of folders to packages, so they read a tree of links.
 check: $(READY)

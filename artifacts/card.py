@@ -5,6 +5,7 @@ Versions are described here as `summary.lineage` gives them: a dictionary of `in
 """
 
 from collections import Counter
+from pathlib import PurePath
 from typing import Any
 
 import yaml
@@ -57,6 +58,7 @@ def model_card(workspace: Workspace, ref: str) -> str:
     paragraphs = [
         f"# {escape_markdown(ref)}",
         introduction,
+        f"Its base model is {escape_markdown(_base_model_name(ref, versions))}.",
         "## Evidence",
         *evidence,
         *_preferences_section(versions),
@@ -81,15 +83,30 @@ def _front_matter(ref: str, versions: dict[str, Any], is_policy: bool) -> str:
     return yaml.safe_dump(header)
 
 
+def _ancestry(ref: str, versions: dict[str, Any]) -> list[str]:
+    """Return the version, the model that it was made from, and so on, up to one that is not in the store."""
+    line = [ref]
+    while line[-1] in versions:
+        inputs = versions[line[-1]]["inputs"]
+        line.append(next(inputs[role] for role in PARENT_MODEL_ROLES if role in inputs))
+    return line
+
+
 def _hub_base_model(ref: str, versions: dict[str, Any]) -> str | None:
     """Return the Hub id of the model that a version descends from, or None if that model was a local folder."""
-    ancestor = ref
-    while ancestor in versions:
-        inputs = versions[ancestor]["inputs"]
-        ancestor = next(inputs[role] for role in PARENT_MODEL_ROLES if role in inputs)
     # A Hub model is recorded as `ID@COMMIT`.
-    hub_id, separator, _ = ancestor.partition("@")
+    hub_id, separator, _ = _ancestry(ref, versions)[-1].partition("@")
     return hub_id if separator else None
+
+
+def _base_model_name(ref: str, versions: dict[str, Any]) -> str:
+    """Return the base model's Hub id and commit or, of a local folder, its hash and its name with no path."""
+    *_, oldest_version, identity = _ancestry(ref, versions)
+    if _hub_base_model(ref, versions):
+        return identity
+    settings = versions[oldest_version]["settings"]
+    folder = settings.get("model") or settings.get("reward", {}).get("model")
+    return f"{PurePath(folder).name} ({identity})" if folder else identity
 
 
 def _lineage_table(versions: dict[str, Any]) -> str:
@@ -135,6 +152,11 @@ def _policy_evidence(rounds: list[Round]) -> list[str]:
         return ["It has not been tested as a candidate."]
     decision = "Promoted" if entry.promoted else "Not promoted"
     verdict = f"{decision}. {escape_markdown(entry.reason)}"
+    if entry.review:
+        verdict += f" A reviewer {'approved' if entry.review.approved else 'rejected'} it on {entry.review.time[:10]}."
+    for name, scores in entry.suites.items():
+        by_role = ", ".join(f"the {role} {score:z.2f}" for role, score in scores.items())
+        verdict += f"\n\nOn the suite {escape_markdown(name)}: {by_role}."
     if entry.win_rate is None or not entry.win_rate_interval:
         return [verdict]
 

@@ -10,6 +10,7 @@ from mlflow.exceptions import MlflowException
 from mlflow.store.artifact.artifact_repo import ArtifactRepository
 from mlflow.store.artifact.artifact_repository_registry import get_artifact_repository
 
+from rlhf_core.console import say
 from rlhf_core.errors import InputError, RlhfError, brief
 from rlhf_pipeline.artifacts.database import prepare_database
 from rlhf_pipeline.artifacts.outages import PatientClient, patiently
@@ -35,16 +36,27 @@ def is_empty(workspace: Workspace) -> bool:
 
 def connect(workspace: Workspace) -> MlflowClient:
     """Return a client that waits out server outages. The first call creates or upgrades a local database."""
-    return _connect(workspace, tracking_uri(workspace))
+    uri = tracking_uri(workspace)
+    return _connect(workspace, uri, os.environ.get("MLFLOW_REGISTRY_URI") or uri)
 
 
 @cache
-def _connect(workspace: Workspace, uri: str) -> MlflowClient:
+def _connect(workspace: Workspace, uri: str, registry_uri: str) -> MlflowClient:
+    if uri.startswith("databricks") or registry_uri.startswith("databricks"):
+        raise InputError(
+            "Databricks is not supported, since its registry does not take names such as `demo.policy`. Point "
+            "MLFLOW_TRACKING_URI and MLFLOW_REGISTRY_URI at an MLflow server, or unset them."
+        )
+    if uri.startswith(("postgresql", "mysql", "mssql")):
+        say(
+            f"Warning: MLFLOW_TRACKING_URI is a database, so models and data stay in {workspace.artifacts}, where "
+            "other machines may not reach them. To share them, point it at an `mlflow server` with an artifact store."
+        )
     workspace.prepare()
     if not is_shared():
         prepare_database(workspace)
     try:
-        client = MlflowClient(uri, uri)
+        client = MlflowClient(uri, registry_uri)
         patiently(lambda: client.search_experiments(max_results=1), SECONDS_TO_CONNECT)
     except MlflowException as error:
         where = "MLFLOW_TRACKING_URI" if is_shared() else workspace.database
@@ -72,7 +84,7 @@ def experiment_id(workspace: Workspace, name: str) -> str:
     client = connect(workspace)
     experiment = client.get_experiment_by_name(name)
     while experiment is None:
-        has_server = tracking_uri(workspace).startswith(("http", "databricks"))
+        has_server = tracking_uri(workspace).startswith("http")
         artifact_location = None if has_server else workspace.artifacts.as_uri()
         tags = {"mlflow.experimentKind": "custom_model_development"}
         _create_unless_it_exists(client.create_experiment, name, artifact_location, tags)

@@ -125,7 +125,7 @@ class RoundContext(Destination):
 
     def conclude(self, decision: Decision) -> Decision:
         """The decision that goes into the ledger, given the test's."""
-        return decision
+        return decision.pending_approval() if self.recipe.approval else decision
 
     def close_labelling(self) -> None:
         """Stop showing people the items of this round."""

@@ -17,6 +17,9 @@ from rlhf_pipeline.artifacts.registry import Registry
 from rlhf_pipeline.artifacts.runs import Run
 from rlhf_pipeline.artifacts.workspace import Workspace
 
+CURVES = ("policy/kl", "policy/length", "policy/entropy", "proxy/reward")  # copied from training to the round's run
+ROUNDS_IN_PLOT = 10
+
 
 def reward_evidence(workspace: Workspace, run_id: str) -> RewardEvidence:
     """What the run that measured a reward found."""
@@ -30,8 +33,8 @@ def earlier_rewards(context: RoundContext) -> list[RewardEvidence]:
 
 
 def training_of(workspace: Workspace, policy: str | None) -> Training | None:
-    """The curves of the run that trained a stored policy. None if there is no policy, or nothing measured its KL."""
-    if policy is None:
+    """The curves of the run that trained a stored policy. None if it is not there, or nothing measured its KL."""
+    if policy is None or not Registry(workspace).exists(policy):
         return None
     result = Run(workspace, Registry(workspace).get(policy).origin.run_id).result()
     return Training.model_validate(result) if result else None
@@ -72,30 +75,38 @@ def earlier_tests(context: RoundContext, run_id: str | None) -> list[PolicyEvide
 
 
 def log_round(context: RoundContext, entry: Round) -> None:
-    """Put the round's settings, results and gold curve on its own run, where MLflow compares rounds."""
+    """Put the round's results and curves on its own run, where MLflow compares rounds."""
     run = context.run
-    run.params(context.recipe.model_dump(mode="json") | {"round": context.round})
+    assert entry.policy is not None
+    training_run = Run(context.workspace, context.registry.get(entry.policy).origin.run_id)
+    curves = {key: training_run.history(key) for key in CURVES}
+    for key, curve in curves.items():
+        run.curve(key, curve)
     values = {
         "reward_model/accuracy": entry.reward_accuracy,
         "gold/win_rate": entry.win_rate,
-        "policy/kl": entry.kl,
+        "gold/test_kl": entry.kl,
+        "policy/kl": None if curves["policy/kl"] else entry.kl,  # a method that samples nothing has no such curve
         "gold/champion_win_rate": entry.champion_win_rate,
         "gold/promoted": entry.promoted,
         "gold/length_controlled_win_rate": entry.length_controlled_win_rate,
         "gold/alarms": len(entry.alarms),
     }
     run.metrics({name: value for name, value in values.items() if value is not None})
-    shown = entry.model_dump(include={"outcome", "prompts", "preferences", "reward", "policy"}, exclude_none=True)
-    run.tags({f"rlhf.{name}": value for name, value in shown.items()})
     training = training_of(context.workspace, entry.policy)
     for point in training.points if training else ():
         if point.gold is not None:
             run.metrics({"gold/score": point.gold, "gold/kl": point.kl, "proxy/validation": point.proxy}, point.step)
 
-    trainings = {other.round: training_of(context.workspace, other.policy) for other in context.ledger.rounds()}
+    trainings = {
+        other.round: training_of(context.workspace, other.policy) for other in context.ledger.rounds()[-ROUNDS_IN_PLOT:]
+    }
     path = context.workspace.plot(context.folder_name)
     if plot_rounds(context.name, {number: curves for number, curves in trainings.items() if curves}, path):
         run.files({path.name: path.read_bytes()})
+    # The outcome comes last, so that a round which fails before this is not shown as promoted.
+    shown = entry.model_dump(include={"outcome", "prompts", "preferences", "reward", "policy"}, exclude_none=True)
+    run.tags({f"rlhf.{name}": value for name, value in shown.items()})
 
 
 def store_page(page: Page, kind: str, path: Path, run: Run) -> None:

@@ -9,13 +9,14 @@ from pydantic import BaseModel
 
 from rlhf_core.advice import Diagnosis
 from rlhf_core.errors import InputError, RlhfError, require_format
+from rlhf_pipeline.artifacts.alias import move_alias
 from rlhf_pipeline.artifacts.connection import MISSING, connect, ensure_registered, is_empty
 from rlhf_pipeline.artifacts.lease import lease_number, while_leased
-from rlhf_pipeline.artifacts.registry import Registry
 from rlhf_pipeline.artifacts.workspace import Workspace
 
 FORMAT = 2
 WAITING = "waiting_for_labels"  # the outcome of an open round that needs people's votes
+AWAITING_APPROVAL = "awaiting_approval"  # that of a finished round whose candidate a person has yet to approve
 
 # One stored JSON object. Besides "format" and "time", it is one of:
 #   {"round": NUMBER, "set": {FIELD: VALUE}}   sets some fields of a `Round`
@@ -23,6 +24,15 @@ WAITING = "waiting_for_labels"  # the outcome of an open round that needs people
 #   {"sweep": [POSITION, REUSES]}              records the `PromptUsage` that a sweep reached
 #   {"compare": POSITION}                      records the position that `rlhf compare` reached
 Event = dict[str, Any]
+
+
+class Review(BaseModel):
+    """A person's decision on a candidate that passed its test."""
+
+    approved: bool
+    by: str
+    reason: str
+    time: str
 
 
 class Round(BaseModel):
@@ -51,6 +61,9 @@ class Round(BaseModel):
     kl: float | None = None  # to the original policy
     gold: str | None = None  # who judged, and what that judge shares with the labels
     alarms: list[str] = []  # raised in training or in the test
+    suites: dict[str, dict[str, float]] = {}  # each suite's score, of the original, the champion and the candidate
+    approval: bool | tuple[str, ...] = False  # as the recipe had it
+    review: Review | None = None
     run_id: str | None = None
     reward_run_id: str | None = None
     test_run_id: str | None = None
@@ -158,6 +171,22 @@ class Ledger:
             self._append({"round": number, "set": fields})
         return after
 
+    def awaiting_approval(self) -> Round | None:
+        """Return the round whose candidate a person has yet to approve or reject, if there is one."""
+        return next((entry for entry in self.finished() if entry.outcome == AWAITING_APPROVAL), None)
+
+    def record_review(self, number: int, review: Review) -> None:
+        """Record the decision on a round that awaits approval. It is the only change that a finished round takes."""
+        outcome = "promoted" if review.approved else "rejected"
+        fields = {"outcome": outcome, "promoted": review.approved, "review": review.model_dump()}
+        self._append({"round": number, "set": fields})
+
+    def former_champions(self) -> set[str | None]:
+        """Return every policy that has been the champion."""
+        rounds = self.rounds()
+        by_rounds = {entry.policy for entry in rounds if entry.promoted} | {entry.original for entry in rounds}
+        return by_rounds | {promotion.policy for promotion in self.promotions()}
+
     def record_promotion(self, promotion: Promotion) -> None:
         """Record a promotion by hand, which makes its policy the champion."""
         self._append({"promotion": promotion.model_dump(exclude={"time"})})
@@ -177,7 +206,7 @@ class Ledger:
         """Point MLflow's `champion` alias at the ledger's champion."""
         champion, explanation = self._champion_and_explanation()
         if champion:
-            Registry(self._workspace).set_champion(champion, explanation)
+            move_alias(self._workspace, champion, explanation)
 
     def _champion_and_explanation(self) -> tuple[str | None, str]:
         """Return the champion's reference, and a sentence on how it became the champion."""
@@ -191,7 +220,8 @@ class Ledger:
                 return promotion.policy, explanation
             if _sets(event, "promoted"):
                 entry = rounds[event["round"]]
-                return entry.policy, f"Round {entry.round} promoted it. {entry.reason}"
+                approved = f", and {entry.review.by} approved" if entry.review else ""
+                return entry.policy, f"Round {entry.round} promoted it{approved}. {entry.reason}"
         original = next((entry.original for entry in reversed(rounds.values()) if entry.original), None)
         return original, "It is the original policy."
 

@@ -51,7 +51,7 @@ def borrowed_models(context: RoundContext, models: Sequence[str | None]) -> list
     while waiting:
         # A judge is stored as its identity: a reference, and then any options in brackets.
         model = (waiting.pop() or "").partition(" (")[0]
-        if not is_reference(model) or model in ancestors:
+        if not is_reference(model) or model in ancestors or not context.registry.exists(model):
             continue
         version = context.registry.get(model)
         ancestors.add(version.ref)

@@ -41,7 +41,11 @@ def _site(workspace: Workspace, server: str) -> str:
 
 def prefect_link(workspace: Workspace, page: str) -> str:
     """Return the address of a page in Prefect's interface, such as `deployments`."""
-    return f"{_site(workspace, 'prefect')}/v2/{page}"
+    site = _site(workspace, "prefect")
+    in_the_cloud = re.fullmatch(r"https://\w+\.prefect\.cloud(?:/api)?/accounts?/(.+)/workspaces?/(.+)", site)
+    if in_the_cloud:
+        return f"https://app.prefect.cloud/account/{in_the_cloud[1]}/workspace/{in_the_cloud[2]}/{page}"
+    return f"{site}/v2/{page}"
 
 
 def mlflow_link(workspace: Workspace, page: str) -> str:

@@ -28,12 +28,19 @@ def resolve_model(registry: Registry, name: str) -> ModelSource:
         raise InputError(f"{name} holds {kind}, and a model is needed here.")
     version = registry.get(name)
     folder = registry.fetch(version)
-    if not (folder / POINTER_FILE).exists():
+    hub_model = pinned_hub_model(folder, version.ref)
+    if hub_model is None:
         return ModelSource(name, folder, version.ref)
-    pointer = json.loads((folder / POINTER_FILE).read_text())
-    require_format(pointer["format"], POINTER_FORMAT, version.ref)
-    hub_model = find_on_hub(pointer["model"], pointer["commit"])
     return replace(hub_model, name=name, identity=version.ref, commit=None)
+
+
+def pinned_hub_model(folder: Path, what: str) -> ModelSource | None:
+    """Return the Hub model that a stored folder stands in for, if it does. `what` names the folder in an error."""
+    if not (folder / POINTER_FILE).exists():
+        return None
+    pointer = json.loads((folder / POINTER_FILE).read_text())
+    require_format(pointer["format"], POINTER_FORMAT, what)
+    return find_on_hub(pointer["model"], pointer["commit"])
 
 
 def pin_model(source: ModelSource, folder: Path) -> None:

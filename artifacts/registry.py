@@ -7,7 +7,6 @@ from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
-from mlflow import MlflowClient
 from mlflow.entities.model_registry import ModelVersion
 from mlflow.exceptions import MlflowException
 from mlflow.utils.file_utils import local_file_uri_to_path
@@ -15,15 +14,17 @@ from mlflow.utils.uri import is_local_uri
 
 from rlhf_core.atomic import atomic_path, remove
 from rlhf_core.errors import InputError, RlhfError, require_format
-from rlhf_core.hashing import hash_folder
-from rlhf_core.reports.page import escape_markdown
+from rlhf_pipeline.artifacts.alias import ALIAS
 from rlhf_pipeline.artifacts.connection import MISSING, connect, ensure_registered, every_page, files_at, is_empty
-from rlhf_pipeline.artifacts.lease import require_lease, while_leased
+from rlhf_pipeline.artifacts.lease import require_lease
+from rlhf_pipeline.artifacts.ledger import Ledger
+from rlhf_pipeline.artifacts.links import mlflow_link
 from rlhf_pipeline.artifacts.outages import patiently
-from rlhf_pipeline.artifacts.references import Reference
+from rlhf_pipeline.artifacts.references import Reference, is_reference
+from rlhf_pipeline.artifacts.stored_files import hash_version
 from rlhf_pipeline.artifacts.workspace import Workspace
 
-FORMAT = 1
+FORMAT = 2
 SECONDS_TO_SETTLE = 2  # a file that changed more recently than this could change again and keep its timestamp
 LONGEST_DESCRIPTION = 5000
 EXPORTED_TAG = "rlhf.exported"
@@ -57,6 +58,7 @@ class Version:
     ref: str
     origin: Origin
     files: Files
+    format: int = FORMAT
 
 
 class Registry:
@@ -71,7 +73,7 @@ class Registry:
         model = f"{name}.{kind}"
         ensure_registered(client, model)
         tags = _version_tags(files, origin)
-        inputs = "\n".join(f"- {role}: `{source}`" for role, source in origin.inputs.items())
+        inputs = "\n".join(f"- {role}: {self._linked(source)}" for role, source in origin.inputs.items())
         description = f"Made from:\n\n{inputs}"[:LONGEST_DESCRIPTION]
         count_before = len(self.versions(name, kind))
 
@@ -87,6 +89,13 @@ class Registry:
             return Version(str(Reference(name, kind, int(created.version))), origin, files)
 
         return patiently(create)
+
+    def _linked(self, source: str) -> str:
+        """Return an input in Markdown, as a link if it is a stored version."""
+        if not is_reference(source):
+            return f"`{source}`"
+        ref = Reference.parse(source)
+        return f"[{source}]({mlflow_link(self.workspace, f'models/{ref.name}.{ref.kind}/versions/{ref.number}')})"
 
     def versions(self, name: str, kind: str) -> list[Version]:
         """Return the versions of `NAME/KIND`, oldest first, without any that other tools registered."""
@@ -112,12 +121,20 @@ class Registry:
         if stored:
             return _from_mlflow(stored)
         known = self.versions(ref.name, ref.kind)
+        if known and ref.number and ref.number < (Reference.parse(known[-1].ref).number or 0):
+            raise InputError(
+                f"{ref} has been deleted in MLflow, and is needed here. Restore the store from a backup, or go on "
+                f"under a new `name` with `policy.model: {ref.name.partition('+')[0]}/policy@champion`."
+            )
         hint = f"The newest is {known[-1].ref}." if known else "Check `--workspace`; `rlhf status` lists what it holds."
         raise InputError(f"There is no {ref} in {self.workspace.root}. {hint}")
 
     def _look_up(self, ref: Reference) -> ModelVersion | None:
         if is_empty(self.workspace):
             return None
+        if (ref.kind, ref.alias) == ("policy", ALIAS):
+            champion = Ledger(self.workspace, ref.name).champion()  # someone may have moved the alias
+            ref = Reference.parse(champion) if champion else ref
         client = connect(self.workspace)
         name = f"{ref.name}.{ref.kind}"
         try:
@@ -130,17 +147,14 @@ class Registry:
                 raise
             return None
 
-    def set_champion(self, text: str, explanation: str) -> None:
-        """Move the `champion` alias to a policy, and put the explanation in its registered model's description."""
+    def exists(self, text: str) -> bool:
+        """Return whether a version is there. Anyone may have deleted it in MLflow."""
+        return self._look_up(Reference.parse(text)) is not None
+
+    def note_upgrade(self, text: str) -> None:
+        """Record that a version's files are now in the current format."""
         ref = Reference.parse(text)
-        model = f"{ref.name}.policy"
-        description = f"The champion is version {ref.number}. {escape_markdown(explanation)}"
-
-        def write(client: MlflowClient) -> None:
-            client.set_registered_model_alias(model, "champion", str(ref.number))
-            client.update_registered_model(model, description)
-
-        while_leased(self.workspace, ref.name, write)
+        connect(self.workspace).set_model_version_tag(f"{ref.name}.{ref.kind}", str(ref.number), "rlhf.format", FORMAT)
 
     def note_export(self, text: str) -> None:
         """Record that a version has been written to a file, from which its contents may come back."""
@@ -159,7 +173,7 @@ class Registry:
     def names(self) -> list[str]:
         """Return, sorted, the recipe names that have a version of any kind, or a by-product such as `NAME+sweep`."""
         names = set()
-        for version in self._search(f"tags.`rlhf.format` = '{FORMAT}'"):
+        for version in self._search("tags.`rlhf.format` LIKE '%'"):
             without_kind = version.name.rpartition(".")[0]
             names.add(without_kind.partition("+")[0])
         return sorted(names)
@@ -199,7 +213,7 @@ def _folder_hash(folder: Path) -> str:
     """Return a folder's SHA-256. A process reads the files again only if one of them has been touched."""
     stats = {path: path.stat() for path in sorted(folder.rglob("*"))}
     if any(time.time() - stat.st_ctime < SECONDS_TO_SETTLE for stat in stats.values()):
-        return hash_folder(folder)
+        return hash_version(folder)
     file_states = tuple((path, stat.st_ino, stat.st_size, stat.st_ctime_ns) for path, stat in stats.items())
     return _cached_folder_hash(folder, file_states)
 
@@ -207,7 +221,7 @@ def _folder_hash(folder: Path) -> str:
 @cache
 def _cached_folder_hash(folder: Path, file_states: object) -> str:
     """Hash a folder. `file_states` is here only to be part of the cache's key."""
-    return hash_folder(folder)
+    return hash_version(folder)
 
 
 def _require_undamaged(version: Version, folder: Path, stored_at: Path | str) -> None:
@@ -238,4 +252,4 @@ def _from_mlflow(stored: ModelVersion) -> Version:
     fields = {field: json.loads(tags[f"rlhf.{field}"]) for field in _JSON_TAGS}
     origin = Origin(key=tags["rlhf.key"], run_id=stored.run_id or "", **fields)
     files = Files(stored.source or "", tags["rlhf.sha256"], tags.get("rlhf.model_id"))
-    return Version(ref, origin, files)
+    return Version(ref, origin, files, int(tags["rlhf.format"]))

@@ -59,6 +59,14 @@ class Run:
         params = [Param(key, value[:LONGEST_PARAM]) for key, value in _flatten(settings) if key not in logged]
         self._client.log_batch(self.id, params=params)
 
+    def changed_params(self, settings: Mapping[str, Any]) -> list[str]:
+        """Return, as `key=value`, the logged parameters for which these settings have another value."""
+        logged = self._stored.data.params
+        changed = [
+            key for key, value in _flatten(settings) if logged.get(key, value[:LONGEST_PARAM]) != value[:LONGEST_PARAM]
+        ]
+        return [f"{key}={logged[key]}" for key in changed]
+
     def tags(self, tags: Mapping[str, str]) -> None:
         """Set tags on the run."""
         self._client.log_batch(self.id, tags=[RunTag(key, value[:LONGEST_TAG]) for key, value in tags.items()])
@@ -76,6 +84,12 @@ class Run:
         new = [Metric(key, float(value), now, step) for key, value in values.items() if step > self._last_steps[key]]
         self._client.log_batch(self.id, new)
         self._last_steps |= {metric.key: step for metric in new}
+
+    def curve(self, key: str, values: Mapping[int, float]) -> None:
+        """Log a metric's value at each of many steps, except those at which it has one."""
+        logged = self.history(key)
+        now = int(time.time() * 1000)
+        self._client.log_batch(self.id, [Metric(key, values[step], now, step) for step in values if step not in logged])
 
     def history(self, key: str) -> dict[int, float]:
         """Return a metric's value at each step, in the order of the steps."""
@@ -188,9 +202,27 @@ class Runs:
             return None
         return Run(self._workspace, matches[0].info.run_id)
 
+    def changes_since_last(self, stage: str, settings: Mapping[str, Any]) -> list[str]:
+        """Return `Run.changed_params` of the newest run of a stage."""
+        condition = f"tags.`rlhf.name` = '{self._name}' AND tags.`rlhf.stage` = {stage!r}"
+        newest = self._client.search_runs([self._experiment], condition, max_results=1)
+        return Run(self._workspace, newest[0].info.run_id).changed_params(settings) if newest else []
+
+    def _hand_over(self, old: Run, new: Run) -> None:
+        """Give a run's children to the run that replaces it, and then delete it."""
+        search = partial(self._client.search_runs, [self._experiment], f"tags.`mlflow.parentRunId` = '{old.id}'")
+        for child in every_page(search):
+            self._client.set_tag(child.info.run_id, "mlflow.parentRunId", new.id)
+        self._client.delete_run(old.id)
+
     @contextmanager
-    def open(self, key: str, title: str, tags: Mapping[str, str], parent: str | None = None) -> Iterator[Run]:
-        """Reopen the run with this key, or create it. Its status afterwards says how the block ended."""
+    def open(
+        self, key: str, title: str, tags: Mapping[str, str], parent: str | None = None, replacing: Run | None = None
+    ) -> Iterator[Run]:
+        """Reopen the run with this key, or create it. Its status afterwards says how the block ended.
+
+        With `replacing`, a new run takes that one's place.
+        """
         all_tags = {**tags, "rlhf.name": self._name, "rlhf.key": key}
         if parent:
             all_tags["mlflow.parentRunId"] = parent
@@ -199,7 +231,13 @@ class Runs:
             created = self._client.create_run(self._experiment, tags=all_tags, run_name=title)
             return Run(self._workspace, created.info.run_id)
 
-        run = patiently(lambda: self.find(key) or create())
+        def find_or_create() -> Run:
+            newest = self.find(key)
+            return create() if newest is None or (replacing and newest.id == replacing.id) else newest
+
+        run = patiently(find_or_create)
+        if replacing:
+            self._hand_over(replacing, run)
         status = "KILLED"  # stays so on Ctrl-C or a cancellation, neither of which is an `Exception`
         try:
             self._client.update_run(run.id, "RUNNING")

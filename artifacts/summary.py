@@ -47,7 +47,7 @@ def lineage(registry: Registry, ref: str) -> dict[str, Any]:
     to_visit = [root]
     while to_visit:
         current = to_visit.pop(0)
-        if current in versions:
+        if current in versions or not registry.exists(current):
             continue
         version = registry.get(current)
         origin = version.origin

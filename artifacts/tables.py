@@ -91,7 +91,7 @@ def _training_runs(workspace: Workspace, name: str) -> dict[int, MlflowRun]:
     """
     registry = Registry(workspace)
     policies = [entry.policy for entry in Ledger(workspace, name).rounds() if entry.policy]
-    made_a_policy = {registry.get(policy).origin.run_id for policy in policies}
+    made_a_policy = {registry.get(policy).origin.run_id for policy in policies if registry.exists(policy)}
 
     attempts_by_round: dict[int, list[MlflowRun]] = {}
     for run in runs_of(workspace, name, f"tags.`rlhf.stage` = '{OPTIMIZE_STAGE}'"):

@@ -26,6 +26,12 @@ x-client: &client
     MLFLOW_TRACKING_USERNAME: admin
     MLFLOW_TRACKING_PASSWORD: ${MLFLOW_PASSWORD:?}
     RLHF_MLFLOW_UI_URL: ${MLFLOW_URL:-http://localhost:5000}
+    # Passed on if they are set. A key with another name goes into workers.env.
+    HF_TOKEN:
+    OPENAI_API_KEY:
+    ANTHROPIC_API_KEY:
+  env_file: [{path: workers.env, required: false}]
+  shm_size: 8gb
 
 services:
   postgres:

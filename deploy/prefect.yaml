@@ -23,3 +23,4 @@ deployments:
   - {<<: *cpu, entrypoint: rlhf_pipeline.flows.flows.collect}
   - {<<: *cpu, entrypoint: rlhf_pipeline.flows.flows.eval_reward, parameters: {}}
   - {<<: *cpu, entrypoint: rlhf_pipeline.flows.flows.promote, parameters: {}}
+  - {<<: *cpu, entrypoint: rlhf_pipeline.flows.flows.review, parameters: {}}

@@ -4,6 +4,7 @@ import json
 import os
 from collections.abc import Sequence
 from contextlib import suppress
+from dataclasses import dataclass
 from datetime import timedelta
 from pathlib import Path
 from typing import Any
@@ -27,44 +28,54 @@ from rlhf_pipeline.artifacts.workspace import Workspace
 from rlhf_pipeline.flows import flows
 from rlhf_pipeline.flows.recipes import BUNDLED, find_recipe
 
-FORMAT = 1
+FORMAT = 2
 RECIPE_SCHEDULE_SLUG = "from-the-recipe"  # tells the recipe's `schedule` from those added in the UI
 Schedule = CronSchedule | IntervalSchedule
 
 
-def recipes_to_serve(workspace: Workspace, named: Sequence[str]) -> dict[str, Recipe]:
+@dataclass(frozen=True)
+class Served:
+    """The recipes that `rlhf up` deploys."""
+
+    recipes: dict[str, Recipe]  # by absolute path or bundled name
+    overrides: Sequence[str]  # they apply to each
+
+
+def recipes_to_serve(workspace: Workspace, named: Sequence[str], overrides: Sequence[str] = ()) -> Served:
     """Load the recipes that are named or, if none is, those that were served last, or else `demo`.
 
-    The result is keyed by absolute path or bundled name. The workspace notes the paths relative to itself, so that a
-    project's folder can be moved whole.
+    The workspace notes the paths relative to itself, so that a project's folder can be moved whole.
     """
     record = workspace.root / "served.json"
     if named:
-        recipes = _load_recipes(named)
+        recipes = _load_recipes(named, overrides)
         sources = [
             source if source in BUNDLED else f"./{os.path.relpath(source, workspace.root)}" for source in recipes
         ]
         with atomic_path(record) as draft:
-            draft.write_text(json.dumps({"format": FORMAT, "recipes": sources}) + "\n")
-        return recipes
+            draft.write_text(json.dumps({"format": FORMAT, "recipes": sources, "overrides": list(overrides)}) + "\n")
+        return Served(recipes, overrides)
 
+    if overrides:
+        raise InputError("Name the recipes that `--set` applies to.")
     if not record.exists():
-        return _load_recipes(["demo"])
+        return Served(_load_recipes(["demo"], ()), ())
     stored = json.loads(record.read_text())
     require_format(stored["format"], FORMAT, str(record))
     sources = [
         source if source in BUNDLED else str((workspace.root / source).resolve()) for source in stored["recipes"]
     ]
-    return _load_recipes(sources)
+    overrides = stored.get("overrides", ())
+    return Served(_load_recipes(sources, overrides), overrides)
 
 
-def _load_recipes(sources: Sequence[str]) -> dict[str, Recipe]:
+def _load_recipes(sources: Sequence[str], overrides: Sequence[str]) -> dict[str, Recipe]:
     """Load recipes, keyed by absolute path or bundled name. Raise if two share a name or a schedule is invalid."""
     recipes = {}
     for source in sources:
         path = Path(source).expanduser()
         key = str(path.resolve()) if path.is_file() else source
-        recipes[key] = find_recipe(key)
+        recipes[key] = find_recipe(key, overrides)
 
     names = [recipe.name for recipe in recipes.values()]
     for recipe in recipes.values():
@@ -87,16 +98,22 @@ def _schedule_of(recipe: Recipe) -> Schedule | None:
         raise InputError(f"The `schedule` of '{recipe.name}': {describe_errors(error)}") from None
 
 
-async def deploy(runner: Runner, recipes: dict[str, Recipe]) -> dict[str, UUID]:
+async def deploy(runner: Runner, served: Served) -> dict[str, UUID]:
     """Deploy every flow for every recipe. Return, by recipe name, the id of the deployment that runs the whole loop."""
-    return {recipe.name: await _deploy_recipe(runner, source, recipe) for source, recipe in recipes.items()}
+    loop_ids = {}
+    for source, recipe in served.recipes.items():
+        given: dict[str, Any] = {"recipe": source}
+        if served.overrides:
+            given["overrides"] = list(served.overrides)
+        loop_ids[recipe.name] = await _deploy_recipe(runner, recipe, given)
+    return loop_ids
 
 
-async def _deploy_recipe(runner: Runner, source: str, recipe: Recipe) -> UUID:
+async def _deploy_recipe(runner: Runner, recipe: Recipe, given: dict[str, Any]) -> UUID:
     """Deploy each flow that applies to a recipe, under the recipe's name. Return the whole loop's deployment id."""
     name = recipe.name
-    loop_id = await _deploy_flow(runner, flows.iterate, name, {"recipe": source})
-    round_id = await _deploy_flow(runner, flows.one_round, name, {"recipe": source})
+    loop_id = await _deploy_flow(runner, flows.iterate, name, given)
+    round_id = await _deploy_flow(runner, flows.one_round, name, given)
 
     other_flows: list[Flow[..., Any]] = [flows.collect, flows.train_reward, flows.optimize, flows.sweep]
     if recipe.sft:
@@ -104,25 +121,30 @@ async def _deploy_recipe(runner: Runner, source: str, recipe: Recipe) -> UUID:
     if recipe.revise:
         other_flows.append(flows.revise)
     for flow in other_flows:
-        await _deploy_flow(runner, flow, name, {"recipe": source})
+        await _deploy_flow(runner, flow, name, given)
 
     original_and_newest = [f"{name}/policy:1", f"{name}/policy@latest"]
-    await _deploy_flow(runner, flows.compare, name, {"recipe": source, "models": original_and_newest})
-    await _deploy_flow(runner, flows.eval_reward, name, {"model": f"{name}/reward@latest"})
+    await _deploy_flow(runner, flows.compare, name, given, defaults={"models": original_and_newest})
+    await _deploy_flow(runner, flows.eval_reward, name, {}, defaults={"model": f"{name}/reward@latest"})
     await _deploy_flow(runner, flows.promote, name, {})
+    if recipe.approval:
+        await _deploy_flow(runner, flows.review, name, {"name": name})
     await _set_recipe_schedule(round_id, _schedule_of(recipe))
     return loop_id
 
 
-async def _deploy_flow(runner: Runner, flow: Flow[..., Any], name: str, parameters: dict[str, Any]) -> UUID:
-    """Create or update one deployment, with these default parameters, and return its id."""
-    options: dict[str, Any] = {"parameters": parameters, "entrypoint_type": EntrypointType.MODULE_PATH}
+async def _deploy_flow(
+    runner: Runner, flow: Flow[..., Any], name: str, given: dict[str, Any], defaults: dict[str, Any] | None = None
+) -> UUID:
+    """Create or update one deployment, and return its id. Parameters that were edited stay, unless they are `given`."""
+    options: dict[str, Any] = {"parameters": (defaults or {}) | given, "entrypoint_type": EntrypointType.MODULE_PATH}
     # An update that names no schedules deletes them, so the existing ones are read and passed back.
     async with get_client() as client:
         with suppress(ObjectNotFound):
             existing = await client.read_deployment_by_name(f"{flow.name}/{name}")
             options["schedules"] = [_copy_schedule(schedule) for schedule in existing.schedules] or None
             options["paused"] = existing.paused
+            options["parameters"] |= existing.parameters | given
     deployment = RunnerDeployment.from_flow(flow, name, **options)
     # The form does not ask for a workspace: runs always use the one that is being served.
     deployment._parameter_openapi_schema.properties.pop("workspace")

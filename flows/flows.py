@@ -1,10 +1,10 @@
 """The Prefect flows. Each imports its work only as it runs, so that serving them takes no torch."""
 
 from collections.abc import Callable
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 from prefect import Flow, flow
-from prefect.runtime import flow_run
+from prefect.runtime import deployment, flow_run
 from pydantic import Field
 
 from rlhf_core.console import say
@@ -22,7 +22,9 @@ def recipe_flow(name: str) -> Callable[[Callable[..., Any]], Flow[..., Any]]:
 @recipe_flow("rlhf")
 def iterate(
     recipe: RecipeField,
-    more: Annotated[int, Field(ge=0), shown("Further rounds", "0 runs up to the recipe's own number of rounds.")] = 0,
+    more: Annotated[
+        int, Field(ge=0), shown("Further rounds", "0 runs up to the recipe's own number of rounds, or one.")
+    ] = 0,
     changes: CommonChanges = NO_CHANGES,
     overrides: Overrides = (),
     workspace: WorkspaceField = "",
@@ -36,7 +38,8 @@ def iterate(
         further = more or None
         if further is None and is_scheduled():
             further = 1
-        return play_rounds(locked, further, lambda: one_round(recipe, NO_CHANGES, overrides, workspace))
+        # A person who submits the form wants a round, even if the recipe's own are finished.
+        return play_rounds(locked, further, at_least_one=deployment.id is not None)
 
     return run_locked(recipe, overrides, workspace, play)
 
@@ -172,10 +175,27 @@ def promote(
     policy: Annotated[str, shown("Policy", "Such as demo/policy:2. An earlier one rolls back.")],
     reason: Annotated[str, shown("Reason", "Kept in the ledger.")] = "",
     workspace: WorkspaceField = "",
+    by: Annotated[str, shown("Your name", "Needed if the recipe has `approval`.")] = "",
 ) -> dict[str, Any]:
     """Make a policy the champion by hand, with no test."""
     from rlhf_pipeline.artifacts import promotion
 
-    done = promotion.promote(Workspace.at(workspace), policy, f"The flow run {flow_run.name}", reason or None)
+    done = promotion.promote(Workspace.at(workspace), policy, f"The flow run {flow_run.name}", reason or None, by)
     say(f"The champion is {done.policy}. It was {done.previous}.")
     return done.model_dump()
+
+
+@flow(name="rlhf-review", persist_result=False)
+def review(
+    name: Annotated[str, shown("Recipe's name", "Such as demo.")],
+    decision: Annotated[Literal["approve", "reject"], shown("Decision", "On the candidate that awaits approval.")],
+    by: Annotated[str, shown("Your name", "Kept in the ledger.")],
+    reason: Annotated[str, shown("Reason", "Kept in the ledger.")],
+    workspace: WorkspaceField = "",
+) -> dict[str, Any]:
+    """Approve or reject the candidate that awaits approval."""
+    from rlhf_pipeline.artifacts import promotion
+
+    entry = promotion.review(Workspace.at(workspace), name, by, reason, approved=decision == "approve")
+    say(f"{entry.policy} is {entry.outcome}.")
+    return entry.model_dump(include={"round", "policy", "outcome", "review"})

@@ -2,7 +2,7 @@
 
 from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel, ConfigDict, Field, model_serializer
+from pydantic import BaseModel, ConfigDict, Field, NonNegativeFloat, PositiveFloat, PositiveInt, model_serializer
 from pydantic.json_schema import SkipJsonSchema
 
 UNCHANGED = "as in the recipe"
@@ -28,9 +28,11 @@ class Changes(BaseModel):
 
     model_config = ConfigDict(title="Common changes", extra="forbid", json_schema_extra=_without_null_defaults)
 
-    steps: int | Empty = Field(None, gt=0, title="Training steps", description="Rollouts in a round.")
-    learning_rate: float | Empty = Field(None, gt=0, title="Learning rate", description="Fixes it, in place of pacing.")
-    beta: float | Empty = Field(None, ge=0, title="KL penalty", description="Higher stays closer to the original.")
+    steps: PositiveInt | Empty = Field(None, title="Training steps", description="Rollouts in a round.")
+    learning_rate: PositiveFloat | Empty = Field(
+        None, title="Learning rate", description="Fixes it, in place of pacing."
+    )
+    beta: NonNegativeFloat | Empty = Field(None, title="KL penalty", description="Higher stays closer to the original.")
     seed: int | Empty = Field(None, title="Seed", description="Of sampling and training.")
     start: Literal["as in the recipe", "champion", "original"] = Field(
         "as in the recipe", title="Start from", description="The policy that the round trains."

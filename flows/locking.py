@@ -37,7 +37,7 @@ class LockedRecipe:
 
 @contextmanager
 def lock_recipe(recipe: str, overrides: Sequence[str], folder: str | None) -> Iterator[LockedRecipe]:
-    """Read the recipe and take its lock, or raise Busy. Subflows reuse the parent flow's lock, which it releases."""
+    """Read the recipe and take its lock, or raise Busy. A subflow reuses its parent's lock."""
     settings = find_recipe(recipe, overrides)
     workspace = Workspace.at(folder)
     name = settings.name
@@ -48,13 +48,14 @@ def lock_recipe(recipe: str, overrides: Sequence[str], folder: str | None) -> It
     # The file lock comes before the slow imports, so that a run that must give way does so at once.
     with workspace.naming_a_full_disk(), workspace.exclusive(name):
         from rlhf_pipeline.artifacts.lease import exclusive
-        from rlhf_pipeline.artifacts.ledger import Ledger
         from rlhf_pipeline.artifacts.runs import close_abandoned
+        from rlhf_pipeline.artifacts.upkeep import check_store, with_stored_base
 
         workspace.keep_reserve()
         with exclusive(workspace, name), remote_code(trusted=settings.trust_remote_code), tags(tag):
             close_abandoned(workspace, name)
-            Ledger(workspace, name).sync_alias()
+            check_store(workspace, name)
+            settings = with_stored_base(workspace, settings)
             try_in_prefect(lambda: _crash_open_runs(tag))
             try_in_prefect(lambda: _claim(tag))
             token = _HELD.set(tag)

@@ -31,9 +31,16 @@ def open_round(recipe: Recipe, workspace: Workspace) -> Iterator[RoundContext]:
     runs = Runs(workspace, recipe.name, experiment)
     number = len(ledger.finished()) + 1
     key = digest("round", number)
-    edition = _edition_of_defaults(ledger, number, runs.find(key))
+    earlier = runs.find(key)
+    edition = _edition_of_defaults(ledger, number, earlier)
     tags = {"rlhf.round": str(number), DEFAULTS_TAG: str(edition)}
-    with runs.open(key, f"{recipe.name} round {number}", tags) as run:
+    params = with_defaults_of(edition, recipe).model_dump(mode="json") | {"round": number}
+    # MLflow lets no parameter change, so a round that goes on with other settings gets a new run.
+    outdated = earlier if earlier and earlier.changed_params(params) else None
+    with runs.open(key, f"{recipe.name} round {number}", tags, replacing=outdated) as run:
+        run.params(params)
+        if any(entry.round == number for entry in ledger.rounds()):
+            ledger.record(number, run_id=run.id)
         say(f"\nRound {number}")
         if edition < EDITION:
             say("It began under an earlier release, and keeps that release's defaults. The next round gets today's.")

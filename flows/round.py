@@ -53,7 +53,7 @@ def play_round(context: RoundContext, fingerprint: str) -> Round:
 
     countdown.announce("test")
     decision = context.conclude(judge_candidate(context, refs, candidate.policy, reward, candidate.holdout))
-    findings = report_policy(context, candidate.policy, decision, candidate.best_of)
+    findings = report_policy(context, refs, candidate.policy, decision, candidate.best_of)
     return finish_round(context, decision, findings, fingerprint)
 
 

@@ -1,6 +1,5 @@
 """Which rounds are left to play, and whether the next has anything to learn from."""
 
-from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
@@ -12,15 +11,16 @@ from rlhf_pipeline.artifacts.catalog import WorkspaceCatalog
 from rlhf_pipeline.artifacts.fingerprint import fingerprint
 from rlhf_pipeline.artifacts.ledger import WAITING, Ledger, Round
 from rlhf_pipeline.artifacts.registry import Registry
+from rlhf_pipeline.artifacts.runs import Run
 from rlhf_pipeline.artifacts.summary import summarise
 from rlhf_pipeline.flows.locking import LockedRecipe
 from rlhf_pipeline.flows.preparation import open_round
 from rlhf_pipeline.flows.round import play_round
-from rlhf_pipeline.tasks.live import name_subflow, show_summary
+from rlhf_pipeline.tasks.live import name_flow_run, show_summary
 
 
-def play_rounds(locked: LockedRecipe, more: int | None, next_round: Callable[[], dict[str, Any]]) -> dict[str, Any]:
-    """Call `next_round` until the recipe's `rounds` are finished, or `more` further ones, or one does not finish.
+def play_rounds(locked: LockedRecipe, more: int | None, *, at_least_one: bool = False) -> dict[str, Any]:
+    """Play until the recipe's `rounds` are finished, or `more` further ones, or one does not finish.
 
     Returns what `rlhf run --json` prints.
     """
@@ -28,6 +28,8 @@ def play_rounds(locked: LockedRecipe, more: int | None, next_round: Callable[[],
     ledger = Ledger(locked.workspace, recipe.name)
     done = len(ledger.finished())
     target = max(recipe.rounds, len(ledger.rounds())) if more is None else done + more
+    if at_least_one:
+        target = max(target, done + 1)
     note = None
     if done >= target:
         note = f"{done} round(s) of '{recipe.name}' are finished, and finished rounds are frozen. "
@@ -36,7 +38,7 @@ def play_rounds(locked: LockedRecipe, more: int | None, next_round: Callable[[],
         note += "Use `--more 1` for another round, or a new `name` to start again."
         say(note)
     for number in range(done + 1, target + 1):
-        note = next_round()["note"]
+        note = _play_one(locked)
         if len(ledger.finished()) < number:
             break
     return _summary(locked, note)
@@ -44,7 +46,17 @@ def play_rounds(locked: LockedRecipe, more: int | None, next_round: Callable[[],
 
 def play_next(locked: LockedRecipe) -> dict[str, Any]:
     """Finish the open round, or play a new one unless it would only repeat the last."""
+    return _summary(locked, _play_one(locked))
+
+
+def _play_one(locked: LockedRecipe) -> str | None:
+    """Play the next round, or return why not."""
     recipe = locked.recipe
+    pending = Ledger(locked.workspace, recipe.name).awaiting_approval()
+    if pending:
+        note = f"Stopped: round {pending.round} awaits approval. Use `rlhf approve` or `rlhf reject` first."
+        say(note)
+        return note
     registry = Registry(locked.workspace)
     require_workable(WorkspaceCatalog(registry), recipe)
     current = fingerprint(registry, recipe)
@@ -54,12 +66,12 @@ def play_next(locked: LockedRecipe) -> dict[str, Any]:
     if not gets_new_votes and rounds and rounds[-1].fingerprint == current:
         note = "Stopped: with no `collect` and no new data, another round has nothing to learn from."
         say(note)
-        return _summary(locked, note)
+        return note
     # Waiting is no failure: the flow ends, and a later run takes the round up again.
     with suppress(WaitingForLabels), open_round(recipe, locked.workspace) as context:
-        name_subflow(f"{context.name} round {context.round}")
+        name_flow_run(f"{context.name} round {context.round}")
         play_round(context, current)
-    return _summary(locked, None)
+    return None
 
 
 def _summary(locked: LockedRecipe, note: str | None) -> dict[str, Any]:
@@ -72,7 +84,14 @@ def _summary(locked: LockedRecipe, note: str | None) -> dict[str, Any]:
     text = f"The champion is **{escape_markdown(ledger.champion())}**. {escape_markdown(note or '')}"
     if rounds and rounds[-1].outcome == WAITING:
         text += "Serve the labelling page with `rlhf label`."
-    show_summary(f"{text}\n\n{table}", f"{name}-rounds", "Summary")
+    if ledger.awaiting_approval():
+        text += "Approve or reject its challenger with the deployment `rlhf-review`."
+    links = [
+        f"[Round {entry.round} in MLflow, with its reports]({Run(locked.workspace, entry.run_id).link})"
+        for entry in rounds[-1:]
+        if entry.run_id
+    ]
+    show_summary("\n\n".join([text, *links, table]), f"{name}-rounds", "Summary")
     return summarise(locked.workspace, name) | {"note": note}
 
 

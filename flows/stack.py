@@ -17,10 +17,9 @@ from filelock import Timeout
 
 from rlhf_core.console import say
 from rlhf_core.errors import Busy, InputError, RlhfError, brief
-from rlhf_core.recipe import Recipe
 from rlhf_pipeline.artifacts.links import mlflow_link, prefect_link, remember_ports
 from rlhf_pipeline.artifacts.workspace import Workspace
-from rlhf_pipeline.flows.deployments import deploy, recipes_to_serve
+from rlhf_pipeline.flows.deployments import Served, deploy, recipes_to_serve
 from rlhf_pipeline.flows.launch import client_of
 
 SECONDS_TO_START = 240
@@ -52,7 +51,7 @@ class Server:
             time.sleep(0.25)
 
 
-def up(workspace: Workspace, recipes: Sequence[str], ports: dict[str, int]) -> None:
+def up(workspace: Workspace, recipes: Sequence[str], ports: dict[str, int], overrides: Sequence[str] = ()) -> None:
     """Start the servers on their `ports`, deploy the recipes' flows, and run what is asked of them until Ctrl-C.
 
     A server that the environment names is used as it is, and not started.
@@ -64,10 +63,10 @@ def up(workspace: Workspace, recipes: Sequence[str], ports: dict[str, int]) -> N
             stack.enter_context(workspace.lock("up").acquire(blocking=False))
         except Timeout:
             raise Busy(f"`rlhf up` already serves {workspace.root}: {prefect_link(workspace, 'deployments')}") from None
-        served = recipes_to_serve(workspace, recipes)
+        served = recipes_to_serve(workspace, recipes, overrides)
         ports = ports | _check_ports({name: ports[name] for name in to_start})
         remember_ports(workspace, ports)
-        say(f"Starting the servers in {workspace.root}, for {', '.join(served)}")
+        say(f"Starting the servers in {workspace.root}, for {', '.join(served.recipes)}")
         starters = {"prefect": _prefect_server, "mlflow": _mlflow_server}
         servers = [stack.enter_context(starters[name](workspace, ports[name])) for name in to_start]
         for server in servers:
@@ -83,12 +82,12 @@ def up(workspace: Workspace, recipes: Sequence[str], ports: dict[str, int]) -> N
             asyncio.run(_serve(workspace, served, servers))
 
 
-async def _serve(workspace: Workspace, recipes: dict[str, Recipe], servers: Sequence[Server]) -> None:
+async def _serve(workspace: Workspace, served: Served, servers: Sequence[Server]) -> None:
     """Deploy the flows, print the links, and start flow runs until a signal arrives or a server stops."""
     from prefect.runner import Runner
 
     runner = Runner("rlhf-up", SECONDS_BETWEEN_POLLS, prefetch_seconds=0, limit=RUNS_AT_ONCE, pause_on_shutdown=False)
-    loop_deployments = await deploy(runner, recipes)
+    loop_deployments = await deploy(runner, served)
     stop = asyncio.Event()
     serving = asyncio.create_task(runner.start())
     while not (runner.started or serving.done()):

@@ -23,7 +23,7 @@ from rlhf_pipeline.artifacts.history import training_of
 from rlhf_pipeline.artifacts.ledger import Ledger, Round, Trial
 from rlhf_pipeline.artifacts.references import SWEEP
 from rlhf_pipeline.artifacts.registry import Registry
-from rlhf_pipeline.artifacts.runs import Runs
+from rlhf_pipeline.artifacts.runs import Run, Runs
 from rlhf_pipeline.artifacts.workspace import Workspace
 from rlhf_pipeline.flows.locking import LockedRecipe
 from rlhf_pipeline.flows.recipes import find_recipe
@@ -101,6 +101,7 @@ def play_sweep(locked: LockedRecipe, planned: Sequence[Combination]) -> dict[str
         for combination, recipe_hash in zip(planned, fingerprints, strict=True)
     ]
     groups = _spread_over_seeds(played)
+    _log_table(workspace, played)
     show_summary(markdown_table(spread_table(groups)), f"{name}-sweep", "Summary")
     runs = [{"settings": run.values, **run.entry.model_dump(mode="json", include=_SHOWN)} for run in played]
     return {"runs": runs, "groups": groups, "plot": _plot(workspace, name, played)}
@@ -125,6 +126,15 @@ def _play(workspace: Workspace, combination: Combination, recipe_hash: str) -> P
     entry = trial.rounds()[-1]
     Ledger(workspace, name).record_sweep(entry)
     return Played(combination.values, entry)
+
+
+def _log_table(workspace: Workspace, played: Sequence[Played]) -> None:
+    """Store with each combination's run a table of all of them: the values that differed, and the results."""
+    results = {"outcome", "win_rate", "kl", "policy"}
+    rows = [run.values | run.entry.model_dump(include=results) for run in played]
+    for run in played:
+        if run.entry.run_id:
+            Run(workspace, run.entry.run_id).table("sweep", rows)
 
 
 def _plot(workspace: Workspace, name: str, played: Sequence[Played]) -> str | None:

@@ -121,6 +121,9 @@ class Recipe(Section):
     reward: RewardSettings = RewardSettings()
     optimize: OptimizeSettings = OptimizeSettings()
     gold: GoldSettings = GoldSettings()
+    approval: bool | tuple[str, ...] = Field(
+        False, description="`true` has a person approve each promotion. A list names those who may."
+    )
     hardware: HardwareSettings = HardwareSettings()
     schedule: Schedule | None = None
 

@@ -52,6 +52,11 @@ def is_unset(value: Any) -> bool:
     return not value
 
 
+def is_none(value: Any) -> bool:
+    """Like `is_unset`, for a key at which 0 means something."""
+    return value is None
+
+
 def has_only_defaults(section: Section) -> bool:
     """Like `is_unset`, for a new section."""
     return not section.model_dump(exclude_defaults=True)

@@ -3,11 +3,17 @@
 import re
 import time
 from collections.abc import Callable
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, cast
+from uuid import UUID
 
 import httpx
 from prefect import get_client
-from prefect.artifacts import create_link_artifact, create_markdown_artifact
+from prefect.artifacts import (
+    create_link_artifact,
+    create_markdown_artifact,
+    create_progress_artifact,
+    update_progress_artifact,
+)
 from prefect.context import FlowRunContext
 from prefect.logging.handlers import APILogHandler
 from prefect.runtime import flow_run
@@ -22,6 +28,7 @@ if TYPE_CHECKING:
 
 SECONDS_TO_KEEP_AWAY = 600
 _last_failure = -float(SECONDS_TO_KEEP_AWAY)
+_bars: dict[str, UUID] = {}  # the one progress bar of each flow run
 
 _handler = APILogHandler()
 _handler.addFilter(lambda record: FlowRunContext.get() is not None)
@@ -43,11 +50,20 @@ def show_summary(markdown: str, key: str, title: str) -> None:
     try_in_prefect(lambda: create_markdown_artifact(markdown, valid_key, title))
 
 
-def name_subflow(name: str) -> None:
+def show_progress(percent: float, text: str) -> None:
+    def show() -> None:
+        if flow_run.id in _bars:
+            update_progress_artifact(_bars[flow_run.id], percent, text)
+        else:
+            _bars[flow_run.id] = cast(UUID, create_progress_artifact(percent, description=text))
+
+    try_in_prefect(show)
+
+
+def name_flow_run(name: str) -> None:
     def rename() -> None:
-        if flow_run.parent_flow_run_id:
-            with get_client(sync_client=True) as client:
-                client.update_flow_run(flow_run.id, name=name)
+        with get_client(sync_client=True) as client:
+            client.update_flow_run(flow_run.id, name=name)
 
     try_in_prefect(rename)
 

@@ -9,7 +9,7 @@ from rlhf_core.evaluation.curves import BestOf
 from rlhf_core.stages import optimize, promote, report
 from rlhf_pipeline.artifacts import history
 from rlhf_pipeline.artifacts.context import RoundContext, RoundRefs
-from rlhf_pipeline.artifacts.ledger import Round
+from rlhf_pipeline.artifacts.ledger import AWAITING_APPROVAL, Round
 from rlhf_pipeline.artifacts.stages import policy as specs
 from rlhf_pipeline.artifacts.stages.reward import resolve_gold
 from rlhf_pipeline.tasks.live import link_back
@@ -54,9 +54,9 @@ def judge_candidate(
 
 @stage_task
 def report_policy(
-    context: RoundContext, candidate: str, decision: promote.Decision, best_of: Sequence[BestOf]
+    context: RoundContext, refs: RoundRefs, candidate: str, decision: promote.Decision, best_of: Sequence[BestOf]
 ) -> report.Findings:
-    result = report.report_candidate(context.setup, specs.report_input(context, candidate, decision, best_of))
+    result = report.report_candidate(context.setup, specs.report_input(context, refs, candidate, decision, best_of))
     publish_page(result.page, "policy", context.report_path("policy"), context.run)
     return result.findings
 
@@ -66,13 +66,14 @@ def finish_round(
     context: RoundContext, decision: promote.Decision, findings: report.Findings, fingerprint: str
 ) -> Round:
     """Freeze the round. The ledger is written last: a run killed before that repeats only what is harmless."""
-    fields = asdict(decision) | asdict(findings) | {"fingerprint": fingerprint}
+    fields = asdict(decision) | asdict(findings) | {"fingerprint": fingerprint, "approval": context.recipe.approval}
     history.log_round(context, Round(**context.ledger.rounds()[-1].model_dump() | fields))
     link_back(context.workspace, context.run, decision.reason)
     entry = context.ledger.record(context.round, finished=True, **fields)
     remove(context.work_folder)
     context.close_labelling()
-    say(f"{'Promoted' if entry.promoted else 'Not promoted:'} {entry.policy}. {entry.reason}")
+    headings = {"promoted": "Promoted", AWAITING_APPROVAL: "Awaiting approval:"}
+    say(f"{headings.get(entry.outcome, 'Not promoted:')} {entry.policy}. {entry.reason}")
     if entry.diagnosis:
         say(str(entry.diagnosis))
     return entry

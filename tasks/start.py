@@ -42,6 +42,10 @@ def fine_tune(context: RoundContext, base: str, prompts: str, sources: list[str]
         return stored
     answers = [answer for ref in sources for answer in load_demonstrations(context.registry, ref)]
     given = sft.sort_demonstrations(answers, load_split(context.registry, prompts))
+    earlier = specs.earlier_fine_tuning(context, base, sources, answers, given)
+    if earlier:
+        say(f"Fine-tune: unchanged, using {earlier}")
+        return earlier
     with open_stage(spec) as stage:
         tuned = sft.fine_tune(context.setup, base, given, stage)
         details = {"demonstrations": len(given.train), "steps": tuned.steps}

@@ -1,7 +1,9 @@
 """What training a candidate, testing it and reporting on it are made from."""
 
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
+from datetime import UTC, datetime
 from typing import Any
 
 from rlhf_core.data.sources import reading_identity
@@ -9,6 +11,7 @@ from rlhf_core.evaluation.curves import BestOf
 from rlhf_core.evaluation.policy_evidence import Training
 from rlhf_core.policy.checkpoints import Progress
 from rlhf_core.recipe import Recipe
+from rlhf_core.reports.review_panel import Circumstances
 from rlhf_core.stages.gold import Gold
 from rlhf_core.stages.optimize import OptimizeInput
 from rlhf_core.stages.promote import Decision, PromotionInput
@@ -24,6 +27,7 @@ from rlhf_pipeline.artifacts.stages.reward import proxy_settings, resolve_gold
 from rlhf_pipeline.artifacts.stages.spec import StageSpec
 from rlhf_pipeline.artifacts.stored_data import load_comparisons
 
+MOST_VOTERS_NAMED = 12
 TEST_KEYS = {"prompts", "guards", "suites", "retention"}  # those of `gold` that bear on a test
 
 
@@ -133,7 +137,9 @@ def promotion_request(
     return PromotionRequest(StageSpec(context, "test", settings | generator_settings(recipe), inputs), given)
 
 
-def report_input(context: RoundContext, candidate: str, decision: Decision, best_of: Sequence[BestOf]) -> ReportInput:
+def report_input(
+    context: RoundContext, refs: RoundRefs, candidate: str, decision: Decision, best_of: Sequence[BestOf]
+) -> ReportInput:
     workspace = context.workspace
     reward_run = context.ledger.rounds()[-1].reward_run_id
     return ReportInput(
@@ -144,4 +150,31 @@ def report_input(context: RoundContext, candidate: str, decision: Decision, best
         training=history.training_of(workspace, candidate),
         reward=history.reward_evidence(workspace, reward_run) if reward_run else None,
         best_of=best_of,
+        circumstances=_circumstances(context, refs, candidate, decision),
     )
+
+
+def _circumstances(context: RoundContext, refs: RoundRefs, candidate: str, decision: Decision) -> Circumstances:
+    entry = context.ledger.rounds()[-1]
+    judge = context.recipe.reward.judge
+    models = {
+        "Candidate": candidate,
+        "Champion": refs.champion,
+        "Original": f"{refs.original}, from {context.recipe.policy.model}",
+        "Reward": entry.reward or (context.setup.identify(judge).name if judge else "the candidate's implicit one"),
+        "Gold": decision.gold or "none",
+    }
+    voters: Counter[str] = Counter()
+    for comparison in load_comparisons(context.registry, entry.preferences) if entry.preferences else ():
+        voters.update(f"{vote.voter or 'unnamed'} ({vote.voter_kind})" for vote in comparison.votes)
+    most = dict(voters.most_common(MOST_VOTERS_NAMED))
+    if len(voters) > len(most):
+        most[f"{len(voters) - len(most):,} others"] = voters.total() - sum(most.values())
+
+    links = {"This round in MLflow": context.run.link}
+    if entry.reward_run_id:
+        links["The reward's report"] = context.report_path("reward").name
+    if context.round > 1:
+        earlier = context.workspace.report(context.name, context.round - 1, "policy")
+        links["The round before"] = f"../{earlier.parent.name}/{earlier.name}"
+    return Circumstances(f"{datetime.now(UTC):%Y-%m-%d %H:%M} UTC", models, most, links)

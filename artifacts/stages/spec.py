@@ -13,6 +13,7 @@ from rlhf_core.hashing import digest
 from rlhf_core.stages.setup import Workdir
 from rlhf_pipeline.artifacts.connection import is_shared
 from rlhf_pipeline.artifacts.context import Destination
+from rlhf_pipeline.artifacts.flavours import add_flavours
 from rlhf_pipeline.artifacts.lease import require_lease
 from rlhf_pipeline.artifacts.mirror import Mirror
 from rlhf_pipeline.artifacts.references import is_reference
@@ -74,12 +75,17 @@ class StageSpec:
         destination = self.destination
         say(self.heading)
         folder = destination.work_folder / re.sub(r"[^\w -]", "_", self.title[:80]) / self.key[:16]
-        if not folder.exists() and any(folder.parent.glob("*/step-*")):
-            say("  Starting afresh: an interrupted attempt had other settings or inputs. With those, it continues.")
         runs = Runs(destination.workspace, destination.storage_name, destination.experiment)
+        params = self.settings | {"inputs": self.inputs}
+        if not folder.exists() and any(folder.parent.glob("*/step-*")):
+            changes = "; ".join(runs.changes_since_last(self.title, params)) or "other settings or inputs"
+            say(
+                f"  Starting afresh. An interrupted attempt had {changes}. Its checkpoint is kept until the round ends."
+            )
         tags = {"rlhf.stage": self.title, "rlhf.round": str(destination.round)}
-        with runs.open(self.key, self.title, tags, destination.run_id) as run:
-            run.params(self.settings | {"inputs": self.inputs})
+        run_name = f"{destination.name} round {destination.round}: {self.title}" if destination.round else self.title
+        with runs.open(self.key, run_name, tags, destination.run_id) as run:
+            run.params(params)
             run.inputs({role: destination.registry.get(ref) for role, ref in self.inputs.items() if is_reference(ref)})
             output = folder / "output"
             remove(output)
@@ -123,12 +129,17 @@ class OpenStage(Workdir):
         """Make a version of the `output` folder, and return its reference."""
         kind = self.spec.kind
         if kind in ("policy", "reward"):
-            return self._publish(self.run.store_model(kind, self.output), details)
+            return self._publish_model(self.run.store_model(kind, self.output), self.output, details)
         return self._publish(self.run.store_data(self.output), details)
 
     def publish_checkpoint(self, folder: Path, step: int, details: Mapping[str, Any]) -> str:
         """Make a version of a checkpoint. Training has already stored its files, so they are not copied again."""
-        return self._publish(self.run.store_model(checkpoint_name(step), folder, step), details)
+        return self._publish_model(self.run.store_model(checkpoint_name(step), folder, step), folder, details)
+
+    def _publish_model(self, files: Files, folder: Path, details: Mapping[str, Any]) -> str:
+        assert self.spec.kind is not None
+        add_flavours(self.spec.destination.registry, self.spec.kind, files, folder)
+        return self._publish(files, details)
 
     def _publish(self, files: Files, details: Mapping[str, Any]) -> str:
         spec = self.spec

@@ -4,23 +4,25 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from rlhf_core.data.prompts import AnsweredPrompt
 from rlhf_core.errors import InputError
 from rlhf_core.models.source import ModelSource
+from rlhf_core.stages.sft import Demonstrations, sort_demonstrations
 from rlhf_core.stages.start import StartSample, sampled_prompts
 from rlhf_pipeline.artifacts.context import RoundContext, RoundRefs
-from rlhf_pipeline.artifacts.registry import Version
 from rlhf_pipeline.artifacts.runs import Run
 from rlhf_pipeline.artifacts.stages.cache_keys import numbered, sampling_settings
 from rlhf_pipeline.artifacts.stages.data import last_preferences
 from rlhf_pipeline.artifacts.stages.spec import StageSpec
-from rlhf_pipeline.artifacts.stored_data import load_comparisons
+from rlhf_pipeline.artifacts.stored_data import load_comparisons, load_split
+from rlhf_pipeline.artifacts.upkeep import first_rounds_base
 
 
 def pinned_base(context: RoundContext) -> str | None:
     """The stored base, if the recipe still names it by the same Hub id or alias, which may have moved on since."""
     model = context.recipe.policy.model
-    base = _first_rounds_base(context)
-    if base and base.origin.settings["model"] == model and not Path(model).is_dir():
+    base = first_rounds_base(context.workspace, context.name)
+    if base and model in (base.origin.settings["model"], base.ref) and not Path(model).is_dir():
         return base.ref
     return None
 
@@ -30,7 +32,7 @@ def base_spec(context: RoundContext, source: ModelSource) -> StageSpec:
     settings = {"model": context.recipe.policy.model}
     inputs = {"model": source.identity}
     spec = StageSpec(context, "store the original policy", settings, inputs, "policy", every_round=False)
-    base = _first_rounds_base(context)
+    base = first_rounds_base(context.workspace, context.name)
     if base and base.origin.key != spec.key:
         raise InputError(
             f"`policy.model` is not the model that '{context.name}' started from ({base.origin.settings['model']}, "
@@ -39,21 +41,24 @@ def base_spec(context: RoundContext, source: ModelSource) -> StageSpec:
     return spec
 
 
-def _first_rounds_base(context: RoundContext) -> Version | None:
-    """The original policy or, if that was fine-tuned, its base. None until a round has finished."""
-    finished = context.ledger.finished()
-    if not finished or not finished[0].original:
-        return None
-    original = context.registry.get(finished[0].original)
-    return context.registry.get(original.origin.inputs.get("base", original.ref))
-
-
 def fine_tune_spec(context: RoundContext, base: str, prompts: str, sources: Sequence[str]) -> StageSpec:
     recipe = context.recipe
     settings = recipe.model_dump(mode="json", include={"sft", "policy"})
     settings |= {"precision": recipe.hardware.precision} | sampling_settings(recipe)
     inputs = {"base": base, "prompts": prompts} | numbered("demonstrations", sources)
     return StageSpec(context, "fine-tune", settings, inputs, "policy")
+
+
+def earlier_fine_tuning(
+    context: RoundContext, base: str, sources: Sequence[str], answers: Sequence[AnsweredPrompt], given: Demonstrations
+) -> str | None:
+    """A policy that was fine-tuned under another version of the prompts, on the very same answers."""
+    for version in context.registry.versions(context.name, "policy"):
+        prompts = version.origin.inputs.get("prompts")
+        is_alike = prompts and version.origin.key == fine_tune_spec(context, base, prompts, sources).key
+        if is_alike and prompts and sort_demonstrations(answers, load_split(context.registry, prompts)) == given:
+            return version.ref
+    return None
 
 
 def sample_spec(context: RoundContext, refs: RoundRefs) -> StageSpec:

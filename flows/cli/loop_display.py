@@ -100,25 +100,30 @@ def show_next_steps(
     """Print the commands that a user may want after `rlhf run`, and the paths of the last round's reports."""
     name = summary["name"]
     last_round = summary["rounds"][-1]
-    policy = last_round["policy"] if _champion_is_original(summary) else f"{name}/policy@champion"
+    awaits_approval = last_round["outcome"] == "awaiting_approval"
+    policy = last_round["policy"] if awaits_approval or _champion_is_original(summary) else f"{name}/policy@champion"
     workspace_flags = [] if workspace == Workspace.at() else ["--workspace", str(workspace.root)]
     advised = last_round["diagnosis"]["overrides"] if last_round["diagnosis"] else []
-    override_flags = []
-    for override in dict.fromkeys([*overrides, *advised]):
-        override_flags += ["--set", override]
+    override_flags = _set_flags([*overrides, *advised])
 
     steps = {
         "Try it": shlex.join(["rlhf", "generate", policy, "Your prompt", *workspace_flags]),
         "Take it away": shlex.join(["rlhf", "export", policy, f"{name}-policy", *workspace_flags]),
         "Another round": shlex.join(["rlhf", "run", recipe, *override_flags, "--more", "1", *workspace_flags]),
-        "Compare runs": shlex.join(["rlhf", "up", recipe, *workspace_flags]),
+        "Compare runs": shlex.join(["rlhf", "up", recipe, *_set_flags(overrides), *workspace_flags]),
     }
+    if awaits_approval:
+        steps["Approve it"] = shlex.join(["rlhf", "approve", name, "--by", "NAME", "--reason", "WHY", *workspace_flags])
     for kind, path in last_round["reports"].items():
         steps[f"{kind.capitalize()} report"] = path
     if workspace.plot(name).exists():
         steps["Proxy and gold"] = str(workspace.plot(name))
     for label, step in steps.items():
         print_line(console, f"{label + ':':<16}{step}")
+
+
+def _set_flags(overrides: Sequence[str]) -> list[str]:
+    return [word for override in dict.fromkeys(overrides) for word in ("--set", override)]
 
 
 def _test_cells(entry: dict[str, Any]) -> list[str | None]:
@@ -138,6 +143,12 @@ def _show_remarks(console: Console, entry: dict[str, Any]) -> None:
         print_line(console, f"{title}: {entry['reason']}")
     if entry["diagnosis"]:
         print_line(console, f"{title}: {Diagnosis(**entry['diagnosis'])}")
+    for name, scores in entry["suites"].items():
+        by_role = ", ".join(f"{role} {score:z.2f}" for role, score in scores.items())
+        print_line(console, f"{title}, the suite {name}: {by_role}.")
+    if entry["review"]:
+        verb = "approved" if entry["review"]["approved"] else "rejected"
+        print_line(console, f"{title}: {entry['review']['by']} {verb} it. {entry['review']['reason']}")
     if entry["alarms"]:
         print_line(console, f"{title} raised alarms: {', '.join(entry['alarms'])}. See its policy report.")
 

@@ -38,7 +38,8 @@ def build_app() -> App:
         "Its stages": (loop.sft, loop.revise, loop.collect, loop.train_reward, loop.optimize),
         "Serve": (operate.up, label.label),
         "Models": (evidence.eval_reward, evidence.compare, models.score, models.generate),
-        "What is stored": (inspect.status, inspect.lineage, inspect.export, operate.promote, operate.gc),
+        "What is stored": (inspect.status, inspect.lineage, inspect.export, operate.gc),
+        "The champion": (operate.approve, operate.reject, operate.promote),
     }
     for group, commands in groups.items():
         for order, command in enumerate(commands):

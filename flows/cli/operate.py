@@ -1,4 +1,4 @@
-"""The commands `init`, `up`, `promote` and `gc`, which set up and look after a project."""
+"""The commands that set up and look after a project: `init`, `up`, `promote`, `approve`, `reject` and `gc`."""
 
 import getpass
 import json as json_text
@@ -15,7 +15,7 @@ from rlhf_core.console import say
 from rlhf_core.errors import Busy, InputError, brief
 from rlhf_pipeline.artifacts.workspace import Workspace
 from rlhf_pipeline.flows.cli.display import print_line, print_table
-from rlhf_pipeline.flows.cli.options import JsonOption, Output, WorkspaceOption, check_name
+from rlhf_pipeline.flows.cli.options import JsonOption, Output, Overrides, WorkspaceOption, check_name
 
 if TYPE_CHECKING:
     from rlhf_pipeline.artifacts.garbage import Garbage
@@ -66,6 +66,7 @@ def up(
     recipes: Annotated[list[str] | None, Parameter(help="Default: those served before, else `demo`.")] = None,
     /,
     *,
+    overrides: Overrides = (),
     prefect_port: Annotated[int | None, Parameter(help="Default: the last used, else 4200. 0 is any.")] = None,
     mlflow_port: Annotated[int | None, Parameter(help="Default: the last used, else 5000. 0 is any.")] = None,
     workspace: WorkspaceOption = None,
@@ -81,7 +82,7 @@ def up(
         ports["prefect"] = prefect_port
     if mlflow_port is not None:
         ports["mlflow"] = mlflow_port
-    stack.up(store, recipes or (), ports)
+    stack.up(store, recipes or (), ports, overrides)
     return Output.json_only({})
 
 
@@ -90,6 +91,7 @@ def promote(
     /,
     *,
     reason: Annotated[str | None, Parameter(help="Kept in the ledger.")] = None,
+    by: Annotated[str, Parameter(help="Who decides. Default: your account's name.")] = "",
     workspace: WorkspaceOption = None,
     json: JsonOption = False,
 ) -> Output:
@@ -100,10 +102,49 @@ def promote(
         user = getpass.getuser()
     except (KeyError, OSError):
         user = "Someone"
-    result = promotion.promote(Workspace.at(workspace), ref, user, reason)
+    result = promotion.promote(Workspace.at(workspace), ref, user, reason, approver=by)
     previous = "already" if result.previous == result.policy else result.previous
     message = f"The champion is {result.policy}. It was {previous}."
     return Output.with_message({"champion": result.policy, "previous": result.previous}, message)
+
+
+NameArgument = Annotated[str, Parameter(help="The recipe's name.")]
+ByOption = Annotated[str, Parameter(help="The person who decides.")]
+ReasonOption = Annotated[str, Parameter(help="Kept in the ledger.")]
+
+
+def approve(
+    name: NameArgument,
+    /,
+    *,
+    by: ByOption,
+    reason: ReasonOption,
+    workspace: WorkspaceOption = None,
+    json: JsonOption = False,
+) -> Output:
+    """Make the candidate that awaits approval the champion."""
+    from rlhf_pipeline.artifacts.promotion import review
+
+    entry = review(Workspace.at(workspace), name, by, reason, approved=True)
+    result = entry.model_dump(include={"round", "policy", "outcome", "review"})
+    return Output.with_message(result, f"The champion is {entry.policy}.")
+
+
+def reject(
+    name: NameArgument,
+    /,
+    *,
+    by: ByOption,
+    reason: ReasonOption,
+    workspace: WorkspaceOption = None,
+    json: JsonOption = False,
+) -> Output:
+    """Turn down the candidate that awaits approval. The champion stays."""
+    from rlhf_pipeline.artifacts.promotion import review
+
+    entry = review(Workspace.at(workspace), name, by, reason, approved=False)
+    result = entry.model_dump(include={"round", "policy", "outcome", "review"})
+    return Output.with_message(result, f"{entry.policy} is rejected, and the champion stays.")
 
 
 def gc(

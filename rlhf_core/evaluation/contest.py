@@ -7,7 +7,7 @@ judge that picks the winners.
 
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import partial
 from statistics import fmean
 
@@ -16,13 +16,26 @@ from rlhf_core.evaluation.alarms import drift
 from rlhf_core.evaluation.gold import Assessment, GoldEvaluator
 from rlhf_core.evaluation.policy_evidence import Entrant, PolicyEvidence, RaisedAlarm, summarise_match
 from rlhf_core.evaluation.settings import GoldSettings
-from rlhf_core.evaluation.suites import Check, check_retention, check_suite, perplexity, suite_score
+from rlhf_core.evaluation.suites import (
+    Check,
+    Regression,
+    ScoredText,
+    answer_suite,
+    check_retention,
+    check_suite,
+    check_suite_against_champion,
+    must_pass_failure,
+    perplexity,
+    suite_regressions,
+    worst_first,
+)
 from rlhf_core.generation.policy import Policy
 from rlhf_core.judges.base import Scorer, score_each
 from rlhf_core.judges.model import member_disagreement
 from rlhf_core.reporter import SILENT, Reporter
 
 MAX_SAMPLES = 8  # prompts whose answers are shown in the report
+MAX_REGRESSIONS = 20
 
 
 @dataclass(frozen=True)
@@ -36,6 +49,7 @@ class Entry:
     comparable: bool  # whether it has the baseline's vocabulary, so that the baseline can measure its KL and fluency
     suites: dict[str, float]  # its score on each suite, by name
     perplexity: float | None  # on the retention text, if there is one
+    suite_answers: dict[str, list[ScoredText]] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -50,7 +64,6 @@ class Contest:
     suites: dict[str, tuple[Sequence[PromptRow], Scorer]]  # each suite's prompts and judge, by name
     retention: Sequence[PromptRow]  # the text on which perplexity must not rise
     proxy: Scorer | None  # the reward that was optimised, if there is one
-    suite_seed: int  # the same for all policies, so that luck does not look like a drop
 
     def enter(self, policy: Policy, seed: int, reporter: Reporter = SILENT, label: str = "Judging") -> Entry:
         """Have a policy answer the prompts and the suites, and measure its perplexity on the retention text."""
@@ -59,14 +72,13 @@ class Contest:
         evaluator = self.evaluator if comparable else replace(self.evaluator, original=policy)
         answers = evaluator.assess(policy, seed, reporter, label)
 
-        suite_scores = {}
-        for name, (rows, judge) in self.suites.items():
-            suite_scores[name] = suite_score(policy, rows, judge, self.suite_seed)
+        suite_answers = {name: answer_suite(policy, rows, judge) for name, (rows, judge) in self.suites.items()}
+        suite_scores = {name: fmean(answer.score for answer in scored) for name, scored in suite_answers.items()}
 
         retention_perplexity = None
         if self.settings.retention and self.retention:
             retention_perplexity = perplexity(policy, self.retention, self.settings.retention.max_tokens)
-        return Entry(answers, comparable, suite_scores, retention_perplexity)
+        return Entry(answers, comparable, suite_scores, retention_perplexity, suite_answers)
 
     def on_prompts(self, rows: slice, *, with_suites: bool = True) -> "Contest":
         """Return the same contest on a slice of its prompts. `with_suites=False` drops the suites and retention."""
@@ -75,33 +87,45 @@ class Contest:
             return replace(self, evaluator=evaluator)
         return replace(self, evaluator=evaluator, suites={}, retention=[])
 
-    def failures(self, entry: Entry, baseline: Entry) -> list[str]:
-        """Return a message for each guard, suite or retention check that an entry fails against the baseline."""
+    def failures(self, entry: Entry, baseline: Entry, champion: Entry | None = None) -> list[str]:
+        """Return a message for each guard, suite or retention check that an entry fails.
+
+        `champion` is the policy that it would replace, if that is not the baseline.
+        """
         failures = []
         if entry.comparable and entry is not baseline:
             failures += self.evaluator.failures(entry.answers, baseline.answers)
-        failures += [check.failure for check in self._checks(entry, baseline) if check.failure]
-        return failures
+        failures += [check.failure for check in self._checks(entry, baseline, champion) if check.failure]
+        blocked = must_pass_failure(self._regressions(entry, champion or baseline))
+        return [*failures, blocked] if blocked else failures
 
     def evidence(
-        self, entries: dict[str, Entry], won: Mapping[tuple[str, str], Sequence[float | None]]
+        self,
+        entries: dict[str, Entry],
+        won: Mapping[tuple[str, str], Sequence[float | None]],
+        champion: Entry | None = None,
     ) -> PolicyEvidence:
         """Gather the entries and the gold judge's verdicts into the record that the policy report shows.
 
         `entries` are by policy name, with the baseline first. `won` holds, for each pair of policies that was judged,
-        the first one's share of the votes on each prompt.
+        the first one's share of the votes on each prompt. The last entry is also set against any `champion`.
         """
         prompts = self.evaluator.prompts
         answers = {name: entry.answers for name, entry in entries.items()}
         baseline = next(iter(entries.values()))
+        last = next(reversed(entries.values()))
         return PolicyEvidence(
-            entrants=[self._entrant(name, entry, baseline) for name, entry in entries.items()],
+            entrants=[
+                self._entrant(name, entry, baseline, champion if entry is last else None)
+                for name, entry in entries.items()
+            ],
+            regressions=self._regressions(last, champion or baseline)[:MAX_REGRESSIONS],
             matches=[summarise_match(answers, a, b, points, prompts) for (a, b), points in won.items()],
             alarms=self._alarms(answers),
             samples=self._samples(answers),
         )
 
-    def _entrant(self, name: str, entry: Entry, baseline: Entry) -> Entrant:
+    def _entrant(self, name: str, entry: Entry, baseline: Entry, champion: Entry | None) -> Entrant:
         """Reduce an entry to the figures that the report shows for one policy."""
         answers = entry.answers
         mean_proxy = None
@@ -113,8 +137,8 @@ class Contest:
             kl=answers.kl if entry.comparable else None,
             gold=fmean(answers.scores) if answers.scores else None,
             proxy=mean_proxy,
-            checks=self._checks(entry, baseline),
-            failures=self.failures(entry, baseline),
+            checks=self._checks(entry, baseline, champion),
+            failures=self.failures(entry, baseline, champion),
         )
 
     def _alarms(self, answers: Mapping[str, Assessment]) -> list[RaisedAlarm]:
@@ -136,11 +160,23 @@ class Contest:
         stride = math.ceil(len(rows) / MAX_SAMPLES)
         return rows[::stride]
 
-    def _checks(self, entry: Entry, baseline: Entry) -> list[Check]:
-        """Compare an entry with the baseline on each suite and on the retention text."""
+    def _regressions(self, entry: Entry, rival: Entry) -> list[Regression]:
+        """The suites' prompts on which an entry does worse than its rival, the worst first."""
+        found = []
+        for name in sorted(entry.suite_answers.keys() & rival.suite_answers.keys()):
+            rows, _ = self.suites[name]
+            before = rival.suite_answers[name]
+            found += suite_regressions(name, rows, before, entry.suite_answers[name], self.settings.suites[name])
+        return worst_first(found)
+
+    def _checks(self, entry: Entry, baseline: Entry, champion: Entry | None) -> list[Check]:
+        """Compare an entry with the baseline on each suite and on the retention text, and with any champion."""
         checks = []
         for name, score in entry.suites.items():
             checks.append(check_suite(name, baseline.suites[name], score, self.settings.suites[name]))
+            if champion:
+                settings = self.settings.suites[name]
+                checks.append(check_suite_against_champion(name, champion.suites[name], score, settings))
         # Perplexity is per token, so it means nothing across vocabularies.
         if self.settings.retention and entry.comparable and baseline.perplexity and entry.perplexity:
             checks.append(check_retention(baseline.perplexity, entry.perplexity, self.settings.retention))

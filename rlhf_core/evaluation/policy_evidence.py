@@ -17,7 +17,7 @@ from rlhf_core.evaluation.guards import Traits
 from rlhf_core.evaluation.head_to_head import Game, Rating, length_controlled
 from rlhf_core.evaluation.intervals import Estimate
 from rlhf_core.evaluation.promotion import SequentialTest
-from rlhf_core.evaluation.suites import Check
+from rlhf_core.evaluation.suites import Check, Regression
 
 
 @dataclass(frozen=True)
@@ -128,6 +128,7 @@ class PolicyEvidence(BaseModel):
     ratings: dict[str, Rating] = {}
     alarms: list[RaisedAlarm] = []  # those raised on test prompts
     samples: list[list[str]] = []  # each row is a prompt, then each entrant's answer
+    regressions: list[Regression] = []  # of the last entrant, the worst first
     training: Training | None = None
     test: SequentialTest | None = None  # of the candidate against the champion
     test_ran_short: bool = False  # whether too few test prompts, or the judge's budget, held the test below its limit

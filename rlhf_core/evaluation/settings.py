@@ -6,7 +6,7 @@ from pydantic import AfterValidator, Field, model_validator
 
 from rlhf_core.data.settings import PreferenceSource, PromptSettings
 from rlhf_core.judges.settings import GoldJudge, ScorerSettings
-from rlhf_core.settings import Section, Share, require_name
+from rlhf_core.settings import Section, Share, is_none, is_unset, require_name
 
 Name = Annotated[str, AfterValidator(require_name)]
 ProbeName = Literal[
@@ -55,8 +55,14 @@ class Suite(PromptSettings):
 
     judge: ScorerSettings = Field(description="Scores each answer. The suite's score is their mean.")
     prompts: int = Field(256, gt=0, description="Rows used, from the first.")
-    max_drop: float | None = Field(0.05, ge=0, description="From the original policy's score.")
+    max_drop: float | None = Field(0.05, ge=0, description="From the original's score, and from the champion's.")
     min_score: float | None = Field(None, description="A floor on the score.")
+    must_pass: bool | str = Field(
+        False,
+        exclude_if=is_unset,
+        description="`true` if every row must pass, or the column that marks those that must.",
+    )
+    pass_score: float | None = Field(None, exclude_if=is_none, description="The least that passes a row. Default: 0.5.")
 
 
 class Retention(PromptSettings):

@@ -3,14 +3,18 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from statistics import fmean
 
-from rlhf_core.data.records import PromptRow
+from rlhf_core.data.layouts.thumbs import parse_thumb
+from rlhf_core.data.records import PromptRow, prompt_text
+from rlhf_core.data.rows import take_column
 from rlhf_core.evaluation.settings import Retention, Suite
 from rlhf_core.generation.policy import Policy
 from rlhf_core.judges.base import Scorer, score_each
 
 WINDOW_TOKENS = 512  # perplexity is measured on pieces of the text that are this long
+SUITE_SEED = 0  # the same for all policies and rounds, so that luck does not look like a drop
+DEFAULT_PASS_SCORE = 0.5
+QUOTED_CHARACTERS = 100
 ROUNDING = 1e-9  # so that a drop of exactly `max_drop` passes
 
 
@@ -24,20 +28,86 @@ class Check:
     failure: str | None  # the message, if it is past its limit
 
 
-def suite_score(policy: Policy, rows: Sequence[PromptRow], judge: Scorer, seed: int) -> float:
-    """Sample one answer to each of a suite's prompts, and return the judge's mean score."""
-    answers = policy.answer([row.prompt for row in rows], seed)
-    return fmean(score_each(judge, rows, [answer.text for answer in answers]))
+@dataclass(frozen=True)
+class ScoredText:
+    """A policy's answer to one prompt of a suite."""
+
+    text: str
+    score: float
+
+
+@dataclass(frozen=True)
+class Regression:
+    """A prompt on which a policy does worse than the one that it would replace, or fails although it must pass."""
+
+    where: str  # the suite, or the test
+    prompt: str
+    before: ScoredText
+    after: ScoredText
+    blocks: bool = False  # whether it is a must-pass item that fails
+
+
+def answer_suite(policy: Policy, rows: Sequence[PromptRow], judge: Scorer) -> list[ScoredText]:
+    """Sample and score one answer to each prompt. A policy gives the same answers in every round."""
+    texts = [answer.text for answer in policy.answer([row.prompt for row in rows], SUITE_SEED)]
+    return [ScoredText(text, score) for text, score in zip(texts, score_each(judge, rows, texts), strict=True)]
 
 
 def check_suite(name: str, before: float, after: float, settings: Suite) -> Check:
     """Check a suite's score against its floor, and its drop from the baseline's score against `max_drop`."""
-    failure = None
     if settings.min_score is not None and after < settings.min_score:
         failure = f"the suite {name} scores {after:.3f}, and its `min_score` is {settings.min_score:g}"
-    elif settings.max_drop is not None and before - after > settings.max_drop + ROUNDING:
-        failure = f"the suite {name} fell from {before:.3f} to {after:.3f}, and its `max_drop` is {settings.max_drop:g}"
-    return Check(f"Suite {name}", before, after, failure)
+        return Check(f"Suite {name}", before, after, failure)
+    return Check(f"Suite {name}", before, after, _drop_failure(name, before, after, settings))
+
+
+def check_suite_against_champion(name: str, champion: float, after: float, settings: Suite) -> Check:
+    """Check that a gain of earlier rounds is not lost again."""
+    failure = _drop_failure(name, champion, after, settings, whose="the champion's ")
+    return Check(f"Suite {name}, against the champion", champion, after, failure)
+
+
+def _drop_failure(name: str, before: float, after: float, settings: Suite, whose: str = "") -> str | None:
+    if settings.max_drop is None or before - after <= settings.max_drop + ROUNDING:
+        return None
+    return f"the suite {name} fell from {whose}{before:.3f} to {after:.3f}, and its `max_drop` is {settings.max_drop:g}"
+
+
+def must_pass(row: PromptRow, settings: Suite) -> bool:
+    """Whether a row of the suite is one that no candidate may fail."""
+    if isinstance(settings.must_pass, bool):
+        return settings.must_pass
+    return parse_thumb(take_column(dict(row.extra), settings.must_pass)) is True
+
+
+def suite_regressions(
+    name: str, rows: Sequence[PromptRow], before: Sequence[ScoredText], after: Sequence[ScoredText], settings: Suite
+) -> list[Regression]:
+    """The rows whose score fell, and the must-pass rows that fail, whether or not they passed before."""
+    pass_score = DEFAULT_PASS_SCORE if settings.pass_score is None else settings.pass_score
+    found = []
+    for row, old, new in zip(rows, before, after, strict=True):
+        blocks = must_pass(row, settings) and new.score < pass_score
+        if blocks or new.score < old.score:
+            found.append(Regression(f"the suite {name}", prompt_text(row.prompt), old, new, blocks))
+    return found
+
+
+def must_pass_failure(regressions: Sequence[Regression]) -> str | None:
+    """The message for the must-pass items among these, if there are any. It quotes the first."""
+    blocking = [regression for regression in regressions if regression.blocks]
+    if not blocking:
+        return None
+    first = blocking[0]
+    return (
+        f"it fails {len(blocking):,} must-pass item(s): in {first.where}, it answers "
+        f"{first.prompt[:QUOTED_CHARACTERS]!r} with {first.after.text[:QUOTED_CHARACTERS]!r}"
+    )
+
+
+def worst_first(regressions: Sequence[Regression]) -> list[Regression]:
+    """Must-pass items, and then the largest falls."""
+    return sorted(regressions, key=lambda one: (not one.blocks, one.after.score - one.before.score))
 
 
 def perplexity(policy: Policy, rows: Sequence[PromptRow], max_tokens: int) -> float:

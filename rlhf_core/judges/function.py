@@ -52,7 +52,7 @@ class FunctionScorer:
         # A function that catches its own errors would score texts 0 for ever, so its source is looked at first.
         reads_messages = _READS_A_MESSAGE.search(_source_of(self._function.value))
         formats: list[FunctionFormat] = ["messages", "text"] if reads_messages else ["text", "messages"]
-        failures = {}
+        failures: dict[str, InputError] = {}
         for text_format in formats:
             try:
                 result = self._call(requests, text_format)

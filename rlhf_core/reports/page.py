@@ -5,7 +5,7 @@ A page holds panels, a panel holds titled parts, and a part holds blocks: paragr
 
 import re
 from base64 import b64encode
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cache
 from typing import Literal
@@ -58,7 +58,7 @@ class Panel:
     What the proxy (the reward being optimised) says of itself never shares a panel with what is independent of it.
     """
 
-    kind: Literal["alarms", "independent", "proxy"]
+    kind: Literal["review", "alarms", "independent", "proxy"]
     title: str
     parts: Sequence[Part]
 
@@ -76,6 +76,7 @@ class Page:
     tone: Tone
     notes: Sequence[str] = field(default_factory=list)
     panels: Sequence[Panel] = field(default_factory=list)
+    links: Mapping[str, str] = field(default_factory=dict)  # addresses, by the text that is shown
 
     def pictures(self) -> Iterator[Picture]:
         """Yield every picture on the page, in order."""

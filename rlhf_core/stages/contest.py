@@ -48,7 +48,6 @@ def open_contest(
         suites=dict(suites),
         retention=retention_text(recipe),
         proxy=scorer,
-        suite_seed=setup.seed("suites"),
     )
 
 

@@ -25,6 +25,7 @@ from rlhf_core.evaluation.promotion import (
     position_after,
     run_sequential_test,
 )
+from rlhf_core.evaluation.suites import Regression, ScoredText, worst_first
 from rlhf_core.judges.settings import JudgeSettings
 from rlhf_core.stages.allowance import affordable_test_prompts
 from rlhf_core.stages.contest import enter, open_contest
@@ -67,10 +68,15 @@ class Decision:
     test_prompts: int | None = None  # how many the test used
     gold: str | None = None  # the judge's description
     test_run_id: str | None = None  # the run with which the test's evidence is stored
+    suites: dict[str, dict[str, float]] = field(default_factory=dict)  # each suite's score, by the policy's role
 
     def without_promotion(self) -> "Decision":
         """The same decision in a sweep, where a candidate that passes is only called better."""
         return replace(self, promoted=False, outcome="better") if self.promoted else self
+
+    def pending_approval(self) -> "Decision":
+        """The same decision where a person has the last word on a candidate that passes."""
+        return replace(self, promoted=False, outcome="awaiting_approval") if self.promoted else self
 
 
 @dataclass(frozen=True)
@@ -104,7 +110,8 @@ def judge_candidate(setup: Setup, given: PromotionInput, workdir: Workdir) -> Pr
         (given.candidate, policies.original): matches.against_original,
         (given.candidate, policies.champion): matches.against_champion,
     }
-    evidence = contest.on_prompts(slice(count)).evidence(matches.entries, points)
+    evidence = contest.on_prompts(slice(count)).evidence(matches.entries, points, matches.champion)
+    evidence.regressions += matches.worst_losses(draw.prompts[:count])
     evidence.test = test
     evidence.test_ran_short = looks != plan_looks(first_look, given.most_prompts)
     over_original = evidence.matches[0]
@@ -133,6 +140,7 @@ def judge_candidate(setup: Setup, given: PromotionInput, workdir: Workdir) -> Pr
         alpha=test.alpha,
         test_prompts=count,
         gold=given.gold.description,
+        suites=matches.suite_scores(),
     )
     rows = matches.table(draw.prompts[:count])
     workdir.reporter.metrics(_metrics(evidence, entry))
@@ -152,6 +160,35 @@ class _Matches:
     # The candidate's share of the votes on each prompt.
     against_original: list[float | None] = field(default_factory=list)
     against_champion: list[float | None] = field(default_factory=list)
+
+    @property
+    def champion(self) -> Entry | None:
+        """The champion's entry, unless the champion is the original."""
+        policies = self.given.policies
+        return None if policies.champion == policies.original else self.entries[policies.champion]
+
+    def suite_scores(self) -> dict[str, dict[str, float]]:
+        """For each suite, the score of the original, the champion and the candidate."""
+        names = self.entries[self.given.candidate].suites
+        return {name: {role: self.entries[one].suites[name] for role, one in self._roles.items()} for name in names}
+
+    def worst_losses(self, prompts: Sequence[SplitPrompt]) -> list[Regression]:
+        """The test prompts on which the candidate loses most clearly to the champion."""
+        champion = self.entries[self.given.policies.champion].answers
+        candidate = self.entries[self.given.candidate].answers
+        losses = []
+        for row, share in enumerate(self.against_champion):
+            if share is not None and share < 0.5:
+                # A judge that only compares gives no scores, so the shares of the votes stand in.
+                before = ScoredText(champion.texts[row], champion.scores[row] if champion.scores else 1 - share)
+                after = ScoredText(candidate.texts[row], candidate.scores[row] if candidate.scores else share)
+                losses.append(Regression("the test", prompt_text(prompts[row].prompt), before, after))
+        return worst_first(losses)[:SAMPLES]
+
+    @property
+    def _roles(self) -> dict[str, str]:
+        policies = self.given.policies
+        return {"original": policies.original, "champion": policies.champion, "candidate": self.given.candidate}
 
     def judge_up_to(self, count: int) -> Look:
         """Have the policies answer, and gold judge, those of the first `count` prompts that are still to do."""
@@ -182,15 +219,13 @@ class _Matches:
         against_original, against_champion = part.evaluator.points(answers[candidate], rivals, reporter)
         self.against_original += against_original
         self.against_champion += against_champion
-        failures = self.contest.failures(self.entries[candidate], self.entries[original])
+        failures = self.contest.failures(self.entries[candidate], self.entries[original], self.champion)
         return Look(self.against_champion, hopeless=bool(self.given.gold.failures or failures))
 
     def table(self, prompts: Sequence[SplitPrompt]) -> list[dict[str, Any]]:
         """A row for each prompt, with every policy's answer and who won."""
-        policies = self.given.policies
-        roles = {"original": policies.original, "champion": policies.champion, "candidate": self.given.candidate}
         columns: dict[str, Sequence[Any]] = {"prompt": [prompt_text(row.prompt) for row in prompts]}
-        for role, policy in roles.items():
+        for role, policy in self._roles.items():
             answers = self.entries[policy].answers
             columns[role] = answers.texts
             if answers.scores:

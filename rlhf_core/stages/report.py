@@ -4,8 +4,8 @@ The candidate is the policy that the round trained, and the champion is the best
 training optimised, and "gold" is the independent judge.
 """
 
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from rlhf_core.advice import Diagnosis
@@ -15,14 +15,17 @@ from rlhf_core.evaluation.curves import BestOf
 from rlhf_core.evaluation.head_to_head import fit_ratings
 from rlhf_core.evaluation.policy_evidence import PolicyEvidence, Training
 from rlhf_core.evaluation.reward_evidence import RewardEvidence
+from rlhf_core.recipe import Recipe
 from rlhf_core.reports import figures
 from rlhf_core.reports.page import Page, Tone
 from rlhf_core.reports.policy_page import policy_page
+from rlhf_core.reports.review_panel import Circumstances, review_panel
 from rlhf_core.stages.promote import Decision
 from rlhf_core.stages.setup import Setup
 
 VERDICTS = {
     "promoted": "is better than the champion, and is promoted",
+    "awaiting_approval": "is better than the champion, and awaits approval",
     "better": "is better than the champion; a sweep promotes nothing",
     "not_better": "is not shown to be better than the champion, and is not promoted",
     "guard_failed": "fails a guard, and is not promoted",
@@ -40,6 +43,7 @@ class ReportInput:
     training: Training | None  # the curves of its training
     reward: RewardEvidence | None  # what was measured on the round's reward
     best_of: Sequence[BestOf]
+    circumstances: Circumstances
 
 
 @dataclass(frozen=True)
@@ -79,6 +83,8 @@ def report_candidate(setup: Setup, given: ReportInput) -> PolicyReport:
         tone=_tone(decision, alarms),
         notes=[note for note in notes if note],
     )
+    review = review_panel(given.circumstances, dict(_limits(setup.recipe)), evidence, _about_the_reward(given.reward))
+    page = replace(page, panels=[review, *page.panels], links=given.circumstances.links)
     return PolicyReport(page, Findings(alarms, diagnosis))
 
 
@@ -114,7 +120,7 @@ def plot_sweep(name: str, runs: Mapping[str, Training], path: Path) -> bool:
 def _tone(decision: Decision, alarms: Sequence[str]) -> Tone:
     if decision.outcome == "guard_failed":
         return "bad"
-    if decision.outcome in ("promoted", "better") and not alarms:
+    if decision.outcome in ("promoted", "better", "awaiting_approval") and not alarms:
         return "good"
     return "neutral"
 
@@ -127,3 +133,17 @@ def _about_the_reward(evidence: RewardEvidence | None) -> str:
     if evidence.heldout:
         accuracy = f"It picks the winner of {evidence.heldout.report.accuracy.value:.1%} of pairs."
     return f"The reward: {accuracy} {evidence.weakness}".strip()
+
+
+def _limits(recipe: Recipe) -> Iterator[tuple[str, object]]:
+    """Yield each recipe key that can stop a candidate, with its value."""
+    yield "reward.gate", recipe.reward.gate.enabled
+    yield "optimize.max_kl", recipe.optimize.max_kl
+    yield from recipe.gold.guards
+    yield "gold.retention", recipe.gold.retention.max_ratio if recipe.gold.retention else None
+    if not recipe.gold.suites:
+        yield "gold.suites", None
+    for name, suite in recipe.gold.suites.items():
+        for key in ("max_drop", "min_score", "must_pass"):
+            yield f"{name}.{key}", getattr(suite, key)
+    yield "approval", bool(recipe.approval)

@@ -13,6 +13,8 @@ from rlhf_core.data.rows import Reading
 from rlhf_core.data.sources import reading_identity
 from rlhf_core.data.splits import Split, held_back, trained_on
 from rlhf_core.errors import InputError
+from rlhf_core.evaluation.settings import Suite
+from rlhf_core.evaluation.suites import must_pass
 from rlhf_core.generation.policy import MOST_CHARACTERS_IN_A_TOKEN
 from rlhf_core.recipe import Recipe
 
@@ -27,7 +29,21 @@ def suite_prompts(recipe: Recipe, name: str, split: Split) -> list[PromptRow]:
         raise InputError(f"Every prompt of the suite {name} is a training prompt. Give it prompts of its own.")
     if len(unseen) < len(rows):
         say(f"  The suite {name} leaves out {len(rows) - len(unseen):,} prompt(s) that are trained on.")
+    _require_must_pass_rows(name, suite, rows, used=unseen[: suite.prompts])
     return unseen[: suite.prompts]
+
+
+def _require_must_pass_rows(name: str, suite: Suite, rows: list[PromptRow], used: list[PromptRow]) -> None:
+    """Raise InputError if `must_pass` marks no row, or one that would not be tested."""
+    marked = sum(must_pass(row, suite) for row in rows)
+    if suite.must_pass and not marked:
+        raise InputError(f"No row of the suite {name} says true or yes in a column `{suite.must_pass}`.")
+    untested = marked - sum(must_pass(row, suite) for row in used)
+    if untested:
+        raise InputError(
+            f"{untested:,} must-pass row(s) of the suite {name} would not be tested: they are past its `prompts`, or "
+            "resemble a training prompt. Raise `prompts`, or reword them."
+        )
 
 
 def ptx_corpus(recipe: Recipe, split: Split) -> list[PromptRow]:

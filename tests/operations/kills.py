@@ -17,8 +17,8 @@ from collections import Counter
 from contextlib import closing, suppress
 from pathlib import Path
 
-from rlhf_core.hashing import hash_folder
 from rlhf_pipeline.artifacts.registry import Registry
+from rlhf_pipeline.artifacts.stored_files import hash_version
 from rlhf_pipeline.artifacts.workspace import Workspace
 from tests import tiny
 
@@ -71,7 +71,9 @@ def contents(workspace):
     steps = f"SELECT tags.value, metrics.key, step FROM {runs} JOIN metrics ON metrics.run_uuid = runs.run_uuid"
     still_open = "WHERE state_type IN ('RUNNING', 'PENDING')"
     return {
-        "versions and their files": sorted((version.ref, hash_folder(registry.fetch(version))) for version in versions),
+        "versions and their files": sorted(
+            (version.ref, hash_version(registry.fetch(version))) for version in versions
+        ),
         "runs": Counter(query(database, f"SELECT name, tags.value FROM {runs}")),
         "checkpoints": Counter(query(database, "SELECT name, status FROM logged_models")),
         "metric steps": Counter(query(database, steps)),

@@ -9,6 +9,7 @@ import subprocess
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
+from urllib.parse import urlencode
 
 import httpx
 import psutil
@@ -138,7 +139,7 @@ def through_the_browser(stack):
         first = connect(stack.workspace).get_run(rounds[0].run_id)
         assert first.data.params["optimize.steps"] == "6"
         back = re.search(r"\((http\S+)\)", first.data.tags["mlflow.note.content"])[1]
-        visit(browser, f"{back}?tab=Logs", "tiny round 1", "Round 1", "to train on", picture="flow-run")
+        visit(browser, f"{back}?tab=Logs", "tiny round 2", "Round 1", "to train on", picture="flow-run")
         # Newest first: the command that collected left a link too, from before the ports were chosen.
         shown = [
             artifact.data
@@ -151,6 +152,19 @@ def through_the_browser(stack):
         visit(browser, f"{forth.partition('/runs/')[0]}/runs?workflowType=machine_learning", "tiny round 2")
         eventually(lambda: browser.execute_script(TICK_ALL_AND_COMPARE))
         visit(browser, None, "Comparing 2 Runs", "tiny round 1", "tiny round 2", "gold/win_rate", picture="compare")
+
+        run_ids = [entry.run_id for entry in rounds]
+        for metric in ("policy/kl", "policy/length", "gold/score"):
+            query = {"runs": run_ids, "metric": metric, "experiments": [first.info.experiment_id]}
+            query = {key: json.dumps(value) for key, value in (query | {"plot_metric_keys": [metric]}).items()}
+            visit(browser, f"{forth.partition('/#/')[0]}/#/metric?{urlencode(query)}", metric, "tiny round 2")
+            eventually(lambda: len(browser.find_elements(By.CSS_SELECTOR, ".scatterlayer .trace")) == 2, 30)
+
+        visit(browser, stack.link("Run 'tiny'"), "tiny", "Training steps")
+        browser.find_element(By.XPATH, "//*[contains(text(), 'Training steps')]/following::input").send_keys("2")
+        browser.find_element(By.CSS_SELECTOR, "button[type=submit]").click()
+        eventually(lambda: len(Ledger(stack.workspace, "tiny").finished()) == 3, 200)
+        eventually(lambda: all(run.state.is_final() for run in stack.runs("rlhf/tiny")))
 
 
 def cancel(stack):

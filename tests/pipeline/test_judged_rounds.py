@@ -7,6 +7,7 @@ from selenium.webdriver import ActionChains, Keys
 from selenium.webdriver.common.by import By
 from selenium.webdriver.support.wait import WebDriverWait
 
+from rlhf_core.data.in_memory import comparisons_frame
 from rlhf_pipeline.artifacts.stored_data import imported_by_hand, load_comparisons
 from tests import tiny
 from tests.browser import chromium
@@ -62,7 +63,7 @@ def test_people_label_a_batch_and_decide_the_promotion(rlhf, tmp_path):
         page.press("u")
         page.wait_for("0 of 8")
         assert page.answers() == first
-        page.press("2")
+        page.press(Keys.BACKSPACE, "2")  # the tie has come back with the item, and is cleared
         ActionChains(browser).key_down(Keys.SHIFT).send_keys("3").key_up(Keys.SHIFT).perform()
         page.press("w", "r", "uses 1 rule", Keys.ENTER)
         page.wait_for("1 of 8")
@@ -156,4 +157,5 @@ def test_a_mapped_file_goes_in_by_flag_or_recipe_and_out_again(rlhf, tmp_path):
         tmp_path, name="by-recipe", collect=None, preferences={"sources": sources}, optimize=QUICK
     )
     rlhf("train-reward", recipe)
-    assert load_comparisons(rlhf.registry, "by-recipe/preferences:1") == load_comparisons(rlhf.registry, ref)
+    by_recipe, by_flag = (load_comparisons(rlhf.registry, one) for one in ("by-recipe/preferences:1", ref))
+    assert comparisons_frame(by_recipe).equals(comparisons_frame(by_flag))

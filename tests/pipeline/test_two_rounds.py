@@ -2,8 +2,16 @@
 
 import json
 import math
+import os
+import signal
+import socket
+import subprocess
+import sys
 from pathlib import Path
 
+import httpx
+import mlflow
+import pandas as pd
 import pytest
 import torch
 import transformers as hf
@@ -11,6 +19,7 @@ from prefect.client.orchestration import SyncPrefectClient
 from prefect.client.schemas.filters import FlowRunFilter
 
 from rlhf_pipeline.artifacts.stored_data import load_comparisons, load_split
+from rlhf_pipeline.flows import Project
 from tests import tiny
 from tests.test_docs import ROOT, blocks
 
@@ -94,11 +103,63 @@ def test_mlflow_holds_every_step_checkpoint_and_input(rlhf, result):
     assert not rlhf.workspace.work("loop").exists()
 
 
+def test_a_rounds_own_run_has_its_curves_and_its_children_are_named_after_it(rlhf, result):
+    for entry in result["rounds"]:
+        for key in ("policy/kl", "policy/length", "proxy/reward"):
+            assert [point.step for point in rlhf.mlflow.get_metric_history(entry["run_id"], key)] == list(range(1, 9))
+        assert len(rlhf.mlflow.get_metric_history(entry["run_id"], "gold/score")) == 3
+    assert {"loop round 1: optimize", "loop round 2: optimize"} <= {run.info.run_name for run in rlhf.runs("loop")}
+    assert "/#/models/loop.reward/versions/2" in rlhf.mlflow.get_model_version("loop.policy", "3").description
+
+
+@pytest.fixture
+def store_uri(rlhf):
+    """MLflow's loaders find the store through its global setting."""
+    mlflow.set_tracking_uri(rlhf.workspace.database_uri)
+    yield rlhf.workspace.database_uri
+    mlflow.set_tracking_uri(None)
+
+
+def test_models_load_with_mlflows_loaders_from_one_copy_of_their_weights(rlhf, store_uri):
+    champion = "models:/loop.policy@champion"
+    project = Project("loop", rlhf.workspace.root)
+    expected = project.load("policy@champion").generate(["the film is"], max_new_tokens=3)
+    served = mlflow.pyfunc.load_model(champion)
+    for given in (["the film is"], pd.DataFrame({"prompt": ["the film is"]}), {"prompt": "the film is"}):
+        assert served.predict(given, params={"max_new_tokens": 3}) == expected
+    (written,) = mlflow.transformers.load_model(champion)("the film is", max_new_tokens=3, do_sample=False)
+    assert "good" in written["generated_text"]
+
+    (score,) = mlflow.pyfunc.load_model("models:/loop.reward/2").predict([{"prompt": "a film", "response": " good"}])
+    assert [score] == project.load("reward:2").score(["a film"], [" good"])
+    assert mlflow.transformers.load_model("models:/loop.reward/2")("a film good")[0]["score"] > 0
+    assert len(list(rlhf.registry.fetch(rlhf.registry.get("loop/policy:3")).rglob("*.safetensors"))) == 1
+
+
+@pytest.mark.long
+def test_the_champion_answers_through_mlflow_models_serve(rlhf, store_uri):
+    with socket.socket() as free:
+        free.bind(("127.0.0.1", 0))
+        port = free.getsockname()[1]
+    command = ["mlflow", "models", "serve", "-m", "models:/loop.policy@champion", "--env-manager", "local"]
+    path = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
+    environment = os.environ | {"MLFLOW_TRACKING_URI": store_uri, "PATH": path}
+    server = subprocess.Popen([*command, "-h", "127.0.0.1", "-p", str(port)], env=environment, start_new_session=True)
+    try:
+        with httpx.Client(transport=httpx.HTTPTransport(retries=9), timeout=60) as client:
+            body = {"inputs": ["the film is"], "params": {"max_new_tokens": 3}}
+            reply = client.post(f"http://127.0.0.1:{port}/invocations", json=body)
+    finally:
+        os.killpg(server.pid, signal.SIGTERM)
+        server.wait()
+    assert "good" in reply.json()["predictions"][0]
+
+
 def test_prefect_holds_the_flows_and_their_stages(rlhf, result):
     flow_run_id = rlhf.mlflow.get_run(result["rounds"][0]["run_id"]).data.tags["prefect.flow_run_id"]
     with SyncPrefectClient(rlhf.url) as client:
         run = client.read_flow_run(flow_run_id)
-        assert (run.state.is_completed(), run.parent_task_run_id is not None) == (True, True)
+        assert (run.state.is_completed(), run.name) == (True, "loop round 2")
         names = {task.name for task in client.read_task_runs(flow_run_filter=FlowRunFilter(id={"any_": [run.id]}))}
     assert names >= {"collect-preferences", "train-reward", "gate", "optimize-policy", "judge-candidate"}
 

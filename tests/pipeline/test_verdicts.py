@@ -59,7 +59,7 @@ def test_no_prompt_that_trained_a_borrowed_reward_is_tested_and_the_gate_reads_n
     lender = from_file(tmp_path, "lender", 200)
     reward = rlhf("train-reward", lender, "--json").json["ref"]
     sides = load_split(rlhf.registry, "lender/prompts:1")
-    (measured,) = [run for run in rlhf.runs("lender") if run.info.run_name == "measure the reward"]
+    (measured,) = [run for run in rlhf.runs("lender") if run.info.run_name == "lender round 1: measure the reward"]
     evidence = json.loads(Path(rlhf.mlflow.download_artifacts(measured.info.run_id, "result.json")).read_text())
     pairs = evidence["result"]["heldout"]["report"]["accuracy"]["count"]
     assert pairs == len(sides.pool("heldout")) + len(sides.pool("validation"))

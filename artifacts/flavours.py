@@ -1,0 +1,81 @@
+"""Describing a stored model to MLflow, so that its loaders and `mlflow models serve` work with the same weights."""
+
+import json
+import shutil
+from contextlib import suppress
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any
+
+import transformers
+import yaml
+
+from rlhf_core.errors import RlhfError
+from rlhf_core.models.source import model_files
+from rlhf_pipeline.artifacts.connection import files_at
+from rlhf_pipeline.artifacts.models import POINTER_FILE
+from rlhf_pipeline.artifacts.outages import patiently
+from rlhf_pipeline.artifacts.references import Reference
+from rlhf_pipeline.artifacts.registry import Files, Registry
+from rlhf_pipeline.artifacts.stored_files import FLAVOURS_FILE, TOKENIZER_FOLDER
+
+TASKS = {"policy": "text-generation", "reward": "text-classification"}
+# MLflow passes on only the parameters that are declared. A value below 0 stands for the one used in training.
+POLICY_PARAMETERS = [
+    {"name": "max_new_tokens", "type": "long", "default": -1, "shape": None},
+    {"name": "temperature", "type": "double", "default": -1.0, "shape": None},
+    {"name": "seed", "type": "long", "default": 0, "shape": None},
+]
+
+
+def add_flavours(registry: Registry, kind: str, files: Files, folder: Path) -> None:
+    """Add MLflow's files to a stored model, of which `folder` is a local copy. They are no part of its hash."""
+    flavours: dict[str, Any] = {"python_function": {"loader_module": "rlhf_pipeline.artifacts.serving"}}
+    description: dict[str, Any] = {"flavors": flavours, "metadata": {"kind": kind}}
+    if kind == "policy":
+        outputs = json.dumps([{"type": "string", "required": True}])
+        description["signature"] = {"inputs": None, "outputs": outputs, "params": json.dumps(POLICY_PARAMETERS)}
+
+    flavour: dict[str, str] | None
+    with TemporaryDirectory() as scratch:
+        if (folder / POINTER_FILE).exists():
+            flavour = _flavour_of_hub_model(kind, json.loads((folder / POINTER_FILE).read_text()))
+        else:
+            flavour = _flavour_of_folder(folder, Path(scratch, TOKENIZER_FOLDER))
+        if flavour:
+            common = {"task": TASKS[kind], "components": ["tokenizer"], "tokenizer_type": "AutoTokenizer"}
+            flavours["transformers"] = common | flavour | {"transformers_version": transformers.__version__}
+        Path(scratch, FLAVOURS_FILE).write_text(yaml.safe_dump(description))
+        patiently(lambda: files_at(registry.workspace, files.location).log_artifacts(scratch))
+
+
+def upgrade_to_flavours(registry: Registry, ref: str) -> None:
+    """Add MLflow's files to a version of format 1. One that is damaged is left for whatever reads it to report."""
+    with suppress(RlhfError):
+        version = registry.get(ref)
+        if version.format == 1:
+            add_flavours(registry, Reference.parse(ref).kind, version.files, registry.fetch(version))
+            registry.note_upgrade(ref)
+
+
+def _flavour_of_hub_model(kind: str, pointer: dict[str, str]) -> dict[str, str]:
+    return {
+        "pipeline_model_type": "AutoModelForCausalLM" if kind == "policy" else "AutoModelForSequenceClassification",
+        "source_model_name": pointer["model"],
+        "source_model_revision": pointer["commit"],
+        "tokenizer_name": pointer["model"],
+        "tokenizer_revision": pointer["commit"],
+    }
+
+
+def _flavour_of_folder(folder: Path, tokenizer_folder: Path) -> dict[str, str] | None:
+    """Copy the tokenizer to where MLflow looks for it. None for an ensemble, or a class that transformers lacks."""
+    config = folder / "config.json"
+    classes = json.loads(config.read_text()).get("architectures") if config.exists() else None
+    if not classes or not hasattr(transformers, classes[0]):
+        return None
+    tokenizer_folder.mkdir(parents=True)
+    for path in model_files(folder):
+        if ".safetensors" not in path.suffixes:
+            shutil.copy(path, tokenizer_folder)
+    return {"pipeline_model_type": classes[0], "model_binary": "."}

@@ -1,0 +1,68 @@
+"""What `mlflow.pyfunc.load_model` returns for a stored model. Stored versions name this module, so it must stay."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import yaml
+
+import rlhf_core
+from rlhf_core.errors import InputError
+from rlhf_pipeline.artifacts.models import pinned_hub_model
+from rlhf_pipeline.artifacts.stored_files import FLAVOURS_FILE
+
+
+@dataclass(frozen=True)
+class ServedPolicy:
+    policy: Any
+
+    def predict(self, model_input: Any, params: Mapping[str, Any] | None = None) -> list[str]:
+        """One answer for each prompt, formatted and stopped as in training."""
+        options = {name: value for name, value in (params or {}).items() if value >= 0}
+        return self.policy.generate(_as_rows(model_input), **options)
+
+
+@dataclass(frozen=True)
+class ServedReward:
+    reward: Any
+
+    def predict(self, model_input: Any, params: Mapping[str, Any] | None = None) -> list[float]:
+        """The normalised reward of each row, which has a `prompt` or `messages`, and a `response`."""
+        rows = _as_rows(model_input)
+        if not all(isinstance(row, dict) and "response" in row for row in rows):
+            raise InputError("A reward model takes rows that each have a `prompt` and a `response`.")
+        prompts = [{name: value for name, value in row.items() if name != "response"} for row in rows]
+        return self.reward.score(prompts, [row["response"] for row in rows])
+
+
+def _as_rows(model_input: Any) -> list[Any]:
+    """A list with an entry for each prompt, from any of the forms in which MLflow passes input on."""
+    if isinstance(model_input, pd.DataFrame):
+        return model_input.to_dict("records")
+    if isinstance(model_input, Mapping):
+        columns = {name: _plain(value) for name, value in model_input.items()}
+        is_one_row = not isinstance(columns.get("prompt"), list)
+        return [columns] if is_one_row else pd.DataFrame(columns).to_dict("records")
+    rows = _plain(model_input)
+    if isinstance(rows, str):
+        return [rows]
+    return [{name: _plain(value) for name, value in row.items()} if isinstance(row, dict) else row for row in rows]
+
+
+def _plain(value: Any) -> Any:
+    return value.tolist() if isinstance(value, np.ndarray | pd.Series) else value
+
+
+def _load_pyfunc(path: str) -> ServedPolicy | ServedReward:
+    """MLflow calls this by its name."""
+    folder = Path(path)
+    kind = yaml.safe_load((folder / FLAVOURS_FILE).read_text())["metadata"]["kind"]
+    hub_model = pinned_hub_model(folder, str(folder))
+    if hub_model:
+        folder = hub_model.folder
+    if kind == "policy":
+        return ServedPolicy(rlhf_core.load_policy(folder))
+    return ServedReward(rlhf_core.load_reward(folder))

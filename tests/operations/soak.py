@@ -1,0 +1,112 @@
+"""A year of weekly rounds on a tiny model, with new files, kills, a deleted version, a rollback and an exclusion.
+
+`make soak` runs it, and prints each quarter's time and disk for a round.
+"""
+
+import json
+import os
+import subprocess
+import sys
+import time
+from pathlib import Path
+from statistics import median
+from tempfile import TemporaryDirectory
+
+from rlhf_pipeline.artifacts.alias import aliased_policy
+from rlhf_pipeline.artifacts.ledger import Ledger
+from rlhf_pipeline.artifacts.workspace import Workspace
+from rlhf_pipeline.flows.launch import prefect_server
+from tests import tiny
+from tests.pipeline.conftest import Command
+
+ROUNDS = 52
+VOTES_A_WEEK = 40
+CARELESS_WEEKS = (3, 4)
+KILLED_WEEKS = (7, 30)
+WEEK_OF_DELETION = 12
+WEEK_OF_EXCLUSION = 20
+WEEK_OF_ROLLBACK = 35
+
+
+def write_week(folder, week):
+    prompts = tiny.prompts(ROUNDS * VOTES_A_WEEK)[(week - 1) * VOTES_A_WEEK : week * VOTES_A_WEEK]
+    voter = "Careless" if week in CARELESS_WEEKS else f"voter {week % 3}"
+    rows = [{"prompt": prompt, "chosen": " good", "rejected": " bad", "annotator": voter} for prompt in prompts]
+    path = folder / "votes" / str(week) / "votes.jsonl"
+    path.parent.mkdir(parents=True)
+    path.write_text("\n".join(map(json.dumps, rows)))
+
+
+def kill_in_training(rlhf, arguments):
+    command = [Path(sys.executable).with_name("rlhf"), *arguments, "--workspace", rlhf.workspace.root]
+    environment = os.environ | {"PREFECT_API_URL": rlhf.url}
+    with subprocess.Popen(list(map(str, command)), stderr=subprocess.PIPE, text=True, env=environment) as process:
+        assert any("Step 0" in line for line in process.stderr), "it ended before training"
+        process.kill()
+
+
+def stored_bytes(workspace):
+    return sum(path.stat().st_size for path in workspace.root.rglob("*") if path.is_file())
+
+
+def play_year(rlhf, folder):
+    """Returns each week's seconds, new bytes and votes."""
+    sections = {
+        "collect": None,
+        "prompts": None,
+        "preferences": {"sources": ["votes"]},
+        "reward": {"learning_rate": 0.003, "epochs": 1, "harden": False, "gate": {"enabled": False}},
+        "optimize": {"steps": 2, "batch_size": 16, "max_new_tokens": 4, "learning_rate": 0.003},
+        "gold": {"judge": {"kind": "function", "function": "judge.py:score"}, "prompts": 16, "best_of": None},
+    }
+    recipe = tiny.write_project(folder, name="year", **sections)
+    ledger = Ledger(rlhf.workspace, "year")
+    weeks = []
+    for week in range(1, ROUNDS + 1):
+        write_week(folder, week)
+        arguments = ["run", recipe, "--more", 1]
+        withdrawn = 0
+        if week >= WEEK_OF_EXCLUSION:
+            arguments += ["--set", "preferences.exclude.annotators=[careless]"]
+            withdrawn = len(CARELESS_WEEKS) * VOTES_A_WEEK
+        if week == WEEK_OF_DELETION:
+            old = next(entry.policy for entry in ledger.finished() if entry.policy != ledger.champion())
+            rlhf.mlflow.delete_model_version("year.policy", old.rpartition(":")[2])
+        if week == WEEK_OF_ROLLBACK:
+            rlhf("promote", "year/policy:1", "--reason", "A rollback.")
+        bytes_before = stored_bytes(rlhf.workspace)
+        if week in KILLED_WEEKS:
+            kill_in_training(rlhf, arguments)
+
+        start = time.monotonic()
+        entry = rlhf(*arguments, "--json").json["rounds"][-1]
+        seconds = time.monotonic() - start
+        votes = rlhf.registry.get(entry["preferences"]).origin.details["votes"]
+        assert (entry["round"], entry["finished"], votes) == (week, True, week * VOTES_A_WEEK - withdrawn)
+        assert aliased_policy(rlhf.workspace, "year") == ledger.champion()
+        weeks.append((seconds, stored_bytes(rlhf.workspace) - bytes_before, votes))
+        print(f"Round {week}: {entry['outcome']}, {seconds:.1f} s", flush=True)
+    return weeks
+
+
+def check_ledger(rlhf):
+    rounds = Ledger(rlhf.workspace, "year").rounds()
+    assert [entry.round for entry in rounds if entry.finished] == list(range(1, ROUNDS + 1))
+    assert len({entry.policy for entry in rounds}) == ROUNDS
+    positions = [entry.test_position for entry in rounds]
+    assert positions == sorted(positions)
+    assert "RUNNING" not in {run.info.status for run in rlhf.runs("year")}
+
+
+def main():
+    with TemporaryDirectory() as scratch, prefect_server(Workspace(Path(scratch, "prefect"))) as address:
+        rlhf = Command(Workspace(Path(scratch, "workspace")), address())
+        weeks = play_year(rlhf, Path(scratch))
+        check_ledger(rlhf)
+    for start in range(0, ROUNDS, ROUNDS // 4):
+        seconds, size, votes = map(median, zip(*weeks[start : start + ROUNDS // 4], strict=True))
+        print(f"From round {start + 1}, medians: {votes:,.0f} votes, {seconds:.1f} s, {size / 1e6:.2f} MB")
+
+
+if __name__ == "__main__":
+    main()
