@@ -5,6 +5,7 @@
 
 import json
 import os
+import random
 import subprocess
 import sys
 import time
@@ -29,7 +30,8 @@ WEEK_OF_ROLLBACK = 35
 
 
 def write_week(folder, week):
-    prompts = tiny.prompts(ROUNDS * VOTES_A_WEEK)[(week - 1) * VOTES_A_WEEK : week * VOTES_A_WEEK]
+    draw = random.Random(week)
+    prompts = [" ".join(draw.choices(tiny.WORDS[2:11], k=8)) for _ in range(VOTES_A_WEEK)]
     voter = "Careless" if week in CARELESS_WEEKS else f"voter {week % 3}"
     rows = [{"prompt": prompt, "chosen": " good", "rejected": " bad", "annotator": voter} for prompt in prompts]
     path = folder / "votes" / str(week) / "votes.jsonl"
