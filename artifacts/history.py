@@ -17,7 +17,8 @@ from rlhf_pipeline.artifacts.registry import Registry
 from rlhf_pipeline.artifacts.runs import Run
 from rlhf_pipeline.artifacts.workspace import Workspace
 
-CURVES = ("policy/kl", "policy/length", "policy/entropy", "proxy/reward")  # copied from training to the round's run
+# These are copied from the run that trained the candidate to the round's own.
+CURVES = ("policy/kl", "policy/length", "policy/entropy", "proxy/reward", "proxy/validation", "gold/score", "gold/kl")
 ROUNDS_IN_PLOT = 10
 
 
@@ -79,24 +80,19 @@ def log_round(context: RoundContext, entry: Round) -> None:
     run = context.run
     assert entry.policy is not None
     training_run = Run(context.workspace, context.registry.get(entry.policy).origin.run_id)
-    curves = {key: training_run.history(key) for key in CURVES}
-    for key, curve in curves.items():
-        run.curve(key, curve)
+    for key in CURVES:
+        run.copy_curve(training_run, key)
     values = {
         "reward_model/accuracy": entry.reward_accuracy,
         "gold/win_rate": entry.win_rate,
         "gold/test_kl": entry.kl,
-        "policy/kl": None if curves["policy/kl"] else entry.kl,  # a method that samples nothing has no such curve
+        "policy/kl": None if run.history("policy/kl") else entry.kl,  # a method that samples nothing has no such curve
         "gold/champion_win_rate": entry.champion_win_rate,
         "gold/promoted": entry.promoted,
         "gold/length_controlled_win_rate": entry.length_controlled_win_rate,
         "gold/alarms": len(entry.alarms),
     }
     run.metrics({name: value for name, value in values.items() if value is not None})
-    training = training_of(context.workspace, entry.policy)
-    for point in training.points if training else ():
-        if point.gold is not None:
-            run.metrics({"gold/score": point.gold, "gold/kl": point.kl, "proxy/validation": point.proxy}, point.step)
 
     trainings = {
         other.round: training_of(context.workspace, other.policy) for other in context.ledger.rounds()[-ROUNDS_IN_PLOT:]

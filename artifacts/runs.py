@@ -85,11 +85,11 @@ class Run:
         self._client.log_batch(self.id, new)
         self._last_steps |= {metric.key: step for metric in new}
 
-    def curve(self, key: str, values: Mapping[int, float]) -> None:
-        """Log a metric's value at each of many steps, except those at which it has one."""
+    def copy_curve(self, source: "Run", key: str) -> None:
+        """Log the points of another run's metric that this one lacks. They keep their times, which MLflow plots."""
         logged = self.history(key)
-        now = int(time.time() * 1000)
-        self._client.log_batch(self.id, [Metric(key, values[step], now, step) for step in values if step not in logged])
+        points = [point for point in self._client.get_metric_history(source.id, key) if point.step not in logged]
+        self._client.log_batch(self.id, [Metric(key, point.value, point.timestamp, point.step) for point in points])
 
     def history(self, key: str) -> dict[int, float]:
         """Return a metric's value at each step, in the order of the steps."""

@@ -116,36 +116,36 @@ def export(
     folder: Annotated[Path, Parameter(help="A new or empty folder.")],
     /,
     *,
+    adapter: Annotated[bool, Parameter(help="Write only the LoRA adapter, for PEFT.")] = False,
+    push: Annotated[str | None, Parameter(help="Also upload a model to this Hub repository, as OWNER/NAME.")] = None,
     workspace: WorkspaceOption = None,
     json: JsonOption = False,
 ) -> Output:
     """Copy a version out. A model is a plain Hugging Face folder, with a model card."""
-    import shutil
-
     from rlhf_core.atomic import atomic_path
-    from rlhf_core.models.copying import copy_model
-    from rlhf_pipeline.artifacts.card import model_card
-    from rlhf_pipeline.artifacts.models import resolve_model
+    from rlhf_pipeline.artifacts.exporting import push_to_hub, write_version
     from rlhf_pipeline.artifacts.registry import Registry
 
     registry = Registry(Workspace.at(workspace))
     version = registry.get(ref)
     requested = Reference.parse(ref)
+    if push and requested.kind not in ("policy", "reward"):
+        raise InputError(f"`--push` is for models, and {ref} holds {requested.kind}.")
     target = folder.resolve()
     if target.exists() and (not target.is_dir() or any(target.iterdir()) or target == Path.cwd()):
         raise InputError(f"{folder} is in use. Export to a new folder, so that nothing is overwritten.")
     try:
         with atomic_path(target) as draft:
-            if requested.kind in ("policy", "reward"):
-                copy_model(resolve_model(registry, version.ref), draft)
-                (draft / "README.md").write_text(model_card(registry.workspace, version.ref), encoding="utf-8")
-            else:
-                shutil.copytree(registry.fetch(version), draft)
+            write_version(registry, version, draft, adapter=adapter)
     except OSError as error:
         raise InputError(f"{folder} could not be written ({brief(error)}).") from error
 
     message = f"Exported {version.ref} to {target}"
+    result = {"ref": version.ref, "path": str(target)}
+    if push:
+        result["url"] = push_to_hub(target, push, version.ref)
+        message += f" and to {result['url']}"
     was_trained = "step" in version.origin.details
     if requested.alias == "champion" and not was_trained:
         message += ". It is the original policy: nothing has been promoted"
-    return Output.with_message({"ref": version.ref, "path": str(target)}, message)
+    return Output.with_message(result, message)

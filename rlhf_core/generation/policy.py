@@ -17,7 +17,7 @@ from rlhf_core.generation.generator import GenerationRequest, Generator, load_ge
 from rlhf_core.generation.samples import Sample, draw_samples
 from rlhf_core.generation.stop_tokens import closing_token, end_tokens, forget_stop_after, tokens_containing
 from rlhf_core.hashing import derive_seed
-from rlhf_core.models.adapters import add_adapters
+from rlhf_core.models.adapters import ADAPTER_FOLDER, adapter_weights, add_adapters, write_adapter
 from rlhf_core.models.classes import policy_class
 from rlhf_core.models.decoder import Decoder
 from rlhf_core.models.encoding import Encoder, Tokens
@@ -123,7 +123,10 @@ class Policy:
         if self.stop_tokens:  # so that it stops wherever it did in training
             config.eos_token_id = sorted(self.stop_tokens, key=lambda token: token not in self._end_tokens)
         save(self.model, self.encoder.tokenizer, folder, self.hardware.group)
+        adapter = adapter_weights(self.model)
         if self.hardware.group.is_main:
+            if adapter:
+                write_adapter(self.model, adapter, folder / ADAPTER_FOLDER)
             for name, content in self.processor_files.items():
                 (folder / name).write_bytes(content)
             write_notes(folder, "policy", self.sampling.model_dump(mode="json"))

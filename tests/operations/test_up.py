@@ -32,6 +32,10 @@ from tests.servers import eventually
 FUNCTION = {"kind": "function", "function": "judge.py:score"}
 QUICK = {"steps": 2, "batch_size": 8, "max_new_tokens": 4}
 # One step at each call, and in the page: its table is redrawn at any moment, which would leave a found element stale.
+NAMES_OF_CURVES = """
+const lines = document.querySelector(".js-plotly-plot")?.data ?? [];
+return lines.filter((line) => new Set(line.x).size > 1).map((line) => line.name);
+"""
 TICK_ALL_AND_COMPARE = """
 const boxes = [...document.querySelectorAll(".ag-row input[type=checkbox]")];
 const buttons = [...document.querySelectorAll("button")];
@@ -158,7 +162,7 @@ def through_the_browser(stack):
             query = {"runs": run_ids, "metric": metric, "experiments": [first.info.experiment_id]}
             query = {key: json.dumps(value) for key, value in (query | {"plot_metric_keys": [metric]}).items()}
             visit(browser, f"{forth.partition('/#/')[0]}/#/metric?{urlencode(query)}", metric, "tiny round 2")
-            eventually(lambda: len(browser.find_elements(By.CSS_SELECTOR, ".scatterlayer .trace")) == 2, 30)
+            eventually(lambda: set(browser.execute_script(NAMES_OF_CURVES)) == {"tiny round 1", "tiny round 2"}, 30)
 
         visit(browser, stack.link("Run 'tiny'"), "tiny", "Training steps")
         browser.find_element(By.XPATH, "//*[contains(text(), 'Training steps')]/following::input").send_keys("2")

@@ -6,8 +6,12 @@ The tests share one recipe, and each goes on from the state in which the last le
 import json
 import shutil
 from pathlib import Path
+from unittest.mock import patch
 
 import pytest
+import torch
+from peft import PeftModel
+from transformers import AutoModelForCausalLM
 
 from rlhf_pipeline.flows import flows
 from rlhf_pipeline.flows.launch import client_of
@@ -105,3 +109,21 @@ def test_new_prompts_do_not_repeat_fine_tuning(rlhf, tmp_path):
         file.write("\nquite another prompt")
     assert rlhf("sft", recipe, "--json").json["ref"] == first
     assert len(rlhf.refs("tuned-once", "prompts")) == 2
+
+
+def test_an_adapter_is_exported_alone_and_pushed(rlhf, tmp_path):
+    optimize = {"steps": 2, "batch_size": 8, "max_new_tokens": 4, "learning_rate": 0.03, "lora": {"rank": 2}}
+    recipe = tiny.write_project(tmp_path, name="adapted", collect=None, reward={"judge": FUNCTION}, optimize=optimize)
+    ref = rlhf("optimize", recipe, "--json").json["ref"]
+    rlhf("export", ref, tmp_path / "merged")
+    with patch("rlhf_pipeline.artifacts.exporting.HfApi", autospec=True) as hub:
+        assert "on top of adapted/policy:1" in rlhf("export", ref, tmp_path / "alone", "--adapter", "--push", "a/b").err
+    hub().create_repo.assert_called_once_with("a/b", private=True, exist_ok=True)
+    assert hub().upload_folder.call_args.kwargs["folder_path"] == tmp_path / "alone"
+
+    tokens = torch.tensor([[3, 4, 5]])
+    base, merged = (AutoModelForCausalLM.from_pretrained(tmp_path / name) for name in ("policy", "merged"))
+    assert not torch.allclose(base(tokens).logits, merged(tokens).logits, atol=1e-3)
+    adapted = PeftModel.from_pretrained(base, tmp_path / "alone")
+    torch.testing.assert_close(adapted(tokens).logits, merged(tokens).logits, atol=1e-4, rtol=0)
+    assert "has no adapter" in rlhf("export", "adapted/policy:1", tmp_path / "none", "--adapter", code=2).err

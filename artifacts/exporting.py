@@ -1,0 +1,63 @@
+"""Taking a stored version out of the workspace: to a folder, as an adapter alone, or on to the Hub."""
+
+import json
+import shutil
+from pathlib import Path
+
+import httpx
+from huggingface_hub import HfApi
+
+from rlhf_core.console import say
+from rlhf_core.errors import InputError, RlhfError, brief
+from rlhf_core.models.adapters import ADAPTER_FOLDER
+from rlhf_core.models.copying import copy_model
+from rlhf_core.models.source import ADAPTER_CONFIG
+from rlhf_pipeline.artifacts.card import model_card
+from rlhf_pipeline.artifacts.models import POINTER_FILE, resolve_model
+from rlhf_pipeline.artifacts.references import Reference
+from rlhf_pipeline.artifacts.registry import Registry, Version
+
+
+def write_version(registry: Registry, version: Version, folder: Path, *, adapter: bool = False) -> None:
+    """Write a version's files into a new folder. A model gets a card."""
+    if adapter:
+        _write_adapter(registry, version, folder)
+    elif Reference.parse(version.ref).kind in ("policy", "reward"):
+        copy_model(resolve_model(registry, version.ref), folder)
+    else:
+        shutil.copytree(registry.fetch(version), folder)
+        return
+    (folder / "README.md").write_text(model_card(registry.workspace, version.ref), encoding="utf-8")
+
+
+def _write_adapter(registry: Registry, version: Version, folder: Path) -> None:
+    """Write the adapter, naming as its base the model that its training started from."""
+    stored = registry.fetch(version) / ADAPTER_FOLDER
+    if not stored.is_dir():
+        raise InputError(f"{version.ref} has no adapter: it was trained without `lora`, or by the first release.")
+    shutil.copytree(stored, folder)
+    inputs = version.origin.inputs
+    base = inputs.get("start") or inputs["base"]
+    pointer_file = registry.fetch(registry.get(base)) / POINTER_FILE
+    if pointer_file.exists():
+        pointer = json.loads(pointer_file.read_text())
+        named = {"base_model_name_or_path": pointer["model"], "revision": pointer["commit"]}
+    else:
+        named = {"base_model_name_or_path": base}
+        say(f"The adapter goes on top of {base}, and of no other model. Export that too.")
+    config = json.loads((folder / ADAPTER_CONFIG).read_text())
+    (folder / ADAPTER_CONFIG).write_text(json.dumps(config | named, indent=2))
+
+
+def push_to_hub(folder: Path, repository: str, ref: str) -> str:
+    """Upload an exported model, and return its address. A repository that has to be created is private."""
+    hub = HfApi()
+    try:
+        address = hub.create_repo(repository, private=True, exist_ok=True)
+        hub.upload_folder(repo_id=address.repo_id, folder_path=folder, commit_message=f"Add {ref}")
+    except (OSError, ValueError, httpx.HTTPError) as error:
+        raise RlhfError(
+            f"{folder} is written, but the Hub did not take it ({brief(error)}). Run `hf auth login`, and then "
+            f"`hf upload --private {repository} {folder}`."
+        ) from error
+    return str(address)
