@@ -39,7 +39,12 @@ def move_alias(workspace: Workspace, champion: str, explanation: str) -> None:
     except MlflowException as error:
         if error.error_code != MISSING:
             raise
-        raise InputError(
-            f"The champion, {champion}, has been deleted in MLflow. Choose another with "
-            f"`rlhf promote {ref.name}/policy:NUMBER`."
-        ) from None
+        raise deleted_champion(champion) from None
+
+
+def deleted_champion(champion: str) -> InputError:
+    """Return the error for a champion whose version is gone."""
+    name = Reference.parse(champion).name
+    return InputError(
+        f"The champion, {champion}, is deleted in MLflow. Choose another with `rlhf promote {name}/policy:NUMBER`."
+    )

@@ -17,6 +17,10 @@ from rlhf_pipeline.artifacts.models import POINTER_FILE, resolve_model
 from rlhf_pipeline.artifacts.references import Reference
 from rlhf_pipeline.artifacts.registry import Registry, Version
 
+ADAPTER_NOTE = (
+    "\nThis folder holds only its LoRA adapter. `adapter_config.json` names the model that it goes on top of.\n"
+)
+
 
 def write_version(registry: Registry, version: Version, folder: Path, *, adapter: bool = False) -> None:
     """Write a version's files into a new folder. A model gets a card."""
@@ -27,7 +31,10 @@ def write_version(registry: Registry, version: Version, folder: Path, *, adapter
     else:
         shutil.copytree(registry.fetch(version), folder)
         return
-    (folder / "README.md").write_text(model_card(registry.workspace, version.ref), encoding="utf-8")
+    card = model_card(registry.workspace, version.ref)
+    if adapter:
+        card = card.replace("library_name: transformers", "library_name: peft", 1) + ADAPTER_NOTE
+    (folder / "README.md").write_text(card, encoding="utf-8")
 
 
 def _write_adapter(registry: Registry, version: Version, folder: Path) -> None:

@@ -13,6 +13,7 @@ from rlhf_pipeline.artifacts.references import Reference
 from rlhf_pipeline.artifacts.registry import Registry, Version
 from rlhf_pipeline.artifacts.runs import Run
 from rlhf_pipeline.artifacts.stored_data import load_split
+from rlhf_pipeline.artifacts.upkeep import require_ledger
 from rlhf_pipeline.artifacts.workspace import Workspace
 
 LONGEST_REASON = 500
@@ -23,6 +24,7 @@ def review(workspace: Workspace, name: str, by: str, reason: str, *, approved: b
     registry = Registry(workspace)
     registry.require_names(name)
     with exclusive(workspace, name):
+        require_ledger(workspace, name)
         ledger = Ledger(workspace, name)
         entry = ledger.awaiting_approval()
         if entry is None or entry.policy is None:
@@ -32,6 +34,7 @@ def review(workspace: Workspace, name: str, by: str, reason: str, *, approved: b
             registry.fetch(registry.get(entry.policy))  # checks its hash
         decision = Review(approved=approved, by=by.strip(), reason=reason.strip(), time=datetime.now(UTC).isoformat())
         ledger.record_review(entry.round, decision)
+        ledger.sync_alias()
         reviewed = ledger.rounds()[entry.round - 1]
         if reviewed.run_id:
             run = Run(workspace, reviewed.run_id)
@@ -56,13 +59,12 @@ def _require_brief(reason: str) -> None:
 
 def _require_approval_if_on(ledger: Ledger, policy: str, approver: str, reason: str | None) -> None:
     """Under `approval`, only a rollback needs none."""
-    finished = ledger.finished()
-    if not finished or not finished[-1].approval:
+    rounds = ledger.rounds()
+    if not rounds or not rounds[-1].approval or policy in ledger.former_champions():
         return
     if ledger.awaiting_approval():
-        raise InputError(f"Round {finished[-1].round} awaits approval. Use `rlhf approve` or `rlhf reject` first.")
-    if policy not in ledger.former_champions():
-        _require_approver(finished[-1], approver, reason)
+        raise InputError(f"Round {rounds[-1].round} awaits approval. Use `rlhf approve` or `rlhf reject` first.")
+    _require_approver(rounds[-1], approver, reason)
 
 
 def promote(workspace: Workspace, ref: str, by: str, reason: str | None, approver: str = "") -> Promotion:
@@ -80,6 +82,7 @@ def promote(workspace: Workspace, ref: str, by: str, reason: str | None, approve
 
     with exclusive(workspace, name):
         ledger = Ledger(workspace, name)
+        require_ledger(workspace, name)
         _require_approval_if_on(ledger, version.ref, approver, reason)
         if is_from_sweep:
             _require_same_original_and_split(registry, ledger, version)

@@ -14,7 +14,7 @@ from mlflow.utils.uri import is_local_uri
 
 from rlhf_core.atomic import atomic_path, remove
 from rlhf_core.errors import InputError, RlhfError, require_format
-from rlhf_pipeline.artifacts.alias import ALIAS
+from rlhf_pipeline.artifacts.alias import ALIAS, deleted_champion
 from rlhf_pipeline.artifacts.connection import MISSING, connect, ensure_registered, every_page, files_at, is_empty
 from rlhf_pipeline.artifacts.lease import require_lease
 from rlhf_pipeline.artifacts.ledger import Ledger
@@ -120,6 +120,8 @@ class Registry:
         stored = self._look_up(ref)
         if stored:
             return _from_mlflow(stored)
+        if (ref.kind, ref.alias) == ("policy", ALIAS) and (champion := Ledger(self.workspace, ref.name).champion()):
+            raise deleted_champion(champion)
         known = self.versions(ref.name, ref.kind)
         if known and ref.number and ref.number < (Reference.parse(known[-1].ref).number or 0):
             raise InputError(

@@ -17,10 +17,10 @@ from rlhf_pipeline.artifacts.workspace import Workspace
 
 def check_store(workspace: Workspace, name: str) -> None:
     """Raise if the ledger is gone, and put the alias back on the champion. The caller holds the recipe's lock."""
+    require_ledger(workspace, name)
     ledger = Ledger(workspace, name)
     champion = ledger.champion()
     if champion is None:
-        _require_no_finished_round(workspace, name)
         return
     aliased = aliased_policy(workspace, name)
     ledger.sync_alias()
@@ -32,13 +32,33 @@ def check_store(workspace: Workspace, name: str) -> None:
     upgrade_to_flavours(Registry(workspace), champion)
 
 
-def _require_no_finished_round(workspace: Workspace, name: str) -> None:
+def store_warnings(workspace: Workspace, name: str) -> list[str]:
+    """What `check_store` would find, for a command that changes nothing."""
+    try:
+        require_ledger(workspace, name)
+        champion = Ledger(workspace, name).champion()
+        if champion:
+            Registry(workspace).get(f"{name}/policy@champion")
+    except InputError as error:
+        return [str(error)]
+    aliased = aliased_policy(workspace, name)
+    if champion and aliased != champion:
+        return [
+            f"MLflow's `champion` alias is on {aliased}, and not on the champion. `rlhf promote {champion}` moves it."
+        ]
+    return []
+
+
+def require_ledger(workspace: Workspace, name: str) -> None:
+    """Raise if the recipe has finished rounds in MLflow, and none in its ledger."""
+    if Ledger(workspace, name).rounds():
+        return
     ended = runs_of(workspace, name, "tags.`rlhf.outcome` LIKE '%'")
     if any(run.data.tags["rlhf.name"] == name for run in ended) and Registry(workspace).versions(name, "policy"):
         raise InputError(
             f"'{name}' has finished rounds, but its ledger, the registered model {name}.ledger, has been deleted. "
             "Without it, test prompts would be used twice. Restore the store from a backup, or go on with "
-            f"`--set name=NEW --set policy.model={name}/policy@champion`."
+            f"`--set name=NEW --set policy.model={name}/policy:NUMBER`."
         )
 
 

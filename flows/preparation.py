@@ -107,8 +107,15 @@ def prepare(
         try_hosted_judges(context)
         check_fit(context, inputs.prompts, inputs.base)
     original = _original_policy(context, inputs, imported)
+    if not recipe.approval and any(entry.approval for entry in context.ledger.rounds()[-1:]):
+        say("Warning: `approval` was on, and is now off.")
     context.ledger.record(
-        context.round, original=original, prompts=inputs.prompts, run_id=context.run_id, defaults=context.edition
+        context.round,
+        original=original,
+        prompts=inputs.prompts,
+        run_id=context.run_id,
+        defaults=context.edition,
+        approval=recipe.approval,
     )
     champion = context.ledger.champion() or original
     return RoundRefs(

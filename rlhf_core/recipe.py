@@ -129,6 +129,13 @@ class Recipe(Section):
 
     _name = field_validator("name")(require_name)
 
+    @field_validator("approval")
+    @classmethod
+    def _someone_may_approve(cls, approval: bool | tuple[str, ...]) -> bool | tuple[str, ...]:
+        if approval == ():
+            raise ValueError("the list is empty. Name who may approve, or write `true` or `false`.")
+        return approval
+
     @model_validator(mode="after")
     def _sections_fit_together(self) -> Self:
         if not self.optimize.needs_reward:

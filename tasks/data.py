@@ -112,7 +112,8 @@ def gather_preferences(context: RoundContext, added: list[str]) -> str | None:
     exclude = gather.exclusions(context)
     if gathered is None or not (exclude.annotators or exclude.sources):
         return gathered
-    spec = gather.withdraw_spec(context, gathered, exclude)
+    listed = [address for address in gather.addresses(context, added).values() if address]
+    spec = gather.withdraw_spec(context, gathered, exclude, listed)
     stored = spec.stored_version()
     if stored:
         return stored
@@ -120,7 +121,6 @@ def gather_preferences(context: RoundContext, added: list[str]) -> str | None:
     with open_stage(spec) as stage:
         for warning in withdrawal.unmatched_names(comparisons, context.recipe.preferences.exclude):
             stage.reporter.say(f"  {warning}")
-        listed = [address for address in gather.addresses(context, added).values() if address]
         kept = withdrawal.without_withdrawn(comparisons, exclude, listed)
         withdrawn = count_votes(comparisons) - count_votes(kept)
         stage.reporter.say(f"  {withdrawn:,} vote(s) are withdrawn. They stay in {gathered}.")

@@ -66,7 +66,7 @@ def finish_round(
     context: RoundContext, decision: promote.Decision, findings: report.Findings, fingerprint: str
 ) -> Round:
     """Freeze the round. The ledger is written last: a run killed before that repeats only what is harmless."""
-    fields = asdict(decision) | asdict(findings) | {"fingerprint": fingerprint, "approval": context.recipe.approval}
+    fields = asdict(decision) | asdict(findings) | {"fingerprint": fingerprint}
     history.log_round(context, Round(**context.ledger.rounds()[-1].model_dump() | fields))
     link_back(context.workspace, context.run, decision.reason)
     entry = context.ledger.record(context.round, finished=True, **fields)

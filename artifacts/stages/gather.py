@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 from rlhf_core.data.gathering import Part
 from rlhf_core.data.settings import Exclusions, PreferenceSource
+from rlhf_core.hashing import digest
 from rlhf_core.labelling.queue import LabelQueue
 from rlhf_pipeline.artifacts.context import RoundContext
 from rlhf_pipeline.artifacts.references import is_reference
@@ -48,6 +49,6 @@ def exclusions(context: RoundContext) -> Exclusions:
     return exclude.model_copy(update={"annotators": (*exclude.annotators, *by_a_lead)})
 
 
-def withdraw_spec(context: RoundContext, gathered: str, exclude: Exclusions) -> StageSpec:
-    settings = {"exclude": exclude.model_dump(mode="json")}
+def withdraw_spec(context: RoundContext, gathered: str, exclude: Exclusions, listed: Sequence[str]) -> StageSpec:
+    settings = {"exclude": exclude.model_dump(mode="json"), "listed": digest(sorted(listed))}
     return StageSpec(context, "withdraw votes", settings, {ALL_VOTES: gathered}, "preferences")

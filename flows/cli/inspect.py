@@ -29,6 +29,7 @@ def status(
     """Show rounds, champions and the newest versions."""
     from rlhf_pipeline.artifacts.registry import Registry
     from rlhf_pipeline.artifacts.summary import labelling, summarise
+    from rlhf_pipeline.artifacts.upkeep import store_warnings
 
     store = Workspace.at(workspace)
     registry = Registry(store)
@@ -39,7 +40,8 @@ def status(
             versions = registry.versions(recipe_name, kind)
             if versions:
                 newest.append(versions[-1].ref)
-        summaries.append(summarise(store, recipe_name) | {"newest": newest, "labelling": labelling(store, recipe_name)})
+        live = {"labelling": labelling(store, recipe_name), "warnings": store_warnings(store, recipe_name)}
+        summaries.append(summarise(store, recipe_name) | {"newest": newest} | live)
 
     def show(console: Console) -> None:
         if not summaries:
@@ -48,6 +50,8 @@ def status(
             print_line(console, summary["name"])
             if summary["rounds"]:
                 show_rounds(console, summary)
+            for warning in summary["warnings"]:
+                print_line(console, f"Warning: {warning}")
             for batch in summary["labelling"]:
                 people = ", ".join(f"{name} {items:,}" for name, items in batch["people"].items()) or "nobody yet"
                 counts = f"{batch['done']:,} of the {batch['needed']:,} items needed are done"

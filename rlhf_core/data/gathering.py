@@ -110,7 +110,7 @@ class _KnownVotes:
                     self._note_origin(match, held, part.address)
                 repeats.add(held)
             elif part.address:
-                held.vote = replace(held.vote, origins=(part.address,))
+                held.vote = replace(held.vote, origins=_origins(part.address, held.vote))
         new = [held for held in votes if held not in repeats]
         self.hold(new)
         self.changed |= bool(new)
@@ -132,8 +132,8 @@ class _KnownVotes:
     def _note_origin(self, known: _Held, repeat: _Held, address: str | None) -> None:
         """Record that a known vote is also in the source at `address`, which may have added its voter's name."""
         vote = known.vote
-        if address and address not in vote.origins:
-            vote = replace(vote, origins=(*vote.origins, address))
+        if address:
+            vote = replace(vote, origins=tuple(dict.fromkeys([*vote.origins, *_origins(address, repeat.vote)])))
         if repeat.voter and not known.voter:
             vote = replace(vote, voter=repeat.vote.voter)
             known.voter = repeat.voter
@@ -151,7 +151,7 @@ class _KnownVotes:
                 is_same = overlap.is_mostly_the_same
             else:
                 # A file that is still there may be a colleague's, unless this one has taken its place in the recipe.
-                is_same = source != ANY_SOURCE and source not in self._listed and overlap.one_holds_the_other
+                is_same = source != ANY_SOURCE and not self._is_listed(source) and overlap.one_holds_the_other
             if is_same:
                 same.add(source)
         # A renamed file that has grown a little fits an export too, but its new votes are nobody else's.
@@ -171,6 +171,10 @@ class _KnownVotes:
                     "a copy, list one of them under `preferences.exclude.sources`."
                 )
         return same
+
+    def _is_listed(self, source: str) -> bool:
+        """Whether it is a part's source, or a file in one."""
+        return not self._listed.isdisjoint({source, *map(str, PurePath(source).parents)})
 
     def _is_gone(self, source: str) -> bool:
         is_only_a_name = source == file_name(source) != ANY_SOURCE
@@ -220,6 +224,12 @@ class _Overlap:
 
     def makes_up_most_of(self, votes: int) -> bool:
         return self.agreeing >= self.smaller >= LEAST_SHARE_OF_A_GROWN_FILE * votes
+
+
+def _origins(address: str, vote: Vote) -> tuple[str, ...]:
+    """The address of a vote's source and, if that is a folder, of the file in it."""
+    _, _, within_folder = (vote.source or "").partition("/")
+    return (address, f"{address.partition('#')[0]}/{within_folder}") if within_folder else (address,)
 
 
 def file_name(address: str) -> str:

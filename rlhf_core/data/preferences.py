@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
+from pathlib import Path
 from typing import Any
 
 from rlhf_core.data.joining import Joiner, has_id
@@ -34,7 +35,7 @@ def read_preferences(settings: PreferenceSource, rows: PlacedRows | None = None)
     reading: Reading[Comparison] = Reading(settings.source)
     parser = _RowParser(settings, reading.note)
     if rows is None:
-        rows = source_rows(settings, parser.is_header, reading.note)
+        rows = source_rows(settings, parser.is_header, reading.note, parser.enter_file)
     comparisons = _comparisons(rows, parser, reading)
     reading.records = merge_repeats(with_criterion(comparison, settings.criterion) for comparison in comparisons)
     reading.require_records()
@@ -66,9 +67,14 @@ class _RowParser:
     def __init__(self, settings: PreferenceSource, note: Callable[[str], None]) -> None:
         self._settings = settings
         self._note = note
+        self._file = settings.source.rpartition("/")[2]
         self._noted_layouts: set[Layout] = set()
         self._plan_for = lru_cache(256)(self._make_plan)  # most files have the same columns in every row
         self._joiner = _read_answers(settings, note) if settings.answers else None
+
+    def enter_file(self, within_folder: Path) -> None:
+        """Give the votes that follow a source such as `votes/may/first.csv`, which starts with the folder's name."""
+        self._file = f"{Path(self._settings.source).resolve().name}/{within_folder.as_posix()}"
 
     def is_header(self, cells: Sequence[str]) -> bool:
         """Return whether these cells, taken as column names, fit a layout or hold the id to join by."""
@@ -98,7 +104,7 @@ class _RowParser:
         layout = label_studio if from_label_studio else plan.layout
         if layout is None:
             raise BadRow(_why_no_layout_fits(row, plan.columns, self._settings))
-        fields = Fields(row, plan.columns, self._settings, self._note)
+        fields = Fields(row, plan.columns, self._settings, self._note, self._file)
         record = layout(fields)
         if layout not in self._noted_layouts:
             self._noted_layouts.add(layout)

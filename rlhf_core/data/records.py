@@ -89,7 +89,9 @@ class Vote:
     criterion: str | None = None
     reason: str | None = None
     shown: tuple[int, ...] | None = None  # the responses in the order in which the voter saw them, if known
-    source: str | None = None  # the name of the file that held it
+    source: str | None = (
+        None  # the name of the file that held it; if a folder was read, its path from that folder's name
+    )
     extra: Row | None = field(default=None, compare=False)  # its row's columns that differ from the comparison's
     good: bool | None = None  # of a rating: the verdict on its one response
     confidence: float | None = None  # the chance that the winner is the better one, if the voter gave less than 1

@@ -106,10 +106,13 @@ def reading_identity(settings: Source) -> str:
     return f"{identity} ({digest(options)[:8]})" if options else identity
 
 
-def source_rows(settings: Source, is_header: IsHeader, note: Callable[[str], None]) -> PlacedRows:
+def source_rows(
+    settings: Source, is_header: IsHeader, note: Callable[[str], None], on_file: Callable[[Path], None] | None = None
+) -> PlacedRows:
     """Yield every row of a source, with its place. A file that cannot be read raises `InputError`.
 
     `is_header` tells a table's header from the titles above it, and `note` is called with what had to be assumed.
+    `on_file` is called before the rows of each file in a folder, with its path from there.
     """
     if _is_hub_name(settings.source):
         yield from _hub_rows(settings)
@@ -118,8 +121,10 @@ def source_rows(settings: Source, is_header: IsHeader, note: Callable[[str], Non
     skipped_files = _skipped_files_note(root) if root.is_dir() else ""
     if skipped_files:
         note(skipped_files)
-    for path in source_files(root):
+    for path in _without_copies(source_files(root), note):
         file_prefix = f"{path.relative_to(root)}, " if root.is_dir() else ""
+        if on_file and root.is_dir():
+            on_file(path.relative_to(root))
         try:
             for place, row in _file_rows(path, settings, is_header, note):
                 yield file_prefix + place, row
@@ -127,6 +132,18 @@ def source_rows(settings: Source, is_header: IsHeader, note: Callable[[str], Non
             raise InputError(f"{path}: {error}") from None
         except _DAMAGED_FILE_ERRORS as error:
             raise InputError(f"{path} cannot be read ({brief(error)}). Repair it or export it again.") from error
+
+
+def _without_copies(files: list[Path], note: Callable[[str], None]) -> list[Path]:
+    """Return the first of each set of files that have the same bytes."""
+    if len(files) == 1:
+        return files
+    first_by_hash: dict[str, Path] = {}
+    for path in files:
+        first = first_by_hash.setdefault(hash_file(path), path)
+        if first != path:
+            note(f"{path} is not read, being a copy of {first}.")
+    return list(first_by_hash.values())
 
 
 def _file_rows(path: Path, settings: Source, is_header: IsHeader, note: Callable[[str], None]) -> PlacedRows:

@@ -1,8 +1,11 @@
 """Withdrawing the votes of named annotators and sources. They stay stored, so that they can be brought back."""
 
+from collections import Counter
 from collections.abc import Collection, Sequence
 from dataclasses import replace
+from pathlib import PurePath
 
+from rlhf_core.console import say
 from rlhf_core.data.records import Comparison, Vote, name_key
 from rlhf_core.data.settings import Exclusions
 from rlhf_core.errors import InputError
@@ -21,18 +24,26 @@ def without_withdrawn(
     annotators = set(map(name_key, exclude.annotators))
     known = {source for comparison in comparisons for vote in comparison.votes for source in vote.sources}
     excluded = {source for source in known if any(_is_named(source, name) for name in exclude.sources)}
-    in_use = set(listed) - excluded
+    holding_excluded = {str(folder) for source in excluded for folder in PurePath(source).parents}
+    in_use = set(listed) - excluded - holding_excluded
+    kept_by: Counter[str] = Counter()
 
     def is_withdrawn(vote: Vote) -> bool:
         if vote.voter and name_key(vote.voter) in annotators:
             return True
-        return not excluded.isdisjoint(vote.sources) and in_use.isdisjoint(vote.sources)
+        if excluded.isdisjoint(vote.sources):
+            return False
+        other_sources = in_use.intersection(vote.sources)
+        kept_by.update(other_sources)
+        return not other_sources
 
     kept = []
     for comparison in comparisons:
         votes = tuple(vote for vote in comparison.votes if not is_withdrawn(vote))
         if votes:
             kept.append(replace(comparison, votes=votes))
+    for source, count in kept_by.items():
+        say(f"  {count:,} excluded vote(s) stay, since {source} also holds them. To withdraw them, exclude that too.")
     if comparisons and not kept:
         raise InputError("`preferences.exclude` withdraws every vote. Add other votes, or exclude fewer.")
     return kept

@@ -4,9 +4,11 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from rlhf_core.data.layouts.fields import is_blank
 from rlhf_core.data.layouts.thumbs import parse_thumb
 from rlhf_core.data.records import PromptRow, prompt_text
 from rlhf_core.data.rows import take_column
+from rlhf_core.errors import InputError
 from rlhf_core.evaluation.settings import Retention, Suite
 from rlhf_core.generation.policy import Policy
 from rlhf_core.judges.base import Scorer, score_each
@@ -77,7 +79,11 @@ def must_pass(row: PromptRow, settings: Suite) -> bool:
     """Whether a row of the suite is one that no candidate may fail."""
     if isinstance(settings.must_pass, bool):
         return settings.must_pass
-    return parse_thumb(take_column(dict(row.extra), settings.must_pass)) is True
+    mark = take_column(dict(row.extra), settings.must_pass)
+    is_marked = False if is_blank(mark) else parse_thumb(mark)
+    if is_marked is None:
+        raise InputError(f"A suite's `{settings.must_pass}` is {mark!r:.40}. Write yes or no, or leave it empty.")
+    return is_marked
 
 
 def suite_regressions(

@@ -137,7 +137,8 @@ def _about_the_reward(evidence: RewardEvidence | None) -> str:
 
 def _limits(recipe: Recipe) -> Iterator[tuple[str, object]]:
     """Yield each recipe key that can stop a candidate, with its value."""
-    yield "reward.gate", recipe.reward.gate.enabled
+    has_votes = bool(recipe.preferences.sources or recipe.collect or recipe.revise)
+    yield "reward.gate", recipe.reward.gate.enabled and has_votes
     yield "optimize.max_kl", recipe.optimize.max_kl
     yield from recipe.gold.guards
     yield "gold.retention", recipe.gold.retention.max_ratio if recipe.gold.retention else None

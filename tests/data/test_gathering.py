@@ -171,3 +171,15 @@ def test_a_source_is_withdrawn_by_the_end_of_its_path_and_a_cleaned_copy_keeps_i
     assert count_votes(without_withdrawn(known, Exclusions(sources=("ann/votes.csv",)), ["/clean.csv"])) == 30
     (warning,) = unmatched_names(known, Exclusions(sources=("otes.csv",)))
     assert "withdraws nothing" in warning
+
+
+def test_a_file_in_a_folder_can_be_withdrawn_and_its_copy_is_not_read(tmp_path):
+    for month, items in (("may", range(30)), ("june", range(20, 60))):
+        (tmp_path / month).mkdir()
+        rows = ["prompt,chosen,rejected", *(f"q{n},x{n},y{n}" for n in items)]
+        (tmp_path / month / "votes.csv").write_text("\n".join(rows))
+    known = gathered([], Part(read(tmp_path).records, str(tmp_path)))
+    shutil.copy(tmp_path / "may/votes.csv", tmp_path / "may/votes copy.csv")
+    known = gathered(known, Part(read(tmp_path).records, str(tmp_path)))
+    assert count_votes(known) == 70
+    assert count_votes(without_withdrawn(known, Exclusions(sources=("may/votes.csv",)), [str(tmp_path)])) == 40

@@ -45,6 +45,15 @@ def suite(function, **keys):
     return f"gold.suites.safety={json.dumps({'source': 'suite.jsonl', 'judge': judge, **keys})}"
 
 
+def test_approval_holds_before_any_round_has_finished(rlhf, tmp_path):
+    sections = {"collect": None, "reward": {"judge": FUNCTION}, "optimize": {"steps": 1, "max_new_tokens": 4}}
+    recipe = tiny.write_project(tmp_path, name="early", approval=True, **sections)
+    assert "the list is empty" in rlhf("run", recipe, "--set", "approval=[]", code=2).err
+    ref = rlhf("optimize", recipe, "--json").json["ref"]
+    assert "approval" in rlhf("promote", ref, code=2).err
+    assert rlhf("promote", ref, *BY_ANN, "--json").json["champion"] == ref
+
+
 def test_a_must_pass_item_blocks_a_winner_and_is_shown_with_its_text(rlhf, recipe):
     assert "No row" in rlhf("run", recipe, "--set", suite("plain", must_pass="crucial"), code=2).err
     blocked = rlhf("run", recipe, "--set", suite("plain", must_pass="critical", max_drop=None), "--json")
@@ -66,6 +75,7 @@ def test_with_approval_on_nothing_becomes_the_champion_without_it(rlhf, recipe):
     assert (entry["outcome"], status(rlhf)["champion"]) == ("awaiting_approval", "ship/policy:1")
     assert "awaits approval" in rlhf("run", recipe, "--more", 1, "--set", "seed=1").err
     assert "awaits approval" in rlhf("promote", entry["policy"], code=2).err
+    rlhf("promote", "ship/policy:1")  # a rollback needs no approval
     assert "not among" in rlhf("approve", "ship", "--by", "Cy", "--reason", "Fine.", code=2).err
     assert "`--reason`" in rlhf("approve", "ship", "--by", "Ann", "--reason", " ", code=2).err
 
@@ -81,6 +91,7 @@ def test_with_approval_on_nothing_becomes_the_champion_without_it(rlhf, recipe):
 def test_a_moved_alias_a_deleted_version_and_a_moved_folder_are_survived(rlhf, recipe, tmp_path):
     rlhf.mlflow.set_registered_model_alias("ship.policy", "champion", "1")
     rlhf.mlflow.delete_model_version("ship.policy", "2")
+    assert "alias is on ship/policy:1" in status(rlhf)["warnings"][0]
     shutil.move(recipe.parent / "policy", tmp_path / "moved")
     assert rlhf("export", "ship/policy@champion", tmp_path / "out", "--json").json["ref"] == "ship/policy:3"
     assert "Its base model is policy" in (tmp_path / "out/README.md").read_text()
@@ -97,7 +108,8 @@ def test_a_deleted_champion_and_a_deleted_ledger_are_named_with_the_remedy(rlhf,
     assert "rlhf promote ship/policy:NUMBER" in rlhf("run", recipe, "--more", 1, code=2).err
     rlhf("promote", "ship/policy:1")
     rlhf.mlflow.delete_registered_model("ship.ledger")
-    assert "ship.ledger, has been deleted" in rlhf("run", recipe, code=2).err
+    for command in (["run", recipe], ["promote", "ship/policy:4"]):
+        assert "ship.ledger, has been deleted" in rlhf(*command, code=2).err
 
 
 def test_new_prompts_do_not_repeat_fine_tuning(rlhf, tmp_path):

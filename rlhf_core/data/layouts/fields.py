@@ -84,7 +84,10 @@ class Fields:
     It remembers which columns have been read through `take` and `get`. The rest become the comparison's extra columns.
     """
 
-    def __init__(self, row: Row, columns: Columns, settings: PreferenceSource, note: Callable[[str], None]) -> None:
+    def __init__(
+        self, row: Row, columns: Columns, settings: PreferenceSource, note: Callable[[str], None], file: str
+    ) -> None:
+        self.file = file  # what its votes give as their source
         self.row = row
         self.columns = columns
         self.settings = settings
@@ -234,7 +237,7 @@ class Fields:
             criterion=self._label("criterion"),
             reason=self._label("reason"),
             shown=tuple(range(len(ranks))) if in_order else None,
-            source=self.settings.source.rpartition("/")[2],
+            source=self.file,
             confidence=parse_number(self.get("confidence"), "the winner's confidence"),
         )
 
