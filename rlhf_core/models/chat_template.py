@@ -63,7 +63,7 @@ class ChatTemplate:
         Often that is the rest of the whole conversation. It is not if the template opens, strips or rewrites reasoning.
         """
         target = self._target(prompt, response)
-        if split_reply(response).reasoning is None and self.markers.closing in target.partition(response)[0]:
+        if split_reply(response).reasoning is None and self.markers.closing in target.replace(response, ""):
             say_once(
                 "Warning: the chat template has thinking on, and some answers in the data have no reasoning, so they "
                 "teach the model to skip it. Add some, or set `policy.chat_template_kwargs.enable_thinking: false`."

@@ -20,6 +20,7 @@ from rlhf_pipeline.flows.launch import prefect_server
 from tests import tiny
 from tests.pipeline.conftest import Command
 
+FUNCTION = {"kind": "function", "function": "judge.py:score"}
 ROUNDS = 52
 VOTES_A_WEEK = 40
 CARELESS_WEEKS = (3, 4)
@@ -57,9 +58,9 @@ def play_year(rlhf, folder):
         "collect": None,
         "prompts": None,
         "preferences": {"sources": ["votes"]},
-        "reward": {"learning_rate": 0.003, "epochs": 1, "harden": False, "gate": {"enabled": False}},
-        "optimize": {"steps": 2, "batch_size": 16, "max_new_tokens": 4, "learning_rate": 0.003},
-        "gold": {"judge": {"kind": "function", "function": "judge.py:score"}, "prompts": 16, "best_of": None},
+        "reward": {"learning_rate": 0.003, "epochs": 3, "harden": False, "gate": {"enabled": False}},
+        "optimize": {"steps": 4, "batch_size": 32, "max_new_tokens": 4, "learning_rate": 0.003},
+        "gold": {"judge": FUNCTION, "prompts": 32, "max_prompts": 32, "best_of": None, "guards": tiny.NO_GUARDS},
     }
     recipe = tiny.write_project(folder, name="year", **sections)
     ledger = Ledger(rlhf.workspace, "year")
@@ -75,6 +76,7 @@ def play_year(rlhf, folder):
             old = next(entry.policy for entry in ledger.finished() if entry.policy != ledger.champion())
             rlhf.mlflow.delete_model_version("year.policy", old.rpartition(":")[2])
         if week == WEEK_OF_ROLLBACK:
+            assert ledger.champion() != "year/policy:1", "there is nothing to roll back"
             rlhf("promote", "year/policy:1", "--reason", "A rollback.")
         bytes_before = stored_bytes(rlhf.workspace)
         if week in KILLED_WEEKS:

@@ -38,4 +38,5 @@ def keys_of_mappings(annotation, key=None):
 
 
 def test_every_mapping_in_a_recipe_is_known_to_hold_users_keys():
-    assert set(keys_of_mappings(Recipe)) == cache_keys.NAMED_SECTIONS | cache_keys.USERS_DATA
+    # `exclude` is no mapping, but its `sources` must count.
+    assert {*keys_of_mappings(Recipe), "exclude"} == cache_keys.NAMED_SECTIONS | cache_keys.USERS_DATA

@@ -100,7 +100,9 @@ def test_a_name_with_only_imported_votes(project, folder, tmp_path):
         for file, prompt in [("a.csv", "replaced"), ("b.csv", "kept"), ("a.csv", "read again")]:
             comparison = Comparison(prompt, (Response("yes"), Response("no")), (Vote((0, 1)),))
             write_comparisons(tmp_path / "comparisons.parquet", [comparison])
-            origin = Origin(prompt, {}, {"file": file}, {"stage": "import preferences"}, run.id)
+            origin = Origin(
+                prompt, {"source": file, "options": "{}"}, {"file": file}, {"stage": "import preferences"}, run.id
+            )
             Registry(workspace).publish("imported", "preferences", run.store_data(tmp_path), origin)
 
     imported = Project("imported", workspace=folder)

@@ -23,16 +23,16 @@ def test_votes_survive_a_rename_and_an_export_and_can_be_withdrawn_and_brought_b
     sources = ["a/votes.jsonl", "b/votes.jsonl", "named.jsonl"]
     sections = {"collect": None, "optimize": QUICK, "reward": {"harden": False, "gate": {"enabled": False}}}
     gold = {"judge": {"kind": "function", "function": "judge.py:score"}, "prompts": 4}
-    recipe = tiny.write_project(tmp_path, name="kept", preferences={"sources": sources}, gold=gold, **sections)
-    project_votes = lambda: len(Project("kept", rlhf.workspace.root).votes())  # noqa: E731
+    recipe = tiny.write_project(tmp_path, name="voted", preferences={"sources": sources}, gold=gold, **sections)
+    project_votes = lambda: len(Project("voted", rlhf.workspace.root).votes())  # noqa: E731
     rlhf("run", recipe)
     assert project_votes() == 100
 
     (tmp_path / "a/votes.jsonl").rename(tmp_path / "renamed.jsonl")
     recipe.write_text(recipe.read_text().replace("a/votes.jsonl", "renamed.jsonl"))
-    rlhf("data", "export", "kept/preferences@latest", tmp_path / "out.csv")
+    rlhf("data", "export", "voted/preferences@latest", tmp_path / "out.csv")
     (tmp_path / "filtered.csv").write_text("".join((tmp_path / "out.csv").read_text().splitlines(True)[:21]))
-    rlhf("data", "import", tmp_path / "filtered.csv", "--name", "kept")
+    rlhf("data", "import", tmp_path / "filtered.csv", "--name", "voted")
     assert project_votes() == 100
 
     exclude = "preferences.exclude={annotators: [CARELESS, nobody], sources: [b/votes.jsonl]}"
