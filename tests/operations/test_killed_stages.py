@@ -55,7 +55,7 @@ def test_a_round_killed_in_each_of_them_ends_as_an_unbroken_one(rlhf, tmp_path):
             assert process.returncode == -signal.SIGKILL, said
         last = rlhf("run", recipe, "--json")
         assert (said + last.err).count("Resuming after step 4") == 2
-        assert len(server.seen) == 201  # only the call that was under way is made again
+        assert len(server.seen) == 1 + 200 + 1  # the trial, the revisions, and again the one that was under way
         (resumed,), (unbroken,) = (
             last.json["rounds"],
             rlhf("run", recipe, "--set", "name=spared", "--json").json["rounds"],

@@ -172,13 +172,13 @@ def through_the_browser(stack):
 
 
 def cancel(stack):
-    idle = len(stack.family())
+    before = set(stack.family())  # the last run's process may still be ending
     run = stack.prefect.create_flow_run_from_deployment(stack.deployment("rlhf/long").id)
     eventually(lambda: any(a.type == "progress" and "/100000" in a.description for a in stack.prefect.read_artifacts()))
     eventually(lambda: list(stack.workspace.work("long").glob("optimize/*/step-*")))
     stack.prefect.set_flow_run_state(run.id, Cancelling())
     eventually(lambda: {run.info.status for run in runs_of(stack.workspace, "long")} == {"FINISHED", "KILLED"}, 25)
-    eventually(lambda: len(stack.family()) == idle and stack.prefect.read_flow_run(run.id).state.is_cancelled())
+    eventually(lambda: set(stack.family()) <= before and stack.prefect.read_flow_run(run.id).state.is_cancelled())
     assert not [run.name for run in stack.prefect.read_flow_runs() if run.state.is_running()]
     assert list(stack.workspace.work("long").glob("optimize/*/step-*/state.safetensors"))
 
