@@ -19,7 +19,10 @@ class WorkspaceCatalog(ModelCatalog):
         return resolve_model(self._registry, name)
 
     def config_folder(self, name: str) -> Path:
-        return self.resolve(name).folder if is_reference(name) else super().config_folder(name)
+        if not is_reference(name):
+            return super().config_folder(name)
+        stored = self._registry.fetch(self._registry.get(name))
+        return stored if (stored / "config.json").exists() else self.resolve(name).folder
 
     def implicit_training(self, name: str) -> ImplicitTraining | None:
         """The reference and β of a stored policy that was trained directly on preferences."""

@@ -9,11 +9,11 @@ from huggingface_hub import HfApi
 
 from rlhf_core.console import say
 from rlhf_core.errors import InputError, RlhfError, brief
-from rlhf_core.models.adapters import ADAPTER_FOLDER
+from rlhf_core.models.adapter_folders import ADAPTER_FOLDER, base_of, merge_into_base
 from rlhf_core.models.copying import copy_model
 from rlhf_core.models.source import ADAPTER_CONFIG
 from rlhf_pipeline.artifacts.card import model_card
-from rlhf_pipeline.artifacts.models import POINTER_FILE, resolve_model
+from rlhf_pipeline.artifacts.models import hub_pointer, resolve_model
 from rlhf_pipeline.artifacts.references import Reference
 from rlhf_pipeline.artifacts.registry import Registry, Version
 
@@ -24,12 +24,18 @@ ADAPTER_NOTE = (
 
 def write_version(registry: Registry, version: Version, folder: Path, *, adapter: bool = False) -> None:
     """Write a version's files into a new folder. A model gets a card."""
+    stored = registry.fetch(version)
+    base = base_of(stored)
     if adapter:
-        _write_adapter(registry, version, folder)
+        if base is None:
+            raise InputError(f"{version.ref} has no adapter: it is stored as a whole model. Leave out `--adapter`.")
+        _write_adapter(registry, stored, base, folder)
+    elif base is not None:
+        merge_into_base(stored, resolve_model(registry, base), folder)
     elif Reference.parse(version.ref).kind in ("policy", "reward"):
         copy_model(resolve_model(registry, version.ref), folder)
     else:
-        shutil.copytree(registry.fetch(version), folder)
+        shutil.copytree(stored, folder)
         return
     card = model_card(registry.workspace, version.ref)
     if adapter:
@@ -37,17 +43,11 @@ def write_version(registry: Registry, version: Version, folder: Path, *, adapter
     (folder / "README.md").write_text(card, encoding="utf-8")
 
 
-def _write_adapter(registry: Registry, version: Version, folder: Path) -> None:
-    """Write the adapter, naming as its base the model that its training started from."""
-    stored = registry.fetch(version) / ADAPTER_FOLDER
-    if not stored.is_dir():
-        raise InputError(f"{version.ref} has no adapter: it was trained without `lora`, or by the first release.")
-    shutil.copytree(stored, folder)
-    inputs = version.origin.inputs
-    base = inputs.get("start") or inputs["base"]
-    pointer_file = registry.fetch(registry.get(base)) / POINTER_FILE
-    if pointer_file.exists():
-        pointer = json.loads(pointer_file.read_text())
+def _write_adapter(registry: Registry, stored: Path, base: str, folder: Path) -> None:
+    """Write the adapter of a stored version, with its base named where PEFT looks for it."""
+    shutil.copytree(stored / ADAPTER_FOLDER, folder)
+    pointer = hub_pointer(registry, base)
+    if pointer:
         named = {"base_model_name_or_path": pointer["model"], "revision": pointer["commit"]}
     else:
         named = {"base_model_name_or_path": base}

@@ -18,7 +18,7 @@ from rlhf_pipeline.artifacts.stages.cache_keys import essentials, generator_sett
 from rlhf_pipeline.artifacts.stored_data import imported_by_hand
 
 # `sft` is among these because only a first round fine-tunes.
-_NO_BEARING = {"rounds", "experiment", "hardware", "schedule", "trust_remote_code", "sft", "approval"}
+_NO_BEARING = {"rounds", "experiment", "hardware", "storage", "schedule", "trust_remote_code", "sft", "approval"}
 
 
 def fingerprint(registry: Registry, recipe: Recipe) -> str:

@@ -1,6 +1,7 @@
 """Describing a stored model to MLflow, so that its loaders and `mlflow models serve` work with the same weights."""
 
 import json
+import os
 import shutil
 from contextlib import suppress
 from pathlib import Path
@@ -9,11 +10,13 @@ from typing import Any
 
 import transformers
 import yaml
+from mlflow.utils.file_utils import local_file_uri_to_path
 
 from rlhf_core.errors import RlhfError
+from rlhf_core.models.adapter_folders import ADAPTER_FOLDER, base_of
 from rlhf_core.models.source import model_files
 from rlhf_pipeline.artifacts.connection import files_at
-from rlhf_pipeline.artifacts.models import POINTER_FILE
+from rlhf_pipeline.artifacts.models import POINTER_FILE, hub_pointer
 from rlhf_pipeline.artifacts.outages import patiently
 from rlhf_pipeline.artifacts.references import Reference
 from rlhf_pipeline.artifacts.registry import Files, Registry
@@ -37,8 +40,12 @@ def add_flavours(registry: Registry, kind: str, files: Files, folder: Path) -> N
         description["signature"] = {"inputs": None, "outputs": outputs, "params": json.dumps(POLICY_PARAMETERS)}
 
     flavour: dict[str, str] | None
+    base = base_of(folder)
     with TemporaryDirectory() as scratch:
-        if (folder / POINTER_FILE).exists():
+        if base is not None:
+            description["metadata"]["base"] = _base_for_pyfunc(registry, base)
+            flavour = _flavour_of_adapter(registry, kind, base, files, folder, Path(scratch, TOKENIZER_FOLDER))
+        elif (folder / POINTER_FILE).exists():
             flavour = _flavour_of_hub_model(kind, json.loads((folder / POINTER_FILE).read_text()))
         else:
             flavour = _flavour_of_folder(folder, Path(scratch, TOKENIZER_FOLDER))
@@ -56,6 +63,31 @@ def upgrade_to_flavours(registry: Registry, ref: str) -> None:
         if version.format == 1:
             add_flavours(registry, Reference.parse(ref).kind, version.files, registry.fetch(version))
             registry.note_upgrade(ref)
+
+
+def _base_for_pyfunc(registry: Registry, base: str) -> dict[str, str]:
+    """Where an adapter's base is: its `model` and `commit` on the Hub, or else its `uri` in MLflow."""
+    pointer = hub_pointer(registry, base)
+    if pointer:
+        return pointer
+    ref = Reference.parse(base)
+    return {"uri": f"models:/{ref.name}.{ref.kind}/{ref.number}"}
+
+
+def _flavour_of_adapter(
+    registry: Registry, kind: str, base: str, files: Files, folder: Path, tokenizer_folder: Path
+) -> dict[str, str] | None:
+    """Have MLflow load the base, and PEFT put the adapter on it. None for a reward, whose head the base lacks."""
+    if kind != "policy":
+        return None
+    adapter = {"peft_adaptor": ADAPTER_FOLDER}
+    pointer = hub_pointer(registry, base)
+    if pointer:
+        return _flavour_of_hub_model(kind, pointer) | adapter
+    flavour = _flavour_of_folder(folder, tokenizer_folder)
+    # A relative path still holds after the workspace has been moved.
+    weights = os.path.relpath(registry.fetch(registry.get(base)), local_file_uri_to_path(files.location))
+    return flavour and flavour | adapter | {"model_binary": weights}
 
 
 def _flavour_of_hub_model(kind: str, pointer: dict[str, str]) -> dict[str, str]:

@@ -13,7 +13,9 @@ from rlhf_core.atomic import remove
 from rlhf_pipeline.artifacts import mirror
 from rlhf_pipeline.artifacts.connection import connect, every_page, files_at
 from rlhf_pipeline.artifacts.ledger import Ledger
+from rlhf_pipeline.artifacts.merged_copies import is_in_use
 from rlhf_pipeline.artifacts.references import SWEEP
+from rlhf_pipeline.artifacts.retention import remove_weights, spare_candidates, weight_files
 from rlhf_pipeline.artifacts.runs import runs_of
 from rlhf_pipeline.artifacts.workspace import Workspace
 
@@ -33,13 +35,15 @@ def find_garbage(workspace: Workspace, name: str) -> list[Garbage]:
     return [
         *_old_work_folders(workspace, name),
         *_unregistered_checkpoints(workspace, runs),
+        *_spare_weights(workspace, name),
         *_old_mirrors(workspace, name, runs),
     ]
 
 
 def downloads(workspace: Workspace) -> list[Garbage]:
-    """Return the workspace's local copies of versions that are in a remote store."""
-    return [_folder("A download, which the store still has", path) for path in workspace.root.glob("cache/*")]
+    """Return the workspace's local copies of versions: downloads from a remote store, and merged adapters."""
+    unused = [path for path in workspace.root.glob("cache/*") if not is_in_use(path)]
+    return [_folder("A copy of what the store still has", path) for path in unused]
 
 
 def _old_work_folders(workspace: Workspace, name: str) -> Iterator[Garbage]:
@@ -91,6 +95,14 @@ def _delete_model(client: MlflowClient, model_id: str, files: ArtifactRepository
     client.set_logged_model_tags(model_id, {"sha256": "removed"})
     files.delete_artifacts()
     client.delete_logged_model(model_id)
+
+
+def _spare_weights(workspace: Workspace, name: str) -> Iterator[Garbage]:
+    for version in spare_candidates(workspace, name):
+        sizes = weight_files(workspace, version)
+        if sizes:
+            what = f"The weights of {version.ref}, which was never promoted"
+            yield Garbage(what, sum(sizes.values()), partial(remove_weights, workspace, version))
 
 
 def _old_mirrors(workspace: Workspace, name: str, runs: dict[str, MlflowRun]) -> Iterator[Garbage]:

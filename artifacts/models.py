@@ -4,10 +4,13 @@ import json
 from dataclasses import replace
 from pathlib import Path
 
+from rlhf_core.console import say
 from rlhf_core.errors import InputError, require_format
+from rlhf_core.models.adapter_folders import base_of, merge_into_base
 from rlhf_core.models.catalog import ModelCatalog, find_on_hub
 from rlhf_core.models.copying import copy_model
 from rlhf_core.models.source import ModelSource
+from rlhf_pipeline.artifacts.merged_copies import merged_copy
 from rlhf_pipeline.artifacts.references import Reference, is_reference
 from rlhf_pipeline.artifacts.registry import Registry
 
@@ -16,7 +19,7 @@ POINTER_FORMAT = 1
 
 
 def resolve_model(registry: Registry, name: str) -> ModelSource:
-    """Return where a model's files are, downloading them if need be.
+    """Return where a model's files are, downloading them, or merging its adapter, if need be.
 
     The identity of a stored model is its reference, with any alias replaced by the version number.
     """
@@ -28,6 +31,14 @@ def resolve_model(registry: Registry, name: str) -> ModelSource:
         raise InputError(f"{name} holds {kind}, and a model is needed here.")
     version = registry.get(name)
     folder = registry.fetch(version)
+    base = base_of(folder)
+    if base is not None:
+
+        def merge(output: Path) -> None:
+            say(f"  Merging the adapter {version.ref} into {base}.")
+            merge_into_base(folder, resolve_model(registry, base), output)
+
+        return ModelSource(name, merged_copy(registry.workspace, version.files.sha256, merge), version.ref)
     hub_model = pinned_hub_model(folder, version.ref)
     if hub_model is None:
         return ModelSource(name, folder, version.ref)
@@ -41,6 +52,18 @@ def pinned_hub_model(folder: Path, what: str) -> ModelSource | None:
     pointer = json.loads((folder / POINTER_FILE).read_text())
     require_format(pointer["format"], POINTER_FORMAT, what)
     return find_on_hub(pointer["model"], pointer["commit"])
+
+
+def hub_pointer(registry: Registry, identity: str) -> dict[str, str] | None:
+    """Return the `model` and the `commit` on the Hub of the model with this identity, if that is where it lies."""
+    if not is_reference(identity):
+        model, _, commit = identity.partition("@")
+        return {"model": model, "commit": commit} if commit else None
+    path = registry.fetch(registry.get(identity)) / POINTER_FILE
+    if not path.exists():
+        return None
+    pointer = json.loads(path.read_text())
+    return {"model": pointer["model"].partition("@")[0], "commit": pointer["commit"]}
 
 
 def pin_model(source: ModelSource, folder: Path) -> None:

@@ -28,6 +28,7 @@ FORMAT = 2
 SECONDS_TO_SETTLE = 2  # a file that changed more recently than this could change again and keep its timestamp
 LONGEST_DESCRIPTION = 5000
 EXPORTED_TAG = "rlhf.exported"
+REMOVED_TAG = "rlhf.weights_removed"
 _JSON_TAGS = ("settings", "inputs", "details")  # the fields of `Origin` that are stored as JSON in a tag each
 
 
@@ -59,6 +60,7 @@ class Version:
     origin: Origin
     files: Files
     format: int = FORMAT
+    has_weights: bool = True  # False once `rlhf gc` has removed them
 
 
 class Registry:
@@ -102,6 +104,10 @@ class Registry:
         stored = [version for version in self._search(f"name = '{name}.{kind}'") if "rlhf.format" in version.tags]
         stored.sort(key=lambda version: int(version.version))
         return [_from_mlflow(version) for version in stored]
+
+    def all_versions(self) -> list[Version]:
+        """Return the versions of every name and kind."""
+        return [_from_mlflow(version) for version in self._search("tags.`rlhf.format` LIKE '%'")]
 
     def _search(self, condition: str) -> list[ModelVersion]:
         if is_empty(self.workspace):
@@ -193,6 +199,11 @@ class Registry:
 
         On a local store this is the store's own folder, so never write to it.
         """
+        if not version.has_weights:
+            raise InputError(
+                f"{version.ref} was never promoted, and `rlhf gc` has removed its weights. Its records remain. To keep "
+                "more candidates, raise `storage.keep_candidates`."
+            )
         files = version.files
         if is_local_uri(files.location, is_tracking_or_registry_uri=False):
             folder = Path(local_file_uri_to_path(files.location))
@@ -254,4 +265,4 @@ def _from_mlflow(stored: ModelVersion) -> Version:
     fields = {field: json.loads(tags[f"rlhf.{field}"]) for field in _JSON_TAGS}
     origin = Origin(key=tags["rlhf.key"], run_id=stored.run_id or "", **fields)
     files = Files(stored.source or "", tags["rlhf.sha256"], tags.get("rlhf.model_id"))
-    return Version(ref, origin, files, int(tags["rlhf.format"]))
+    return Version(ref, origin, files, int(tags["rlhf.format"]), has_weights=REMOVED_TAG not in tags)

@@ -1,16 +1,23 @@
 """What `mlflow.pyfunc.load_model` returns for a stored model. Stored versions name this module, so it must stay."""
 
+import atexit
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
+from tempfile import mkdtemp
 from typing import Any
 
 import numpy as np
 import pandas as pd
 import yaml
+from mlflow.artifacts import download_artifacts
 
 import rlhf_core
+from rlhf_core.atomic import remove
 from rlhf_core.errors import InputError
+from rlhf_core.models.adapter_folders import as_plain_model
+from rlhf_core.models.catalog import find_on_hub
+from rlhf_core.models.source import ModelSource
 from rlhf_pipeline.artifacts.models import pinned_hub_model
 from rlhf_pipeline.artifacts.stored_files import FLAVOURS_FILE
 
@@ -59,10 +66,23 @@ def _plain(value: Any) -> Any:
 def _load_pyfunc(path: str) -> ServedPolicy | ServedReward:
     """MLflow calls this by its name."""
     folder = Path(path)
-    kind = yaml.safe_load((folder / FLAVOURS_FILE).read_text())["metadata"]["kind"]
+    metadata = yaml.safe_load((folder / FLAVOURS_FILE).read_text())["metadata"]
+    if "base" in metadata:
+        folder = _merged(folder, metadata["base"])
     hub_model = pinned_hub_model(folder, str(folder))
     if hub_model:
         folder = hub_model.folder
-    if kind == "policy":
+    if metadata["kind"] == "policy":
         return ServedPolicy(rlhf_core.load_policy(folder))
     return ServedReward(rlhf_core.load_reward(folder))
+
+
+def _merged(folder: Path, base: Mapping[str, str]) -> Path:
+    """A plain model of a stored adapter and its base, in a folder that is removed when the process ends."""
+    if "uri" in base:
+        source = ModelSource(base["uri"], Path(download_artifacts(base["uri"])), base["uri"])
+    else:
+        source = find_on_hub(base["model"], base["commit"])
+    scratch = Path(mkdtemp(prefix="rlhf-"))
+    atexit.register(remove, scratch)
+    return as_plain_model(folder, source, scratch)

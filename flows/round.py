@@ -10,6 +10,7 @@ from rlhf_core.stages.gold import trains_gold_judge
 from rlhf_pipeline.artifacts.context import RoundContext, RoundRefs
 from rlhf_pipeline.artifacts.history import reward_evidence
 from rlhf_pipeline.artifacts.ledger import Round
+from rlhf_pipeline.artifacts.merged_copies import temporary_copies
 from rlhf_pipeline.artifacts.references import Reference
 from rlhf_pipeline.flows.preparation import prepare
 from rlhf_pipeline.tasks.data import collect_preferences, gather_preferences, import_preferences, revise_answers
@@ -37,6 +38,11 @@ class Candidate:
 
 def play_round(context: RoundContext, fingerprint: str) -> Round:
     """Prompts, preferences, reward, gate, training, test, and then promote or keep."""
+    with temporary_copies(context.workspace):
+        return _play_stages(context, fingerprint)
+
+
+def _play_stages(context: RoundContext, fingerprint: str) -> Round:
     imported = import_preferences(context)
     refs = prepare(context, imported, for_training=True)
     check_start(context, refs)

@@ -20,6 +20,7 @@ from rlhf_core.errors import InputError
 from rlhf_core.evaluation.reward_evidence import Votes
 from rlhf_core.judges.base import Scorer
 from rlhf_core.judges.settings import FUNCTION, Automatic, FunctionJudge, JudgeSettings, ModelJudge
+from rlhf_core.models.adapter_folders import as_plain_model
 from rlhf_core.models.catalog import ModelCatalog
 from rlhf_core.models.settings import PolicySettings
 from rlhf_core.models.source import ModelSource, read_notes
@@ -101,7 +102,7 @@ def train_reward(
             _train_ensemble(setup, given, workdir)
         else:
             reward_stage.train_reward(setup, given, workdir)
-        move_into_place(workdir.output, folder, workdir)
+        move_into_place(as_plain_model(workdir.output, base, workdir.folder), folder, workdir)
         measure_input = measure.MeasureInput(setup.identify(judge), prompt_split, samples, comparisons)
         evidence = measure.measure_reward(setup, measure_input, workdir.reporter)
 
@@ -169,7 +170,7 @@ def train_policy(
             comparisons=comparisons,
         )
         result = optimize.optimize(setup, given, workdir)
-        move_into_place(result.folder, folder, workdir)
+        move_into_place(as_plain_model(result.folder, source, workdir.folder), folder, workdir)
 
     metrics = reporter.training_steps()
     lines = [f"{result.progress.step} steps of {settings.algorithm_name} from {source.name}."]
@@ -328,5 +329,5 @@ def _train_ensemble(setup: Setup, given: reward_stage.RewardInput, workdir: Work
         reward_stage.train_reward(
             setup, replace(given, role=role), replace(workdir, folder=folder, output=folder / "output")
         )
-        members.append(_source(folder / "output"))
+        members.append(_source(as_plain_model(folder / "output", given.base, folder)))
     reward_stage.combine_members(setup, members, given.typical, workdir.output)

@@ -11,6 +11,7 @@ from rlhf_core.settings import Section
 S = TypeVar("S", bound=Section)
 EDITION = 2
 FIRST_EDITION: dict[str, Any] = {
+    "storage": {"dtype": "fp32"},
     "sft": {"adam_eps": 1e-5},
     "reward": {"batch_size": 16, "harden": False},
     "optimize": {

@@ -20,7 +20,7 @@ from rlhf_core.judges.settings import (
     ScorerSettings,
     Scoring,
 )
-from rlhf_core.models.settings import PolicySettings, Sampling
+from rlhf_core.models.settings import PolicySettings, Sampling, StorageSettings
 from rlhf_core.policy.settings import OptimizeSettings, SftSettings
 from rlhf_core.recipe_yaml import read_yaml, with_override
 from rlhf_core.reward.settings import Blend, RewardTraining
@@ -125,6 +125,7 @@ class Recipe(Section):
         False, description="`true` has a person approve each promotion. A list names those who may."
     )
     hardware: HardwareSettings = HardwareSettings()
+    storage: StorageSettings = StorageSettings()
     schedule: Schedule | None = None
 
     _name = field_validator("name")(require_name)

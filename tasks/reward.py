@@ -51,7 +51,7 @@ def _train(context: RoundContext, refs: RoundRefs, role: reward.RewardRole, pref
     given = specs.train_input(context, refs, role, preferences, typical)
     with open_stage(spec) as stage:
         trained = reward.train_reward(context.setup, given, stage)
-        return stage.publish(specs.train_details(spec, trained))
+        return stage.publish(specs.train_details(spec, trained), trained_from=given.base)
 
 
 @stage_task

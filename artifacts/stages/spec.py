@@ -10,7 +10,9 @@ from typing import Any
 from rlhf_core.atomic import remove
 from rlhf_core.console import say
 from rlhf_core.hashing import digest
+from rlhf_core.models.source import ModelSource
 from rlhf_core.stages.setup import Workdir
+from rlhf_pipeline.artifacts.adapter_versions import form_to_store
 from rlhf_pipeline.artifacts.connection import is_shared
 from rlhf_pipeline.artifacts.context import Destination
 from rlhf_pipeline.artifacts.flavours import add_flavours
@@ -125,15 +127,17 @@ class OpenStage(Workdir):
     spec: StageSpec
     run: Run
 
-    def publish(self, details: Mapping[str, Any]) -> str:
+    def publish(self, details: Mapping[str, Any], trained_from: ModelSource | None = None) -> str:
         """Make a version of the `output` folder, and return its reference."""
         kind = self.spec.kind
         if kind in ("policy", "reward"):
-            return self._publish_model(self.run.store_model(kind, self.output), self.output, details)
+            folder = form_to_store(self.spec.destination.registry, self.output, self.folder, trained_from)
+            return self._publish_model(self.run.store_model(kind, folder), folder, details)
         return self._publish(self.run.store_data(self.output), details)
 
-    def publish_checkpoint(self, folder: Path, step: int, details: Mapping[str, Any]) -> str:
+    def publish_checkpoint(self, checkpoint: Path, step: int, details: Mapping[str, Any]) -> str:
         """Make a version of a checkpoint. Training has already stored its files, so they are not copied again."""
+        folder = form_to_store(self.spec.destination.registry, checkpoint, self.folder)
         return self._publish_model(self.run.store_model(checkpoint_name(step), folder, step), folder, details)
 
     def _publish_model(self, files: Files, folder: Path, details: Mapping[str, Any]) -> str:

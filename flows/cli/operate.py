@@ -155,7 +155,7 @@ def gc(
     workspace: WorkspaceOption = None,
     json: JsonOption = False,
 ) -> Output:
-    """List old optimiser state and checkpoints that no version needs; with `--yes`, remove them."""
+    """List the optimiser state, checkpoints and candidates' weights that may go; with `--yes`, remove them."""
     garbage = _collect_garbage(Workspace.at(workspace), name, delete=yes)
     total_bytes = sum(item.size for item in garbage)
 

@@ -7,13 +7,17 @@ must make the same calls here, in the same order, even when its share is empty.
 
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from itertools import chain, pairwise
+from pathlib import Path
 from typing import Any, TypeVar
 
 import numpy as np
 import torch
 from torch import Tensor, distributed
+
+from rlhf_core.atomic import atomic_path
 
 T = TypeVar("T")
 BUCKET = 2**23  # elements in one all-reduce
@@ -43,8 +47,15 @@ class Group:
 
         The results are pickled, and must not be on a GPU.
         """
+        return self.join(self.work_on_share(sizes, work))
+
+    def work_on_share(self, sizes: Sequence[float], work: Callable[[slice], list[T]]) -> list[T]:
+        """The first half of `divide`: this process's results."""
         share = self.shares(sizes)[self.rank]
-        results = work(share) if share.stop > share.start else []
+        return work(share) if share.stop > share.start else []
+
+    def join(self, results: list[T]) -> list[T]:
+        """The second half of `divide`: all processes' results, by rank."""
         return list(chain.from_iterable(self._gather(results)))
 
     def total(self, values: Mapping[str, float]) -> dict[str, float]:
@@ -57,6 +68,20 @@ class Group:
     def broadcast(self, value: T) -> T:
         """Return the first process's `value` in every process. None returns before all have called."""
         return self._gather(value if self.is_main else None)[0]
+
+    def barrier(self) -> None:
+        """Wait until all processes have come this far."""
+        self._gather(None)
+
+    @contextmanager
+    def atomic_folder(self, target: Path) -> Iterator[Path]:
+        """Yield a folder in which all processes may write. It becomes `target` once all have finished."""
+        with atomic_path(target) if self.is_main else nullcontext() as draft:
+            if draft:
+                draft.mkdir()
+            yield Path(self.broadcast(str(draft)))
+            self.barrier()
+        self.barrier()
 
     def add_up(self, tensors: Sequence[Tensor]) -> None:
         """Replace each tensor, in place, by its sum over all processes."""

@@ -40,6 +40,7 @@ class Hardware:
         self.gpu = self.precision.gpu
 
         self.sharded = settings.strategy == "fsdp" and group.size > 1
+        self.can_capture = not self.sharded or settings.gather_to_sample  # a CUDA graph cannot hold a gather
         self.fixed_shapes = self.gpu if settings.decoding == "auto" else settings.decoding == "fixed"
         self.shares_prompts = not self.gpu if settings.share_prompts is None else settings.share_prompts
 
@@ -63,18 +64,29 @@ class Hardware:
         with self.autocast(), checkpointing:
             yield
 
-    def place(self, model: nn.Module, *, trainable: bool) -> None:
-        """Move a model to the device with dropout off, and either freeze it or make all of it trainable."""
-        placement.place(model, self.precision, trainable=trainable)
+    def place(self, model: nn.Module, *, trainable: bool, defer: bool = False) -> None:
+        """Move a model to the device with dropout off, and either freeze it or make all of it trainable.
 
-    def shard(self, layers: nn.Module) -> None:
-        """Under `fsdp`, divide the layers among the processes. Call it once it is settled which weights are trained."""
+        With `defer`, and always under `fsdp`, the blocks' matrices are left for quantising or sharding to read.
+        """
+        placement.place(model, self.precision, trainable=trainable, defer=defer or self.sharded)
+
+    def shard(self, model: nn.Module) -> None:
+        """Under `fsdp`, divide the model among the processes. Call it once it is settled which weights are trained."""
         if self.sharded:
-            sharding.shard(layers, self.device.type, self.group.size)
+            sharding.shard(model, self.precision)
 
-    def whole_on_device(self, model: nn.Module) -> AbstractContextManager[None]:
-        """A context in which an offloaded or sharded model is whole on the device. All processes enter it together."""
-        return placement.whole_on_device(model, self.device, offload=self.settings.offload, sharded=self.sharded)
+    def inference(self, model: nn.Module, *, sampling: bool = False) -> AbstractContextManager[None]:
+        """The context for running a model, which may be sharded or offloaded, without gradient.
+
+        All processes enter it together, and exchange nothing of their own inside it.
+        """
+        if not self.sharded:
+            return placement.fetched(model, self.device) if self.settings.offload else nullcontext()
+        self.shard(model)
+        if sampling and self.settings.gather_to_sample:
+            return sharding.gathered(model)
+        return sharding.gathered_block_by_block(model, self.device)
 
     def micro_batches(self, costs: Sequence[Cost]) -> Iterator[slice]:
         """Divide all the items into runs that fit `micro_batch_tokens`."""

@@ -1,6 +1,6 @@
 """AdamW with clipping, a check for non-finite steps, and state that safetensors can hold.
 
-With several processes, a step first adds up their gradients. The saved state is the same however many there are.
+With several processes, a step first adds up their gradients. The state can be restored by any number of them.
 """
 
 import math
@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from rlhf_core.distributed.hardware import Hardware
-from rlhf_core.distributed.sharding import is_slice, local, part_like, whole_like
+from rlhf_core.distributed.sharding import is_slice, local, part_like, sharded_like
 from rlhf_core.errors import RlhfError
 from rlhf_core.kernels.buffers import dense_gradient, release_gradient_buffer
 
@@ -91,23 +91,18 @@ class Optimiser:
             "Lower the learning rate, or set `hardware.precision` to fp32."
         )
 
-    def state(self, *, weights: bool) -> dict[str, Tensor]:
-        """Adam's state as whole tensors named `ROLE/INDEX/NAME`; with `weights`, the trained weights too.
-
-        All processes must call this together.
-        """
+    def state(self) -> dict[str, Tensor]:
+        """The trained weights and Adam's state, named `ROLE/INDEX/NAME`. Nothing is copied: slices stay slices."""
         tensors: dict[str, Tensor] = {}
         for index, (parameter, part) in enumerate(zip(self.parameters, self._local_parts, strict=True)):
-            local_state = dict(self._adam.state.get(part, {}))
-            if weights:
-                local_state["weight"] = local(parameter)
-            for name in sorted(local_state):
-                tensors[f"{self.role}/{index}/{name}"] = whole_like(local_state[name], parameter).contiguous()
+            local_state = self._adam.state.get(part, {}) | {"weight": local(parameter)}
+            for name, tensor in local_state.items():
+                tensors[f"{self.role}/{index}/{name}"] = sharded_like(tensor, parameter)
         return tensors
 
     @torch.no_grad()
     def restore(self, tensors: Mapping[str, Tensor]) -> None:
-        """Load what `state` returned. Tensors of other roles are ignored."""
+        """Take over tensors such as `state` returns, whole or sharded. Those of other roles are ignored."""
         for key, tensor in tensors.items():
             role, index, name = key.split("/")
             if role != self.role:
@@ -118,7 +113,7 @@ class Optimiser:
             if name == "weight":
                 local(parameter).copy_(saved_part)
             else:
-                self._adam.state[part][name] = saved_part.to(part.device, copy=True)
+                self._adam.state[part][name] = saved_part.to(part.device)
 
 
 def _total_norm(tensors: Iterable[Tensor]) -> Tensor:

@@ -1,36 +1,81 @@
-"""Putting a model's weights on the device, in the type that suits its role, and fetching them when they are away."""
+"""Putting a model's weights on the device, each in the type that suits its role.
 
+A loaded model's weights are views of its files, and take no memory until they are read. `place` reads them one tensor
+at a time. The large ones can be deferred, for sharding or quantising to read only what it keeps.
+"""
+
+import copy
 from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
+from torch.utils.weak import WeakIdKeyDictionary
 
-from rlhf_core.distributed.sharding import gathered
-from rlhf_core.kernels.blocks import text_layers
+from rlhf_core.kernels.blocks import blocks_of, text_layers
 from rlhf_core.kernels.buffers import make_lookups_sparse
-from rlhf_core.kernels.experts import autocast_experts, expert_layers
+from rlhf_core.kernels.experts import autocast_experts, expert_layers, stacked_weights
 from rlhf_core.kernels.precision import Precision
 from rlhf_core.kernels.products import linear_layers
 
 # A layer with no more inputs or outputs than this, such as a score head, stays fp32: casting it would save little.
 NARROW_LAYER = 64
 
+_deferred_types = WeakIdKeyDictionary()  # for each deferred weight, the type that it is to get
 
-def place(model: nn.Module, precision: Precision, *, trainable: bool) -> None:
-    """Move a model to the device with dropout off, and either freeze it or make its text model trainable."""
+
+def place(model: nn.Module, precision: Precision, *, trainable: bool, defer: bool = False) -> None:
+    """Move a model to the device with dropout off, and either freeze it or make its text model trainable.
+
+    With `defer`, the blocks' matrices stay where they are, and the model cannot run until they have been dealt with.
+    """
     model.eval().requires_grad_(trainable)
-    if not trainable:
-        _cast_linear_layers(model, precision.dtype)
-        for experts in expert_layers(model):
-            experts.to(precision.dtype)
-    else:
+    if trainable:
         _freeze_other_modalities(model)
         autocast_experts(model, precision.dtype)
         if precision.device.type == "cpu":
             make_lookups_sparse(model)
-    model.to(precision.device)
+
+    in_compute_type = set() if trainable else _frozen_in_compute_type(model, precision.dtype)
+    deferred = block_matrices(model) if defer else set()
+    for parameter in model.parameters():
+        dtype = precision.dtype if parameter in in_compute_type else torch.float32
+        if parameter in deferred:
+            _deferred_types[parameter] = dtype
+        else:
+            parameter.data = parameter.data.to(precision.device, dtype)
+    for module in model.modules():
+        for name, buffer in module.named_buffers(recurse=False):
+            dtype = torch.float32 if buffer.is_floating_point() else buffer.dtype
+            setattr(module, name, buffer.to(precision.device, dtype))
+
+
+def place_deferred(model: nn.Module, device: torch.device) -> None:
+    """Read whole whatever `place` has deferred."""
+    for parameter in model.parameters():
+        if parameter in _deferred_types:
+            parameter.data = parameter.data.to(device, _deferred_types.pop(parameter))
+
+
+def placed_type(parameter: nn.Parameter) -> torch.dtype:
+    """The type that a weight has on the device or, if it is deferred, is to have."""
+    return _deferred_types.get(parameter, parameter.dtype)
+
+
+def copy_of(model: nn.Module) -> Any:
+    """A deep copy of a model, for which deferred weights are not read."""
+    views = {id(weight): nn.Parameter(weight.data) for weight in model.parameters() if weight in _deferred_types}
+    return copy.deepcopy(model, views)
+
+
+def block_matrices(model: nn.Module) -> set[nn.Parameter]:
+    """The weights by which the model's blocks multiply. They are nearly all of a large model."""
+    blocks = blocks_of(model)
+    matrices = {layer.weight for layer in linear_layers(blocks)}
+    for experts in expert_layers(blocks):
+        matrices.update(map(experts.get_parameter, stacked_weights(experts)))
+    return matrices
 
 
 def _freeze_other_modalities(model: Any) -> None:
@@ -39,31 +84,42 @@ def _freeze_other_modalities(model: Any) -> None:
         parameter.requires_grad_(False)
 
 
-def _cast_linear_layers(model: nn.Module, dtype: torch.dtype) -> None:
-    """Store a frozen model's linear layers in the compute type.
+def _frozen_in_compute_type(model: nn.Module, dtype: torch.dtype) -> set[nn.Parameter]:
+    """The weights that a frozen model can keep in the compute type, and give the same numbers as a trainable one.
 
-    That is the rounding that autocast applies, so a frozen copy gives the same numbers as the trainable one, in about
-    half the memory. Autocast does not round embeddings, so an output layer that is tied to them is left alone.
+    Autocast rounds linear layers to that type anyway. It does not round embeddings, so those qualify only if they are
+    stored in it, and are then made to give fp32 all the same.
     """
-    embedding_weights = {id(module.weight) for module in model.modules() if isinstance(module, nn.Embedding)}
+    weights: set[nn.Parameter] = set()
     for layer in linear_layers(model):
-        if id(layer.weight) not in embedding_weights and min(layer.weight.shape) > NARROW_LAYER:
-            layer.to(dtype)
+        if min(layer.weight.shape) > NARROW_LAYER:
+            weights.update(layer.parameters())
+    for experts in expert_layers(model):
+        weights.update(experts.parameters())
+
+    embeddings = [module for module in model.modules() if isinstance(module, nn.Embedding)]
+    for embedding in embeddings:
+        # A subclass may compute in its weight's type, as Gemma's does when it scales.
+        if type(embedding) is nn.Embedding and embedding.weight.dtype == dtype == torch.bfloat16:
+            embedding.register_forward_hook(_output_in_fp32)
+            weights.update(embedding.parameters())
+        else:
+            weights.difference_update(embedding.parameters())  # an output layer may share it
+    return weights
+
+
+def _output_in_fp32(module: nn.Module, inputs: Any, output: Tensor) -> Tensor:
+    return output.float()
 
 
 @contextmanager
-def whole_on_device(model: nn.Module, device: torch.device, *, offload: bool, sharded: bool) -> Iterator[None]:
-    """Have all of the model's weights on the device inside the block, to run it without gradient.
-
-    With `offload`, a frozen model is fetched from the host's memory and then sent back. With `sharded`, the slices are
-    gathered, so all processes must enter the block together.
-    """
-    offloaded = offload and not any(parameter.requires_grad for parameter in model.parameters())
+def fetched(model: nn.Module, device: torch.device) -> Iterator[None]:
+    """Have a frozen model on the device inside the block, and in the host's memory afterwards."""
+    if any(parameter.requires_grad for parameter in model.parameters()):
+        yield
+        return
     try:
-        if offloaded:
-            model.to(device)
-        with gathered(model) if sharded else nullcontext():
-            yield
+        model.to(device)
+        yield
     finally:
-        if offloaded:
-            model.to("cpu")
+        model.to("cpu")

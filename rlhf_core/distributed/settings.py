@@ -25,7 +25,10 @@ class HardwareSettings(Section):
     share_prompts: bool | None = Field(None, description="Reads a prompt once for all its answers. Default: on a CPU.")
     processes: int = Field(1, gt=0, description="On each host. With GPUs, one for each.")
     hosts: tuple[Host, ...] = Field((), description="Further machines, as `ssh` names them.")
-    strategy: Literal["ddp", "fsdp"] = Field("ddp", description="`fsdp` divides the trained weights among processes.")
+    strategy: Literal["ddp", "fsdp"] = Field("ddp", description="`fsdp` divides each model among the processes.")
+    gather_to_sample: bool = Field(
+        True, description="With `fsdp`. `false` gathers one block at a time, for every token: slow, but any size fits."
+    )
     memory: float | None = Field(None, gt=0, description="GB that a round is checked against. Default: the device's.")
     decoding: Literal["auto", "shrinking", "fixed"] = Field(
         "auto", description="`shrinking` drops finished rows; `fixed` replays one CUDA graph, and is `auto` on a GPU."

@@ -17,12 +17,14 @@ from rlhf_core.generation.generator import GenerationRequest, Generator, load_ge
 from rlhf_core.generation.samples import Sample, draw_samples
 from rlhf_core.generation.stop_tokens import closing_token, end_tokens, forget_stop_after, tokens_containing
 from rlhf_core.hashing import derive_seed
-from rlhf_core.models.adapters import ADAPTER_FOLDER, adapter_weights, add_adapters, write_adapter
+from rlhf_core.models.adapter_folders import save_adapter
+from rlhf_core.models.adapters import add_adapters, has_adapters
 from rlhf_core.models.classes import policy_class
 from rlhf_core.models.decoder import Decoder
 from rlhf_core.models.encoding import Encoder, Tokens
-from rlhf_core.models.loading import context_length, load, save
-from rlhf_core.models.settings import Lora, Sampling
+from rlhf_core.models.loading import context_length, load
+from rlhf_core.models.saving import save_weights, type_to_store
+from rlhf_core.models.settings import Lora, Sampling, StoredType
 from rlhf_core.models.source import ModelSource, read_notes, write_notes
 from rlhf_core.models.trunk import Episode
 
@@ -74,6 +76,7 @@ class Policy:
                 "prompt. Lower `max_new_tokens` (in a recipe, `optimize.max_new_tokens`)."
             )
         self.processor_files: dict[str, bytes] = {}  # of a multimodal model; they are saved with it
+        self.base = ""  # the identity of the model that it was loaded from
         self._generator: Generator | None = None
 
     @classmethod
@@ -98,6 +101,7 @@ class Policy:
         forget_stop_after(loaded.model, loaded.tokenizer, read_notes(source.folder, "policy").get("stop_after", ()))
         policy = cls(loaded.model, loaded.tokenizer, sampling, hardware, trainable=trainable)
         policy.processor_files = loaded.processor_files
+        policy.base = source.identity
         if policy.decoder.path != "fast":
             model_type = loaded.model.config.model_type
             say_once(f"  A {model_type} model cannot take the fast path. {SLOWER_PATHS[policy.decoder.path]}")
@@ -114,19 +118,25 @@ class Policy:
         original._generator = None  # it needs one for its own decoder
         return original
 
-    def save(self, folder: Path) -> None:
-        """Save a folder that plain transformers loads, with the sampling settings. All processes call this together."""
+    def save(self, folder: Path, stored_type: StoredType = "base", *, merge: bool = True) -> None:
+        """Save a folder that plain transformers loads, with the sampling settings. All processes call this together.
+
+        Without `merge`, a policy that has LoRA adapters saves them in place of its weights.
+        """
         # transformers loads sampling options without `do_sample`, but refuses to save them.
         config = self.model.generation_config
         if any(getattr(config, key, None) not in (None, 1) for key in ("temperature", "top_p", "top_k", "min_p")):
             config.do_sample = True
         if self.stop_tokens:  # so that it stops wherever it did in training
             config.eos_token_id = sorted(self.stop_tokens, key=lambda token: token not in self._end_tokens)
-        save(self.model, self.encoder.tokenizer, folder, self.hardware.group)
-        adapter = adapter_weights(self.model)
-        if self.hardware.group.is_main:
-            if adapter:
-                write_adapter(self.model, adapter, folder / ADAPTER_FOLDER)
+        group = self.hardware.group
+        dtype = type_to_store(self.model, stored_type)
+        if has_adapters(self.model) and not merge:
+            save_adapter(self.model, self.base, folder, group, dtype)
+        else:
+            save_weights(self.model, folder, group, dtype, computed_in=self.hardware.dtype)
+        if group.is_main:
+            self.encoder.tokenizer.save_pretrained(folder)
             for name, content in self.processor_files.items():
                 (folder / name).write_bytes(content)
             write_notes(folder, "policy", self.sampling.model_dump(mode="json"))

@@ -26,7 +26,9 @@ class BuiltInGenerator(Generator):
         batch_size = hardware.settings.sampling_rows
         order = sorted(range(len(request.prompts)), key=lambda row: len(request.prompts[row]))
         by_row: dict[int, Generation] = {}
-        with converted_weights(self.decoder.model, hardware.precision, rows=min(batch_size, len(order))):
+        # Sharded blocks are gathered in the compute type, and a second copy would double what sampling holds.
+        to_convert = self.decoder.head.linear if hardware.sharded else self.decoder.model
+        with converted_weights(to_convert, hardware.precision, rows=min(batch_size, len(order))):
             for start in range(0, len(order), batch_size):
                 rows = order[start : start + batch_size]
                 prompts = [request.prompts[row] for row in rows]

@@ -47,11 +47,11 @@ def draw_samples(generator: Generator, decoder: Decoder, request: GenerationRequ
         share_request = replace(request, prompts=request.prompts[share], seeds=request.seeds[share])
         return [sample.to("cpu") for sample in _draw_here(generator, decoder, share_request)]
 
-    with hardware.whole_on_device(decoder.model):
+    with hardware.inference(decoder.model, sampling=True):
         if hardware.group.size == 1:
             return _draw_here(generator, decoder, request)
-        samples = hardware.group.divide([1] * len(request.prompts), draw_share)
-    return [sample.to(hardware.device) for sample in samples]
+        samples = hardware.group.work_on_share([1] * len(request.prompts), draw_share)
+    return [sample.to(hardware.device) for sample in hardware.group.join(samples)]
 
 
 def _draw_here(generator: Generator, decoder: Decoder, request: GenerationRequest) -> list[Sample]:

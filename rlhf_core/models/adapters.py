@@ -1,13 +1,10 @@
 """LoRA (Hu et al. 2021) through PEFT, added in place, so that the model keeps its class and its fast path."""
 
-import json
 from collections.abc import Iterator
 from contextlib import contextmanager
-from pathlib import Path
 from typing import Any
 
 import torch
-from safetensors.torch import save_file
 from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
@@ -18,10 +15,8 @@ from rlhf_core.kernels.blocks import blocks_of
 from rlhf_core.kernels.experts import expert_layers, stacked_weights
 from rlhf_core.kernels.products import linear_layers
 from rlhf_core.models.settings import Lora
-from rlhf_core.models.source import ADAPTER_CONFIG
 
 ADAPTER_NAME = "default"
-ADAPTER_FOLDER = "adapter"  # in a model that was saved with its adapters merged, it holds them alone
 
 
 def _adapted_layers(model: nn.Module) -> dict[str, Any]:
@@ -96,38 +91,26 @@ def adapters_off(model: nn.Module) -> Iterator[None]:
             layer.set_scale(ADAPTER_NAME, 1)
 
 
-@torch.no_grad()
-def merged_weights(model: nn.Module) -> dict[str, Tensor]:
-    """The fp32 state dict of a plain model that computes the same: W + scale · B·A for each adapted layer.
+def merged_weights(model: nn.Module) -> Iterator[tuple[str, Tensor, Tensor | None]]:
+    """Each weight of a plain model that computes the same: its name, its value, and what an adapter adds, if any.
 
-    The model itself is left as it is, to go on training.
+    An adapter adds scale · B·A. The model is left as it is. All processes go through the weights together.
     """
-    state = {key: whole(tensor) for key, tensor in model.state_dict().items()}
-    merged = {_plain_name(key): tensor for key, tensor in state.items() if ".lora_" not in key}
+    adapters = {}
     for name, layer in _adapted_layers(model).items():
-        lora_a = state[f"{name}.lora_A.{ADAPTER_NAME}.weight"]
-        lora_b = state[f"{name}.lora_B.{ADAPTER_NAME}.weight"]
         weight_name = getattr(layer, "parameter_name", "weight")  # only experts' adapters name their weight
-        key = f"{_plain_name(name)}.{weight_name}"
-        merged[key] = (merged[key].float() + _product(layer, lora_a, lora_b) * layer.scaling[ADAPTER_NAME]).cpu()
-    return {key: tensor.float() if tensor.is_floating_point() else tensor for key, tensor in merged.items()}
-
-
-def adapter_weights(model: nn.Module) -> dict[str, Tensor]:
-    """The adapters' weights, under the names that PEFT loads."""
-    return {
-        f"base_model.model.{key.replace(f'.{ADAPTER_NAME}.', '.')}": whole(tensor).cpu().contiguous()
-        for key, tensor in model.state_dict().items()
-        if ".lora_" in key
-    }
-
-
-def write_adapter(model: Any, weights: dict[str, Tensor], folder: Path) -> None:
-    """Write a folder that PEFT loads. It does not name the base model, so that it is the same on every machine."""
-    config = model.peft_config[ADAPTER_NAME].to_dict() | {"base_model_name_or_path": None, "task_type": "CAUSAL_LM"}
-    folder.mkdir()
-    (folder / ADAPTER_CONFIG).write_text(json.dumps(config, indent=2, sort_keys=True, default=sorted))
-    save_file(weights, folder / "adapter_model.safetensors")
+        adapters[f"{_plain_name(name)}.{weight_name}"] = layer
+    for key, weight in model.state_dict(keep_vars=True).items():
+        if ".lora_" in key:
+            continue
+        name = _plain_name(key)
+        if name not in adapters:
+            yield name, weight, None
+            continue
+        layer = adapters[name]
+        lora_a = whole(layer.lora_A[ADAPTER_NAME].weight).float()
+        lora_b = whole(layer.lora_B[ADAPTER_NAME].weight).float()
+        yield name, weight, _product(layer, lora_a, lora_b) * layer.scaling[ADAPTER_NAME]
 
 
 def _plain_name(name: str) -> str:

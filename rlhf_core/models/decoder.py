@@ -84,13 +84,13 @@ class Decoder:
     def log_probs(self, episodes: Sequence[Episode]) -> Tensor:
         """The log-probability [R] of each response token, without gradient. All processes call this together."""
         group = self.hardware.group
-        with self.hardware.whole_on_device(self.model):
+        with self.hardware.inference(self.model):
             if group.size == 1:
                 return self._local_log_probs(episodes)
             sizes = [len(episode.inputs) for episode in episodes]
             # Each process scores its share of the episodes, and all receive every result.
-            by_rank = group.divide(sizes, lambda share: [self._local_log_probs(episodes[share]).cpu()])
-            return torch.cat(by_rank).to(self.hardware.device)
+            scored = group.work_on_share(sizes, lambda share: [self._local_log_probs(episodes[share]).cpu()])
+        return torch.cat(group.join(scored)).to(self.hardware.device)
 
     def _local_log_probs(self, episodes: Sequence[Episode]) -> Tensor:
         if not self.head_is_exact:

@@ -1,6 +1,8 @@
-"""Loading a model and its tokenizer from a Hugging Face folder, and saving them as one."""
+"""Loading a model and its tokenizer from a Hugging Face folder."""
 
 import json
+import math
+from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -9,17 +11,16 @@ from typing import Any
 
 import torch
 import transformers
+from safetensors import safe_open
 
-from rlhf_core.distributed.group import Group
 from rlhf_core.distributed.remote_code import REMOTE_CODE
-from rlhf_core.distributed.sharding import is_slice, whole
 from rlhf_core.errors import InputError, brief
-from rlhf_core.models.adapters import has_adapters, merged_weights
 from rlhf_core.models.classes import ClassChoice
 from rlhf_core.models.source import ModelSource, has_custom_code
 
 UNLIMITED_CONTEXT = 2**20  # for a model whose configuration gives no limit
 PROCESSOR_TEMPLATE = "chat_template.json"
+FLOAT_TYPES = {"F32": torch.float32, "BF16": torch.bfloat16, "F16": torch.float16}  # by their names in safetensors
 
 
 @contextmanager
@@ -54,28 +55,42 @@ class Loaded:
 def load(choose_class: ClassChoice, source: ModelSource, **options: Any) -> Loaded:
     """Load a model, as the class that `choose_class` gives for its configuration, with its tokenizer.
 
-    It loads in fp32, from safetensors only, and runs no code that came with the model unless that is trusted.
+    It loads from safetensors only, and runs no code that came with the model unless that is trusted. The weights keep
+    the type of their files, so transformers maps them into memory and reads none.
     """
     config = load_config(source.name, source.folder)
     kind = choose_class(config)
     with _naming_failures(source.name, source.folder, f"does not load as {kind.__name__}"):
         model, info = kind.from_pretrained(
             source.folder,
-            dtype=torch.float32,
+            dtype=_stored_type(source.folder),
             use_safetensors=True,
             trust_remote_code=REMOTE_CODE.get(),
             output_loading_info=True,
             **_dequantising_options(config),
             **options,
         )
+    for module in model.modules():
+        if hasattr(module, "scalar_embed_scale"):  # Gemma's, which transformers has rounded to the weights' type
+            module.embed_scale = torch.tensor(module.scalar_embed_scale)
     wrong_shape = [mismatch[0] for mismatch in info["mismatched_keys"]]
     processor_paths = [*source.folder.glob("*processor_config.json"), *source.folder.glob(PROCESSOR_TEMPLATE)]
     return Loaded(
-        model=model.float(),
+        model=model,
         tokenizer=load_tokenizer(source),
         untrained=sorted([*info["missing_keys"], *wrong_shape]),
         processor_files={path.name: path.read_bytes() for path in processor_paths},
     )
+
+
+def _stored_type(folder: Path) -> torch.dtype:
+    """The floating-point type of most of the weights in a model's files. Its configuration may say otherwise."""
+    counts: Counter[str] = Counter()
+    for path in folder.glob("*.safetensors"):
+        with safe_open(path, "pt") as file:
+            for tensor in map(file.get_slice, file.keys()):
+                counts[tensor.get_dtype()] += math.prod(tensor.get_shape())
+    return FLOAT_TYPES[max(FLOAT_TYPES, key=counts.__getitem__)]
 
 
 @quietly()
@@ -131,19 +146,6 @@ def _dequantising_options(config: Any) -> dict[str, Any]:
     if _quantisation_of(config) == "mxfp4":
         return {"quantization_config": transformers.Mxfp4Config(dequantize=True)}
     return {}
-
-
-@quietly()
-def save(model: Any, tokenizer: Any, folder: Path, group: Group) -> None:
-    """Save a plain model, with adapters merged and shards gathered. All processes call this, and the first writes."""
-    weights = None  # the model's own
-    if has_adapters(model):
-        weights = merged_weights(model)
-    elif any(map(is_slice, model.parameters())):
-        weights = {key: whole(tensor) for key, tensor in model.state_dict().items()}
-    if group.is_main:
-        model.save_pretrained(folder, state_dict=weights)
-        tokenizer.save_pretrained(folder)
 
 
 def context_length(config: Any, tokenizer: Any) -> int:

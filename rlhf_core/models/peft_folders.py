@@ -44,7 +44,7 @@ def _merge(adapter: ModelSource, base: ModelSource, folder: Path) -> None:
     else:
         loaded = load(policy_class, base)
     try:
-        adapted: Any = PeftModel.from_pretrained(loaded.model, adapter.folder, torch_device="cpu")
+        adapted: Any = PeftModel.from_pretrained(loaded.model.float(), adapter.folder, torch_device="cpu")
         outcome = adapted.load_adapter(adapter.folder, "default", torch_device="cpu")  # only this reports on the keys
         model = adapted.merge_and_unload()
     except Exception as error:

@@ -1,4 +1,4 @@
-"""The `policy` section of a recipe, and how a model reads text."""
+"""The `policy` and `storage` sections of a recipe, and how a model reads text."""
 
 from typing import Annotated, Any, Literal
 
@@ -8,6 +8,7 @@ from rlhf_core.settings import Location, Section, is_unset
 
 PolicyFormat = Literal["auto", "chat", "plain"]
 TextFormat = Literal["auto", "chat", "plain", "pair", "response"]
+StoredType = Literal["base", "fp32"]
 StopText = Annotated[str, Field(min_length=1)]
 
 
@@ -43,6 +44,17 @@ class Lora(Section):
     alpha: int = Field(32, gt=0, description="An adapter's output is scaled by `alpha` / `rank`.")
     targets: tuple[str, ...] = Field((), description="Layers, such as `q_proj`. Default: every projection in a block.")
     experts: bool = Field(False, description="Also adapt each expert of a mixture.", exclude_if=is_unset)
+
+
+class StorageSettings(Section):
+    """How trained models are stored, and for how long."""
+
+    dtype: StoredType = Field("base", description="Of stored weights: that of the model they came from, or `fp32`.")
+    keep_candidates: int | None = Field(
+        None,
+        ge=0,
+        description="Unpromoted policies whose weights `rlhf gc` keeps, the newest first. Default: all.",
+    )
 
 
 class Sampling(Section):

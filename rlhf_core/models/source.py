@@ -15,6 +15,7 @@ NOTES_FILE = "rlhf.json"
 NOTES_FORMAT = 2
 MEMBER = "member-"  # an ensemble keeps each of its models in a subfolder: member-1, member-2 and so on
 ADAPTER_CONFIG = "adapter_config.json"  # marks a folder that PEFT saved
+BASE_FILE = "base.json"  # marks a stored model that holds only its adapter
 MODEL_FILES = ("*.json", "*.safetensors", "*.txt", "*.jinja", "*.model", "*.tiktoken")
 
 
@@ -105,6 +106,11 @@ def _require_weights(name: str, folder: Path, *, is_local: bool) -> None:
     has_config = (folder / "config.json").is_file() or _is_adapter(folder)
     if has_config and any(folder.glob("*.safetensors")):
         return
+    if (folder / BASE_FILE).is_file():
+        raise InputError(
+            f"'{name}' holds only a LoRA adapter, for the model that its {BASE_FILE} names. Give the version's "
+            "reference, or the folder that `rlhf export` writes."
+        )
     pickles = [path.name for pattern in ("*model*.bin", "*.pt", "*.pth") for path in folder.glob(pattern)]
     if any(folder.glob("*.gguf")):
         raise InputError(f"'{name}' is in GGUF, which is made for serving. Give the model that it was converted from.")

@@ -14,6 +14,7 @@ from torch import Tensor, nn
 
 from rlhf_core.distributed.hardware import Hardware
 from rlhf_core.distributed.micro_batches import Pass
+from rlhf_core.distributed.placement import place_deferred
 from rlhf_core.errors import InputError
 from rlhf_core.kernels.attention import IMPLEMENTATION
 from rlhf_core.kernels.blocks import text_layers
@@ -83,7 +84,7 @@ class Trunk:
         """Whether a decoding step is known never to branch on a tensor's value, as a CUDA graph requires."""
         rope = str(getattr(self.layers.config, "rope_parameters", ""))
         rope_branches_on_position = "dynamic" in rope or "longrope" in rope
-        return self.layers.config.model_type in TUNED and not rope_branches_on_position
+        return self.hardware.can_capture and self.layers.config.model_type in TUNED and not rope_branches_on_position
 
     def require_shardable(self) -> None:
         """Raise InputError if the settings ask for sharding and the model is not on the fast path.
@@ -221,6 +222,7 @@ class Trunk:
     @torch.no_grad()
     def probes_agree(self, trusted: Probe, other: Probe) -> bool:
         """Whether `other` runs, and gives what `trusted` does, on two short made-up episodes."""
+        place_deferred(self.layers, self.hardware.device)
         vocabulary_size = self.layers.get_input_embeddings().num_embeddings
         tokens = tuple((7 + 37 * index) % vocabulary_size for index in range(19))  # arbitrary, but always the same
         episodes = [Episode(tokens[:3], tokens[3:7]), Episode(tokens[7:15], tokens[15:])]

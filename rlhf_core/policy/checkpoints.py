@@ -1,7 +1,7 @@
 """Checkpoints of a training run. Each is complete or absent, and is enough to continue as if nothing had happened.
 
-A checkpoint is a folder `step-NNNNNNNN` that holds `policy/` (a transformers model), `progress.json` and, unless the
-run has ended, `state.safetensors` (the optimisers, the critic and the like).
+A checkpoint is a folder `step-NNNNNNNN` that holds `policy/` (a transformers model, or with LoRA its adapter),
+`progress.json` and, unless the run has ended, `state/` (the trained weights in fp32, the optimisers and the like).
 """
 
 from dataclasses import dataclass
@@ -9,18 +9,22 @@ from pathlib import Path
 from typing import Any
 
 from pydantic import BaseModel
-from safetensors.torch import load_file, save_file
+from safetensors.torch import load_file
 
-from rlhf_core.atomic import atomic_path, remove
+from rlhf_core.atomic import remove
 from rlhf_core.distributed.sharding import local, part_like
+from rlhf_core.distributed.state_files import load_state, save_state
 from rlhf_core.errors import require_format
 from rlhf_core.evaluation.gold import Assessment
 from rlhf_core.models.adapters import has_adapters
 from rlhf_core.models.loading import quietly
+from rlhf_core.models.settings import StoredType
 from rlhf_core.policy.objective import Objective
 from rlhf_core.policy.validation import Evaluation
 
-FORMAT = 2  # since format 2, the state also holds the learning rate that `pacing.py` has adapted
+FORMAT = 3
+STATE_FOLDER = "state"
+OLD_STATE_FILE = "state.safetensors"  # in formats 1 and 2: whole tensors, without the weights that `policy/` holds
 
 
 class Progress(BaseModel):
@@ -40,24 +44,24 @@ class Checkpoints:
     """The checkpoints of one run, in one folder. Only the newest and the best are kept."""
 
     folder: Path
+    stored_type: StoredType = "base"  # of `policy/`
 
     def policy_folder(self, step: int) -> Path:
-        """Where the policy of that step lies, as a transformers model."""
+        """Where the policy of that step lies: a transformers model or, with LoRA, its adapter."""
         return self._step_folder(step) / "policy"
 
     def save(self, objective: Objective, progress: Progress) -> None:
-        """Write a checkpoint of the current step. Every process must call this, and only the first one writes."""
-        # Collecting the state and saving the policy may gather shards from all processes, so each must take part.
-        state = {} if progress.stopped else objective.state()
-        if not objective.policy.hardware.group.is_main:
-            objective.policy.save(self.folder)  # outside the first process this writes nothing, so the folder is unused
-            return
-        with atomic_path(self._step_folder(progress.step)) as draft:
-            objective.policy.save(draft / "policy")
+        """Write a checkpoint of the current step. Every process must call this, and writes its own shards."""
+        group = objective.policy.hardware.group
+        progress.format = FORMAT  # it may have come from an older checkpoint
+        with group.atomic_folder(self._step_folder(progress.step)) as draft:
+            objective.policy.save(draft / "policy", self.stored_type, merge=False)
             if not progress.stopped:
-                save_file(state, draft / "state.safetensors")
-            (draft / "progress.json").write_text(progress.model_dump_json(), encoding="utf-8")
-        self._remove_older(progress)
+                save_state(objective.state(), draft / STATE_FOLDER, group)
+            if group.is_main:
+                (draft / "progress.json").write_text(progress.model_dump_json(), encoding="utf-8")
+        if group.is_main:
+            self._remove_older(progress)
 
     def restore(self, objective: Objective) -> Progress | None:
         """Load the newest checkpoint into the objective, and return its progress. None if there is no checkpoint.
@@ -72,11 +76,10 @@ class Checkpoints:
         require_format(progress.format, FORMAT, str(newest))
         if progress.stopped:
             return progress
-        # With LoRA the base weights never change, and `policy/` has the adapters merged in, so it is not loaded.
-        # The adapters themselves come back with the objective's state.
-        if not has_adapters(objective.policy.model):
-            _load_weights(objective.policy.model, newest / "policy")
-        objective.restore(load_file(newest / "state.safetensors"))
+        if (newest / OLD_STATE_FILE).exists():
+            _restore_old_format(objective, newest)
+        else:
+            objective.restore(load_state(newest / STATE_FOLDER, objective.state()))
         return progress
 
     def _step_folder(self, step: int) -> Path:
@@ -90,9 +93,17 @@ class Checkpoints:
             if checkpoint == newest:
                 continue
             if checkpoint == best:
-                remove(checkpoint / "state.safetensors")
+                remove(checkpoint / STATE_FOLDER)
+                remove(checkpoint / OLD_STATE_FILE)
             else:
                 remove(checkpoint)
+
+
+def _restore_old_format(objective: Objective, checkpoint: Path) -> None:
+    # With LoRA, `policy/` has the adapters merged in, so it is not loaded. The state holds the adapters themselves.
+    if not has_adapters(objective.policy.model):
+        _load_weights(objective.policy.model, checkpoint / "policy")
+    objective.restore(load_file(checkpoint / OLD_STATE_FILE))
 
 
 def _load_weights(model: Any, folder: Path) -> None:

@@ -1,11 +1,11 @@
 """PPO's critic, which predicts at each token of a response the reward that is still to come."""
 
-import copy
 from typing import Self
 
 import torch
 from torch import Tensor, nn
 
+from rlhf_core.distributed.placement import copy_of
 from rlhf_core.generation.policy import Policy
 from rlhf_core.kernels.blocks import text_layers
 from rlhf_core.models.adapters import add_adapters
@@ -43,9 +43,7 @@ class Critic:
         if reward is not None and _reads_same_tokens(reward, policy):
             model_to_copy = reward.classifier.model
             _copy_reward_head(reward, head)
-        layers = copy.deepcopy(text_layers(model_to_copy))
-        if not lora:
-            layers = layers.float()  # weights that are trained are kept in fp32
+        layers = copy_of(text_layers(model_to_copy))
         hardware.place(layers, trainable=lora is None)
         if lora:
             add_adapters(layers, lora, seed=0)

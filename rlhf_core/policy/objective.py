@@ -75,11 +75,8 @@ class Objective(ABC):
         return self.settings.rate_at(number)
 
     def state(self) -> dict[str, Tensor]:
-        """All that a resumed run needs besides the saved policy. Keys have the form `ROLE/INDEX/NAME`.
-
-        LoRA's weights are included, since the saved policy has them merged in for good.
-        """
-        return self.optimiser.state(weights=self.settings.lora is not None)
+        """All that a resumed run needs, the trained weights in fp32 included. Keys have the form `ROLE/INDEX/NAME`."""
+        return self.optimiser.state()
 
     def restore(self, state: Mapping[str, Tensor]) -> None:
         """Take back what `state` returned."""

@@ -15,7 +15,7 @@ from rlhf_core.evaluation.settings import GuardSettings
 from rlhf_core.generation.policy import Policy
 from rlhf_core.judges.base import Comparer, Scorer
 from rlhf_core.judges.implicit import ImplicitReward
-from rlhf_core.models.settings import Sampling
+from rlhf_core.models.settings import Sampling, StoredType
 from rlhf_core.models.source import ModelSource
 from rlhf_core.policy.algorithms import make_objective
 from rlhf_core.policy.checkpoints import Checkpoints, Progress
@@ -55,6 +55,7 @@ class Optimisation:
     reward_model: Callable[[Hardware], Scorer] | None  # loads the reward, so that each process has a copy
     bonus_weight: float  # of the second reward that `__call__` gets as `bonus`
     versions: Mapping[str, str]  # of the models, for the table of rollouts
+    stored_type: StoredType = "base"
 
     def __call__(
         self,
@@ -104,7 +105,7 @@ class Optimisation:
             reporter.say(f"  Mixing in {token_count:,} tokens of text.")
 
         validator = self._validator(policy, anchors, proxy, gold)
-        return train(objective, settings, validator, Checkpoints(self.folder), reporter)
+        return train(objective, settings, validator, Checkpoints(self.folder, self.stored_type), reporter)
 
     def _load_policies(self, hardware: Hardware) -> tuple[Policy, Anchors]:
         """Load the policy to train, and only those frozen policies that the algorithm or gold will run."""

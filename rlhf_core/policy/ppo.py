@@ -255,7 +255,7 @@ class PPO(PolicyGradientObjective):
         return float(loss.detach())
 
     def state(self) -> dict[str, Tensor]:
-        return super().state() | self.critic_optimiser.state(weights=True)
+        return super().state() | self.critic_optimiser.state()
 
     def restore(self, state: Mapping[str, Tensor]) -> None:
         super().restore(state)

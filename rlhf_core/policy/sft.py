@@ -7,7 +7,8 @@ from pathlib import Path
 from rlhf_core.data.prompts import AnsweredPrompt
 from rlhf_core.distributed.hardware import Hardware
 from rlhf_core.generation.policy import Policy
-from rlhf_core.models.settings import Sampling
+from rlhf_core.models.adapter_folders import base_of, load_adapter
+from rlhf_core.models.settings import Sampling, StoredType
 from rlhf_core.models.source import ModelSource
 from rlhf_core.models.trunk import Episode
 from rlhf_core.policy.checkpoints import Checkpoints
@@ -46,6 +47,7 @@ class FineTuning:
     heldout: Sequence[AnsweredPrompt]
     seed: int
     folder: Path  # for the checkpoints
+    stored_type: StoredType = "base"
 
     def __call__(self, hardware: Hardware, reporter: Reporter) -> int:
         """Fine-tune the base model, and return the last step, whose checkpoint is the result."""
@@ -59,7 +61,7 @@ class FineTuning:
 
         objective = SFT(policy, self.settings.as_optimisation(len(episodes)), self.seed, episodes)
         before = _mean_loss(policy, heldout) if heldout else None
-        checkpoints = Checkpoints(self.folder)
+        checkpoints = Checkpoints(self.folder, self.stored_type)
         last_step = train(
             objective, objective.settings, validator=None, checkpoints=checkpoints, reporter=reporter
         ).step
@@ -67,10 +69,14 @@ class FineTuning:
             return last_step
 
         # The result is measured from its files: a run that was killed after its last step has restored no weights.
-        del objective, policy
-        folder = hardware.group.broadcast(checkpoints.policy_folder(last_step))  # which waits until it is written
-        tuned = Policy.load(replace(self.base, folder=folder), self.sampling, hardware)
-        after = _mean_loss(tuned, heldout)
+        del objective
+        folder = checkpoints.policy_folder(last_step)
+        if base_of(folder) is None:
+            del policy
+            policy = Policy.load(replace(self.base, folder=folder), self.sampling, hardware)
+        else:
+            load_adapter(policy.model, folder)
+        after = _mean_loss(policy, heldout)
         reporter.metrics({"policy/heldout_loss_before": before, "policy/heldout_loss": after})
         reporter.say(f"  Loss on {len(heldout):,} held-out answers: {before:.3f} before, {after:.3f} after.")
         return last_step

@@ -8,6 +8,7 @@ from rlhf_core.data.records import Comparison, Prompt
 from rlhf_core.data.solutions import Solution
 from rlhf_core.distributed.hardware import Hardware
 from rlhf_core.errors import InputError
+from rlhf_core.models.settings import StoredType
 from rlhf_core.models.source import ModelSource
 from rlhf_core.reporter import Reporter
 from rlhf_core.reward.calibration import calibrate
@@ -34,7 +35,8 @@ class Fitting:
     solutions: Sequence[Solution]  # for a process model
     typical: tuple[Sequence[Prompt], Sequence[str]]  # prompts and answers, on which rewards are normalised
     folder: Path  # for checkpoints
-    output: Path  # for the finished model
+    output: Path  # for the finished model, or with LoRA its adapter
+    stored_type: StoredType = "base"
 
     def __call__(self, hardware: Hardware, reporter: Reporter) -> float | None:
         """Train, calibrate, normalise and save the model. Returns the temperature, if one was fitted."""
@@ -58,7 +60,7 @@ class Fitting:
         if settings.kind != "pairwise":  # a pairwise model gives no reward to one answer alone
             prompts, answers = self.typical
             model.normalise(prompts, answers)
-        model.save(self.output)
+        model.save(self.output, self.stored_type, merge=False)
         return temperature
 
     def _train_on_steps(self, model: ProcessModel, reporter: Reporter) -> None:

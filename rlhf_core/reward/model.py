@@ -15,12 +15,14 @@ from rlhf_core.data.reasoning import without_reasoning
 from rlhf_core.data.records import Prompt
 from rlhf_core.distributed.hardware import Hardware
 from rlhf_core.errors import InputError, RlhfError
-from rlhf_core.models.adapters import add_adapters
+from rlhf_core.models.adapter_folders import save_adapter
+from rlhf_core.models.adapters import add_adapters, has_adapters
 from rlhf_core.models.classes import classifier_class
 from rlhf_core.models.classifier import Classifier, is_decoder
 from rlhf_core.models.encoding import Encoder, Tokens
-from rlhf_core.models.loading import Loaded, context_length, load, save
-from rlhf_core.models.settings import Lora, TextFormat
+from rlhf_core.models.loading import Loaded, context_length, load
+from rlhf_core.models.saving import save_weights, type_to_store
+from rlhf_core.models.settings import Lora, StoredType, TextFormat
 from rlhf_core.models.source import ModelSource, read_notes, write_notes
 from rlhf_core.reward.settings import Kind
 
@@ -56,6 +58,7 @@ class RewardModel:
         if scoring.format == "auto" and is_encoder and model.config.num_labels == scoring.heads:
             scoring.format = "pair"
         self.name = name
+        self.base = ""  # the identity of the model that it is being trained from
         self.encoder = Encoder(tokenizer, scoring.format, fold_system=True)
         scoring.format = self.encoder.format
         scoring.max_length = min(scoring.max_length, context_length(model.config, tokenizer))
@@ -103,7 +106,7 @@ class RewardModel:
         with torch.random.fork_rng():
             torch.manual_seed(seed)
             loaded = load(classifier_class, source, **options)
-            head = _find_head(loaded.model)
+            head = _find_head(loaded.model).float()
             torch.nn.init.normal_(head.weight, std=(head.in_features + 1) ** -0.5)
             if head.bias is not None:
                 torch.nn.init.zeros_(head.bias)
@@ -116,6 +119,7 @@ class RewardModel:
             raise InputError(f"'{source.name}' cannot be a reward model's base: its files lack {lost[0]}.")
 
         reward_model = cls(source.name, loaded, scoring, hardware, trainable=lora is None)
+        reward_model.base = source.identity
         if lora:
             add_adapters(loaded.model, lora, seed)
             # The head, and any other layer that the base model lacked, starts at random, so it trains in full.
@@ -124,11 +128,20 @@ class RewardModel:
                 layer.float().requires_grad_(True)
         return reward_model
 
-    def save(self, folder: Path) -> None:
-        """Save the weights, the tokenizer and `scoring`. In a distributed run, every process must call this."""
-        group = self.classifier.hardware.group
-        save(self.classifier.model, self.encoder.tokenizer, folder, group)
-        if group.is_main:
+    def save(self, folder: Path, stored_type: StoredType = "base", *, merge: bool = True) -> None:
+        """Save the weights, the tokenizer and `scoring`. In a distributed run, every process must call this.
+
+        Without `merge`, a model that has LoRA adapters saves them and its head in place of its weights.
+        """
+        model = self.classifier.model
+        hardware = self.classifier.hardware
+        dtype = type_to_store(model, stored_type)
+        if has_adapters(model) and not merge:
+            save_adapter(model, self.base, folder, hardware.group, dtype)
+        else:
+            save_weights(model, folder, hardware.group, dtype, computed_in=hardware.dtype)
+        if hardware.group.is_main:
+            self.encoder.tokenizer.save_pretrained(folder)
             write_notes(folder, "reward", asdict(self.scoring))
 
     def visible(self, response: str) -> str:
@@ -172,9 +185,9 @@ class RewardModel:
         """Return [sequences, heads] raw scores. Each process scores a share of the sequences, and gets all results."""
         hardware = self.classifier.hardware
         lengths = [len(sequence) for sequence in sequences]
-        with hardware.whole_on_device(self.classifier.model):
-            parts = hardware.group.divide(lengths, lambda share: [self.forward(sequences[share]).cpu()])
-        return torch.cat(parts).double().numpy()
+        with hardware.inference(self.classifier.model):
+            parts = hardware.group.work_on_share(lengths, lambda share: [self.forward(sequences[share]).cpu()])
+        return torch.cat(hardware.group.join(parts)).double().numpy()
 
     def raw_scores(self, prompts: Sequence[Prompt], responses: Sequence[str]) -> list[float]:
         """Return each answer's score before normalisation: the mean over the heads."""

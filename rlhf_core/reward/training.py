@@ -7,14 +7,15 @@ from typing import Protocol, TypeVar
 
 import numpy as np
 import torch
-from safetensors.torch import load_file, save_file
+from safetensors.torch import load_file
 from torch import Tensor
 
-from rlhf_core.atomic import atomic_path
+from rlhf_core.atomic import remove
 from rlhf_core.data.records import Comparison
+from rlhf_core.distributed.group import Group
 from rlhf_core.distributed.optimiser import Optimiser
+from rlhf_core.distributed.state_files import load_state, save_state
 from rlhf_core.hashing import generator
-from rlhf_core.kernels.blocks import text_layers
 from rlhf_core.models.encoding import Tokens
 from rlhf_core.reporter import SILENT, Reporter
 from rlhf_core.reward.examples import Example, prepare_examples
@@ -24,6 +25,8 @@ from rlhf_core.reward.settings import RewardTraining
 
 SECONDS_BETWEEN_CHECKPOINTS = 120
 WARMUP_SHARE = 0.1
+CHECKPOINT_PREFIX = "training-2-step-"  # a folder, in format 2
+OLD_CHECKPOINT = "training-1.safetensors"
 
 
 class HasSequences(Protocol):
@@ -103,15 +106,13 @@ def fit(
     network = model.classifier.model
     centring = 0.0 if settings.kind == "process" else settings.centring  # a step's logit has a level of its own
     default_rate = 1e-4 if network.num_parameters(only_trainable=True) < 50e6 else 2e-5
-    hardware.shard(text_layers(network))
+    hardware.shard(network)
     learning_rate = settings.learning_rate or default_rate
     optimiser = Optimiser("reward model", network.parameters(), hardware, learning_rate, eps=1e-8)
     batches = _batches(len(examples), settings, seed)
 
-    checkpoint = folder / "training-1.safetensors"
-    done = 0
-    if hardware.group.broadcast(checkpoint.exists()):
-        done = _restore(optimiser, checkpoint)
+    done = _restore(optimiser, folder, hardware.group)
+    if done:
         reporter.say(f"  Resuming after step {done}.")
     saved_at = time.monotonic()
     reporter.progress("Training", done, len(batches))
@@ -121,11 +122,7 @@ def fit(
         norm = optimiser.step(_schedule(step, len(batches)))
         reporter.metrics({"reward_model/train_loss": loss, "reward_model/grad_norm": norm}, step)
         if hardware.group.broadcast(time.monotonic() - saved_at >= SECONDS_BETWEEN_CHECKPOINTS):
-            state = optimiser.state(weights=True) | {"step": torch.tensor(step)}
-            if hardware.group.is_main:
-                with atomic_path(checkpoint) as draft:
-                    save_file(state, draft)
-            del state
+            _save(optimiser, step, folder, hardware.group)
             reporter.saved()
             saved_at = time.monotonic()
         reporter.progress("Training", step, len(batches), f"loss {loss:.3f}")
@@ -138,9 +135,25 @@ def _batches(count: int, settings: RewardTraining, seed: int) -> list[np.ndarray
     return [order[start : start + size] for order in orders for start in range(0, count, size)]
 
 
-def _restore(optimiser: Optimiser, checkpoint: Path) -> int:
-    """Load the weights and the optimiser's state, and return the number of steps that they have had."""
-    state = load_file(checkpoint)
+def _save(optimiser: Optimiser, step: int, folder: Path, group: Group) -> None:
+    """Write a checkpoint of the weights and the optimiser's state, and remove the one before."""
+    older = [*folder.glob(f"{CHECKPOINT_PREFIX}*"), folder / OLD_CHECKPOINT]
+    with group.atomic_folder(folder / f"{CHECKPOINT_PREFIX}{step:08d}") as draft:
+        save_state(optimiser.state(), draft, group)
+    if group.is_main:
+        for path in older:
+            remove(path)
+
+
+def _restore(optimiser: Optimiser, folder: Path, group: Group) -> int:
+    """Load the newest checkpoint, and return the number of steps that it has had. That is 0 if there is none."""
+    newest = group.broadcast(max(folder.glob(f"{CHECKPOINT_PREFIX}*"), default=None))
+    if newest:
+        optimiser.restore(load_state(newest, optimiser.state()))
+        return int(newest.name.removeprefix(CHECKPOINT_PREFIX))
+    if not group.broadcast((folder / OLD_CHECKPOINT).exists()):
+        return 0
+    state = load_file(folder / OLD_CHECKPOINT)
     step = int(state.pop("step"))
     optimiser.restore(state)
     return step

@@ -43,7 +43,7 @@ class OptimizeInput:
 
 @dataclass(frozen=True)
 class Optimized:
-    folder: Path  # the candidate, which is the checkpoint at `progress.best_step`
+    folder: Path  # the candidate, which is the checkpoint at `progress.best_step`. With LoRA, its adapter
     progress: Progress
 
 
@@ -76,6 +76,7 @@ def optimize(setup: Setup, given: OptimizeInput, workdir: Workdir) -> Optimized:
         reward_model=reward_loader,
         bonus_weight=bonus.weight if bonus else 0.0,
         versions=given.versions,
+        stored_type=recipe.storage.dtype,
     )
     progress = setup.run(
         training,

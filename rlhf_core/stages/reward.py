@@ -16,6 +16,7 @@ from rlhf_core.data.splits import MEASURED, Split
 from rlhf_core.errors import InputError
 from rlhf_core.evaluation.reward_report import RewardReport, evaluate_scorer
 from rlhf_core.judges.model import ModelScorer
+from rlhf_core.models.adapter_folders import as_plain_model
 from rlhf_core.models.copying import copy_model
 from rlhf_core.models.source import ModelSource
 from rlhf_core.recipe import Recipe
@@ -123,7 +124,7 @@ def require_criteria(recipe: Recipe, comparisons: Sequence[Comparison]) -> None:
 
 
 def train_reward(setup: Setup, given: RewardInput, workdir: Workdir) -> TrainedReward:
-    """Train, calibrate and normalise one model, and save it as the stage's output."""
+    """Train, calibrate and normalise one model, and save it, or with LoRA its adapter, as the stage's output."""
     role = given.role
     settings = training_for(setup.recipe, role)
     comparisons = on_criterion(given.comparisons, role.criterion) if role.criterion else given.comparisons
@@ -147,9 +148,10 @@ def train_reward(setup: Setup, given: RewardInput, workdir: Workdir) -> TrainedR
         typical=(given.typical.prompts, given.typical.answers),
         folder=workdir.folder,
         output=workdir.output,
+        stored_type=setup.recipe.storage.dtype,
     )
     temperature = setup.run(fitting, workdir)
-    report = _measure_gold_judge(setup, given.split, comparisons, workdir) if role.is_gold else None
+    report = _measure_gold_judge(setup, given, comparisons, workdir) if role.is_gold else None
     return TrainedReward(examples, temperature, report)
 
 
@@ -194,10 +196,12 @@ def _training_solutions(recipe: Recipe, split: Split, workdir: Workdir) -> list[
 
 
 def _measure_gold_judge(
-    setup: Setup, split: Split, comparisons: Sequence[Comparison], workdir: Workdir
+    setup: Setup, given: RewardInput, comparisons: Sequence[Comparison], workdir: Workdir
 ) -> RewardReport | None:
     """The accuracy of the model in the stage's output, on votes that it did not learn. None if none has a winner."""
-    model = RewardModel.load(ModelSource(name=GOLD_JUDGE.title, folder=workdir.output, identity=""), setup.hardware)
+    split = given.split
+    folder = as_plain_model(workdir.output, given.base, workdir.folder)
+    model = RewardModel.load(ModelSource(name=GOLD_JUDGE.title, folder=folder, identity=""), setup.hardware)
     unseen = split.select(comparisons, *MEASURED)
     families = [split[comparison.prompt].family for comparison in unseen]
     report = evaluate_scorer(ModelScorer(model, raw=True), unseen, families, workdir.reporter)

@@ -55,6 +55,7 @@ def fine_tune(setup: Setup, base: str, given: Demonstrations, workdir: Workdir) 
         heldout=given.heldout,
         seed=seed,
         folder=workdir.folder,
+        stored_type=recipe.storage.dtype,
     )
     steps = setup.run(training, workdir)
     return FineTuned(Checkpoints(workdir.folder).policy_folder(steps), steps)

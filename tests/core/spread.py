@@ -8,7 +8,7 @@ import transformers as hf
 from safetensors.torch import load_file
 
 from rlhf_core.data.records import PromptRow
-from rlhf_core.distributed.sharding import is_slice, local
+from rlhf_core.distributed.sharding import is_slice, local, whole
 from rlhf_core.errors import InputError
 from rlhf_core.judges.base import Request
 from rlhf_core.models.source import find_model
@@ -57,11 +57,11 @@ class Everything:
         first, second, checkpoints = METHODS[name](hardware), METHODS[name](hardware), Checkpoints(self.folder / name)
         first.corpus = second.corpus = first.policy.windows([PromptRow("the old book is very red")], 3, 99)
         steps = [first.step(1)]
-        gradients = {key: 10 * tensor for key, tensor in first.state().items() if key.endswith("exp_avg")}
+        gradients = {key: 10 * whole(tensor) for key, tensor in first.state().items() if key.endswith("exp_avg")}
         checkpoints.save(first, Progress(step=1))
         checkpoints.restore(second)
         steps.append(second.step(2))
-        blocks = [tensor for key, tensor in first.policy.model.named_parameters() if ".0." in key]
+        blocks = [tensor for key, tensor in first.policy.model.named_parameters() if ".0." in key and tensor.ndim > 1]
         return {
             "gradients": gradients,
             "metrics": [{key: x for key, x in step.metrics.items() if not key.startswith("time/")} for step in steps],

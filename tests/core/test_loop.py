@@ -24,7 +24,7 @@ class Recording(Reporter):
         self.values |= {(name, step): value for name, value in values.items() if not name.startswith("time/")}
 
     def checkpoint(self, step, folder):
-        assert (folder / "model.safetensors").exists()
+        assert list(folder.rglob("*model.safetensors"))
         self.checkpoints.append(step)
 
 

@@ -47,7 +47,7 @@ def test_a_resumed_lora_run_equals_an_unbroken_one(tmp_path, precision):
         ppo = make_ppo("wide-gpt2", hardware=hardware, steps=3, checkpoint_every=1, batch_size=4, **LORA)
         assert ppo.policy.model.transformer.h[0].mlp.c_fc.base_layer.weight.dtype == hardware.dtype
         train(ppo, ppo.settings, None, Checkpoints(tmp_path / folder), reporter)
-        return (Checkpoints(tmp_path / folder).policy_folder(3) / "model.safetensors").read_bytes()
+        return (Checkpoints(tmp_path / folder).policy_folder(3) / "adapter/adapter_model.safetensors").read_bytes()
 
     with pytest.raises(KeyboardInterrupt):
         run("broken", Recording(3))

@@ -102,7 +102,7 @@ def test_a_resumed_run_equals_an_unbroken_one(base, tmp_path, monkeypatch, kind)
     monkeypatch.setattr(training, "SECONDS_BETWEEN_CHECKPOINTS", 0)
     with pytest.raises(KeyboardInterrupt):
         fitted(base, tmp_path / "broken", kind, Interrupting())
-    assert (tmp_path / "broken/training-1.safetensors").exists()
+    assert len(list(tmp_path.glob("broken/training-2-step-*"))) == 1
     for name in ("broken", "whole"):
         fitted(base, tmp_path / name, kind)
     assert len({(tmp_path / name / "output/model.safetensors").read_bytes() for name in ("broken", "whole")}) == 1

@@ -180,7 +180,7 @@ def cancel(stack):
     eventually(lambda: {run.info.status for run in runs_of(stack.workspace, "long")} == {"FINISHED", "KILLED"}, 25)
     eventually(lambda: set(stack.family()) <= before and stack.prefect.read_flow_run(run.id).state.is_cancelled())
     assert not [run.name for run in stack.prefect.read_flow_runs() if run.state.is_running()]
-    assert list(stack.workspace.work("long").glob("optimize/*/step-*/state.safetensors"))
+    assert list(stack.workspace.work("long").glob("optimize/*/step-*/state/*.safetensors"))
 
 
 def test_a_schedule_fires_rounds_that_build_on_each_other_and_one_from_the_ui_survives(folder):
