@@ -3,7 +3,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/.installed
 
-.PHONY: demo test test-operations test-long kills soak check bench docs install lock
+.PHONY: demo test test-operations test-long kills soak gpu-check check bench docs install lock
 
 demo: $(READY)
 	$(BIN)/rlhf run chat
@@ -23,6 +23,10 @@ kills: $(READY)
 
 soak: $(READY)
 	$(BIN)/python -m tests.operations.soak
+
+# On a machine without a network, see benchmarks/gpu_kit.py. PIECES=--small rehearses it on a CPU.
+gpu-check: $(READY)
+	$(BIN)/python benchmarks/gpu.py $(PIECES)
 
 # mypy and import-linter cannot follow the mapping of folders to packages, so they read a tree of links.
 check: $(READY)
@@ -47,7 +51,7 @@ install: $(READY)
 $(READY): pyproject.toml requirements.lock
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet --no-compile --constraint requirements.lock torch==2.13.0
-	$(BIN)/pip install --quiet --no-compile --constraint requirements.lock --editable '.[dev,team]'
+	$(BIN)/pip install --quiet --no-compile --constraint requirements.lock --editable '.[dev,qlora,ray,team]'
 	$(BIN)/python -m compileall -qq -j 0 -x '/tests/' .venv/lib || true
 	touch $@
 

@@ -106,8 +106,9 @@ class Registry:
         return [_from_mlflow(version) for version in stored]
 
     def all_versions(self) -> list[Version]:
-        """Return the versions of every name and kind."""
-        return [_from_mlflow(version) for version in self._search("tags.`rlhf.format` LIKE '%'")]
+        """Return the versions of every name and kind, without the copies of them that people have registered."""
+        tagged = self._search("tags.`rlhf.format` LIKE '%'")
+        return [_from_mlflow(version) for version in tagged if not (version.source or "").startswith("models:/")]
 
     def _search(self, condition: str) -> list[ModelVersion]:
         if is_empty(self.workspace):

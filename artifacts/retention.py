@@ -1,6 +1,8 @@
 """Removing the weights of candidates that were never promoted, as `storage.keep_candidates` allows."""
 
-from rlhf_pipeline.artifacts.connection import connect, ensure_registered, files_at
+from mlflow.entities.model_registry import ModelVersion
+
+from rlhf_pipeline.artifacts.connection import connect, ensure_registered, every_page, files_at
 from rlhf_pipeline.artifacts.ledger import Ledger
 from rlhf_pipeline.artifacts.references import SWEEP, Reference
 from rlhf_pipeline.artifacts.registry import REMOVED_TAG, Registry, Version
@@ -12,6 +14,8 @@ BUILDS_ON = ("base", "start", "original")  # the roles in which a version's inpu
 
 def note_retention(workspace: Workspace, name: str, keep: int | None) -> None:
     """Record the recipe's setting in the store, where `rlhf gc` finds it without the recipe."""
+    if keep is None and not Registry(workspace).versions(name, "policy"):
+        return
     client = connect(workspace)
     ensure_registered(client, f"{name}.policy")
     client.set_registered_model_tag(f"{name}.policy", SETTING_TAG, "all" if keep is None else str(keep))
@@ -21,7 +25,7 @@ def spare_candidates(workspace: Workspace, name: str) -> list[Version]:
     """Return the policies whose weights may go, oldest first.
 
     They come from finished rounds and their sweeps. One stays if it has been the champion, awaits approval, has an
-    alias that a person gave it, or was the start of another model.
+    alias, has been registered again under another name, or was the start of another model.
     """
     registry = Registry(workspace)
     ledger = Ledger(workspace, name)
@@ -39,16 +43,26 @@ def spare_candidates(workspace: Workspace, name: str) -> list[Version]:
     for version in registry.all_versions():
         needed.update(version.origin.inputs.get(role) for role in BUILDS_ON)
 
+    # People's own versions share the files. They name them by the logged model's id, or by our version's address.
+    theirs = [version for version in every_page(client.search_model_versions) if not _is_ours(version)]
+    mentions = " ".join(f"{version.source} {version.model_id} " for version in theirs)
+
     policies = [*registry.versions(name, "policy"), *registry.versions(f"{name}+{SWEEP}", "policy")]
     candidates = []
     for version in sorted(policies, key=lambda policy: policy.origin.details["round"]):
         ref = Reference.parse(version.ref)
         is_candidate = "start" in version.origin.inputs and 1 <= version.origin.details["round"] <= len(finished)
-        if is_candidate and version.ref not in needed:
+        is_shared = str(version.files.model_id) in mentions or f"models:/{ref.name}.policy/{ref.number} " in mentions
+        if is_candidate and not is_shared and version.ref not in needed:
             aliases = client.get_model_version(f"{ref.name}.policy", str(ref.number)).aliases
             if not aliases:
                 candidates.append(version)
     return candidates[: max(0, len(candidates) - int(setting))]
+
+
+def _is_ours(version: ModelVersion) -> bool:
+    """Whether a round registered the version. A copy of one has its tags, but names it as its source."""
+    return "rlhf.format" in version.tags and not (version.source or "").startswith("models:/")
 
 
 def weight_files(workspace: Workspace, version: Version) -> dict[str, int]:

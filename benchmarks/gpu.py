@@ -4,7 +4,8 @@
     python benchmarks/gpu.py round lora   # some. Each takes under ten minutes
 
 It needs no network: every model is randomly initialised, and `gpu_kit.py` gathers the packages.
-It wants a GPU of 80 GB. `--small` swaps in models that any machine can run, to rehearse the script itself.
+It wants a GPU of 80 GB, and `qlora` wants bitsandbytes.
+`--small` swaps in models that any machine can run, to rehearse the script itself.
 """
 
 import argparse
@@ -45,6 +46,7 @@ def all_pieces(*, small: bool) -> dict[str, list[partial[None]]]:
         "methods": [partial(check_methods, LOGS)],
         "round": [partial(check_whole_round, SMALL_SPEAKER if small else LARGE_LLAMA, LOGS)],
         "lora": [partial(check_lora, SMALL_SPEAKER if small else LLAMA_8B)],
+        "qlora": [partial(check_lora, SMALL_SPEAKER if small else LLAMA_8B, "nf4")],
         "speed": [partial(time_both, large)],
     }
 

@@ -48,6 +48,7 @@ def lock_recipe(recipe: str, overrides: Sequence[str], folder: str | None) -> It
     # The file lock comes before the slow imports, so that a run that must give way does so at once.
     with workspace.naming_a_full_disk(), workspace.exclusive(name):
         from rlhf_pipeline.artifacts.lease import exclusive
+        from rlhf_pipeline.artifacts.retention import note_retention
         from rlhf_pipeline.artifacts.runs import close_abandoned
         from rlhf_pipeline.artifacts.upkeep import check_store, with_stored_base
 
@@ -55,6 +56,7 @@ def lock_recipe(recipe: str, overrides: Sequence[str], folder: str | None) -> It
         with exclusive(workspace, name), remote_code(trusted=settings.trust_remote_code), tags(tag):
             close_abandoned(workspace, name)
             check_store(workspace, name)
+            note_retention(workspace, name, settings.storage.keep_candidates)
             settings = with_stored_base(workspace, settings)
             try_in_prefect(lambda: _crash_open_runs(tag))
             try_in_prefect(lambda: _claim(tag))

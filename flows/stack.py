@@ -152,7 +152,7 @@ def _mlflow_server(workspace: Workspace, port: int) -> Iterator[Server]:
     preparation = subprocess.run([sys.executable, "-P", "-m", "rlhf_pipeline.artifacts.database", str(workspace.root)])
     if preparation.returncode:
         raise RlhfError("The MLflow server was not started.")
-    command = ["-m", "rlhf_pipeline.flows.tether", sys.executable, "-P", "-m", "mlflow", "server", "--workers", "1"]
+    command = ["-m", "rlhf_core.tether", sys.executable, "-P", "-m", "mlflow", "server", "--workers", "1"]
     command += ["--backend-store-uri", workspace.database_uri, "--default-artifact-root", workspace.artifacts.as_uri()]
     command += ["--no-serve-artifacts", "--host", "127.0.0.1", "--port", str(port)]
     settings = {"MLFLOW_SERVER_ENABLE_JOB_EXECUTION": "false", "MLFLOW_ENABLE_AI_GATEWAY": "false"}

@@ -159,7 +159,7 @@ def train_policy(
     check_rendering(setup, policy.model, [row.prompt for row in prompt_split.prompts])
     reporter = RecordingReporter()
     with temporary_workdir(reporter, beside=folder) as workdir:
-        sample = start.sample_initial_answers(setup, policy.model, start.sampled_prompts(setup, prompt_split), reporter)
+        sample = start.sample_initial_answers(setup, policy.model, start.sampled_prompts(setup, prompt_split), workdir)
         start.check_length_cap(setup.recipe, sample)
         given = optimize.OptimizeInput(
             start=policy.model,

@@ -20,7 +20,7 @@ from rlhf_core.judges.settings import (
     ScorerSettings,
     Scoring,
 )
-from rlhf_core.models.settings import PolicySettings, Sampling, StorageSettings
+from rlhf_core.models.settings import PolicySettings, Sampling, StorageSettings, is_quantised
 from rlhf_core.policy.settings import OptimizeSettings, SftSettings
 from rlhf_core.recipe_yaml import read_yaml, with_override
 from rlhf_core.reward.settings import Blend, RewardTraining
@@ -144,6 +144,8 @@ class Recipe(Section):
         self._require_data()
         self._require_use_for_new_votes()
         self._require_usable_gold()
+        if self.is_quantised and self.hardware.shards:
+            raise ValueError("quantised weights cannot be sharded. Remove `lora.quantize`, or `hardware.strategy`.")
         return self
 
     def _require_votes_and_no_reward(self) -> None:
@@ -239,6 +241,11 @@ class Recipe(Section):
         if self.reward.kind == "pairwise":
             algorithm = self.optimize.algorithm_name
             raise InputError(f"`reward.kind: pairwise` cannot be optimised against by `{algorithm}`. {ONLY_COMPARES}")
+
+    @property
+    def is_quantised(self) -> bool:
+        """Whether any model is trained by QLoRA."""
+        return any(map(is_quantised, (self.optimize.lora, self.reward.lora, self.sft.lora if self.sft else None)))
 
     @property
     def has_votes(self) -> bool:

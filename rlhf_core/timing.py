@@ -28,7 +28,8 @@ from rlhf_core.models.trunk import Episode
 from rlhf_core.policy.likelihood import accumulate_likelihood
 from rlhf_core.policy.objective import freeze_first_layers
 from rlhf_core.policy.settings import OptimizeSettings
-from rlhf_core.sizing import TRAINED_BYTES, Shape
+from rlhf_core.sizing.memory import TRAINED_BYTES
+from rlhf_core.sizing.shapes import Shape
 
 MOST_BLOCK_PARAMETERS = 120e6  # a stand-in gets only as many layers as fit in this
 MOST_PARAMETERS_WITHOUT_A_GPU = 450e6

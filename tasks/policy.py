@@ -10,7 +10,6 @@ from rlhf_core.stages import optimize, promote, report
 from rlhf_pipeline.artifacts import history
 from rlhf_pipeline.artifacts.context import RoundContext, RoundRefs
 from rlhf_pipeline.artifacts.ledger import AWAITING_APPROVAL, Round
-from rlhf_pipeline.artifacts.retention import note_retention
 from rlhf_pipeline.artifacts.stages import policy as specs
 from rlhf_pipeline.artifacts.stages.reward import resolve_gold
 from rlhf_pipeline.tasks.live import link_back
@@ -70,7 +69,6 @@ def finish_round(
     fields = asdict(decision) | asdict(findings) | {"fingerprint": fingerprint}
     history.log_round(context, Round(**context.ledger.rounds()[-1].model_dump() | fields))
     link_back(context.workspace, context.run, decision.reason)
-    note_retention(context.workspace, context.name, context.recipe.storage.keep_candidates)
     entry = context.ledger.record(context.round, finished=True, **fields)
     remove(context.work_folder)
     context.close_labelling()

@@ -58,7 +58,7 @@ def start_sample(context: RoundContext, refs: RoundRefs) -> start.StartSample:
     if sample is None:
         rows = start.sampled_prompts(context.setup, context.load_split(refs))
         with open_stage(specs.sample_spec(context, refs)) as stage:
-            sample = start.sample_initial_answers(context.setup, refs.start, rows, stage.reporter)
+            sample = start.sample_initial_answers(context.setup, refs.start, rows, stage)
             specs.store_sample(stage.run, sample)
     return sample
 
@@ -72,7 +72,7 @@ def try_hosted_judges(context: RoundContext) -> None:
 def check_fit(context: RoundContext, prompts: str, policy: str) -> None:
     pool = load_split(context.registry, prompts).pool("train")
     first_round = specs.starts_from_original(context)
-    memory.require_fit(memory.estimate_memory(context.setup, policy, pool, first_round=first_round))
+    memory.require_room(context.setup, policy, pool, context.work_folder, first_round=first_round)
 
 
 @stage_task

@@ -1,4 +1,4 @@
-"""PPO steps with LoRA, on a model of the size at which users need it."""
+"""PPO steps with LoRA and QLoRA, on a model of the size at which users need it."""
 
 import statistics
 import time
@@ -21,12 +21,14 @@ from .models import make_speaker, make_tokenizer, random_texts
 STEPS = 12
 
 
-def check_lora(config: hf.PreTrainedConfig) -> None:
+def check_lora(config: hf.PreTrainedConfig, quantize: str | None = None) -> None:
     """With the default settings, KL must start at 0 and the reward must rise."""
     hardware = Hardware(HardwareSettings())
-    settings = OptimizeSettings(lora={}, steps=STEPS, max_new_tokens=96)
+    settings = OptimizeSettings(lora={"quantize": quantize}, steps=STEPS, max_new_tokens=96)
     sampling = Sampling(max_new_tokens=settings.max_new_tokens)
-    policy = Policy(make_speaker(config, hardware), make_tokenizer(config.vocab_size), sampling, hardware)
+    policy = Policy(
+        make_speaker(config, hardware), make_tokenizer(config.vocab_size), sampling, hardware, defer=bool(quantize)
+    )
     reference = policy.adapt(settings.lora, seed=0)
     rows = [PromptRow(text) for text in random_texts(256, 16, 128)]
     ppo = make_objective(RolloutSource(policy, Anchors(reference, reference), OneWordInSixteen(), rows, settings, 0))

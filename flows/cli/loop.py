@@ -1,5 +1,6 @@
 """The commands `run`, `sweep` and `plan`, and those that run one stage of a round."""
 
+import re
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Annotated, Any
@@ -7,7 +8,7 @@ from typing import Annotated, Any
 from cyclopts import Parameter
 from rich.console import Console
 
-from rlhf_core.errors import GateError, WaitingForLabels
+from rlhf_core.errors import GateError, InputError, WaitingForLabels
 from rlhf_pipeline.artifacts.workspace import Workspace
 from rlhf_pipeline.flows.cli.loop_display import show_next_steps, show_plan, show_rounds, show_samples, show_sweep
 from rlhf_pipeline.flows.cli.options import JsonOption, Output, Overrides, RecipeArgument, WorkspaceOption
@@ -131,18 +132,39 @@ def sweep(
 
 
 def plan(
-    recipe: RecipeArgument, /, *, overrides: Overrides = (), workspace: WorkspaceOption = None, json: JsonOption = False
+    recipe: RecipeArgument,
+    /,
+    *,
+    machine: Annotated[
+        str | None, Parameter(help="Plan for other GPUs: `8x80` is eight of 80 GB, and `2x8x80` two such machines.")
+    ] = None,
+    overrides: Overrides = (),
+    workspace: WorkspaceOption = None,
+    json: JsonOption = False,
 ) -> Output:
-    """Check a recipe, estimate its memory and time, and count its judges' work. It downloads no weights."""
+    """Check a recipe, estimate its memory, disk and time, and count its judges' work. It downloads no weights."""
     from rlhf_pipeline.flows.recipes import find_recipe
 
-    settings = find_recipe(recipe, overrides)
+    settings = find_recipe(recipe, [*overrides, *_machine_overrides(machine)])
 
     # This is slow to import, so a bad recipe is reported first.
     from rlhf_pipeline.flows.plan import plan_recipe
 
     result = plan_recipe(Workspace.at(workspace), settings).as_json()
     return Output(result, lambda console: show_plan(console, result))
+
+
+def _machine_overrides(machine: str | None) -> list[str]:
+    """Return the `hardware` keys that `--machine` stands for."""
+    if machine is None:
+        return []
+    written = machine.lower().replace(" ", "").replace("\N{MULTIPLICATION SIGN}", "x").removesuffix("gb")
+    sizes = re.fullmatch(r"(?:(\d+)x)??(?:(\d+)x)?([\d.]+)", written)
+    if not sizes:
+        raise InputError(f"`--machine` is '{machine}'. Give GPUs and the GB of each, such as 1x24, 8x80 or 2x8x80.")
+    nodes, gpus, memory = sizes.groups("1")
+    keys = {"device": "cuda", "nodes": nodes, "processes": gpus, "memory": memory, "hosts": "[]", "ray": "null"}
+    return [f"hardware.{key}={value}" for key, value in keys.items()]
 
 
 def _launch(flow: str, recipe: str, overrides: Sequence[str], workspace: Path | None, **options: Any) -> dict[str, Any]:

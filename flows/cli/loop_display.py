@@ -32,8 +32,12 @@ def show_plan(console: Console, plan: dict[str, Any]) -> None:
     for stage, bytes_by_role in plan["memory"].items():
         total = sum(bytes_by_role.values())
         breakdown = ", ".join(f"{role} {size / 1e9:.1f}" for role, size in bytes_by_role.items())
-        memory_rows.append((stage, f"{total / 1e9:.1f}", breakdown))
-    print_table(console, ["Stage", "GB", "Of which"], memory_rows)
+        disk = plan["disk"].get(stage, {})
+        sizes = [total, plan["host_memory"][stage], disk.get("stored", 0), disk.get("temporary", 0)]
+        memory_rows.append((stage, *(f"{size / 1e9:,.1f}" for size in sizes), breakdown))
+    columns = ["Stage", "Device GB", "Host GB", "Stores GB", "Scratch GB", "On the device"]
+    print_table(console, columns, memory_rows)
+    print_line(console, f"A round needs up to {plan['disk_peak'] / 1e9:,.1f} GB of disk, besides Hub downloads.")
     print_line(console, f"Device: {plan['device']}.")
 
     seconds_by_stage = plan["seconds"]

@@ -53,9 +53,27 @@ def build_app() -> App:
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
-    """Run the command that the arguments name, and return the exit code."""
+    """Run the command that the arguments name, and return the exit code.
+
+    Under a launcher such as torchrun, the first process does that, and the others are its workers.
+    """
     if arguments is None:
         arguments = sys.argv[1:]
+    is_launched = int(os.environ.get("WORLD_SIZE", "1")) > 1 and {"LOCAL_RANK", "MASTER_ADDR"} <= os.environ.keys()
+    if not is_launched:
+        return _run_command(arguments)
+
+    from rlhf_core.distributed.job import Job
+
+    job = Job.join()
+    if job.rank > 0:
+        job.follow()
+        return 0
+    with job.leading():
+        return _run_command(arguments)
+
+
+def _run_command(arguments: Sequence[str]) -> int:
     gc.set_threshold(ALLOCATIONS_BETWEEN_COLLECTIONS)
     os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
     if isinstance(sys.stdout, TextIOWrapper):

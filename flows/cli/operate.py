@@ -123,11 +123,7 @@ def approve(
     json: JsonOption = False,
 ) -> Output:
     """Make the candidate that awaits approval the champion."""
-    from rlhf_pipeline.artifacts.promotion import review
-
-    entry = review(Workspace.at(workspace), name, by, reason, approved=True)
-    result = entry.model_dump(include={"round", "policy", "outcome", "review"})
-    return Output.with_message(result, f"The champion is {entry.policy}.")
+    return _review(Workspace.at(workspace), name, by, reason, approved=True)
 
 
 def reject(
@@ -140,11 +136,15 @@ def reject(
     json: JsonOption = False,
 ) -> Output:
     """Turn down the candidate that awaits approval. The champion stays."""
+    return _review(Workspace.at(workspace), name, by, reason, approved=False)
+
+
+def _review(workspace: Workspace, name: str, by: str, reason: str, *, approved: bool) -> Output:
     from rlhf_pipeline.artifacts.promotion import review
 
-    entry = review(Workspace.at(workspace), name, by, reason, approved=False)
-    result = entry.model_dump(include={"round", "policy", "outcome", "review"})
-    return Output.with_message(result, f"{entry.policy} is rejected, and the champion stays.")
+    entry = review(workspace, name, by, reason, approved=approved)
+    message = f"The champion is {entry.policy}." if approved else f"{entry.policy} is rejected, and the champion stays."
+    return Output.with_message(entry.model_dump(include={"round", "policy", "outcome", "review"}), message)
 
 
 def gc(

@@ -23,4 +23,4 @@ gold:
   every: 50
   prompts: 512
   validation_prompts: 256
-hardware: {micro_batch_tokens: 4096}
+hardware: {micro_batch_tokens: 4096, gradient_checkpointing: true}

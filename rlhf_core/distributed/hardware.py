@@ -32,7 +32,7 @@ class Hardware:
         self.group = group
         self.accelerator = Accelerator(mixed_precision="no", cpu=group.size > 1 and not uses_cuda(settings))
         if self.accelerator.num_processes != group.size:
-            raise InputError("Start `rlhf` directly, without a launcher. It starts `hardware.processes` itself.")
+            raise InputError("Only the `rlhf` command runs under a launcher. From Python, set `hardware.processes`.")
 
         self.precision = choose_precision(settings, self.accelerator.device)
         self.device = self.precision.device
@@ -75,6 +75,11 @@ class Hardware:
         """Under `fsdp`, divide the model among the processes. Call it once it is settled which weights are trained."""
         if self.sharded:
             sharding.shard(model, self.precision)
+
+    def offload(self, model: nn.Module) -> None:
+        """With `hardware.offload`, send a frozen model to the host's memory, to make room for the next one."""
+        if self.settings.offload and not self.sharded:
+            model.to("cpu")
 
     def inference(self, model: nn.Module, *, sampling: bool = False) -> AbstractContextManager[None]:
         """The context for running a model, which may be sharded or offloaded, without gradient.

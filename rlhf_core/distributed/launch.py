@@ -4,17 +4,13 @@ The launching process trains nothing. It stays the only one that reports, asks j
 the workers need, it leaves in a folder that every host sees at the same path.
 """
 
-import json
 import os
 import pickle
-import shlex
-import subprocess
-import sys
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager, suppress
-from dataclasses import asdict
+import signal
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from importlib.util import find_spec
 from pathlib import Path
-from tempfile import TemporaryDirectory
 from typing import Any, TypeVar
 
 import torch
@@ -22,25 +18,33 @@ import torch
 from rlhf_core.atomic import remove
 from rlhf_core.distributed.devices import uses_cuda
 from rlhf_core.distributed.hardware import Hardware
-from rlhf_core.distributed.host import HostOrder
-from rlhf_core.distributed.relay import RelayServer
+from rlhf_core.distributed.job import Job
+from rlhf_core.distributed.local_workers import Workers, local_workers
+from rlhf_core.distributed.relay import serving
 from rlhf_core.distributed.remote_code import REMOTE_CODE
 from rlhf_core.distributed.settings import HardwareSettings
-from rlhf_core.distributed.worker import FAILURE_PREFIX, RESULT_FILE, TASK_FILE, Task
-from rlhf_core.errors import InputError, RlhfError, brief
+from rlhf_core.distributed.worker import FAILURE_PREFIX, RESULT_FILE, TASK_FILE, Task, log_path
+from rlhf_core.errors import InputError, RlhfError
 from rlhf_core.reporter import Reporter
 
 T = TypeVar("T")
-REMOTE_SHELL = "ssh -o BatchMode=yes -o ConnectTimeout=20 -o ServerAliveInterval=15"
-SECONDS_TO_STOP = 10
 
 
 def require_devices(settings: HardwareSettings) -> None:
-    """Raise InputError if the settings ask for more processes than this host has GPUs."""
-    if not uses_cuda(settings):
-        return
+    """Raise InputError if the processes that the settings ask for cannot be started from here."""
+    uses_ray = settings.ray or settings.hosts
+    if Job.current:
+        Job.current.require_match(settings)
+    elif uses_ray and not find_spec("ray"):
+        raise InputError(
+            "`hardware.ray` and `hardware.hosts` need Ray on every host: `pip install rlhf-pipeline[ray]`."
+        )
+    elif settings.nodes > 1 and not uses_ray:
+        raise InputError(
+            f"`hardware.nodes` is {settings.nodes}. Give a cluster as `hardware.ray`, or start `rlhf` with torchrun."
+        )
     count = torch.cuda.device_count()
-    if settings.processes > count:
+    if uses_cuda(settings) and settings.processes > count and not settings.joins_a_cluster:
         raise InputError(f"`hardware.processes` is {settings.processes}, and there are {count} GPUs. Lower it.")
 
 
@@ -52,92 +56,57 @@ def run_across(
     With one process, it runs right here. Otherwise `work` is pickled into `folder`, which is emptied first. The
     reporter and the `served` objects stay here, and the workers get proxies whose calls come back to them.
     """
+    require_devices(settings)
     if settings.world_size == 1:
         return work(Hardware(settings), reporter, **served)
-    require_devices(settings)
     torch.cuda.empty_cache()
-    where = f" on {1 + len(settings.hosts)} hosts" if settings.hosts else ""
+    where = f" on {settings.node_count} hosts" if settings.node_count > 1 else ""
     reporter.say(f"  In {settings.world_size} processes{where}.")
     remove(folder)
     folder.mkdir(parents=True)
-    with TemporaryDirectory() as private, RelayServer(Path(private), served | {"reporter": reporter}) as server:
-        task = Task(work, settings, server.address, server.methods, REMOTE_CODE.get())
-        (folder / TASK_FILE).write_bytes(pickle.dumps(task))
-        failed_host = _run_hosts(settings, folder, server)
-    if failed_host is not None:
-        raise _failure(settings, folder, failed_host)
+    with serving(served | {"reporter": reporter}) as methods:
+        (folder / TASK_FILE).write_bytes(pickle.dumps(Task(work, settings, methods, REMOTE_CODE.get())))
+        with _started_workers(settings, folder) as workers:
+            while None in (exit_codes := workers.exit_codes()) and not any(exit_codes):
+                workers.answer_a_call()
+    if any(exit_codes):
+        raise _failure(folder, exit_codes)
     result = pickle.loads((folder / RESULT_FILE).read_bytes())
     remove(folder)
     return result
 
 
-def _run_hosts(settings: HardwareSettings, folder: Path, server: RelayServer) -> int | None:
-    """Start every host, and answer calls until all have ended or one fails. Returns that one's number, if any."""
-    with ExitStack() as stack:
-        host_count = 1 + len(settings.hosts)
-        hosts = [stack.enter_context(_started_host(settings, folder, index)) for index in range(host_count)]
-        while True:
-            exit_codes = [host.poll() for host in hosts]  # None while a host runs
-            for index, exit_code in enumerate(exit_codes):
-                if exit_code:
-                    return index
-            if None not in exit_codes:
-                return None
-            server.answer(seconds=0.05)
+def _started_workers(settings: HardwareSettings, folder: Path) -> AbstractContextManager[Workers]:
+    if Job.current:
+        return Job.current.workers(folder)
+    if not (settings.ray or settings.hosts):
+        return local_workers(folder, settings.processes, sharing_cores=settings.processes)
+    if settings.ray == "local":
+        os.environ.setdefault("RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER", "0")  # keeps Ray on loopback, if set before import
+    from rlhf_core.distributed.ray_workers import ray_workers
+
+    return ray_workers(settings, folder)
 
 
-@contextmanager
-def _started_host(settings: HardwareSettings, folder: Path, index: int) -> Iterator["subprocess.Popen[bytes]"]:
-    """Run `host.py` on host number `index` for the length of the block. Host 0 is this machine.
+def _failure(folder: Path, exit_codes: list[int | None]) -> BaseException:
+    """The error to raise now that a worker has failed.
 
-    A host's workers end when its standard input closes, which it does even if this process is killed.
-    """
-    command = [sys.executable, "-P", "-m", "rlhf_core.distributed.host"]
-    if index > 0:
-        shell = shlex.split(os.environ.get("RLHF_SSH") or REMOTE_SHELL)
-        command = [*shell, settings.hosts[index - 1], *map(shlex.quote, command)]
-    order = HostOrder(str(folder), index, settings.processes, hosts=1 + len(settings.hosts))
-    with _log_path(folder, index).open("wb") as log:
-        try:
-            process = subprocess.Popen(
-                command, bufsize=0, stdin=subprocess.PIPE, stdout=log, stderr=log, start_new_session=True
-            )
-        except OSError as error:
-            raise InputError(
-                f"`{command[0]}` could not be started ({brief(error)}). Install it, or set RLHF_SSH."
-            ) from error
-    assert process.stdin is not None
-    try:
-        with suppress(BrokenPipeError):  # it has ended already, and its log says why
-            process.stdin.write(json.dumps(asdict(order)).encode() + b"\n")
-        yield process
-    finally:
-        process.stdin.close()
-        try:
-            process.wait(SECONDS_TO_STOP)
-        except subprocess.TimeoutExpired:
-            process.kill()
-            process.wait()
-
-
-def _log_path(folder: Path, index: int) -> Path:
-    return folder / f"host-{index}.log"
-
-
-def _failure(settings: HardwareSettings, folder: Path, index: int) -> BaseException:
-    """The error to raise now that host number `index` has failed.
-
-    An error that a worker saved is the cause, since the other workers fail only for having lost it. Without one, the
-    message quotes the host's log.
+    The others fail only for having lost it, with the code 1. So the cause is an error that a worker saved, or else the
+    first worker with another code.
     """
     saved_errors = sorted(folder.glob(f"{FAILURE_PREFIX}*"))
     if saved_errors:
         return pickle.loads(saved_errors[0].read_bytes())
-    log = _log_path(folder, index)
-    lines = log.read_text(errors="replace").strip().splitlines()
-    last_line = lines[-1] if lines else "nothing"
-    host_name = settings.hosts[index - 1] if index > 0 else "this host"
+    failed = {rank: code for rank, code in enumerate(exit_codes) if code}
+    rank = min(failed, key=lambda rank: failed[rank] == 1)
+    log = log_path(folder, rank)
+    if failed[rank] < 0:
+        how = f"was ended by {signal.Signals(-failed[rank]).name}"
+    else:
+        lines = log.read_text(errors="replace").strip().splitlines() or ["its log is empty"]
+        how = f"failed ({lines[-1][:300].rstrip('.')})"
+    memory = " It may have run out of memory." if failed[rank] == -signal.SIGKILL else ""
     return RlhfError(
-        f"A process on {host_name} died, so all were stopped. Its log, "
-        f"{log}, ends: {last_line[:300].rstrip('.')}. The same command continues from the last checkpoint."
+        f"Process {rank} {how}, so all were stopped.{memory} Its log is {log}. The same command continues from the "
+        "last checkpoint."
     )

@@ -44,7 +44,9 @@ def place(model: nn.Module, precision: Precision, *, trainable: bool, defer: boo
         if parameter in deferred:
             _deferred_types[parameter] = dtype
         else:
-            parameter.data = parameter.data.to(precision.device, dtype)
+            # One view would keep the whole file mapped, so where other weights are converted, this one is copied.
+            leave_file = defer or dtype != precision.dtype
+            parameter.data = parameter.data.to(precision.device, dtype, copy=leave_file)
     for module in model.modules():
         for name, buffer in module.named_buffers(recurse=False):
             dtype = torch.float32 if buffer.is_floating_point() else buffer.dtype
@@ -55,12 +57,13 @@ def place_deferred(model: nn.Module, device: torch.device) -> None:
     """Read whole whatever `place` has deferred."""
     for parameter in model.parameters():
         if parameter in _deferred_types:
-            parameter.data = parameter.data.to(device, _deferred_types.pop(parameter))
+            parameter.data = parameter.data.to(device, placed_type(parameter))
+            del _deferred_types[parameter]
 
 
 def placed_type(parameter: nn.Parameter) -> torch.dtype:
     """The type that a weight has on the device or, if it is deferred, is to have."""
-    return _deferred_types.get(parameter, parameter.dtype)
+    return torch.float32 if parameter.requires_grad else _deferred_types.get(parameter, parameter.dtype)
 
 
 def copy_of(model: nn.Module) -> Any:

@@ -1,15 +1,14 @@
-"""Remote calls from a stage's workers to the reporter and the judges, which stay in the launching process.
+"""Calls from a stage's workers to the reporter and the judges, which stay in the launching process.
 
-Only the first worker makes the calls, over a Unix socket that only its user can open.
+Only the first worker makes the calls. They travel over a `Channel`, which whatever starts the workers provides.
 """
 
-import socket
-from contextlib import suppress
+import pickle
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import partial
-from multiprocessing.connection import Client, Connection, wait
-from pathlib import Path
 from types import SimpleNamespace
-from typing import Any, Self
+from typing import Any, Protocol
 
 from rlhf_core.distributed.group import Group
 from rlhf_core.reporter import SILENT, Reporter
@@ -20,46 +19,31 @@ ServedMethods = dict[str, list[str] | None]
 _JUDGE_METHODS = ("score", "compare")
 _REPORTER_METHODS = tuple(name for name in vars(Reporter) if not name.startswith("_"))
 
-_served_objects: dict[str, Any] = {}  # of the server that is running in this process
+_served_objects: dict[str, Any] = {}  # of the stage that is running in this process
 
 
-class RelayServer:
-    """The launching process's end. Calls run inside `answer`, so an error in one is raised there and ends the stage."""
+class Channel(Protocol):
+    """The first worker's end of its line to the launching process."""
 
-    def __init__(self, private_folder: Path, served: dict[str, Any]) -> None:
-        self.address = str(private_folder / "relay")
-        self.methods: ServedMethods = {name: _relayed_methods(target) for name, target in served.items()}
-        self._objects = served
-        self._listener = socket.create_server(self.address, family=socket.AF_UNIX)
-        self._connection: Connection | None = None
+    def send_bytes(self, call: bytes, /) -> None: ...
 
-    def __enter__(self) -> Self:
-        _served_objects.update(self._objects)
-        return self
+    def recv_bytes(self) -> bytes: ...
 
-    def __exit__(self, *error: object) -> None:
+
+@contextmanager
+def serving(objects: dict[str, Any]) -> Iterator[ServedMethods]:
+    """Make these objects the ones that `answer` calls, inside the block."""
+    _served_objects.update(objects)
+    try:
+        yield {name: _relayed_methods(target) for name, target in objects.items()}
+    finally:
         _served_objects.clear()
-        self._listener.close()
-        if self._connection:
-            self._connection.close()
 
-    def answer(self, seconds: float) -> None:
-        """Wait up to `seconds` for a worker to connect or to make a call, and handle that."""
-        if not wait([self._connection or self._listener], seconds):
-            return
-        if self._connection is None:
-            client, _ = self._listener.accept()
-            self._connection = Connection(client.detach())
-            return
-        try:
-            name, method, arguments = self._connection.recv()
-        except (EOFError, OSError):  # the worker has ended, and its host will say how
-            self._connection.close()
-            self._connection = None
-            return
-        result = getattr(self._objects[name], method)(*arguments)
-        with suppress(OSError):
-            self._connection.send(result)
+
+def answer(call: bytes) -> bytes:
+    """Make a worker's call. An error in it is raised here, and so ends the stage."""
+    name, method, arguments = pickle.loads(call)
+    return pickle.dumps(getattr(_served_objects[name], method)(*arguments))
 
 
 def _relayed_methods(target: Any) -> list[str] | None:
@@ -79,19 +63,17 @@ def _served_object(name: str) -> Any:
     return _served_objects[name]
 
 
-def connect_proxies(address: str, methods: ServedMethods, group: Group) -> dict[str, Any]:
-    """A worker's proxy for each served object, by name.
+def make_proxies(channel: Channel | None, methods: ServedMethods, group: Group) -> dict[str, Any]:
+    """A worker's proxy for each served object, by name. Only the first worker has a `channel`.
 
-    Only the first worker reports; the others get a silent reporter. A judge is asked once, by the first worker, and
-    all of them get its answer.
+    The others get a silent reporter. A judge is asked once, by the first worker, and all of them get its answer.
     """
-    connection = Client(address) if group.is_main else None
 
     def call(name: str, method: str, *arguments: Any) -> Any:
         result = None
-        if connection:
-            connection.send((name, method, arguments))
-            result = connection.recv()
+        if channel:
+            channel.send_bytes(pickle.dumps((name, method, arguments)))
+            result = pickle.loads(channel.recv_bytes())
         return result if name == "reporter" else group.broadcast(result)
 
     proxies: dict[str, Any] = {}

@@ -24,12 +24,15 @@ class HardwareSettings(Section):
     offload: bool = Field(False, description="Frozen models wait in the host's memory. Never run on a GPU.")
     share_prompts: bool | None = Field(None, description="Reads a prompt once for all its answers. Default: on a CPU.")
     processes: int = Field(1, gt=0, description="On each host. With GPUs, one for each.")
-    hosts: tuple[Host, ...] = Field((), description="Further machines, as `ssh` names them.")
+    nodes: int = Field(1, gt=0, description="Machines of a Ray cluster, or of a launcher's job.")
+    ray: str | None = Field(None, min_length=1, description="A Ray cluster's address, `auto`, or `local` to start one.")
+    hosts: tuple[Host, ...] = Field((), description="Further machines, as `ssh` names them. Ray is started on them.")
     strategy: Literal["ddp", "fsdp"] = Field("ddp", description="`fsdp` divides each model among the processes.")
     gather_to_sample: bool = Field(
         True, description="With `fsdp`. `false` gathers one block at a time, for every token: slow, but any size fits."
     )
     memory: float | None = Field(None, gt=0, description="GB that a round is checked against. Default: the device's.")
+    host_memory: float | None = Field(None, gt=0, description="The same for each host's own memory, beside its GPUs.")
     decoding: Literal["auto", "shrinking", "fixed"] = Field(
         "auto", description="`shrinking` drops finished rows; `fixed` replays one CUDA graph, and is `auto` on a GPU."
     )
@@ -47,9 +50,29 @@ class HardwareSettings(Section):
             raise ValueError(f"`device` is {self.device!r:.40}. Give `auto`, `cpu`, `cuda`, `cuda:N` or `mps`.")
         if self.world_size > 1 and self.device not in ("auto", "cpu", "cuda"):
             raise ValueError(f"several processes cannot share `device: {self.device}`. Give `cuda` or `cpu`.")
+        if self.hosts and (self.ray or self.nodes > 1):
+            raise ValueError("`hosts` makes a Ray cluster of its own. Remove it, or `ray` and `nodes`.")
+        if self.ray and self.world_size == 1:
+            raise ValueError("`ray` is for several processes. Raise `processes` or `nodes`, or remove it.")
+        if self.ray == "local" and self.nodes > 1:
+            raise ValueError("`ray: local` is one machine. Give a cluster's address, or remove `nodes`.")
         return self
+
+    @property
+    def node_count(self) -> int:
+        return self.nodes + len(self.hosts)
 
     @property
     def world_size(self) -> int:
         """The number of processes on all hosts together."""
-        return self.processes * (1 + len(self.hosts))
+        return self.processes * self.node_count
+
+    @property
+    def joins_a_cluster(self) -> bool:
+        """Whether the workers run on a Ray cluster that someone else has started."""
+        return self.ray not in (None, "local")
+
+    @property
+    def shards(self) -> bool:
+        """Whether models are divided among several processes."""
+        return self.strategy == "fsdp" and self.world_size > 1

@@ -1,13 +1,13 @@
-"""The program that torchrun starts for each of a stage's processes: join the group, run the task, save the outcome."""
+"""What each of a stage's worker processes does: join the group, run the task, save the outcome."""
 
 import os
 import pickle
 import sys
 import threading
-import time
 from collections.abc import Callable
 from dataclasses import dataclass
 from datetime import timedelta
+from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any
 
@@ -18,7 +18,7 @@ from rlhf_core.atomic import atomic_path
 from rlhf_core.distributed.devices import uses_cuda
 from rlhf_core.distributed.group import Group
 from rlhf_core.distributed.hardware import Hardware
-from rlhf_core.distributed.relay import ServedMethods, connect_proxies
+from rlhf_core.distributed.relay import Channel, ServedMethods, make_proxies
 from rlhf_core.distributed.remote_code import remote_code
 from rlhf_core.distributed.settings import HardwareSettings
 from rlhf_core.errors import RlhfError
@@ -37,39 +37,47 @@ class Task:
 
     work: Callable[..., Any]
     settings: HardwareSettings
-    relay_address: str
     served_methods: ServedMethods
     trust_remote_code: bool
 
 
-def main(folder: Path, host: int) -> None:
-    """Run the task in `folder` as one of the workers of host number `host`."""
-    threading.Thread(target=_exit_when_orphaned, args=(os.getppid(),), daemon=True).start()
+def log_path(folder: Path, rank: int) -> Path:
+    return folder / f"process-{rank}.log"
+
+
+def run_task(folder: Path, rank: int, device_index: int, channel: Channel | None) -> None:
+    """Run the task in `folder` as the worker of this rank. `device_index` numbers its GPU on its host."""
     task: Task = pickle.loads((folder / TASK_FILE).read_bytes())
-    group = _join_group(task.settings, folder, host)
+    group = _join_group(task.settings, folder, rank, device_index)
     try:
         with remote_code(trusted=task.trust_remote_code):
             hardware = Hardware(task.settings, group)
-            proxies = connect_proxies(task.relay_address, task.served_methods, group)
+            proxies = make_proxies(channel, task.served_methods, group)
             result = task.work(hardware, **proxies)
     except (RlhfError, torch.OutOfMemoryError) as error:
         _write_pickle(folder / f"{FAILURE_PREFIX}{group.rank}", error)
         raise
     if group.is_main:
         _write_pickle(folder / RESULT_FILE, result)
-    group.broadcast(None)  # a barrier: no worker leaves while another still needs it
+    group.barrier()  # no worker leaves while another still needs it
     distributed.destroy_process_group()
 
 
-def _join_group(settings: HardwareSettings, folder: Path, host: int) -> Group:
-    """Meet the other workers through a file in `folder`, and start torch's process group."""
-    local_rank = int(os.environ["LOCAL_RANK"])
-    group = Group(rank=host * settings.processes + local_rank, size=settings.world_size)
-    os.environ.update(RANK=str(group.rank), WORLD_SIZE=str(group.size), TOKENIZERS_PARALLELISM="false")
+def _join_group(settings: HardwareSettings, folder: Path, rank: int, device_index: int) -> Group:
+    """Meet the other workers through a file in `folder`, so that nothing listens for them, and start torch's group."""
+    group = Group(rank, settings.world_size)
+    # accelerate reads its place from these. It takes over the group, so it never uses the address.
+    place = {"RANK": rank, "WORLD_SIZE": group.size, "LOCAL_RANK": device_index, "LOCAL_WORLD_SIZE": settings.processes}
+    os.environ.update({name: str(value) for name, value in place.items()}, MASTER_ADDR="127.0.0.1")
+    os.environ["TOKENIZERS_PARALLELISM"] = "false"
+    if settings.node_count == 1:
+        loopback = "lo0" if sys.platform == "darwin" else "lo"
+        os.environ.setdefault("GLOO_SOCKET_IFNAME", loopback)
+        os.environ.setdefault("NCCL_SOCKET_IFNAME", loopback)
     backend = "gloo"
     if uses_cuda(settings):
         backend = "nccl"
-        torch.cuda.set_device(local_rank)
+        torch.cuda.set_device(device_index)
     store = distributed.FileStore(str(folder / "meeting"), group.size)
     distributed.init_process_group(
         backend, store=store, rank=group.rank, world_size=group.size, timeout=COLLECTIVE_TIMEOUT
@@ -77,16 +85,22 @@ def _join_group(settings: HardwareSettings, folder: Path, host: int) -> Group:
     return group
 
 
-def _exit_when_orphaned(parent_pid: int) -> None:
-    while os.getppid() == parent_pid:
-        time.sleep(0.5)
-    os._exit(1)
-
-
 def _write_pickle(path: Path, value: object) -> None:
     with atomic_path(path) as draft:
         draft.write_bytes(pickle.dumps(value))
 
 
+def _exit_when_stdin_closes() -> None:
+    os.read(sys.stdin.fileno(), 1)
+    os._exit(1)
+
+
+def main(folder: str, rank: str, device_index: str, channel_descriptor: str = "") -> None:
+    """The worker as a program. It ends with the process that started it, which holds its standard input open."""
+    threading.Thread(target=_exit_when_stdin_closes, daemon=True).start()
+    channel = Connection(int(channel_descriptor)) if channel_descriptor else None
+    run_task(Path(folder), int(rank), int(device_index), channel)
+
+
 if __name__ == "__main__":
-    main(Path(sys.argv[1]), int(sys.argv[2]))
+    main(*sys.argv[1:])

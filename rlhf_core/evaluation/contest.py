@@ -67,6 +67,7 @@ class Contest:
 
     def enter(self, policy: Policy, seed: int, reporter: Reporter = SILENT, label: str = "Judging") -> Entry:
         """Have a policy answer the prompts and the suites, and measure its perplexity on the retention text."""
+        assert self.evaluator.original is not None
         comparable = _same_vocabulary(policy, self.evaluator.original)
         # The baseline cannot read another vocabulary's token ids, so such a policy is measured against itself.
         evaluator = self.evaluator if comparable else replace(self.evaluator, original=policy)

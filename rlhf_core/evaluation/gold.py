@@ -54,12 +54,13 @@ class GoldEvaluator:
 
     prompts: Sequence[SplitPrompt]
     judge: Scorer | Comparer
-    original: Policy
+    original: Policy | None  # only `assess` needs it
     guards: GuardSettings
     max_kl: float | None = None
 
     def assess(self, policy: Policy, seed: int, reporter: Reporter = SILENT, label: str = "Judging") -> Assessment:
         """Sample one answer to each prompt, measure KL and traits, and score the answers if the judge gives scores."""
+        assert self.original is not None
         answers: list[Answer] = []
         scores: list[float] = []
         # The log-probability of all the answers, under the policy that gave them and under the original policy.

@@ -23,6 +23,7 @@ from rlhf_core.models.classes import policy_class
 from rlhf_core.models.decoder import Decoder
 from rlhf_core.models.encoding import Encoder, Tokens
 from rlhf_core.models.loading import context_length, load
+from rlhf_core.models.quantising import quantise_blocks
 from rlhf_core.models.saving import save_weights, type_to_store
 from rlhf_core.models.settings import Lora, Sampling, StoredType
 from rlhf_core.models.source import ModelSource, read_notes, write_notes
@@ -60,9 +61,16 @@ class Policy:
     """
 
     def __init__(
-        self, model: Any, tokenizer: Any, sampling: Sampling, hardware: Hardware, *, trainable: bool = False
+        self,
+        model: Any,
+        tokenizer: Any,
+        sampling: Sampling,
+        hardware: Hardware,
+        *,
+        trainable: bool = False,
+        defer: bool = False,
     ) -> None:
-        hardware.place(model, trainable=trainable)
+        hardware.place(model, trainable=trainable, defer=defer)
         self.model = model
         self.sampling = sampling
         self.hardware = hardware
@@ -88,8 +96,12 @@ class Policy:
         *,
         trainable: bool = False,
         template: bool = False,
+        defer: bool = False,
     ) -> Self:
-        """Load a trained causal language model. With `template`, one that has no chat template gets one."""
+        """Load a trained causal language model. With `template`, one that has no chat template gets one.
+
+        With `defer`, its large weights are not read, and it cannot run until `adapt` has quantised them.
+        """
         loaded = load(policy_class, source)
         saved_classes = loaded.model.config.architectures or [""]
         if loaded.untrained or saved_classes[0].endswith(("Classification", "MaskedLM")):
@@ -99,7 +111,7 @@ class Policy:
                 raise InputError(f"'{source.name}' has no end-of-text token to end an answer with. Give it one.")
             loaded.tokenizer.chat_template = CHAT_TEMPLATE
         forget_stop_after(loaded.model, loaded.tokenizer, read_notes(source.folder, "policy").get("stop_after", ()))
-        policy = cls(loaded.model, loaded.tokenizer, sampling, hardware, trainable=trainable)
+        policy = cls(loaded.model, loaded.tokenizer, sampling, hardware, trainable=trainable, defer=defer)
         policy.processor_files = loaded.processor_files
         policy.base = source.identity
         if policy.decoder.path != "fast":
@@ -113,6 +125,8 @@ class Policy:
         The two share their weights, so the returned one takes no memory.
         """
         add_adapters(self.model, settings, seed)
+        if settings.quantize:
+            quantise_blocks(self.model, self.hardware.precision)
         original = copy(self)
         original.decoder = self.decoder.without_adapters()
         original._generator = None  # it needs one for its own decoder

@@ -45,6 +45,9 @@ def add_adapters(model: nn.Module, settings: Lora, seed: int) -> None:
         with torch.random.fork_rng():
             torch.manual_seed(seed)
             inject_adapter_in_model(config, model, ADAPTER_NAME)
+        # PEFT rounds them to the type that the base has at present, which must not change the result.
+        for layer in _adapted_layers(model).values():
+            layer.lora_A.bfloat16()
     model.eval()
     for layer in _adapted_layers(model).values():
         layer.lora_A.float().requires_grad_(True)

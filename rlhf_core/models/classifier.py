@@ -17,8 +17,10 @@ from rlhf_core.models.trunk import Episode, Trunk
 class Classifier:
     """A transformers classifier on the device. A decoder on the fast path runs packed; any other model runs padded."""
 
-    def __init__(self, model: Any, encoder: Encoder, hardware: Hardware, *, trainable: bool = False) -> None:
-        hardware.place(model, trainable=trainable)
+    def __init__(
+        self, model: Any, encoder: Encoder, hardware: Hardware, *, trainable: bool = False, defer: bool = False
+    ) -> None:
+        hardware.place(model, trainable=trainable, defer=defer)
         self.model = model
         self.encoder = encoder
         self.hardware = hardware

@@ -44,6 +44,13 @@ class Lora(Section):
     alpha: int = Field(32, gt=0, description="An adapter's output is scaled by `alpha` / `rank`.")
     targets: tuple[str, ...] = Field((), description="Layers, such as `q_proj`. Default: every projection in a block.")
     experts: bool = Field(False, description="Also adapt each expert of a mixture.", exclude_if=is_unset)
+    quantize: Literal["nf4"] | None = Field(
+        None, description="QLoRA: the frozen weights take four bits. Needs the `qlora` extra.", exclude_if=is_unset
+    )
+
+
+def is_quantised(lora: Lora | None) -> bool:
+    return lora is not None and lora.quantize is not None
 
 
 class StorageSettings(Section):

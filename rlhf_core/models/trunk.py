@@ -91,9 +91,7 @@ class Trunk:
 
         Sharding needs every process to run the layers equally often, and only packed passes do.
         """
-        settings = self.hardware.settings
-        wants_sharding = settings.strategy == "fsdp" and settings.world_size > 1
-        if wants_sharding and not self.fast:
+        if self.hardware.settings.shards and not self.fast:
             model_type = self.layers.config.model_type
             raise InputError(f"A {model_type} model cannot be sharded. Set `hardware.strategy` to ddp.")
 

@@ -18,7 +18,7 @@ from rlhf_core.models.catalog import ModelCatalog
 from rlhf_core.models.settings import Sampling
 from rlhf_core.models.source import ModelSource, read_notes
 from rlhf_core.notebook.arguments import every_prompt_row, texts, validated
-from rlhf_core.sizing import shape_of
+from rlhf_core.sizing.shapes import shape_of
 
 if TYPE_CHECKING:
     import pandas as pd

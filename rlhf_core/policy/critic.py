@@ -10,7 +10,8 @@ from rlhf_core.generation.policy import Policy
 from rlhf_core.kernels.blocks import text_layers
 from rlhf_core.models.adapters import add_adapters
 from rlhf_core.models.loading import context_length
-from rlhf_core.models.settings import Lora
+from rlhf_core.models.quantising import quantise_blocks
+from rlhf_core.models.settings import Lora, is_quantised
 from rlhf_core.models.trunk import Trunk
 from rlhf_core.reward.model import RewardModel
 
@@ -44,9 +45,11 @@ class Critic:
             model_to_copy = reward.classifier.model
             _copy_reward_head(reward, head)
         layers = copy_of(text_layers(model_to_copy))
-        hardware.place(layers, trainable=lora is None)
+        hardware.place(layers, trainable=lora is None, defer=is_quantised(lora))
         if lora:
             add_adapters(layers, lora, seed=0)
+        if is_quantised(lora):
+            quantise_blocks(layers, hardware.precision)
         return cls(head, Trunk(layers, hardware))
 
     def parameters(self) -> list[nn.Parameter]:

@@ -15,7 +15,8 @@ from rlhf_core.evaluation.settings import GuardSettings
 from rlhf_core.generation.policy import Policy
 from rlhf_core.judges.base import Comparer, Scorer
 from rlhf_core.judges.implicit import ImplicitReward
-from rlhf_core.models.settings import Sampling, StoredType
+from rlhf_core.models.quantising import quantise_blocks
+from rlhf_core.models.settings import Sampling, StoredType, is_quantised
 from rlhf_core.models.source import ModelSource
 from rlhf_core.policy.algorithms import make_objective
 from rlhf_core.policy.checkpoints import Checkpoints, Progress
@@ -110,7 +111,9 @@ class Optimisation:
     def _load_policies(self, hardware: Hardware) -> tuple[Policy, Anchors]:
         """Load the policy to train, and only those frozen policies that the algorithm or gold will run."""
         settings = self.settings
-        policy = Policy.load(self.start, self.sampling, hardware, trainable=settings.lora is None)
+        policy = Policy.load(
+            self.start, self.sampling, hardware, trainable=settings.lora is None, defer=is_quantised(settings.lora)
+        )
         # Without its adapters the policy is the round's start, which is the original only until one is promoted.
         start = policy.adapt(settings.lora, self.seed) if settings.lora else None
         # An algorithm with no reward is measured by its implicit reward, which needs the reference.
@@ -118,12 +121,21 @@ class Optimisation:
         if not needs_reference and not self.watch:
             return policy, Anchors(original=None, start=None)
         if self.start.identity == self.original.identity:
-            original = start or Policy.load(self.original, self.sampling, hardware)
+            original = start or self._load_frozen(self.original, hardware)
             return policy, Anchors(original=original, start=original)
         if start is None and settings.uses_start:
-            start = Policy.load(self.start, self.sampling, hardware)
-        original = Policy.load(self.original, self.sampling, hardware)
+            start = self._load_frozen(self.start, hardware)
+        original = self._load_frozen(self.original, hardware)
         return policy, Anchors(original=original, start=start)
+
+    def _load_frozen(self, source: ModelSource, hardware: Hardware) -> Policy:
+        """A policy that is only run. It is quantised if the trained one is."""
+        quantised = is_quantised(self.settings.lora)
+        policy = Policy.load(source, self.sampling, hardware, defer=quantised)
+        if quantised:
+            quantise_blocks(policy.model, hardware.precision)
+        hardware.offload(policy.model)
+        return policy
 
     def _validator(
         self, policy: Policy, anchors: Anchors, proxy: Scorer, gold: Scorer | Comparer | None

@@ -8,7 +8,7 @@ from rlhf_core.data.prompts import AnsweredPrompt
 from rlhf_core.distributed.hardware import Hardware
 from rlhf_core.generation.policy import Policy
 from rlhf_core.models.adapter_folders import base_of, load_adapter
-from rlhf_core.models.settings import Sampling, StoredType
+from rlhf_core.models.settings import Sampling, StoredType, is_quantised
 from rlhf_core.models.source import ModelSource
 from rlhf_core.models.trunk import Episode
 from rlhf_core.policy.checkpoints import Checkpoints
@@ -85,7 +85,14 @@ class FineTuning:
         """Load the base model, ready to train. Unless the format is plain, one with no chat template gets one."""
         lora = self.settings.lora
         needs_template = self.sampling.format != "plain"
-        policy = Policy.load(self.base, self.sampling, hardware, trainable=lora is None, template=needs_template)
+        policy = Policy.load(
+            self.base,
+            self.sampling,
+            hardware,
+            trainable=lora is None,
+            template=needs_template,
+            defer=is_quantised(lora),
+        )
         if lora:
             policy.adapt(lora, self.seed)
         return policy

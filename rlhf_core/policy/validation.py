@@ -63,6 +63,7 @@ class Validator:
 
     def baseline(self, reporter: Reporter) -> Assessment:
         """Assess the original policy, with which every checkpoint is compared."""
+        assert self.evaluator.original is not None
         return self.evaluator.assess(self.evaluator.original, derive_seed(self.seed, "original"), reporter, "Baseline")
 
     def evaluate(

@@ -21,8 +21,9 @@ from rlhf_core.models.classes import classifier_class
 from rlhf_core.models.classifier import Classifier, is_decoder
 from rlhf_core.models.encoding import Encoder, Tokens
 from rlhf_core.models.loading import Loaded, context_length, load
+from rlhf_core.models.quantising import quantise_blocks
 from rlhf_core.models.saving import save_weights, type_to_store
-from rlhf_core.models.settings import Lora, StoredType, TextFormat
+from rlhf_core.models.settings import Lora, StoredType, TextFormat, is_quantised
 from rlhf_core.models.source import ModelSource, read_notes, write_notes
 from rlhf_core.reward.settings import Kind
 
@@ -49,7 +50,9 @@ class Scoring:
 class RewardModel:
     """A sequence classifier that scores answers. Make one with `load` or `from_base`."""
 
-    def __init__(self, name: str, loaded: Loaded, scoring: Scoring, hardware: Hardware, *, trainable: bool) -> None:
+    def __init__(
+        self, name: str, loaded: Loaded, scoring: Scoring, hardware: Hardware, *, trainable: bool, defer: bool = False
+    ) -> None:
         """Wrap a loaded classifier. This settles `scoring`'s format and length limit in place, to suit the model."""
         model = loaded.model
         tokenizer = loaded.tokenizer
@@ -64,7 +67,7 @@ class RewardModel:
         scoring.max_length = min(scoring.max_length, context_length(model.config, tokenizer))
         self.scoring = scoring
         self._rewarded_class = _class_index(name, model.config, scoring.label) if scoring.heads == 1 else 0
-        self.classifier = Classifier(model, self.encoder, hardware, trainable=trainable)
+        self.classifier = Classifier(model, self.encoder, hardware, trainable=trainable, defer=defer)
 
     @classmethod
     def load(
@@ -95,7 +98,9 @@ class RewardModel:
             scoring.sees_reasoning |= sees_reasoning
         else:
             scoring = Scoring(text_format, max_length or DEFAULT_MAX_LENGTH, label, sees_reasoning=sees_reasoning)
-        return cls(source.name, loaded, scoring, hardware, trainable=False)
+        model = cls(source.name, loaded, scoring, hardware, trainable=False)
+        hardware.offload(loaded.model)
+        return model
 
     @classmethod
     def from_base(
@@ -118,7 +123,7 @@ class RewardModel:
         if lost:
             raise InputError(f"'{source.name}' cannot be a reward model's base: its files lack {lost[0]}.")
 
-        reward_model = cls(source.name, loaded, scoring, hardware, trainable=lora is None)
+        reward_model = cls(source.name, loaded, scoring, hardware, trainable=lora is None, defer=is_quantised(lora))
         reward_model.base = source.identity
         if lora:
             add_adapters(loaded.model, lora, seed)
@@ -126,6 +131,8 @@ class RewardModel:
             new_layers = [loaded.model.get_submodule(name.rpartition(".")[0]) for name in loaded.untrained]
             for layer in [head, *new_layers]:
                 layer.float().requires_grad_(True)
+        if is_quantised(lora):
+            quantise_blocks(loaded.model, hardware.precision)
         return reward_model
 
     def save(self, folder: Path, stored_type: StoredType = "base", *, merge: bool = True) -> None:

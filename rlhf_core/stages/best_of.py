@@ -12,7 +12,7 @@ from rlhf_core.data.splits import SplitPrompt, across_families
 from rlhf_core.evaluation.curves import BestOf, best_of_n
 from rlhf_core.judges.base import score_requests
 from rlhf_core.judges.registry import Judge
-from rlhf_core.labelling.collection import Collector
+from rlhf_core.labelling.collection import Answering
 from rlhf_core.recipe import Recipe
 from rlhf_core.reports.curve_parts import describe_best_of
 from rlhf_core.stages.setup import Setup, Workdir
@@ -45,9 +45,15 @@ def plan_best_of(
 
 def try_best_of(setup: Setup, given: BestOfInput, workdir: Workdir) -> list[BestOf]:
     """For each n, the mean proxy and gold scores of the answer that the proxy likes best among n."""
-    policy = setup.load_policy(given.policy)
-    collector = Collector(given.answers, workdir.folder, workdir.reporter)
-    requests = collector.answer(lambda: policy, given.prompts, setup.seed("best of"))
+    answering = Answering(
+        policy=setup.catalog.resolve(given.policy),
+        sampling=setup.recipe.sampling,
+        rows=given.prompts,
+        responses=given.answers,
+        seed=setup.seed("best of"),
+        folder=workdir.folder,
+    )
+    requests = setup.run_sharded(answering, workdir)
     proxy = np.array(score_requests(setup.load_scorer(given.proxy.settings), requests))
     gold = np.array(score_requests(setup.load_scorer(given.gold.settings), requests))
     points = best_of_n(proxy, gold, [row.family for row in given.prompts])

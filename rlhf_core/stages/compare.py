@@ -68,15 +68,13 @@ def prompts_new_to_all(split: Split, name: str, trainings: Sequence[TrainingProm
 
 def compare_policies(setup: Setup, given: CompareInput, workdir: Workdir) -> Compared:
     """Have every policy answer the prompts, and the judge compare every pair of policies."""
-    contest = open_contest(
-        setup, given.split, given.prompts, gold=given.judge, proxy=given.proxy, baseline=given.models[0]
-    )
+    contest = open_contest(setup, given.split, given.prompts, gold=given.judge, proxy=given.proxy)
     entries = {}
     for number, model in enumerate(given.models, 1):
         role = f"policy {number}"
-        to_load = None if number == 1 else model  # the contest has already loaded the baseline
+        seed = setup.seed(f"test {role}")
         entries[model] = enter(
-            setup, contest, role=role, model=to_load, seed=setup.seed(f"test {role}"), workdir=workdir
+            setup, contest, role=role, model=model, baseline=given.models[0], seed=seed, workdir=workdir
         )
     points = {}
     for earlier, later in combinations(given.models, 2):

@@ -10,7 +10,7 @@ from rlhf_core.errors import brief
 from rlhf_core.forecast import UNTIMED, Forecast, Workload
 from rlhf_core.judges.settings import JudgeSettings
 from rlhf_core.recipe import Recipe
-from rlhf_core.sizing import shape_of
+from rlhf_core.sizing.shapes import shape_of
 from rlhf_core.stages.gold import trains_gold_judge
 from rlhf_core.stages.memory import CHARACTERS_IN_A_TOKEN, typical_prompt_tokens
 from rlhf_core.stages.setup import RoundPolicies, Setup

@@ -14,9 +14,11 @@ from rlhf_core.ignored_keys import ignored_key_notes
 from rlhf_core.judges.registry import check_judge
 from rlhf_core.judges.settings import JudgeCost
 from rlhf_core.recipe import ONLY_COMPARES, Recipe
+from rlhf_core.sizing.disk import StageDisk, disk_by_stage, peak_disk
+from rlhf_core.sizing.machine import described_machine, this_machine
 from rlhf_core.stages.compatibility import require_checkable
 from rlhf_core.stages.countdown import time_stages, workload
-from rlhf_core.stages.memory import Memory, estimate_memory
+from rlhf_core.stages.memory import Memory, estimate_memory, round_models
 from rlhf_core.stages.prompts import shortages, side_sizes
 from rlhf_core.stages.setup import Setup
 
@@ -33,7 +35,8 @@ class Plan:
     comparisons: int  # how many exist before any are collected
     split: Split
     memory: Memory
-    seconds: dict[str, float]  # of each stage. Empty if the recipe does not fit
+    seconds: dict[str, float]  # of each stage. Empty if the recipe does not fit, or is for another machine
+    disk: dict[str, StageDisk]
     device: str
     judge_calls: dict[str, JudgeCost]  # by what the judge is for
     notes: list[str]  # warnings and remarks for the user
@@ -47,6 +50,10 @@ class Plan:
             "peak": self.memory.peak,
             "available": self.memory.available,
             "fits": self.memory.fits,
+            "changes": list(self.memory.changes),
+            "host_memory": self.memory.host,
+            "disk": {stage: asdict(disk) for stage, disk in self.disk.items()},
+            "disk_peak": peak_disk(self.disk),
             "seconds": self.seconds,
             "device": self.device,
             "verdict": str(self.memory),
@@ -66,7 +73,9 @@ def make_plan(setup: Setup, given: PlanInput) -> Plan:
     require_checkable(recipe, pool)
     split = extend_split(Split(), pool, voted_on + others, recipe.split, recipe.split_seed)
 
-    memory = estimate_memory(setup, recipe.policy.model, pool, first_round=given.first_round_only)
+    machine = described_machine(recipe.hardware) or this_machine(setup.hardware)
+    models = round_models(setup, recipe.policy.model, pool, first_round=given.first_round_only)
+    memory = estimate_memory(recipe, machine, models)
     work = workload(
         recipe,
         split,
@@ -75,14 +84,15 @@ def make_plan(setup: Setup, given: PlanInput) -> Plan:
         demonstrations=len(given.demonstrations),
         rivals=1 if given.first_round_only else 2,
     )
-    seconds = time_stages(setup, recipe.policy.model, work) if memory.fits else {}
+    seconds = time_stages(setup, recipe.policy.model, work) if memory.fits and machine.is_here else {}
     notes = [*_notes(recipe), *shortages(recipe, split)]
     return Plan(
         comparisons=len(given.comparisons),
         split=split,
         memory=memory,
         seconds=seconds,
-        device=str(setup.hardware),
+        disk=disk_by_stage(recipe, models, len(given.demonstrations)),
+        device=machine.description,
         judge_calls=_judge_calls(recipe, split),
         notes=notes,
     )

@@ -101,7 +101,7 @@ def judge_candidate(setup: Setup, given: PromotionInput, workdir: Workdir) -> Pr
     )
     looks = _planned_looks(setup, given, len(draw.prompts), workdir)
     judge = setup.load_judge(given.gold.judge)
-    contest = open_contest(setup, given.split, draw.prompts, gold=judge, proxy=given.proxy, baseline=policies.original)
+    contest = open_contest(setup, given.split, draw.prompts, gold=judge, proxy=given.proxy)
     matches = _Matches(setup, given, contest, workdir)
     test = run_sequential_test(draw.prompts, looks, given.attempt, matches.judge_up_to)
 
@@ -207,8 +207,7 @@ class _Matches:
         for policy in dict.fromkeys([original, champion, candidate]):
             role = f"{roles[policy]} after {done}" if done else roles[policy]
             seed = self.setup.seed(f"{self.given.seed_name} {role}")
-            to_load = None if policy == original else policy  # the contest has already loaded the original
-            entry = enter(self.setup, part, role=role, model=to_load, seed=seed, workdir=self.workdir)
+            entry = enter(self.setup, part, role=role, model=policy, baseline=original, seed=seed, workdir=self.workdir)
             answers[policy] = entry.answers
             if done:
                 earlier = self.entries[policy]

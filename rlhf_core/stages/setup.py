@@ -113,3 +113,9 @@ class Setup:
         The `served` objects, such as judges, stay in this process, and the workers' calls to them are sent back here.
         """
         return run_across(self.recipe.hardware, workdir.processes, work, workdir.reporter, **served)
+
+    def run_sharded(self, work: Callable[..., T], workdir: Workdir, **served: Any) -> T:
+        """As `run`, for brief work with a policy. It stays in this process unless the policy is sharded."""
+        if self.recipe.hardware.shards:
+            return self.run(work, workdir, **served)
+        return work(self.hardware, workdir.reporter, **served)

@@ -1,22 +1,25 @@
 """A first look at how the round's starting policy answers, and the checks that it makes possible."""
 
 from dataclasses import dataclass, replace
+from functools import partial
 from statistics import fmean
 
 from rlhf_core.console import say
 from rlhf_core.data.splits import Split, SplitPrompt
+from rlhf_core.distributed.hardware import Hardware
 from rlhf_core.errors import InputError
 from rlhf_core.generation.length_cap import advice_on_cap
 from rlhf_core.generation.policy import Policy
 from rlhf_core.hashing import generator
 from rlhf_core.judges.base import Scorer, score_each
+from rlhf_core.models.settings import Sampling
 from rlhf_core.models.source import ModelSource
 from rlhf_core.policy.settings import MOST_UNFINISHED, OptimizeSettings
 from rlhf_core.recipe import Recipe
 from rlhf_core.reporter import Reporter
 from rlhf_core.stages.allowance import TRIAL_ANSWERS, share_calls
 from rlhf_core.stages.reward import TypicalAnswers
-from rlhf_core.stages.setup import RoundPolicies, Setup
+from rlhf_core.stages.setup import RoundPolicies, Setup, Workdir
 from rlhf_core.stages.texts import ptx_corpus, retention_text, suite_prompts
 
 SAMPLED_ANSWERS = 128
@@ -38,9 +41,9 @@ class StartSample:
 
 
 def require_policy(setup: Setup, source: ModelSource) -> None:
-    """Load the model once, to refuse one that cannot be trained as a policy."""
+    """Open the model, to refuse one that cannot be trained as a policy."""
     gets_a_template = setup.recipe.sft is not None
-    policy = Policy.load(source, setup.recipe.sampling, setup.hardware, template=gets_a_template)
+    policy = Policy.load(source, setup.recipe.sampling, setup.hardware, template=gets_a_template, defer=True)
     policy.decoder.trunk.require_shardable()
 
 
@@ -51,17 +54,31 @@ def sampled_prompts(setup: Setup, split: Split) -> list[SplitPrompt]:
     return [pool[order[index % len(pool)]] for index in range(SAMPLED_ANSWERS)]
 
 
-def sample_initial_answers(setup: Setup, start: str, rows: list[SplitPrompt], reporter: Reporter) -> StartSample:
+def sample_initial_answers(setup: Setup, start: str, rows: list[SplitPrompt], workdir: Workdir) -> StartSample:
     """Have the policy called `start` answer these prompts."""
-    policy = setup.load_policy(start)
+    source = setup.catalog.resolve(start)
+    work = partial(_sample, source, setup.recipe.sampling, rows, setup.seed("probe"), setup.seed("cap"))
+    return setup.run_sharded(work, workdir)
+
+
+def _sample(
+    source: ModelSource,
+    sampling: Sampling,
+    rows: list[SplitPrompt],
+    seed: int,
+    cap_seed: int,
+    hardware: Hardware,
+    reporter: Reporter,
+) -> StartSample:
+    policy = Policy.load(source, sampling, hardware)
     prompts = [row.prompt for row in rows]
-    answers = policy.answer(prompts, setup.seed("probe"))
+    answers = policy.answer(prompts, seed)
     unfinished = fmean(not answer.finished for answer in answers)
     sample = StartSample(
         prompts=rows, answers=[answer.text for answer in answers], unfinished=unfinished, format=policy.encoder.format
     )
-    if unfinished > MOST_UNFINISHED and _answers_end(setup.recipe, sample):
-        sample = replace(sample, advice=advice_on_cap(policy, prompts, setup.seed("cap")))
+    if unfinished > MOST_UNFINISHED and _answers_end(sampling, sample):
+        sample = replace(sample, advice=advice_on_cap(policy, prompts, cap_seed))
     reporter.metrics({"policy/unfinished": unfinished})
     reporter.say(f"  {unfinished:.0%} of {len(answers)} answers hit the length cap.")
     return sample
@@ -69,7 +86,7 @@ def sample_initial_answers(setup: Setup, start: str, rows: list[SplitPrompt], re
 
 def training_settings(recipe: Recipe, sample: StartSample) -> OptimizeSettings:
     """The recipe's `optimize`, with the penalty for unfinished answers settled by how the starting policy answers."""
-    return recipe.optimize.for_start(sample.unfinished, answers_end=_answers_end(recipe, sample))
+    return recipe.optimize.for_start(sample.unfinished, answers_end=_answers_end(recipe.sampling, sample))
 
 
 def check_length_cap(recipe: Recipe, sample: StartSample) -> None:
@@ -86,7 +103,7 @@ def check_length_cap(recipe: Recipe, sample: StartSample) -> None:
             f"{problem}, and unfinished answers are penalised, so training would only teach terseness. Raise "
             f"`optimize.max_new_tokens`, or set `optimize.unfinished_penalty` to 0. {sample.advice}".strip()
         )
-    if settings.unfinished_penalty is None and _answers_end(recipe, sample):
+    if settings.unfinished_penalty is None and _answers_end(recipe.sampling, sample):
         say(f"  {problem}, so the penalty for unfinished answers is off: it would teach terseness. {sample.advice}")
 
 
@@ -111,6 +128,6 @@ def try_judges_and_texts(setup: Setup, policies: RoundPolicies, split: Split, sa
             score_each(loaded, sample.prompts[:TRIAL_ANSWERS], answers)
 
 
-def _answers_end(recipe: Recipe, sample: StartSample) -> bool:
+def _answers_end(sampling: Sampling, sample: StartSample) -> bool:
     """Whether answers have a natural end. A plain continuation has none, unless `policy.stop_after` gives it one."""
-    return sample.format == "chat" or bool(recipe.policy.stop_after)
+    return sample.format == "chat" or bool(sampling.stop_after)

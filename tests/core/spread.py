@@ -33,6 +33,10 @@ METHODS = {
 }
 
 
+def corpus_for(objective):
+    return objective.policy.windows([PromptRow("the old book is very red")], 3, 99)
+
+
 def write_bases(folder):
     for architecture in ("llama", "bert"):
         tiny.save(folder / architecture, tiny.model(architecture, hf.AutoModel))
@@ -55,7 +59,7 @@ class Everything:
     def two_steps(self, name, hardware):
         """With a checkpoint between them. After one update, Adam's first moment is a tenth of the gradient."""
         first, second, checkpoints = METHODS[name](hardware), METHODS[name](hardware), Checkpoints(self.folder / name)
-        first.corpus = second.corpus = first.policy.windows([PromptRow("the old book is very red")], 3, 99)
+        first.corpus = second.corpus = corpus_for(first)
         steps = [first.step(1)]
         gradients = {key: 10 * whole(tensor) for key, tensor in first.state().items() if key.endswith("exp_avg")}
         checkpoints.save(first, Progress(step=1))

@@ -7,7 +7,8 @@ import transformers as hf
 from rlhf_core.errors import InputError
 from rlhf_core.generation.policy import Policy
 from rlhf_core.kernels import buffers
-from rlhf_core.models.settings import Lora
+from rlhf_core.models.quantising import QuantisedLinear
+from rlhf_core.models.settings import Lora, Sampling
 from rlhf_core.models.source import find_model
 from rlhf_core.policy.checkpoints import Checkpoints
 from rlhf_core.policy.loop import train
@@ -111,3 +112,29 @@ def test_reusing_memory_changes_no_gradient(monkeypatch, architecture, options):
         moments.append({key: tensor for key, tensor in ppo.state().items() if key.endswith("exp_avg")})
     assert moments[0]
     torch.testing.assert_close(*moments, atol=1e-5, rtol=1e-3)
+
+
+@pytest.mark.parametrize(("architecture", "precision"), [("gpt2", "fp32"), ("llama", "bf16")])
+def test_qlora_computes_with_the_rounded_weights_and_trains_its_adapters(tmp_path, architecture, precision):
+    source = find_model(str(tiny.save(tmp_path / "base", tiny.model(architecture))))
+    hardware = tiny.cpu(precision=precision)
+    quantised, plain = (Policy.load(source, Sampling(max_new_tokens=4), hardware, defer=flag) for flag in (True, False))
+    quantised.adapt(Lora(rank=4, quantize="nf4"), seed=0)
+    plain.adapt(Lora(rank=4), seed=0)
+    layers = {name: layer for name, layer in quantised.model.named_modules() if isinstance(layer, QuantisedLinear)}
+    assert len(layers) == (4 if architecture == "gpt2" else 7) * plain.model.config.num_hidden_layers
+    for name, layer in layers.items():
+        weight = plain.model.get_submodule(name).weight
+        rounded = layer.matrix().T if architecture == "gpt2" else layer.matrix()
+        assert 0.01 < (rounded - weight).norm() / weight.norm() < 0.15
+        assert layer.codes.nbytes == weight.numel() / 2
+        weight.data = rounded.to(weight.dtype).contiguous()
+
+    gradients = []
+    for policy in (quantised, plain):
+        episodes = [policy.episode(prompt, " very good") for prompt in PROMPTS]
+        policy.decoder.loss_of_responses(episodes, torch.sum).backward()
+        gradients.append(
+            torch.cat([weight.grad.flatten() for weight in policy.model.parameters() if weight.requires_grad])
+        )
+    assert (gradients[0] - gradients[1]).norm() < (1e-4 if precision == "fp32" else 0.05) * gradients[1].norm()

@@ -22,7 +22,7 @@ from rlhf_core.reporter import SILENT
 from rlhf_core.reward.model import RewardModel, Scoring
 from rlhf_core.reward.settings import RewardTraining
 from rlhf_core.reward.training import train_reward_model
-from rlhf_core.sizing import shape_of
+from rlhf_core.sizing.shapes import shape_of
 from rlhf_core.timing import time_classifier, time_policy
 from tests import tiny
 from tests.core import training

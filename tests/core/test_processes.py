@@ -1,4 +1,4 @@
-"""Two processes, really started through torchrun, against one."""
+"""Two processes, really started, against one."""
 
 from contextlib import suppress
 from pathlib import Path
@@ -12,6 +12,7 @@ from rlhf_core.distributed.group import Group
 from rlhf_core.distributed.launch import run_across
 from rlhf_core.distributed.settings import HardwareSettings
 from rlhf_core.errors import InputError
+from rlhf_core.policy.checkpoints import Checkpoints
 from rlhf_core.reporter import Reporter
 from tests import tiny
 from tests.core import spread
@@ -68,11 +69,11 @@ def alone(folder):
     return run(folder, "alone")
 
 
-@pytest.fixture(scope="module", params=["ddp", "fsdp"])
+@pytest.fixture(scope="module", params=["ddp", "fsdp", "fsdp by blocks"])
 def together(request, folder):
-    results = run(
-        folder, request.param, processes=2, strategy=request.param, gradient_checkpointing=request.param == "fsdp"
-    )
+    strategy, _, by_blocks = request.param.partition(" ")
+    options = {"gradient_checkpointing": request.param == "fsdp", "gather_to_sample": not by_blocks}
+    results = run(folder, request.param, processes=2, strategy=strategy, **options)
     assert results["processes"] == 2
     return results | {"strategy": request.param}
 
@@ -85,7 +86,7 @@ def test_two_processes_give_the_gradients_answers_and_metrics_of_one(alone, toge
     assert results["answers"] == expected["answers"]
     torch.testing.assert_close(results["gradients"], expected["gradients"], atol=1e-4, rtol=1e-3)
     torch.testing.assert_close(results["metrics"], expected["metrics"], atol=2e-3, rtol=2e-3)
-    sharded = together["strategy"] == "fsdp"
+    sharded = together["strategy"] != "ddp"
     assert (results["sharded"], results["held"]) == (sharded, pytest.approx(0.5 if sharded else 1, abs=0.02))
 
 
@@ -101,6 +102,18 @@ def test_two_processes_give_the_reward_model_of_one(folder, alone, together, bas
     )
     assert together[base].keys() == alone[base].keys() and (one[::2] > one[1::2]).all()
     torch.testing.assert_close(two, one, atol=1e-4, rtol=0)
+
+
+def test_a_sharded_checkpoint_is_resumed_by_one_process(folder, together):
+    checkpoints = Checkpoints(folder / together["strategy"] / "ppo")
+    writers = {path.name.partition("-model")[0] for path in checkpoints.folder.glob("step-*/state/*")}
+    assert len(writers) == 2
+    ppo = spread.METHODS["ppo"](tiny.cpu(micro_batch_tokens=23))
+    ppo.corpus = spread.corpus_for(ppo)
+    assert checkpoints.restore(ppo).step == 1
+    metrics = ppo.step(2).metrics
+    expected = together["ppo"]["metrics"][1]
+    torch.testing.assert_close({name: metrics[name] for name in expected}, expected, atol=2e-3, rtol=2e-3)
 
 
 def test_one_processs_error_ends_the_others_and_is_the_one_shown(folder):

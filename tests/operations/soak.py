@@ -23,6 +23,7 @@ from tests.pipeline.conftest import Command
 FUNCTION = {"kind": "function", "function": "judge.py:score"}
 ROUNDS = 52
 VOTES_A_WEEK = 40
+BACKLOG = 120  # further votes in the first week, so that its test has enough prompts to promote
 CARELESS_WEEKS = (3, 4)
 KILLED_WEEKS = (7, 30)
 WEEK_OF_DELETION = 12
@@ -32,7 +33,8 @@ WEEK_OF_ROLLBACK = 35
 
 def write_week(folder, week):
     draw = random.Random(week)
-    prompts = [" ".join(draw.choices(tiny.WORDS[2:11], k=8)) for _ in range(VOTES_A_WEEK)]
+    count = VOTES_A_WEEK + (BACKLOG if week == 1 else 0)
+    prompts = [" ".join(draw.choices(tiny.WORDS[2:11], k=8)) for _ in range(count)]
     voter = "Careless" if week in CARELESS_WEEKS else f"voter {week % 3}"
     rows = [{"prompt": prompt, "chosen": " good", "rejected": " bad", "annotator": voter} for prompt in prompts]
     path = folder / "votes" / str(week) / "votes.jsonl"
@@ -76,7 +78,6 @@ def play_year(rlhf, folder):
             old = next(entry.policy for entry in ledger.finished() if entry.policy != ledger.champion())
             rlhf.mlflow.delete_model_version("year.policy", old.rpartition(":")[2])
         if week == WEEK_OF_ROLLBACK:
-            assert ledger.champion() != "year/policy:1", "there is nothing to roll back"
             rlhf("promote", "year/policy:1", "--reason", "A rollback.")
         bytes_before = stored_bytes(rlhf.workspace)
         if week in KILLED_WEEKS:
@@ -86,7 +87,8 @@ def play_year(rlhf, folder):
         entry = rlhf(*arguments, "--json").json["rounds"][-1]
         seconds = time.monotonic() - start
         votes = rlhf.registry.get(entry["preferences"]).origin.details["votes"]
-        assert (entry["round"], entry["finished"], votes) == (week, True, week * VOTES_A_WEEK - withdrawn)
+        assert (entry["round"], entry["finished"], votes) == (week, True, BACKLOG + week * VOTES_A_WEEK - withdrawn)
+        assert week > 1 or entry["promoted"], f"there will be nothing to roll back: {entry['reason']}"
         assert aliased_policy(rlhf.workspace, "year") == ledger.champion()
         weeks.append((seconds, stored_bytes(rlhf.workspace) - bytes_before, votes))
         print(f"Round {week}: {entry['outcome']}, {seconds:.1f} s", flush=True)

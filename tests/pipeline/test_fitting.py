@@ -1,5 +1,7 @@
 """`plan`, running out of memory, and LoRA over two rounds."""
 
+from types import SimpleNamespace
+
 import pytest
 import torch
 import transformers as hf
@@ -21,7 +23,7 @@ def test_plan_sizes_a_model_from_its_configuration_alone(rlhf, tmp_path):
     assert (plan["fits"], plan["judge_calls"]["collect"]["count"]) == (False, 100 * 12)
     assert "optimize.lora" in plan["verdict"] and plan["prompts"]["test"] == 150
     advised = [f"--set={key}" for key in ("optimize.lora={}", "reward.lora={}", "optimize.critic.kind=shared")]
-    assert rlhf("plan", recipe, *advised, "--set", "hardware.memory=100", "--json").json["fits"]
+    assert rlhf("plan", recipe, *advised, "--machine", "1x100", "--json").json["fits"]
     assert "too few prompt families" in rlhf("plan", recipe, "--set", "split.test=0.01").out
     assert plan["seconds"] == {}  # what does not fit is not timed
     assert "planned" not in rlhf.registry.names()
@@ -39,6 +41,9 @@ def test_a_round_that_cannot_fit_is_refused_and_one_that_runs_out_tries_smaller_
     assert plan["device"].startswith("cpu") and plan["seconds"]["optimize"] > 0
     assert "torch sees 0 cuda" in rlhf("run", recipe, "--set", "hardware.device=cuda", code=2).err
     assert "will not fit" in rlhf("run", recipe, "--set", "hardware.memory=0.1", code=2).err
+    with monkeypatch.context() as patch:
+        patch.setattr("rlhf_core.stages.memory.shutil", SimpleNamespace(disk_usage=lambda _: SimpleNamespace(free=1)))
+        assert "GB of disk" in rlhf("run", recipe, code=2).err
     monkeypatch.setattr(Trunk, "hidden", cramped)
     result = rlhf("run", recipe, "--json")
     assert result.json["rounds"][0]["finished"] and "Out of memory. Trying passes of 16 tokens" in result.err

@@ -1,4 +1,4 @@
-"""Ties a command's life to its parent's: `python -m rlhf_pipeline.flows.tether COMMAND...`.
+"""Ties a command's life to its parent's: `python -m rlhf_core.tether COMMAND...`.
 
 The parent keeps a pipe to this process's standard input. The operating system closes it however the parent dies.
 """

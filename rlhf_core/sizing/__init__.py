@@ -1,0 +1,1 @@
+"""Estimating the memory and the disk that a recipe needs, from its models' configurations alone."""
