@@ -3,7 +3,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/.installed
 
-.PHONY: demo test test-operations test-long kills soak gpu-check check bench docs install lock
+.PHONY: demo test test-operations test-long kills soak sglang-check gpu-check check bench docs install lock
 
 demo: $(READY)
 	$(BIN)/rlhf run chat
@@ -23,6 +23,15 @@ kills: $(READY)
 
 soak: $(READY)
 	$(BIN)/python -m tests.operations.soak
+
+sglang-check: $(READY) build/sglang/.installed
+	$(BIN)/python -m tests.operations.sglang_round
+
+build/sglang/.installed: tests/operations/sglang-requirements.txt
+	$(PYTHON) -m venv build/sglang
+	build/sglang/bin/pip install --quiet --requirement $<
+	build/sglang/bin/pip install --quiet --no-deps sglang==1.0.1
+	touch $@
 
 # On a machine without a network, see benchmarks/gpu_kit.py. PIECES=--small rehearses it on a CPU.
 gpu-check: $(READY)

@@ -20,12 +20,22 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import torch
-from works import commands, ppo, reward, rloo, sampling, tracking
-from works.turns import OURS, REPORT_PREFIX, Clock, StepReport, Work
+from works import commands, dpo, overlap, ppo, reward, rloo, sampling, tracking
+from works.stand_ins import model_or_stand_in
+from works.turns import OURS, REPORT_PREFIX, SMOL, Clock, StepReport, Work
 
 from rlhf_core.distributed.hardware import Hardware
 
-WORKS = {"ppo-A": ppo.A, "ppo-B": ppo.B, "reward": reward.WORK, "sampling": sampling.WORK, "rloo": rloo.WORK}
+WORKS = {
+    "ppo-A": ppo.A,
+    "ppo-B": ppo.B,
+    "reward": reward.WORK,
+    "sampling": sampling.SHORT,
+    "sampling-long": sampling.LONG,
+    "rloo": rloo.work("rloo"),
+    "grpo": rloo.work("grpo"),
+    "dpo": dpo.WORK,
+}
 WORKS_WITHOUT_A_PEER = {"commands": commands.main, "tracking": tracking.main}
 # glibc otherwise returns each large tensor to the system and faults it in again, which costs TRL the most.
 ALLOCATOR = {"MALLOC_MMAP_THRESHOLD_": str(2**32), "MALLOC_TRIM_THRESHOLD_": str(2**33)}
@@ -127,17 +137,17 @@ def summarise(name: str, work: Work, measurements: Measurements) -> str:
         f"{seconds[peer] / seconds[OURS]:.2f}x",
         f"{peaks[OURS]:.1f} and {peaks[peer]:.1f} GB",
         f"{peaks[OURS] / peaks[peer]:.2f}x",
-        f"{our_rate / statistics.median(rates):.0%}",
+        f"{our_rate / statistics.median(rates):.0%}" if our_rate else "",
     ]
     return f"| {' | '.join(cells)} |"
 
 
 def parse_arguments() -> argparse.Namespace:
-    known = [*WORKS, *WORKS_WITHOUT_A_PEER]
+    known = [*WORKS, "overlap", *WORKS_WITHOUT_A_PEER]
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("works", nargs="*", metavar="WORK", help=f"Of {', '.join(known)}. Default: all.")
     parser.add_argument("--iterations", type=int, default=3)
-    parser.add_argument("--model", help="A folder to take the model from, where there is no network.")
+    parser.add_argument("--model", help="Another model: a folder, a Hub id, or `random:SmolLM2-135M` for its shape.")
     parser.add_argument("--stock-malloc", action="store_true", help="Leave glibc's allocator as it is, on both sides.")
     parser.add_argument("--profile", action="store_true", help="Instead, show where one step of ours spends its time.")
     parser.add_argument("--side", help=argparse.SUPPRESS)  # set by `measure`, for the processes that it starts
@@ -146,6 +156,7 @@ def parse_arguments() -> argparse.Namespace:
     if unknown:
         parser.error(f"there is no work called {min(unknown)}")
     options.works = options.works or known
+    options.model = options.model and model_or_stand_in(options.model)
     return options
 
 
@@ -166,6 +177,8 @@ def main() -> None:
     if table:
         print("\n| Work | Peer | Ours | Peer's | Speed | Peak memory | Ours over the peer's | Of the machine's peak |")
         print("|---" * 8 + "|", *table, sep="\n", flush=True)
+    if "overlap" in options.works:
+        overlap.main(options.model or SMOL)
     for name in options.works:
         if name in WORKS_WITHOUT_A_PEER:
             WORKS_WITHOUT_A_PEER[name]()

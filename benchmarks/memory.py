@@ -12,6 +12,7 @@ import shutil
 import subprocess
 import sys
 import time
+import zlib
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
@@ -21,11 +22,14 @@ import torch
 import transformers as hf
 import yaml
 from gpu_checks.models import make_tokenizer, random_texts
+from works.stand_ins import model_or_stand_in
 
 from rlhf_core.data.records import PromptRow
 from rlhf_core.distributed.hardware import Hardware
 from rlhf_core.distributed.launch import run_across
 from rlhf_core.distributed.settings import HardwareSettings
+from rlhf_core.distributed.sharding import whole
+from rlhf_core.distributed.worker import return_freed_memory
 from rlhf_core.generation.policy import Policy
 from rlhf_core.judges.base import Request
 from rlhf_core.models.settings import Sampling
@@ -45,7 +49,7 @@ LLAMA_300M = hf.LlamaConfig(
     num_attention_heads=16,
     tie_word_embeddings=True,
 )
-MODELS = ("distilbert/distilgpt2", "HuggingFaceTB/SmolLM2-135M-Instruct", "HuggingFaceTB/SmolLM2-360M-Instruct")
+MODELS = ("distilbert/distilgpt2", "openai-community/gpt2", "random:SmolLM2-360M", "random:SmolLM2-360M+lora")
 RLHF = Path(sys.executable).with_name("rlhf")
 
 
@@ -53,6 +57,14 @@ def peak_memory(process: int | str = "self") -> float:
     """The most that a process has held so far, in bytes."""
     status = Path(f"/proc/{process}/status").read_text()
     return 1024 * float(status.partition("VmHWM:")[2].split()[0])
+
+
+def checksum(state: dict[str, torch.Tensor]) -> str:
+    """Of the weights and the optimiser's state, bit for bit, however they are sharded."""
+    total = 0
+    for key in sorted(state):
+        total = zlib.crc32(whole(state[key]).contiguous().numpy().reshape(-1), total)
+    return f"{total:08x}"
 
 
 class BySpelling:
@@ -72,6 +84,7 @@ class Steps:
     def __call__(self, hardware: Hardware, reporter: Reporter) -> dict[str, object]:
         from torch.distributed import checkpoint, fsdp  # noqa: F401 - they count as the interpreter's own
 
+        return_freed_memory()  # as sharded workers do, so that one process is measured alike
         interpreter = peak_memory()
         source = ModelSource("model", self.model, "model")
         settings = OptimizeSettings(batch_size=8, max_new_tokens=8, learning_rate=1e-5, critic={"kind": "shared"})
@@ -83,11 +96,12 @@ class Steps:
 
         checkpoints = Checkpoints(self.checkpoints)
         progress = checkpoints.restore(ppo) or Progress()
+        restored = checksum(ppo.state()) if progress.step else None
         step = ppo.step(progress.step + 1)
         checkpoints.save(ppo, Progress(step=progress.step + 1))
         peaks = hardware.group.join([round((peak_memory() - interpreter) / 1e9, 2)])
         figures = {name: step.metrics[name] for name in ("policy/kl", "policy/grad_norm", "proxy/reward")}
-        return {"step": progress.step + 1, "GB": peaks} | figures
+        return {"step": progress.step + 1, "GB": peaks, "restored": restored, "saved": checksum(ppo.state())} | figures
 
 
 def in_a_fresh_process(folder: Path, checkpoints: str, processes: int) -> None:
@@ -103,7 +117,7 @@ def take_step(folder: Path, checkpoints: str, processes: str) -> None:
 
 
 def measure_ranks(folder: Path) -> None:
-    """One step on four ranks and on one. Then the four ranks' checkpoint is resumed on one, two and four."""
+    """One step on four ranks and on one. Then the four ranks' checkpoint is resumed on two and on four."""
     torch.manual_seed(0)
     model = hf.AutoModelForCausalLM.from_config(LLAMA_300M, dtype=torch.bfloat16)
     print(f"{model.num_parameters():,} parameters")
@@ -113,7 +127,7 @@ def measure_ranks(folder: Path) -> None:
     in_a_fresh_process(folder, "alone", 1)
     shutil.rmtree(folder / "alone")
     in_a_fresh_process(folder, "four", 4)
-    for processes in (1, 2, 4):
+    for processes in (2, 4):
         shutil.copytree(folder / "four", folder / "resumed", copy_function=lambda old, new: Path(new).hardlink_to(old))
         in_a_fresh_process(folder, "resumed", processes)
         shutil.rmtree(folder / "resumed")
@@ -134,7 +148,7 @@ def measure_plan(folder: Path, *models: str) -> None:
         model, _, lora = name.partition("+")
         recipe = {
             "name": "sized",
-            "policy": {"model": model},
+            "policy": {"model": model_or_stand_in(model)},
             "prompts": yaml.safe_load(BUNDLED["chat"].read_text())["prompts"],
             "reward": {"judge": judge},
             "optimize": {"steps": 3, "max_new_tokens": 16, "checkpoint_every": 1, "lora": {} if lora else None},

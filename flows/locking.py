@@ -47,6 +47,7 @@ def lock_recipe(recipe: str, overrides: Sequence[str], folder: str | None) -> It
         return
     # The file lock comes before the slow imports, so that a run that must give way does so at once.
     with workspace.naming_a_full_disk(), workspace.exclusive(name):
+        from rlhf_core.generation.servers.process import release_servers
         from rlhf_pipeline.artifacts.lease import exclusive
         from rlhf_pipeline.artifacts.retention import note_retention
         from rlhf_pipeline.artifacts.runs import close_abandoned
@@ -65,6 +66,7 @@ def lock_recipe(recipe: str, overrides: Sequence[str], folder: str | None) -> It
                 yield LockedRecipe(settings, workspace)
             finally:
                 _HELD.reset(token)
+                release_servers()
 
 
 def run_locked(recipe: str, overrides: Sequence[str], folder: str | None, play: Callable[[LockedRecipe], Any]) -> Any:

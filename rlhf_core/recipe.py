@@ -146,6 +146,8 @@ class Recipe(Section):
         self._require_usable_gold()
         if self.is_quantised and self.hardware.shards:
             raise ValueError("quantised weights cannot be sharded. Remove `lora.quantize`, or `hardware.strategy`.")
+        if is_quantised(self.optimize.lora) and self.hardware.uses_a_server:
+            raise ValueError("a server cannot be sent quantised weights. Remove `lora.quantize`, or the `generator`.")
         return self
 
     def _require_votes_and_no_reward(self) -> None:

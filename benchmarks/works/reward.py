@@ -25,7 +25,7 @@ from rlhf_core.reward import training
 from rlhf_core.reward.model import RewardModel, Scoring
 from rlhf_core.reward.settings import RewardTraining
 
-from .turns import OURS, SMOL, Clock, Work, forward_operations, peer_settings
+from .turns import CURRENT_TRL, OURS, SMOL, Clock, Work, forward_operations, peer_settings
 
 BATCH = 8
 MAX_TOKENS = 1024
@@ -92,4 +92,4 @@ def trl(name: str, clock: Clock) -> None:
     trainer.train()
 
 
-WORK = Work(SMOL, {"TRL 1.20 RewardTrainer": trl, OURS: ours}, trl="1.20.0", epoch=STEPS)
+WORK = Work(SMOL, {"TRL 1.20 RewardTrainer": trl, OURS: ours}, trl=CURRENT_TRL, epoch=STEPS)

@@ -1,6 +1,7 @@
 """A critic-free step: 8 answers of 32 tokens to each of 4 prompts, a function as reward, a reference, one update."""
 
 from collections.abc import Sequence
+from functools import partial
 from itertools import count
 from tempfile import TemporaryDirectory
 
@@ -14,7 +15,7 @@ from rlhf_core.policy.algorithms import make_objective
 from rlhf_core.policy.settings import OptimizeSettings
 
 from .ppo import LEARNING_RATE, Size, forward_cost, rollouts
-from .turns import OURS, SMOL, Clock, Work, make_prompts, peer_settings
+from .turns import CURRENT_TRL, OURS, SMOL, Clock, Work, make_prompts, peer_settings
 
 SIZE = Size(make_prompts(4, 24, 96), new_tokens=32)
 GROUP = 8
@@ -34,25 +35,28 @@ def count_spaces(completions: list[str], **others: object) -> list[float]:
     return [float(text.count(" ")) for text in completions]
 
 
-def ours(model: str, clock: Clock) -> None:
-    """Run our RLOO until the process is ended."""
+def settings_for(algorithm: str, *, overlap: bool = False) -> OptimizeSettings:
     options = {"batch_size": ANSWERS, "group_size": GROUP, "epochs": 1, "learning_rate": LEARNING_RATE}
-    settings = OptimizeSettings(algorithm="rloo", kl={"beta": BETA}, **options)
-    source = rollouts(model, SIZE, SpaceCounter(), settings, Hardware())
-    rloo = make_objective(source)
+    return OptimizeSettings(algorithm=algorithm, kl={"beta": BETA}, overlap=overlap, **options)
+
+
+def ours(algorithm: str, model: str, clock: Clock) -> None:
+    """Run our `rloo` or `grpo` until the process is ended."""
+    source = rollouts(model, SIZE, SpaceCounter(), settings_for(algorithm), Hardware())
+    objective = make_objective(source)
     for number in count(1):
-        cost = forward_cost(source, rloo.step(number).audit)
+        cost = forward_cost(source, objective.step(number).audit)
         clock.on_step_end(operations=5 * cost.policy)  # sampling, the reference, and three for training
 
 
-def trl(model: str, clock: Clock) -> None:
-    """Run TRL's RLOO until the process is ended."""
+def peer(algorithm: str, model: str, clock: Clock) -> None:
+    """Run TRL's RLOO or GRPO until the process is ended."""
+    import trl
     from datasets import Dataset
-    from trl import RLOOConfig, RLOOTrainer
 
     folder = str(find_model(model).folder)
     with TemporaryDirectory() as output:
-        settings = RLOOConfig(
+        settings = getattr(trl, f"{algorithm.upper()}Config")(
             max_steps=1000,
             per_device_train_batch_size=GROUP,
             gradient_accumulation_steps=len(SIZE.prompts),
@@ -66,8 +70,11 @@ def trl(model: str, clock: Clock) -> None:
         )
         tokenizer = AutoTokenizer.from_pretrained(folder, padding_side="left")
         prompts = Dataset.from_dict({"prompt": SIZE.prompts})
-        trainer = RLOOTrainer(folder, count_spaces, settings, prompts, processing_class=tokenizer, callbacks=[clock])
+        trainer_class = getattr(trl, f"{algorithm.upper()}Trainer")
+        trainer = trainer_class(folder, count_spaces, settings, prompts, processing_class=tokenizer, callbacks=[clock])
     trainer.train()
 
 
-WORK = Work(SMOL, {"TRL 1.20 RLOO": trl, OURS: ours}, trl="1.20.0")
+def work(algorithm: str) -> Work:
+    sides = {f"TRL 1.20 {algorithm.upper()}": partial(peer, algorithm), OURS: partial(ours, algorithm)}
+    return Work(SMOL, sides, trl=CURRENT_TRL)

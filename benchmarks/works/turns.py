@@ -19,6 +19,7 @@ from rlhf_core.kernels.packing import pack
 from rlhf_core.models.encoding import Tokens
 
 OURS = "rlhf-pipeline"
+CURRENT_TRL = "1.20.0"
 REPORT_PREFIX = "turn: "
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 WORDS = ["the", "film", "was", "a", "long", "story", "about", "two", "people", "and", "their", "old", "house"]

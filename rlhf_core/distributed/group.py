@@ -69,6 +69,10 @@ class Group:
         """Return the first process's `value` in every process. None returns before all have called."""
         return self._gather(value if self.is_main else None)[0]
 
+    def from_first(self, work: Callable[[], T]) -> T:
+        """Do the work in the first process alone, and return its result in all."""
+        return self._gather(work() if self.is_main else None)[0]
+
     def barrier(self) -> None:
         """Wait until all processes have come this far."""
         self._gather(None)

@@ -69,8 +69,10 @@ def _private_environment(folder: Path) -> dict[str, str]:
     home = folder / "ray-home"
     home.mkdir(mode=0o700)
     (home / "ray_bootstrap_config.yaml").write_text("{}\n")  # without it, Ray asks cloud metadata addresses
-    (home / ".ray").mkdir()
-    (home / ".ray" / "auth_token").write_text(cluster_token())
+    token_file = home / ".ray" / "auth_token"
+    token_file.parent.mkdir(mode=0o700)
+    token_file.touch(mode=0o600)
+    token_file.write_text(cluster_token())
     return {"HOME": str(home), "PYTHONUSERBASE": site.getuserbase(), "RAY_USAGE_STATS_ENABLED": "0"}
 
 

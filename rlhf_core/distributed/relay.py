@@ -4,6 +4,7 @@ Only the first worker makes the calls. They travel over a `Channel`, which whate
 """
 
 import pickle
+import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial
@@ -59,6 +60,11 @@ class _Proxy(SimpleNamespace):
         return _served_object, (self.name,)
 
 
+def for_first_worker(judge: Any) -> Any:
+    """The judge in a form that the first worker can call by itself, from any thread, while the others work on."""
+    return judge.alone if isinstance(judge, _Proxy) else judge
+
+
 def _served_object(name: str) -> Any:
     return _served_objects[name]
 
@@ -69,18 +75,25 @@ def make_proxies(channel: Channel | None, methods: ServedMethods, group: Group) 
     The others get a silent reporter. A judge is asked once, by the first worker, and all of them get its answer.
     """
 
-    def call(name: str, method: str, *arguments: Any) -> Any:
-        result = None
-        if channel:
+    one_call_at_a_time = threading.Lock()
+
+    def call_alone(name: str, method: str, *arguments: Any) -> Any:
+        if channel is None:
+            return None
+        with one_call_at_a_time:
             channel.send_bytes(pickle.dumps((name, method, arguments)))
-            result = pickle.loads(channel.recv_bytes())
+            return pickle.loads(channel.recv_bytes())
+
+    def call(name: str, method: str, *arguments: Any) -> Any:
+        result = call_alone(name, method, *arguments)
         return result if name == "reporter" else group.broadcast(result)
 
     proxies: dict[str, Any] = {}
     for name, method_names in methods.items():
         if method_names:
-            remote_calls = {method: partial(call, name, method) for method in method_names}
-            proxies[name] = _Proxy(name=name, **remote_calls)
+            alone = SimpleNamespace(**{method: partial(call_alone, name, method) for method in method_names})
+            together = {method: partial(call, name, method) for method in method_names}
+            proxies[name] = _Proxy(name=name, alone=alone, **together)
         else:
             proxies[name] = None
     if not group.is_main:

@@ -2,15 +2,51 @@
 
 import re
 from typing import Annotated, Literal, Self
+from urllib.parse import urlsplit
 
 from pydantic import Field, ValidationInfo, field_validator, model_validator
 
 from rlhf_core.plugins import Registry, locate_target
-from rlhf_core.settings import Section
+from rlhf_core.settings import Location, Section, is_unset
 
-GENERATORS = Registry("generator", {"built-in": "rlhf_core.generation.sampler:BuiltInGenerator"})
+SERVERS = {
+    "sglang": "rlhf_core.generation.servers.sglang:SGLangGenerator",
+    "vllm": "rlhf_core.generation.servers.vllm:VLLMGenerator",
+}
+GENERATORS = Registry("generator", {"built-in": "rlhf_core.generation.sampler:BuiltInGenerator"} | SERVERS)
+THIS_MACHINE = ("127.0.0.1", "localhost", "::1")
 
 Host = Annotated[str, Field(pattern=r"^\w[\w.@:-]*$")]
+
+
+class ServerSettings(Section):
+    """`hardware.server`: the inference server that `hardware.generator` samples through."""
+
+    url: str = Field(description="Such as `http://127.0.0.1:8000`. The server's weights are replaced.")
+    command: str | None = Field(
+        None, min_length=1, description="A shell command that starts it. Default: it is running already."
+    )
+    folder: Location | None = Field(
+        None, description="For the weights, at the same path on both machines. Default: in Hugging Face's cache."
+    )
+    adapters: bool = Field(True, description="With LoRA, send only the adapter. `false` sends merged weights.")
+    api_key_env: str | None = Field(None, description="The environment variable that holds its key.")
+    timeout: float = Field(600, gt=0, description="Seconds for one answer or transfer, after which it counts as hung.")
+    start_timeout: float = Field(900, gt=0, description="Seconds for `command` to start serving.")
+
+    @field_validator("url")
+    @classmethod
+    def _server_root(cls, url: str) -> str:
+        parts = urlsplit(url)
+        if parts.scheme not in ("http", "https") or not parts.hostname or parts.port == 0 or parts.username:
+            raise ValueError("give an address such as `http://127.0.0.1:8000`, with no user or password.")
+        return url.rstrip("/").removesuffix("/v1")
+
+    @model_validator(mode="after")
+    def _shares_a_folder(self) -> Self:
+        if self.folder is None and urlsplit(self.url).hostname not in THIS_MACHINE:
+            raise ValueError("a server on another machine reads the weights from a shared folder. Give it as `folder`.")
+        return self
 
 
 class HardwareSettings(Section):
@@ -36,7 +72,10 @@ class HardwareSettings(Section):
     decoding: Literal["auto", "shrinking", "fixed"] = Field(
         "auto", description="`shrinking` drops finished rows; `fixed` replays one CUDA graph, and is `auto` on a GPU."
     )
-    generator: str = Field("built-in", description="What samples answers: `built-in`, or your own as `FILE.py:NAME`.")
+    generator: str = Field(
+        "built-in", description="What samples answers: `built-in`, `sglang`, `vllm`, or your own as `FILE.py:NAME`."
+    )
+    server: ServerSettings | None = Field(None, exclude_if=is_unset)
 
     @field_validator("generator")
     @classmethod
@@ -57,6 +96,16 @@ class HardwareSettings(Section):
         if self.ray == "local" and self.nodes > 1:
             raise ValueError("`ray: local` is one machine. Give a cluster's address, or remove `nodes`.")
         return self
+
+    @model_validator(mode="after")
+    def _server_is_given(self) -> Self:
+        if self.uses_a_server and self.server is None:
+            raise ValueError(f"`generator: {self.generator}` needs the server's address, as `server: {{url: ...}}`.")
+        return self
+
+    @property
+    def uses_a_server(self) -> bool:
+        return self.generator in SERVERS
 
     @property
     def node_count(self) -> int:

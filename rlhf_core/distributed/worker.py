@@ -1,7 +1,9 @@
 """What each of a stage's worker processes does: join the group, run the task, save the outcome."""
 
+import ctypes
 import os
 import pickle
+import platform
 import sys
 import threading
 from collections.abc import Callable
@@ -28,6 +30,7 @@ TASK_FILE = "task.pickle"
 RESULT_FILE = "result.pickle"
 FAILURE_PREFIX = "failure-"  # and the rank
 
+M_MMAP_THRESHOLD = -3  # glibc's number for that setting
 COLLECTIVE_TIMEOUT = timedelta(days=1)  # a judge may be slow, and it is the launcher that notices a dead process
 
 
@@ -49,6 +52,8 @@ def run_task(folder: Path, rank: int, device_index: int, channel: Channel | None
     """Run the task in `folder` as the worker of this rank. `device_index` numbers its GPU on its host."""
     task: Task = pickle.loads((folder / TASK_FILE).read_bytes())
     group = _join_group(task.settings, folder, rank, device_index)
+    if task.settings.shards and not uses_cuda(task.settings):
+        return_freed_memory()
     try:
         with remote_code(trusted=task.trust_remote_code):
             hardware = Hardware(task.settings, group)
@@ -83,6 +88,16 @@ def _join_group(settings: HardwareSettings, folder: Path, rank: int, device_inde
         backend, store=store, rank=group.rank, world_size=group.size, timeout=COLLECTIVE_TIMEOUT
     )
     return group
+
+
+def return_freed_memory() -> None:
+    """Have the C library give each freed block of a megabyte or more back to the system.
+
+    glibc otherwise keeps blocks of up to 32 MB, and so every sharded process would go on holding the weights that it
+    has gathered and released.
+    """
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).mallopt(M_MMAP_THRESHOLD, 2**20)
 
 
 def _write_pickle(path: Path, value: object) -> None:

@@ -1,12 +1,13 @@
 """The interface between a policy and whatever samples its answers.
 
-The recipe's `hardware.generator` names a subclass of `Generator`: the built-in one, or a user's as `FILE.py:NAME`.
+The recipe's `hardware.generator` names a subclass of `Generator`: a built-in one, or a user's as `FILE.py:NAME`.
 """
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
+from concurrent.futures import Future
 from dataclasses import dataclass
-from typing import Literal
+from typing import Any, ClassVar, Literal
 
 from torch import Tensor, nn
 
@@ -38,9 +39,8 @@ class Generation:
     stop_reason: StopReason
     policy_version: int  # of the weights that wrote it
 
-    # A generator may leave these out. Entropy is then estimated from `log_probs`, and values take one more pass.
-    entropies: Tensor | Sequence[float] | None = None
-    values: Tensor | Sequence[float] | None = None
+    entropies: Tensor | Sequence[float] | None = None  # without them, entropy is estimated from `log_probs`
+    values: Tensor | Sequence[float] | None = None  # only a generator that `is_exact` is asked for them
 
 
 class Generator(ABC):
@@ -50,6 +50,11 @@ class Generator(ABC):
     is the temperature to sample at. With several processes, each has a generator and asks it for a share of the batch.
     """
 
+    # True only if it computes as training does. Any other's samples are scored again, and the gap is corrected.
+    is_exact: ClassVar[bool] = False
+    # True if it samples outside this process. It then defines `start`, and gets whole batches and not shares.
+    is_remote: ClassVar[bool] = False
+
     def __init__(self, decoder: Decoder) -> None:
         self.decoder = decoder
         self.policy_version = 0
@@ -57,6 +62,13 @@ class Generator(ABC):
     @abstractmethod
     def generate(self, request: GenerationRequest) -> list[Generation]:
         """Sample one response to each prompt, in order, from the whole softmax: with no top-k, top-p or penalty."""
+
+    def start(self, request: GenerationRequest) -> Future[list[Generation]]:
+        """Begin to `generate`, from the present weights. All processes call this, and the first gets the result."""
+        raise NotImplementedError
+
+    def check_tokenizer(self, tokenizer: Any) -> None:  # noqa: B027 - most generators have no tokenizer
+        """Called once, with the policy's tokenizer. A generator that has its own raises if the two differ."""
 
     def update_weights(self, version: int) -> None:
         """Take the present weights of `decoder.model`, which are numbered `version`.

@@ -1,6 +1,6 @@
 """The policy: a language model that answers prompts, text in and text out."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from copy import copy
 from dataclasses import dataclass
 from functools import cached_property
@@ -14,7 +14,7 @@ from rlhf_core.data.records import Prompt, PromptRow, as_messages
 from rlhf_core.distributed.hardware import Hardware
 from rlhf_core.errors import InputError
 from rlhf_core.generation.generator import GenerationRequest, Generator, load_generator
-from rlhf_core.generation.samples import Sample, draw_samples
+from rlhf_core.generation.samples import Sample, draw_samples, start_samples
 from rlhf_core.generation.stop_tokens import closing_token, end_tokens, forget_stop_after, tokens_containing
 from rlhf_core.hashing import derive_seed
 from rlhf_core.models.adapter_folders import save_adapter
@@ -45,6 +45,10 @@ SLOWER_PATHS = {
 def encoder_for(tokenizer: Any, sampling: Sampling) -> Encoder:
     """The encoder with which a policy that samples so reads its prompts."""
     return Encoder(tokenizer, sampling.format, sampling.chat_template_kwargs, fold_system=sampling.fold_system)
+
+
+def _seeds(seed: int, first: int, count: int) -> list[int]:
+    return [derive_seed(seed, first + row) for row in range(count)]
 
 
 @dataclass(frozen=True)
@@ -85,6 +89,7 @@ class Policy:
             )
         self.processor_files: dict[str, bytes] = {}  # of a multimodal model; they are saved with it
         self.base = ""  # the identity of the model that it was loaded from
+        self.generator_name = hardware.settings.generator
         self._generator: Generator | None = None
 
     @classmethod
@@ -159,7 +164,9 @@ class Policy:
     def generator(self) -> Generator:
         """The one that `hardware.generator` names. It is created on first use, since a reference may never sample."""
         if self._generator is None:
-            self._generator = load_generator(self.hardware.settings.generator, self.decoder)
+            generator = load_generator(self.generator_name, self.decoder)
+            generator.check_tokenizer(self.encoder.tokenizer)
+            self._generator = generator
         return self._generator
 
     def weights_changed(self, version: int) -> None:
@@ -176,12 +183,25 @@ class Policy:
 
         `first` numbers the first prompt, so that a list answered in parts gets the answers that it would whole.
         """
+        seeds = _seeds(seed, first, len(prompts))
+        samples = self.sample(self.encode(prompts), seeds, self.sampling.max_new_tokens, value_head)
+        return [self.with_text(sample) for sample in samples]
+
+    def start_answers(self, prompts: Sequence[Prompt], seed: int) -> Callable[[], list[Answer]]:
+        """Begin `answer`, and return a function that waits for the answers. See `start_samples`."""
+        seeds = _seeds(seed, 0, len(prompts))
+        request = GenerationRequest(self.encode(prompts), seeds, self.sampling.max_new_tokens, self.stop_tokens)
+        samples = start_samples(self.generator, self.decoder, request)
+        return lambda: [self.with_text(sample) for sample in samples()]
+
+    def encode(self, prompts: Sequence[Prompt]) -> list[Tokens]:
+        """Each prompt as the tokens after which the policy answers."""
         distinct = list(dict.fromkeys(prompts))
         tokens_of = dict(zip(distinct, self.encoder.prompts(distinct, self.prompt_limit), strict=True))
-        encoded = [tokens_of[prompt] for prompt in prompts]
-        seeds = [derive_seed(seed, first + row) for row in range(len(prompts))]
-        samples = self.sample(encoded, seeds, self.sampling.max_new_tokens, value_head)
-        return [Answer(**vars(sample), text=self._response_text(sample.episode)) for sample in samples]
+        return [tokens_of[prompt] for prompt in prompts]
+
+    def with_text(self, sample: Sample) -> Answer:
+        return Answer(**vars(sample), text=self._response_text(sample.episode))
 
     def sample(
         self, prompts: Sequence[Tokens], seeds: Sequence[int], max_new_tokens: int, value_head: nn.Module | None = None

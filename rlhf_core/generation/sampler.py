@@ -19,6 +19,8 @@ from rlhf_core.models.encoding import Tokens
 class BuiltInGenerator(Generator):
     """Samples in this process, from the very weights that are trained, so it has none to refresh."""
 
+    is_exact = True
+
     @torch.no_grad()
     def generate(self, request: GenerationRequest) -> list[Generation]:
         """Sample in batches of `hardware.sampling_rows`, with prompts of similar length together."""

@@ -1,11 +1,11 @@
 """Running a generator on every process, and turning what it returns into the samples that training uses."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
-from typing import get_args
+from typing import Self, get_args
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from rlhf_core.errors import InputError
 from rlhf_core.generation.generator import Generation, GenerationRequest, Generator, StopReason
@@ -21,14 +21,14 @@ class Sample:
     finished: bool  # ended by a stop token and not by the cap
     log_probs: Tensor
     entropies: Tensor
-    values: Tensor  # the value head's, if one was given; else zeros
+    values: Tensor  # the value head's, if one was given and the generator took them; else zeros
     policy_version: int = field(default=0, kw_only=True)
 
     @property
     def stop_reason(self) -> StopReason:
         return "stop" if self.finished else "length"
 
-    def to(self, device: torch.device | str) -> "Sample":
+    def to(self, device: torch.device | str) -> Self:
         """A copy on `device`. Unlike views, its tensors do not hold on to their whole batch."""
         return replace(
             self,
@@ -42,27 +42,44 @@ class Sample:
 def draw_samples(generator: Generator, decoder: Decoder, request: GenerationRequest) -> list[Sample]:
     """One sample for each prompt. All processes call this together: each generates a share, and gets the rest."""
     hardware = decoder.hardware
+    if generator.is_remote:
+        samples = hardware.group.from_first(start_samples(generator, decoder, request))
+        return [sample.to(hardware.device) for sample in samples]
 
     def draw_share(share: slice) -> list[Sample]:
         share_request = replace(request, prompts=request.prompts[share], seeds=request.seeds[share])
-        return [sample.to("cpu") for sample in _draw_here(generator, decoder, share_request)]
+        generations = generator.generate(share_request)
+        return [sample.to("cpu") for sample in _as_samples(generator, generations, share_request, hardware.device)]
 
     with hardware.inference(decoder.model, sampling=True):
         if hardware.group.size == 1:
-            return _draw_here(generator, decoder, request)
+            return _as_samples(generator, generator.generate(request), request, hardware.device)
         samples = hardware.group.work_on_share([1] * len(request.prompts), draw_share)
     return [sample.to(hardware.device) for sample in hardware.group.join(samples)]
 
 
-def _draw_here(generator: Generator, decoder: Decoder, request: GenerationRequest) -> list[Sample]:
-    """Run the generator in this process, check its responses, and fill in what it left out."""
-    generations = generator.generate(request)
+def start_samples(generator: Generator, decoder: Decoder, request: GenerationRequest) -> Callable[[], list[Sample]]:
+    """Begin `draw_samples`, after which the weights may change. Only a remote generator has not finished by then.
+
+    The returned function waits for the samples, and gives them on the CPU. Any thread of the first process may call it.
+    """
+    if generator.is_remote:
+        generations = generator.start(request)
+        return lambda: _as_samples(generator, generations.result(), request, "cpu")
+    samples = [sample.to("cpu") for sample in draw_samples(generator, decoder, request)]
+    return lambda: samples
+
+
+def _as_samples(
+    generator: Generator, generations: Sequence[Generation], request: GenerationRequest, device: torch.device | str
+) -> list[Sample]:
+    """Check a generator's responses, and fill in what it left out."""
     fault = _find_fault(generations, request)
     if fault:
         raise InputError(f"The generator {type(generator).__name__} returned {fault}. Correct its `generate`.")
 
     def as_tensor(numbers: Tensor | Sequence[float]) -> Tensor:
-        return torch.as_tensor(numbers, dtype=torch.float32, device=decoder.hardware.device)
+        return torch.as_tensor(numbers, dtype=torch.float32, device=device)
 
     samples = []
     for prompt, generation in zip(request.prompts, generations, strict=True):
@@ -70,22 +87,12 @@ def _draw_here(generator: Generator, decoder: Decoder, request: GenerationReques
         log_probs = as_tensor(generation.log_probs)
         # The mean of -log p over sampled tokens is the entropy, so each is an unbiased estimate of it.
         entropies = -log_probs if generation.entropies is None else as_tensor(generation.entropies)
-        if generation.values is not None:
-            values = as_tensor(generation.values)
-        elif request.value_head is not None:
-            values = _compute_values(decoder, request.value_head, episode)
-        else:
-            values = torch.zeros_like(log_probs)
+        values = torch.zeros_like(log_probs) if generation.values is None else as_tensor(generation.values)
         finished = generation.stop_reason == "stop"
         samples.append(
             Sample(episode, finished, log_probs, entropies, values, policy_version=generation.policy_version)
         )
     return samples
-
-
-def _compute_values(decoder: Decoder, value_head: nn.Module, episode: Episode) -> Tensor:
-    hidden = decoder.trunk.response_hidden([episode])
-    return value_head(hidden.float())[:, 0]
 
 
 def _find_fault(generations: Sequence[Generation], request: GenerationRequest) -> str | None:

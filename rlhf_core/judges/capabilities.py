@@ -52,6 +52,11 @@ class JudgeSettings(Section):
         return any(part.reads_rows for part in self.part_judges.values())
 
     @property
+    def runs_in_background(self) -> bool:
+        """Whether it can score in a thread, beside training. A local model would compete for the device."""
+        return not self.local_models and all(part.runs_in_background for part in self.part_judges.values())
+
+    @property
     def reads_reasoning(self) -> bool:
         """Whether the judge is shown a reply's reasoning as well as its answer."""
         return self.sees_reasoning

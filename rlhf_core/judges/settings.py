@@ -135,6 +135,7 @@ class MathJudge(JudgeSettings):
 
     rule: ClassVar[None] = None  # the other checkers can have one rule for all prompts; this one always reads `column`
     reads_rows: ClassVar[bool] = True
+    runs_in_background: ClassVar[bool] = False  # math-verify limits its time by a signal, which needs the main thread
 
 
 class RegexJudge(JudgeSettings):

@@ -6,9 +6,11 @@ import signal
 import threading
 import time
 from collections.abc import Callable
-from concurrent.futures import Future
+from concurrent.futures import wait
 from functools import cache
 from typing import Any, NoReturn
+
+from rlhf_core.background import in_background
 
 
 class OutOfTime(BaseException):
@@ -58,17 +60,8 @@ def _interrupt_after(seconds: float, call: Callable[[], Any]) -> Any:
 
 def _abandon_after(seconds: float, call: Callable[[], Any]) -> Any:
     """Only the main thread can be interrupted. From any other, `call` runs in a thread that may be left behind."""
-    outcome: Future[Any] = Future()
-
-    def run() -> None:
-        try:
-            outcome.set_result(call())
-        except BaseException as error:
-            outcome.set_exception(error)
-
-    thread = threading.Thread(target=run, daemon=True)
-    thread.start()
-    thread.join(seconds)
+    outcome = in_background(call)
+    wait([outcome], seconds)
     if not outcome.done():
         raise OutOfTime
     return outcome.result()

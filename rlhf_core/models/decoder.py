@@ -11,14 +11,14 @@ It takes the first of three paths that is exact for the model:
 Shapes: B responses, R tokens of all the responses end to end, d hidden size.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from copy import copy
 from dataclasses import dataclass, replace
 from itertools import chain
 from typing import Any, Literal, NamedTuple, Self
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from rlhf_core.distributed.hardware import Hardware
 from rlhf_core.kernels.head import Head, TokenLoss
@@ -69,8 +69,11 @@ class Decoder:
 
     def untempered(self) -> Self:
         """The same model at temperature 1, for scoring text that was not sampled from it."""
+        return self.at_temperature(1.0)
+
+    def at_temperature(self, temperature: float) -> Self:
         other = copy(self)
-        other.head = replace(self.head, temperature=1.0)
+        other.head = replace(self.head, temperature=temperature)
         return other
 
     def without_adapters(self) -> Self:
@@ -80,26 +83,42 @@ class Decoder:
         other.trunk.without_adapters = True
         return other
 
-    @torch.no_grad()
     def log_probs(self, episodes: Sequence[Episode]) -> Tensor:
         """The log-probability [R] of each response token, without gradient. All processes call this together."""
+        log_probs, _ = self.log_probs_and_values(episodes, value_head=None)
+        return log_probs
+
+    @torch.no_grad()
+    def log_probs_and_values(self, episodes: Sequence[Episode], value_head: nn.Module | None) -> tuple[Tensor, Tensor]:
+        """`log_probs` and, from the same pass, the head's value [R] before each token. With no head, values are 0."""
         group = self.hardware.group
         with self.hardware.inference(self.model):
             if group.size == 1:
-                return self._local_log_probs(episodes)
+                log_probs, values = self._measure(episodes, value_head)
+                return log_probs, values
             sizes = [len(episode.inputs) for episode in episodes]
             # Each process scores its share of the episodes, and all receive every result.
-            scored = group.work_on_share(sizes, lambda share: [self._local_log_probs(episodes[share]).cpu()])
-        return torch.cat(group.join(scored)).to(self.hardware.device)
+            scored = group.work_on_share(sizes, lambda share: [self._measure(episodes[share], value_head).cpu()])
+        log_probs, values = torch.cat(group.join(scored), 1).to(self.hardware.device)
+        return log_probs, values
 
-    def _local_log_probs(self, episodes: Sequence[Episode]) -> Tensor:
+    def _measure(self, episodes: Sequence[Episode], value_head: nn.Module | None) -> Tensor:
+        """The log-probabilities and the values, [2, R], computed in this process."""
+        measures = []
+        for log_probs, hidden in self._forward_in_parts(episodes):
+            values = value_head(hidden.float())[:, 0] if value_head else torch.zeros_like(log_probs)
+            measures.append(torch.stack([log_probs, values]))
+        return torch.cat(measures, 1)
+
+    def _forward_in_parts(self, episodes: Sequence[Episode]) -> Iterator[tuple[Tensor, Tensor]]:
+        """The response tokens' log-probabilities and hidden states, a micro-batch at a time."""
         if not self.head_is_exact:
-            return self._plain_log_probs(episodes)
-        log_probs = []
+            for output in map(self._plain_forward, episodes):
+                yield output.log_probs, output.hidden
+            return
         for part in self.trunk.parts([episode.inputs for episode in episodes]):
             hidden = self.trunk.response_hidden(episodes[part])
-            log_probs.append(self.head.log_probs(hidden, self._response_tokens(episodes[part])))
-        return torch.cat(log_probs)
+            yield self.head.log_probs(hidden, self._response_tokens(episodes[part])), hidden
 
     def loss(self, episodes: Sequence[Episode], loss: TokenLoss) -> Scored:
         """A loss that is a sum over the response tokens of one micro-batch."""

@@ -78,7 +78,7 @@ class CriticFree(PolicyGradientObjective):
         totals: Counter[str] = Counter()
         for batch in self.micro_batches(rollout, rows):
             targets = rollout_targets.of(batch)
-            scored = self.policy.decoder.loss(batch.episodes, self.policy_loss(targets, batch.weights))
+            scored = self.policy.decoder.loss(batch.episodes, self.policy_loss(targets, batch.policy_weights))
             self.optimiser.backward(scored.loss)
             log_ratio = scored.log_probs - targets.old_log_probs
             measured = ratio_metrics(log_ratio, batch.weights, self.settings.clip, self.settings.clip_high)

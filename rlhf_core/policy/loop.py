@@ -8,6 +8,7 @@ from rlhf_core.policy.kl import kl_limit_reached
 from rlhf_core.policy.objective import Objective, Step
 from rlhf_core.policy.settings import OptimizeSettings
 from rlhf_core.policy.stopwatch import timed
+from rlhf_core.policy.tracking import BackgroundReporter
 from rlhf_core.policy.validation import Validator, best_evaluation, gold_has_stalled
 from rlhf_core.reporter import SILENT, Reporter
 
@@ -24,6 +25,17 @@ def train(
     Training stops when all steps are done, when a limit on KL is reached, or when the gold judge, which `validator`
     asks every few steps, sees no more improvement.
     """
+    with BackgroundReporter(reporter) as background:
+        return _train(objective, settings, validator, checkpoints, background)
+
+
+def _train(
+    objective: Objective,
+    settings: OptimizeSettings,
+    validator: Validator | None,
+    checkpoints: Checkpoints,
+    reporter: BackgroundReporter,
+) -> Progress:
     progress = _resume(objective, checkpoints, reporter)
     if progress is None:
         progress = _begin(validator, reporter)
@@ -51,6 +63,7 @@ def train(
 
         steps_done = settings.steps if progress.stopped else progress.step
         reporter.progress("Training", steps_done, settings.steps, _progress_text(step))
+    objective.wait_for_background_work()
     return progress
 
 
@@ -106,6 +119,7 @@ def _evaluate(objective: Objective, validator: Validator, progress: Progress, re
     """Have gold evaluate the policy, and record the evaluation and the best step so far in `progress`."""
     assert progress.baseline is not None
     timings: dict[str, float] = {}
+    objective.wait_for_background_work()
     with timed(timings, "gold"):
         evaluation = validator.evaluate(
             objective.policy, progress.step, progress.baseline, progress.evaluations, reporter
@@ -130,7 +144,8 @@ def _reason_to_stop_after_evaluation(
     return kl_limit_reached(kl_to_original=last_kl, kl_to_start=last_kl - first_kl, settings=settings)
 
 
-def _save(objective: Objective, progress: Progress, checkpoints: Checkpoints, reporter: Reporter) -> None:
+def _save(objective: Objective, progress: Progress, checkpoints: Checkpoints, reporter: BackgroundReporter) -> None:
+    reporter.flush()  # a resumed run does not report these steps again, and saving removes the last checkpoint
     checkpoints.save(objective, progress)
     reporter.checkpoint(progress.step, checkpoints.policy_folder(progress.step))
     reporter.saved()

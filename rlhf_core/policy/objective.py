@@ -48,6 +48,9 @@ class Objective(ABC):
     def step(self, number: int) -> Step:
         """Draw batch `number`, counted from 1, and learn from it."""
 
+    def wait_for_background_work(self) -> None:  # noqa: B027 - most objectives have none
+        """Return once nothing that `step` has begun is still using the generator or the reward."""
+
     def freeze_and_shard(self, model: nn.Module, trunk: Trunk) -> None:
         """Make a model ready to train: freeze the layers that the recipe names, and shard it over the processes."""
         if self.settings.frozen_layers is not None:

@@ -5,12 +5,13 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from rlhf_core.errors import InputError
 from rlhf_core.policy.advantages import scores_differ
 from rlhf_core.policy.algorithms import Algorithm
 from rlhf_core.policy.objective import Objective, Step
+from rlhf_core.policy.overlap import Overlap
 from rlhf_core.policy.pacing import Movement, Pacer, kl_between, measured_rows
 from rlhf_core.policy.rollout import Rollout, RolloutSource
 from rlhf_core.policy.stopwatch import timed
@@ -26,10 +27,20 @@ class OnlineObjective(Objective):
         self.source = source
         self.algorithm: Algorithm = self.settings.method
         self.pacer = Pacer(self.settings.step_kl) if self.settings.is_paced else None
+        self._overlap = Overlap(source) if self.settings.overlap else None
+
+    @property
+    def value_head(self) -> nn.Module | None:
+        """A layer on the policy's hidden states, whose value at each token a rollout is to hold."""
+        return None
 
     def roll(self, number: int) -> Rollout:
         """Sample and score the rollout of step `number`."""
-        return self.source.roll(number)
+        return (self._overlap or self.source).roll(number, self.value_head)
+
+    def wait_for_background_work(self) -> None:
+        if self._overlap:
+            self._overlap.wait()
 
     @abstractmethod
     def learn_from(self, rollout: Rollout, number: int) -> dict[str, float]:
@@ -86,6 +97,8 @@ class OnlineObjective(Objective):
         state = super().state()
         if self.pacer:
             state |= self.pacer.state()
+        if self._overlap:
+            state |= self._overlap.state()
         for name, tensor in self.algorithm.state().items():
             state[ALGORITHM_STATE + name] = tensor
         return state
@@ -94,6 +107,8 @@ class OnlineObjective(Objective):
         super().restore(state)
         if self.pacer:
             self.pacer.restore(state)
+        if self._overlap:
+            self._overlap.restore(state)
         remembered = {}
         for key, tensor in state.items():
             if key.startswith(ALGORITHM_STATE):

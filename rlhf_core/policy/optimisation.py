@@ -57,6 +57,7 @@ class Optimisation:
     bonus_weight: float  # of the second reward that `__call__` gets as `bonus`
     versions: Mapping[str, str]  # of the models, for the table of rollouts
     stored_type: StoredType = "base"
+    judges_in_background: bool = False  # whether the reward and the bonus may run in a thread, beside training
 
     def __call__(
         self,
@@ -84,6 +85,7 @@ class Optimisation:
                 seed=self.seed,
                 bonus=weighted,
                 versions=self.versions,
+                judges_in_background=self.judges_in_background,
             )
         else:
             reference = anchors.reference(settings)

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from typing import Self
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn.utils.rnn import pad_sequence
 
 from rlhf_core.distributed.optimiser import Optimiser
@@ -86,10 +86,10 @@ class PPO(PolicyGradientObjective):
         critic = Critic.create(source.policy, reward_model, shared=not settings.has_separate_critic, lora=settings.lora)
         return cls(source, critic)
 
-    def roll(self, number: int) -> Rollout:
-        """Sample the rollout. A shared critic's values are taken during sampling, which saves a forward pass."""
-        value_head = self.critic.head if self.critic.trunk is None else None
-        return self.source.roll(number, value_head)
+    @property
+    def value_head(self) -> nn.Module | None:
+        """A shared critic's values are taken with the rollout's log-probabilities, which saves a forward pass."""
+        return self.critic.head if self.critic.trunk is None else None
 
     def learn_from(self, rollout: Rollout, number: int) -> dict[str, float]:
         metrics = {"policy/beta": self.beta}
@@ -212,7 +212,7 @@ class PPO(PolicyGradientObjective):
         log_probs = policy_targets.old_log_probs
         policy_hidden = None
         if policy:
-            scored = self.policy.decoder.loss(batch.episodes, self.policy_loss(policy_targets, batch.weights))
+            scored = self.policy.decoder.loss(batch.episodes, self.policy_loss(policy_targets, batch.policy_weights))
             policy_loss = scored.loss
             log_probs = scored.log_probs
             policy_hidden = scored.hidden

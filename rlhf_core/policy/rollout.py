@@ -3,7 +3,7 @@
 Shapes: B answers of up to T tokens; R response tokens, end to end.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from statistics import fmean
 
@@ -14,7 +14,9 @@ from torch.nn.utils.rnn import pad_sequence
 from rlhf_core.console import say_once
 from rlhf_core.data.reasoning import split_reply
 from rlhf_core.data.records import PromptRow, as_json
+from rlhf_core.distributed.relay import for_first_worker
 from rlhf_core.errors import RlhfError
+from rlhf_core.generation.correction import correct
 from rlhf_core.generation.policy import Answer, Policy
 from rlhf_core.hashing import derive_seed
 from rlhf_core.judges.base import Scorer, parts_of, score_each
@@ -49,6 +51,14 @@ class Bonus:
 
 
 @dataclass(frozen=True)
+class Verdicts:
+    """What the judges made of a batch of answers."""
+
+    proxy: list[float]  # the reward's score of each
+    bonuses: list[float]  # empty if there is no bonus
+
+
+@dataclass(frozen=True)
 class Rollout:
     """B sampled answers, and all that was measured on them. The answers to one prompt are neighbours."""
 
@@ -58,7 +68,8 @@ class Rollout:
     scores: Tensor  # [B]: the proxy, with the bonus and less the penalties
     mask: Tensor  # [B, T]: True for a real token, False for padding
     loss_mask: Tensor  # [B, T]: True for a real token that is learned from
-    log_probs: Tensor  # [B, T], kept from sampling
+    log_probs: Tensor  # [B, T], under the policy before this step's update
+    importance_weights: Tensor  # [B, T]: of each token's loss. All are 1 if that very policy sampled the answers
     reference_log_probs: Tensor  # [B, T]; with no reference, NaN
     metrics: dict[str, float]
     versions: Mapping[str, str]  # the names of the policies and the reward, for the `audit` table
@@ -119,6 +130,7 @@ class RolloutSource:
     seed: int
     bonus: Bonus | None = None
     versions: Mapping[str, str] = field(default_factory=dict)
+    judges_in_background: bool = False  # whether the reward and the bonus may run in a thread, beside training
 
     def prompts_at(self, step: int) -> list[PromptRow]:
         """The prompts of that step, each repeated once for each answer that it gets."""
@@ -132,13 +144,54 @@ class RolloutSource:
     def roll(self, step: int, value_head: torch.nn.Module | None = None) -> Rollout:
         """Make the rollout of that step. With `value_head`, sampling also records that head's value at each token."""
         metrics: dict[str, float] = {}
-        rows = self.prompts_at(step)
+        prompts = [row.prompt for row in self.prompts_at(step)]
         with timed(metrics, "sample"):
-            answers = self.policy.answer([row.prompt for row in rows], derive_seed(self.seed, step), value_head)
-        texts = [answer.text for answer in answers]
+            answers = self.policy.answer(prompts, derive_seed(self.seed, step), value_head if self._is_exact else None)
         with timed(metrics, "reward"):
-            proxy = score_each(self.reward, rows, texts)
-            bonuses = score_each(self.bonus.judge, rows, texts) if self.bonus else []
+            verdicts = self.judge(step, answers)
+        return self.rollout_of(step, answers, verdicts, value_head, metrics)
+
+    @property
+    def _is_exact(self) -> bool:
+        """Whether a step's answers come from the very distribution that the step trains."""
+        return self.policy.generator.is_exact and not self.settings.overlap
+
+    def start_answers(self, step: int) -> Callable[[], list[Answer]]:
+        """Begin to sample that step's answers from the present weights, and return a function that waits for them."""
+        prompts = [row.prompt for row in self.prompts_at(step)]
+        return self.policy.start_answers(prompts, derive_seed(self.seed, step))
+
+    def judge(self, step: int, answers: Sequence[Answer], *, alone: bool = False) -> Verdicts:
+        """Score that step's answers. All processes call this together or, with `alone`, only the first does."""
+        rows = self.prompts_at(step)
+        texts = [answer.text for answer in answers]
+
+        def scores_by(judge: Scorer) -> list[float]:
+            return score_each(for_first_worker(judge) if alone else judge, rows, texts)
+
+        return Verdicts(scores_by(self.reward), scores_by(self.bonus.judge) if self.bonus else [])
+
+    def rollout_of(
+        self,
+        step: int,
+        answers: Sequence[Answer],
+        verdicts: Verdicts,
+        value_head: torch.nn.Module | None,
+        metrics: dict[str, float],
+    ) -> Rollout:
+        """Measure that step's judged answers against the policy and the reference. It adds to `metrics`."""
+        proxy = verdicts.proxy
+        bonuses = verdicts.bonuses
+        texts = [answer.text for answer in answers]
+        if self._is_exact:
+            importance_weights = torch.cat([torch.ones_like(answer.log_probs) for answer in answers])
+        else:
+            with timed(metrics, "correction"):
+                is_stale = self.settings.overlap and step > 1
+                correction = correct(answers, self.policy.decoder, value_head, stale=is_stale)
+            answers = correction.samples
+            importance_weights = correction.weights
+            metrics |= correction.metrics
 
         log_probs = pad_sequence([answer.log_probs for answer in answers], batch_first=True)
         lengths = torch.tensor([len(answer.log_probs) for answer in answers], device=log_probs.device)
@@ -168,16 +221,17 @@ class RolloutSource:
         metrics["policy/unfinished"] = fmean(unfinished)
         metrics["policy/entropy"] = float(torch.cat([answer.entropies for answer in answers]).mean())
         return Rollout(
-            prompts=rows,
+            prompts=self.prompts_at(step),
             answers=answers,
             proxy=proxy,
             scores=scores,
             mask=mask,
             loss_mask=mask.clone(),
             log_probs=log_probs,
+            importance_weights=padded(importance_weights, mask),
             reference_log_probs=padded(reference_log_probs, mask),
             metrics=metrics,
-            versions={**self.versions, "policy_step": str(step - 1)},
+            versions={**self.versions, "policy_step": str(answers[0].policy_version)},
             parts=parts,
         )
 

@@ -12,7 +12,7 @@ from rlhf_core.models.settings import Lora
 from rlhf_core.plugins import locate_target, without_folder
 from rlhf_core.policy.algorithms.base import Algorithm
 from rlhf_core.policy.algorithms.registry import ALGORITHMS, current_identity, load_algorithm, pinned_algorithm
-from rlhf_core.settings import Section, Share, has_only_defaults
+from rlhf_core.settings import Section, Share, has_only_defaults, is_unset
 
 # Adam moves every weight by about the rate, so a layer's output moves in proportion to its width.
 FIRST_RATE_TIMES_WIDTH = 0.02
@@ -131,6 +131,9 @@ class OptimizeSettings(Section):
     )
     kl_budget: float | None = Field(30.0, gt=0, description="Training stops at this KL from the round's first policy.")
     max_kl: float | None = Field(None, gt=0, description="Lifetime cap on KL from the original policy.")
+    overlap: bool = Field(
+        False, description="[Prepare the next batch](generators.md#overlap) during each update.", exclude_if=is_unset
+    )
     lora: Lora | None = None
     kl: KLSettings = KLSettings()
     critic: CriticSettings = CriticSettings()

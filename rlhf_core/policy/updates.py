@@ -34,6 +34,7 @@ class MicroBatch:
     episodes: list[Episode]
     mask: Tensor  # [rows, T]: the real tokens
     weights: Tensor  # [R]: each real token's share of the minibatch's loss; 0 outside the loss mask
+    policy_weights: Tensor  # [R]: the same for the policy's loss, times the token's importance weight
 
     def tokens_of(self, *tables: Tensor) -> Tensor:
         """Pick this micro-batch's tokens out of several [B, T] tensors at once. Returns [tables, R]."""
@@ -80,7 +81,9 @@ class PolicyGradientObjective(OnlineObjective):
         for part in self.policy.decoder.trunk.passes(episodes):
             real = mask[part.rows]
             part_weights = part.weight * weights[part.rows][real]
-            yield MicroBatch(minibatch[part.rows], episodes[part.rows], real, part_weights)
+            part_rows = minibatch[part.rows]
+            policy_weights = part_weights * rollout.importance_weights[part_rows][real]
+            yield MicroBatch(part_rows, episodes[part.rows], real, part_weights, policy_weights)
 
     def policy_loss(self, targets: PolicyTargets, weights: Tensor) -> TokenLoss:
         """The loss of one micro-batch: the weighted sum of the algorithm's token losses, less the entropy bonus."""

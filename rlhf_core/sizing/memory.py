@@ -39,7 +39,7 @@ class Sizer:
         """The estimate for each stage of the recipe that loads a model."""
         recipe = self.recipe
         models = self.models
-        stages = {}
+        stages: dict[str, Sizes] = {}
         if not models.policy.is_verified and (recipe.hardware.shards or recipe.is_quantised):
             # Such a model is checked whole on the device, before it is sharded or quantised.
             whole = self.frozen(models.policy) if recipe.optimize.lora else FP32_BYTES * models.policy.parameters

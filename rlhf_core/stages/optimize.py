@@ -13,6 +13,7 @@ from rlhf_core.data.records import Comparison
 from rlhf_core.data.splits import Split, SplitPrompt, across_families
 from rlhf_core.evaluation.policy_evidence import Point, RaisedAlarm, Training
 from rlhf_core.judges.base import Scorer
+from rlhf_core.judges.model import reward_model_of
 from rlhf_core.judges.registry import worker_loader
 from rlhf_core.judges.settings import JudgeSettings
 from rlhf_core.policy.checkpoints import Checkpoints, Progress
@@ -77,6 +78,7 @@ def optimize(setup: Setup, given: OptimizeInput, workdir: Workdir) -> Optimized:
         bonus_weight=bonus.weight if bonus else 0.0,
         versions=given.versions,
         stored_type=recipe.storage.dtype,
+        judges_in_background=all(map(_runs_in_background, [given.reward, bonus.judge if bonus else None])),
     )
     progress = setup.run(
         training,
@@ -88,6 +90,12 @@ def optimize(setup: Setup, given: OptimizeInput, workdir: Workdir) -> Optimized:
     best = progress.best_step
     workdir.reporter.say(f"  Stopped after step {progress.step}: {progress.stopped}. The candidate is step {best}.")
     return Optimized(Checkpoints(workdir.folder).policy_folder(best), progress)
+
+
+def _runs_in_background(judge: JudgeSettings | Scorer | None) -> bool:
+    if isinstance(judge, JudgeSettings):
+        return judge.runs_in_background
+    return reward_model_of(judge) is None
 
 
 def summarise_training(progress: Progress, history: History) -> Training:

@@ -11,6 +11,7 @@ from rlhf_core.defaults import EDITION
 from rlhf_core.distributed.hardware import Hardware
 from rlhf_core.distributed.launch import run_across
 from rlhf_core.generation.policy import Policy
+from rlhf_core.generation.servers.process import ensure_running
 from rlhf_core.hashing import derive_seed
 from rlhf_core.judges.base import Comparer, Scorer
 from rlhf_core.judges.registry import Judge, JudgeContext, identify_judge, load_judge, load_scorer
@@ -112,6 +113,8 @@ class Setup:
 
         The `served` objects, such as judges, stay in this process, and the workers' calls to them are sent back here.
         """
+        if self.recipe.hardware.world_size > 1:
+            ensure_running(self.recipe.hardware)  # a server that a worker started would end with the stage
         return run_across(self.recipe.hardware, workdir.processes, work, workdir.reporter, **served)
 
     def run_sharded(self, work: Callable[..., T], workdir: Workdir, **served: Any) -> T:

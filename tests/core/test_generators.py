@@ -9,6 +9,7 @@ from pydantic import ValidationError
 
 from rlhf_core.distributed.settings import HardwareSettings
 from rlhf_core.errors import InputError
+from rlhf_core.generation.correction import correct
 from rlhf_core.generation.length_cap import advice_on_cap
 from rlhf_core.models.settings import Lora
 from rlhf_core.recipe import load_recipe
@@ -49,7 +50,7 @@ def test_answers_and_the_advice_on_the_cap_come_from_a_generator_in_a_file(tmp_p
 
 def test_a_generator_with_its_own_weights_is_stale_until_it_is_told_of_new_ones(documented):
     ppo = make_ppo(hardware=documented, batch_size=8, epochs=1, critic={"kind": "shared"})
-    assert ppo.step(1).metrics["policy/sampler_gap"] < 1e-4
+    assert ppo.step(1).metrics["policy/generator_gap"] < 1e-4
 
     def gap_and_version():
         answers = ppo.policy.answer(tiny.prompts(4), seed=0)
@@ -67,7 +68,8 @@ def test_values_that_a_generator_leaves_out_equal_those_of_the_built_in(tmp_path
     value_head = torch.nn.Linear(32, 1)
     (expected,) = tiny.policy().answer(["the film"], 0, value_head)
     same = f"[Generation({expected.episode.response}, {expected.log_probs.tolist()}, 'length', 0)]"
-    (answer,) = tiny.policy(hardware=scripted(tmp_path, same)).answer(["the film"], 0, value_head)
+    policy = tiny.policy(hardware=scripted(tmp_path, same))
+    (answer,) = correct(policy.answer(["the film"], 0), policy.decoder, value_head).samples
     assert expected.values.all()
     torch.testing.assert_close(answer.values, expected.values, atol=1e-4, rtol=0)
 
@@ -95,7 +97,7 @@ def test_a_malformed_response_names_the_generator_and_the_fault(tmp_path, genera
 
 def test_what_is_no_generator_is_refused():
     with pytest.raises(ValidationError, match=r"is no generator\. Give one of built-in"):
-        HardwareSettings(generator="vllm")
+        HardwareSettings(generator="tgi")
     with pytest.raises(InputError, match="which is no generator"):
         tiny.policy(hardware=tiny.cpu(generator="json:loads")).answer(["a"], 0)
 

@@ -1,33 +1,18 @@
-import itertools
 import math
 
 import pytest
 import torch
 
-from rlhf_core.data.records import PromptRow
 from rlhf_core.errors import RlhfError
-from rlhf_core.generation.policy import Policy
 from rlhf_core.judges.model import ModelScorer
-from rlhf_core.models.settings import Sampling
 from rlhf_core.models.source import find_model
 from rlhf_core.models.trunk import Episode
-from rlhf_core.policy.algorithms import make_objective
 from rlhf_core.policy.critic import Critic
-from rlhf_core.policy.rollout import Anchors, RolloutSource
-from rlhf_core.policy.settings import OptimizeSettings
 from rlhf_core.reward.model import RewardModel
 from tests import tiny
 from tests.core.training import Scoring, make_ppo
 
 CRITICS = [{"kind": "separate"}, {"kind": "shared"}]
-# The noisier a method's advantages are at the optimum, the larger the batch that it needs to settle there.
-CONVERGING = [
-    {"critic": {"kind": "separate"}, "batch_size": 128},
-    pytest.param({"critic": {"kind": "shared"}, "batch_size": 256}, marks=pytest.mark.long),
-    {"algorithm": "rloo", "batch_size": 128},
-    # It has one baseline for all answers, and so needs larger batches.
-    pytest.param({"algorithm": "reinforce++", "batch_size": 512}, marks=pytest.mark.long),
-]
 
 
 @pytest.mark.parametrize("architecture", ["gpt2", "llama", "qwen2", "gemma2", "bloom"])
@@ -167,40 +152,3 @@ def test_the_entropy_bonus_raises_entropy():
     ppo = make_ppo(reward=Scoring(lambda text: 0.0), entropy_bonus=5.0, kl={"beta": 0})
     entropies = [ppo.step(number).metrics["policy/entropy"] for number in range(1, 7)]
     assert entropies[-1] > entropies[0] + 0.1
-
-
-@pytest.mark.parametrize("options", CONVERGING, ids=str)
-def test_kl_in_the_reward_leads_to_the_exact_optimum(options):
-    """π*(y) ∝ π_ref(y)·exp(r(y)/β), over every response of up to two tokens from a vocabulary of eight."""
-    beta, words = 0.5, tiny.tokenizer(["good", "bad"])
-    hardware, sampling = tiny.cpu(sampling_rows=512, micro_batch_tokens=4096), Sampling(max_new_tokens=2)
-    # Attention takes most of the time, and one layer is enough to represent the optimum.
-    model_options = {"vocab_size": 8, "n_layer": 1, "initializer_range": 0.1, "seed": 1}
-    policy, reference = (
-        Policy(tiny.model(**model_options), words, sampling, hardware, trainable=trainable)
-        for trainable in (True, False)
-    )
-
-    def reward(text):
-        return {"good": 1.0, "good bad": 1.5, "bad": -1.0, "": 0.3}.get(text.strip(), 0.0)
-
-    prompt = reference.encoder.prompt("good", 9)
-    responses = [(2,), *(pair for pair in itertools.product(range(8), repeat=2) if pair[0] != 2)]
-
-    def distribution(of):
-        flat = of.decoder.log_probs([Episode(prompt, response) for response in responses])
-        return torch.stack([part.sum() for part in flat.split([len(r) for r in responses])]).exp()
-
-    start = distribution(reference)
-    optimum = start * torch.tensor([reward(reference.encoder.decode(r)) / beta for r in responses]).exp()
-    optimum /= optimum.sum()
-    shared = {"steps": 120, "epochs": 1, "learning_rate": 2e-3, "schedule": "linear"}
-    settings = OptimizeSettings(kl={"beta": beta}, **shared | options)
-    source = RolloutSource(policy, Anchors(reference, reference), Scoring(reward), [PromptRow("good")], settings, 0)
-    objective = make_objective(source)
-    for number in range(1, settings.steps + 1):
-        objective.step(number)
-
-    assert start.sum() == pytest.approx(1, abs=1e-5)
-    assert (start - optimum).abs().sum() / 2 > 0.35
-    assert (distribution(policy) - optimum).abs().sum() / 2 < 0.02

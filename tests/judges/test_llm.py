@@ -1,10 +1,12 @@
 import json
+import shutil
 import threading
 
 import pytest
 from pydantic import ValidationError
 
 from rlhf_core.errors import InputError, RlhfError
+from rlhf_core.generation.policy import CHAT_TEMPLATE
 from rlhf_core.judges.base import Request
 from rlhf_core.judges.llm import endpoint
 from rlhf_core.judges.llm.asking import Asker
@@ -22,7 +24,7 @@ from tests.servers import serving
 PAIR = [Request("p", ("bad", "good"))]
 MANY = [Request(f"p{number}", ("bad", "good")) for number in range(10)]
 KEY = "sk-not-a-real-key-0123456789"
-SMALL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+SMALL_MODEL = "distilbert/distilgpt2"
 
 
 @pytest.fixture
@@ -179,7 +181,8 @@ def test_a_local_model(tmp_path):
 
 def test_a_real_server(tmp_path):
     """`transformers serve` with a model too small to judge well: what it says must be stored and accounted for."""
-    folder = str(find_model(SMALL_MODEL).folder)
+    folder = str(shutil.copytree(find_model(SMALL_MODEL).folder, tmp_path / "model"))
+    (tmp_path / "model/chat_template.jinja").write_text(CHAT_TEMPLATE)
     with serving(tmp_path, "transformers", "serve", folder, "--dtype", "float32") as url:
         real = judge(tmp_path, f"{url}/v1", model=folder, max_tokens=24, retries=0)
         request = [Request("What is the capital of France?", ("Paris.", "Bananas."))]

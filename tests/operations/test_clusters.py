@@ -8,6 +8,7 @@ import os
 import shutil
 import signal
 import subprocess
+import sys
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
@@ -132,8 +133,9 @@ def test_a_round_on_ray_survives_a_killed_worker_and_a_cancel_and_equals_one_pro
 
 @pytest.mark.long
 def test_hosts_are_joined_into_a_cluster(recipe, alone, tmp_path):
-    """The stand-in for ssh runs the command here, so the two hosts are two Ray nodes on one machine."""
-    variables = {"RLHF_SSH": "sh -c 'eval \"$@\"'", "GLOO_SOCKET_IFNAME": "lo"}
+    """The two hosts are two Ray nodes on one machine."""
+    stand_in = Path(__file__).with_name("ray_host.py")
+    variables = {"RLHF_SSH": f"{sys.executable} -P {stand_in}", "GLOO_SOCKET_IFNAME": "lo"}
     with started(tmp_path, RLHF, "run", recipe, "--set", "hardware.hosts=[far]", **variables):
         pass
     assert "on 2 hosts" in (tmp_path / "err").read_text()

@@ -26,6 +26,8 @@ class LocalBackend:
             temperature=max(settings.sampling_temperature, NEARLY_GREEDY),
         )
         self._policy = Policy.load(source, sampling, hardware)
+        if hardware.settings.uses_a_server:  # that holds the policy's architecture, and not the judge's
+            self._policy.generator_name = "built-in"
         self._batch_size = settings.concurrency
 
     def ask(self, calls: Sequence[Call], budget: Budget, on_reply: OnReply) -> None:

@@ -1,0 +1,107 @@
+"""Starting a recipe's own inference server, restarting it if it has died or hangs, and stopping it."""
+
+import atexit
+import os
+import subprocess
+import sys
+import time
+from contextlib import suppress
+from pathlib import Path
+
+from rlhf_core.atomic import remove
+from rlhf_core.console import say
+from rlhf_core.distributed.settings import HardwareSettings, ServerSettings
+from rlhf_core.errors import InputError, PassingFault, RlhfError
+from rlhf_core.generation.servers.connection import Connection
+from rlhf_core.generation.servers.transfers import Transfers
+
+SECONDS_FOR_A_HEALTH_CHECK = 30
+VARIABLES = {
+    "VLLM_SERVER_DEV_MODE": "1",  # opens the routes for whole weights
+    "VLLM_ALLOW_RUNTIME_LORA_UPDATING": "1",
+    "VLLM_NO_USAGE_STATS": "1",
+}
+
+_processes: dict[str, "subprocess.Popen[bytes]"] = {}  # by the server's address
+_used: set[ServerSettings] = set()
+
+
+def ensure_running(hardware: HardwareSettings) -> None:
+    """If the recipe gives a server's command, see to it that the server is up. It stays so until `release_servers`."""
+    settings = hardware.server
+    if settings is None or not hardware.uses_a_server:
+        return
+    _used.add(settings)
+    if settings.command is None:
+        return
+    if settings.url in _processes:
+        if _is_healthy(settings):
+            return
+        say("  The inference server has died or hangs.")
+        _stop(settings.url)
+    elif _is_healthy(settings):
+        # It may be an interrupted run's, which is about to end. If it is someone else's, its weights must stay.
+        raise PassingFault(
+            f"A server is running at {settings.url} already. Choose another port, or remove `hardware.server.command` "
+            "to use that one, whose weights are then replaced"
+        )
+    _start(settings)
+
+
+@atexit.register
+def release_servers() -> None:
+    """Stop the servers that this process has started, and delete the weights that were sent to any."""
+    while _used:
+        settings = _used.pop()
+        _stop(settings.url)
+        Transfers(settings).clear()
+
+
+def _start(settings: ServerSettings) -> None:
+    transfers = Transfers(settings)
+    transfers.clear()
+    log = transfers.folder / "server.log"
+    remove(log)
+    say(f"  Starting the inference server. Its log is {log}.")
+    with log.open("wb") as output:
+        process = subprocess.Popen(
+            [sys.executable, "-P", "-m", "rlhf_core.tether", "sh", "-c", str(settings.command)],
+            env=VARIABLES | os.environ,
+            stdin=subprocess.PIPE,
+            stdout=output,
+            stderr=output,
+            start_new_session=True,  # Ctrl-C is for this process, which then ends the server
+        )
+    _processes[settings.url] = process
+    try:
+        _wait_until_healthy(settings, process, log)
+    except BaseException:
+        _stop(settings.url)
+        raise
+
+
+def _wait_until_healthy(settings: ServerSettings, process: "subprocess.Popen[bytes]", log: Path) -> None:
+    deadline = time.monotonic() + settings.start_timeout
+    while not _is_healthy(settings):
+        if process.poll() is not None:
+            lines = log.read_text(errors="replace").strip().splitlines() or ["it printed nothing"]
+            raise InputError(f"`hardware.server.command` ended before it served ({lines[-1][:300]}). See {log}.")
+        if time.monotonic() > deadline:
+            raise RlhfError(
+                f"Nothing answers at {settings.url} after {settings.start_timeout:g} s. See {log}, check that the "
+                "command gives that port, or raise `hardware.server.start_timeout`."
+            )
+        time.sleep(0.5)
+
+
+def _is_healthy(settings: ServerSettings) -> bool:
+    impatient = settings.model_copy(update={"timeout": min(settings.timeout, SECONDS_FOR_A_HEALTH_CHECK)})
+    with suppress(PassingFault):
+        return Connection(impatient).get("/health").is_success
+    return False
+
+
+def _stop(url: str) -> None:
+    process = _processes.pop(url, None)
+    if process is not None:
+        process.communicate()  # this closes its input, at which the tether ends the server

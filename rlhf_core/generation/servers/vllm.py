@@ -1,0 +1,79 @@
+"""vLLM's HTTP interface, as of version 0.35."""
+
+import ipaddress
+import socket
+from pathlib import Path
+from typing import Any
+from urllib.parse import urlsplit
+
+from rlhf_core.console import say_once
+from rlhf_core.distributed.settings import ServerSettings
+from rlhf_core.errors import PassingFault
+from rlhf_core.generation.generator import GenerationRequest
+from rlhf_core.generation.servers.connection import Body
+from rlhf_core.generation.servers.generator import ServerGenerator
+from rlhf_core.generation.servers.server import WHOLE_SOFTMAX, Completion, Server
+
+
+class VLLM(Server):
+    completion_route = "/v1/completions"
+    log_prob_advice = "Start it with `--logprobs-mode processed_logprobs --generation-config vllm`."
+
+    def check_setup(self) -> None:
+        self.connection.get("/health")
+        exposure = describe_exposure(self.settings)
+        if exposure:
+            say_once(
+                f"  Warning: {exposure}. vLLM's routes for weights take no key, so whoever can reach it can replace "
+                "its model and call into its workers. Keep it on loopback or on a private network."
+            )
+
+    def completion_body(self, request: GenerationRequest, row: int, temperature: float, adapter: str | None) -> Body:
+        return WHOLE_SOFTMAX | {
+            "model": adapter,  # None is the model itself
+            "prompt": list(request.prompts[row]),
+            "temperature": temperature,
+            "max_tokens": request.max_new_tokens,
+            "seed": request.seeds[row],
+            "stop_token_ids": list(request.stop_tokens),
+            "ignore_eos": True,  # `stop_token_ids` still end an answer
+            "watermarking": False,
+            "logprobs": 0,
+            "return_token_ids": True,
+        }
+
+    def read_completion(self, reply: Any) -> Completion:
+        (choice,) = reply["choices"]
+        if choice["finish_reason"] == "abort":
+            return Completion(tokens=(), log_probs=(), was_aborted=True)
+        return Completion(
+            tokens=tuple(map(int, choice["token_ids"])),
+            log_probs=tuple(map(float, choice["logprobs"]["token_logprobs"])),
+            was_aborted=False,
+        )
+
+    def load_weights(self, folder: Path) -> None:
+        self.connection.post("/collective_rpc", {"method": "reload_weights", "kwargs": {"weights_path": str(folder)}})
+        if not self.connection.post("/reset_prefix_cache").json()["success"]:
+            raise PassingFault(f"{self.name} is answering other requests, and so keeps its old weights' cache")
+
+    def load_adapter(self, name: str, folder: Path) -> None:
+        self.connection.post("/v1/load_lora_adapter", {"lora_name": name, "lora_path": str(folder)})
+
+    def unload_adapter(self, name: str) -> None:
+        self.connection.post("/v1/unload_lora_adapter", {"lora_name": name})
+
+
+class VLLMGenerator(ServerGenerator):
+    server_class = VLLM
+
+
+def describe_exposure(settings: ServerSettings) -> str | None:
+    """How strangers might reach the server, or None if its address is private."""
+    if settings.command and "--host" not in settings.command:
+        return "`hardware.server.command` gives no `--host`, so vLLM listens on every interface"
+    host = urlsplit(settings.url).hostname
+    addresses = [ipaddress.ip_address(entry[4][0]) for entry in socket.getaddrinfo(host, None)]
+    if any(address.is_global for address in addresses):
+        return f"{host} is not a private address"
+    return None

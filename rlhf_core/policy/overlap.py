@@ -1,0 +1,120 @@
+"""`optimize.overlap`: preparing the next step's batch while this step trains.
+
+The batch of step n + 1 is sampled just before step n's update, and so is one step stale when it is learned from. An
+inference server samples it in the background, and any other generator at once. Then it is judged in the background.
+"""
+
+from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import Future, wait
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor, nn
+
+from rlhf_core.background import in_background
+from rlhf_core.generation.policy import Answer
+from rlhf_core.generation.samples import Sample
+from rlhf_core.models.trunk import Episode
+from rlhf_core.policy.rollout import Rollout, RolloutSource, Verdicts
+from rlhf_core.policy.stopwatch import timed
+
+STATE = "next_batch/0/"  # the prefix in a checkpoint
+
+
+@dataclass(frozen=True)
+class Batch:
+    step: int
+    answers: list[Answer]  # on the CPU
+    verdicts: Verdicts | None  # None if the reward cannot run in the background
+
+
+class Overlap:
+    """Makes each step's rollout from the batch that the step before began."""
+
+    def __init__(self, source: RolloutSource) -> None:
+        self._source = source
+        self._group = source.policy.hardware.group
+        self._next: Future[Batch | None] | None = None  # only the first process's has a result
+
+    def roll(self, step: int, value_head: nn.Module | None) -> Rollout:
+        """Begin the batch of the step after this one, and return this one's rollout."""
+        source = self._source
+        metrics: dict[str, float] = {}
+        with timed(metrics, "sample"):
+            if self._next is None:
+                self._judge_in_background(step, source.start_answers(step))
+            next_answers = source.start_answers(step + 1) if step < source.settings.steps else None
+        with timed(metrics, "reward"):
+            batch = self._finished_batch()
+            assert batch.step == step
+            self._next = None
+            if next_answers is not None:  # only now, so that a judge is never asked twice at once
+                self._judge_in_background(step + 1, next_answers)
+            verdicts = batch.verdicts or source.judge(step, batch.answers)
+        answers = [answer.to(source.policy.hardware.device) for answer in batch.answers]
+        return source.rollout_of(step, answers, verdicts, value_head, metrics)
+
+    def wait(self) -> None:
+        """Return once the generator and the reward are idle."""
+        if self._next is not None:
+            wait([self._next])
+
+    def _judge_in_background(self, step: int, sampled: Callable[[], Sequence[Answer]]) -> None:
+        source = self._source
+
+        def finish() -> Batch | None:
+            if not self._group.is_main:
+                return None
+            answers = list(sampled())
+            verdicts = source.judge(step, answers, alone=True) if source.judges_in_background else None
+            return Batch(step, answers, verdicts)
+
+        self._next = in_background(finish)
+
+    def _finished_batch(self) -> Batch:
+        assert self._next is not None
+        batch = self._group.broadcast(self._next.result())
+        assert batch is not None
+        return batch
+
+    def state(self) -> dict[str, Tensor]:
+        """The next batch's answers, since the weights that wrote them are gone. A resumed run judges them again."""
+        if self._next is None:
+            return {}
+        batch = self._finished_batch()
+        answers = batch.answers
+        tensors = {
+            "step": torch.tensor(batch.step),
+            "policy_version": torch.tensor(answers[0].policy_version),
+            "lengths": torch.tensor([len(answer.episode.response) for answer in answers]),
+            "finished": torch.tensor([answer.finished for answer in answers]),
+            "tokens": torch.tensor([token for answer in answers for token in answer.episode.response]),
+            "log_probs": torch.cat([answer.log_probs for answer in answers]),
+            "entropies": torch.cat([answer.entropies for answer in answers]),
+        }
+        return {STATE + name: tensor for name, tensor in tensors.items()}
+
+    def restore(self, state: Mapping[str, Tensor]) -> None:
+        """Take back what `state` returned."""
+        saved = {key.removeprefix(STATE): tensor for key, tensor in state.items() if key.startswith(STATE)}
+        if not saved:
+            return
+        policy = self._source.policy
+        step = int(saved["step"])
+        lengths = saved["lengths"].tolist()
+        prompts = policy.encode([row.prompt for row in self._source.prompts_at(step)])
+        tokens = saved["tokens"].split(lengths)
+        log_probs = saved["log_probs"].split(lengths)
+        entropies = saved["entropies"].split(lengths)
+        answers = []
+        for row, prompt in enumerate(prompts):
+            sample = Sample(
+                episode=Episode(prompt, tuple(tokens[row].tolist())),
+                finished=bool(saved["finished"][row]),
+                log_probs=log_probs[row],
+                entropies=entropies[row],
+                values=torch.zeros_like(log_probs[row]),
+                policy_version=int(saved["policy_version"]),
+            )
+            answers.append(policy.with_text(sample))
+        self._judge_in_background(step, lambda: answers)

@@ -1,0 +1,108 @@
+"""A round on distilgpt2 through a real SGLang, which is killed in mid-run: `make sglang-check`.
+
+One of SGLang's sockets listens on every interface, so all of it runs in a network namespace that has only loopback.
+Further arguments go to `rlhf run`.
+"""
+
+import json
+import os
+import secrets
+import shlex
+import sys
+import time
+from pathlib import Path
+from statistics import fmean
+from tempfile import TemporaryDirectory
+
+import psutil
+
+from rlhf_core.models.source import find_model
+from rlhf_pipeline.flows import Project
+from tests.operations.kills import RLHF
+from tests.operations.test_clusters import ISOLATED
+from tests.servers import eventually
+
+PYTHON = Path(__file__).parents[2] / "build/sglang/bin/python"
+POLICY = "distilbert/distilgpt2"
+SENTIMENT = {
+    "kind": "model",
+    "model": "distilbert/distilbert-base-uncased-finetuned-sst-2-english",
+    "label": "POSITIVE",
+}
+# The demo, with its classifier as the reward itself.
+CHANGES = {
+    "rounds": 1,
+    "collect": None,
+    "reward": {"judge": SENTIMENT},
+    "gold": {"judge": SENTIMENT, "every": 8, "prompts": 128, "validation_prompts": 48, "best_of": None},
+    "optimize.steps": 16,
+    "optimize.checkpoint_every": 4,
+    "optimize.overlap": True,
+}
+ON_A_CPU = (
+    "--device cpu --attention-backend torch_native --sampling-backend pytorch --grammar-backend none "
+    "--disable-overlap-schedule --disable-decode-cuda-graph --disable-prefill-cuda-graph --skip-server-warmup "
+    "--max-total-tokens 16384"
+)
+
+
+def server_settings(folder, model, options=""):
+    stand_in = folder / "stand-in"  # for the compiled kernels, which these options do not use
+    (stand_in / "sgl_kernel").mkdir(parents=True, exist_ok=True)
+    (stand_in / "sgl_kernel/__init__.py").touch()
+    variables = f"PYTHONPATH={shlex.quote(str(stand_in))} SGLANG_USE_CPU_ENGINE=1 SGLANG_HOST_IP=127.0.0.1"
+    launch = shlex.join([str(PYTHON), "-m", "sglang.launch_server", "--model-path", str(model)])
+    return {
+        "url": "http://127.0.0.1:30000",
+        "command": f'{variables} {launch} --host 127.0.0.1 --port 30000 --admin-api-key "$KEY" {ON_A_CPU} {options}',
+        "api_key_env": "KEY",
+        "folder": str(folder / "shared"),
+    }
+
+
+def sglang_processes(run):
+    return [child for child in run.children(recursive=True) if "sglang" in " ".join(child.cmdline()[:3])]
+
+
+def play(folder, model, arguments):
+    workspace = folder / "workspace"
+    hardware = {"generator": "sglang", "server": server_settings(folder, model)}
+    settings = [f"--set={key}={json.dumps(value)}" for key, value in (CHANGES | {"hardware": hardware}).items()]
+    environment = os.environ | {"HF_HUB_OFFLINE": "1", "KEY": secrets.token_hex(16)}
+    command = [*ISOLATED, RLHF, "run", "demo", *settings, *arguments, "--workspace", workspace, "--json"]
+    with (folder / "out").open("w") as out, (folder / "err").open("w") as err:
+        run = psutil.Popen(command, env=environment, stdout=out, stderr=err)
+    try:
+        eventually(lambda: list(workspace.glob("work/*/optimize/*/step-*")) or run.poll() is not None, 3600)
+        assert run.poll() is None, (folder / "err").read_text()
+        for process in sglang_processes(run):
+            process.kill()
+        code = run.wait()
+    finally:
+        if run.poll() is None:
+            run.kill()
+    said = (folder / "err").read_text()
+    print(said)
+    assert code == 0
+    assert said.count("Starting the inference server") == 2
+    assert "Resuming after step 4" in said
+    (entry,) = json.loads((folder / "out").read_text())["rounds"]
+    assert entry["promoted"], entry["reason"]
+
+    metrics = Project("demo", workspace=workspace).metrics().dropna(subset="policy/generator_gap")
+    print(metrics[["step", "proxy/reward", "policy/kl", "policy/generator_gap", "policy/generator_gap_max"]])
+    # A server that had kept the first weights would be at least this far from the last ones.
+    last = metrics.tail(3)
+    moved = fmean(last["policy/kl"] / last["policy/length"])
+    gap = fmean(last["policy/generator_gap"])
+    print(f"The policy has moved {moved:.3f} nats a token, and the server is {gap:.3f} from it.")
+    assert gap < moved / 2
+
+
+if __name__ == "__main__":
+    started = time.monotonic()
+    policy = find_model(POLICY).folder  # the namespace has no network to download through
+    find_model(SENTIMENT["model"])
+    with TemporaryDirectory() as temporary:
+        play(Path(temporary), policy, sys.argv[1:])
+    print(f"Passed, in {(time.monotonic() - started) / 60:.0f} minutes.")
