@@ -49,7 +49,13 @@ LLAMA_300M = hf.LlamaConfig(
     num_attention_heads=16,
     tie_word_embeddings=True,
 )
-MODELS = ("distilbert/distilgpt2", "openai-community/gpt2", "random:SmolLM2-360M", "random:SmolLM2-360M+lora")
+MODELS = (
+    "distilbert/distilgpt2",
+    "openai-community/gpt2",
+    "random:SmolLM2-360M",
+    "random:SmolLM2-360M+lora",
+    "random:SmolLM2-135M+long",
+)
 RLHF = Path(sys.executable).with_name("rlhf")
 
 
@@ -142,16 +148,17 @@ def size_of(folder: Path) -> int:
 
 
 def measure_plan(folder: Path, *models: str) -> None:
-    """A short round on each model, with the default sizes of a pass. `MODEL+lora` trains adapters."""
+    """A short round on each model, with the default sizes of a pass. `+lora` trains adapters, and `+long` samples more."""
     judge = {"kind": "function", "function": f"{BUNDLED['chat'].with_name('chat_judge.py')}:score"}
     for name in models or MODELS:
-        model, _, lora = name.partition("+")
+        model, *variants = name.split("+")
+        optimize = {"max_new_tokens": 64 if "long" in variants else 16, "lora": {} if "lora" in variants else None}
         recipe = {
             "name": "sized",
             "policy": {"model": model_or_stand_in(model)},
             "prompts": yaml.safe_load(BUNDLED["chat"].read_text())["prompts"],
             "reward": {"judge": judge},
-            "optimize": {"steps": 3, "max_new_tokens": 16, "checkpoint_every": 1, "lora": {} if lora else None},
+            "optimize": {"steps": 3, "checkpoint_every": 1} | optimize,
             "gold": {"judge": judge, "prompts": 32, "max_prompts": 32, "best_of": None},
         }
         recipe["prompts"]["source"] = str(BUNDLED["chat"].parent / recipe["prompts"]["source"])

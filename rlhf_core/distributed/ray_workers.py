@@ -110,6 +110,9 @@ def _start_actors(settings: HardwareSettings) -> list[Any]:
     if not settings.joins_a_cluster:
         variables["HOME"] = str(Path.home())  # Ray's own processes have been given another
         variables["RAY_AUTH_TOKEN"] = cluster_token()
+    key_variable = settings.server.api_key_env if settings.server else None
+    if key_variable and key_variable in os.environ:  # it is the first worker that talks to an inference server
+        variables[key_variable] = os.environ[key_variable]
     actor_class: Any = ray.remote(RayWorker)
     options = {"num_cpus": cpus, "num_gpus": gpus, "max_concurrency": 2, "runtime_env": {"env_vars": variables}}
     return [

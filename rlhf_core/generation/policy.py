@@ -91,6 +91,7 @@ class Policy:
         self.base = ""  # the identity of the model that it was loaded from
         self.generator_name = hardware.settings.generator
         self._generator: Generator | None = None
+        self._version = 0
 
     @classmethod
     def load(
@@ -135,6 +136,7 @@ class Policy:
         original = copy(self)
         original.decoder = self.decoder.without_adapters()
         original._generator = None  # it needs one for its own decoder
+        original._version = 0
         return original
 
     def save(self, folder: Path, stored_type: StoredType = "base", *, merge: bool = True) -> None:
@@ -166,6 +168,8 @@ class Policy:
         if self._generator is None:
             generator = load_generator(self.generator_name, self.decoder)
             generator.check_tokenizer(self.encoder.tokenizer)
+            if self._version:
+                generator.update_weights(self._version)
             self._generator = generator
         return self._generator
 
@@ -174,7 +178,9 @@ class Policy:
 
         All processes call this together, after training or a restored checkpoint has changed the weights.
         """
-        self.generator.update_weights(version)
+        self._version = version
+        if self._generator is not None:
+            self._generator.update_weights(version)
 
     def answer(
         self, prompts: Sequence[Prompt], seed: int, value_head: nn.Module | None = None, first: int = 0

@@ -26,7 +26,11 @@ def train(
     asks every few steps, sees no more improvement.
     """
     with BackgroundReporter(reporter) as background:
-        return _train(objective, settings, validator, checkpoints, background)
+        try:
+            return _train(objective, settings, validator, checkpoints, background)
+        except Exception:
+            objective.wait_for_background_work()  # a retry must not ask the judge while this run still does
+            raise
 
 
 def _train(

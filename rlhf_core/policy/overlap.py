@@ -12,6 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from rlhf_core.background import in_background
+from rlhf_core.errors import InputError
 from rlhf_core.generation.policy import Answer
 from rlhf_core.generation.samples import Sample
 from rlhf_core.models.trunk import Episode
@@ -48,6 +49,8 @@ class Overlap:
             batch = self._finished_batch()
             assert batch.step == step
             self._next = None
+            if step == 1:
+                self._require_same_in_main_thread(batch)
             if next_answers is not None:  # only now, so that a judge is never asked twice at once
                 self._judge_in_background(step + 1, next_answers)
             verdicts = batch.verdicts or source.judge(step, batch.answers)
@@ -70,6 +73,16 @@ class Overlap:
             return Batch(step, answers, verdicts)
 
         self._next = in_background(finish)
+
+    def _require_same_in_main_thread(self, batch: Batch) -> None:
+        """A function that needs signals, and catches its own errors, gives one score to everything in a thread."""
+        if batch.verdicts is None or len(set(batch.verdicts.proxy)) > 1:
+            return
+        if len(set(self._source.judge(batch.step, batch.answers).proxy)) > 1:
+            raise InputError(
+                "In the background, the reward gives every answer the same score, and otherwise it does not. It may "
+                "use signals, as math-verify does. Change that, or turn `optimize.overlap` off."
+            )
 
     def _finished_batch(self) -> Batch:
         assert self._next is not None

@@ -12,7 +12,7 @@ from rlhf_core.sizing.shapes import Shape
 STATE_BYTES = 12  # a trained weight and Adam's two moments, in fp32
 TOKENIZER_BYTES = 100  # for each token of the vocabulary
 TABLE_BYTES = 60  # for each token of a rollout: its text and its log-probabilities
-RECORDS_BYTES = 3e6  # of a round's databases, data sets and reports
+RECORDS_BYTES = 20e6  # of a round's databases, data sets and reports, and the workspace's reserve
 
 
 @dataclass(frozen=True)

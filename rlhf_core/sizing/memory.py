@@ -24,9 +24,8 @@ NCCL_BYTES = 1.5e9
 LOGIT_COPIES = 3  # tensors of the logits' size that exist at once
 KEPT_FOR_BACKWARD = 1.35  # a block keeps this many times what passes through its projections and norms
 BLOCK_COPIES_IN_FLIGHT = 14  # bytes for each weight of a block, as FSDP gathers two and reduces one's gradient
-# The share of its memory that an allocator holds, but cannot use.
-GPU_WASTE = 0.05
-CPU_WASTE = 0.10
+GPU_WASTE = 0.05  # the share of its memory that a GPU's allocator holds, but cannot use
+CPU_WASTE_BYTES = 0.5e9  # what the C library keeps of freed memory, such as that in which checkpoints are put together
 
 
 @dataclass(frozen=True)
@@ -59,7 +58,7 @@ class Sizer:
         return {stage: self._with_overheads(sizes) for stage, sizes in stages.items()}
 
     def _with_overheads(self, sizes: Sizes) -> Sizes:
-        waste = (GPU_WASTE if self.machine.gpu else CPU_WASTE) * sum(sizes.values())
+        waste = GPU_WASTE * sum(sizes.values()) if self.machine.gpu else CPU_WASTE_BYTES
         libraries = LIBRARY_BYTES
         hardware = self.recipe.hardware
         if hardware.world_size > 1 and self.machine.gpu:  # the `rlhf` process shares the first worker's GPU
@@ -143,7 +142,7 @@ class Sizer:
         answer_tokens = min(settings.max_length, self.recipe.optimize.max_new_tokens)
         return {
             "policy": self._trained(self.models.policy, settings.lora),
-            "activations": self._update(settings.batch_size, answer_tokens, settings.lora),
+            "activations": self._update(settings.batch_size, self.models.prompt_tokens + answer_tokens, settings.lora),
         }
 
     def _answering(self) -> Sizes:
@@ -199,7 +198,10 @@ class Sizer:
         """What the two phases of a training step, sampling and updating, hold while they run."""
         settings = self.recipe.optimize
         gold = self.recipe.gold
-        update = self._update(settings.batch_size, settings.max_new_tokens, settings.lora, settings.frozen_layers)
+        tokens_in_a_row = self.models.prompt_tokens + settings.max_new_tokens
+        update = self._update(
+            settings.batch_size, tokens_in_a_row, settings.lora, settings.frozen_layers, self._shared_prompt_tokens()
+        )
         rows = settings.batch_size
         if self.recipe.gold_judge is not None:
             rows = max(rows, min(self.recipe.hardware.sampling_rows, gold.validation_prompts or gold.prompts))
@@ -210,10 +212,20 @@ class Sizer:
             return {"activations": update, "sampling": sampling}
         return {"activations": update} if update >= sampling else {"sampling": sampling}
 
-    def _update(self, rows: int, answer_tokens: int, lora: Lora | None, frozen_layers: int | None = None) -> float:
+    def _shared_prompt_tokens(self) -> float:
+        """How many tokens a row saves, on average, where a prompt is read once for all its answers."""
+        hardware = self.recipe.hardware
+        shares = not self.machine.gpu if hardware.share_prompts is None else hardware.share_prompts
+        if not (shares and self.models.policy.is_packed):
+            return 0.0
+        return self.models.prompt_tokens * (1 - 1 / self.recipe.optimize.answers_per_prompt)
+
+    def _update(
+        self, rows: int, tokens_in_a_row: float, lora: Lora | None, frozen_layers: int | None = None, shared: float = 0
+    ) -> float:
         """A forward and backward pass of the policy: the activations, and one chunk of logits."""
         policy = self.models.policy
-        tokens = self._tokens_in_a_pass(rows, self.models.prompt_tokens + answer_tokens)
+        tokens = max(tokens_in_a_row, self._tokens_in_a_pass(rows, tokens_in_a_row - shared))
         chunk_logits = GPU_CHUNK_LOGITS if self.machine.gpu else CHUNK_LOGITS
         logits = LOGIT_COPIES * FP32_BYTES * min(chunk_logits, tokens * policy.vocabulary)
         # On a GPU the output layer is converted whole, and a pass's gradient of it stands beside the earlier passes'.

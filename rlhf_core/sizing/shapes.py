@@ -36,6 +36,7 @@ class Shape:
     expert_widths: int  # inputs and outputs of every expert's projections in all the blocks, added up
     routed_widths: int  # the same for one block, and only the experts that one token passes through
     is_verified: bool  # whether its family is one of those that are tested
+    is_packed: bool  # whether its family is known to take the fast path, which reads a shared prompt once
     plain_embeddings: bool  # whether they can stay in bf16 in a frozen model
 
     @property
@@ -84,6 +85,7 @@ def shape_of(name: str, folder: Path, *, policy: bool = False) -> Shape:
         expert_widths=sum(len(stack) * sum(stack.shape[1:]) for stack in stacks),
         routed_widths=one_expert_widths * _setting(text_config, "num_experts_per_tok", DEFAULT_ROUTED_EXPERTS),
         is_verified=text_config.model_type in VERIFIED | VERIFIED_PADDED,
+        is_packed=text_config.model_type in VERIFIED,
         plain_embeddings=type(text_layers(model).get_input_embeddings()) is torch.nn.Embedding,
     )
 

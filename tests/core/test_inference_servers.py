@@ -77,6 +77,24 @@ def test_policies_take_turns_and_weights_are_sent_only_when_the_server_lacks_the
     assert not list(tmp_path.glob("shared/**/*.safetensors"))
 
 
+def test_the_base_is_sent_again_to_a_server_that_restarts_between_two_adapters(server):
+    rloo = make_ppo(hardware=server.hardware(), lora={"rank": 2}, **SMALL)
+    rloo.step(1)
+    rloo.policy.weights_changed(1)
+    server.adapters.clear()
+    server.model.load_state_dict(tiny.model(seed=9).state_dict())
+    assert gap_of(rloo.policy) < 1e-4
+
+
+def test_a_transfer_that_failed_is_made_again(server):
+    policy = tiny.policy(hardware=server.hardware())
+    server.faults |= {"busy", "ignores weights"}
+    with pytest.raises(PassingFault):
+        gap_of(policy)
+    server.faults.clear()
+    assert gap_of(policy) < 1e-4
+
+
 def test_a_server_that_keeps_its_old_weights_is_caught_however_small_the_steps(server):
     policy = tiny.policy(hardware=server.hardware())
     gap_of(policy)

@@ -105,6 +105,14 @@ def test_a_judge_that_fails_in_the_background_stops_the_run(tmp_path):
         train(rloo, rloo.settings, None, Checkpoints(tmp_path))
 
 
+def test_a_reward_that_quietly_fails_in_a_thread_is_refused():
+    def needs_signals(text):
+        return len(text) if threading.current_thread() is threading.main_thread() else 0
+
+    with pytest.raises(RlhfError, match="may use signals"):
+        overlapping(algorithm="rloo", reward=Scoring(needs_signals)).step(1)
+
+
 def test_only_judges_that_need_neither_the_device_nor_signals_leave_the_main_thread():
     judges = [FunctionJudge(function="judge.py:score"), MathJudge(), ModelJudge(model="reward")]
     assert [judge.runs_in_background for judge in judges] == [True, False, False]

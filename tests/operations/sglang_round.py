@@ -24,11 +24,8 @@ from tests.servers import eventually
 
 PYTHON = Path(__file__).parents[2] / "build/sglang/bin/python"
 POLICY = "distilbert/distilgpt2"
-SENTIMENT = {
-    "kind": "model",
-    "model": "distilbert/distilbert-base-uncased-finetuned-sst-2-english",
-    "label": "POSITIVE",
-}
+CLASSIFIER = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
+SENTIMENT = {"kind": "model", "model": CLASSIFIER, "label": "POSITIVE"}
 # The demo, with its classifier as the reward itself.
 CHANGES = {
     "rounds": 1,
@@ -44,13 +41,11 @@ ON_A_CPU = (
     "--disable-overlap-schedule --disable-decode-cuda-graph --disable-prefill-cuda-graph --skip-server-warmup "
     "--max-total-tokens 16384"
 )
+KERNELS = Path(__file__).with_name("sglang_kernels")
 
 
 def server_settings(folder, model, options=""):
-    stand_in = folder / "stand-in"  # for the compiled kernels, which these options do not use
-    (stand_in / "sgl_kernel").mkdir(parents=True, exist_ok=True)
-    (stand_in / "sgl_kernel/__init__.py").touch()
-    variables = f"PYTHONPATH={shlex.quote(str(stand_in))} SGLANG_USE_CPU_ENGINE=1 SGLANG_HOST_IP=127.0.0.1"
+    variables = f"PYTHONPATH={shlex.quote(str(KERNELS))} SGLANG_USE_CPU_ENGINE=1 SGLANG_HOST_IP=127.0.0.1"
     launch = shlex.join([str(PYTHON), "-m", "sglang.launch_server", "--model-path", str(model)])
     return {
         "url": "http://127.0.0.1:30000",
@@ -102,7 +97,7 @@ def play(folder, model, arguments):
 if __name__ == "__main__":
     started = time.monotonic()
     policy = find_model(POLICY).folder  # the namespace has no network to download through
-    find_model(SENTIMENT["model"])
+    find_model(CLASSIFIER)
     with TemporaryDirectory() as temporary:
         play(Path(temporary), policy, sys.argv[1:])
     print(f"Passed, in {(time.monotonic() - started) / 60:.0f} minutes.")

@@ -10,6 +10,7 @@ import httpx
 from rlhf_core.background import in_background
 from rlhf_core.distributed.settings import ServerSettings
 from rlhf_core.errors import InputError, PassingFault, brief
+from rlhf_core.generation.servers.transfers import Transfers
 
 Body = dict[str, Any]
 SECONDS_TO_CONNECT = 10
@@ -22,8 +23,6 @@ class Connection:
         self._settings = settings
         self.name = f"The server at {settings.url}"
         self._key = os.environ.get(settings.api_key_env or "", "").strip()
-        if settings.api_key_env and not self._key:
-            raise InputError(f"The server's key is missing: set the environment variable {settings.api_key_env}.")
 
     def get(self, route: str) -> httpx.Response:
         return self._send("GET", route, [None], concurrency=1)[0]
@@ -36,6 +35,9 @@ class Connection:
         return self._send("POST", route, bodies, concurrency)
 
     def _send(self, method: str, route: str, bodies: Sequence[Body | None], concurrency: int) -> list[httpx.Response]:
+        if self._settings.api_key_env and not self._key:
+            raise InputError(f"The server's key is missing: set the environment variable {self._settings.api_key_env}.")
+
         async def send_all() -> list[httpx.Response]:
             slots = asyncio.Semaphore(concurrency)
             async with self._client() as client:
@@ -50,6 +52,7 @@ class Connection:
             # In a thread, because the caller may be in an event loop already, as a notebook is.
             return in_background(lambda: asyncio.run(send_all())).result()
         except httpx.ReadTimeout as error:
+            Transfers(self._settings).hang_marker.touch()  # vLLM says that it is healthy even when it is stuck
             waited = f"{self._settings.timeout:g} s (`hardware.server.timeout`)"
             raise PassingFault(f"{self.name} has not answered {route} in {waited}") from error
         except httpx.TransportError as error:

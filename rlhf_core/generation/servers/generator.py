@@ -17,9 +17,9 @@ from rlhf_core.distributed.settings import ServerSettings
 from rlhf_core.errors import InputError, PassingFault
 from rlhf_core.generation.generator import Generation, GenerationRequest, Generator
 from rlhf_core.generation.servers import checks
-from rlhf_core.generation.servers.process import ensure_running
+from rlhf_core.generation.servers.process import clear_on_release, ensure_running
 from rlhf_core.generation.servers.server import Server
-from rlhf_core.generation.servers.transfers import Transfers
+from rlhf_core.generation.servers.transfers import Transfers, share
 from rlhf_core.models.adapter_folders import ADAPTER_FOLDER, save_adapter
 from rlhf_core.models.adapters import adapters_off, has_adapters
 from rlhf_core.models.decoder import Decoder
@@ -112,10 +112,13 @@ class ServerGenerator(Generator):
     def _serve(self, weights: Weights) -> None:
         """Send whatever the server lacks of these weights, and check the result."""
         state = self._state
-        if self._group.from_first(lambda: self._is_still_serving(weights)):
+        if state.serving is None and self._group.size == 1:
+            ensure_running(self.decoder.hardware.settings)
+        has_whole = self._group.from_first(lambda: self._still_holds(weights.whole))
+        if has_whole and state.serving == weights:
             return
         state.serving = None
-        if self._group.from_first(lambda: weights.whole not in self._transfers.names("weights")):
+        if not has_whole:
             self._send_whole(weights.whole)
         if weights.adapter and self._group.from_first(lambda: weights.adapter not in self._transfers.names("adapter")):
             self._send_adapter(weights.adapter)
@@ -127,16 +130,17 @@ class ServerGenerator(Generator):
             self._has_checked_sampling = True
         state.serving = weights
 
-    def _is_still_serving(self, weights: Weights) -> bool:
-        """Whether these were the last weights sent, and nobody has restarted the server or replaced them since."""
+    def _still_holds(self, whole: str) -> bool:
+        """Whether those whole weights were the last ones sent, and nobody has restarted the server or replaced them."""
+        serving = self._state.serving
         probe = self._state.probe
-        if self._state.serving != weights or probe is None:
+        if serving is None or probe is None or serving.whole != whole or whole not in self._transfers.names("weights"):
             return False
+        self._state.serving = None  # in case the server does not answer
         with suppress(InputError):  # a restarted server does not know the adapter
-            if checks.greedy_answer(self._server, probe.prompt, weights.adapter) == probe.completion:
-                return weights.whole in self._transfers.names("weights")
-        self._transfers.clear()
-        return False
+            if checks.greedy_answer(self._server, probe.prompt, serving.adapter) == probe.completion:
+                self._state.serving = serving
+        return self._state.serving is not None
 
     def _send_whole(self, name: str) -> None:
         model = self.decoder.model
@@ -145,11 +149,12 @@ class ServerGenerator(Generator):
         if self._group.is_main:
             self._unload_adapters()
             self._transfers.remove("weights")
+            clear_on_release(self._server.settings)
         with adapters_off(model) if name == self._base_name else nullcontext():
             save_weights(model, folder, self._group, dtype, computed_in=dtype)
         if self._group.is_main:
-            with self._transfers.sending("weights", name):
-                self._server.load_weights(folder)
+            share(folder)
+            self._server.load_weights(folder)
 
     def _send_adapter(self, name: str) -> None:
         folder = self._transfers.path("adapter", name)
@@ -157,8 +162,8 @@ class ServerGenerator(Generator):
             self._unload_adapters()
         save_adapter(self.decoder.model, self._base_name, folder, self._group, self.decoder.hardware.dtype)
         if self._group.is_main:
-            with self._transfers.sending("adapter", name):
-                self._server.load_adapter(name, folder / ADAPTER_FOLDER)
+            share(folder)
+            self._server.load_adapter(name, folder / ADAPTER_FOLDER)
 
     def _unload_adapters(self) -> None:
         for name in self._transfers.names("adapter"):

@@ -6,6 +6,7 @@ import subprocess
 import sys
 import time
 from contextlib import suppress
+from dataclasses import dataclass
 from pathlib import Path
 
 from rlhf_core.atomic import remove
@@ -19,25 +20,31 @@ SECONDS_FOR_A_HEALTH_CHECK = 30
 VARIABLES = {
     "VLLM_SERVER_DEV_MODE": "1",  # opens the routes for whole weights
     "VLLM_ALLOW_RUNTIME_LORA_UPDATING": "1",
+    "VLLM_MAX_STOP_TOKEN_IDS": "100000",  # `policy.stop_after` can match more than the default of 128
     "VLLM_NO_USAGE_STATS": "1",
 }
 
-_processes: dict[str, "subprocess.Popen[bytes]"] = {}  # by the server's address
-_used: set[ServerSettings] = set()
+
+@dataclass(frozen=True)
+class Started:
+    command: str
+    process: "subprocess.Popen[bytes]"
+
+
+_started: dict[str, Started] = {}  # by the server's address
+_to_clear: set[ServerSettings] = set()
 
 
 def ensure_running(hardware: HardwareSettings) -> None:
     """If the recipe gives a server's command, see to it that the server is up. It stays so until `release_servers`."""
     settings = hardware.server
-    if settings is None or not hardware.uses_a_server:
+    if settings is None or settings.command is None or not hardware.uses_a_server:
         return
-    _used.add(settings)
-    if settings.command is None:
-        return
-    if settings.url in _processes:
-        if _is_healthy(settings):
+    started = _started.get(settings.url)
+    if started is not None:
+        is_stuck = Transfers(settings).hang_marker.exists()
+        if started.command == settings.command and not is_stuck and _is_healthy(settings):
             return
-        say("  The inference server has died or hangs.")
         _stop(settings.url)
     elif _is_healthy(settings):
         # It may be an interrupted run's, which is about to end. If it is someone else's, its weights must stay.
@@ -45,39 +52,45 @@ def ensure_running(hardware: HardwareSettings) -> None:
             f"A server is running at {settings.url} already. Choose another port, or remove `hardware.server.command` "
             "to use that one, whose weights are then replaced"
         )
-    _start(settings)
+    _start(settings, settings.command)
+
+
+def clear_on_release(settings: ServerSettings) -> None:
+    """Have `release_servers` delete the weights that have been sent to this server."""
+    _to_clear.add(settings)
 
 
 @atexit.register
 def release_servers() -> None:
-    """Stop the servers that this process has started, and delete the weights that were sent to any."""
-    while _used:
-        settings = _used.pop()
-        _stop(settings.url)
-        Transfers(settings).clear()
+    """Stop the servers that this process has started, and delete the weights that it has sent to any."""
+    for url in list(_started):
+        _stop(url)
+    while _to_clear:
+        Transfers(_to_clear.pop()).clear()
 
 
-def _start(settings: ServerSettings) -> None:
+def _start(settings: ServerSettings, command: str) -> None:
     transfers = Transfers(settings)
     transfers.clear()
+    clear_on_release(settings)
     log = transfers.folder / "server.log"
-    remove(log)
     say(f"  Starting the inference server. Its log is {log}.")
     with log.open("wb") as output:
         process = subprocess.Popen(
-            [sys.executable, "-P", "-m", "rlhf_core.tether", "sh", "-c", str(settings.command)],
+            [sys.executable, "-P", "-m", "rlhf_core.tether", "sh", "-c", command],
             env=VARIABLES | os.environ,
             stdin=subprocess.PIPE,
             stdout=output,
             stderr=output,
             start_new_session=True,  # Ctrl-C is for this process, which then ends the server
         )
-    _processes[settings.url] = process
+    _started[settings.url] = Started(command, process)
     try:
         _wait_until_healthy(settings, process, log)
     except BaseException:
         _stop(settings.url)
         raise
+    remove(transfers.hang_marker)
 
 
 def _wait_until_healthy(settings: ServerSettings, process: "subprocess.Popen[bytes]", log: Path) -> None:
@@ -102,6 +115,6 @@ def _is_healthy(settings: ServerSettings) -> bool:
 
 
 def _stop(url: str) -> None:
-    process = _processes.pop(url, None)
-    if process is not None:
-        process.communicate()  # this closes its input, at which the tether ends the server
+    started = _started.pop(url, None)
+    if started is not None:
+        started.process.communicate()  # this closes its input, at which the tether ends the server

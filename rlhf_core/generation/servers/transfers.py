@@ -4,8 +4,6 @@ It holds only what the server holds: one subfolder of whole weights, and at most
 shares the folder can tell when another has replaced the server's weights.
 """
 
-from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
 from typing import Literal, get_args
 
@@ -23,24 +21,14 @@ class Transfers:
         parent = Path(settings.folder).resolve() if settings.folder else cached_assets_path("rlhf-pipeline", "servers")
         self.folder = parent / f"server-{digest(settings.url)[:12]}"
         self.folder.mkdir(parents=True, exist_ok=True)
+        self.hang_marker = self.folder / "hung"  # tells the process that started the server to restart it
 
     def path(self, kind: Kind, name: str) -> Path:
         return self.folder / kind / name
 
     def names(self, kind: Kind) -> list[str]:
-        """What the server has been sent of this kind, and still holds."""
+        """What the server was last sent of this kind."""
         return [path.name for path in (self.folder / kind).glob("*")]
-
-    @contextmanager
-    def sending(self, kind: Kind, name: str) -> Iterator[None]:
-        """The block has the server load that subfolder. If it fails, the server is not taken to hold it."""
-        try:
-            for path in self.path(kind, name).rglob("*.safetensors"):
-                path.chmod(path.parent.stat().st_mode & 0o666)  # safetensors lets only the owner read them
-            yield
-        except BaseException:
-            self.remove(kind)
-            raise
 
     def remove(self, kind: Kind) -> None:
         remove(self.folder / kind)
@@ -48,3 +36,9 @@ class Transfers:
     def clear(self) -> None:
         for kind in get_args(Kind):
             self.remove(kind)
+
+
+def share(folder: Path) -> None:
+    """Let whoever may read the folder read its weights, which safetensors writes for their owner alone."""
+    for path in folder.rglob("*.safetensors"):
+        path.chmod(path.parent.stat().st_mode & 0o666)
