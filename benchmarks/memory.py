@@ -148,7 +148,7 @@ def size_of(folder: Path) -> int:
 
 
 def measure_plan(folder: Path, *models: str) -> None:
-    """A short round on each model, with the default sizes of a pass. `+lora` trains adapters, and `+long` samples more."""
+    """A short round on each model. `+lora` trains adapters, and `+long` samples more."""
     judge = {"kind": "function", "function": f"{BUNDLED['chat'].with_name('chat_judge.py')}:score"}
     for name in models or MODELS:
         model, *variants = name.split("+")

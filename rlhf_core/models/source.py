@@ -142,7 +142,10 @@ def _download(name: str, commit: str | None, files: tuple[str, ...] = MODEL_FILE
         is_cached = try_to_load_from_cache(repository, "config.json")
         with disable_progress_bars() if is_cached else nullcontext():
             folder = snapshot_download(
-                repository, revision=commit or revision or None, allow_patterns=[*files, "*.py"], ignore_patterns="*/*"
+                repository,
+                revision=commit or revision or _present_commit(repository),
+                allow_patterns=[*files, "*.py"],
+                ignore_patterns="*/*",
             )
             return Path(folder)
     except Exception as error:
@@ -150,6 +153,20 @@ def _download(name: str, commit: str | None, files: tuple[str, ...] = MODEL_FILE
             f"The model '{name}' is not a folder, and the Hugging Face Hub did not serve it ({brief(error)}). "
             "Check the name and the network; a gated model needs `hf auth login`."
         ) from error
+
+
+def _present_commit(repository: str) -> str | None:
+    """The commit that transformers would load: that of the configuration. A mirror may list a newer one than it holds.
+
+    None if there is no configuration, as for an adapter.
+    """
+    from huggingface_hub import hf_hub_download
+    from huggingface_hub.errors import EntryNotFoundError
+
+    try:
+        return Path(hf_hub_download(repository, "config.json")).parent.name
+    except EntryNotFoundError:
+        return None
 
 
 def write_notes(folder: Path, kind: str, notes: dict[str, Any]) -> None:
