@@ -6,8 +6,45 @@ graph records the kernels once, and then launches them all with one call.
 
 from collections.abc import Callable, Iterator
 from functools import cache
+from typing import Any
 
 import torch
+from torch import Tensor
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+
+
+def can_be_recorded(step: Callable[[], object]) -> bool:
+    """Run `step`, and say whether it kept to the device. A graph cannot hold work that waits for the host."""
+    with _HostWatch() as watch:
+        step()
+    return not watch.host_was_needed
+
+
+class _HostWatch(TorchDispatchMode):
+    """Notes whether any operation needs the host."""
+
+    host_was_needed = False
+
+    def __torch_dispatch__(self, operation: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = operation(*args, **kwargs or {})
+        tensors = [leaf for leaf in tree_leaves((args, kwargs, result)) if isinstance(leaf, Tensor)]
+        self.host_was_needed |= _needs_host(operation, tensors)
+        return result
+
+
+def _needs_host(operation: Any, tensors: list[Tensor]) -> bool:
+    """Whether the operation copies between devices, reads a value, or has a shape that depends on values."""
+    aten = torch.ops.aten
+    is_copy = operation.overloadpacket in (aten._to_copy, aten.copy_)
+    devices = {tensor.device for tensor in tensors if tensor.ndim or is_copy}  # a kernel can take a scalar as it is
+    if len(devices) > 1:
+        return True
+    if operation.overloadpacket in (aten.index, aten.index_put, aten.index_put_):
+        return any(tensor.dtype == torch.bool for tensor in tensors)
+    if operation.overloadpacket is aten._grouped_mm:
+        return True  # on many GPUs it reads the groups' sizes
+    return bool({torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape} & set(operation.tags))
 
 
 class StepRepeater:

@@ -11,15 +11,16 @@ import torch
 from torch import Tensor, nn
 
 from rlhf_core.distributed.cuda_graphs import StepRepeater
+from rlhf_core.kernels.kv_cache import compact
 from rlhf_core.models.decoding import CachedDecoding, Decoding
 
-STEPS_BETWEEN_CHECKS = 16  # for whether all rows have finished, which makes the host wait for the GPU
+STEPS_BETWEEN_CHECKS = 16  # of how many rows have finished, which makes the host wait for the GPU
 FEWEST_STEPS_FOR_A_GRAPH = 5
 
 
 @dataclass(frozen=True)
 class Draws:
-    """A batch's random numbers, and its tokens as they are drawn. Entries past a row's first stop token are junk."""
+    """A request's random numbers, and its tokens as they are drawn. Entries past a row's first stop token are junk."""
 
     uniforms: Tensor  # [N, T], in [0, 1)
     is_stop: Tensor  # [V]: True for a stop token
@@ -27,8 +28,8 @@ class Draws:
     tokens: Tensor  # [N, T]
     measures: Tensor  # [N, T, 3]: log-probability, entropy, value
 
-    def draw(self, decoding: Decoding, rows: Tensor, step: Tensor | int) -> Tensor:
-        """Draw, record and return token number `step` of these rows, which are the live ones of `decoding`."""
+    def draw(self, decoding: Decoding, rows: Tensor, step: Tensor) -> Tensor:
+        """Draw, record and return each row's token number `step`. The rows are the live ones of `decoding`."""
         logits = decoding.logits()
         log_p = logits.log_softmax(-1)
         p = torch.exp(log_p, out=logits)
@@ -46,49 +47,58 @@ class Draws:
         return drawn[:, 0]
 
 
-def draw_shrinking(decoding: Decoding, draws: Draws) -> None:
-    """Fill `draws`, dropping rows from the batch as they finish, so that no work is spent on them."""
-    row_count, max_new_tokens = draws.tokens.shape
-    live_rows = torch.arange(row_count, device=draws.tokens.device)
-    for step in range(max_new_tokens):
-        drawn = draws.draw(decoding, live_rows, step)
-        kept = _compact(unfinished=~draws.is_stop[drawn])
-        if len(kept) == 0 or step == max_new_tokens - 1:
-            break
-        live_rows = live_rows[kept]
-        decoding.advance(kept, drawn[kept])
+@dataclass
+class Batch:
+    """The rows that are being written. Each is ready to draw its next token."""
+
+    decoding: Decoding
+    rows: Tensor  # [N]: their indices in the draws
+    steps: Tensor  # [N]: how many tokens each has
+
+    def __len__(self) -> int:
+        return len(self.rows)
+
+    def go_on(self, drawn: Tensor, unfinished: Tensor) -> None:
+        """Drop the finished rows, and let the others read the tokens that they have just drawn."""
+        kept = compact(unfinished)
+        self.rows = self.rows[kept]
+        self.steps = self.steps[kept] + 1
+        if len(kept):
+            self.decoding.advance(kept, drawn[kept])
 
 
-def _compact(unfinished: Tensor) -> Tensor:
-    """The indices of the unfinished rows. Those from the end move into the gaps, so most of the cache stays put."""
-    count = int(unfinished.sum())
-    kept = torch.arange(count, device=unfinished.device)
-    gaps = ~unfinished[:count]
-    kept[gaps] = unfinished[count:].nonzero()[:, 0] + count
-    return kept
+def draw_shrinking(batch: Batch, draws: Draws, until: int) -> None:
+    """Draw until no more than `until` rows are left. Each is dropped as it finishes, so no work is spent on it."""
+    last_step = draws.tokens.shape[1] - 1
+    while len(batch) > until:
+        drawn = draws.draw(batch.decoding, batch.rows, batch.steps)
+        batch.go_on(drawn, unfinished=~draws.is_stop[drawn] & (batch.steps < last_step))
 
 
-def draw_fixed(decoding: CachedDecoding, draws: Draws, repeater: StepRepeater) -> None:
-    """Fill `draws`, keeping all rows in the batch until the last has finished.
+def draw_fixed(batch: Batch, draws: Draws, until: int, repeater: StepRepeater) -> None:
+    """Draw until no more than `until` rows are left, or some reach the cap. Only then are finished rows dropped.
 
     Every step has the same shapes and addresses and asks nothing of the host, so a GPU can replay it as a graph.
     """
-    row_count, max_new_tokens = draws.tokens.shape
-    rows = torch.arange(row_count, device=draws.tokens.device)
-    step = rows.new_zeros(1)
-    last_tokens = draws.draw(decoding, rows, step)
-    finished = draws.is_stop[last_tokens]
-    decoding.fix_shapes()
+    decoding = batch.decoding
+    assert isinstance(decoding, CachedDecoding)
+    last_step = draws.tokens.shape[1] - 1
+    steps_to_cap = last_step - int(batch.steps.max())
+    drawn = draws.draw(decoding, batch.rows, batch.steps)
+    finished = draws.is_stop[drawn]
+    capture = steps_to_cap >= FEWEST_STEPS_FOR_A_GRAPH and decoding.capturable
 
-    def draw_next() -> None:
-        decoding.advance_all(last_tokens)
-        step.add_(1)
-        last_tokens.copy_(draws.draw(decoding, rows, step))
-        finished.logical_or_(draws.is_stop[last_tokens])
+    with decoding.fixed_shapes() as advance_all:
 
-    capture = decoding.capturable and max_new_tokens >= FEWEST_STEPS_FOR_A_GRAPH
-    steps = repeater.repeat(draw_next, capture=capture)
-    for number in range(1, max_new_tokens):
-        if number % STEPS_BETWEEN_CHECKS == 0 and finished.all():
-            break
-        next(steps)
+        def draw_next() -> None:
+            advance_all(drawn)
+            batch.steps.add_(1)
+            drawn.copy_(draws.draw(decoding, batch.rows, batch.steps))
+            finished.logical_or_(draws.is_stop[drawn])
+
+        steps = repeater.repeat(draw_next, capture=capture)
+        for number in range(1, steps_to_cap + 1):
+            if number % STEPS_BETWEEN_CHECKS == 0 and (~finished).sum() <= until:
+                break
+            next(steps)
+    batch.go_on(drawn, unfinished=~finished & (batch.steps < last_step))

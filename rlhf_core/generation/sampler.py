@@ -1,13 +1,12 @@
 """The built-in generator. It samples from exactly the distribution that is scored: no top-k, top-p or penalty."""
 
 from collections.abc import Sequence
-from dataclasses import replace
 
 import numpy as np
 import torch
 
 from rlhf_core.errors import RlhfError
-from rlhf_core.generation.drawing import Draws, draw_fixed, draw_shrinking
+from rlhf_core.generation.drawing import Batch, Draws, draw_fixed, draw_shrinking
 from rlhf_core.generation.generator import Generation, GenerationRequest, Generator
 from rlhf_core.generation.samples import Sample, draw_samples
 from rlhf_core.kernels.products import converted_weights
@@ -23,31 +22,49 @@ class BuiltInGenerator(Generator):
 
     @torch.no_grad()
     def generate(self, request: GenerationRequest) -> list[Generation]:
-        """Sample in batches of `hardware.sampling_rows`, with prompts of similar length together."""
+        """Sample up to `hardware.sampling_rows` responses at once, with prompts of similar length together."""
+        if not request.prompts:
+            return []
         hardware = self.decoder.hardware
-        batch_size = hardware.settings.sampling_rows
-        order = sorted(range(len(request.prompts)), key=lambda row: len(request.prompts[row]))
-        by_row: dict[int, Generation] = {}
+        capacity = hardware.settings.sampling_rows
+        draws = self._prepare_draws(request)
         # Sharded blocks are gathered in the compute type, and a second copy would double what sampling holds.
         to_convert = self.decoder.head.linear if hardware.sharded else self.decoder.model
-        with converted_weights(to_convert, hardware.precision, rows=min(batch_size, len(order))):
-            for start in range(0, len(order), batch_size):
-                rows = order[start : start + batch_size]
-                prompts = [request.prompts[row] for row in rows]
-                seeds = [request.seeds[row] for row in rows]
-                generations = self._generate_batch(replace(request, prompts=prompts, seeds=seeds))
-                by_row.update(zip(rows, generations, strict=True))
-        return [by_row[row] for row in sorted(by_row)]
-
-    def _generate_batch(self, request: GenerationRequest) -> list[Generation]:
-        hardware = self.decoder.hardware
-        draws = self._prepare_draws(request)
-        decoding = self.decoder.start(request.prompts, request.max_new_tokens)
-        if hardware.fixed_shapes and isinstance(decoding, CachedDecoding):
-            draw_fixed(decoding, draws, hardware.step_repeater)
-        else:
-            draw_shrinking(decoding, draws)
+        with converted_weights(to_convert, hardware.precision, rows=min(capacity, len(request.prompts))):
+            self._fill(draws, request, capacity)
         return self._read_responses(draws, request.stop_tokens)
+
+    def _fill(self, draws: Draws, request: GenerationRequest, capacity: int) -> None:
+        """Draw all the responses. On the fast path, a batch is refilled from the queue once half of it has finished."""
+        hardware = self.decoder.hardware
+        is_fast = self.decoder.trunk.fast
+        queue = sorted(range(len(request.prompts)), key=lambda row: len(request.prompts[row]))
+        refill_at = capacity // 2 if is_fast else 0
+        batch = None
+        while queue or batch:
+            live_rows = len(batch) if batch else 0
+            if queue and live_rows <= refill_at:
+                room = capacity - live_rows
+                batch = self._admit(queue[:room], request, batch)
+                queue = queue[room:]
+            assert batch
+            until = refill_at if queue else 0
+            if hardware.fixed_shapes and is_fast:
+                draw_fixed(batch, draws, until, hardware.step_repeater)
+            else:
+                draw_shrinking(batch, draws, until)
+            batch = batch or None  # an empty one would hold on to its cache
+
+    def _admit(self, rows: Sequence[int], request: GenerationRequest, batch: Batch | None) -> Batch:
+        """The batch with these rows of the request added, or a new one of them."""
+        prompts = [request.prompts[row] for row in rows]
+        indices = self.decoder.trunk.tensor(rows)
+        steps = torch.zeros_like(indices)
+        if batch is None:
+            return Batch(self.decoder.start(prompts, request.max_new_tokens), indices, steps)
+        assert isinstance(batch.decoding, CachedDecoding)
+        batch.decoding.add(prompts)
+        return Batch(batch.decoding, torch.cat([batch.rows, indices]), torch.cat([batch.steps, steps]))
 
     def _prepare_draws(self, request: GenerationRequest) -> Draws:
         """Draw each row's random numbers from its own seed, and make room for its tokens."""

@@ -9,13 +9,13 @@ Shapes: N rows, H query heads, G key/value heads, T tokens, D head size.
 import math
 from collections.abc import Sequence
 from itertools import accumulate
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from rlhf_core.kernels.attention import Attention
+from rlhf_core.kernels.attention import Attention, Layout
 
 WIDTH_MULTIPLE = 16  # a GPU's attention copies a mask of any other width
 
@@ -23,6 +23,49 @@ WIDTH_MULTIPLE = 16  # a GPU's attention copies a mask of any other width
 class LayerCache(NamedTuple):
     keys: Tensor  # [N, G, width, D]
     values: Tensor
+
+    @classmethod
+    def zeros(cls, rows: int, width: int, key: Tensor, value: Tensor) -> "LayerCache":
+        """Room for keys and values like these, in the type of the values."""
+        keys = value.new_zeros(rows, key.shape[1], width, key.shape[3])
+        values = value.new_zeros(rows, value.shape[1], width, value.shape[3])
+        return cls(keys, values)
+
+    def first_rows(self, count: int) -> "LayerCache":
+        """The first rows, without the memory of the others."""
+        if count == len(self.keys):
+            return self
+        return LayerCache(self.keys[:count].clone(), self.values[:count].clone())
+
+
+class StepLayout(Layout, Protocol):
+    """What a decoding step needs of a cache."""
+
+    @property
+    def positions(self) -> Tensor:
+        """[N]: the position of each row's next token within its sequence."""
+
+    def advance(self) -> None:
+        """Move on by a token, once every layer has attended."""
+
+
+class Cache(StepLayout, Protocol):
+    """A cache from which finished rows can be dropped."""
+
+    def keep(self, rows: Tensor) -> None:
+        """Make `rows` the live rows, in this order."""
+
+    def trim(self) -> None:
+        """Free the memory of the rows that were dropped."""
+
+
+def compact(unfinished: Tensor) -> Tensor:
+    """The indices of the unfinished rows. Those from the end move into the gaps, so most of a cache stays put."""
+    count = int(unfinished.sum())
+    kept = torch.arange(count, device=unfinished.device)
+    gaps = ~unfinished[:count]
+    kept[gaps] = unfinished[count:].nonzero()[:, 0] + count
+    return kept
 
 
 class KVCache:
@@ -45,16 +88,13 @@ class KVCache:
     def store_prompts(self, layer: int, first_prompt: int, lengths: Sequence[int], key: Tensor, value: Tensor) -> None:
         """Copy one layer's keys and values [1, G, T, D] of a pack of prompts into every row that answers them."""
         if layer not in self.layers:
-            self.layers[layer] = LayerCache(self._allocate(key, value.dtype), self._allocate(value, value.dtype))
+            self.layers[layer] = LayerCache.zeros(len(self.starts), self.width, key, value)
         if first_prompt not in self._copy_indices:
             indices = self._indices_for_copying(first_prompt, lengths)
             self._copy_indices[first_prompt] = torch.from_numpy(indices).to(key.device)
         rows, columns, sources = self._copy_indices[first_prompt]
         for cached, packed in zip(self.layers[layer], (key, value), strict=True):
             cached[rows, :, columns] = packed[0].transpose(0, 1).to(cached.dtype)[sources]
-
-    def _allocate(self, heads: Tensor, dtype: torch.dtype) -> Tensor:
-        return heads.new_zeros(len(self.starts), heads.shape[1], self.width, heads.shape[3], dtype=dtype)
 
     def _indices_for_copying(self, first_prompt: int, lengths: Sequence[int]) -> np.ndarray:
         """[3, cells]: for each cell that a pack of prompts fills, its row, its column and its token in the pack."""
@@ -80,6 +120,11 @@ class KVCache:
                     cached[moved] = cached[rows[moved]]
         self.starts = self.starts[rows]
 
+    def trim(self) -> None:
+        """Free the memory of the rows that were dropped."""
+        for layer, layer_cache in self.layers.items():
+            self.layers[layer] = layer_cache.first_rows(len(self.starts))
+
     def attend(self, layer: int, query: Tensor, key: Tensor, value: Tensor, attention: Attention) -> Tensor:
         """Store each live row's new key and value, and return its attention output [N, 1, H, D]."""
         live_rows = len(self.starts)
@@ -101,6 +146,8 @@ class FixedCache:
     """
 
     def __init__(self, filled: KVCache) -> None:
+        filled.trim()
+        self._filled = filled
         self._layers = filled.layers
         self._starts = filled.starts
         self._column = filled.starts.new_full((1,), filled.column)
@@ -116,6 +163,10 @@ class FixedCache:
         """Move on to the next column, once every layer has attended."""
         self._column += 1
         self._visible.clear()
+
+    def hand_back(self) -> None:
+        """Let the `KVCache` go on from the steps that were taken here."""
+        self._filled.column = int(self._column)
 
     def attend(self, layer: int, query: Tensor, key: Tensor, value: Tensor, attention: Attention) -> Tensor:
         """Store each row's new key and value, and return its attention output [N, 1, H, D]."""

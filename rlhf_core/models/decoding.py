@@ -4,10 +4,11 @@ Shapes: N rows, V vocabulary, d hidden size.
 """
 
 import inspect
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from itertools import accumulate
-from typing import Any, Protocol
+from typing import Any, Protocol, cast
 
 import numpy as np
 import torch
@@ -15,7 +16,9 @@ from torch import Tensor
 
 from rlhf_core.kernels.delta_rule import in_place_delta_rule
 from rlhf_core.kernels.head import Head
-from rlhf_core.kernels.kv_cache import FixedCache, KVCache
+from rlhf_core.kernels.joined_cache import JoinedLayout, Part, join, parts_of
+from rlhf_core.kernels.kv_cache import Cache, FixedCache, KVCache, StepLayout
+from rlhf_core.kernels.shared_cache import SharedCache, is_worth_sharing
 from rlhf_core.models.encoding import Tokens
 from rlhf_core.models.padding import pad_left
 from rlhf_core.models.trunk import Trunk
@@ -42,19 +45,33 @@ class CachedDecoding:
     def __init__(self, trunk: Trunk, head: Head, prompts: Sequence[Tokens], new_tokens: int) -> None:
         self._trunk = trunk
         self._head = head
+        self._new_tokens = new_tokens
+        self._cache, self.hidden = self._read(prompts)
+
+    def _read(self, prompts: Sequence[Tokens]) -> tuple[Cache, Tensor]:
+        """A cache that holds the prompts, and the hidden state after each."""
+        trunk = self._trunk
         rows_of_prompt: dict[Tokens, list[int]] = {}
         for row, prompt in enumerate(prompts):
             rows_of_prompt.setdefault(prompt, []).append(row)
-        lengths = trunk.tensor([len(prompt) for prompt in prompts])
-        self._cache = KVCache(list(rows_of_prompt.values()), lengths, new_tokens)
-
         distinct = list(rows_of_prompt)
-        last_hidden: dict[Tokens, Tensor] = {}
+        number_of = {prompt: number for number, prompt in enumerate(distinct)}
+        prompt_of_row = trunk.tensor([number_of[prompt] for prompt in prompts])
+        lengths = trunk.tensor([len(prompt) for prompt in distinct])
+
+        cache: Cache
+        groups = list(rows_of_prompt.values())
+        if not trunk.hardware.fixed_shapes and is_worth_sharing(groups):
+            cache = SharedCache(lengths, prompt_of_row, self._new_tokens)
+            to_fill = cache.prompts
+        else:
+            cache = to_fill = KVCache(groups, lengths[prompt_of_row], self._new_tokens)
+
+        hidden = []
         for part in trunk.parts(distinct):
             last_tokens = [end - 1 for end in accumulate(map(len, distinct[part]))]
-            hidden = trunk.hidden(distinct[part], last_tokens, self._cache, first_prompt=part.start)
-            last_hidden.update(zip(distinct[part], hidden, strict=True))
-        self.hidden = torch.stack([last_hidden[prompt] for prompt in prompts])
+            hidden.append(trunk.hidden(distinct[part], last_tokens, to_fill, first_prompt=part.start))
+        return cache, torch.cat(hidden)[prompt_of_row]
 
     def logits(self) -> Tensor:
         return self._head.logits(self.hidden)
@@ -63,18 +80,33 @@ class CachedDecoding:
         self._cache.keep(rows)
         self.hidden = self._trunk.step(tokens, self._cache)
 
+    def add(self, prompts: Sequence[Tokens]) -> None:
+        """Read further prompts. Their rows come after the live ones."""
+        self._cache.trim()
+        cache, hidden = self._read(prompts)
+        self._cache = join(self._cache, cache)
+        self.hidden = torch.cat([self.hidden, hidden])
+
     @property
     def capturable(self) -> bool:
-        """Whether `advance_all` can be recorded as a CUDA graph."""
+        """Whether a step with `fixed_shapes` can be recorded as a CUDA graph."""
         return self._trunk.capturable
 
-    def fix_shapes(self) -> None:
-        """Switch to steps of one fixed shape. From here on, call `advance_all` and not `advance`."""
-        self._fixed_cache = FixedCache(self._cache)
+    @contextmanager
+    def fixed_shapes(self) -> Iterator[Callable[[Tensor], None]]:
+        """Gives a function that appends a token to every row, finished or not, with the same shapes each time.
 
-    def advance_all(self, tokens: Tensor) -> None:
-        """Append a token to every row, finished or not."""
-        self.hidden = self._trunk.step(tokens, self._fixed_cache)
+        It needs `Hardware.fixed_shapes`, under which no prompt is shared. Call `advance` only outside this context.
+        """
+        parts = [Part(FixedCache(cast(KVCache, part.cache)), part.places) for part in parts_of(self._cache)]
+        layout: StepLayout = parts[0].cache if isinstance(self._cache, KVCache) else JoinedLayout(parts)
+
+        def advance_all(tokens: Tensor) -> None:
+            self.hidden = self._trunk.step(tokens, layout)
+
+        yield advance_all
+        for part in parts:
+            part.cache.hand_back()
 
 
 class PaddedDecoding:

@@ -6,19 +6,21 @@ Shapes: N rows, R tokens of all the responses end to end, d hidden size.
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
+from rlhf_core.distributed.cuda_graphs import can_be_recorded
 from rlhf_core.distributed.hardware import Hardware
 from rlhf_core.distributed.micro_batches import Pass
 from rlhf_core.distributed.placement import place_deferred
 from rlhf_core.errors import InputError
 from rlhf_core.kernels.attention import IMPLEMENTATION
 from rlhf_core.kernels.blocks import text_layers
-from rlhf_core.kernels.kv_cache import FixedCache, KVCache
+from rlhf_core.kernels.kv_cache import FixedCache, KVCache, StepLayout
 from rlhf_core.kernels.norms import fuse_norms
 from rlhf_core.kernels.packed_layout import PackedLayout
 from rlhf_core.kernels.packing import Cost, costs, pack
@@ -26,7 +28,7 @@ from rlhf_core.models.adapters import adapters_off
 from rlhf_core.models.encoding import Tokens
 from rlhf_core.models.padding import batches_of_similar_length, pad_right
 
-# On the fast path, these model types also get fused kernels, a shortened last block and CUDA graphs.
+# On the fast path, these model types also get fused kernels and a shortened last block.
 TUNED = frozenset({"gpt2", "llama", "qwen2", "qwen3", "gemma2"})
 # For these, the tests check that the fast path gives the plain forward's values and gradients.
 VERIFIED = TUNED | {"qwen3_moe", "gemma3_text", "gemma4_text", "mistral", "ministral3", "granite"}
@@ -79,12 +81,16 @@ class Trunk:
         """Whether the model is on the fast path."""
         return self.layers.config._attn_implementation == IMPLEMENTATION
 
-    @property
+    @cached_property
     def capturable(self) -> bool:
-        """Whether a decoding step is known never to branch on a tensor's value, as a CUDA graph requires."""
-        rope = str(getattr(self.layers.config, "rope_parameters", ""))
-        rope_branches_on_position = "dynamic" in rope or "longrope" in rope
-        return self.hardware.can_capture and self.layers.config.model_type in TUNED and not rope_branches_on_position
+        """Whether a decoding step can be recorded as a CUDA graph, going by a trial step. Ask while sampling."""
+        if not self.hardware.can_capture:
+            return False
+        token = self.tensor([0])
+        cache = KVCache([[0]], lengths=self.tensor([1]), new_tokens=2)
+        self.hidden([(0,)], [0], cache)
+        fixed = FixedCache(cache)
+        return can_be_recorded(lambda: self.step(token, fixed))
 
     def require_shardable(self) -> None:
         """Raise InputError if the settings ask for sharding and the model is not on the fast path.
@@ -171,7 +177,7 @@ class Trunk:
         with mlp.register_forward_pre_hook(select_wanted), mlp.register_forward_hook(fill_others_with_zeros):
             yield
 
-    def step(self, tokens: Tensor, cache: KVCache | FixedCache) -> Tensor:
+    def step(self, tokens: Tensor, cache: StepLayout) -> Tensor:
         """Decode one step: read one token [N] for each row that is still in the cache. Returns hidden states [N, d]."""
         hidden = self._run(tokens[:, None], position_ids=cache.positions[:, None], layout=cache)[:, 0]
         cache.advance()

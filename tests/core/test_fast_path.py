@@ -6,6 +6,7 @@ import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from rlhf_core.generation import drawing
 from rlhf_core.generation.policy import Policy
 from rlhf_core.kernels import head, products
 from rlhf_core.kernels.head import TokenLoss
@@ -129,8 +130,10 @@ def test_a_ppo_step_starts_at_its_reference_and_moves_every_weight(device, preci
 
 @pytest.mark.parametrize("architecture", EVERY)
 @pytest.mark.parametrize("decoding", ["shrinking", "fixed"])
-def test_sampled_log_probs_equal_the_plain_forward(architecture, decoding, device):
-    hardware = tiny.on(device, micro_batch_tokens=12, decoding=decoding)
+def test_sampled_log_probs_equal_the_plain_forward(architecture, decoding, device, monkeypatch):
+    """Prompts are shared, and the batch is refilled."""
+    monkeypatch.setattr(drawing, "STEPS_BETWEEN_CHECKS", 2)
+    hardware = tiny.on(device, micro_batch_tokens=12, decoding=decoding, sampling_rows=10)
     policy = tiny.policy(architecture, max_new_tokens=12, temperature=1.3, hardware=hardware)
     plain = tiny.model(architecture).to(device)
     answers = policy.answer(
