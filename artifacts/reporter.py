@@ -17,6 +17,9 @@ class RunReporter(ConsoleReporter):
     def metrics(self, values: Mapping[str, float], step: int = 0) -> None:
         self._run.metrics(values, step)
 
+    def curves(self, by_step: Mapping[int, Mapping[str, float]]) -> None:
+        self._run.curves(by_step)
+
     def table(self, name: str, rows: Sequence[Mapping[str, object]]) -> None:
         self._run.table(name, rows)
 

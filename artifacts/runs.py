@@ -77,13 +77,22 @@ class Run:
 
     def metrics(self, values: Mapping[str, float], step: int = 0) -> None:
         """Log metrics at a step, except those that already have a value at this step or a later one."""
-        for key in values.keys() - self._last_steps.keys():
+        self.curves({step: values})
+
+    def curves(self, by_step: Mapping[int, Mapping[str, float]]) -> None:
+        """Log the metrics of several steps, which are in order, in one request. See `metrics`."""
+        for key in set().union(*by_step.values()) - self._last_steps.keys():
             logged_steps = self.history(key) if key in self._stored.data.metrics else {}
             self._last_steps[key] = max(logged_steps, default=-1)
         now = int(time.time() * 1000)
-        new = [Metric(key, float(value), now, step) for key, value in values.items() if step > self._last_steps[key]]
+        new = [
+            Metric(key, float(value), now, step)
+            for step, values in by_step.items()
+            for key, value in values.items()
+            if step > self._last_steps[key]
+        ]
         self._client.log_batch(self.id, new)
-        self._last_steps |= {metric.key: step for metric in new}
+        self._last_steps |= {metric.key: metric.step for metric in new}
 
     def copy_curve(self, source: "Run", key: str) -> None:
         """Log the points of another run's metric that this one lacks. They keep their times, which MLflow plots."""

@@ -19,6 +19,11 @@ class Reporter:
     def metrics(self, values: Mapping[str, float], step: int = 0) -> None:
         """Record named numbers at a step of training."""
 
+    def curves(self, by_step: Mapping[int, Mapping[str, float]]) -> None:
+        """Record the metrics of several steps, in order. A store may take them in one write."""
+        for step, values in by_step.items():
+            self.metrics(values, step)
+
     def table(self, name: str, rows: Sequence[Mapping[str, object]]) -> None:
         """Record a table, such as of sample answers."""
 

@@ -24,6 +24,7 @@ from rlhf_core.reward.model import RewardModel
 from rlhf_core.reward.settings import RewardTraining
 
 SECONDS_BETWEEN_CHECKPOINTS = 120
+SECONDS_BETWEEN_REPORTS = 2  # a write to the tracking store can take longer than a small model's step
 WARMUP_SHARE = 0.1
 CHECKPOINT_PREFIX = "training-2-step-"  # a folder, in format 2
 OLD_CHECKPOINT = "training-1.safetensors"
@@ -114,14 +115,20 @@ def fit(
     done = _restore(optimiser, folder, hardware.group)
     if done:
         reporter.say(f"  Resuming after step {done}.")
-    saved_at = time.monotonic()
+    saved_at = reported_at = time.monotonic()
+    unreported: dict[int, dict[str, float]] = {}
     reporter.progress("Training", done, len(batches))
     for step in range(done + 1, len(batches) + 1):
         batch = [examples[index] for index in batches[step - 1]]
         loss = accumulate_gradients(model, batch, loss_of, optimiser, centring)
         norm = optimiser.step(_schedule(step, len(batches)))
-        reporter.metrics({"reward_model/train_loss": loss, "reward_model/grad_norm": norm}, step)
-        if hardware.group.broadcast(time.monotonic() - saved_at >= SECONDS_BETWEEN_CHECKPOINTS):
+        unreported[step] = {"reward_model/train_loss": loss, "reward_model/grad_norm": norm}
+        save_is_due = hardware.group.broadcast(time.monotonic() - saved_at >= SECONDS_BETWEEN_CHECKPOINTS)
+        if save_is_due or step == len(batches) or time.monotonic() - reported_at >= SECONDS_BETWEEN_REPORTS:
+            reporter.curves(unreported)
+            unreported = {}
+            reported_at = time.monotonic()
+        if save_is_due:
             _save(optimiser, step, folder, hardware.group)
             reporter.saved()
             saved_at = time.monotonic()
