@@ -69,7 +69,7 @@ def alone(folder):
     return run(folder, "alone")
 
 
-@pytest.fixture(scope="module", params=["ddp", "fsdp", "fsdp by blocks"])
+@pytest.fixture(scope="module", params=["ddp", "fsdp", pytest.param("fsdp by blocks", marks=pytest.mark.long)])
 def together(request, folder):
     strategy, _, by_blocks = request.param.partition(" ")
     options = {"gradient_checkpointing": request.param == "fsdp", "gather_to_sample": not by_blocks}
@@ -116,6 +116,7 @@ def test_a_sharded_checkpoint_is_resumed_by_one_process(folder, together):
     torch.testing.assert_close({name: metrics[name] for name in expected}, expected, atol=2e-3, rtol=2e-3)
 
 
+@pytest.mark.long
 def test_one_processs_error_ends_the_others_and_is_the_one_shown(folder):
     def workers():
         processes = psutil.process_iter(["cmdline"])

@@ -179,6 +179,7 @@ def test_a_local_model(tmp_path):
     assert (seen.values["judge/first_wins"], seen.values["judge/unreadable"]) == (1, 2)
 
 
+@pytest.mark.long
 def test_a_real_server(tmp_path):
     """`transformers serve` with a model too small to judge well: what it says must be stored and accounted for."""
     folder = str(shutil.copytree(find_model(SMALL_MODEL).folder, tmp_path / "model"))

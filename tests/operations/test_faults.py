@@ -52,6 +52,7 @@ def test_two_commands_racing_on_a_new_workspace(tmp_path):
     assert Registry(workspace).names() == ["a", "b"]
 
 
+@pytest.mark.long
 def test_a_full_disk_is_named_and_the_run_continues_once_there_is_room(rlhf, tmp_path):
     """On a small file system that only this test's processes see."""
     if subprocess.run("unshare -rm mount -t tmpfs none .", shell=True, cwd=tmp_path).returncode:

@@ -3,11 +3,13 @@
 import threading
 
 import psutil
+import pytest
 
 from tests import tiny
 from tests.servers import eventually
 
 
+@pytest.mark.long
 def test_a_sharded_round_fails_at_once_when_a_process_dies_and_then_resumes(rlhf, tmp_path):
     def kill_the_second():
         eventually(lambda: list(rlhf.workspace.work("sharded").glob("optimize/*/step-*")), 400)

@@ -5,6 +5,8 @@ import signal
 import subprocess
 import sys
 
+import pytest
+
 from tests import tiny
 from tests.judges.scripted import one_answer, scripted_server
 
@@ -23,6 +25,7 @@ sys.exit(main(sys.argv[2:]))
 """
 
 
+@pytest.mark.long
 def test_a_round_killed_in_each_of_them_ends_as_an_unbroken_one(rlhf, tmp_path):
     with scripted_server() as server:
         sections = {

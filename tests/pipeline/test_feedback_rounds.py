@@ -24,7 +24,7 @@ def write_thumbs(path):
     path.write_text("\n".join(lines))
 
 
-@pytest.mark.parametrize("algorithm", ["ppo", "kto"])
+@pytest.mark.parametrize("algorithm", ["ppo", pytest.param("kto", marks=pytest.mark.long)])
 def test_thumbs_alone_make_a_better_policy(rlhf, tmp_path, algorithm):
     write_thumbs(tmp_path / "thumbs.csv")
     name = f"thumbs-{algorithm}"
@@ -52,6 +52,7 @@ def test_each_part_of_a_sum_is_a_curve(rlhf, tmp_path):
     assert list(steps["proxy/reward"]) == pytest.approx(list(weighted))
 
 
+@pytest.mark.long
 def test_a_critic_that_labels_leaves_enough_calls_for_the_final_test(rlhf, tmp_path):
     with scripted_server() as server:
         server.reply = one_answer

@@ -49,6 +49,7 @@ def test_a_round_that_cannot_fit_is_refused_and_one_that_runs_out_tries_smaller_
     assert result.json["rounds"][0]["finished"] and "Out of memory. Trying passes of 16 tokens" in result.err
 
 
+@pytest.mark.long
 def test_with_lora_kl_is_still_from_the_original_in_a_later_round(rlhf, tmp_path):
     optimize = {"steps": 4, "max_new_tokens": 6, "learning_rate": 0.02, "lora": {"rank": 4}, "algorithm": "rloo"}
     recipe = direct(tmp_path, "adapted", optimize=optimize)

@@ -98,6 +98,7 @@ def test_people_label_a_batch_and_decide_the_promotion(rlhf, tmp_path):
             assert len(comparison.texts[vote.ranks.index(0)].lstrip()) == max(len(t.lstrip()) for t in comparison.texts)
 
 
+@pytest.mark.long
 def test_a_language_model_labels_and_is_gold_within_its_cap(rlhf, tmp_path, monkeypatch):
     monkeypatch.setenv("JUDGE_KEY", key := "sk-not-a-real-key-0123456789")
     with scripted_server() as server:

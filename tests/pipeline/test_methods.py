@@ -46,6 +46,7 @@ def write_rows(path, rows):
     path.write_text("".join(json.dumps(row) + "\n" for row in rows))
 
 
+@pytest.mark.long
 def test_sft_makes_the_original_and_dpo_goes_on_from_it_over_rounds(rlhf, tmp_path, trained_with):
     write_rows(
         tmp_path / "shown.jsonl", [{"instruction": prompt, "output": f"{prompt} old"} for prompt in tiny.prompts(200)]

@@ -43,6 +43,7 @@ def test_a_failed_gate_keeps_the_round_open_and_a_failed_holdout_judge_promotes_
     assert rlhf.refs("noise", "reward") == [entry["reward"]]
 
 
+@pytest.mark.long
 def test_without_new_data_there_is_no_further_round(rlhf, tmp_path):
     recipe = from_file(tmp_path, "files", rounds=3)
     first = rlhf("run", recipe, "--json").json

@@ -112,6 +112,7 @@ def test_a_deleted_champion_and_a_deleted_ledger_are_named_with_the_remedy(rlhf,
         assert "ship.ledger, has been deleted" in rlhf(*command, code=2).err
 
 
+@pytest.mark.long
 def test_new_prompts_do_not_repeat_fine_tuning(rlhf, tmp_path):
     rows = [{"prompt": prompt, "response": " good"} for prompt in tiny.prompts(40)]
     (tmp_path / "answers.jsonl").write_text("\n".join(map(json.dumps, rows)))

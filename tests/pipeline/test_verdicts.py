@@ -55,6 +55,7 @@ def test_an_unclear_test_takes_more_prompts_and_attempts_share_one_budget(rlhf, 
     assert prompts_tested_in(rlhf, second["test_run_id"]) == pool[50:58]
 
 
+@pytest.mark.long
 def test_no_prompt_that_trained_a_borrowed_reward_is_tested_and_the_gate_reads_no_test_vote(rlhf, tmp_path):
     lender = from_file(tmp_path, "lender", 200)
     reward = rlhf("train-reward", lender, "--json").json["ref"]

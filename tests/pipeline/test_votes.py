@@ -2,6 +2,8 @@
 
 import json
 
+import pytest
+
 from rlhf_core.labelling.queue import LabelQueue
 from rlhf_pipeline.flows import Project
 from tests import tiny
@@ -16,6 +18,7 @@ def write_votes(path, numbers, **columns):
     path.write_text("".join(json.dumps(row) + "\n" for row in rows))
 
 
+@pytest.mark.long
 def test_votes_survive_a_rename_and_an_export_and_can_be_withdrawn_and_brought_back(rlhf, tmp_path):
     write_votes(tmp_path / "a/votes.jsonl", range(60))
     write_votes(tmp_path / "b/votes.jsonl", range(30, 60))
