@@ -70,6 +70,8 @@ def play_year(rlhf, folder):
     for week in range(1, ROUNDS + 1):
         write_week(folder, week)
         arguments = ["run", recipe, "--more", 1]
+        if week == 1:  # it trains long enough to win, so that there is a champion to roll back
+            arguments += ["--set", "optimize.steps=16"]
         withdrawn = 0
         if week >= WEEK_OF_EXCLUSION:
             arguments += ["--set", "preferences.exclude.annotators=[careless]"]
