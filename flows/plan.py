@@ -11,11 +11,11 @@ from rlhf_pipeline.artifacts.stages.outside_rounds import plan_input
 from rlhf_pipeline.artifacts.workspace import Workspace
 
 
-def plan_recipe(workspace: Workspace, recipe: Recipe) -> Plan:
-    """Check a recipe, estimate its memory and time, and count its judges' work."""
+def plan_recipe(workspace: Workspace, recipe: Recipe, *, elsewhere: bool = False) -> Plan:
+    """Check a recipe, estimate its memory and time, and count its judges' work. See `make_plan` for `elsewhere`."""
     registry = Registry(workspace)
     catalog = WorkspaceCatalog(registry)
     if recipe.reward.kind != "pairwise":  # such a recipe is for `rlhf train-reward` alone, which the plan notes
         require_workable(catalog, recipe)
     with remote_code(trusted=recipe.trust_remote_code):
-        return make_plan(Setup(recipe, catalog=catalog), plan_input(registry, recipe))
+        return make_plan(Setup(recipe, catalog=catalog), plan_input(registry, recipe), elsewhere=elsewhere)

@@ -150,7 +150,7 @@ def plan(
     # This is slow to import, so a bad recipe is reported first.
     from rlhf_pipeline.flows.plan import plan_recipe
 
-    result = plan_recipe(Workspace.at(workspace), settings).as_json()
+    result = plan_recipe(Workspace.at(workspace), settings, elsewhere=machine is not None).as_json()
     return Output(result, lambda console: show_plan(console, result))
 
 

@@ -78,6 +78,8 @@ class StepRepeater:
             graph = torch.cuda.CUDAGraph()
             # The last graph is never replayed again. It is kept so that this one can take over its memory.
             pool = self._last_graph.pool() if self._last_graph else None
+            if pool is None:  # while recording, the allocator cannot take back the blocks that it has cached
+                torch.cuda.empty_cache()
             graph.capture_begin(pool=pool, capture_error_mode="thread_local")
             try:
                 step()

@@ -79,7 +79,7 @@ class Hardware:
     def offload(self, model: nn.Module) -> None:
         """With `hardware.offload`, send a frozen model to the host's memory, to make room for the next one."""
         if self.settings.offload and not self.sharded:
-            model.to("cpu")
+            placement.send_to_host(model)
 
     def inference(self, model: nn.Module, *, sampling: bool = False) -> AbstractContextManager[None]:
         """The context for running a model, which may be sharded or offloaded, without gradient.

@@ -125,4 +125,10 @@ def fetched(model: nn.Module, device: torch.device) -> Iterator[None]:
         model.to(device)
         yield
     finally:
-        model.to("cpu")
+        send_to_host(model)
+
+
+def send_to_host(model: nn.Module) -> None:
+    """Move a model to the host's memory, and release its GPU memory, which another process may be waiting for."""
+    model.to("cpu")
+    torch.cuda.empty_cache()

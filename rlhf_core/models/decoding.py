@@ -61,7 +61,7 @@ class CachedDecoding:
 
         cache: Cache
         groups = list(rows_of_prompt.values())
-        if not trunk.hardware.fixed_shapes and is_worth_sharing(groups):
+        if trunk.hardware.shares_prompts and not trunk.hardware.fixed_shapes and is_worth_sharing(groups):
             cache = SharedCache(lengths, prompt_of_row, self._new_tokens)
             to_fill = cache.prompts
         else:

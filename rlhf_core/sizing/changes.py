@@ -1,7 +1,7 @@
 """Finding the smallest change to a recipe that makes it fit in memory."""
 
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
 from functools import reduce
 from itertools import combinations
 from typing import Any
@@ -13,8 +13,7 @@ from rlhf_core.recipe import Recipe
 SAME_RESULT = 1
 OTHER_TRAINING = 8
 LAST_RESORT = 40
-SMALLEST_PASS = 512  # tokens
-FEWEST_ROWS = 16
+FLOORS = {"micro_batch_tokens": 512, "sampling_rows": 16}  # the lowest that is advised for these `hardware` keys
 
 
 @dataclass(frozen=True)
@@ -35,20 +34,37 @@ def smallest_changes(recipe: Recipe, fits: Callable[[Recipe], bool], *, gpu: boo
     for chosen in sorted(sets, key=lambda changes: sum(change.cost for change in changes)):
         if len({change.key for change in chosen}) < len(chosen):
             continue
-        changed = reduce(lambda section, change: _with_value(section, change.key, change.value), chosen, recipe)
+        changed = _changed(recipe, chosen)
         if not (changed.is_quantised and changed.hardware.shards) and fits(changed):
-            return list(chosen)
+            return _milder(recipe, list(chosen), fits)
     return None
+
+
+def _milder(recipe: Recipe, changes: list[Change], fits: Callable[[Recipe], bool]) -> list[Change]:
+    """Double each size that was set to its floor, for as long as the recipe still fits."""
+    for index in range(len(changes)):
+        while changes[index].key.removeprefix("hardware.") in FLOORS:
+            size = 2 * changes[index].value
+            milder = changes.copy()
+            milder[index] = replace(changes[index], value=size, written=str(size))
+            present_size = getattr(recipe.hardware, changes[index].key.removeprefix("hardware."))
+            if size >= present_size or not fits(_changed(recipe, milder)):
+                break
+            changes = milder
+    return changes
+
+
+def _changed(recipe: Recipe, changes: Sequence[Change]) -> Recipe:
+    return reduce(lambda section, change: _with_value(section, change.key, change.value), changes, recipe)
 
 
 def _options(recipe: Recipe, *, gpu: bool) -> Iterator[Change]:
     hardware = recipe.hardware
     if not hardware.gradient_checkpointing:
         yield Change("hardware.gradient_checkpointing", True, "true", SAME_RESULT)
-    if hardware.micro_batch_tokens > SMALLEST_PASS:
-        yield Change("hardware.micro_batch_tokens", SMALLEST_PASS, str(SMALLEST_PASS), SAME_RESULT)
-    if hardware.sampling_rows > FEWEST_ROWS:
-        yield Change("hardware.sampling_rows", FEWEST_ROWS, str(FEWEST_ROWS), SAME_RESULT)
+    for name, floor in FLOORS.items():
+        if getattr(hardware, name) > floor:
+            yield Change(f"hardware.{name}", floor, str(floor), SAME_RESULT)
     if hardware.world_size > 1 and not hardware.shards:
         yield Change("hardware.strategy", "fsdp", "fsdp", SAME_RESULT)
     if gpu and not hardware.offload and not hardware.shards:

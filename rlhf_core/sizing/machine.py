@@ -33,9 +33,11 @@ def this_machine(hardware: Hardware) -> Machine:
     return Machine(hardware.gpu, hardware.dtype.itemsize, memory, host_memory if hardware.gpu else None, str(hardware))
 
 
-def described_machine(settings: HardwareSettings) -> Machine | None:
-    """The machine of settings that give a GPU's memory, and ask for more GPUs than there are here. Otherwise None."""
-    if settings.device != "cuda" or settings.memory is None or settings.world_size <= torch.cuda.device_count():
+def described_machine(settings: HardwareSettings, *, elsewhere: bool = False) -> Machine | None:
+    """The machine of settings that give a GPU's memory, if it is said to be `elsewhere` or has more GPUs than this."""
+    if settings.device != "cuda" or settings.memory is None:
+        return None
+    if not elsewhere and settings.world_size <= torch.cuda.device_count():
         return None
     precision = "fp32" if settings.precision == "fp32" else "bf16"
     nodes = f" on each of {settings.node_count} machines" if settings.node_count > 1 else ""

@@ -147,17 +147,20 @@ class Sizer:
 
     def _answering(self) -> Sizes:
         """A stage that only samples from the policy."""
-        sampling = self._sampling(self.recipe.hardware.sampling_rows)
+        sampling = self._sampling(self.recipe.hardware.sampling_rows, processes=1)  # each may fill a batch
         return {"policy": self.frozen(self.models.policy, sharded=True), "sampling": sampling}
 
     def _testing(self) -> Sizes:
-        """The promotion test, which holds the original policy and one other, neither of them quantised."""
+        """The promotion test, which holds the original policy and one other, neither of them quantised.
+
+        Unless they are sharded, one process samples all its answers.
+        """
         models = self.models
         policy = self.frozen(models.policy, sharded=True)
         frozen = {"policy": policy, "reference": policy}
         frozen |= {"reward": self._judges(models.rewards), "gold": self._judges(models.gold + models.suites)}
         rows = min(self.recipe.gold.prompts, self.recipe.hardware.sampling_rows)
-        return self._offloaded(frozen) | {"sampling": self._sampling(rows)}
+        return self._offloaded(frozen) | {"sampling": self._sampling(rows, self._shards)}
 
     def _optimizing(self) -> Sizes:
         settings = self.recipe.optimize
@@ -205,7 +208,7 @@ class Sizer:
         rows = settings.batch_size
         if self.recipe.gold_judge is not None:
             rows = max(rows, min(self.recipe.hardware.sampling_rows, gold.validation_prompts or gold.prompts))
-        sampling = self._sampling(rows, in_fp32=not settings.lora)
+        sampling = self._sampling(rows, self.recipe.hardware.world_size, in_fp32=not settings.lora)
 
         # A GPU's allocator hands what one phase has freed to the next. The C library's mostly cannot.
         if not self.machine.gpu:
@@ -232,11 +235,11 @@ class Sizer:
         output_layer = 0 if lora or not self.machine.gpu else 8 * policy.width * policy.vocabulary
         return self._activations(policy, tokens, lora, frozen_layers) + logits + output_layer
 
-    def _sampling(self, rows: int, *, in_fp32: bool = False) -> float:
+    def _sampling(self, rows: int, processes: int, *, in_fp32: bool = False) -> float:
         """Sampling `rows` answers: copies of the weights in the form that decodes fastest, the cache, and logits."""
         hardware = self.recipe.hardware
         policy = self.models.policy
-        rows = min(hardware.sampling_rows, math.ceil(rows / hardware.world_size))
+        rows = min(hardware.sampling_rows, math.ceil(rows / processes))
         # Every row of the cache is as long as the longest prompt, which may be twice the typical one.
         prompt_tokens = min(self.recipe.policy.max_prompt_tokens, 2 * self.models.prompt_tokens)
         cache = rows * (prompt_tokens + self.recipe.optimize.max_new_tokens) * policy.layers * policy.cache_width

@@ -6,8 +6,11 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from statistics import fmean
 
+import torch
+
 from rlhf_core.console import say
 from rlhf_core.data.records import PromptRow
+from rlhf_core.distributed.hardware import Hardware
 from rlhf_core.distributed.launch import require_devices
 from rlhf_core.errors import InputError
 from rlhf_core.judges.settings import JudgeSettings, ModelJudge
@@ -60,8 +63,14 @@ class Memory:
             return size
         if self.changes:
             return f"{size} It fits with {' '.join(f'--set {change}' for change in self.changes)}."
-        more = "fewer `hardware.processes`" if self.sharers > 1 else "more GPUs with `hardware.strategy: fsdp`"
-        return f"{size} No setting saves enough, not even `optimize.lora`. Use smaller models, or {more}."
+        more = "fewer `hardware.processes`" if self.sharers > 1 else "more or larger GPUs"
+        return f"{size} {self._largest_holders()} No setting saves enough. Use smaller models, or {more}."
+
+    def _largest_holders(self) -> str:
+        stage = max(self.stages, key=lambda name: sum(self.stages[name].values()))
+        largest = sorted(self.stages[stage].items(), key=lambda item: item[1], reverse=True)[:3]
+        holders = ", ".join(f"{holder} ({size / 1e9:.1f} GB)" for holder, size in largest)
+        return f"The fullest stage is {stage}, with {holders}."
 
 
 def typical_prompt_tokens(recipe: Recipe, prompts: Sequence[PromptRow]) -> float:
@@ -73,11 +82,21 @@ def require_room(setup: Setup, policy: str, prompts: Sequence[PromptRow], folder
     """Refuse a round that cannot fit this machine, and warn of one that may not. It checkpoints in `folder`."""
     models = round_models(setup, policy, prompts, first_round=first_round)
     memory = estimate_memory(setup.recipe, this_machine(setup.hardware), models)
+    _warn_of_smaller_gpu(setup.hardware)
     if memory.load > UNCERTAINTY:
         raise InputError(f"The round will not fit. {memory} To try it all the same, raise `hardware.memory`.")
     if not memory.fits:
         say(f"Warning: the round may not fit. {memory}")
     _require_disk(disk_by_stage(setup.recipe, models, demonstrations=0), folder)
+
+
+def _warn_of_smaller_gpu(hardware: Hardware) -> None:
+    stated = hardware.settings.memory
+    if not (hardware.gpu and stated):
+        return
+    real = torch.cuda.get_device_properties(hardware.device).total_memory / 1e9
+    if stated > real:
+        say(f"Warning: the round is checked against a `hardware.memory` of {stated:g} GB, and this GPU has {real:.0f}.")
 
 
 def _require_disk(stages: dict[str, StageDisk], folder: Path) -> None:

@@ -62,8 +62,11 @@ class Plan:
         }
 
 
-def make_plan(setup: Setup, given: PlanInput) -> Plan:
-    """Raises InputError for any file, model or judge that a run would refuse. It stores nothing."""
+def make_plan(setup: Setup, given: PlanInput, *, elsewhere: bool = False) -> Plan:
+    """Raises InputError for any file, model or judge that a run would refuse. It stores nothing.
+
+    With `elsewhere`, the plan is for the GPUs that the recipe describes, even if this machine has as many.
+    """
     recipe = setup.recipe
     _try_files_and_judges(recipe)
     solutions = read_solutions(recipe.reward.steps).records if recipe.reward.steps else []
@@ -73,7 +76,7 @@ def make_plan(setup: Setup, given: PlanInput) -> Plan:
     require_checkable(recipe, pool)
     split = extend_split(Split(), pool, voted_on + others, recipe.split, recipe.split_seed)
 
-    machine = described_machine(recipe.hardware) or this_machine(setup.hardware)
+    machine = described_machine(recipe.hardware, elsewhere=elsewhere) or this_machine(setup.hardware)
     models = round_models(setup, recipe.policy.model, pool, first_round=given.first_round_only)
     memory = estimate_memory(recipe, machine, models)
     work = workload(

@@ -1,6 +1,7 @@
 """The recipes for real sizes, planned from their models' configurations alone."""
 
 import pytest
+import torch
 import transformers as hf
 
 from rlhf_core.models import source
@@ -68,3 +69,22 @@ def test_disk_follows_from_the_parameters(plan):
     """Llama 3.1 8B has 8.03 billion, and 41.9 million in adapters of rank 16. There are four checkpoints."""
     assert plan("8b-full")["disk"]["optimize"]["stored"] == pytest.approx(4 * 2 * 8.03e9, rel=0.01)
     assert plan("8b-lora")["disk"]["optimize"]["stored"] < 4 * 2 * 41.9e6 + 0.5e9
+
+
+def test_more_gpus_do_not_shrink_the_promotion_test_unless_they_shard(plan):
+    one, eight = (plan("8b-lora", "--machine", machine)["memory"]["test"] for machine in ("1x80", "8x80"))
+    assert eight["sampling"] == one["sampling"]
+
+
+def test_a_size_is_lowered_no_further_than_it_must_be(plan):
+    machine = ("8b-lora", "--machine", "1x80", "--set=hardware.sampling_rows=512", "--set=hardware.offload=true")
+    machine += ("--set=optimize.max_new_tokens=2048",)
+    (change,) = plan(*machine)["changes"]
+    rows = int(change.removeprefix("hardware.sampling_rows="))
+    assert plan(*machine, f"--set={change}")["fits"]
+    assert not plan(*machine, f"--set=hardware.sampling_rows={2 * rows}")["fits"]
+
+
+def test_a_described_machine_is_not_taken_for_this_ones_gpu(plan, monkeypatch):
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)
+    assert "as described" in plan("8b-lora", "--machine", "1x80")["device"]
