@@ -18,11 +18,11 @@ from rlhf_core.policy.settings import OptimizeSettings
 from .correctness import OneWordInSixteen
 from .models import make_speaker, make_tokenizer, random_texts
 
-STEPS = 12
+STEPS = 32  # the paced rate starts low, and a random model takes about half of these to move
 
 
 def check_lora(config: hf.PreTrainedConfig, quantize: str | None = None) -> None:
-    """With the default settings, KL must start at 0 and the reward must rise."""
+    """With the default settings, KL must start at 0 and the reward must rise by more than its noise."""
     hardware = Hardware(HardwareSettings())
     settings = OptimizeSettings(lora={"quantize": quantize}, steps=STEPS, max_new_tokens=96)
     sampling = Sampling(max_new_tokens=settings.max_new_tokens)
@@ -50,4 +50,4 @@ def check_lora(config: hf.PreTrainedConfig, quantize: str | None = None) -> None
         f"{statistics.median(seconds):.2f} s a step (the last: {phases}); {peak / 1e9:.1f} GB of the GPU"
     )
     assert abs(steps[0]["policy/kl"]) < 0.05
-    assert after > before
+    assert after > 1.25 * before
