@@ -64,7 +64,8 @@ class Memory:
         if self.changes:
             return f"{size} It fits with {' '.join(f'--set {change}' for change in self.changes)}."
         more = "fewer `hardware.processes`" if self.sharers > 1 else "more or larger GPUs"
-        return f"{size} {self._largest_holders()} No setting saves enough. Use smaller models, or {more}."
+        advice = f"No setting saves enough, not even `optimize.lora`. Use smaller models, or {more}."
+        return f"{size} {self._largest_holders()} {advice}"
 
     def _largest_holders(self) -> str:
         stage = max(self.stages, key=lambda name: sum(self.stages[name].values()))

@@ -3,6 +3,8 @@
 import shutil
 from pathlib import Path
 
+import pytest
+
 from tests import tiny
 
 EXAMPLES = Path(__file__).parents[2] / "examples/plugins"
@@ -23,6 +25,7 @@ class Likes:
 """
 
 
+@pytest.mark.long
 def test_a_plug_in_algorithm_and_judge_learn_resume_and_count_in_the_cache_key(rlhf, tmp_path):
     project = tmp_path / "project"
     judge = {"kind": "likes.py:Likes", "word": "blue"}

@@ -95,6 +95,7 @@ def test_a_reward_model_from_another_split_is_not_optimised_against(rlhf, tmp_pa
     assert "holds back" in rlhf("optimize", recipe, "--set", "split_seed=7", code=2).err
 
 
+@pytest.mark.long
 def test_an_open_round_keeps_its_votes_unless_their_judge_changes(rlhf, tmp_path):
     recipe = tiny.write_project(tmp_path, name="votes", optimize=QUICK)
 

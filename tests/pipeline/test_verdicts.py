@@ -73,6 +73,7 @@ def test_no_prompt_that_trained_a_borrowed_reward_is_tested_and_the_gate_reads_n
     assert f"test prompts are left out: {reward} was trained on them" in done.err
 
 
+@pytest.mark.long
 def test_a_low_cap_turns_the_default_penalty_off_and_the_cap_that_is_named_fits(rlhf, tmp_path):
     recipe = direct(tmp_path, "capped")
     tiny.save(tmp_path / "policy", tiny.model(initializer_range=0.05), tiny.tokenizer(chat=True))
