@@ -46,6 +46,7 @@ KERNELS = Path(__file__).with_name("sglang_kernels")
 
 def server_settings(folder, model, options=""):
     variables = f"PYTHONPATH={shlex.quote(str(KERNELS))} SGLANG_USE_CPU_ENGINE=1 SGLANG_HOST_IP=127.0.0.1"
+    variables += " TORCHDYNAMO_DISABLE=1"  # it would compile its sampling, and cannot trace the stand-in kernel
     launch = shlex.join([str(PYTHON), "-m", "sglang.launch_server", "--model-path", str(model)])
     return {
         "url": "http://127.0.0.1:30000",
