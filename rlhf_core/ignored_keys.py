@@ -41,4 +41,7 @@ def ignored_key_notes(recipe: Recipe) -> list[str]:
     check("collect", ["oversample"], is_ignored=chooses_at_random, because="`collect.choose` is random")
     check("split", ["judge"], is_ignored=not trains_gold, because="gold is not a `holdout` judge")
     check("gold", type(recipe.gold).model_fields, is_ignored=gold is None, because="there is no `gold.judge`")
+    generator = recipe.hardware.generator
+    has_no_server = not recipe.hardware.uses_a_server
+    check("hardware", ["server"], is_ignored=has_no_server, because=f"`hardware.generator` is {generator}")
     return [note for note in notes if note]

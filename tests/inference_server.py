@@ -43,6 +43,8 @@ class Engine:
         tokens, log_probs = [], []
         while len(tokens) < limit and not (tokens and tokens[-1] in stops):
             raw = model(torch.tensor([prompt + tokens])).logits[0, -1]
+            if "other positions" in self.faults and len(prompt) > 1:
+                raw = 3 * raw.roll(1)
             logits = raw / (temperature or 1)
             top_k = 2 if "forces top-k" in self.faults and temperature else top_k
             if top_k > 0:

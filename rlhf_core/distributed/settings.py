@@ -44,9 +44,13 @@ class ServerSettings(Section):
 
     @model_validator(mode="after")
     def _shares_a_folder(self) -> Self:
-        if self.folder is None and urlsplit(self.url).hostname not in THIS_MACHINE:
+        if self.folder is None and not self.is_on_this_machine:
             raise ValueError("a server on another machine reads the weights from a shared folder. Give it as `folder`.")
         return self
+
+    @property
+    def is_on_this_machine(self) -> bool:
+        return urlsplit(self.url).hostname in THIS_MACHINE
 
 
 class HardwareSettings(Section):

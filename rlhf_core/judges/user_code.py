@@ -2,6 +2,7 @@
 
 import math
 import re
+import threading
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
@@ -24,7 +25,10 @@ def naming_errors(judge: Plugin) -> Iterator[None]:
     except (Exception, SystemExit) as error:
         class_names = {base.__name__ for base in type(error).__mro__}
         error_type = PassingFault if class_names & _TRANSIENT else InputError
-        raise error_type(f"The judge {judge.name} raised{at_line(error, judge.file)}: {brief(error)}") from error
+        problem = f"The judge {judge.name} raised{at_line(error, judge.file)}: {brief(error)}"
+        if "thread" in str(error) and threading.current_thread() is not threading.main_thread():
+            problem += " (it ran in a background thread, as rewards do with `optimize.overlap`)"
+        raise error_type(problem) from error
 
 
 def checked_scores(judge: Plugin, result: Any, responses: Sequence[str]) -> list[float]:

@@ -3,6 +3,9 @@
 "Gold" is a judge that training does not learn from. A `Validator` has it evaluate the policy every few steps.
 """
 
+import torch
+
+from rlhf_core.errors import PassingFault
 from rlhf_core.policy.checkpoints import Checkpoints, Progress
 from rlhf_core.policy.kl import kl_limit_reached
 from rlhf_core.policy.objective import Objective, Step
@@ -28,7 +31,7 @@ def train(
     with BackgroundReporter(reporter) as background:
         try:
             return _train(objective, settings, validator, checkpoints, background)
-        except Exception:
+        except (PassingFault, torch.OutOfMemoryError):
             objective.wait_for_background_work()  # a retry must not ask the judge while this run still does
             raise
 

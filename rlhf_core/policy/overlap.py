@@ -20,6 +20,8 @@ from rlhf_core.policy.rollout import Rollout, RolloutSource, Verdicts
 from rlhf_core.policy.stopwatch import timed
 
 STATE = "next_batch/0/"  # the prefix in a checkpoint
+# At these steps the batch is also judged in the main thread. At first, no answer may earn the part that would differ.
+CHECKED_STEPS = (1, 8, 64)
 
 
 @dataclass(frozen=True)
@@ -36,6 +38,8 @@ class Overlap:
         self._source = source
         self._group = source.policy.hardware.group
         self._next: Future[Batch | None] | None = None  # only the first process's has a result
+        self._next_step = 0
+        self._next_answers: Callable[[], Sequence[Answer]] = list  # waits for them, and not for their verdicts
 
     def roll(self, step: int, value_head: nn.Module | None) -> Rollout:
         """Begin the batch of the step after this one, and return this one's rollout."""
@@ -46,10 +50,9 @@ class Overlap:
                 self._judge_in_background(step, source.start_answers(step))
             next_answers = source.start_answers(step + 1) if step < source.settings.steps else None
         with timed(metrics, "reward"):
-            batch = self._finished_batch()
+            batch = self._take_batch()
             assert batch.step == step
-            self._next = None
-            if step == 1:
+            if step in CHECKED_STEPS:
                 self._require_same_in_main_thread(batch)
             if next_answers is not None:  # only now, so that a judge is never asked twice at once
                 self._judge_in_background(step + 1, next_answers)
@@ -73,31 +76,41 @@ class Overlap:
             return Batch(step, answers, verdicts)
 
         self._next = in_background(finish)
+        self._next_step = step
+        self._next_answers = sampled
 
     def _require_same_in_main_thread(self, batch: Batch) -> None:
-        """A function that needs signals, and catches its own errors, gives one score to everything in a thread."""
-        if batch.verdicts is None or len(set(batch.verdicts.proxy)) > 1:
+        """Raise if the judges give other scores in a thread, as one does that needs signals and catches its errors."""
+        if batch.verdicts is None:
             return
-        if len(set(self._source.judge(batch.step, batch.answers).proxy)) > 1:
+        in_main_thread = self._source.judge(batch.step, batch.answers)
+        if in_main_thread == batch.verdicts:
+            return
+        # A judge that is random also differs from itself, so both are asked again.
+        if self._source.judge(batch.step, batch.answers) != in_main_thread:
+            return
+        self._judge_in_background(batch.step, lambda: batch.answers)
+        if self._take_batch().verdicts == batch.verdicts:
             raise InputError(
-                "In the background, the reward gives every answer the same score, and otherwise it does not. It may "
-                "use signals, as math-verify does. Change that, or turn `optimize.overlap` off."
+                "In the background, the reward or its bonus gives other scores than it otherwise does. It may use "
+                "signals, as math-verify does. Change that, or turn `optimize.overlap` off."
             )
 
-    def _finished_batch(self) -> Batch:
+    def _take_batch(self) -> Batch:
+        """Wait for the batch that is being prepared, and return it."""
         assert self._next is not None
         batch = self._group.broadcast(self._next.result())
         assert batch is not None
+        self._next = None
         return batch
 
     def state(self) -> dict[str, Tensor]:
         """The next batch's answers, since the weights that wrote them are gone. A resumed run judges them again."""
         if self._next is None:
             return {}
-        batch = self._finished_batch()
-        answers = batch.answers
+        answers = self._group.from_first(self._next_answers)
         tensors = {
-            "step": torch.tensor(batch.step),
+            "step": torch.tensor(self._next_step),
             "policy_version": torch.tensor(answers[0].policy_version),
             "lengths": torch.tensor([len(answer.episode.response) for answer in answers]),
             "finished": torch.tensor([answer.finished for answer in answers]),

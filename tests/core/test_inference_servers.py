@@ -2,11 +2,13 @@
 
 import pytest
 import torch
+from filelock import FileLock
 from pydantic import ValidationError
 
 from rlhf_core.distributed.settings import HardwareSettings, ServerSettings
 from rlhf_core.errors import InputError, PassingFault, RlhfError
-from rlhf_core.generation.servers.process import release_servers
+from rlhf_core.generation.servers.process import ensure_running, release_servers
+from rlhf_core.generation.servers.transfers import Transfers
 from rlhf_core.generation.servers.vllm import describe_exposure
 from tests import inference_server, tiny
 from tests.core.training import make_ppo
@@ -117,6 +119,7 @@ def test_a_server_that_keeps_its_old_weights_is_caught_however_small_the_steps(s
         ("vllm", "ignores weights", RlhfError, "was sent the policy's weights, but"),
         ("vllm", "raw log-probs", InputError, "--logprobs-mode processed_logprobs"),
         ("vllm", "forces top-k", InputError, "--generation-config vllm"),
+        ("vllm", "other positions", InputError, "after long prompts"),
         ("vllm", "short context", InputError, "context may be too short"),
         ("vllm", "busy", PassingFault, "keeps its old weights' cache"),
         ("vllm", "aborts", PassingFault, "aborted"),
@@ -150,6 +153,40 @@ def test_a_command_is_not_run_over_another_server_and_its_failure_is_quoted(serv
     unused = f"http://127.0.0.1:{free_ports(1)[0]}"
     with pytest.raises(InputError, match=r"ended before it served \(no such model\)"):
         gap_of(tiny.policy(hardware=server.hardware(url=unused, command="echo no such model; exit 1")))
+
+
+def test_weights_that_another_run_sends_in_mid_batch_are_noticed(server):
+    policy = tiny.policy(hardware=server.hardware())
+    gap_of(policy)
+    sample = server.sample
+
+    def replace_the_weights(prompt, *arguments):
+        if len(prompt) > 1:
+            server.model.load_state_dict(tiny.model(seed=9).state_dict())
+        return sample(prompt, *arguments)
+
+    server.sample = replace_the_weights
+    with pytest.raises(PassingFault, match="other weights as it sampled"):
+        gap_of(policy)
+
+
+def test_a_loading_server_keeps_a_second_from_starting_and_gets_time_to_shut_down(tmp_path):
+    script = f"trap 'sleep 0.3; touch {tmp_path}/clean; exit' TERM; sleep 60 & wait"
+    url = f"http://127.0.0.1:{free_ports(1)[0]}"
+    settings = {"url": url, "folder": str(tmp_path), "command": f'A=1 sh -c "{script}"', "start_timeout": 3}
+    hardware = HardwareSettings(generator="vllm", server=settings)
+    with FileLock(Transfers(hardware.server).folder / "lock"), pytest.raises(PassingFault, match="Another run"):
+        ensure_running(hardware)
+    with pytest.raises(RlhfError, match="Nothing answers"):
+        ensure_running(hardware)
+    assert (tmp_path / "clean").exists()
+
+
+@pytest.mark.parametrize(("host", "folder"), [("127.0.0.1", "file"), ("gpu", "unmounted")])
+def test_a_folder_that_cannot_hold_the_weights_is_named(tmp_path, host, folder):
+    (tmp_path / "file").touch()
+    with pytest.raises(InputError, match=r"hardware\.server\.folder"):
+        Transfers(ServerSettings(url=f"http://{host}:8000", folder=str(tmp_path / folder)))
 
 
 def test_an_exposed_vllm_is_recognised():

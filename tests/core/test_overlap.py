@@ -1,5 +1,6 @@
 """Learning from stale or skewed samples, and the work that goes on beside a step."""
 
+import random
 import threading
 from dataclasses import replace
 
@@ -60,8 +61,9 @@ def test_batches_are_one_step_stale_and_the_next_is_judged_during_the_update():
 
     class Waiting(Scoring):
         def score(self, requests):
-            assert updating.acquire(timeout=PATIENCE)
-            judging.release()
+            if threading.current_thread() is not threading.main_thread():
+                assert updating.acquire(timeout=PATIENCE)
+                judging.release()
             return super().score(requests)
 
     rloo = overlapping(algorithm="rloo", reward=Waiting(), steps=4)
@@ -79,7 +81,7 @@ def test_batches_are_one_step_stale_and_the_next_is_judged_during_the_update():
         rloo.policy.weights_changed(number)
     assert [step.audit[0]["policy_step"] for step in steps] == ["0", "0", "1", "2"]
     assert [step.metrics["policy/generator_gap"] > 1e-4 for step in steps] == [False, True, True, True]
-    assert len(rloo.source.reward.requests) == 4 * 8
+    assert len(rloo.source.reward.requests) == 5 * 8  # the first batch is also judged in the main thread
 
 
 @pytest.mark.parametrize("options", [{"algorithm": "rloo"}, {"critic": {"kind": "shared"}}])
@@ -96,21 +98,28 @@ def test_a_resumed_run_equals_an_unbroken_one_and_one_that_judges_in_turn(tmp_pa
     torch.testing.assert_close(run(in_turn, tmp_path / "broken"), unbroken, atol=0, rtol=0)
 
 
-def test_a_judge_that_fails_in_the_background_stops_the_run(tmp_path):
-    def fail(text):
-        raise RlhfError("no credit")
-
-    rloo = overlapping(algorithm="rloo", reward=Scoring(fail))
-    with pytest.raises(RlhfError, match="no credit"):
-        train(rloo, rloo.settings, None, Checkpoints(tmp_path))
-
-
-def test_a_reward_that_quietly_fails_in_a_thread_is_refused():
+def test_a_reward_that_quietly_fails_in_a_thread_is_refused_and_a_random_one_is_not():
     def needs_signals(text):
-        return len(text) if threading.current_thread() is threading.main_thread() else 0
+        is_correct = threading.current_thread() is threading.main_thread()
+        return is_correct - len(text) / 1000
 
     with pytest.raises(RlhfError, match="may use signals"):
         overlapping(algorithm="rloo", reward=Scoring(needs_signals)).step(1)
+    noise = random.Random(0)
+    assert overlapping(algorithm="rloo", reward=Scoring(lambda text: noise.random())).step(1).audit
+
+
+def test_a_judge_that_fails_on_the_next_batch_does_not_cost_this_steps_checkpoint(tmp_path):
+    class FailingLater(Scoring):
+        def score(self, requests):
+            if len(self.requests) == 3 * 8:  # the first batch is judged twice
+                raise RlhfError("no credit")
+            return super().score(requests)
+
+    rloo = overlapping(algorithm="rloo", reward=FailingLater(), checkpoint_every=2)
+    with pytest.raises(RlhfError, match="no credit"):
+        train(rloo, rloo.settings, None, Checkpoints(tmp_path))
+    assert [path.name for path in tmp_path.iterdir()] == ["step-00000002"]
 
 
 def test_only_judges_that_need_neither_the_device_nor_signals_leave_the_main_thread():

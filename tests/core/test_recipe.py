@@ -135,6 +135,7 @@ def notes_on(tmp_path, *overrides):
         (["optimize.algorithm=kto", "reward=null", "optimize.clip=0.1"], "`kto` ignores `optimize.clip`."),
         (["optimize.algorithm=dpo"], "`reward.epochs`, `reward.learning_rate`, since no reward model is trained."),
         (["collect.oversample=3"], "`collect.oversample`, since `collect.choose` is random."),
+        (["hardware.server.url=http://127.0.0.1:1"], "`hardware.server`, since `hardware.generator` is built-in."),
         (["split.judge=0.3"], "`split.judge`, since gold is not a `holdout` judge."),
     ],
 )

@@ -18,6 +18,7 @@ TEXT = "The film was good, wasn't it? Größe: 12345.6 你好\n\n  def f(x): ret
 PROBE_TOKENS = 8
 HOT = 2.0  # a temperature at which a server that ignores it, or cuts the softmax off, stands out
 HOT_ANSWERS = 4
+REAL_PROMPTS = 4
 NOTICEABLE = 0.02  # nats. If the policy's log-probability of a token moves this far, a server's cannot stay the same
 
 
@@ -40,9 +41,9 @@ def require_same_tokenizer(server: Server, tokenizer: Any) -> None:
         )
 
 
-def greedy_answer(server: Server, prompt: Tokens, adapter: str | None) -> Completion:
+def greedy_answer(server: Server, prompt: Tokens, adapter: str | None, length: int = PROBE_TOKENS) -> Completion:
     """The same weights always give the same answer, if the prompt is one token: no cache can hold a part of that."""
-    request = GenerationRequest([prompt], seeds=[0], max_new_tokens=PROBE_TOKENS, stop_tokens=[])
+    request = GenerationRequest([prompt], seeds=[0], max_new_tokens=length, stop_tokens=[])
     return server.complete(request, temperature=0.0, adapter=adapter, concurrency=1)[0]
 
 
@@ -79,6 +80,31 @@ def require_same_sampling(server: Server, decoder: Decoder, prompt: Tokens, adap
             f"{server.name} has the policy's weights, but at a temperature of {HOT:g} its log-probabilities are "
             f"{gap:.2f} nats a token from the policy's. {server.log_prob_advice}"
         )
+
+
+def require_same_on_real_prompts(
+    server: Server, decoder: Decoder, request: GenerationRequest, adapter: str | None
+) -> None:
+    """Raise unless the two agree after the request's longest prompts. Only those show how positions are encoded."""
+    prompts = sorted(dict.fromkeys(request.prompts), key=len)[-REAL_PROMPTS:]
+    if not prompts:
+        return
+    short = GenerationRequest(prompts, range(len(prompts)), min(PROBE_TOKENS, request.max_new_tokens), stop_tokens=[])
+    completions = decoder.hardware.group.from_first(lambda: server.complete(short, 1.0, adapter, REAL_PROMPTS))
+    episodes = [Episode(prompt, completion.tokens) for prompt, completion in zip(prompts, completions, strict=True)]
+    gap = _mean_gap(completions, decoder.at_temperature(1.0).log_probs(episodes).cpu())
+    if not gap <= MAX_GAP:
+        raise InputError(
+            f"{server.name} has the policy's weights, but after long prompts its log-probabilities are {gap:.2f} nats "
+            "a token from the policy's. Start it on the policy's model, with no change to its `config.json`."
+        )
+
+
+def still_answers(server: Server, probe: Probe, adapter: str | None) -> bool:
+    """Whether the server begins its answer to the probe as it did. Later tokens may differ through rounding."""
+    before = probe.completion
+    now = greedy_answer(server, probe.prompt, adapter, length=1)
+    return now.tokens[0] == before.tokens[0] and abs(now.log_probs[0] - before.log_probs[0]) <= MAX_GAP
 
 
 def _mean_gap(completions: list[Completion], expected: Tensor) -> float:

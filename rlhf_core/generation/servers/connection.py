@@ -14,6 +14,11 @@ from rlhf_core.generation.servers.transfers import Transfers
 
 Body = dict[str, Any]
 SECONDS_TO_CONNECT = 10
+WRONG_SERVER_ADVICE = "Check that the server that `hardware.generator` names has that port, and check its options."
+VARIABLE_THAT_OPENS = {
+    "/collective_rpc": "VLLM_SERVER_DEV_MODE=1",
+    "/v1/load_lora_adapter": "VLLM_ALLOW_RUNTIME_LORA_UPDATING=1",
+}
 
 
 class Connection:
@@ -29,6 +34,14 @@ class Connection:
 
     def post(self, route: str, body: Body | None = None) -> httpx.Response:
         return self._send("POST", route, [body], concurrency=1)[0]
+
+    def read(self, response: httpx.Response, key: str) -> Any:
+        """The value of `key` in a response's JSON."""
+        try:
+            return response.json()[key]
+        except (ValueError, LookupError, TypeError) as error:
+            route = response.url.path
+            raise InputError(f"{self.name} answered {route} with no `{key}`. {WRONG_SERVER_ADVICE}") from error
 
     def post_all(self, route: str, bodies: Sequence[Body], concurrency: int) -> list[httpx.Response]:
         """Post each body, up to `concurrency` at once. The first failure cancels the rest."""
@@ -56,7 +69,10 @@ class Connection:
             waited = f"{self._settings.timeout:g} s (`hardware.server.timeout`)"
             raise PassingFault(f"{self.name} has not answered {route} in {waited}") from error
         except httpx.TransportError as error:
-            raise PassingFault(f"{self.name} is not running, or has died ({brief(error)})") from error
+            problem = f"{self.name} is not running, or has died ({brief(error)})"
+            if self._settings.command is None:
+                problem += ". Start it, check `hardware.server.url`, or give a `command` that starts it"
+            raise PassingFault(problem) from error
 
     def _client(self) -> httpx.AsyncClient:
         return httpx.AsyncClient(
@@ -76,4 +92,6 @@ class Connection:
             raise PassingFault(problem)
         if response.status_code in (httpx.codes.UNAUTHORIZED, httpx.codes.FORBIDDEN):
             raise InputError(f"{problem}. Name the variable that holds its key in `hardware.server.api_key_env`.")
-        raise InputError(f"{problem}. Check that it is the server that `hardware.generator` names, and its options.")
+        if response.status_code == httpx.codes.NOT_FOUND and route in VARIABLE_THAT_OPENS:
+            raise InputError(f"{problem}. vLLM has that route only if it is started with {VARIABLE_THAT_OPENS[route]}.")
+        raise InputError(f"{problem}. {WRONG_SERVER_ADVICE}")

@@ -94,6 +94,10 @@ class ServerGenerator(Generator):
             wait([self._state.sampling])  # it must be finished by the weights that began it
         weights = self._weights()
         self._serve(weights)
+        if not self._has_checked_sampling:
+            checks.require_same_sampling(self._server, self.decoder, self._probe_prompt, weights.adapter)
+            checks.require_same_on_real_prompts(self._server, self.decoder, request, weights.adapter)
+            self._has_checked_sampling = True
         version = self.policy_version
         self._state.sampling = in_background(
             lambda: self._sample(request, weights, version) if self._group.is_main else []
@@ -125,9 +129,6 @@ class ServerGenerator(Generator):
 
         prompt = self._probe_prompt
         state.probe = checks.check_transfer(self._server, self.decoder, prompt, weights.adapter, last=state.probe)
-        if not self._has_checked_sampling:
-            checks.require_same_sampling(self._server, self.decoder, prompt, weights.adapter)
-            self._has_checked_sampling = True
         state.serving = weights
 
     def _still_holds(self, whole: str) -> bool:
@@ -154,7 +155,10 @@ class ServerGenerator(Generator):
             save_weights(model, folder, self._group, dtype, computed_in=dtype)
         if self._group.is_main:
             share(folder)
-            self._server.load_weights(folder)
+            try:
+                self._server.load_weights(folder)
+            except PassingFault as fault:
+                raise PassingFault(f"{fault}. It must run the policy's model, and be able to read {folder}") from fault
 
     def _send_adapter(self, name: str) -> None:
         folder = self._transfers.path("adapter", name)
@@ -174,7 +178,9 @@ class ServerGenerator(Generator):
     def _sample(self, request: GenerationRequest, weights: Weights, version: int) -> list[Generation]:
         concurrency = self.decoder.hardware.settings.sampling_rows
         completions = self._server.complete(request, self.decoder.head.temperature, weights.adapter, concurrency)
-        if weights.whole not in self._transfers.names("weights"):
+        assert self._state.probe is not None
+        is_in_folder = weights.whole in self._transfers.names("weights")
+        if not is_in_folder or not checks.still_answers(self._server, self._state.probe, weights.adapter):
             raise PassingFault(f"{self._server.name} was sent other weights as it sampled. Give each run its own")
         generations = []
         for completion in completions:

@@ -9,6 +9,8 @@ from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
+from filelock import BaseFileLock, FileLock, Timeout
+
 from rlhf_core.atomic import remove
 from rlhf_core.console import say
 from rlhf_core.distributed.settings import HardwareSettings, ServerSettings
@@ -17,6 +19,9 @@ from rlhf_core.generation.servers.connection import Connection
 from rlhf_core.generation.servers.transfers import Transfers
 
 SECONDS_FOR_A_HEALTH_CHECK = 30
+QUOTED_LINES = 3  # of the log of a server that ends too soon
+# A shell otherwise ends at once on SIGTERM, and the tether then kills a server that is still shutting down.
+WAIT_FOR_THE_SERVER = "trap 'exit 143' TERM"
 VARIABLES = {
     "VLLM_SERVER_DEV_MODE": "1",  # opens the routes for whole weights
     "VLLM_ALLOW_RUNTIME_LORA_UPDATING": "1",
@@ -29,6 +34,7 @@ VARIABLES = {
 class Started:
     command: str
     process: "subprocess.Popen[bytes]"
+    lock: BaseFileLock  # keeps another run from starting a server while this one is still loading
 
 
 _started: dict[str, Started] = {}  # by the server's address
@@ -71,20 +77,25 @@ def release_servers() -> None:
 
 def _start(settings: ServerSettings, command: str) -> None:
     transfers = Transfers(settings)
+    lock = FileLock(transfers.folder / "lock", thread_local=False)
+    try:
+        lock.acquire(blocking=False)
+    except Timeout as error:
+        raise PassingFault(f"Another run has started a server for {settings.url}. Choose another port") from error
     transfers.clear()
     clear_on_release(settings)
     log = transfers.folder / "server.log"
     say(f"  Starting the inference server. Its log is {log}.")
     with log.open("wb") as output:
         process = subprocess.Popen(
-            [sys.executable, "-P", "-m", "rlhf_core.tether", "sh", "-c", command],
+            [sys.executable, "-P", "-m", "rlhf_core.tether", "sh", "-c", f"{WAIT_FOR_THE_SERVER}; {command}"],
             env=VARIABLES | os.environ,
             stdin=subprocess.PIPE,
             stdout=output,
             stderr=output,
             start_new_session=True,  # Ctrl-C is for this process, which then ends the server
         )
-    _started[settings.url] = Started(command, process)
+    _started[settings.url] = Started(command, process, lock)
     try:
         _wait_until_healthy(settings, process, log)
     except BaseException:
@@ -98,7 +109,11 @@ def _wait_until_healthy(settings: ServerSettings, process: "subprocess.Popen[byt
     while not _is_healthy(settings):
         if process.poll() is not None:
             lines = log.read_text(errors="replace").strip().splitlines() or ["it printed nothing"]
-            raise InputError(f"`hardware.server.command` ended before it served ({lines[-1][:300]}). See {log}.")
+            last_lines = " / ".join(line[:300] for line in lines[-QUOTED_LINES:])
+            raise InputError(
+                f"`hardware.server.command` ended before it served ({last_lines}), with exit code "
+                f"{process.returncode}. See {log}."
+            )
         if time.monotonic() > deadline:
             raise RlhfError(
                 f"Nothing answers at {settings.url} after {settings.start_timeout:g} s. See {log}, check that the "
@@ -118,3 +133,4 @@ def _stop(url: str) -> None:
     started = _started.pop(url, None)
     if started is not None:
         started.process.communicate()  # this closes its input, at which the tether ends the server
+        started.lock.release()

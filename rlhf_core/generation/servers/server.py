@@ -71,7 +71,8 @@ class Server(ABC):
             )
 
     def tokenize(self, text: str) -> Sequence[int]:
-        return self.connection.post("/tokenize", {"prompt": text, "add_special_tokens": False}).json()["tokens"]
+        response = self.connection.post("/tokenize", {"prompt": text, "add_special_tokens": False})
+        return self.connection.read(response, "tokens")
 
     @abstractmethod
     def check_setup(self) -> None:

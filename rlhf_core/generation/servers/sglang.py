@@ -17,7 +17,7 @@ class SGLang(Server):
     log_prob_advice = "Start it without SGLANG_RETURN_ORIGINAL_LOGPROB."
 
     def check_setup(self) -> None:
-        defaults = self.connection.get("/model_info").json().get("preferred_sampling_params") or {}
+        defaults = self.connection.read(self.connection.get("/model_info"), "preferred_sampling_params") or {}
         remaining = sorted(set(defaults) - OVERRIDDEN_DEFAULTS)
         if remaining:
             raise InputError(

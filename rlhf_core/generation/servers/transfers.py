@@ -11,6 +11,7 @@ from huggingface_hub import cached_assets_path
 
 from rlhf_core.atomic import remove
 from rlhf_core.distributed.settings import ServerSettings
+from rlhf_core.errors import InputError, brief
 from rlhf_core.hashing import digest
 
 Kind = Literal["weights", "adapter"]
@@ -20,7 +21,12 @@ class Transfers:
     def __init__(self, settings: ServerSettings) -> None:
         parent = Path(settings.folder).resolve() if settings.folder else cached_assets_path("rlhf-pipeline", "servers")
         self.folder = parent / f"server-{digest(settings.url)[:12]}"
-        self.folder.mkdir(parents=True, exist_ok=True)
+        if not settings.is_on_this_machine and not parent.is_dir():
+            raise InputError(f"`hardware.server.folder` is {parent}, which is no folder. Is the share mounted?")
+        try:
+            self.folder.mkdir(parents=True, exist_ok=True)
+        except OSError as error:
+            raise InputError(f"`hardware.server.folder` cannot hold the weights ({brief(error)}).") from error
         self.hang_marker = self.folder / "hung"  # tells the process that started the server to restart it
 
     def path(self, kind: Kind, name: str) -> Path:

@@ -54,7 +54,7 @@ class VLLM(Server):
 
     def load_weights(self, folder: Path) -> None:
         self.connection.post("/collective_rpc", {"method": "reload_weights", "kwargs": {"weights_path": str(folder)}})
-        if not self.connection.post("/reset_prefix_cache").json()["success"]:
+        if not self.connection.read(self.connection.post("/reset_prefix_cache"), "success"):
             raise PassingFault(f"{self.name} is answering other requests, and so keeps its old weights' cache")
 
     def load_adapter(self, name: str, folder: Path) -> None:
