@@ -135,13 +135,17 @@ class Decoder:
     def loss_of_responses(self, episodes: Sequence[Episode], loss: Callable[[Tensor], Tensor]) -> Tensor:
         """A loss, such as DPO's, that is a function of the whole responses' log-probabilities [B].
 
-        The chunked head can only differentiate a sum over tokens. So the loss's slope for each response is computed
-        first, and the gradient is that of the tokens' log-probabilities weighted by those slopes.
+        Across its chunks, the head can only differentiate a sum over tokens. So the loss's slope for each response is
+        computed first, and the gradient is that of the tokens' log-probabilities weighted by those slopes.
         """
         if not self.head_is_exact:
             return loss(per_response(self._plain_log_probs(episodes), episodes))
         hidden = self.trunk.response_hidden(episodes)
         tokens = self._response_tokens(episodes)
+        if len(self.head.chunks(len(tokens))) == 1:  # it holds every response whole, so the head need not run twice
+            whole_loss = TokenLoss(lambda chunk, log_probs, entropies: loss(per_response(log_probs, episodes)))
+            return self.head.loss(hidden, tokens, whole_loss)[0]
+
         response_log_probs = per_response(self.head.log_probs(hidden, tokens), episodes).requires_grad_()
         value = loss(response_log_probs)
         (slopes,) = torch.autograd.grad(value, response_log_probs)

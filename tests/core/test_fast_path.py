@@ -65,6 +65,24 @@ def test_values_and_gradients_equal_the_plain_forward(architecture, device, monk
         torch.testing.assert_close(parameter.grad, other.grad, atol=2e-4, rtol=1e-3, msg=name)
 
 
+@pytest.mark.parametrize("chunk_logits", [100, 10**6], ids=["several chunks", "one chunk"])
+def test_a_loss_of_whole_responses_has_the_plain_gradient(chunk_logits, monkeypatch):
+    monkeypatch.setattr(head, "CHUNK_LOGITS", chunk_logits)
+    plain = tiny.model("llama")
+    decoder = Decoder(copy.deepcopy(plain), tiny.cpu())
+
+    def loss(log_probs):
+        return -torch.nn.functional.logsigmoid(0.1 * (log_probs[0::2] - log_probs[1::2])).sum()
+
+    expected = loss(torch.stack([plain_forward(plain, episode)[0].sum() for episode in EPISODES]))
+    expected.backward()
+    value = decoder.loss_of_responses(EPISODES, loss)
+    value.backward()
+    torch.testing.assert_close(value, expected)
+    for parameter, other in zip(decoder.model.parameters(), plain.parameters(), strict=True):
+        torch.testing.assert_close(parameter.grad, other.grad, atol=2e-5, rtol=1e-3)
+
+
 def test_a_model_that_does_something_unknown_to_its_logits_runs_row_by_row():
     plain = tiny.model("gpt_neox")
     plain.register_forward_hook(lambda model, inputs, output: output.__setitem__("logits", output.logits.tanh()))
