@@ -1,11 +1,12 @@
 """Time the same work here and in a peer, and print the table of docs/measurements.md.
 
-    make bench                  # everything, which takes over half an hour on two cores
+    make bench                  # everything, which takes over an hour on two cores
     make bench WORK="ppo-A rloo"
 
 Both sides get the same weights, prompts, token counts, precision, torch, transformers and allocator settings. Each is a
 process of its own. They take turns, a step at a time, so that drift in the machine's speed hits all alike. Where the
 peer is tried with several settings, its best is the one compared. TRL is put under build/, where only its side sees it.
+The floor is the time that our matrix products alone would take, at the rate of one large product.
 """
 
 import argparse
@@ -22,7 +23,7 @@ from pathlib import Path
 import torch
 from works import commands, dpo, overlap, ppo, reward, rloo, sampling, tracking
 from works.stand_ins import model_or_stand_in
-from works.turns import OURS, REPORT_PREFIX, SMOL, Clock, StepReport, Work
+from works.turns import CURRENT_TRL, OURS, REPORT_PREFIX, SMOL, Clock, StepReport, Work
 
 from rlhf_core.distributed.hardware import Hardware
 
@@ -61,6 +62,17 @@ def trl_environment(version: str | None) -> dict[str, str]:
     return {"PYTHONPATH": os.pathsep.join(filter(None, [str(folder), os.environ.get("PYTHONPATH")]))}
 
 
+def peer_precision(hardware: Hardware) -> dict[str, str]:
+    """The environment variable that has TRL compute in the precision that we do."""
+    return {"ACCELERATE_MIXED_PRECISION": "bf16" if hardware.dtype == torch.bfloat16 else "no"}
+
+
+def race_to_a_win_rate(allocator: dict[str, str]) -> None:
+    """Run `works/win_rate.py`, in a process that can import TRL."""
+    environment = os.environ | allocator | peer_precision(Hardware()) | trl_environment(CURRENT_TRL)
+    subprocess.run([sys.executable, "-m", "works.win_rate"], cwd=Path(__file__).parent, env=environment, check=True)
+
+
 def product_rate(hardware: Hardware) -> float:
     """The machine's present speed: the best of a few large matrix products, in operations a second."""
     size = 8192 if hardware.gpu else 1536
@@ -92,15 +104,14 @@ def wait_for_report(side: "subprocess.Popen[str]") -> StepReport:
 def measure(name: str, work: Work, iterations: int, model: str | None, allocator: dict[str, str]) -> Measurements:
     """Start each side of the work in a process of its own, and let them take turns."""
     hardware = Hardware()
-    precision = {"ACCELERATE_MIXED_PRECISION": "bf16" if hardware.dtype == torch.bfloat16 else "no"}
     print(f"{name} on {hardware.device}, {torch.get_num_threads()} threads, {hardware.dtype}", flush=True)
     measurements = Measurements(steps={label: [] for label in work.sides}, product_rates=[])
     with ExitStack() as stack:
         sides = {}
         for label in work.sides:
             command = [sys.executable, __file__, name, "--model", model or work.model, "--side", label]
-            environment = os.environ | allocator | precision
-            if label != OURS:
+            environment = os.environ | allocator | peer_precision(hardware)
+            if not label.startswith(OURS):
                 environment |= trl_environment(work.trl)
             side = subprocess.Popen(command, env=environment, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True)
             sides[label] = stack.enter_context(side)
@@ -113,8 +124,8 @@ def measure(name: str, work: Work, iterations: int, model: str | None, allocator
     return measurements
 
 
-def summarise(name: str, work: Work, measurements: Measurements) -> str:
-    """Print each side's times, and return the table's row, which compares ours with the fastest peer."""
+def summarise(name: str, work: Work, measurements: Measurements) -> list[str]:
+    """Print each side's times. Returns a row of the table for each side of ours, beside the fastest peer."""
     combine = sum if work.epoch else statistics.median
     seconds = {}
     peaks = {}
@@ -123,27 +134,29 @@ def summarise(name: str, work: Work, measurements: Measurements) -> str:
         peaks[label] = steps[-1].peak_gigabytes
         listed = ", ".join(f"{step.seconds:.3g}" for step in steps)
         print(f"  {label:<36}{seconds[label]:.3g} s ({listed}); peak {peaks[label]:.1f} GB")
-
-    peer = min((label for label in seconds if label != OURS), key=lambda label: seconds[label])
-    our_rate = combine(step.operations for step in measurements.steps[OURS]) / seconds[OURS]
     rates = measurements.product_rates
-    machine = f"{min(rates) / 1e9:.0f} to {max(rates) / 1e9:.0f}"
-    print(f"  Ours runs at {our_rate / 1e9:.0f} GFLOP/s; a large product at {machine}.")
-    cells = [
-        name,
-        peer,
-        f"{seconds[OURS]:.3g} s",
-        f"{seconds[peer]:.3g} s",
-        f"{seconds[peer] / seconds[OURS]:.2f}x",
-        f"{peaks[OURS]:.1f} and {peaks[peer]:.1f} GB",
-        f"{peaks[OURS] / peaks[peer]:.2f}x",
-        f"{our_rate / statistics.median(rates):.0%}" if our_rate else "",
-    ]
-    return f"| {' | '.join(cells)} |"
+    print(f"  A large product ran at {min(rates) / 1e9:.0f} to {max(rates) / 1e9:.0f} GFLOP/s.", flush=True)
+
+    ours = [label for label in seconds if label.startswith(OURS)]
+    peer = min((label for label in seconds if label not in ours), key=lambda label: seconds[label])
+    rows = []
+    for label in ours:
+        floor = combine(step.operations for step in measurements.steps[label]) / statistics.median(rates)
+        cells = [
+            name + label.removeprefix(OURS),
+            peer,
+            f"{seconds[label]:.3g} s",
+            f"{seconds[peer]:.3g} s",
+            f"{seconds[peer] / seconds[label]:.2f}x",
+            f"{peaks[label]:.2f} and {peaks[peer]:.2f} GB",
+            f"{floor:.3g} s",
+        ]
+        rows.append(f"| {' | '.join(cells)} |")
+    return rows
 
 
 def parse_arguments() -> argparse.Namespace:
-    known = [*WORKS, "overlap", *WORKS_WITHOUT_A_PEER]
+    known = [*WORKS, "win-rate", "overlap", *WORKS_WITHOUT_A_PEER]
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("works", nargs="*", metavar="WORK", help=f"Of {', '.join(known)}. Default: all.")
     parser.add_argument("--iterations", type=int, default=3)
@@ -173,10 +186,12 @@ def main() -> None:
     for name in options.works:
         if name in WORKS:
             measurements = measure(name, WORKS[name], options.iterations, options.model, allocator)
-            table.append(summarise(name, WORKS[name], measurements))
+            table += summarise(name, WORKS[name], measurements)
     if table:
-        print("\n| Work | Peer | Ours | Peer's | Speed | Peak memory | Ours over the peer's | Of the machine's peak |")
-        print("|---" * 8 + "|", *table, sep="\n", flush=True)
+        print("\n| Work | Peer | Ours | Peer's | Speed | Memory, ours and the peer's | Floor |")
+        print("|---" * 7 + "|", *table, sep="\n", flush=True)
+    if "win-rate" in options.works:
+        race_to_a_win_rate(allocator)
     if "overlap" in options.works:
         overlap.main(options.model or SMOL)
     for name in options.works:

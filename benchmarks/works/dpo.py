@@ -9,6 +9,7 @@ from transformers import AutoTokenizer
 
 from rlhf_core.data.records import Comparison, Response, Vote
 from rlhf_core.distributed.hardware import Hardware
+from rlhf_core.distributed.settings import HardwareSettings
 from rlhf_core.generation.policy import Policy
 from rlhf_core.models.settings import Sampling
 from rlhf_core.models.source import find_model
@@ -16,7 +17,18 @@ from rlhf_core.policy.dpo import DPO
 from rlhf_core.policy.settings import OptimizeSettings
 
 from .ppo import LEARNING_RATE
-from .turns import CURRENT_TRL, OURS, SMOL, Clock, Work, make_prompts, peer_settings
+from .turns import (
+    CURRENT_TRL,
+    OURS,
+    OURS_IN_SMALL_PASSES,
+    SMALL_PASSES,
+    SMOL,
+    Clock,
+    Work,
+    forward_operations,
+    make_prompts,
+    peer_settings,
+)
 
 PAIRS_IN_A_STEP = 8
 STEPS = 4  # one epoch, in which each side also runs the reference once on every pair
@@ -26,9 +38,9 @@ CHOSEN = ANSWERS[0::2]
 REJECTED = ANSWERS[1::2]
 
 
-def ours(model: str, clock: Clock) -> None:
+def ours(hardware_settings: HardwareSettings, model: str, clock: Clock) -> None:
     """Run our DPO until the process is ended."""
-    hardware = Hardware()
+    hardware = Hardware(hardware_settings)
     sampling = Sampling(format="plain")
     policy = Policy.load(find_model(model), sampling, hardware, trainable=True)
     reference = Policy.load(find_model(model), sampling, hardware)
@@ -40,13 +52,16 @@ def ours(model: str, clock: Clock) -> None:
     settings = OptimizeSettings(algorithm="dpo", steps=STEPS, batch_size=answers, learning_rate=LEARNING_RATE)
     clock.on_step_end()
     dpo = DPO(policy, reference, comparisons, settings, seed=0)
+    episodes = [episode for example in dpo.examples for episode in example.episodes]
+    predicted = sum(len(episode.response) for episode in episodes)
+    forward = forward_operations(policy.model, [episode.inputs for episode in episodes], predicted)
     for number in count(1):
         dpo.step(number)
-        clock.on_step_end()
+        clock.on_step_end(operations=4 * forward / STEPS)  # the reference, and three for training
 
 
-def peer(pairs_in_a_pass: int, model: str, clock: Clock) -> None:
-    """Run TRL's DPO until the process is ended."""
+def peer(model: str, clock: Clock) -> None:
+    """Run TRL's DPO until the process is ended. A pair at a time leaves it the least padding, and is its fastest."""
     from datasets import Dataset
     from trl import DPOConfig, DPOTrainer
 
@@ -54,8 +69,8 @@ def peer(pairs_in_a_pass: int, model: str, clock: Clock) -> None:
     with TemporaryDirectory() as output:
         settings = DPOConfig(
             max_steps=1000,
-            per_device_train_batch_size=pairs_in_a_pass,
-            gradient_accumulation_steps=PAIRS_IN_A_STEP // pairs_in_a_pass,
+            per_device_train_batch_size=1,
+            gradient_accumulation_steps=PAIRS_IN_A_STEP,
             learning_rate=LEARNING_RATE,
             model_init_kwargs={"dtype": torch.float32},
             **peer_settings(output),
@@ -67,5 +82,9 @@ def peer(pairs_in_a_pass: int, model: str, clock: Clock) -> None:
     trainer.train()
 
 
-PEERS = {f"TRL 1.20 DPO, {pairs} pair(s) a pass": partial(peer, pairs) for pairs in (1, 4)}
-WORK = Work(SMOL, PEERS | {OURS: ours}, trl=CURRENT_TRL, epoch=STEPS)
+SIDES = {
+    "TRL 1.20 DPO": peer,
+    OURS: partial(ours, HardwareSettings()),
+    OURS_IN_SMALL_PASSES: partial(ours, SMALL_PASSES),
+}
+WORK = Work(SMOL, SIDES, trl=CURRENT_TRL, epoch=STEPS)

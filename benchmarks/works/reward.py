@@ -8,6 +8,7 @@ import os
 import random
 import sys
 from collections.abc import Mapping
+from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
@@ -18,6 +19,7 @@ from rlhf_core.data.preferences import read_preferences
 from rlhf_core.data.records import Comparison, as_dicts
 from rlhf_core.data.settings import PreferenceSource
 from rlhf_core.distributed.hardware import Hardware
+from rlhf_core.distributed.settings import HardwareSettings
 from rlhf_core.models.encoding import Encoder
 from rlhf_core.models.source import find_model
 from rlhf_core.reporter import Reporter
@@ -25,7 +27,17 @@ from rlhf_core.reward import training
 from rlhf_core.reward.model import RewardModel, Scoring
 from rlhf_core.reward.settings import RewardTraining
 
-from .turns import CURRENT_TRL, OURS, SMOL, Clock, Work, forward_operations, peer_settings
+from .turns import (
+    CURRENT_TRL,
+    OURS,
+    OURS_IN_SMALL_PASSES,
+    SMALL_PASSES,
+    SMOL,
+    Clock,
+    Work,
+    forward_operations,
+    peer_settings,
+)
 
 BATCH = 8
 MAX_TOKENS = 1024
@@ -49,9 +61,9 @@ def sample_pairs(model: str) -> list[Comparison]:
     return [next(fitting) for _ in range(STEPS * BATCH)]
 
 
-def ours(name: str, clock: Clock) -> None:
+def ours(hardware_settings: HardwareSettings, name: str, clock: Clock) -> None:
     """Train our reward model for one epoch."""
-    model = RewardModel.from_base(find_model(name), Scoring("chat", MAX_TOKENS), Hardware(), seed=0)
+    model = RewardModel.from_base(find_model(name), Scoring("chat", MAX_TOKENS), Hardware(hardware_settings), seed=0)
     pairs = sample_pairs(name)
     sequences = [model.encode(pair.prompt, text) for pair in pairs for text in pair.texts]
     operations = 3 * forward_operations(model.classifier.model, sequences)
@@ -92,4 +104,9 @@ def trl(name: str, clock: Clock) -> None:
     trainer.train()
 
 
-WORK = Work(SMOL, {"TRL 1.20 RewardTrainer": trl, OURS: ours}, trl=CURRENT_TRL, epoch=STEPS)
+SIDES = {
+    "TRL 1.20 RewardTrainer": trl,
+    OURS: partial(ours, HardwareSettings()),
+    OURS_IN_SMALL_PASSES: partial(ours, SMALL_PASSES),
+}
+WORK = Work(SMOL, SIDES, trl=CURRENT_TRL, epoch=STEPS)

@@ -14,11 +14,14 @@ from dataclasses import asdict, dataclass
 import torch
 from transformers import PreTrainedModel, TrainerCallback
 
+from rlhf_core.distributed.settings import HardwareSettings
 from rlhf_core.kernels.blocks import blocks_of, count_parameters
 from rlhf_core.kernels.packing import pack
 from rlhf_core.models.encoding import Tokens
 
 OURS = "rlhf-pipeline"
+OURS_IN_SMALL_PASSES = f"{OURS}, 1,024 tokens a pass"
+SMALL_PASSES = HardwareSettings(micro_batch_tokens=1024)
 CURRENT_TRL = "1.20.0"
 REPORT_PREFIX = "turn: "
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -72,7 +75,9 @@ def print_profile(profiler: torch.profiler.profile, seconds: float) -> None:
     shares = Counter[str]()
     for event in profiler.key_averages():
         shares[kind_of_kernel(event.key)] += event.self_cpu_time_total / 1e6 / seconds
-    for kind, share in shares.most_common(8):
+    shares["Python"] = 1 - shares.total()
+    print(f"The step took {seconds:.3g} s.")
+    for kind, share in shares.most_common(12):
         print(f"{share:6.1%} {kind}")
 
 
