@@ -39,11 +39,10 @@ SAMPLING = Sampling(format="plain", max_new_tokens=16)
 ANSWERS = 32  # in a step
 GROUP = 8
 GOLD_PROMPTS = 128
-TARGET = 0.8
-MAX_KL = 12.0  # without a limit, the quickest way to win is to repeat one phrase
-STEPS_BETWEEN_TESTS = 2
-MAX_STEPS = 24
-LEARNING_RATES = (2e-4, 1e-4, 5e-5)
+TARGET = 0.9
+MAX_KL = 15.0  # without a limit, the quickest way to win is to repeat one phrase
+MAX_STEPS = 16
+LEARNING_RATES = (2e-4, 4e-4, 1e-4)
 TUNING_SEED = 0
 TEST_SEEDS = (1, 2, 3)
 
@@ -118,8 +117,6 @@ class Race(TrainerCallback):
         self._steps += 1
         if self._seconds > self._time_limit:
             return True
-        if self._steps % STEPS_BETWEEN_TESTS:
-            return False
         answers = self._gold.answers_of(model)
         win_rate = self._gold.win_rate(answers)
         if win_rate < TARGET:
