@@ -142,7 +142,8 @@ def test_hosts_are_joined_into_a_cluster(recipe, alone, tmp_path):
     assert_equals_one_process(tmp_path, alone)
 
 
-@pytest.mark.parametrize("launcher", ["torchrun", pytest.param("accelerate", marks=pytest.mark.long)])
+@pytest.mark.long
+@pytest.mark.parametrize("launcher", ["torchrun", "accelerate"])
 def test_a_round_under_a_launcher_equals_one_process(recipe, alone, tmp_path, launcher):
     with started(tmp_path, DEPLOY / f"{launcher}.sh", "2", recipe) as process:
         pass

@@ -45,6 +45,7 @@ def test_a_passing_fault_is_retried_and_bad_input_is_not(rlhf, tmp_path, error, 
     assert (len((tmp_path / "calls").read_text()) == 4) == (code == 2)
 
 
+@pytest.mark.long
 def test_two_commands_racing_on_a_new_workspace(tmp_path):
     votes, workspace = tiny.write_pairs(tmp_path / "votes.jsonl", 5), Workspace(tmp_path / "new")
     commands = [[RLHF, "data", "import", votes, "--name", name, "--workspace", workspace.root] for name in "ab"]
