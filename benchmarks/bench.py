@@ -1,6 +1,6 @@
 """Time the same work here and in a peer, and print the table of docs/measurements.md.
 
-    make bench                  # everything, which takes over an hour on two cores
+    make bench                  # everything, which takes about two hours on two cores
     make bench WORK="ppo-A rloo"
 
 Both sides get the same weights, prompts, token counts, precision, torch, transformers and allocator settings. Each is a
