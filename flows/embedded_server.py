@@ -14,6 +14,7 @@ import uvicorn
 from fastapi.middleware.trustedhost import TrustedHostMiddleware
 
 from rlhf_pipeline.artifacts.workspace import Workspace
+from rlhf_pipeline.flows.busy_database import RetryWhenBusy
 
 
 async def serve(workspace: Workspace, port: int) -> None:
@@ -25,8 +26,9 @@ async def serve(workspace: Workspace, port: int) -> None:
 
     listener = socket.create_server(("127.0.0.1", port))
     workspace.prefect_home.mkdir(parents=True, exist_ok=True)
+    prefect_app = RetryWhenBusy(create_app(ephemeral=port == 0))
     # Refusing other host names keeps a web page from reaching the server by DNS rebinding.
-    app = TrustedHostMiddleware(create_app(ephemeral=port == 0), ["127.0.0.1", "localhost"])
+    app = TrustedHostMiddleware(prefect_app, ["127.0.0.1", "localhost"])
     config = uvicorn.Config(app, log_level="warning", timeout_graceful_shutdown=2)
     server = uvicorn.Server(config)
     with workspace.lock("prefect"):  # starting migrates the database, which two servers must not do at once

@@ -1,4 +1,4 @@
-from tests.pipeline.conftest import prefect_url, rlhf, workspace  # noqa: F401
+from tests.pipeline.conftest import prefect_url, prefect_workspace, rlhf, workspace  # noqa: F401
 
 SLOWEST = ["test_up", "test_team", "test_kills", "test_faults", "test_hosts"]
 

@@ -31,6 +31,7 @@ from tests.servers import eventually
 
 FUNCTION = {"kind": "function", "function": "judge.py:score"}
 QUICK = {"steps": 2, "batch_size": 8, "max_new_tokens": 4}
+LEAP_DAYS = "0 3 29 2 *"  # a schedule that does not fire during a test
 # One step at each call, and in the page: its table is redrawn at any moment, which would leave a found element stale.
 NAMES_OF_CURVES = """
 const lines = document.querySelector(".js-plotly-plot")?.data ?? [];
@@ -118,24 +119,38 @@ def test_a_form_starts_two_rounds_that_mlflow_compares_and_cancel_stops_another(
     with serving(folder, recipe, long, "demo", "--prefect-port", "0", "--mlflow-port", "0") as stack:
         assert sum(member.memory_info().rss for member in stack.family()) < 1e9
         assert [run.state.is_completed() for run in stack.prefect.read_flow_runs()] == [True]  # the command's
+        # The next test looks for this schedule after a restart.
+        added = [(CronSchedule(cron=LEAP_DAYS), True)]
+        stack.prefect.create_deployment_schedules(stack.deployment("rlhf-round/tiny").id, added)
         through_the_browser(stack)
         cancel(stack)
         api = str(stack.prefect.api_url)
         assert httpx.post(f"{api}flows/", json={"name": "from another site"}).status_code == 403
-        stack.prefect.create_deployment_schedules(
-            stack.deployment("rlhf/tiny").id, [(CronSchedule(cron="0 3 1 1 *"), True)]
-        )
+
+
+def submit_form(browser, stack, steps):
+    """Start the loop of the recipe "tiny" from its form, and return the new flow run."""
+    earlier = len(stack.runs("rlhf/tiny"))
+    visit(browser, stack.link("Run 'tiny'"), "tiny", "Training steps")
+    browser.find_element(By.XPATH, "//*[contains(text(), 'Training steps')]/following::input").send_keys(str(steps))
+    browser.find_element(By.CSS_SELECTOR, "button[type=submit]").click()
+    (run,) = eventually(lambda: stack.runs("rlhf/tiny")[earlier:], 60)
+    assert run.parameters["changes"]["steps"] == steps
+    return run
+
+
+def wait_until_completed(stack, run):
+    eventually(lambda: stack.prefect.read_flow_run(run.id).state.is_final(), 400)
+    state = stack.prefect.read_flow_run(run.id).state
+    assert state.is_completed(), state.message
 
 
 def through_the_browser(stack):
     with chromium() as browser:
         browser.set_window_size(1280, 1100)
         visit(browser, stack.link("Run 'demo'"), "Further rounds", "Start from", "Rollouts in a round", picture="form")
-        visit(browser, stack.link("Run 'tiny'"), "tiny", "Training steps")
-        browser.find_element(By.XPATH, "//*[contains(text(), 'Training steps')]/following::input").send_keys("6")
-        browser.find_element(By.CSS_SELECTOR, "button[type=submit]").click()
-        eventually(lambda: stack.runs("rlhf/tiny"), 20)
-        (run,) = eventually(lambda: [run for run in stack.runs("rlhf/tiny") if run.state.is_final()], 400)
+        run = submit_form(browser, stack, steps=6)
+        wait_until_completed(stack, run)
         site = stack.link("Prefect").removesuffix("/deployments")
         visit(browser, f"{site}/runs/flow-run/{run.id}", "Completed")
 
@@ -164,11 +179,9 @@ def through_the_browser(stack):
             visit(browser, f"{forth.partition('/#/')[0]}/#/metric?{urlencode(query)}", metric, "tiny round 2")
             eventually(lambda: set(browser.execute_script(NAMES_OF_CURVES)) == {"tiny round 1", "tiny round 2"}, 30)
 
-        visit(browser, stack.link("Run 'tiny'"), "tiny", "Training steps")
-        browser.find_element(By.XPATH, "//*[contains(text(), 'Training steps')]/following::input").send_keys("2")
-        browser.find_element(By.CSS_SELECTOR, "button[type=submit]").click()
-        eventually(lambda: len(Ledger(stack.workspace, "tiny").finished()) == 3, 200)
-        eventually(lambda: all(run.state.is_final() for run in stack.runs("rlhf/tiny")))
+        run = submit_form(browser, stack, steps=2)
+        wait_until_completed(stack, run)
+        assert len(Ledger(stack.workspace, "tiny").finished()) == 3
 
 
 def cancel(stack):
@@ -202,7 +215,7 @@ def test_a_schedule_fires_rounds_that_build_on_each_other_and_one_from_the_ui_su
         ended = {run.state.name for run in stack.runs("rlhf-round/weekly") if run.state.is_final()}
         assert ended <= {"Completed", "Skipped"} and len(ledger.rounds()) == 2
         if others:
-            assert [entry.schedule.cron for entry in stack.deployment("rlhf/tiny").schedules] == ["0 3 1 1 *"]
+            assert [entry.schedule.cron for entry in stack.deployment("rlhf-round/tiny").schedules] == [LEAP_DAYS]
 
 
 def test_a_busy_port_and_a_bad_schedule_are_named(tmp_path):

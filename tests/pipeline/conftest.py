@@ -13,8 +13,13 @@ from rlhf_pipeline.flows.launch import prefect_server
 
 
 @pytest.fixture(scope="session")
-def prefect_url(tmp_path_factory):
-    with prefect_server(Workspace(tmp_path_factory.mktemp("prefect"))) as address:
+def prefect_workspace(tmp_path_factory):
+    return Workspace(tmp_path_factory.mktemp("prefect"))
+
+
+@pytest.fixture(scope="session")
+def prefect_url(prefect_workspace):
+    with prefect_server(prefect_workspace) as address:
         yield address()
 
 
