@@ -1,25 +1,31 @@
 """Repeating the requests that Prefect's server refuses because its SQLite database is busy.
 
-A transaction that reads and then writes fails at once if another wrote in between. Prefect rolls it back and answers
-503. Its Python client then tries again, but its UI does not, so a click on Submit or Cancel would be lost.
+A transaction that reads and then writes fails at once if another wrote in between. Prefect rolls that transaction back
+and answers 503, which asks the client to send the request again. Prefect's Python client does so, but its UI does not,
+so a submitted form or a new schedule would be lost.
 """
 
 import asyncio
-from collections.abc import Sequence
+import logging
+import time
 from http import HTTPStatus
 
 from starlette.requests import ClientDisconnect, Request
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-PAUSES = (0.05, 0.1, 0.2, 0.4, 0.8, 1.6, 3.2)  # in seconds, between one try and the next
+from rlhf_core.errors import brief
+
+SECONDS_TO_KEEP_TRYING = 6
+SECONDS_BETWEEN_TRIES = 0.2
+_log = logging.getLogger(__name__)
 
 
 class RetryWhenBusy:
-    """ASGI middleware that holds back a 503 and tries the request again. The last try's answer is always sent."""
+    """ASGI middleware that holds back a 503 and tries the request again. After `seconds`, a 503 is passed on."""
 
-    def __init__(self, app: ASGIApp, pauses: Sequence[float] = PAUSES) -> None:
+    def __init__(self, app: ASGIApp, seconds: float = SECONDS_TO_KEEP_TRYING) -> None:
         self.app = app
-        self.pauses = pauses
+        self.seconds = seconds
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http":
@@ -30,32 +36,30 @@ class RetryWhenBusy:
         except ClientDisconnect:
             return
 
+        deadline = time.monotonic() + self.seconds
         # Each try gets a copy of the scope, because routing writes to it.
-        for pause in self.pauses:
-            answered = await self._answer_unless_busy(dict(scope), _replay(body, receive), send)
-            if answered:
-                return
-            await asyncio.sleep(pause)
-        await self.app(dict(scope), _replay(body, receive), send)
+        while not await self._answer(dict(scope), _replay(body, receive), send, deadline):
+            await asyncio.sleep(SECONDS_BETWEEN_TRIES)
 
-    async def _answer_unless_busy(self, scope: Scope, receive: Receive, send: Send) -> bool:
-        """Try a request once. Return False, having sent nothing, if the answer is 503."""
-        busy = False
+    async def _answer(self, scope: Scope, receive: Receive, send: Send, deadline: float) -> bool:
+        """Try a request once. Return False, having sent nothing, if it gets a 503 before the deadline."""
+        held_back = False
 
         async def send_unless_busy(message: Message) -> None:
-            nonlocal busy
+            nonlocal held_back
             if message["type"] == "http.response.start":
-                busy = message["status"] == HTTPStatus.SERVICE_UNAVAILABLE
-            if not busy:
+                held_back = message["status"] == HTTPStatus.SERVICE_UNAVAILABLE and time.monotonic() < deadline
+            if not held_back:
                 await send(message)
 
         try:
             await self.app(scope, receive, send_unless_busy)
-        except Exception:
-            # After the 503, Starlette raises the database's error again for the server to log.
-            if not busy:
+        except Exception as error:
+            # After sending the 503, Starlette raises the error that caused it.
+            if not held_back:
                 raise
-        return not busy
+            _log.warning("Trying %s again after %s", scope["path"], brief(error))
+        return not held_back
 
 
 def _replay(body: bytes, receive: Receive) -> Receive:

@@ -1,7 +1,6 @@
 """The embedded Prefect server, as its UI meets it: through a client that sends each request once."""
 
 import sqlite3
-import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 
@@ -11,9 +10,11 @@ from fastapi import FastAPI, Request, Response
 from fastapi.testclient import TestClient
 
 from rlhf_pipeline.flows.busy_database import RetryWhenBusy
+from tests.servers import eventually
 
 
 def test_a_run_that_is_submitted_during_another_write_is_created_once(prefect_url, prefect_workspace):
+    log = prefect_workspace.prefect_home / "server.log"
     with (
         httpx.Client(base_url=prefect_url, timeout=60) as api,
         closing(sqlite3.connect(prefect_workspace.prefect_home / "prefect.db", timeout=60)) as other_writer,
@@ -25,7 +26,7 @@ def test_a_run_that_is_submitted_during_another_write_is_created_once(prefect_ur
 
         other_writer.execute("BEGIN IMMEDIATE")
         submitted = pool.submit(api.post, f"deployments/{deployment['id']}/create_flow_run", json=form)
-        time.sleep(1)
+        eventually(lambda: submitted.done() or "create_flow_run again" in log.read_text(), 60)
         other_writer.rollback()
 
         assert submitted.result().status_code == 201
@@ -33,16 +34,28 @@ def test_a_run_that_is_submitted_during_another_write_is_created_once(prefect_ur
         assert [run["parameters"] for run in runs] == [{"steps": 2}]
 
 
-@pytest.mark.parametrize(("status", "tries"), [(503, 3), (500, 1), (409, 1), (201, 1)])
-def test_only_a_refused_request_is_repeated_and_not_for_ever(status, tries):
+def server_that_answers(statuses, bodies, seconds):
+    """A client of a server that gives these answers in turn, and notes each request's body in `bodies`."""
     app = FastAPI()
-    bodies = []
 
     @app.post("/")
     async def answer(request: Request):
         bodies.append(await request.body())
-        return Response("the reason", status)
+        return Response("the reason", statuses[len(bodies) - 1])
 
-    response = TestClient(RetryWhenBusy(app, pauses=[0, 0])).post("/", content=b"the form")
-    assert (response.status_code, response.text) == (status, "the reason")
-    assert bodies == [b"the form"] * tries
+    return TestClient(RetryWhenBusy(app, seconds))
+
+
+@pytest.mark.parametrize(
+    ("statuses", "seconds"), [([503, 503, 201], 60), ([503], 0), ([500], 60), ([409], 60), ([201], 60)]
+)
+def test_only_a_refused_request_is_repeated_and_only_until_the_deadline(statuses, seconds):
+    bodies = []
+    response = server_that_answers(statuses, bodies, seconds).post("/", content=b"the form")
+    assert (response.status_code, response.text) == (statuses[-1], "the reason")
+    assert bodies == [b"the form"] * len(statuses)
+
+
+def test_any_other_error_reaches_the_server():
+    with pytest.raises(IndexError):
+        server_that_answers([], [], 60).post("/")
