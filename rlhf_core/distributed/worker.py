@@ -1,17 +1,19 @@
 """What each of a stage's worker processes does: join the group, run the task, save the outcome."""
 
+import atexit
 import ctypes
 import os
 import pickle
 import platform
 import sys
 import threading
+import traceback
 from collections.abc import Callable
 from dataclasses import dataclass
 from datetime import timedelta
 from multiprocessing.connection import Connection
 from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 from torch import distributed
@@ -110,11 +112,28 @@ def _exit_when_stdin_closes() -> None:
     os._exit(1)
 
 
+def _exit_without_teardown(code: int) -> NoReturn:
+    """Run the exit handlers, and end the process without shutting the interpreter down.
+
+    After sharding, gloo's threads outlive `destroy_process_group`. Now and then one of them aborts the process during
+    that shutdown, which would fail a stage that has finished.
+    """
+    atexit._run_exitfuncs()
+    sys.stdout.flush()
+    sys.stderr.flush()
+    os._exit(code)
+
+
 def main(folder: str, rank: str, device_index: str, channel_descriptor: str = "") -> None:
     """The worker as a program. It ends with the process that started it, which holds its standard input open."""
     threading.Thread(target=_exit_when_stdin_closes, daemon=True).start()
     channel = Connection(int(channel_descriptor)) if channel_descriptor else None
-    run_task(Path(folder), int(rank), int(device_index), channel)
+    try:
+        run_task(Path(folder), int(rank), int(device_index), channel)
+    except Exception:
+        traceback.print_exc()
+        _exit_without_teardown(1)
+    _exit_without_teardown(0)
 
 
 if __name__ == "__main__":

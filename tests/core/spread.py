@@ -1,5 +1,7 @@
 """Work for several processes, which import it by name."""
 
+import atexit
+import os
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -87,3 +89,15 @@ def fail_in_the_second(hardware, reporter):
     if hardware.group.rank == 1:
         raise InputError("the second process's own words")
     hardware.group.add_up([torch.ones(1)])
+
+
+class AbortsWhenFreed:
+    def __del__(self, abort=os.abort):
+        abort()
+
+
+def abort_in_teardown(folder, hardware, reporter):
+    """Does every time what gloo's threads do now and then, and leaves an exit handler that makes a file."""
+    os.kept_until_teardown = AbortsWhenFreed()
+    atexit.register((folder / f"left-{hardware.group.rank}").touch)
+    return "finished"

@@ -1,6 +1,7 @@
 """Two processes, really started, against one."""
 
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 
 import psutil
@@ -131,6 +132,13 @@ def test_one_processs_error_ends_the_others_and_is_the_one_shown(folder):
         run_across(HardwareSettings(processes=2), folder / "processes", spread.fail_in_the_second, reporter)
     assert reporter.workers == 2
     assert not workers()
+
+
+@pytest.mark.usefixtures("folder")  # which lets the workers import `spread`
+def test_finished_workers_run_their_exit_handlers_and_cannot_crash_in_teardown(tmp_path):
+    work = partial(spread.abort_in_teardown, tmp_path)
+    assert run_across(HardwareSettings(processes=2), tmp_path / "processes", work, Listening()) == "finished"
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["left-0", "left-1"]
 
 
 @pytest.mark.parametrize("sizes", [[], [5], [1, 1], [9, 1, 1, 1], [1, 1, 1, 9], [2] * 7])
