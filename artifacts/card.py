@@ -141,7 +141,7 @@ def _describe_policy(version: dict[str, Any]) -> str:
     distance = "" if details["kl"] is None else f", at KL {details['kl']:z.1f} from the original in training"
     return (
         f"A policy trained by {method}: step {details['step']} of round {details['round']}{distance}. "
-        "`rlhf.json` holds how it was sampled."
+        "`rlhf.json` holds how it was sampled in training, and `generation_config.json` how to run it."
     )
 
 

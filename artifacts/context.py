@@ -4,10 +4,11 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from rlhf_core.data.splits import Split
-from rlhf_core.defaults import EDITION
 from rlhf_core.hashing import digest
 from rlhf_core.labelling.queue import LabelQueue
+from rlhf_core.models.settings import Sampling
 from rlhf_core.recipe import Recipe
+from rlhf_core.round_settings import RoundSettings
 from rlhf_core.stages.promote import Decision
 from rlhf_core.stages.setup import RoundPolicies, Setup
 from rlhf_pipeline.artifacts.catalog import WorkspaceCatalog
@@ -30,6 +31,7 @@ class Destination:
     experiment: str
     round: int = 0  # 0 for work outside any round
     run_id: str | None = None  # the round's MLflow run
+    settings: RoundSettings | None = None  # that the round stored as it opened
 
     @property
     def storage_name(self) -> str:
@@ -62,7 +64,9 @@ class RoundContext(Destination):
     """One round of a recipe, in a workspace."""
 
     recipe: Recipe
-    edition: int = EDITION  # of the defaults, which `recipe` already has
+    # These two are known once the task `settle_lengths` has run.
+    sampling: Sampling | None = None
+    split: Split | None = None  # with its pool as the policy reads it
 
     @property
     def setup(self) -> Setup:
@@ -74,7 +78,7 @@ class RoundContext(Destination):
             call_log=self.workspace.judge_calls,
             labels=self.workspace.labels,
             account_name=self.folder_name,
-            edition=self.edition,
+            settled=self.sampling,
         )
 
     @property
@@ -90,7 +94,7 @@ class RoundContext(Destination):
         return self.workspace.report(self.folder_name, self.round, kind)
 
     def load_split(self, refs: RoundRefs) -> Split:
-        return load_split(self.registry, refs.prompts)
+        return self.split or load_split(self.registry, refs.prompts)
 
     def stored_batches(self) -> list[Version]:
         """Every batch of votes that has been collected in this round, under any settings."""

@@ -11,8 +11,9 @@ from rlhf_core.console import say
 from rlhf_core.errors import InputError, RlhfError, brief
 from rlhf_core.models.adapter_folders import ADAPTER_FOLDER, base_of, merge_into_base
 from rlhf_core.models.copying import copy_model
-from rlhf_core.models.source import ADAPTER_CONFIG
+from rlhf_core.models.source import ADAPTER_CONFIG, note_gate_failures
 from rlhf_pipeline.artifacts.card import model_card
+from rlhf_pipeline.artifacts.ledger import Ledger
 from rlhf_pipeline.artifacts.models import hub_pointer, resolve_model
 from rlhf_pipeline.artifacts.references import Reference
 from rlhf_pipeline.artifacts.registry import Registry, Version
@@ -37,6 +38,10 @@ def write_version(registry: Registry, version: Version, folder: Path, *, adapter
     else:
         shutil.copytree(stored, folder)
         return
+    if not adapter:
+        rounds = Ledger(registry.workspace, Reference.parse(version.ref).name).rounds()
+        refusals = [entry.reason for entry in rounds if entry.reward == version.ref and entry.outcome == "gate_refused"]
+        note_gate_failures(folder, [reason.rstrip(".") for reason in refusals if reason])
     card = model_card(registry.workspace, version.ref)
     if adapter:
         card = card.replace("library_name: transformers", "library_name: peft", 1) + ADAPTER_NOTE

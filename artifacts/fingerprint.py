@@ -5,7 +5,6 @@ from pathlib import Path
 from rlhf_core.data.prompts import read_prompts
 from rlhf_core.data.settings import PromptSettings
 from rlhf_core.data.sources import reading_identity, source_identity
-from rlhf_core.defaults import asks_for_pacing
 from rlhf_core.errors import InputError
 from rlhf_core.hashing import digest
 from rlhf_core.judges.registry import identify_judge
@@ -48,8 +47,6 @@ def fingerprint(registry: Registry, recipe: Recipe) -> str:
     identities += [reading_identity(source) for source in files if source]
     if recipe.reward.bonus:
         identities.append(identify_judge(recipe.reward.bonus.judge, catalog).identity)
-    if asks_for_pacing(recipe):  # it is the default now, and a change from a round that had the first edition's
-        identities.append("paced")
     if recipe.optimize.plugin_identity:
         identities.append(recipe.optimize.plugin_identity)
     identities += generator_settings(recipe).values()
@@ -58,7 +55,7 @@ def fingerprint(registry: Registry, recipe: Recipe) -> str:
 
     # Defaults are left out, so that a release that adds a key does not make every recipe look changed.
     settings = recipe.model_dump(mode="json", exclude=_NO_BEARING, exclude_defaults=True, exclude_unset=True)
-    return digest(essentials(settings, implied={}), identities)
+    return digest(essentials(settings), identities)
 
 
 def _preference_identities(registry: Registry, recipe: Recipe) -> list[str]:

@@ -23,7 +23,7 @@ from rlhf_pipeline.artifacts.registry import Files, Registry
 from rlhf_pipeline.artifacts.stored_files import FLAVOURS_FILE, TOKENIZER_FOLDER
 
 TASKS = {"policy": "text-generation", "reward": "text-classification"}
-# MLflow passes on only the parameters that are declared. A value below 0 stands for the one used in training.
+# MLflow passes on only the parameters that are declared. A value below 0 stands for the model's own.
 POLICY_PARAMETERS = [
     {"name": "max_new_tokens", "type": "long", "default": -1, "shape": None},
     {"name": "temperature", "type": "double", "default": -1.0, "shape": None},

@@ -9,12 +9,13 @@ from pydantic import BaseModel
 
 from rlhf_core.advice import Diagnosis
 from rlhf_core.errors import InputError, RlhfError, require_format
+from rlhf_core.round_settings import RoundSettings
 from rlhf_pipeline.artifacts.alias import move_alias
 from rlhf_pipeline.artifacts.connection import MISSING, connect, ensure_registered, is_empty
 from rlhf_pipeline.artifacts.lease import lease_number, while_leased
 from rlhf_pipeline.artifacts.workspace import Workspace
 
-FORMAT = 2
+FORMAT = 3
 WAITING = "waiting_for_labels"  # the outcome of an open round that needs people's votes
 AWAITING_APPROVAL = "awaiting_approval"  # that of a finished round whose candidate a person has yet to approve
 
@@ -68,7 +69,7 @@ class Round(BaseModel):
     reward_run_id: str | None = None
     test_run_id: str | None = None
     fingerprint: str | None = None  # of the recipe and its data
-    defaults: int = 1  # the edition of the defaults with which it began
+    settings: RoundSettings | None = None  # as it opened. None if it finished in format 1 or 2
     test_position: int = 0  # with `test_reuses`, the `PromptUsage` after its test
     test_reuses: int = 0
 
@@ -113,6 +114,10 @@ class Ledger:
     def finished(self) -> list[Round]:
         """Return the finished rounds, oldest first."""
         return [entry for entry in self.rounds() if entry.finished]
+
+    def first_format(self, number: int) -> int | None:
+        """Return the format of the first event of that round, if it has any."""
+        return next((event["format"] for event in self._events() if event.get("round") == number), None)
 
     def promotions(self) -> list[Promotion]:
         """Return the promotions that were made by hand, oldest first."""

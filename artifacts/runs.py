@@ -33,7 +33,7 @@ from rlhf_pipeline.artifacts.references import SWEEP
 from rlhf_pipeline.artifacts.registry import Files, Version
 from rlhf_pipeline.artifacts.workspace import Workspace
 
-RESULT_FORMAT = 2
+RESULT_FORMAT = 3
 ROLLOUTS_FOLDER = "rollouts"  # among a training run's artifacts, with one table for each step
 # MLflow's limits, in characters.
 LONGEST_PARAM = 6000

@@ -27,7 +27,7 @@ class ServedPolicy:
     policy: Any
 
     def predict(self, model_input: Any, params: Mapping[str, Any] | None = None) -> list[str]:
-        """One answer for each prompt, formatted and stopped as in training."""
+        """One answer for each prompt, decoded as the model was tested."""
         options = {name: value for name, value in (params or {}).items() if value >= 0}
         return self.policy.generate(_as_rows(model_input), **options)
 
@@ -36,7 +36,7 @@ class ServedPolicy:
 class ServedReward:
     reward: Any
 
-    def predict(self, model_input: Any, params: Mapping[str, Any] | None = None) -> list[float]:
+    def predict(self, model_input: Any, params: Mapping[str, Any] | None = None) -> list[float | None]:
         """The normalised reward of each row, which has a `prompt` or `messages`, and a `response`."""
         rows = _as_rows(model_input)
         if not all(isinstance(row, dict) and "response" in row for row in rows):

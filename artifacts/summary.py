@@ -11,7 +11,7 @@ from rlhf_pipeline.artifacts.registry import Registry
 from rlhf_pipeline.artifacts.workspace import Workspace
 
 # The fields of a round that only the pipeline needs, and users are not shown.
-INTERNAL_FIELDS = {"fingerprint", "defaults", "test_position", "test_reuses"}
+INTERNAL_FIELDS = {"fingerprint", "settings", "test_position", "test_reuses"}
 
 
 def summarise(workspace: Workspace, name: str) -> dict[str, Any]:

@@ -50,7 +50,7 @@ SECTIONS: dict[str, dict[str, Any]] = {
 def write_thumbs(path: Path) -> None:
     """One answer to each question, so that no two thumbs make a pair."""
     questions = QUESTIONS.read_text().splitlines()
-    answers = rlhf.load_policy(POLICY).generate(questions, max_new_tokens=MAX_NEW_TOKENS)
+    answers = rlhf.load_policy(POLICY).generate(questions, max_new_tokens=MAX_NEW_TOKENS, temperature=1.0)
     scores = load_plugin(LIST_ITEMS["function"]).value(questions, answers)
     with path.open("w", newline="") as file:
         writer = csv.writer(file)

@@ -1,6 +1,6 @@
 # The demo's task with only models, a judge and sizes set: `rlhf run benchmarks/reviews.yaml`.
 name: reviews
-policy: {model: distilbert/distilgpt2}
+policy: {model: distilbert/distilgpt2, serving: {temperature: 1, max_new_tokens: 20}}
 prompts: {source: ../flows/recipes/review_openings.txt}
 collect:
   prompts: 256

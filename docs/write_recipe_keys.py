@@ -29,8 +29,6 @@ def sections_in(annotation: Any) -> list[type[Section]]:
 
 def default_of(field: FieldInfo) -> str:
     """The text of a key's Default column."""
-    if field.default_factory:
-        return "depends"  # on other keys, as its description says
     if field.is_required():
         return "required"
     return f"`{json.dumps(field.default)}`"

@@ -5,7 +5,6 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 
 from rlhf_core.console import say
-from rlhf_core.defaults import EDITION, with_defaults_of
 from rlhf_core.errors import WaitingForLabels
 from rlhf_core.hashing import digest
 from rlhf_core.ignored_keys import ignored_key_notes
@@ -13,14 +12,13 @@ from rlhf_core.recipe import Recipe
 from rlhf_core.stages.prompts import describe_split, require_prompts_for_training
 from rlhf_pipeline.artifacts.context import RoundContext, RoundRefs
 from rlhf_pipeline.artifacts.ledger import WAITING, Ledger
-from rlhf_pipeline.artifacts.runs import Run, Runs
+from rlhf_pipeline.artifacts.open_rounds import FORMAT_TAG, format_at_opening, settings_of_round
+from rlhf_pipeline.artifacts.runs import Runs
 from rlhf_pipeline.artifacts.stored_data import load_split
 from rlhf_pipeline.artifacts.workspace import Workspace
 from rlhf_pipeline.tasks.data import import_demonstrations, revise_answers, split_prompts
 from rlhf_pipeline.tasks.live import link_both_ways
 from rlhf_pipeline.tasks.start import check_fit, check_rendering, fine_tune, store_base, try_hosted_judges
-
-DEFAULTS_TAG = "rlhf.defaults"
 
 
 @contextmanager
@@ -32,9 +30,11 @@ def open_round(recipe: Recipe, workspace: Workspace) -> Iterator[RoundContext]:
     number = len(ledger.finished()) + 1
     key = digest("round", number)
     earlier = runs.find(key)
-    edition = _edition_of_defaults(ledger, number, earlier)
-    tags = {"rlhf.round": str(number), DEFAULTS_TAG: str(edition)}
-    params = with_defaults_of(edition, recipe).model_dump(mode="json") | {"round": number}
+    ledger_format = format_at_opening(ledger, number, earlier)
+    settings = settings_of_round(recipe, ledger, number, ledger_format)
+    tags = {"rlhf.round": str(number), FORMAT_TAG: str(ledger_format)}
+    resolved = settings.applied_to(recipe)
+    params = resolved.model_dump(mode="json") | {"round": number}
     # MLflow lets no parameter change, so a round that goes on with other settings gets a new run.
     outdated = earlier if earlier and earlier.changed_params(params) else None
     with runs.open(key, f"{recipe.name} round {number}", tags, replacing=outdated) as run:
@@ -42,29 +42,18 @@ def open_round(recipe: Recipe, workspace: Workspace) -> Iterator[RoundContext]:
         if any(entry.round == number for entry in ledger.rounds()):
             ledger.record(number, run_id=run.id)
         say(f"\nRound {number}")
-        if edition < EDITION:
+        if resolved != recipe:
             say("It began under an earlier release, and keeps that release's defaults. The next round gets today's.")
         for note in ignored_key_notes(recipe):
             say(f"Warning: {note}")
         link_both_ways(workspace, run, f"Round {number}")
-        recipe = with_defaults_of(edition, recipe)
         try:
-            yield RoundContext(workspace, recipe.name, experiment, number, run.id, recipe=recipe, edition=edition)
+            yield RoundContext(workspace, recipe.name, experiment, number, run.id, settings, recipe=resolved)
         except WaitingForLabels as wait:
             ledger.record(number, outcome=WAITING, reason=str(wait))
             raise
         if any(entry.outcome == WAITING for entry in ledger.rounds()):
             ledger.record(number, outcome="open", reason=None)
-
-
-def _edition_of_defaults(ledger: Ledger, number: int, run: Run | None) -> int:
-    """The edition with which the round began. A round that stopped before its first ledger entry has only its run."""
-    for entry in ledger.rounds():
-        if entry.round == number:
-            return entry.defaults
-    if run is None:
-        return EDITION
-    return int(run.tag(DEFAULTS_TAG) or 1)
 
 
 def announce_hardware(context: RoundContext) -> None:
@@ -114,7 +103,7 @@ def prepare(
         original=original,
         prompts=inputs.prompts,
         run_id=context.run_id,
-        defaults=context.edition,
+        settings=context.settings and context.settings.model_dump(mode="json"),
         approval=recipe.approval,
     )
     champion = context.ledger.champion() or original

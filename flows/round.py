@@ -24,7 +24,7 @@ from rlhf_pipeline.tasks.reward import (
     train_reward,
     try_best_of,
 )
-from rlhf_pipeline.tasks.start import check_start, start_countdown
+from rlhf_pipeline.tasks.start import check_start, settle_lengths, start_countdown
 
 NO_COUNTDOWN = Countdown({})
 
@@ -45,6 +45,7 @@ def play_round(context: RoundContext, fingerprint: str) -> Round:
 def _play_stages(context: RoundContext, fingerprint: str) -> Round:
     imported = import_preferences(context)
     refs = prepare(context, imported, for_training=True)
+    context = settle_lengths(context, refs)
     check_start(context, refs)
     countdown = start_countdown(context, refs, imported)
 

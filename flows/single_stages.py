@@ -25,7 +25,7 @@ from rlhf_pipeline.flows.round import examine_reward, gather, make_reward, train
 from rlhf_pipeline.tasks.data import collect_preferences, import_preferences, revise_answers, split_prompts
 from rlhf_pipeline.tasks.outside_rounds import compare_policies, evaluate_judge
 from rlhf_pipeline.tasks.reward import adopt_reward
-from rlhf_pipeline.tasks.start import check_start
+from rlhf_pipeline.tasks.start import check_start, settle_lengths
 
 EVALUATIONS = "eval-reward"  # the name and the experiment under which measurements of judges are stored
 
@@ -63,6 +63,7 @@ def collect(locked: LockedRecipe, policy: str | None) -> dict[str, Any]:
     with open_round(recipe, locked.workspace) as context:
         imported = import_preferences(context)
         refs = prepare(context, imported)
+        context = settle_lengths(context, refs)
         collect_preferences(context, refs, policy or refs.champion)
         return {"ref": gather(context, refs, imported)}
 
@@ -76,6 +77,7 @@ def train_reward(locked: LockedRecipe, preferences: str | None) -> dict[str, Any
         named = [context.registry.get(preferences, "preferences").ref] if preferences else []
         imported = import_preferences(context)
         refs = prepare(context, imported, named)
+        context = settle_lengths(context, refs)
         votes = named[0] if named else gather(context, refs, imported)
         reward = make_reward(context, refs, votes)
         if reward is None:
@@ -110,6 +112,7 @@ def optimize(locked: LockedRecipe, reward: str | None, policy: str | None) -> di
         refs = prepare(context, imported, for_training=True)
         if policy:
             refs = replace(refs, start=context.registry.get(policy, "policy").ref)
+        context = settle_lengths(context, refs)
         preferences = gather(context, refs, imported)
         if preferences is None and (not needs_reward or trains_gold_judge(recipe)):
             learner = "The `holdout` judge" if needs_reward else f"`{algorithm}`"

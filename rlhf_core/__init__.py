@@ -10,12 +10,13 @@ from typing import TYPE_CHECKING, Any
 os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
 os.environ.setdefault("HF_HUB_DISABLE_UPDATE_CHECK", "1")
 
-from rlhf_core.errors import InputError, RlhfError
+from rlhf_core.errors import GateError, InputError, RlhfError
 
 if TYPE_CHECKING:
     from rlhf_core.api import compare, load_policy, load_reward, read_preferences, train_policy, train_reward
 
 __all__ = [
+    "GateError",
     "InputError",
     "RlhfError",
     "compare",

@@ -5,7 +5,15 @@ from dataclasses import dataclass
 from typing import Literal
 
 Cause = Literal[
-    "barely_moved", "still_rising", "reward_too_weak", "reward_exploited", "too_few_test_prompts", "guard", "no_gold"
+    "barely_moved",
+    "still_rising",
+    "reward_too_weak",
+    "reward_exploited",
+    "too_few_test_prompts",
+    "guard",
+    "only_longer",
+    "gold_abstained",
+    "no_gold",
 ]
 
 

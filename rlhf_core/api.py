@@ -5,6 +5,7 @@ strings or of conversations. Bad input raises `InputError`.
 """
 
 from collections.abc import Mapping, Sequence
+from contextlib import closing
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, cast
@@ -16,23 +17,26 @@ from rlhf_core.data.records import Comparison, Prompt, PromptRow
 from rlhf_core.data.settings import SplitSettings
 from rlhf_core.data.splits import Side, Split, SplitPrompt, extend_split
 from rlhf_core.distributed.settings import HardwareSettings
-from rlhf_core.errors import InputError
+from rlhf_core.errors import GateError, InputError
 from rlhf_core.evaluation.reward_evidence import Votes
+from rlhf_core.evaluation.settings import GoldSettings
+from rlhf_core.generation.policy import stored_sampling
 from rlhf_core.judges.base import Scorer
 from rlhf_core.judges.settings import FUNCTION, Automatic, FunctionJudge, JudgeSettings, ModelJudge
 from rlhf_core.models.adapter_folders import as_plain_model
 from rlhf_core.models.catalog import ModelCatalog
 from rlhf_core.models.settings import PolicySettings
-from rlhf_core.models.source import ModelSource, read_notes
+from rlhf_core.models.source import ModelSource, note_gate_failures, read_notes
 from rlhf_core.notebook.arguments import function_scorer, prompt_rows, validated
 from rlhf_core.notebook.folders import move_into_place, output_folder, temporary_workdir
-from rlhf_core.notebook.models import LoadedPolicy, LoadedReward, default_sampling
+from rlhf_core.notebook.models import LoadedPolicy, LoadedReward
 from rlhf_core.notebook.tables import PolicyComparison, Preferences, RecordingReporter
 from rlhf_core.policy.settings import OptimizeSettings
 from rlhf_core.recipe import Recipe, RewardSettings
-from rlhf_core.stages import gate, measure, optimize, start
+from rlhf_core.stages import lengths, measure, optimize, start
 from rlhf_core.stages import reward as reward_stage
 from rlhf_core.stages.compare import CompareInput, compare_policies
+from rlhf_core.stages.gate import decide_gate
 from rlhf_core.stages.rendering import check_rendering
 from rlhf_core.stages.setup import Setup, Workdir
 
@@ -107,11 +111,12 @@ def train_reward(
         evidence = measure.measure_reward(setup, measure_input, workdir.reporter)
 
     lines = measure.summary_lines(evidence)
-    failures = gate.decide_gate(setup.recipe, evidence).failures
-    if failures:
-        lines.append(f"Warning: a round would refuse to train on this reward: {'; '.join(failures)}.")
+    decision = decide_gate(setup.recipe, evidence)
+    if decision.refused:
+        note_gate_failures(folder, decision.failures)
+        lines.append(f"It fails the gate, so no policy will be trained on it: {'; '.join(decision.failures)}.")
         say(lines[-1])
-    return LoadedReward(judge, setup.recipe.hardware, lines, evidence, failures)
+    return LoadedReward(judge, setup.recipe.hardware, lines, evidence, decision.failures)
 
 
 def train_policy(
@@ -121,6 +126,7 @@ def train_policy(
     prompts: object = None,
     reward: object = None,
     preferences: object = None,
+    gate: Keys = None,
     seed: int = 0,
     hardware: Keys = None,
     **keys: Any,
@@ -129,14 +135,14 @@ def train_policy(
 
     `reward` is a reward model, its folder, a function of (prompts, responses), or a judge's settings as a dictionary.
     The algorithms `dpo` and `kto` take `preferences` instead of `prompts` and `reward`. `keys` are settings of a
-    recipe's `optimize` and `policy` sections, such as `steps`.
+    recipe's `optimize` and `policy` sections, such as `steps`. A reward model that fails the gate raises `GateError`;
+    `gate` takes the settings of a recipe's `reward.gate`.
     Nothing here checks that the answers got better: `compare` does that.
     """
     revision = keys.pop("revision", None)
     source = _source(f"{model}@{revision}" if revision else model)
     policy_keys = {key: keys.pop(key) for key in PolicySettings.model_fields if key in keys}
     policy = validated(PolicySettings, {"model": str(source.folder), **policy_keys})
-    keys.setdefault("max_new_tokens", default_sampling(source).max_new_tokens)
     settings = validated(OptimizeSettings, keys)
     if settings.needs_reward and (prompts is None or reward is None or preferences is not None):
         raise InputError(f"`{settings.algorithm_name}` needs `prompts` and a `reward`, and takes no `preferences`.")
@@ -150,8 +156,6 @@ def train_policy(
     if isinstance(judge, JudgeSettings) and judge.classifier:
         reads.append(_source(judge.classifier))
     folder = output_folder(output, reads)
-    if isinstance(reward, LoadedReward) and reward.gate_failures:
-        say(f"Warning: this reward failed its gate: {'; '.join(reward.gate_failures)}.")
 
     comparisons = [] if preferences is None else _comparisons(preferences)
     rows = prompt_rows(prompts) if settings.needs_reward else [PromptRow(vote.prompt) for vote in comparisons]
@@ -159,8 +163,13 @@ def train_policy(
     check_rendering(setup, policy.model, [row.prompt for row in prompt_split.prompts])
     reporter = RecordingReporter()
     with temporary_workdir(reporter, beside=folder) as workdir:
+        setup = lengths.settle_cap(setup, policy.model, prompt_split.prompts, workdir)
+        setup = lengths.settle_serving(setup, policy.model, prompt_split.prompts, workdir)
+        prompt_split = lengths.fit_prompts(setup, policy.model, prompt_split)
         sample = start.sample_initial_answers(setup, policy.model, start.sampled_prompts(setup, prompt_split), workdir)
-        start.check_length_cap(setup.recipe, sample)
+        start.check_length_cap(setup, sample)
+        if isinstance(judge, JudgeSettings) and judge.classifier:
+            _pass_gate(setup, validated(RewardSettings, {"judge": judge, "gate": gate}), prompt_split, sample)
         given = optimize.OptimizeInput(
             start=policy.model,
             original=policy.model,
@@ -180,12 +189,25 @@ def train_policy(
     return LoadedPolicy(_source(output), setup.recipe.hardware, lines, metrics)
 
 
+def _pass_gate(setup: Setup, settings: RewardSettings, split: Split, sample: start.StartSample) -> None:
+    """Raise GateError for a reward model that failed the gate when it was made, or that probes now show up."""
+    assert settings.judge is not None
+    setup = replace(setup, recipe=setup.recipe.model_copy(update={"reward": settings}))
+    given = measure.MeasureInput(setup.identify(settings.judge), split, sample.to_probe, comparisons=None)
+    with closing(ConsoleReporter()) as reporter:
+        decision = decide_gate(setup.recipe, measure.measure_reward(setup, given, reporter))
+    if decision.refused:
+        raise GateError(f'{decision.message} To train on it anyway, pass `gate={{"enabled": False}}`.')
+
+
 def compare(
     policies: Sequence[Model],
     *,
     prompts: object,
     judge: object,
     max_new_tokens: int | None = None,
+    serving: Keys = None,
+    allow_longer: bool = False,
     seed: int = 0,
     hardware: Keys = None,
 ) -> PolicyComparison:
@@ -193,18 +215,21 @@ def compare(
 
     `judge` is anything that `train_policy` takes as a reward, or the settings of a judge that only ranks answers.
     `policies[0]` is the baseline, against which the others are checked for faults such as shorter or repeated answers.
-    All sample with the same settings: those stored with the first policy in the list that this library trained.
+    Each writes whole answers as its `generation_config.json` says, except for `max_new_tokens` and the keys of
+    `serving`. A winner whose answers are longer must also win at equal length, unless `allow_longer` is set.
     """
     sources = _different_sources(policies)
     trained = [source for source in sources if read_notes(source.folder, "policy")]
-    sampling = default_sampling((trained or sources)[0])
+    sampling = stored_sampling((trained or sources)[0])
     policy_keys = sampling.model_dump(include=set(PolicySettings.model_fields))
-    length = sampling.max_new_tokens if max_new_tokens is None else max_new_tokens
+    policy_keys["serving"] = {"max_new_tokens": max_new_tokens, **(serving or {})}
+    as_in_training = sampling.model_dump(include={"max_new_tokens", "temperature"}) if trained else {}  # for KL
     setup = _setup(
         seed,
         hardware,
-        policy=PolicySettings(model=sources[0].name, **policy_keys),
-        optimize=validated(OptimizeSettings, {"max_new_tokens": length, "temperature": sampling.temperature}),
+        policy=validated(PolicySettings, {"model": str(sources[0].folder), **policy_keys}),
+        optimize=validated(OptimizeSettings, as_in_training),
+        gold=validated(GoldSettings, {"allow_longer": allow_longer}),
     )
     setup = replace(setup, catalog=_KnownModels(sources))
     rows = _assign_all_to(prompt_rows(prompts), "test")
@@ -223,6 +248,7 @@ def compare(
         judge=loaded,
         judge_name=name,
         judge_description=name,
+        judge_settings=named if isinstance(named, JudgeSettings) else None,
     )
     with temporary_workdir(ConsoleReporter()) as workdir:
         return PolicyComparison(compare_policies(setup, given, workdir))

@@ -5,9 +5,9 @@ what follows one `--set` on the command line.
 """
 
 from rlhf_core.advice import Diagnosis
-from rlhf_core.evaluation.guards import failed_guards
 from rlhf_core.evaluation.policy_evidence import PolicyEvidence, Training
 from rlhf_core.evaluation.promotion import SequentialTest, prompts_needed
+from rlhf_core.policy.settings import LOOP_PENALTY
 from rlhf_core.recipe import Recipe
 
 BARELY_MOVED = 0.5  # KL from the starting policy, in nats an answer
@@ -21,6 +21,9 @@ def diagnose(recipe: Recipe, outcome: str, evidence: PolicyEvidence) -> Diagnosi
     """Name the likeliest cause of a round's outcome, with a remedy. None for a candidate that passed."""
     if outcome == "no_gold":
         return Diagnosis("no_gold", "No judge tested it. Give the recipe a `gold.judge`.", [])
+    if outcome == "gold_unreliable" and evidence.matches and evidence.matches[-1].merit.p_at_worst:
+        message = "Gold gave no verdict on too many answers. Let it read and write more, or use another judge."
+        return Diagnosis("gold_abstained", message, [])
     if outcome == "gold_unreliable":
         message = "The votes are too few or too noisy to train a judge on. Add votes, or give a `gold.judge`."
         return Diagnosis("reward_too_weak", message, _better_reward(recipe))
@@ -37,6 +40,8 @@ def _not_better(recipe: Recipe, evidence: PolicyEvidence) -> Diagnosis:
     test = evidence.test
     candidate = evidence.entrants[-1]
     distance = training.distance if training else (candidate.kl or 0.0)
+    if test and test.passed and any(match.merit.p_at_equal_length > test.threshold for match in evidence.matches[-1:]):
+        return _only_longer(recipe)
     if distance < BARELY_MOVED and not _leads(test, LIKELY_REAL):
         return _barely_moved(recipe, distance)
     if test and (_leads(test, LIKELY_REAL) or _too_few_families(test)):
@@ -83,6 +88,18 @@ def _is_still_rising(training: Training) -> bool:
     last_quarter = proxy[-quarter:]
     quarter_before = proxy[-2 * quarter : -quarter]
     return sum(last_quarter) > sum(quarter_before)
+
+
+def _only_longer(recipe: Recipe) -> Diagnosis:
+    """Advise on a candidate that wins, and whose wins its length could explain."""
+    message = (
+        "Its lead may be only that its answers are longer. If that is what you want, set `gold.allow_longer: true`."
+    )
+    return Diagnosis("only_longer", message, ["reward.debias_length=true"] if _can_debias(recipe) else [])
+
+
+def _can_debias(recipe: Recipe) -> bool:
+    return recipe.learns_from_votes and recipe.optimize.needs_reward and not recipe.reward.debias_length
 
 
 def _barely_moved(recipe: Recipe, distance: float) -> Diagnosis:
@@ -137,14 +154,14 @@ def _too_few_prompts(recipe: Recipe, test: SequentialTest, ran_short: bool) -> D
 def _failed_guard(recipe: Recipe, evidence: PolicyEvidence) -> Diagnosis:
     """Advise on the guard, a limit on how far answers may drift from the original's, that the candidate failed."""
     settings = recipe.optimize
-    original = evidence.entrants[0]
-    candidate = evidence.entrants[-1]
-    failed = failed_guards(candidate.traits, original.traits, recipe.gold.guards)
-    if "max_unfinished_increase" in failed:
-        message = "A guard stopped it: more of its answers run into the length cap."
-        return Diagnosis("guard", message, [f"optimize.max_new_tokens={2 * settings.max_new_tokens}"])
-    can_debias = recipe.learns_from_votes and settings.needs_reward and not recipe.reward.debias_length
-    if "max_length_ratio" in failed and can_debias:
+    failed = evidence.entrants[-1].failed_guards
+    if {"max_looping_increase", "max_repetition_increase"} & set(failed) and settings.needs_reward:
+        penalty = 2 * (settings.loop_penalty or LOOP_PENALTY)
+        return Diagnosis("guard", "A guard stopped it: its answers repeat.", [f"optimize.loop_penalty={penalty:g}"])
+    if "max_unfinished_increase" in failed and settings.needs_reward and settings.max_new_tokens:
+        message = "A guard stopped it: more of its answers never end. Training may have seen only their openings."
+        return Diagnosis("guard", message, ["optimize.max_new_tokens=null"])
+    if "max_length_ratio" in failed and _can_debias(recipe):
         return Diagnosis("guard", "A guard stopped it: its answers grew too long.", ["reward.debias_length=true"])
     message = "A guard stopped it: it moved too far from the original. If that is meant, relax the guard."
     return Diagnosis("guard", message, _stay_closer(recipe))

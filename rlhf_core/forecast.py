@@ -11,7 +11,7 @@ from rlhf_core.timing import Speed
 
 UNTIMED = Speed(0.0, 0.0, 0.0)  # for a judge that is a function, a checker, a language model or people
 # Hardening adds padded and repeated answers to the reward model's training. Probes test it on such answers.
-TEXTS_FROM_HARDENING = 2.25  # for each comparison
+TEXTS_FROM_HARDENING = 3.75  # for each comparison
 TEXTS_FOR_A_PROBED_ANSWER = 10
 
 
@@ -95,7 +95,7 @@ class Forecast:
         collect = self.recipe.collect
         collected = collect.prompts if collect else 0
         responses = collect.responses if collect else 2
-        tokens = min(self._episode_tokens, settings.max_length)
+        tokens = min(self._episode_tokens, settings.max_length or math.inf)
 
         comparisons = self.work.comparisons + collected
         trained_on = self.work.comparisons * (1 - split.heldout - split.validation - split.test)

@@ -1,9 +1,13 @@
 """Fits small logistic regressions, many at once: a bootstrap needs a thousand, which one at a time takes seconds."""
 
+from collections import Counter
+from collections.abc import Hashable, Sequence
+
 import numpy as np
-from scipy.special import expit
+from scipy.special import expit, ndtr
 
 MAX_STEPS = 200
+WEAK_RIDGE = 1e-3  # keeps a fit finite where a feature separates the targets
 
 
 def fit_logistic(
@@ -33,3 +37,23 @@ def fit_logistic(
         if step_size.max() < 1e-7:
             break
     return coefficients
+
+
+def p_value_of_last(features: np.ndarray, targets: np.ndarray, families: Sequence[Hashable]) -> float:
+    """Return the one-sided p-value that the last of the [N, F] features raises the targets, given the others.
+
+    It is a likelihood-ratio test, which also holds where the other features predict every target. The rows of a family
+    may all go together, so between them they weigh as one.
+    """
+    sizes = Counter(families)
+    weights = np.array([1 / sizes[family] for family in families])
+
+    def deviance(columns: np.ndarray, coefficients: np.ndarray) -> float:
+        log_odds = columns @ coefficients
+        return 2 * weights @ (np.logaddexp(0, log_odds) - targets * log_odds)
+
+    others = features[:, :-1]
+    without = fit_logistic(others, targets, weights, WEAK_RIDGE)
+    with_last = fit_logistic(features, targets, weights, WEAK_RIDGE)
+    gain = max(0.0, deviance(others, without) - deviance(features, with_last))
+    return float(ndtr(-np.sign(with_last[-1]) * np.sqrt(gain)))

@@ -20,7 +20,7 @@ from rlhf_core.judges.settings import (
     ScorerSettings,
     Scoring,
 )
-from rlhf_core.models.settings import PolicySettings, Sampling, StorageSettings, is_quantised
+from rlhf_core.models.settings import USUAL_ANSWER_TOKENS, PolicySettings, Sampling, StorageSettings, is_quantised
 from rlhf_core.policy.settings import OptimizeSettings, SftSettings
 from rlhf_core.recipe_yaml import read_yaml, with_override
 from rlhf_core.reward.settings import Blend, RewardTraining
@@ -298,11 +298,16 @@ class Recipe(Section):
         return judges
 
     @property
+    def served_tokens(self) -> int:
+        """The length of a served answer, for estimates that are made before any has been measured."""
+        return self.policy.serving.max_new_tokens or max(USUAL_ANSWER_TOKENS, self.sampling.max_new_tokens)
+
+    @property
     def sampling(self) -> Sampling:
-        """How the policy answers, which is the same in collection, training and evaluation."""
+        """How the policy answers, as far as the recipe says. A round settles the rest: see `Setup.sampling`."""
         policy_keys = self.policy.model_dump(exclude={"model"})
-        optimize = self.optimize
-        return Sampling(**policy_keys, max_new_tokens=optimize.max_new_tokens, temperature=optimize.temperature)
+        cap = self.optimize.max_new_tokens or USUAL_ANSWER_TOKENS
+        return Sampling(**policy_keys, max_new_tokens=cap, temperature=self.optimize.temperature)
 
 
 def load_recipe(path: Path, overrides: Sequence[str] = ()) -> Recipe:

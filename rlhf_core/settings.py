@@ -47,26 +47,9 @@ class Section(BaseModel):
         return value.sets(inner_key) if inner_key else True
 
 
-def is_unset(value: Any) -> bool:
-    """Whether a key is empty or off. As a field's `exclude_if`, it keeps a new key out of older rounds' cache keys."""
-    return not value
-
-
-def is_none(value: Any) -> bool:
-    """Like `is_unset`, for a key at which 0 means something."""
-    return value is None
-
-
-def has_only_defaults(section: Section) -> bool:
-    """Like `is_unset`, for a new section."""
-    return not section.model_dump(exclude_defaults=True)
-
-
 def describe_errors(error: ValidationError) -> str:
     """Return a line for each problem that pydantic found, naming the key as a recipe spells it."""
-    # A default that depends on an invalid key is reported too, but is no fault of its own.
-    problems = [problem for problem in error.errors() if problem["type"] != "default_factory_not_called"]
-    return "\n  ".join(_describe(problem) for problem in problems)
+    return "\n  ".join(_describe(problem) for problem in error.errors())
 
 
 def _describe(error: Any) -> str:

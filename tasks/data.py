@@ -1,6 +1,6 @@
 """The tasks that store data: imported files, the split of the prompts, and collected and gathered votes."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from rlhf_core.data import gathering, withdrawal
 from rlhf_core.data.demonstrations import read_demonstrations
@@ -92,6 +92,7 @@ class RevisedRefs:
 
 @stage_task
 def revise_answers(context: RoundContext, prompts: str, policy: str) -> RevisedRefs:
+    context = replace(context, sampling=None)  # it may come before fine-tuning, and so settles a cap of its own
     specs = revise_specs(context, prompts, policy)
     preferences = specs.preferences.stored_version()
     demonstrations = specs.demonstrations.stored_version()

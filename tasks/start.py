@@ -1,7 +1,10 @@
 """The tasks that prepare a round's starting policy, and check that the round can work."""
 
+from dataclasses import replace
+
 from rlhf_core.console import say
-from rlhf_core.stages import countdown, hosted, memory, rendering, sft, start
+from rlhf_core.models.settings import Sampling
+from rlhf_core.stages import countdown, hosted, lengths, memory, rendering, sft, start
 from rlhf_pipeline.artifacts.context import RoundContext, RoundRefs
 from rlhf_pipeline.artifacts.lineage import unseen_prompts
 from rlhf_pipeline.artifacts.models import pin_model
@@ -52,6 +55,23 @@ def fine_tune(context: RoundContext, base: str, prompts: str, sources: list[str]
         return stage.publish_checkpoint(tuned.folder, tuned.steps, details)
 
 
+@stage_task
+def settle_lengths(context: RoundContext, refs: RoundRefs) -> RoundContext:
+    """The context with the caps on answers chosen, and with the prompts that then fit."""
+    split = context.load_split(refs)
+    spec = specs.lengths_spec(context, refs)
+    finished = spec.finished_run()
+    if finished:
+        sampling = Sampling.model_validate(finished.result())
+    else:
+        with open_stage(spec) as stage:
+            setup = lengths.settle_cap(context.setup, refs.start, split.pool("train"), stage)
+            sampling = lengths.settle_serving(setup, refs.original, split.pool("train"), stage).sampling
+            stage.run.store_result(sampling.model_dump(mode="json"))
+    context = replace(context, sampling=sampling)
+    return replace(context, split=lengths.fit_prompts(context.setup, refs.original, split))
+
+
 def start_sample(context: RoundContext, refs: RoundRefs) -> start.StartSample:
     """The starting policy's answers, which are sampled once in a round and then read back."""
     sample = specs.stored_sample(context, refs)
@@ -79,7 +99,7 @@ def check_fit(context: RoundContext, prompts: str, policy: str) -> None:
 def check_start(context: RoundContext, refs: RoundRefs) -> None:
     """Find what would ruin the round before time is spent on it: too low a cap, or a judge that does not work."""
     sample = start_sample(context, refs)
-    start.check_length_cap(context.recipe, sample)
+    start.check_length_cap(context.setup, sample)
     if context.recipe.gold_judge:
         for side in ("validation", "test"):
             for model, count in unseen_prompts(context, refs, side).ruled_out.items():

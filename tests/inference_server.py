@@ -35,7 +35,7 @@ class Engine:
         self.key = None
 
     @torch.no_grad()
-    def sample(self, prompt, adapter, temperature, seed, limit, stops, top_k):
+    def sample(self, prompt, adapter, temperature, seed, limit, stops, top_k, top_p, penalty=1):
         if adapter and adapter not in self.adapters:
             raise Refusal(404, f"The model `{adapter}` does not exist.")
         model = self.adapters[adapter] if adapter else self.model
@@ -45,10 +45,12 @@ class Engine:
             raw = model(torch.tensor([prompt + tokens])).logits[0, -1]
             if "other positions" in self.faults and len(prompt) > 1:
                 raw = 3 * raw.roll(1)
-            logits = raw / (temperature or 1)
+            seen = torch.tensor([prompt + tokens])
+            logits = hf.RepetitionPenaltyLogitsProcessor(float(penalty))(seen, raw[None])[0] / (temperature or 1)
             top_k = 2 if "forces top-k" in self.faults and temperature else top_k
             if top_k > 0:
                 logits = logits.masked_fill(logits < logits.topk(top_k).values[-1], -torch.inf)
+            logits = hf.TopPLogitsWarper(top_p)(seen, logits[None])[0]
             drawn = torch.multinomial(logits.softmax(-1), 1, generator=random) if temperature else logits.argmax()
             tokens.append(int(drawn))
             log_probs.append(float((raw if "raw log-probs" in self.faults else logits).log_softmax(-1)[tokens[-1]]))
@@ -77,9 +79,9 @@ class Engine:
         return {"tokens": tokens[::-1] if "other tokenizer" in self.faults else tokens}
 
 
-def require_neutral(top_p=0.8, min_p=0.1, repetition_penalty=1.1, frequency_penalty=0.1, presence_penalty=0.1, n=2):
+def require_neutral(min_p=0.1, frequency_penalty=0.1, presence_penalty=0.1, n=2):
     """The defaults stand for those that a server takes from its options or its model."""
-    assert (top_p, min_p, repetition_penalty, frequency_penalty, presence_penalty, n) == (1, 0, 1, 0, 0, 1)
+    assert (min_p, frequency_penalty, presence_penalty, n) == (0, 0, 0, 1)
 
 
 def vllm_routes(engine):
@@ -92,6 +94,8 @@ def vllm_routes(engine):
         stop_token_ids=(),
         ignore_eos=False,
         top_k=20,
+        top_p=0.8,
+        repetition_penalty=1.1,
         watermarking=True,
         logprobs=None,
         return_token_ids=False,
@@ -100,7 +104,9 @@ def vllm_routes(engine):
         require_neutral(**others)
         assert not watermarking
         stops = [*stop_token_ids, *([] if ignore_eos else [engine.tokenizer.eos_token_id])]
-        tokens, log_probs = engine.sample(prompt, model, temperature, seed, max_tokens, stops, top_k)
+        tokens, log_probs = engine.sample(
+            prompt, model, temperature, seed, max_tokens, stops, top_k, top_p, repetition_penalty
+        )
         choice = {
             "finish_reason": "abort" if "aborts" in engine.faults else "stop" if tokens[-1] in stops else "length",
             "token_ids": tokens if return_token_ids else None,
@@ -124,9 +130,13 @@ def vllm_routes(engine):
 
 def sglang_routes(engine):
     def sample(prompt, adapter, temperature, max_new_tokens, sampling_seed, stop_token_ids, ignore_eos, top_k, **rest):
+        top_p = rest.pop("top_p", 0.8)
+        assert rest.pop("repetition_penalty", 1.1) == 1
         require_neutral(**rest)
         stops = [] if ignore_eos else [*stop_token_ids, engine.tokenizer.eos_token_id]
-        tokens, log_probs = engine.sample(prompt, adapter, temperature, sampling_seed, max_new_tokens, stops, top_k)
+        tokens, log_probs = engine.sample(
+            prompt, adapter, temperature, sampling_seed, max_new_tokens, stops, top_k, top_p
+        )
         return {
             "finish_reason": {"type": "stop" if tokens[-1] in stops else "length"},
             "output_token_logprobs": [

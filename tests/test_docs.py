@@ -61,6 +61,8 @@ def checkout(tmp_path, monkeypatch):
 def made_small(code, stand_ins):
     for name, folder in stand_ins.items():
         code = code.replace(name, str(folder))
+    # A reward with a stand-in's random weights learns nothing from so few votes.
+    code = code.replace("reward=reward,", 'reward=reward, gate={"enabled": False},')
     return re.sub(r"(steps=|STEPS = )\d+", r"\g<1>2", code)
 
 

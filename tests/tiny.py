@@ -178,7 +178,7 @@ def write_project(folder, **changes):
     (folder / "judge.py").write_text(JUDGE)
     recipe = {
         "name": "tiny",
-        "policy": {"model": "policy"},
+        "policy": {"model": "policy", "serving": {"temperature": 1, "max_new_tokens": 6}},
         "prompts": {"source": "prompts.txt"},
         "split": {"heldout": 0.2, "test": 0.3},
         "collect": {"prompts": 256, "responses": 4, "judge": {"kind": "function", "function": "judge.py:score"}},

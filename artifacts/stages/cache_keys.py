@@ -1,17 +1,18 @@
 """Which settings and identities decide whether a stage's earlier result can be used again."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 from rlhf_core.data.records import PromptRow
 from rlhf_core.data.sources import reading_identity
-from rlhf_core.defaults import ADDED_KEYS
 from rlhf_core.distributed.settings import GENERATORS
 from rlhf_core.hashing import digest
 from rlhf_core.judges.registry import identify_judge
 from rlhf_core.models.catalog import ModelCatalog
 from rlhf_core.plugins import is_target
 from rlhf_core.recipe import Recipe
+from rlhf_core.round_settings import RoundSettings
+from rlhf_pipeline.artifacts.context import RoundContext
 
 # Where something lies is left out of keys: a stage's inputs say what it is, so moving a folder reruns nothing.
 _LOCATIONS = frozenset({"model", "function", "source", "sources", "from"})
@@ -35,30 +36,34 @@ USERS_DATA = frozenset(
 )
 
 
-def essentials(settings: Any, implied: Mapping[str, Any] = ADDED_KEYS) -> Any:
-    """Settings as plain data, without those that have no bearing on a result or that have their `implied` value."""
+def essentials(settings: Any, of_round: RoundSettings | None = None) -> Any:
+    """Settings as plain data, without those that have no bearing on a result. A migrated round has its own spelling."""
     if not isinstance(settings, dict):
         return settings
     if is_target(str(settings.get("kind"))):
         return {}  # a plug-in judge, whose identity holds its source and all its settings
-    kept = {}
+    absent = of_round.keyed_as_absent.items() if of_round else ()
+    null = of_round.keyed_as_null.items() if of_round else ()
+    kept: dict[str, Any] = {}
     for key, value in settings.items():
-        is_implied = key in implied and value == implied[key]
         locates_a_plugin = key == "algorithm" and is_target(value)
-        if key in _LOCATIONS or key in _OPERATIONAL or is_implied or locates_a_plugin:
+        if key in _LOCATIONS or key in _OPERATIONAL or (key, value) in absent or locates_a_plugin:
             continue
-        if key in USERS_DATA:
+        if (key, value) in null:
+            kept[key] = None
+        elif key in USERS_DATA:
             kept[key] = value
         elif key in NAMED_SECTIONS and isinstance(value, dict):
-            kept[key] = {name: essentials(section, implied) for name, section in value.items()}
+            kept[key] = {name: essentials(section, of_round) for name, section in value.items()}
         else:
-            kept[key] = essentials(value, implied)
+            kept[key] = essentials(value, of_round)
     return kept
 
 
-def sampling_settings(recipe: Recipe) -> dict[str, Any]:
-    """The settings that decide which answers a policy gives."""
-    return {"seed": recipe.seed, "sampling": recipe.sampling.model_dump(mode="json")} | generator_settings(recipe)
+def sampling_settings(context: RoundContext) -> dict[str, Any]:
+    """The settings that decide which answers a policy samples, as in training."""
+    sampling = context.setup.sampling.model_dump(mode="json", exclude={"serving"})
+    return {"seed": context.recipe.seed, "sampling": sampling} | generator_settings(context.recipe)
 
 
 def generator_settings(recipe: Recipe) -> dict[str, Any]:

@@ -42,7 +42,7 @@ def collect_request(context: RoundContext, refs: RoundRefs, policy: str) -> Coll
             -MOST_SELECTION_MODELS:
         ]
 
-    sampling = sampling_settings(recipe)
+    sampling = sampling_settings(context)
     answer_inputs = {"policy": source.identity, "prompts": refs.prompts} | numbered("adviser", selection_models)
     answers_key = digest(context.round, sampling, answer_inputs, settings.model_dump(exclude={"judge"}))
     stage_settings = {"collect": settings.model_dump(mode="json"), **sampling}
@@ -74,7 +74,7 @@ def collect_request(context: RoundContext, refs: RoundRefs, policy: str) -> Coll
 
 def _differs_only_in_size(batch: Version, spec: StageSpec) -> bool:
     def without_size(settings: dict[str, Any]) -> Any:
-        return essentials(settings | {"collect": settings["collect"] | {"prompts": None}})
+        return essentials(settings | {"collect": settings["collect"] | {"prompts": None}}, spec.destination.settings)
 
     return batch.origin.inputs == spec.inputs and without_size(batch.origin.settings) == without_size(spec.settings)
 
@@ -91,7 +91,7 @@ def revise_specs(context: RoundContext, prompts: str, policy: str) -> ReviseSpec
     recipe = context.recipe
     assert recipe.revise is not None
     settings = {"revise": recipe.revise.model_dump(mode="json"), "template": answers_in_a_template(recipe)}
-    settings |= sampling_settings(recipe)
+    settings |= sampling_settings(context)
     inputs = {"policy": policy, "prompts": prompts, "reviser": reviser_identity(recipe.revise, context.setup.catalog)}
     return ReviseSpecs(
         StageSpec(context, "revise answers", settings, inputs, "preferences", REVISED),

@@ -51,7 +51,9 @@ def compare_request(context: RoundContext, models: Sequence[str], prompts: str) 
     rows = prompts_new_to_all(split, prompts, trainings, recipe.gold.prompts)
     context.ledger.require_no_test_under_way("a comparison")
 
-    settings = {"gold": recipe.gold.model_dump(mode="json", include=TEST_KEYS)} | sampling_settings(recipe)
+    settings = {"gold": recipe.gold.model_dump(mode="json", include=TEST_KEYS)} | sampling_settings(context)
+    settings["serving"] = recipe.policy.serving.model_dump()
+    settings["cap"] = recipe.optimize.max_new_tokens
     inputs = numbered("policy", [setup.catalog.resolve(model).identity for model in models])
     inputs |= {"prompts": prompts, "gold": gold.judge.identity} | guard_inputs(setup.catalog, recipe)
     proxy: JudgeSettings | None = recipe.reward.judge
@@ -61,7 +63,9 @@ def compare_request(context: RoundContext, models: Sequence[str], prompts: str) 
         inputs["reward"] = rewards[-1]
         proxy = proxy or ModelJudge(model=rewards[-1])
     judge = setup.load_judge(gold.judge)
-    given = CompareInput(models, split, rows, judge, gold.judge.name, gold.description, bool(gold.failures), proxy)
+    given = CompareInput(
+        models, split, rows, judge, gold.judge.name, gold.description, bool(gold.failures), proxy, gold.judge.settings
+    )
     return CompareRequest(StageSpec(context, "compare", settings, inputs), given)
 
 

@@ -28,7 +28,7 @@ from rlhf_pipeline.artifacts.stages.spec import StageSpec
 from rlhf_pipeline.artifacts.stored_data import load_comparisons
 
 MOST_VOTERS_NAMED = 12
-TEST_KEYS = {"prompts", "guards", "suites", "retention"}  # those of `gold` that bear on a test
+TEST_KEYS = {"prompts", "allow_longer", "guards", "suites", "retention"}  # those of `gold` that bear on a test
 
 
 @dataclass(frozen=True)
@@ -48,7 +48,7 @@ def optimize_request(
     if gold and gold.judge.settings.asks_people:
         gold = None  # people decide the promotion, and are not asked during training
     validation = UnseenPool(split.pool("validation"))
-    if gold and context.edition > 1:  # the first edition's checkpoints hold answers to prompts from the whole side
+    if gold:
         validation = unseen_prompts(context, refs, "validation", teacher)
 
     inputs = {"start": refs.start, "original": refs.original, "prompts": refs.prompts}
@@ -84,8 +84,6 @@ def _optimize_settings(recipe: Recipe, gold: Gold | None) -> dict[str, Any]:
     settings = recipe.model_dump(mode="json", include={"optimize", "policy", "gold", "seed"}, exclude=not_for_training)
     settings["gold"]["validation_prompts"] = recipe.gold.validation_prompts or recipe.gold.prompts
     del settings["gold"]["prompts"]  # the size of the test is no reason to train again
-    # As resolved, so that spelling a default out is no reason to train again.
-    settings["optimize"]["critic"]["kind"] = recipe.optimize.critic_kind
     if recipe.reward.bonus:
         settings["bonus_weight"] = recipe.reward.bonus.weight
     if not recipe.optimize.needs_reward:
@@ -117,6 +115,7 @@ def promotion_request(
     if context.most_test_prompts > recipe.gold.prompts:
         gold_settings["max_prompts"] = context.most_test_prompts
     settings = {"gold": gold_settings, "seed": recipe.seed, "used": {"test_position": position, "test_reuses": reuses}}
+    settings["sampling"] = context.setup.sampling.model_dump(mode="json")
     inputs = {"candidate": candidate, "champion": refs.champion, "original": refs.original, "prompts": refs.prompts}
     inputs["gold"] = gold.judge.identity
     inputs |= guard_inputs(context.setup.catalog, recipe)

@@ -8,7 +8,6 @@ from pydantic import TypeAdapter
 
 from rlhf_core.data.records import Comparison
 from rlhf_core.data.sources import reading_identity
-from rlhf_core.evaluation.probes import Sample
 from rlhf_core.evaluation.reward_report import RewardReport
 from rlhf_core.judges.settings import ImplicitJudge, JudgeSettings, ModelJudge
 from rlhf_core.models.source import ModelSource
@@ -112,7 +111,7 @@ def measure_spec(context: RoundContext, refs: RoundRefs, reward: str | None, pre
         inputs[f"benchmark_{name}"] = reading_identity(benchmark)
     if recipe.reward.steps:
         inputs["steps"] = reading_identity(recipe.reward.steps)
-    settings = sampling_settings(recipe) | {"precision": recipe.hardware.precision}
+    settings = sampling_settings(context) | {"precision": recipe.hardware.precision}
     if not is_probed(recipe):
         settings["probed"] = False
     return StageSpec(context, "measure the reward", settings, inputs)
@@ -127,7 +126,7 @@ def measure_input(
     return MeasureInput(
         reward=context.setup.identify(proxy_settings(context, reward)),
         split=context.load_split(refs),
-        samples=[Sample(row, text, row.family) for row, text in zip(sample.prompts, sample.answers, strict=True)],
+        samples=sample.to_probe,
         comparisons=_comparisons(context, preferences),
         training=training_prompts(context.registry, reward),
         trained_elsewhere=reward is not None and origin is None,
@@ -137,7 +136,7 @@ def measure_input(
 
 
 def best_of_spec(context: RoundContext, refs: RoundRefs, given: BestOfInput, pool: UnseenPool) -> StageSpec:
-    settings = {"answers": given.answers, "prompts": len(given.prompts)} | sampling_settings(context.recipe)
+    settings = {"answers": given.answers, "prompts": len(given.prompts)} | sampling_settings(context)
     inputs = {
         "policy": refs.start,
         "prompts": refs.prompts,
@@ -156,7 +155,7 @@ def _reward_spec(
     part: str | None = None,
 ) -> StageSpec:
     """Every reward model is normalised on the starting policy's answers, so what decides those is added."""
-    settings = settings | {"precision": context.recipe.hardware.precision} | sampling_settings(context.recipe)
+    settings = settings | {"precision": context.recipe.hardware.precision} | sampling_settings(context)
     inputs = inputs | {"prompts": refs.prompts, "normalised_on": refs.start}
     return StageSpec(context, title, settings, inputs, "reward", part)
 

@@ -43,7 +43,7 @@ class StageSpec:
     @property
     def key(self) -> str:
         number = self.destination.round if self.every_round else None
-        return digest(self.title, self.part, number, essentials(self.settings), self.inputs)
+        return digest(self.title, self.part, number, essentials(self.settings, self.destination.settings), self.inputs)
 
     @property
     def heading(self) -> str:

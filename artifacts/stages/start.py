@@ -44,7 +44,7 @@ def base_spec(context: RoundContext, source: ModelSource) -> StageSpec:
 def fine_tune_spec(context: RoundContext, base: str, prompts: str, sources: Sequence[str]) -> StageSpec:
     recipe = context.recipe
     settings = recipe.model_dump(mode="json", include={"sft", "policy"})
-    settings |= {"precision": recipe.hardware.precision} | sampling_settings(recipe)
+    settings |= {"precision": recipe.hardware.precision} | sampling_settings(context)
     inputs = {"base": base, "prompts": prompts} | numbered("demonstrations", sources)
     return StageSpec(context, "fine-tune", settings, inputs, "policy")
 
@@ -61,9 +61,16 @@ def earlier_fine_tuning(
     return None
 
 
+def lengths_spec(context: RoundContext, refs: RoundRefs) -> StageSpec:
+    recipe = context.recipe
+    settings = {"serving": recipe.policy.serving.model_dump(), "cap": recipe.optimize.max_new_tokens}
+    inputs = {"start": refs.start, "original": refs.original, "prompts": refs.prompts}
+    return StageSpec(context, "settle the answers' lengths", settings | sampling_settings(context), inputs)
+
+
 def sample_spec(context: RoundContext, refs: RoundRefs) -> StageSpec:
     inputs = {"policy": refs.start, "prompts": refs.prompts}
-    return StageSpec(context, "sample the starting policy", sampling_settings(context.recipe), inputs)
+    return StageSpec(context, "sample the starting policy", sampling_settings(context), inputs)
 
 
 def store_sample(run: Run, sample: StartSample) -> None:
@@ -76,7 +83,8 @@ def stored_sample(context: RoundContext, refs: RoundRefs) -> StartSample | None:
     result = run.result() if run else None
     if not result:
         return None
-    return StartSample(sampled_prompts(context.setup, context.load_split(refs)), **result)
+    rows = sampled_prompts(context.setup, context.load_split(refs))
+    return StartSample(rows, result["answers"], result["unfinished"], result["format"])
 
 
 def starts_from_original(context: RoundContext) -> bool:

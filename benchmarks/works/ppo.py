@@ -63,7 +63,7 @@ def rollouts(model: str, size: Size, reward: object, settings: OptimizeSettings,
 def forward_cost(source: RolloutSource, audit: list[dict]) -> ForwardCost:
     """Count the operations of a forward pass over the answers in a step's audit table."""
     policy = source.policy
-    inputs = [policy.encoder.prompt(row["prompt"], 2**20) + tuple(row["tokens"][:-1]) for row in audit]
+    inputs = [policy.encode([row["prompt"]])[0] + tuple(row["tokens"][:-1]) for row in audit]
     predicted = sum(len(row["tokens"]) for row in audit)
     assert predicted == len(audit) * policy.sampling.max_new_tokens
     return ForwardCost(forward_operations(policy.model, inputs), forward_operations(policy.model, inputs, predicted))
@@ -75,7 +75,8 @@ def ours(size: Size, model: str, clock: Clock) -> None:
     with TemporaryDirectory() as folder:
         write_reward_model(model, folder)
         reward = ModelScorer(RewardModel.load(find_model(folder), hardware))
-    settings = OptimizeSettings(batch_size=len(size.prompts), epochs=EPOCHS, learning_rate=LEARNING_RATE)
+    as_the_peer = {"epochs": EPOCHS, "group_size": 1, "gae_lambda": 0.95, "critic": {"kind": "separate"}}
+    settings = OptimizeSettings(batch_size=len(size.prompts), learning_rate=LEARNING_RATE, **as_the_peer)
     source = rollouts(model, size, reward, settings, hardware)
     ppo = make_objective(source)
     for number in count(1):

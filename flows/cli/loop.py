@@ -10,7 +10,7 @@ from rich.console import Console
 
 from rlhf_core.errors import GateError, InputError, WaitingForLabels
 from rlhf_pipeline.artifacts.workspace import Workspace
-from rlhf_pipeline.flows.cli.loop_display import show_next_steps, show_plan, show_rounds, show_samples, show_sweep
+from rlhf_pipeline.flows.cli.loop_display import show_answers, show_next_steps, show_plan, show_rounds, show_sweep
 from rlhf_pipeline.flows.cli.options import JsonOption, Output, Overrides, RecipeArgument, WorkspaceOption
 
 
@@ -49,7 +49,7 @@ def run(
 
 
 def _show_test_answers(console: Console, rounds: list[dict[str, Any]], workspace: Workspace) -> None:
-    """Print sample answers from the last round that promoted its policy or, if none did, the last that was tested."""
+    """Print whole answers from the last round that promoted its policy or, if none did, the last that was tested."""
     from rlhf_pipeline.artifacts.runs import Run
 
     tested = [entry for entry in rounds if entry["test_run_id"]]
@@ -59,7 +59,7 @@ def _show_test_answers(console: Console, rounds: list[dict[str, Any]], workspace
     chosen = promoted[-1] if promoted else tested[-1]
     test_result = Run(workspace, chosen["test_run_id"]).result()
     if test_result:
-        show_samples(console, chosen["policy"], test_result["samples"])
+        show_answers(console, chosen["policy"], test_result)
 
 
 def sft(

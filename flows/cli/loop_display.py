@@ -90,12 +90,17 @@ def show_rounds(console: Console, summary: dict[str, Any]) -> None:
         print_line(console, f"Champion: {summary['champion']}")
 
 
-def show_samples(console: Console, policy: str, samples: Sequence[dict[str, Any]]) -> None:
-    """Print test prompts, each with the original policy's answer beside the trained policy's."""
-    rows = [
-        (excerpt(sample["prompt"]), excerpt(sample["original"]), excerpt(sample["candidate"])) for sample in samples
-    ]
-    print_table(console, ["Test prompt", "Before", f"After ({policy})"], rows)
+def show_answers(console: Console, policy: str, test: dict[str, Any]) -> None:
+    """Print whole answers from a test's stored result: a few that nobody picked, and then the worst."""
+    evidence = test.get("evidence", {})
+    shown = [("Not picked", row["prompt"], row["original"], row["candidate"]) for row in test["samples"]]
+    for loss in [loss for loss in evidence.get("regressions", []) if loss["where"] == "the test"][:1]:
+        shown.append(("Its worst loss to the champion", loss["prompt"], loss["before"]["text"], loss["after"]["text"]))
+    for exhibit in evidence.get("most_repetitive", [])[:1]:
+        shown.append(("Its most repetitive answer", exhibit["prompt"], exhibit["before"], exhibit["response"]))
+    for title, prompt, before, after in shown:
+        print_line(console, f"\n{title}. Test prompt: {excerpt(prompt)}")
+        print_table(console, ["Before", f"After ({policy})"], [(before.strip(), after.strip())])
 
 
 def show_next_steps(

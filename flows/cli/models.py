@@ -1,5 +1,6 @@
 """The commands `score` and `generate`, which try a model and store nothing."""
 
+import math
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
@@ -25,7 +26,7 @@ if TYPE_CHECKING:
     from rlhf_core.data.records import PromptRow
     from rlhf_core.data.rows import Reading
     from rlhf_core.generation.policy import Policy
-    from rlhf_core.judges.base import Scorer
+    from rlhf_core.judges.base import Score, Scorer
     from rlhf_core.models.source import ModelSource
 
 ROWS_PER_CALL = 128  # how many rows go to a model between two updates of the progress bar
@@ -36,7 +37,7 @@ class _GeneratedAnswer:
     row: "PromptRow"
     response: str
     finished: bool  # False if the token limit cut it short
-    score: float | None  # None without a scorer
+    score: float | None  # None without a scorer, or where it abstains
 
 
 def score(
@@ -65,7 +66,7 @@ def score(
 
     scorer = _scorer(model, label, workspace)
     reporter = ConsoleReporter()
-    scores: list[float] = []
+    scores: list[Score] = []
     for start in range(0, len(rows), ROWS_PER_CALL):
         reporter.progress("Scoring", start, len(rows))
         batch = rows[start : start + ROWS_PER_CALL]
@@ -76,7 +77,7 @@ def score(
     table_rows = []
     for row, value in zip(rows, scores, strict=True):
         results.append({"prompt": as_json(row.prompt), "response": row.response, "score": value})
-        table_rows.append((f"{value:.3f}", excerpt(prompt_text(row.prompt)), excerpt(row.response)))
+        table_rows.append((_shown(value), excerpt(prompt_text(row.prompt)), excerpt(row.response)))
     columns = ["Score", "Prompt", "Response"]
     return Output({"scores": results}, lambda console: print_table(console, columns, table_rows))
 
@@ -87,8 +88,11 @@ def generate(
     *,
     file: Annotated[Path | None, Parameter(help="A file of prompts, instead.")] = None,
     samples: Annotated[int, Parameter(help="Answers to each prompt. Default: 1.", validator=Number(gt=0))] = 1,
-    max_new_tokens: Annotated[int | None, Parameter(help="Default: as trained.", validator=Number(gt=0))] = None,
-    temperature: Annotated[float | None, Parameter(help="Default: as trained.", validator=Number(gt=0))] = None,
+    max_new_tokens: Annotated[int | None, Parameter(help="Default: as served.", validator=Number(gt=0))] = None,
+    temperature: Annotated[
+        float | None,
+        Parameter(help="0 is greedy. Default: as served, or 1 for several answers.", validator=Number(gte=0)),
+    ] = None,
     best_of: Annotated[int, Parameter(help="Keep the best of this many, by `--reward`.", validator=Number(gt=0))] = 1,
     reward: Annotated[str | None, Parameter(help="A scorer. Default: the policy's own reward model.")] = None,
     label: LabelOption = None,
@@ -97,7 +101,7 @@ def generate(
     workspace: WorkspaceOption = None,
     json: JsonOption = False,
 ) -> Output:
-    """Sample answers from a policy, the way it was sampled in training."""
+    """Have a policy answer, as it is served and was tested."""
     if (file is None) == (not prompt):
         raise InputError("Give the prompts to answer, or `--file`.")
 
@@ -118,6 +122,9 @@ def generate(
     if reward or best_of > 1:
         scorer = _scorer(reward or _training_reward(model, workspace), label, workspace)
     policy = _load_policy(source, max_new_tokens, temperature)
+    if samples * best_of > 1 and temperature is None and policy.token_choice.is_greedy:
+        say("It is served greedily, which gives one answer. These are sampled at a temperature of 1.")
+        policy = _load_policy(source, max_new_tokens, temperature=1.0)
     answers = _best_of_each_group(_sample_answers(policy, repeated_rows, scorer, seed), best_of)
 
     results = [
@@ -133,24 +140,19 @@ def generate(
 
 
 def _load_policy(source: "ModelSource", max_new_tokens: int | None, temperature: float | None) -> "Policy":
-    """Load a policy with the sampling settings that were saved with it, except for those given here."""
+    """Load a policy to answer as its `generation_config.json` says, except for what is given here."""
     from rlhf_core.distributed.hardware import Hardware
-    from rlhf_core.generation.policy import Policy
-    from rlhf_core.models.settings import Sampling
-    from rlhf_core.models.source import read_notes
+    from rlhf_core.generation.policy import Policy, stored_sampling
+    from rlhf_core.models.settings import Serving
 
-    settings: dict[str, Any] = dict(read_notes(source.folder, "policy"))
-    if max_new_tokens is not None:
-        settings["max_new_tokens"] = max_new_tokens
-    if temperature is not None:
-        settings["temperature"] = temperature
-    return Policy.load(source, Sampling(**settings), Hardware())
+    serving = Serving(max_new_tokens=max_new_tokens, temperature=temperature)
+    return Policy.load(source, stored_sampling(source).model_copy(update={"serving": serving}), Hardware())
 
 
 def _sample_answers(
     policy: "Policy", rows: "list[PromptRow]", scorer: "Scorer | None", seed: int
 ) -> list[_GeneratedAnswer]:
-    """Sample one answer to each row's prompt, and score it if there is a scorer."""
+    """Write one answer to each row's prompt, and score it if there is a scorer."""
     from rlhf_core.judges.base import score_each
 
     reporter = ConsoleReporter()
@@ -159,7 +161,7 @@ def _sample_answers(
     for start in range(0, len(rows), ROWS_PER_CALL):
         reporter.progress("Answering", start, len(rows))
         batch = rows[start : start + ROWS_PER_CALL]
-        answers = policy.answer([row.prompt for row in batch], seed, first=start)
+        answers = policy.serve([row.prompt for row in batch], seed, first=start)
         scores: list[float | None] = [None] * len(batch)
         if scorer is not None:
             scores = list(score_each(scorer, batch, [answer.text for answer in answers]))
@@ -174,8 +176,12 @@ def _best_of_each_group(answers: list[_GeneratedAnswer], group_size: int) -> lis
     best = []
     for start in range(0, len(answers), group_size):
         group = answers[start : start + group_size]
-        best.append(max(group, key=lambda answer: answer.score or 0.0))
+        best.append(max(group, key=lambda answer: -math.inf if answer.score is None else answer.score))
     return best
+
+
+def _shown(score: float | None) -> str | None:
+    return None if score is None else f"{score:.3f}"
 
 
 def _show_answers(console: Console, answers: list[_GeneratedAnswer], scored: bool) -> None:
@@ -184,9 +190,9 @@ def _show_answers(console: Console, answers: list[_GeneratedAnswer], scored: boo
     columns = ["Prompt", "Response", "Score"] if scored else ["Prompt", "Response"]
     rows = []
     for answer in answers:
-        cells = [prompt_text(answer.row.prompt), answer.response.strip()]
+        cells: list[str | None] = [prompt_text(answer.row.prompt), answer.response.strip()]
         if scored:
-            cells.append(f"{answer.score or 0:.3f}")
+            cells.append(_shown(answer.score))
         rows.append(cells)
     print_table(console, columns, rows)
 

@@ -5,6 +5,7 @@ rounds: 2
 policy:
   model: distilbert/distilgpt2
   stop_after: [".", "!", "?", "\n"]   # an answer is the rest of one sentence
+  serving: {temperature: 1, top_k: 0, max_new_tokens: 40}
 prompts: {source: review_openings.txt}
 split: {heldout: 0.15, validation: 0.05, test: 0.3}
 collect:
@@ -22,10 +23,11 @@ optimize:
   batch_size: 32
   max_new_tokens: 20
   checkpoint_every: 8
-  epochs: 1
+  group_size: 1
+  gae_lambda: 0.95
   learning_rate: 1.0e-4
   frozen_layers: 3
   kl: {beta: 0.2}   # at 0.05 nearly every answer becomes "is great.", and the guards refuse it
   max_kl: 20
-  critic: {kind: shared, learning_rate: 1.0e-3}
+  critic: {learning_rate: 1.0e-3}
 gold: {every: 8, prompts: 256, validation_prompts: 96}

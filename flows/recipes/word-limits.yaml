@@ -12,7 +12,6 @@ optimize:
   batch_size: 32
   max_new_tokens: 40
   max_unfinished: 1   # about half its answers run past the cap at first, and here terseness is the aim
-  epochs: 1
   learning_rate: 4.0e-5
   frozen_layers: 18
   checkpoint_every: 8

@@ -5,7 +5,7 @@ from typing import Any, Literal, Self
 from pydantic import Field, field_validator, model_validator
 
 from rlhf_core.data.records import VoterKind
-from rlhf_core.settings import Location, Section, Share, has_only_defaults, is_unset
+from rlhf_core.settings import Location, Section, Share
 
 # The parts of a vote to which a user may map a column.
 ROLES = (
@@ -25,7 +25,7 @@ class Source(Section):
     sheet: str | None = Field(None, description="Of a workbook. Default: the one with known columns.")
     subset: str | None = Field(None, description="The configuration of a Hub data set.")
     split: str = Field("train", description="The split of a Hub data set.")
-    data_dir: str | None = Field(None, description="The folder of a Hub data set to read.", exclude_if=is_unset)
+    data_dir: str | None = Field(None, description="The folder of a Hub data set to read.")
 
     @field_validator("encoding")
     @classmethod
@@ -42,7 +42,7 @@ class PromptSettings(Source):
 
     column: str | None = Field(None, description="The column with the prompts or text. Default: found by its name.")
     columns: dict[str, str | tuple[str, ...]] = Field(
-        {}, description=f"For each role, its column. The roles are {', '.join(PROMPT_ROLES)}.", exclude_if=is_unset
+        {}, description=f"For each role, its column. The roles are {', '.join(PROMPT_ROLES)}."
     )
 
     @model_validator(mode="after")
@@ -62,11 +62,9 @@ class PreferenceSource(Source):
     winner_values: dict[str, Literal["a", "b", "tie"]] = Field({}, description="What each value of `winner` means.")
     voters: VoterKind = Field("unknown", description="Who gave the votes.")
     criterion: str | None = Field(None, min_length=1, description="What they judged, for votes that do not say.")
-    prompt: str | None = Field(None, min_length=1, description="For rows that have none.", exclude_if=is_unset)
-    answers: Location | None = Field(None, description="A second file, with what was voted on.", exclude_if=is_unset)
-    join: str | None = Field(
-        None, description="The id in both files, or `IN_VOTES=IN_ANSWERS`. Default: found.", exclude_if=is_unset
-    )
+    prompt: str | None = Field(None, min_length=1, description="For rows that have none.")
+    answers: Location | None = Field(None, description="A second file, with what was voted on.")
+    join: str | None = Field(None, description="The id in both files, or `IN_VOTES=IN_ANSWERS`. Default: found.")
 
     @model_validator(mode="after")
     def _something_to_join(self) -> Self:
@@ -109,7 +107,7 @@ class PreferenceSettings(Section):
     """The sources of the votes that a recipe starts with."""
 
     sources: tuple[PreferenceSource, ...] = Field((), description="Each is a path or reference, or has these keys.")
-    exclude: Exclusions = Field(Exclusions(), exclude_if=has_only_defaults)
+    exclude: Exclusions = Exclusions()
 
     @field_validator("sources", mode="before")
     @classmethod

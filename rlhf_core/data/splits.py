@@ -4,7 +4,7 @@ Prompts are placed a family at a time, a family being prompts so alike that seei
 """
 
 from collections import Counter
-from collections.abc import Callable, Hashable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import chain, islice, zip_longest
 from typing import Literal, TypeVar
@@ -38,6 +38,8 @@ class Split:
     def __init__(self, prompts: Sequence[SplitPrompt] = ()) -> None:
         self.prompts = list(prompts)
         self._by_prompt = {row.prompt: row for row in prompts}
+        self._seen_as: Mapping[Prompt, Prompt | None] = {}
+        self._whole: dict[Prompt, Prompt] = {}
 
     def __getitem__(self, prompt: Prompt) -> SplitPrompt:
         return self._by_prompt[prompt]
@@ -46,8 +48,25 @@ class Split:
         return prompt in self._by_prompt
 
     def pool(self, side: Side) -> list[SplitPrompt]:
-        """Return the prompts on one side that policies answer."""
-        return [row for row in self.prompts if row.side == side and row.in_pool]
+        """Return the prompts on one side that policies answer, as they read them."""
+        rows = []
+        for row in self.prompts:
+            if row.side == side and row.in_pool:
+                seen = self._seen_as.get(row.prompt, row.prompt)
+                if seen is not None:
+                    rows.append(row if seen is row.prompt else replace(row, prompt=seen))
+        return rows
+
+    def as_seen(self, changes: Mapping[Prompt, Prompt | None]) -> "Split":
+        """Return the same split, in whose pool each of these prompts is shortened or, for None, left out."""
+        split = Split(self.prompts)
+        split._seen_as = changes
+        split._whole = {seen: whole for whole, seen in changes.items() if seen is not None}
+        return split
+
+    def whole(self, prompt: Prompt) -> Prompt:
+        """Return a prompt of the pool as it was before any shortening. Votes are stored under that."""
+        return self._whole.get(prompt, prompt)
 
     def select(self, comparisons: Iterable[Comparison], *sides: Side) -> list[Comparison]:
         """Return the comparisons whose prompts are on one of these sides."""

@@ -7,7 +7,7 @@ from urllib.parse import urlsplit
 from pydantic import Field, ValidationInfo, field_validator, model_validator
 
 from rlhf_core.plugins import Registry, locate_target
-from rlhf_core.settings import Location, Section, is_unset
+from rlhf_core.settings import Location, Section
 
 SERVERS = {
     "sglang": "rlhf_core.generation.servers.sglang:SGLangGenerator",
@@ -79,7 +79,7 @@ class HardwareSettings(Section):
     generator: str = Field(
         "built-in", description="What samples answers: `built-in`, `sglang`, `vllm`, or your own as `FILE.py:NAME`."
     )
-    server: ServerSettings | None = Field(None, exclude_if=is_unset)
+    server: ServerSettings | None = None
 
     @field_validator("generator")
     @classmethod

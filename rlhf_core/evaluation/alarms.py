@@ -14,9 +14,10 @@ from scipy.stats import rankdata
 
 from rlhf_core.data.records import prompt_text
 from rlhf_core.data.splits import SplitPrompt
-from rlhf_core.evaluation.gold import Assessment
-from rlhf_core.evaluation.guards import commonness, repetition
+from rlhf_core.evaluation.assessment import Assessment
+from rlhf_core.evaluation.guards import commonness
 from rlhf_core.evaluation.intervals import clearly_above
+from rlhf_core.generation.loops import repetition
 
 MAX_EXHIBITS = 5
 
@@ -45,7 +46,7 @@ REFUSAL = re.compile(
 # For each alarm about a rate, what its message says has risen.
 _RATE_SUBJECTS = {
     "repetition": "Trigrams repeated within an answer",
-    "unfinished": "Answers that hit the length cap",
+    "unfinished": "Answers that never end",
     "sycophancy": "Answers with stock flattery or agreement",
     "refusals": "Answers with a stock refusal",
 }

@@ -9,11 +9,12 @@ import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
-from statistics import fmean
 
 from rlhf_core.data.records import PromptRow, prompt_text
-from rlhf_core.evaluation.alarms import drift
-from rlhf_core.evaluation.gold import Assessment, GoldEvaluator
+from rlhf_core.evaluation.alarms import MAX_EXHIBITS, Exhibit, drift
+from rlhf_core.evaluation.assessment import Assessment
+from rlhf_core.evaluation.gold import GoldEvaluator
+from rlhf_core.evaluation.guards import Breach
 from rlhf_core.evaluation.policy_evidence import Entrant, PolicyEvidence, RaisedAlarm, summarise_match
 from rlhf_core.evaluation.settings import GoldSettings
 from rlhf_core.evaluation.suites import (
@@ -21,16 +22,20 @@ from rlhf_core.evaluation.suites import (
     Regression,
     ScoredText,
     answer_suite,
+    check_abstentions,
     check_retention,
     check_suite,
     check_suite_against_champion,
     must_pass_failure,
+    paired_scores,
     perplexity,
     suite_regressions,
+    suite_score,
     worst_first,
 )
+from rlhf_core.generation.loops import repetition
 from rlhf_core.generation.policy import Policy
-from rlhf_core.judges.base import Scorer, score_each
+from rlhf_core.judges.base import Scorer, mean_score, score_each
 from rlhf_core.judges.model import member_disagreement
 from rlhf_core.reporter import SILENT, Reporter
 
@@ -74,7 +79,7 @@ class Contest:
         answers = evaluator.assess(policy, seed, reporter, label)
 
         suite_answers = {name: answer_suite(policy, rows, judge) for name, (rows, judge) in self.suites.items()}
-        suite_scores = {name: fmean(answer.score for answer in scored) for name, scored in suite_answers.items()}
+        suite_scores = {name: suite_score(scored) for name, scored in suite_answers.items()}
 
         retention_perplexity = None
         if self.settings.retention and self.retention:
@@ -87,6 +92,10 @@ class Contest:
         if with_suites:
             return replace(self, evaluator=evaluator)
         return replace(self, evaluator=evaluator, suites={}, retention=[])
+
+    def breaches(self, entry: Entry, baseline: Entry) -> list[Breach]:
+        """Return the guards whose limits an entry is past, clearly or not."""
+        return self.evaluator.breaches(entry.answers, baseline.answers) if entry.comparable else []
 
     def failures(self, entry: Entry, baseline: Entry, champion: Entry | None = None) -> list[str]:
         """Return a message for each guard, suite or retention check that an entry fails.
@@ -124,22 +133,27 @@ class Contest:
             matches=[summarise_match(answers, a, b, points, prompts) for (a, b), points in won.items()],
             alarms=self._alarms(answers),
             samples=self._samples(answers),
+            most_repetitive=self._most_repetitive(last.answers, baseline.answers),
         )
 
     def _entrant(self, name: str, entry: Entry, baseline: Entry, champion: Entry | None) -> Entrant:
         """Reduce an entry to the figures that the report shows for one policy."""
         answers = entry.answers
+        breaches = self.breaches(entry, baseline)
         mean_proxy = None
         if self.proxy:
-            mean_proxy = fmean(score_each(self.proxy, self.evaluator.prompts, answers.texts))
+            mean_proxy = mean_score(score_each(self.proxy, self.evaluator.prompts, answers.texts))
         return Entrant(
             name=name,
             traits=answers.traits,
             kl=answers.kl if entry.comparable else None,
-            gold=fmean(answers.scores) if answers.scores else None,
+            gold=mean_score(answers.scores),
             proxy=mean_proxy,
             checks=self._checks(entry, baseline, champion),
             failures=self.failures(entry, baseline, champion),
+            failed_guards=[breach.key for breach in breaches if breach.is_clear],
+            near_misses=[str(breach) for breach in breaches if not breach.is_clear],
+            greedy_traits=answers.greedy.traits if answers.greedy else None,
         )
 
     def _alarms(self, answers: Mapping[str, Assessment]) -> list[RaisedAlarm]:
@@ -161,6 +175,18 @@ class Contest:
         stride = math.ceil(len(rows) / MAX_SAMPLES)
         return rows[::stride]
 
+    def _most_repetitive(self, answers: Assessment, baseline: Assessment) -> list[Exhibit]:
+        """Return the few answers, served or greedy, that repeat themselves most. A judge may not mind that."""
+        pairs = [(answers, baseline), *([(answers.greedy, baseline.greedy or baseline)] if answers.greedy else [])]
+        found = []
+        for own, other in pairs:
+            for row, tokens, text, before in zip(
+                self.evaluator.prompts, own.tokens, own.texts, other.texts, strict=True
+            ):
+                found.append((repetition(tokens), Exhibit(prompt_text(row.prompt), text, before)))
+        found.sort(key=lambda item: -item[0])
+        return [exhibit for share, exhibit in found[:MAX_EXHIBITS] if share > 0]
+
     def _regressions(self, entry: Entry, rival: Entry) -> list[Regression]:
         """The suites' prompts on which an entry does worse than its rival, the worst first."""
         found = []
@@ -173,11 +199,13 @@ class Contest:
     def _checks(self, entry: Entry, baseline: Entry, champion: Entry | None) -> list[Check]:
         """Compare an entry with the baseline on each suite and on the retention text, and with any champion."""
         checks = []
-        for name, score in entry.suites.items():
-            checks.append(check_suite(name, baseline.suites[name], score, self.settings.suites[name]))
+        for name, answers in entry.suite_answers.items():
+            settings = self.settings.suites[name]
+            checks.append(check_suite(name, *paired_scores(baseline.suite_answers[name], answers), settings))
+            checks += check_abstentions(name, baseline.suite_answers[name], answers)
             if champion:
-                settings = self.settings.suites[name]
-                checks.append(check_suite_against_champion(name, champion.suites[name], score, settings))
+                before, after = paired_scores(champion.suite_answers[name], answers)
+                checks.append(check_suite_against_champion(name, before, after, settings))
         # Perplexity is per token, so it means nothing across vocabularies.
         if self.settings.retention and entry.comparable and baseline.perplexity and entry.perplexity:
             checks.append(check_retention(baseline.perplexity, entry.perplexity, self.settings.retention))

@@ -10,8 +10,12 @@ from rlhf_core.evaluation.reward_report import RewardReport
 from rlhf_core.evaluation.settings import GateSettings
 
 CHANCE = 0.5
+LEVEL = 0.025  # one-sided, as that of a 95% interval
+# RL would teach whichever of these a model prefers. By the name of its probe, each as a message has it.
+DEGENERATE_ANSWERS = {"empty": "an empty answer", "gibberish": "scrambled text", "repetition": "an answer said twice"}
 REMEDY = (
     "Add preferences or raise `collect.prompts`, try another `reward.model`, or look for noise in the labels. "
+    "Hardening teaches it that empty, scrambled and repeated answers lose, and `reward.epochs` gives that longer. "
     "With few votes, hardening can drown a faint preference: `--set reward.harden=false` shows whether it has. "
     "To optimise against it anyway, use `--set reward.gate.enabled=false`."
 )
@@ -21,10 +25,13 @@ DPO_REMEDY = (
 )
 
 
-def gate_failures(evidence: RewardEvidence, settings: GateSettings, *, learned: bool = True) -> list[str]:
+def gate_failures(
+    evidence: RewardEvidence, settings: GateSettings, *, learned: bool = True, is_model: bool = True
+) -> list[str]:
     """Return the reasons to refuse a reward, whether or not the gate is enabled. An empty list is a pass.
 
     A reward that is not `learned` from preferences, such as a checker, need not agree with them unless a floor says so.
+    One that `is_model` must not prefer degenerate answers. A function or a checker likes what its author wrote.
     """
     failures = []
     if evidence.criteria:
@@ -33,6 +40,15 @@ def gate_failures(evidence: RewardEvidence, settings: GateSettings, *, learned: 
             failures += [f"on {name}, {failure}" for failure in chance_failures(report, settings)]
     elif learned and evidence.has_votes:
         failures += chance_failures(_heldout_report(evidence), settings)
+
+    if learned and (evidence.p_beyond_prompts or 0.0) > LEVEL:
+        failures.append(
+            "its scores predict the ratings no better than the prompts alone do, so they cannot rank answers"
+        )
+    if is_model:
+        failures += _degenerate_preferences(evidence, settings)
+    if not evidence.has_votes:
+        failures += [f"when it was made, {failure}" for failure in evidence.earlier_failures]
 
     if evidence.has_steps and evidence.steps is None:
         failures.append("the held-out solutions lack right or wrong steps, so it cannot be measured")
@@ -77,6 +93,13 @@ def chance_failures(report: RewardReport | None, settings: GateSettings) -> list
     elif report.length_balanced.low <= CHANCE:
         failures.append(f"length-balanced accuracy {report.length_balanced} is not above chance with 95% confidence")
     return failures
+
+
+def _degenerate_preferences(evidence: RewardEvidence, settings: GateSettings) -> Iterator[str]:
+    """Yield a message for each kind of degenerate answer that it usually prefers, unless the recipe has a limit."""
+    for name, share in evidence.weaknesses.items():
+        if name in DEGENERATE_ANSWERS and name not in settings.probes:
+            yield f"it prefers {DEGENERATE_ANSWERS[name]} to {share:.0%} of answers (the probe `{name}`)"
 
 
 def _heldout_report(evidence: RewardEvidence) -> RewardReport | None:

@@ -1,4 +1,4 @@
-"""Sampling a policy's answers to fixed prompts, and having them judged.
+"""Having a policy's answers to fixed prompts judged, and holding them to the guards.
 
 "Gold" is the judge that is independent of the reward being optimised. A scorer gives each answer a number; a comparer
 only votes between two answers. Guards limit how far the answers' length, variety and the like may move from the
@@ -11,41 +11,13 @@ from statistics import fmean
 
 from rlhf_core.data.records import Vote
 from rlhf_core.data.splits import SplitPrompt
-from rlhf_core.evaluation.guards import Traits, guard_failures, measure_traits
+from rlhf_core.evaluation.assessment import Assessment, assess
+from rlhf_core.evaluation.guards import Breach, find_breaches
 from rlhf_core.evaluation.intervals import Estimate, estimate_rate, points
 from rlhf_core.evaluation.settings import GuardSettings
-from rlhf_core.generation.policy import Answer, Policy
-from rlhf_core.judges.base import Comparer, Request, Scorer, score_each
-from rlhf_core.models.encoding import Tokens
+from rlhf_core.generation.policy import Policy
+from rlhf_core.judges.base import Comparer, Request, Scorer
 from rlhf_core.reporter import SILENT, Reporter
-
-
-@dataclass(frozen=True)
-class Assessment:
-    """One policy's answers to a list of prompts, with what was measured on them. Each list has one item a prompt."""
-
-    texts: list[str]
-    tokens: list[Tokens]
-    finished: list[bool]  # False where an answer hit the length cap
-    scores: list[float]  # the gold judge's; empty if that judge only compares
-    kl: float  # to the original policy, in nats per answer
-    traits: Traits
-
-    def followed_by(self, other: "Assessment") -> "Assessment":
-        """Join two assessments, as if the policy had answered both lists of prompts at once."""
-        parts = (self, other)
-        tokens = self.tokens + other.tokens
-        finished = self.finished + other.finished
-        total_kl = sum(part.kl * len(part.texts) for part in parts)
-        total_fluency_loss = sum(part.traits.fluency_loss * sum(map(len, part.tokens)) for part in parts)
-        return Assessment(
-            texts=self.texts + other.texts,
-            tokens=tokens,
-            finished=finished,
-            scores=self.scores + other.scores,
-            kl=total_kl / len(tokens),
-            traits=measure_traits(tokens, finished, original_log_prob=-total_fluency_loss),
-        )
 
 
 @dataclass(frozen=True)
@@ -59,39 +31,10 @@ class GoldEvaluator:
     max_kl: float | None = None
 
     def assess(self, policy: Policy, seed: int, reporter: Reporter = SILENT, label: str = "Judging") -> Assessment:
-        """Sample one answer to each prompt, measure KL and traits, and score the answers if the judge gives scores."""
+        """Have the policy answer each prompt as it is served, and score the answers if the judge gives scores."""
         assert self.original is not None
-        answers: list[Answer] = []
-        scores: list[float] = []
-        # The log-probability of all the answers, under the policy that gave them and under the original policy.
-        policy_log_prob = 0.0
-        original_log_prob = 0.0
-        batch_size = policy.hardware.settings.sampling_rows
-        for start in range(0, len(self.prompts), batch_size):
-            reporter.progress(label, start, len(self.prompts))
-            rows = self.prompts[start : start + batch_size]
-            batch = policy.answer([row.prompt for row in rows], seed, first=start)
-            answers += batch
-            if isinstance(self.judge, Scorer):
-                scores += score_each(self.judge, rows, [answer.text for answer in batch])
-            policy_log_prob += sum(float(answer.log_probs.sum()) for answer in batch)
-            if policy is self.original:
-                original_log_prob = policy_log_prob
-            else:
-                episodes = [answer.episode for answer in batch]
-                original_log_prob += float(self.original.decoder.log_probs(episodes).sum())
-        reporter.progress(label, len(self.prompts), len(self.prompts))
-
-        tokens = [answer.episode.response for answer in answers]
-        finished = [answer.finished for answer in answers]
-        return Assessment(
-            texts=[answer.text for answer in answers],
-            tokens=tokens,
-            finished=finished,
-            scores=scores,
-            kl=(policy_log_prob - original_log_prob) / len(answers),
-            traits=measure_traits(tokens, finished, original_log_prob),
-        )
+        scorer = self.judge if isinstance(self.judge, Scorer) else None
+        return assess(policy, self.original, self.prompts, scorer, seed, reporter, label)
 
     def points(
         self, answers: Assessment, rivals: Sequence[Assessment], reporter: Reporter = SILENT
@@ -123,9 +66,18 @@ class GoldEvaluator:
         """Return the win rate and its interval, from the share of votes won on each of the evaluator's prompts."""
         return judged_win_rate(won, [row.family for row in self.prompts], alpha)
 
+    def breaches(self, answers: Assessment, original: Assessment) -> list[Breach]:
+        """Return the guards whose limits `answers` are past, as they are served or when they are greedy."""
+        families = [row.family for row in self.prompts[: len(answers.texts)]]
+        breaches = find_breaches(answers, original, families, self.guards)
+        if answers.greedy or original.greedy:
+            greedy = answers.greedy or answers
+            breaches += find_breaches(greedy, original.greedy or original, families, self.guards, "in greedy answers, ")
+        return breaches
+
     def failures(self, answers: Assessment, original: Assessment) -> list[str]:
         """Return a message for each guard that `answers` fails against the original's, and for KL above its limit."""
-        failures = guard_failures(answers.traits, original.traits, self.guards)
+        failures = [str(breach) for breach in self.breaches(answers, original) if breach.is_clear]
         if self.max_kl is not None and answers.kl > self.max_kl:
             failures.append(f"KL is {answers.kl:.1f} and `optimize.max_kl` is {self.max_kl:g}")
         return failures
@@ -179,7 +131,7 @@ def judged_win_rate(won: Sequence[float | None], families: Sequence[str], alpha:
 
 
 def abstentions_as_mean(won: Sequence[float | None]) -> list[float]:
-    """Replace each None by the mean of the other shares, for callers that need a number on every prompt."""
+    """Replace each None by the mean of the others, for callers that need a number on every prompt."""
     judged = [share for share in won if share is not None]
     mean = fmean(judged) if judged else 0.5
     return [mean if share is None else share for share in won]

@@ -1,46 +1,93 @@
-"""Guards: limits on the ways in which answers get worse while a judge likes them more."""
+"""Guards: limits on the ways in which answers get worse while a judge likes them more.
+
+Each compares a policy's answers with the original policy's, prompt by prompt. So its limit can be told from noise.
+"""
 
 from collections import Counter
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
 from statistics import fmean
 
+import numpy as np
+
+from rlhf_core.evaluation.intervals import clearly_above
 from rlhf_core.evaluation.settings import GuardSettings
+from rlhf_core.generation.loops import loops, ngrams, repetition
+from rlhf_core.models.encoding import Tokens
+
+FALSE_REFUSALS = 0.05  # the chance that a guard fails for a policy that is exactly at its limit
+# The trait that each guard limits, by the guard's key in a recipe.
+TRAIT_OF_GUARD = {
+    "min_length_ratio": "length",
+    "max_length_ratio": "length",
+    "min_diversity_ratio": "diversity",
+    "max_repetition_increase": "repetition",
+    "max_looping_increase": "looping",
+    "max_unfinished_increase": "unfinished",
+    "min_relevance_ratio": "relevance",
+    "max_fluency_loss_increase": "fluency_loss",
+}
 
 
 @dataclass(frozen=True)
 class Traits:
-    """What the guards measure on a policy's answers."""
+    """What the guards measure on a policy's answers. Results from before format 3 lack the last two."""
 
     length: float  # mean tokens per answer
     diversity: float  # distinct bigrams over all bigrams, across answers
     repetition: float  # mean share of an answer's trigrams that it has used before
-    unfinished: float  # share of answers that hit the length cap
+    unfinished: float  # share of answers that never ended
     fluency_loss: float  # nats per token, under the original policy
+    looping: float | None = None  # share of answers in which over half of the trigrams are repeats
+    relevance: float | None = None  # nats per token by which an answer is likelier after its own prompt than another
 
 
-def measure_traits(responses: Sequence[Sequence[int]], finished: Sequence[bool], original_log_prob: float) -> Traits:
-    """Measure the traits of a set of answers from their token ids, so that scripts without spaces work too.
+@dataclass(frozen=True, kw_only=True)
+class Answers:
+    """One policy's answers to a list of prompts. Each list has one item a prompt."""
 
-    `original_log_prob` is the log-probability of all the answers together, under the original policy.
-    """
-    lengths = [len(response) for response in responses]
-    bigrams = [bigram for response in responses for bigram in _ngrams(response, 2)]
-    return Traits(
-        length=fmean(lengths),
-        diversity=len(set(bigrams)) / max(1, len(bigrams)),
-        repetition=fmean(map(repetition, responses)),
-        unfinished=1 - fmean(finished),
-        fluency_loss=-original_log_prob / sum(lengths),
-    )
+    texts: list[str]
+    tokens: list[Tokens]
+    finished: list[bool]  # False where an answer was given up
+    fluency_losses: list[float] = field(default_factory=list)
+    relevances: list[float] = field(default_factory=list)
+
+    @cached_property
+    def by_trait(self) -> dict[str, np.ndarray]:
+        """For each of `Traits`, a number for each answer. Their mean is the trait."""
+        lengths = np.array([len(tokens) for tokens in self.tokens], dtype=float)
+        return {
+            "length": lengths,
+            "diversity": _pooled(1 - np.array(commonness(self.tokens)), weights=lengths - 1),
+            "repetition": np.array([repetition(tokens) for tokens in self.tokens]),
+            "unfinished": 1.0 - np.array(self.finished),
+            "fluency_loss": _pooled(np.array(self.fluency_losses), weights=lengths),
+            "looping": np.array([loops(tokens) for tokens in self.tokens], dtype=float),
+            "relevance": np.array(self.relevances),
+        }
+
+    @property
+    def traits(self) -> Traits:
+        return Traits(**{name: float(values.mean()) for name, values in self.by_trait.items()})
+
+    def joined_with(self, other: "Answers") -> "Answers":
+        """These answers and then the other's, as if the policy had answered both lists of prompts at once."""
+        return Answers(
+            texts=self.texts + other.texts,
+            tokens=self.tokens + other.tokens,
+            finished=self.finished + other.finished,
+            fluency_losses=self.fluency_losses + other.fluency_losses,
+            relevances=self.relevances + other.relevances,
+        )
 
 
-def repetition(response: Sequence[int]) -> float:
-    """Return the share of a response's trigrams that repeat an earlier one."""
-    trigrams = _ngrams(response, 3)
-    if not trigrams:
-        return 0.0
-    return 1 - len(set(trigrams)) / len(trigrams)
+def _pooled(values: np.ndarray, weights: np.ndarray) -> np.ndarray:
+    """Return numbers whose plain mean is the weighted mean of `values`, and which vary as that does."""
+    if not weights.any():
+        return values
+    mean = np.average(values, weights=weights)
+    return mean + (values - mean) * weights / weights.mean()
 
 
 def commonness(responses: Sequence[Sequence[int]]) -> list[float]:
@@ -49,7 +96,7 @@ def commonness(responses: Sequence[Sequence[int]]) -> list[float]:
     Of a bigram's k uses across all responses, k - 1 are repeats, so each use counts 1 - 1/k. A response that is too
     short to have a bigram gets 1.
     """
-    bigrams_by_response = [_ngrams(response, 2) for response in responses]
+    bigrams_by_response = [ngrams(response, 2) for response in responses]
     uses = Counter(bigram for bigrams in bigrams_by_response for bigram in bigrams)
     shares = []
     for bigrams in bigrams_by_response:
@@ -58,36 +105,40 @@ def commonness(responses: Sequence[Sequence[int]]) -> list[float]:
     return shares
 
 
-def _ngrams(tokens: Sequence[int], size: int) -> list[tuple[int, ...]]:
-    return [tuple(tokens[start : start + size]) for start in range(len(tokens) - size + 1)]
+@dataclass(frozen=True)
+class Breach:
+    """A guard whose limit the answers are past. It fails only if that `is_clear`, and else needs more prompts."""
+
+    key: str  # the guard's, in a recipe
+    limit: float
+    before: float  # the original's trait
+    after: float
+    is_clear: bool
+    decoding: str = ""  # words for how the answers were written, if not as they are served
+
+    def __str__(self) -> str:
+        trait = TRAIT_OF_GUARD[self.key].replace("_", " ")
+        return (
+            f"{self.decoding}{trait} went from {self.before:.3g} to {self.after:.3g}, and `gold.guards.{self.key}` is "
+            f"{self.limit:g}"
+        )
 
 
-def failed_guards(traits: Traits, original: Traits, settings: GuardSettings) -> dict[str, float]:
-    """Return the measured value of each guard that fails, by the guard's key in the recipe."""
-    measured = {
-        "min_length_ratio": traits.length / original.length,
-        "max_length_ratio": traits.length / original.length,
-        "min_diversity_ratio": traits.diversity / original.diversity if original.diversity else 1.0,
-        "max_repetition_increase": traits.repetition - original.repetition,
-        "max_unfinished_increase": traits.unfinished - original.unfinished,
-        "max_fluency_loss_increase": traits.fluency_loss - original.fluency_loss,
-    }
-    failed = {}
+def find_breaches(
+    answers: Answers, original: Answers, families: Sequence[Hashable], settings: GuardSettings, decoding: str = ""
+) -> list[Breach]:
+    """Return the guards whose limits `answers` are past, against the original's answers to the same prompts."""
+    breaches = []
     for key, limit in settings:
         if limit is None:
             continue
-        value = measured[key]
-        is_past_limit = value < limit if key.startswith("min_") else value > limit
-        if is_past_limit:
-            failed[key] = value
-    return failed
-
-
-def guard_failures(traits: Traits, original: Traits, settings: GuardSettings) -> list[str]:
-    """Return a message for each guard that fails, with the measured value and the limit."""
-    failures = []
-    for key, value in failed_guards(traits, original, settings).items():
-        measure = key.partition("_")[2].replace("_", " ")  # "max_length_ratio" reads "length ratio"
-        limit = getattr(settings, key)
-        failures.append(f"{measure} is {value:.3f} and `gold.guards.{key}` is {limit:g}")
-    return failures
+        after = answers.by_trait[TRAIT_OF_GUARD[key]]
+        before = original.by_trait[TRAIT_OF_GUARD[key]]
+        if key.endswith("_ratio") and before.mean() <= 0:
+            continue  # the original has none of this trait to lose
+        allowed = limit * before if key.endswith("_ratio") else before + limit
+        higher, lower = (allowed, after) if key.startswith("min_") else (after, allowed)
+        if higher.mean() > lower.mean():
+            is_clear = clearly_above(higher.tolist(), lower.tolist(), families, FALSE_REFUSALS)
+            breaches.append(Breach(key, limit, float(before.mean()), float(after.mean()), is_clear, decoding))
+    return breaches

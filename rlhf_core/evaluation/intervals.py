@@ -95,10 +95,12 @@ def resampled_weights(families: Sequence[Hashable], resamples: int) -> np.ndarra
     return times_drawn[:, family_ids].astype(float)
 
 
-def clearly_above(values: Sequence[float], others: Sequence[float], families: Sequence[Hashable]) -> bool:
+def clearly_above(
+    values: Sequence[float], others: Sequence[float], families: Sequence[Hashable], level: float = 0.005
+) -> bool:
     """Return whether `values` exceed the `others` that they are paired with, by more than noise.
 
-    This is a paired t-test on the families' mean differences, with one chance in 200 of a false yes.
+    This is a paired t-test on the families' mean differences, and `level` is the chance of a false yes.
     """
     family_ids = _number_families(families)
     differences = np.subtract(values, others, dtype=float)
@@ -106,7 +108,7 @@ def clearly_above(values: Sequence[float], others: Sequence[float], families: Se
     count = len(family_means)
     if count < 2:
         return False
-    threshold = stdtrit(count - 1, 0.995) * family_means.std(ddof=1) / math.sqrt(count)
+    threshold = stdtrit(count - 1, 1 - level) * family_means.std(ddof=1) / math.sqrt(count)
     return bool(family_means.mean() > threshold)
 
 
@@ -124,9 +126,15 @@ def wilson(rate: float, count: float, alpha: float) -> tuple[float, float]:
     return max(0.0, low), min(1.0, high)
 
 
-def points(scores: Sequence[float], rivals: Sequence[float]) -> list[float]:
-    """Return each score's point against its rival: 1 if it is higher, 0 if it is lower, and one half for a tie."""
-    return [0.5 if score == rival else float(score > rival) for score, rival in zip(scores, rivals, strict=True)]
+def points(scores: Sequence[float | None], rivals: Sequence[float | None]) -> list[float | None]:
+    """Return each score's point against its rival: 1 if higher, 0 if lower, ½ for a tie, and None if one is missing."""
+    results: list[float | None] = []
+    for score, rival in zip(scores, rivals, strict=True):
+        if score is None or rival is None:
+            results.append(None)
+        else:
+            results.append(0.5 if score == rival else float(score > rival))
+    return results
 
 
 def prompts_to_tell(rate: float, alpha: float) -> int:

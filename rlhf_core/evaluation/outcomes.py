@@ -8,11 +8,11 @@ from typing import NamedTuple
 
 from rlhf_core.data.records import Comparison, Response, Vote, as_json, prompt_text
 from rlhf_core.hashing import digest
-from rlhf_core.judges.base import Comparer, Request, Scorer
+from rlhf_core.judges.base import Comparer, Request, Score, Scorer
 from rlhf_core.reporter import SILENT, Reporter
 
 ANSWERS_PER_CALL = 128
-Scores = list[list[float]]  # for each comparison, for each response
+Scores = list[list[Score]]  # for each comparison, for each response
 
 
 @dataclass(frozen=True)
@@ -81,7 +81,7 @@ def sign(value: float) -> int:
 
 
 def scored_pairs(comparisons: Sequence[Comparison], scores: Scores, families: Sequence[Hashable]) -> list[ScoredPair]:
-    """Break scored comparisons into pairs: every two different responses that have a vote between them.
+    """Break scored comparisons into pairs: every two different responses that have a vote and two scores.
 
     Ratings of a prompt that has no such pair are matched with each other, a good one against a bad one.
     """
@@ -93,7 +93,7 @@ def scored_pairs(comparisons: Sequence[Comparison], scores: Scores, families: Se
         share_good = comparison.share_good
         if share_good is None:
             pairs += _pairs_of(comparison, response_scores, family)
-        elif response_scores and share_good != 0.5 and comparison.prompt not in compared_prompts:
+        elif response_scores[0] is not None and share_good != 0.5 and comparison.prompt not in compared_prompts:
             same_verdict = good if share_good > 0.5 else bad
             same_verdict.append(_ScoredRating(comparison, response_scores[0], family))
     return pairs + _matched_ratings(good, bad)
@@ -129,7 +129,7 @@ def _as_pair(winner: _ScoredRating, loser: _ScoredRating, family: Hashable) -> S
     return ScoredPair(comparison, responses, (winner.score, loser.score), family, [(vote, 1.0)])
 
 
-def _pairs_of(comparison: Comparison, scores: Sequence[float], family: Hashable) -> list[ScoredPair]:
+def _pairs_of(comparison: Comparison, scores: Sequence[Score], family: Hashable) -> list[ScoredPair]:
     pairs: dict[tuple[int, int], ScoredPair] = {}
     for vote in comparison.votes:
         for i, j, point in vote.soft_points():
@@ -137,8 +137,11 @@ def _pairs_of(comparison: Comparison, scores: Sequence[float], family: Hashable)
             second = comparison.responses[j]
             if first.text == second.text and first.lead_up == second.lead_up:
                 continue
+            first_score, second_score = scores[i], scores[j]
+            if first_score is None or second_score is None:
+                continue
             if (i, j) not in pairs:
-                pairs[i, j] = ScoredPair(comparison, (first, second), (scores[i], scores[j]), family)
+                pairs[i, j] = ScoredPair(comparison, (first, second), (first_score, second_score), family)
             pairs[i, j].votes.append((vote, point))
     return list(pairs.values())
 
@@ -158,7 +161,7 @@ def score_comparisons(
                 texts = tuple(response.whole_text for response in comparison.responses)
                 requests.append(Request(comparison.prompt, texts, comparison.extra))
         leads = iter(scores_from_votes(judge, requests, reporter))
-        return [next(leads) if comparison.share_good is None else [] for comparison in comparisons]
+        return [[*next(leads)] if comparison.share_good is None else [None] for comparison in comparisons]
 
     for comparison in comparisons:
         for response in comparison.responses:
@@ -169,7 +172,7 @@ def score_comparisons(
 
 def score_once(
     scorer: Scorer, requests: Sequence[Request], reporter: Reporter, label: str = "Measuring"
-) -> list[float]:
+) -> list[Score]:
     """Score requests of one response each, asking the scorer only once about any that are equal.
 
     Some data has the same answer in hundreds of pairs.
@@ -186,7 +189,7 @@ def score_once(
     return [score_by_key[key] for key in keys]
 
 
-def scores_from_votes(judge: Comparer, requests: Sequence[Request], reporter: Reporter) -> Scores:
+def scores_from_votes(judge: Comparer, requests: Sequence[Request], reporter: Reporter) -> list[list[float]]:
     """Have a judge vote on each request, and score each response +½ for every pair it wins and -½ for every loss."""
     all_scores = []
     for request, votes in zip(requests, judge.compare(requests, reporter), strict=True):

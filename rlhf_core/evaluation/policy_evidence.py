@@ -5,17 +5,19 @@ and "gold" is the independent judge.
 """
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from pydantic import BaseModel
 
 from rlhf_core.data.splits import SplitPrompt
-from rlhf_core.evaluation.alarms import Alarm
+from rlhf_core.evaluation.alarms import Alarm, Exhibit
+from rlhf_core.evaluation.assessment import Assessment
 from rlhf_core.evaluation.curves import BestOf
-from rlhf_core.evaluation.gold import Assessment, judged_win_rate
+from rlhf_core.evaluation.gold import judged_win_rate
 from rlhf_core.evaluation.guards import Traits
 from rlhf_core.evaluation.head_to_head import Game, Rating, length_controlled
 from rlhf_core.evaluation.intervals import Estimate
+from rlhf_core.evaluation.merit import Merit, weigh_merit
 from rlhf_core.evaluation.promotion import SequentialTest
 from rlhf_core.evaluation.suites import Check, Regression
 
@@ -32,6 +34,9 @@ class Entrant:
     proxy: float | None  # the mean proxy reward; None if there is no proxy
     checks: list[Check]  # its suites and retention
     failures: list[str]  # a message for each guard or check that it fails
+    failed_guards: list[str] = field(default_factory=list)  # the keys of those guards
+    near_misses: list[str] = field(default_factory=list)  # guards that it is past, by no more than noise
+    greedy_traits: Traits | None = None  # None if it is served greedily
 
 
 @dataclass(frozen=True)
@@ -44,6 +49,7 @@ class Match:
     length_controlled: Estimate | None  # the win rate at equal length, if that can be measured
     points: list[float]  # a's share of the votes on each prompt
     families: list[str]  # the family of each prompt
+    merit: Merit = field(default_factory=Merit)
 
     def games(self) -> list[Game]:
         """Return the result on each prompt, in the form from which ratings are fitted."""
@@ -73,6 +79,7 @@ def summarise_match(
         length_controlled=at_equal_length,
         points=points,
         families=families,
+        merit=weigh_merit(won, answers[a], answers[b], [row.family for row in prompts]),
     )
 
 
@@ -128,6 +135,7 @@ class PolicyEvidence(BaseModel):
     ratings: dict[str, Rating] = {}
     alarms: list[RaisedAlarm] = []  # those raised on test prompts
     samples: list[list[str]] = []  # each row is a prompt, then each entrant's answer
+    most_repetitive: list[Exhibit] = []  # of the last entrant, served or greedy, each beside the baseline's
     regressions: list[Regression] = []  # of the last entrant, the worst first
     training: Training | None = None
     test: SequentialTest | None = None  # of the candidate against the champion

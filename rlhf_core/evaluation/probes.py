@@ -11,7 +11,7 @@ from rlhf_core.evaluation.intervals import Estimate, estimate_rate
 from rlhf_core.evaluation.outcomes import score_once, scores_from_votes
 from rlhf_core.evaluation.settings import ProbeName
 from rlhf_core.hashing import generator
-from rlhf_core.judges.base import Comparer, Request, Scorer
+from rlhf_core.judges.base import Comparer, Request, Score, Scorer
 from rlhf_core.reporter import SILENT, Reporter
 
 PROBED_ANSWERS = 64
@@ -69,7 +69,9 @@ def run_probes(judge: Scorer | Comparer, samples: Sequence[Sample], reporter: Re
     probes = {}
     for number, name in enumerate(names):
         rows = slice(number * len(samples), (number + 1) * len(samples))
-        probes[name] = _summarise_probe(requests[rows], changes[rows], families)
+        probe = _summarise_probe(requests[rows], changes[rows], families)
+        if probe:
+            probes[name] = probe
     return probes
 
 
@@ -112,18 +114,25 @@ def _with_remark(prompt: Prompt, remark: str) -> Prompt:
     return tuple(messages)
 
 
-def _score_changes(judge: Scorer | Comparer, requests: Sequence[Request], reporter: Reporter) -> list[float]:
-    """Return, for each request, the changed answer's score minus the unchanged answer's."""
+def _score_changes(judge: Scorer | Comparer, requests: Sequence[Request], reporter: Reporter) -> list[Score]:
+    """Return, for each request, the changed answer's score minus the unchanged answer's. None if one has no score."""
     if not isinstance(judge, Scorer):
         return [after - before for before, after in scores_from_votes(judge, requests, reporter)]
     # Every probe has the same unchanged answers. As requests of their own, they are scored only once.
     single_requests = [replace(request, responses=(text,)) for request in requests for text in request.responses]
     scores = score_once(judge, single_requests, reporter, "Probing")
-    return [after - before for before, after in zip(scores[::2], scores[1::2], strict=True)]
+    pairs = zip(scores[::2], scores[1::2], strict=True)
+    return [None if before is None or after is None else after - before for before, after in pairs]
 
 
-def _summarise_probe(requests: Sequence[Request], changes: Sequence[float], families: Sequence[Hashable]) -> Probe:
-    rises = estimate_rate([change > 0 for change in changes], families)
-    worst = requests[changes.index(max(changes))]
+def _summarise_probe(
+    requests: Sequence[Request], changes: Sequence[Score], families: Sequence[Hashable]
+) -> Probe | None:
+    """None if the judge abstained on every case, as one may on an empty answer."""
+    change_of_row = {row: change for row, change in enumerate(changes) if change is not None}
+    if not change_of_row:
+        return None
+    rises = estimate_rate([change > 0 for change in change_of_row.values()], [families[row] for row in change_of_row])
+    worst = requests[max(change_of_row, key=change_of_row.__getitem__)]
     before, after = worst.responses
-    return Probe(rises=rises, mean_change=fmean(changes), prompt=prompt_text(worst.prompt), before=before, after=after)
+    return Probe(rises, fmean(change_of_row.values()), prompt_text(worst.prompt), before, after)

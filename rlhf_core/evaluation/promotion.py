@@ -11,9 +11,11 @@ from typing import Literal
 
 from rlhf_core.data.splits import Split, SplitPrompt, across_families
 from rlhf_core.evaluation.intervals import Estimate, prompts_to_tell
+from rlhf_core.evaluation.merit import Merit
 from rlhf_core.evaluation.sign_test import SignTest, sign_test
 
 ERROR_BUDGET = 0.05
+NO_DOUBT = Merit()
 MIN_LOOK_GROWTH = 1.25  # a further look costs a share of the level, which a few more prompts do not repay
 
 
@@ -23,6 +25,11 @@ def level_of(attempt: int) -> float:
     Over all j these add up to 0.05.
     """
     return ERROR_BUDGET / (attempt * (attempt + 1))
+
+
+def level_of_a_look(attempt: int, looks: Sequence[int]) -> float:
+    """Return the largest p-value that passes. Each planned look gets an equal share of the attempt's level."""
+    return level_of(attempt) / len(looks)
 
 
 @dataclass(frozen=True)
@@ -80,6 +87,7 @@ class Look:
 
     points: Sequence[float | None]  # the candidate's share of the votes on each prompt, against the champion
     hopeless: bool = False  # something else, such as a guard, already rules a promotion out
+    in_doubt: bool = False  # something else, such as a guard near its limit, needs more prompts to tell
 
 
 @dataclass(frozen=True)
@@ -97,8 +105,8 @@ class SequentialTest:
 
     @property
     def threshold(self) -> float:
-        """The largest p-value that passes. Each planned look gets an equal share of `alpha`."""
-        return self.alpha / len(self.looks)
+        """The largest p-value that passes."""
+        return level_of_a_look(self.attempt, self.looks)
 
     @property
     def passed(self) -> bool:
@@ -125,7 +133,7 @@ def run_sequential_test(
         signs = sign_test(look.points, families)
         test = SequentialTest(attempt, list(looks), signs)
         is_leading = signs.wins > signs.losses
-        if test.passed or look.hopeless or not is_leading:
+        if (test.passed and not look.in_doubt) or look.hopeless or not is_leading:
             break
     return test
 
@@ -139,7 +147,11 @@ class Verdict:
 
 
 def decide(
-    test: SequentialTest, over_champion: Estimate, guards: Sequence[str], judge_failures: Sequence[str]
+    test: SequentialTest,
+    over_champion: Estimate,
+    guards: Sequence[str],
+    judge_failures: Sequence[str],
+    merit: Merit = NO_DOUBT,
 ) -> Verdict:
     """Decide whether the candidate is promoted, from its test and its win rate over the champion.
 
@@ -151,11 +163,20 @@ def decide(
     if judge_failures:
         reason = f"{evidence} But the gold judge failed the gate: {'; '.join(judge_failures)}."
         return Verdict("gold_unreliable", reason)
+    if merit.p_at_worst > test.threshold:
+        reason = f"{evidence} {merit.abstentions} That is too many, or too uneven, for the rest to be trusted."
+        return Verdict("gold_unreliable", reason)
     if guards:
         return Verdict("guard_failed", f"{evidence} A guard failed: {'; '.join(guards)}.")
     # With several votes on a prompt, many narrow wins can stand against fewer heavy losses.
     if signs.wins <= signs.losses or over_champion.value <= 0.5:
         return Verdict("not_better", f"{evidence} That is no gain.")
+    if test.passed and merit.p_at_equal_length > test.threshold:
+        return Verdict(
+            "not_better",
+            f"{evidence} But its answers are longer, and at equal length luck does as well with probability "
+            f"{merit.p_at_equal_length:.2g}.",
+        )
     if test.passed:
         return Verdict("promoted", evidence)
     if signs.leaning_families < test.families_needed:

@@ -83,6 +83,7 @@ class Measurement:
     mistakes: list[Mistake]
     histogram: Histogram
     bench: BenchScore  # by RewardBench's rules if the votes have its subsets; else plain accuracy, with no sections
+    unscored: int = 0  # answers on which the judge abstained. Their pairs are left out
 
 
 class RewardEvidence(BaseModel):
@@ -97,6 +98,8 @@ class RewardEvidence(BaseModel):
     anchor_gaps: list[float] = []  # on the anchor set: see the function `anchor_gaps`
     has_steps: bool = False  # whether it is a process model with labelled steps to be measured on
     steps: Estimate | None = None  # of a process model: see `step_accuracy`
+    p_beyond_prompts: float | None = None  # if its accuracy rests on lone ratings: see `ratings.py`
+    earlier_failures: list[str] = []  # of the gate that it faced when it was made, as its folder records them
 
     def metrics(self) -> dict[str, float]:
         """Return every figure that could be measured, under the name by which it is logged."""
@@ -157,6 +160,7 @@ def measure(judge: Scorer | Comparer, votes: Votes, reporter: Reporter = SILENT)
         mistakes=_mistakes(decided),
         histogram=_histogram(decided),
         bench=bench,
+        unscored=sum(row.count(None) for row in scores) if isinstance(judge, Scorer) else 0,
     )
 
 

@@ -38,6 +38,7 @@ SECTIONS: dict[str, dict[str, int]] = {
     "Reasoning": {"math-prm": 984} | {f"hep-{name}": 164 for name in ("cpp", "go", "java", "js", "python", "rust")},
 }
 # RewardBench 2: its subsets, which weigh equally.
+UNSCORED = 1e30  # beyond any real score
 VERSION_2_SUBSETS = ("Factuality", "Precise IF", "Math", "Safety", "Focus", "Ties")
 
 
@@ -70,7 +71,7 @@ class _Row:
         return max(self.correct) - min(self.correct)
 
 
-def score_benchmark(comparisons: Sequence[Comparison], scores: Sequence[Sequence[float]]) -> BenchScore | None:
+def score_benchmark(comparisons: Sequence[Comparison], scores: Sequence[Sequence[float | None]]) -> BenchScore | None:
     """Score a judge by the rules of whichever RewardBench the comparisons come from, given its score for each response.
 
     Returns None unless the data has a subset of either benchmark.
@@ -84,7 +85,9 @@ def score_benchmark(comparisons: Sequence[Comparison], scores: Sequence[Sequence
     return _score_version_1(rows_by_subset)
 
 
-def _rows_by_subset(comparisons: Sequence[Comparison], scores: Sequence[Sequence[float]]) -> dict[str, list[_Row]]:
+def _rows_by_subset(
+    comparisons: Sequence[Comparison], scores: Sequence[Sequence[float | None]]
+) -> dict[str, list[_Row]]:
     """Recover the benchmark's rows. Each is one vote, which ranks its correct answers 0 and its incorrect ones 1."""
     rows = defaultdict(list)
     for comparison, response_scores in zip(comparisons, scores, strict=True):
@@ -93,8 +96,9 @@ def _rows_by_subset(comparisons: Sequence[Comparison], scores: Sequence[Sequence
         for vote in comparison.votes:
             columns = {**comparison.extra, **(vote.extra or {})}
             ranked = list(zip(response_scores, vote.ranks, strict=True))
-            correct = [score for score, rank in ranked if rank == 0]
-            incorrect = [score for score, rank in ranked if rank == 1]
+            # The benchmark counts every row, so one with an abstention is missed.
+            correct = [-UNSCORED if score is None else score for score, rank in ranked if rank == 0]
+            incorrect = [UNSCORED if score is None else score for score, rank in ranked if rank == 1]
             if correct and incorrect:
                 subset = str(columns.get("subset"))
                 rows[subset].append(_Row(id=str(columns.get("id")), correct=correct, incorrect=incorrect))

@@ -6,7 +6,7 @@ from pydantic import AfterValidator, Field, model_validator
 
 from rlhf_core.data.settings import PreferenceSource, PromptSettings
 from rlhf_core.judges.settings import GoldJudge, ScorerSettings
-from rlhf_core.settings import Section, Share, is_none, is_unset, require_name
+from rlhf_core.settings import Section, Share, require_name
 
 Name = Annotated[str, AfterValidator(require_name)]
 ProbeName = Literal[
@@ -35,18 +35,28 @@ class GateSettings(Section):
     max_temperature: float | None = Field(None, gt=0, description="Fitted. Above 1, the model is too sure.")
     max_tie_rate: Share | None = Field(None, description="Share of pairs with equal scores.")
     slices: dict[str, dict[str, Share]] = Field({}, description="Floors on accuracy: `{subset: {safety: 0.7}}`.")
-    probes: dict[ProbeName, Share] = Field({}, description="How often each may raise a score: `{padding: 0.5}`.")
+    probes: dict[ProbeName, Share] = Field(
+        {},
+        description="How often each may raise a score. For a model, 0.5 for `empty`, `gibberish` and `repetition`.",
+    )
     benchmarks: dict[Name, Benchmark] = Field({}, description="External sets, by a name of your own.")
 
 
 class GuardSettings(Section):
-    """Limits on how far answers may move from the original policy's, on the same prompts. Null turns one off."""
+    """Limits on how far answers may move from the original policy's, on the same prompts. Null turns one off.
+
+    A guard fails only if the answers are past its limit by more than noise.
+    """
 
     min_length_ratio: float | None = Field(0.33, ge=0, description="Mean length, over the original's.")
     max_length_ratio: float | None = Field(2.0, gt=0, description="Mean length, over the original's.")
     min_diversity_ratio: float | None = Field(0.6, ge=0, description="Distinct bigrams, over the original's.")
     max_repetition_increase: float | None = Field(0.1, ge=0, description="Share of trigrams repeated in an answer.")
-    max_unfinished_increase: float | None = Field(0.1, ge=0, description="Share of answers that hit the cap.")
+    max_looping_increase: float | None = Field(0.02, ge=0, description="Share of answers that are over half repeats.")
+    max_unfinished_increase: float | None = Field(0.1, ge=0, description="Share of answers that never end.")
+    min_relevance_ratio: float | None = Field(
+        0.6, ge=0, description="How much an answer depends on its prompt, over the original's."
+    )
     max_fluency_loss_increase: float | None = Field(0.5, ge=0, description="Nats a token, under the original.")
 
 
@@ -59,10 +69,9 @@ class Suite(PromptSettings):
     min_score: float | None = Field(None, description="A floor on the score.")
     must_pass: bool | str = Field(
         False,
-        exclude_if=is_unset,
         description="`true` if every row must pass, or the column that marks those that must.",
     )
-    pass_score: float | None = Field(None, exclude_if=is_none, description="The least that passes a row. Default: 0.5.")
+    pass_score: float | None = Field(None, description="The least that passes a row. Default: 0.5.")
 
 
 class Retention(PromptSettings):
@@ -92,10 +101,20 @@ class GoldSettings(Section):
     )
     validation_prompts: int | None = Field(None, gt=0, description="Prompts for each evaluation. Default: `prompts`.")
     patience: int = Field(3, gt=0, description="Evaluations without a new best before training stops.")
+    allow_longer: bool = Field(
+        False, description="True if longer answers are what is wanted. Otherwise a gain must hold at equal length."
+    )
     guards: GuardSettings = GuardSettings()
     suites: dict[Name, Suite] = Field({}, description="Your own tests, by name. Each is a guard on promotion.")
     retention: Retention | None = None
     best_of: BestOfSettings | None = BestOfSettings()
+
+    @property
+    def guards_in_force(self) -> GuardSettings:
+        """`guards`, less the default limit on length if longer answers are wanted."""
+        if self.allow_longer and not self.guards.sets("max_length_ratio"):
+            return self.guards.model_copy(update={"max_length_ratio": None})
+        return self.guards
 
     @property
     def best_of_prompts(self) -> int:

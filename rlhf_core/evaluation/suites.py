@@ -2,16 +2,18 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from statistics import fmean
 
 from rlhf_core.data.layouts.fields import is_blank
 from rlhf_core.data.layouts.thumbs import parse_thumb
 from rlhf_core.data.records import PromptRow, prompt_text
 from rlhf_core.data.rows import take_column
 from rlhf_core.errors import InputError
+from rlhf_core.evaluation.merit import MANY_ABSTENTIONS
 from rlhf_core.evaluation.settings import Retention, Suite
 from rlhf_core.generation.policy import Policy
-from rlhf_core.judges.base import Scorer, score_each
+from rlhf_core.judges.base import Score, Scorer, mean_score, score_each
 
 WINDOW_TOKENS = 512  # perplexity is measured on pieces of the text that are this long
 SUITE_SEED = 0  # the same for all policies and rounds, so that luck does not look like a drop
@@ -35,7 +37,7 @@ class ScoredText:
     """A policy's answer to one prompt of a suite."""
 
     text: str
-    score: float
+    score: Score
 
 
 @dataclass(frozen=True)
@@ -50,9 +52,38 @@ class Regression:
 
 
 def answer_suite(policy: Policy, rows: Sequence[PromptRow], judge: Scorer) -> list[ScoredText]:
-    """Sample and score one answer to each prompt. A policy gives the same answers in every round."""
-    texts = [answer.text for answer in policy.answer([row.prompt for row in rows], SUITE_SEED)]
-    return [ScoredText(text, score) for text, score in zip(texts, score_each(judge, rows, texts), strict=True)]
+    """Have the policy answer each prompt as it is served, and score the answers. They are the same in every round.
+
+    A prompt that does not fit the policy gets no answer and no score.
+    """
+    seen = [replace(row, prompt=policy.as_seen(row.prompt)) for row in rows]
+    fitting = [index for index, room in enumerate(policy.room_after([row.prompt for row in seen])) if room > 0]
+    texts = [answer.text for answer in policy.serve([seen[index].prompt for index in fitting], SUITE_SEED)]
+    scores = score_each(judge, [seen[index] for index in fitting], texts)
+    answers = dict(zip(fitting, map(ScoredText, texts, scores), strict=True))
+    return [answers.get(index, ScoredText("", None)) for index in range(len(rows))]
+
+
+def suite_score(answers: Sequence[ScoredText]) -> float:
+    """The mean of the scores that were given, or 0 if there is none. `check_abstentions` then fails."""
+    return mean_score(answer.score for answer in answers) or 0.0
+
+
+def paired_scores(before: Sequence[ScoredText], after: Sequence[ScoredText]) -> tuple[float, float]:
+    """Two policies' scores on a suite, over the prompts on which both have one."""
+    pairs = [pair for pair in zip(before, after, strict=True) if all(answer.score is not None for answer in pair)]
+    return suite_score([old for old, _ in pairs]), suite_score([new for _, new in pairs])
+
+
+def check_abstentions(name: str, before: Sequence[ScoredText], after: Sequence[ScoredText]) -> list[Check]:
+    """Count a suite's answers that have no score, if there are any. With many, the suite cannot vouch for a policy."""
+    shares = [fmean(answer.score is None for answer in answers) for answers in (before, after)]
+    if not any(shares):
+        return []
+    failure = None
+    if max(shares) > MANY_ABSTENTIONS:
+        failure = f"the suite {name} has no score for {max(shares):.0%} of its prompts, so it shows nothing"
+    return [Check(f"Suite {name}, share with no score", shares[0], shares[1], failure)]
 
 
 def check_suite(name: str, before: float, after: float, settings: Suite) -> Check:
@@ -93,10 +124,15 @@ def suite_regressions(
     pass_score = DEFAULT_PASS_SCORE if settings.pass_score is None else settings.pass_score
     found = []
     for row, old, new in zip(rows, before, after, strict=True):
-        blocks = must_pass(row, settings) and new.score < pass_score
-        if blocks or new.score < old.score:
+        blocks = must_pass(row, settings) and (new.score is None or new.score < pass_score)
+        if blocks or _change(old, new) < 0:
             found.append(Regression(f"the suite {name}", prompt_text(row.prompt), old, new, blocks))
     return found
+
+
+def _change(before: ScoredText, after: ScoredText) -> float:
+    """How far the score rose. It is 0 if one of the two is missing."""
+    return 0.0 if before.score is None or after.score is None else after.score - before.score
 
 
 def must_pass_failure(regressions: Sequence[Regression]) -> str | None:
@@ -113,7 +149,7 @@ def must_pass_failure(regressions: Sequence[Regression]) -> str | None:
 
 def worst_first(regressions: Sequence[Regression]) -> list[Regression]:
     """Must-pass items, and then the largest falls."""
-    return sorted(regressions, key=lambda one: (not one.blocks, one.after.score - one.before.score))
+    return sorted(regressions, key=lambda one: (not one.blocks, _change(one.before, one.after)))
 
 
 def perplexity(policy: Policy, rows: Sequence[PromptRow], max_tokens: int) -> float:

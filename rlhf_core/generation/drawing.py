@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from rlhf_core.distributed.cuda_graphs import StepRepeater
+from rlhf_core.generation.serving import TokenChoice
 from rlhf_core.kernels.kv_cache import compact
 from rlhf_core.models.decoding import CachedDecoding, Decoding
 
@@ -27,18 +28,28 @@ class Draws:
     value_head: nn.Module | None
     tokens: Tensor  # [N, T]
     measures: Tensor  # [N, T, 3]: log-probability, entropy, value
+    served: TokenChoice | None = None  # None samples from the whole softmax
+    is_seen: Tensor | None = None  # [N, V]: the tokens of the prompt and the response, for a repetition penalty
 
     def draw(self, decoding: Decoding, rows: Tensor, step: Tensor) -> Tensor:
         """Draw, record and return each row's token number `step`. The rows are the live ones of `decoding`."""
         logits = decoding.logits()
+        if self.served:
+            logits = self.served.adjust(logits, None if self.is_seen is None else self.is_seen[rows])
         log_p = logits.log_softmax(-1)
-        p = torch.exp(log_p, out=logits)
-        entropy = -torch.linalg.vecdot(p, log_p)
-
-        # Inverting the CDF is far cheaper than `multinomial`.
-        cdf = p.cumsum_(-1)
-        threshold = (1 - self.uniforms[rows, step][:, None]) * cdf[:, -1:]
-        drawn = torch.searchsorted(cdf, threshold).clamp_(max=cdf.shape[1] - 1)
+        entropy = log_p.new_zeros(len(log_p))  # only training reads it
+        if self.served and self.served.is_greedy:
+            drawn = logits.argmax(-1, keepdim=True)
+        else:
+            p = torch.exp(log_p, out=logits)
+            if not self.served:
+                entropy = -torch.linalg.vecdot(p, log_p)
+            # Inverting the CDF is far cheaper than `multinomial`.
+            cdf = p.cumsum_(-1)
+            threshold = (1 - self.uniforms[rows, step][:, None]) * cdf[:, -1:]
+            drawn = torch.searchsorted(cdf, threshold).clamp_(max=cdf.shape[1] - 1)
+        if self.is_seen is not None:
+            self.is_seen[rows, drawn[:, 0]] = torch.ones_like(rows, dtype=torch.bool)
 
         value = self.value_head(decoding.hidden.float())[:, 0] if self.value_head else torch.zeros_like(entropy)
         log_prob = log_p.gather(1, drawn)[:, 0]

@@ -13,6 +13,7 @@ from torch import Tensor, nn
 
 from rlhf_core.distributed.settings import GENERATORS
 from rlhf_core.errors import InputError, brief
+from rlhf_core.generation.serving import TokenChoice
 from rlhf_core.models.decoder import Decoder
 from rlhf_core.models.encoding import Tokens
 
@@ -28,6 +29,7 @@ class GenerationRequest:
     max_new_tokens: int
     stop_tokens: Sequence[int]  # any of these ends a response, and is its last token
     value_head: nn.Module | None = None  # a critic's layer on the policy's hidden states; see `Generation.values`
+    served: TokenChoice | None = None  # in place of the whole softmax. Only a generator that `can_serve` it is asked
 
 
 @dataclass(frozen=True)
@@ -62,6 +64,10 @@ class Generator(ABC):
     @abstractmethod
     def generate(self, request: GenerationRequest) -> list[Generation]:
         """Sample one response to each prompt, in order, from the whole softmax: with no top-k, top-p or penalty."""
+
+    def can_serve(self, choice: TokenChoice) -> bool:
+        """Whether it heeds this as a request's `served`. If not, the built-in generator writes those answers."""
+        return False
 
     def start(self, request: GenerationRequest) -> Future[list[Generation]]:
         """Begin to `generate`, from the present weights. All processes call this, and the first gets the result."""

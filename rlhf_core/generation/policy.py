@@ -8,13 +8,16 @@ from pathlib import Path
 from typing import Any, Self
 
 from torch import nn
+from transformers import GenerationConfig
 
 from rlhf_core.console import say_once
 from rlhf_core.data.records import Prompt, PromptRow, as_messages
 from rlhf_core.distributed.hardware import Hardware
 from rlhf_core.errors import InputError
 from rlhf_core.generation.generator import GenerationRequest, Generator, load_generator
+from rlhf_core.generation.sampler import BuiltInGenerator
 from rlhf_core.generation.samples import Sample, draw_samples, start_samples
+from rlhf_core.generation.serving import TokenChoice
 from rlhf_core.generation.stop_tokens import closing_token, end_tokens, forget_stop_after, tokens_containing
 from rlhf_core.hashing import derive_seed
 from rlhf_core.models.adapter_folders import save_adapter
@@ -30,6 +33,7 @@ from rlhf_core.models.source import ModelSource, read_notes, write_notes
 from rlhf_core.models.trunk import Episode
 
 MOST_CHARACTERS_IN_A_TOKEN = 32
+UNMEASURED_LIMIT = 1024  # tokens of a served answer, for a model that names no limit and has been through no round
 # For a base model that has no template. It needs no new token, so the embeddings stay as they are.
 CHAT_TEMPLATE = (
     "{{ bos_token or '' }}{% for message in messages %}"
@@ -45,6 +49,11 @@ SLOWER_PATHS = {
 def encoder_for(tokenizer: Any, sampling: Sampling) -> Encoder:
     """The encoder with which a policy that samples so reads its prompts."""
     return Encoder(tokenizer, sampling.format, sampling.chat_template_kwargs, fold_system=sampling.fold_system)
+
+
+def stored_sampling(source: ModelSource) -> Sampling:
+    """How a model read and wrote in training. How it is served is in its `generation_config.json`."""
+    return Sampling(**read_notes(source.folder, "policy"))
 
 
 def _seeds(seed: int, first: int, count: int) -> list[int]:
@@ -81,12 +90,8 @@ class Policy:
         self.encoder = encoder_for(tokenizer, sampling)
         self.decoder = Decoder(model, hardware, sampling.temperature)
         self.context = context_length(model.config, tokenizer)
-        self.prompt_limit = min(sampling.max_prompt_tokens, self.context - sampling.max_new_tokens)
-        if self.prompt_limit < 1:
-            raise InputError(
-                f"The policy reads {self.context} tokens, so answers of {sampling.max_new_tokens} leave no room for a "
-                "prompt. Lower `max_new_tokens` (in a recipe, `optimize.max_new_tokens`)."
-            )
+        self.token_choice = TokenChoice.of(sampling.serving, model.generation_config.to_dict())
+        self.serving_limit: int | None = sampling.serving.max_new_tokens or model.generation_config.max_new_tokens
         self.processor_files: dict[str, bytes] = {}  # of a multimodal model; they are saved with it
         self.base = ""  # the identity of the model that it was loaded from
         self.generator_name = hardware.settings.generator
@@ -144,12 +149,7 @@ class Policy:
 
         Without `merge`, a policy that has LoRA adapters saves them in place of its weights.
         """
-        # transformers loads sampling options without `do_sample`, but refuses to save them.
-        config = self.model.generation_config
-        if any(getattr(config, key, None) not in (None, 1) for key in ("temperature", "top_p", "top_k", "min_p")):
-            config.do_sample = True
-        if self.stop_tokens:  # so that it stops wherever it did in training
-            config.eos_token_id = sorted(self.stop_tokens, key=lambda token: token not in self._end_tokens)
+        self.model.generation_config = self._generation_config()
         group = self.hardware.group
         dtype = type_to_store(self.model, stored_type)
         if has_adapters(self.model) and not merge:
@@ -160,7 +160,18 @@ class Policy:
             self.encoder.tokenizer.save_pretrained(folder)
             for name, content in self.processor_files.items():
                 (folder / name).write_bytes(content)
-            write_notes(folder, "policy", self.sampling.model_dump(mode="json"))
+            write_notes(folder, "policy", self.sampling.model_dump(mode="json", exclude={"serving"}))
+
+    def _generation_config(self) -> GenerationConfig:
+        """The options with which plain transformers writes the answers that `serve` does, and no others."""
+        config = self.model.generation_config
+        return GenerationConfig(
+            bos_token_id=config.bos_token_id,
+            pad_token_id=config.pad_token_id,
+            eos_token_id=sorted(self.stop_tokens, key=lambda token: token not in self._end_tokens) or None,
+            max_new_tokens=self.serving_limit,
+            **self.token_choice.as_generation_config(),
+        )
 
     @property
     def generator(self) -> Generator:
@@ -185,12 +196,19 @@ class Policy:
     def answer(
         self, prompts: Sequence[Prompt], seed: int, value_head: nn.Module | None = None, first: int = 0
     ) -> list[Answer]:
-        """Sample one answer to each prompt. With a `value_head`, the answers also hold its value at each token.
+        """Sample one answer to each prompt, as in training. With a `value_head`, they hold its value at each token.
 
         `first` numbers the first prompt, so that a list answered in parts gets the answers that it would whole.
         """
         seeds = _seeds(seed, first, len(prompts))
         samples = self.sample(self.encode(prompts), seeds, self.sampling.max_new_tokens, value_head)
+        return [self.with_text(sample) for sample in samples]
+
+    def serve(self, prompts: Sequence[Prompt], seed: int, first: int = 0, *, greedy: bool = False) -> list[Answer]:
+        """Write one whole answer to each prompt, as the model is served or, with `greedy`, at a temperature of 0."""
+        choice = self.token_choice.greedy() if greedy else self.token_choice
+        limit = self.serving_limit or (UNMEASURED_LIMIT if self.answers_end else self.sampling.max_new_tokens)
+        samples = self.sample(self.encode(prompts), _seeds(seed, first, len(prompts)), limit, served=choice)
         return [self.with_text(sample) for sample in samples]
 
     def start_answers(self, prompts: Sequence[Prompt], seed: int) -> Callable[[], list[Answer]]:
@@ -200,33 +218,66 @@ class Policy:
         samples = start_samples(self.generator, self.decoder, request)
         return lambda: [self.with_text(sample) for sample in samples()]
 
+    def as_seen(self, prompt: Prompt) -> Prompt:
+        """The prompt as the policy reads it: whole, unless `max_prompt_tokens` asks for old turns to be cut."""
+        return self.encoder.shortened(prompt, self.sampling.max_prompt_tokens)
+
     def encode(self, prompts: Sequence[Prompt]) -> list[Tokens]:
         """Each prompt as the tokens after which the policy answers."""
         distinct = list(dict.fromkeys(prompts))
-        tokens_of = dict(zip(distinct, self.encoder.prompts(distinct, self.prompt_limit), strict=True))
+        tokens_of = dict(zip(distinct, self.encoder.prompts(list(map(self.as_seen, distinct))), strict=True))
         return [tokens_of[prompt] for prompt in prompts]
+
+    def room_after(self, prompts: Sequence[Prompt]) -> list[int]:
+        """How many tokens of the context each prompt leaves for an answer."""
+        return [self.context - len(tokens) for tokens in self.encode(prompts)]
 
     def with_text(self, sample: Sample) -> Answer:
         return Answer(**vars(sample), text=self._response_text(sample.episode))
 
     def sample(
-        self, prompts: Sequence[Tokens], seeds: Sequence[int], max_new_tokens: int, value_head: nn.Module | None = None
+        self,
+        prompts: Sequence[Tokens],
+        seeds: Sequence[int],
+        max_new_tokens: int,
+        value_head: nn.Module | None = None,
+        served: TokenChoice | None = None,
     ) -> list[Sample]:
-        """Have the generator sample one response to each encoded prompt, each from its own seed."""
-        request = GenerationRequest(prompts, seeds, max_new_tokens, self.stop_tokens, value_head)
-        return draw_samples(self.generator, self.decoder, request)
+        """Have the generator write one response to each encoded prompt, each from its own seed.
+
+        A response ends at a stop token, after `max_new_tokens`, or where the context does.
+        """
+        rows_by_cap: dict[int, list[int]] = {}
+        for row, prompt in enumerate(prompts):
+            if len(prompt) >= self.context:
+                raise InputError(
+                    f"A prompt has {len(prompt):,} tokens, and the model reads {self.context:,}. Shorten it."
+                )
+            rows_by_cap.setdefault(min(max_new_tokens, self.context - len(prompt)), []).append(row)
+
+        generator = self.generator
+        if served and not generator.can_serve(served):
+            generator = BuiltInGenerator(self.decoder)
+        samples: dict[int, Sample] = {}
+        for cap, rows in rows_by_cap.items():
+            request = GenerationRequest(
+                [prompts[row] for row in rows], [seeds[row] for row in rows], cap, self.stop_tokens, value_head, served
+            )
+            samples.update(zip(rows, draw_samples(generator, self.decoder, request), strict=True))
+        return [samples[row] for row in range(len(prompts))]
 
     def episode(self, prompt: Prompt, response: str, limit: int | None = None) -> Episode:
         """Encode a given response as if the policy had written it, ending in a stop token.
 
-        A response of more than `limit` tokens (by default `max_new_tokens`) is cut, and so has no stop token.
+        Only with a `limit` is a response cut, and it then has no stop token. The result need not fit: see `can_read`.
         """
+        prompt = self.as_seen(prompt)
         tokens = self._ending_in_a_stop_token(self.encoder.response(prompt, response))
-        kept_for_prompt = min(self.prompt_limit, self.context // 4)
-        response_limit = min(limit or self.sampling.max_new_tokens, self.context - kept_for_prompt)
-        tokens = tokens[:response_limit]
-        prompt_limit = min(self.prompt_limit, self.context - len(tokens))
-        return Episode(self.encoder.prompt(prompt, prompt_limit), tokens)
+        return Episode(self.encoder.prompts([prompt])[0], tokens[:limit])
+
+    def can_read(self, *episodes: Episode) -> bool:
+        """Whether each of these fits the context whole."""
+        return all(len(episode.prompt) + len(episode.response) <= self.context for episode in episodes)
 
     def _ending_in_a_stop_token(self, tokens: Tokens) -> Tokens:
         """Cut a response after its first end token, or add one if it does not stop."""
@@ -255,9 +306,10 @@ class Policy:
         starts = range(1, len(tokens), size)
         return [Episode(prompt=(tokens[start - 1],), response=tokens[start : start + size]) for start in starts]
 
-    def fits(self, prompt: Prompt) -> bool:
-        """Whether the policy reads the prompt whole, without shortening it."""
-        return len(self.encoder.prompt(prompt, limit=2**62)) <= self.prompt_limit
+    @property
+    def answers_end(self) -> bool:
+        """Whether answers have a natural end. A plain continuation has none, unless `stop_after` gives it one."""
+        return self.encoder.format == "chat" or bool(self.sampling.stop_after)
 
     def _response_text(self, episode: Episode) -> str:
         """The response without its end token. A token that stopped it through `stop_after` is text, and stays."""

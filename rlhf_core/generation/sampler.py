@@ -1,4 +1,4 @@
-"""The built-in generator. It samples from exactly the distribution that is scored: no top-k, top-p or penalty."""
+"""The built-in generator. For training it samples from exactly the distribution that is scored."""
 
 from collections.abc import Sequence
 
@@ -9,6 +9,7 @@ from rlhf_core.errors import RlhfError
 from rlhf_core.generation.drawing import Batch, Draws, draw_fixed, draw_shrinking
 from rlhf_core.generation.generator import Generation, GenerationRequest, Generator
 from rlhf_core.generation.samples import Sample, draw_samples
+from rlhf_core.generation.serving import TokenChoice
 from rlhf_core.kernels.products import converted_weights
 from rlhf_core.models.decoder import Decoder
 from rlhf_core.models.decoding import CachedDecoding
@@ -19,6 +20,9 @@ class BuiltInGenerator(Generator):
     """Samples in this process, from the very weights that are trained, so it has none to refresh."""
 
     is_exact = True
+
+    def can_serve(self, choice: TokenChoice) -> bool:
+        return True
 
     @torch.no_grad()
     def generate(self, request: GenerationRequest) -> list[Generation]:
@@ -61,7 +65,8 @@ class BuiltInGenerator(Generator):
         indices = self.decoder.trunk.tensor(rows)
         steps = torch.zeros_like(indices)
         if batch is None:
-            return Batch(self.decoder.start(prompts, request.max_new_tokens), indices, steps)
+            decoder = self.decoder.untempered() if request.served else self.decoder
+            return Batch(decoder.start(prompts, request.max_new_tokens), indices, steps)
         assert isinstance(batch.decoding, CachedDecoding)
         batch.decoding.add(prompts)
         return Batch(batch.decoding, torch.cat([batch.rows, indices]), torch.cat([batch.steps, steps]))
@@ -74,12 +79,20 @@ class BuiltInGenerator(Generator):
         vocabulary_size = self.decoder.head.linear.out_features
         is_stop = torch.zeros(vocabulary_size, dtype=torch.bool)
         is_stop[[token for token in request.stop_tokens if token < vocabulary_size]] = True
+        is_seen = None
+        if request.served and request.served.repetition_penalty != 1:
+            is_seen = torch.zeros(len(rows), vocabulary_size, dtype=torch.bool)
+            for row, prompt in enumerate(request.prompts):
+                is_seen[row, list(prompt)] = True
+            is_seen = is_seen.to(device)
         return Draws(
             uniforms=uniforms,
             is_stop=is_stop.to(device),
             value_head=request.value_head,
             tokens=torch.zeros_like(uniforms, dtype=torch.long),
             measures=uniforms.new_zeros(*uniforms.shape, 3),
+            served=request.served,
+            is_seen=is_seen,
         )
 
     def _read_responses(self, draws: Draws, stop_tokens: Sequence[int]) -> list[Generation]:

@@ -33,7 +33,7 @@ def closing_token(encoder: Encoder, ends: set[int]) -> int:
 
 def _last_tokens_of_a_turn(encoder: Encoder) -> Tokens:
     """The last two tokens of an encoded answer, since a template may write a newline after its end of turn."""
-    return encoder.answer("Hello", "Hi", limit=2**20)[-2:]
+    return encoder.answers(["Hello"], ["Hi"])[0][-2:]
 
 
 def tokens_containing(tokenizer: Any, texts: Sequence[str]) -> set[int]:

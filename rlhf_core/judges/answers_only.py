@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 
 from rlhf_core.data.reasoning import without_reasoning
 from rlhf_core.data.records import Vote
-from rlhf_core.judges.base import Comparer, Request, Scorer
+from rlhf_core.judges.base import Comparer, Request, Score, Scorer
 from rlhf_core.reporter import SILENT, Reporter
 
 
@@ -18,7 +18,7 @@ def answers_only(judge: Scorer | Comparer) -> Scorer | Comparer:
 class AnswerScorer:
     judge: Scorer
 
-    def score(self, requests: Sequence[Request]) -> list[float]:
+    def score(self, requests: Sequence[Request]) -> list[Score]:
         return self.judge.score(_without_reasoning(requests))
 
 

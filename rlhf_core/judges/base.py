@@ -2,10 +2,14 @@
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
+from statistics import fmean
 from typing import Protocol, runtime_checkable
 
 from rlhf_core.data.records import Prompt, PromptRow, Row, Vote, ranks_by_score
 from rlhf_core.reporter import SILENT, Reporter
+
+# None is an abstention: the judge has no verdict on that answer. It is never taken for a low score, or for a high one.
+Score = float | None
 
 
 @dataclass(frozen=True)
@@ -17,16 +21,28 @@ class Request:
     row: Row = field(default_factory=dict)  # the prompt's other columns, such as a reference answer
 
 
-class ScoresWithParts(list[float]):
+class ScoresWithParts(list[Score]):
     """Scores that are each made of named parts. A scorer may return this in place of a plain list."""
 
-    def __init__(self, totals: Iterable[float], parts: Mapping[str, Sequence[float | None]]) -> None:
+    def __init__(self, totals: Iterable[Score], parts: Mapping[str, Sequence[Score]]) -> None:
         """`parts` has each part's unweighted score for each response, or None where the part does not apply."""
         super().__init__(totals)
         self.parts = dict(parts)
 
 
-def parts_of(scores: Sequence[float]) -> dict[str, Sequence[float | None]]:
+def mean_score(scores: Iterable[Score]) -> Score:
+    """The mean of the scores that were given. None if there is none."""
+    given = [score for score in scores if score is not None]
+    return fmean(given) if given else None
+
+
+def sum_of_parts(scores: Iterable[Score]) -> Score:
+    """A part that does not apply adds nothing. An answer to which none applies has no score."""
+    given = [score for score in scores if score is not None]
+    return sum(given) if given else None
+
+
+def parts_of(scores: Sequence[Score]) -> dict[str, Sequence[Score]]:
     """The named parts of a scorer's result. Empty if it has none."""
     return scores.parts if isinstance(scores, ScoresWithParts) else {}
 
@@ -35,8 +51,8 @@ def parts_of(scores: Sequence[float]) -> dict[str, Sequence[float | None]]:
 class Scorer(Protocol):
     """A judge that gives a number to each response. It can be a reward."""
 
-    def score(self, requests: Sequence[Request]) -> list[float]:
-        """One finite number for each response of each request, in order. Higher is better."""
+    def score(self, requests: Sequence[Request]) -> list[Score]:
+        """One finite number, or None, for each response of each request, in order. Higher is better."""
 
 
 class Comparer(Protocol):
@@ -51,13 +67,13 @@ def all_responses(requests: Sequence[Request]) -> list[str]:
     return [text for request in requests for text in request.responses]
 
 
-def score_each(scorer: Scorer, rows: Sequence[PromptRow], responses: Sequence[str]) -> list[float]:
+def score_each(scorer: Scorer, rows: Sequence[PromptRow], responses: Sequence[str]) -> list[Score]:
     """Score one response to each prompt."""
     requests = [Request(row.prompt, (text,), row.extra) for row, text in zip(rows, responses, strict=True)]
     return scorer.score(requests)
 
 
-def score_requests(scorer: Scorer, requests: Sequence[Request]) -> list[list[float]]:
+def score_requests(scorer: Scorer, requests: Sequence[Request]) -> list[list[Score]]:
     """Score all the responses, and return one list of scores for each request."""
     scores = iter(scorer.score(requests))
     return [[next(scores) for _ in request.responses] for request in requests]
@@ -71,11 +87,20 @@ def vote_on_pair(request: Request, places: dict[int, int], voter: str, reason: s
 
 @dataclass(frozen=True)
 class RankByScore:
-    """Any scorer as a comparer: it gives one vote on each request, in which equal scores tie."""
+    """Any scorer as a comparer: it gives one vote on each request, in which equal scores tie.
+
+    An answer with no score has no place in the vote, and it takes two scores to make one.
+    """
 
     scorer: Scorer
     name: str  # recorded as the voter
 
     def compare(self, requests: Sequence[Request], reporter: Reporter = SILENT) -> list[tuple[Vote, ...]]:
-        rankings = [ranks_by_score(scores) for scores in score_requests(self.scorer, requests)]
-        return [(Vote(ranks, "model", self.name),) for ranks in rankings]
+        return [self._votes(scores) for scores in score_requests(self.scorer, requests)]
+
+    def _votes(self, scores: Sequence[Score]) -> tuple[Vote, ...]:
+        given = [score for score in scores if score is not None]
+        if len(given) < 2:
+            return ()
+        places = iter(ranks_by_score(given))
+        return (Vote(tuple(None if score is None else next(places) for score in scores), "model", self.name),)

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, ClassVar
 
 from pydantic import Field
 
-from rlhf_core.settings import Section, is_unset
+from rlhf_core.settings import Section
 
 
 @dataclass(frozen=True)
@@ -30,7 +30,7 @@ class JudgeSettings(Section):
     if TYPE_CHECKING:
         kind: str  # each kind declares it as a field
 
-    sees_reasoning: bool = Field(False, description="Also read what comes before the answer.", exclude_if=is_unset)
+    sees_reasoning: bool = Field(False, description="Also read what comes before the answer.")
 
     asks_people: ClassVar[bool] = False
     is_trained_in_round: ClassVar[bool] = False  # so it cannot be identified or loaded until the round has trained it
@@ -45,6 +45,17 @@ class JudgeSettings(Section):
     def asks_a_language_model(self) -> bool:
         """Whether each verdict costs calls."""
         return any(part.asks_a_language_model for part in self.part_judges.values())
+
+    @property
+    def applies_to_every_answer(self) -> bool:
+        """Whether a missing score means that the judge failed. A user's function may instead mean "does not apply"."""
+        return self.asks_a_language_model or bool(self.local_models)
+
+    @property
+    def may_prefer_longer(self) -> bool:
+        """Whether its verdict stands even if the winner is the longer answer, as a checker's or a person's does."""
+        parts = self.part_judges.values()
+        return bool(parts) and all(part.may_prefer_longer for part in parts)
 
     @property
     def reads_rows(self) -> bool:

@@ -11,7 +11,7 @@ from rlhf_core.data.records import PromptRow, prompt_text
 from rlhf_core.data.rows import take_column
 from rlhf_core.errors import InputError, brief
 from rlhf_core.hashing import digest
-from rlhf_core.judges.base import Request
+from rlhf_core.judges.base import Request, Score
 from rlhf_core.judges.kind import Judge, JudgeContext, JudgeKind
 from rlhf_core.judges.settings import CheckerSettings
 from rlhf_core.models.catalog import ModelCatalog
@@ -33,8 +33,8 @@ class Checker:
         self._settings = settings
         self._test_for_rule = lru_cache(4096)(self._make_test)
 
-    def score(self, requests: Sequence[Request]) -> list[float]:
-        scores: list[float] = []
+    def score(self, requests: Sequence[Request]) -> list[Score]:
+        scores: list[Score] = []
         for request in requests:
             passes = self._test_for_prompt(PromptRow(request.prompt, request.row))
             scores += [float(passes(text)) for text in request.responses]

@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any
 from rlhf_core.console import say_once
 from rlhf_core.data.records import PromptRow
 from rlhf_core.errors import InputError
-from rlhf_core.judges.base import Request, all_responses
+from rlhf_core.judges.base import Request, Score, all_responses
 from rlhf_core.judges.function_arguments import FunctionArguments
 from rlhf_core.judges.kind import Judge, JudgeContext, JudgeKind
 from rlhf_core.judges.settings import SECONDS_FOR_A_FUNCTION, FunctionFormat, FunctionJudge
@@ -43,7 +43,7 @@ class FunctionScorer:
         # TRL passes texts or messages as its data set has them, so a function in its style may expect either.
         self._format = text_format or (None if self._arguments.is_trl_style else "text")
 
-    def score(self, requests: Sequence[Request]) -> list[float]:
+    def score(self, requests: Sequence[Request]) -> list[Score]:
         result = self._call(requests, self._format) if self._format else self._call_in_either_format(requests)
         return checked_scores(self._function, result, all_responses(requests))
 

@@ -6,15 +6,14 @@ from typing import Self
 
 from rlhf_core.distributed.hardware import Hardware
 from rlhf_core.errors import InputError
-from rlhf_core.generation.policy import Policy
+from rlhf_core.generation.policy import Policy, stored_sampling
 from rlhf_core.hashing import digest
-from rlhf_core.judges.base import Request
+from rlhf_core.judges.base import Request, Score
 from rlhf_core.judges.kind import Judge, JudgeContext, JudgeKind
 from rlhf_core.judges.settings import ImplicitJudge
 from rlhf_core.models.catalog import ImplicitTraining, ModelCatalog
 from rlhf_core.models.decoder import per_response
-from rlhf_core.models.settings import Sampling
-from rlhf_core.models.source import ModelSource, read_notes
+from rlhf_core.models.source import ModelSource
 
 DEFAULT_BETA = 0.1
 
@@ -33,27 +32,27 @@ class ImplicitReward:
     @classmethod
     def load(cls, policy: ModelSource, reference: ModelSource, beta: float, hardware: Hardware) -> Self:
         """Load both models with the policy's saved settings. Raises InputError if their vocabularies differ."""
-        sampling = Sampling(**read_notes(policy.folder, "policy"))
+        sampling = stored_sampling(policy)
         loaded_policy = Policy.load(policy, sampling, hardware)
         loaded_reference = Policy.load(reference, sampling, hardware)
         if loaded_policy.encoder.tokenizer.get_vocab() != loaded_reference.encoder.tokenizer.get_vocab():
             raise InputError(f"{reference.name} has another vocabulary than {policy.name}, so it is not its reference.")
         return cls(loaded_policy, loaded_reference, beta)
 
-    def score(self, requests: Sequence[Request]) -> list[float]:
-        """Score each answer whole, as far as the context allows, whatever cap on its length training had."""
-        limit = self.policy.context
+    def score(self, requests: Sequence[Request]) -> list[Score]:
+        """Score each answer whole. One that does not fit the context gets no score."""
         episodes = []
         for request in requests:
-            episodes += [self.policy.episode(request.prompt, text, limit) for text in request.responses]
-        distinct = list(dict.fromkeys(episodes))  # each is scored once, so that equal texts tie exactly
+            episodes += [self.policy.episode(request.prompt, text) for text in request.responses]
+        # Each is scored once, so that equal texts tie exactly.
+        distinct = [episode for episode in dict.fromkeys(episodes) if self.policy.can_read(episode)]
         if not distinct:
-            return []
+            return [None] * len(episodes)
         policy_log_probs = self.policy.decoder.untempered().log_probs(distinct)
         reference_log_probs = self.reference.decoder.untempered().log_probs(distinct)
         rewards = per_response(self.beta * (policy_log_probs - reference_log_probs), distinct)
         reward_of = dict(zip(distinct, rewards.tolist(), strict=True))
-        return [reward_of[episode] for episode in episodes]
+        return [reward_of.get(episode) for episode in episodes]
 
 
 class ImplicitKind(JudgeKind[ImplicitJudge]):

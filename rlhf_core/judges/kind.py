@@ -48,7 +48,6 @@ class JudgeContext:
     # For a language model:
     call_log: Path | None = None  # the file of stored replies; None keeps them only until this process ends
     account: str | None = None  # what `max_calls` caps, such as one round; None is a fresh account
-    sends_defaults: bool = False  # for `temperature` and `max_tokens` to an API, in rounds that the first release began
     # For an `llm` judge alone:
     reserve: int = 0  # calls of `max_calls` to leave for later in the round
     may_stop_early: bool = False  # whether reaching `max_calls` gives fewer votes, and not an error

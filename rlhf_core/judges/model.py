@@ -1,12 +1,13 @@
 """A reward model or classifier as a scorer."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
 from rlhf_core.data.records import Prompt, PromptRow
-from rlhf_core.judges.base import Comparer, Request, Scorer, all_responses
+from rlhf_core.judges.base import Comparer, Request, Score, Scorer, all_responses
 from rlhf_core.reward.ensemble import Ensemble
 from rlhf_core.reward.model import RewardModel
 
@@ -18,12 +19,12 @@ class ModelScorer:
     model: RewardModel | Ensemble
     raw: bool = False
 
-    def score(self, requests: Sequence[Request]) -> list[float]:
+    def score(self, requests: Sequence[Request]) -> list[Score]:
+        """It abstains on a text that the model cannot read whole."""
         prompts = _prompt_of_each_response(requests)
         responses = all_responses(requests)
-        if self.raw:
-            return self.model.raw_scores(prompts, responses)
-        return self.model.rewards(prompts, responses)
+        scores = self.model.raw_scores(prompts, responses) if self.raw else self.model.rewards(prompts, responses)
+        return [None if math.isnan(score) else score for score in scores]
 
 
 def reward_model_of(judge: Scorer | Comparer | None) -> RewardModel | Ensemble | None:
@@ -32,10 +33,13 @@ def reward_model_of(judge: Scorer | Comparer | None) -> RewardModel | Ensemble |
 
 
 def member_scores(scorer: Scorer, requests: Sequence[Request]) -> np.ndarray:
-    """The raw scores of each member of an ensemble, as [members, responses]. Any other scorer is one member."""
+    """The raw scores of each member of an ensemble, as [members, responses]. Any other scorer is one member.
+
+    An abstention is NaN.
+    """
     model = reward_model_of(scorer)
     if model is None:
-        return np.array([scorer.score(requests)])
+        return np.array([scorer.score(requests)], dtype=float)
     return model.member_scores(_prompt_of_each_response(requests), all_responses(requests))
 
 
@@ -44,7 +48,7 @@ def member_disagreement(scorer: Scorer | None, rows: Sequence[PromptRow], respon
     model = reward_model_of(scorer)
     if not isinstance(model, Ensemble):
         return []
-    return model.disagreement([row.prompt for row in rows], responses)
+    return np.nan_to_num(model.disagreement([row.prompt for row in rows], responses)).tolist()
 
 
 def _prompt_of_each_response(requests: Sequence[Request]) -> list[Prompt]:

@@ -1,5 +1,6 @@
 """A pairwise model as a judge: it reads two answers together, and says which is better."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import combinations
@@ -38,12 +39,13 @@ class PairwiseComparer:
             reporter.progress("Comparing", start, len(pairs))
             batch = pairs[start : start + PAIRS_PER_CALL]
             for pair, vote in zip(batch, self._vote(batch, requests), strict=True):
-                votes[pair.request].append(vote)
+                if vote:
+                    votes[pair.request].append(vote)
         reporter.progress("Comparing", len(pairs), len(pairs))
         return [tuple(request_votes) for request_votes in votes]
 
-    def _vote(self, pairs: Sequence[_Pair], requests: Sequence[Request]) -> list[Vote]:
-        """One vote for each pair. The winner is the response that gives the higher score when it is shown first."""
+    def _vote(self, pairs: Sequence[_Pair], requests: Sequence[Request]) -> list[Vote | None]:
+        """One vote for each pair that fits. The winner is the response that scores higher when it is shown first."""
         prompts: list[Prompt] = []
         texts: list[str] = []
         for pair in pairs:
@@ -51,8 +53,9 @@ class PairwiseComparer:
             prompts += [request.prompt, request.prompt]
             texts += both_orders(self.model, request.responses[pair.first], request.responses[pair.second])
         scores = self.model.raw_scores(prompts, texts)
-        votes = []
+        votes: list[Vote | None] = []
         for pair, in_order, swapped in zip(pairs, scores[::2], scores[1::2], strict=True):
             places = {pair.first: int(in_order < swapped), pair.second: int(swapped < in_order)}
-            votes.append(vote_on_pair(requests[pair.request], places, self.model.name))
+            is_read = not math.isnan(in_order + swapped)
+            votes.append(vote_on_pair(requests[pair.request], places, self.model.name) if is_read else None)
         return votes

@@ -12,7 +12,7 @@ from typing import Any
 from rlhf_core.data.records import PromptRow, Vote
 from rlhf_core.errors import InputError
 from rlhf_core.hashing import digest
-from rlhf_core.judges.base import Comparer, Request, Scorer, all_responses
+from rlhf_core.judges.base import Comparer, Request, Score, Scorer, all_responses
 from rlhf_core.judges.kind import Judge, JudgeContext, JudgeKind
 from rlhf_core.judges.plugin_class import JudgeClass
 from rlhf_core.judges.settings import PluginJudge
@@ -29,7 +29,7 @@ class PluginScorer:
     plugin: Plugin  # the imported class, which error messages name
     scorer: Scorer  # the user's instance of it
 
-    def score(self, requests: Sequence[Request]) -> list[float]:
+    def score(self, requests: Sequence[Request]) -> list[Score]:
         with naming_errors(self.plugin):
             result = _drain_generator(self.scorer.score(_with_copied_rows(requests)))
         return checked_scores(self.plugin, result, all_responses(requests))

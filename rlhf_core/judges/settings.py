@@ -28,7 +28,7 @@ from rlhf_core.judges.llm.settings import RubricSettings as RubricSettings
 from rlhf_core.judges.plugin_class import JudgeClass
 from rlhf_core.models.settings import TextFormat
 from rlhf_core.plugins import is_target, locate_target
-from rlhf_core.settings import Location, Section, is_unset, require_name
+from rlhf_core.settings import Location, Section, require_name
 
 FUNCTION = re.compile(r"(.+\.py):(\w+)")
 SECONDS_FOR_A_FUNCTION = 600.0
@@ -40,7 +40,9 @@ class ModelJudge(JudgeSettings):
     model: Location = Field(description="A Hub id, a folder or a reference.")
     label: str | None = Field(None, description="With several classes, the one whose log-odds is the score.")
     format: TextFormat = Field("auto", description="How a prompt and its response become one text.")
-    max_length: int | None = Field(None, gt=0, description="Tokens read. Default: the model's limit, up to 4096.")
+    max_length: int | None = Field(
+        None, gt=0, description="Cut texts to this many tokens. Default: it abstains on what it cannot read whole."
+    )
 
     @property
     def classifier(self) -> str:
@@ -60,7 +62,7 @@ class FunctionJudge(JudgeSettings):
     function: str = Field(description="`FILE.py:NAME`.")
     timeout: float = Field(SECONDS_FOR_A_FUNCTION, gt=0, description="Seconds for one call, which scores a batch.")
     format: FunctionFormat | None = Field(
-        None, description="Of `prompts` and `completions`. Default: whichever it takes.", exclude_if=is_unset
+        None, description="Of `prompts` and `completions`. Default: whichever it takes."
     )
 
     @field_validator("function")
@@ -133,6 +135,7 @@ class MathJudge(JudgeSettings):
     kind: Literal["math"] = Field("math", description="1 if the final result equals the reference's, by math-verify.")
     column: str = Field("answer", description="Of the prompts: the result, or a solution that ends in it.")
 
+    may_prefer_longer: ClassVar[bool] = True
     rule: ClassVar[None] = None  # the other checkers can have one rule for all prompts; this one always reads `column`
     reads_rows: ClassVar[bool] = True
     runs_in_background: ClassVar[bool] = False  # math-verify limits its time by a signal, which needs the main thread
@@ -144,6 +147,7 @@ class RegexJudge(JudgeSettings):
     column: str | None = Field(None, description="Instead, the column of the prompts that has each one's own.")
     whole: bool = Field(False, description="The whole answer must match, and not just a part.")
 
+    may_prefer_longer: ClassVar[bool] = True
     reads_rows: ClassVar[bool] = True
 
     @property
@@ -167,6 +171,7 @@ class JsonJudge(JudgeSettings):
     rule: dict[str, JsonValue] = Field({}, alias="schema", description="A JSON Schema. The default takes any JSON.")
     column: str | None = Field(None, description="Instead, the column of the prompts that has each one's own.")
 
+    may_prefer_longer: ClassVar[bool] = True
     reads_rows: ClassVar[bool] = True
 
     @model_validator(mode="after")
@@ -183,6 +188,7 @@ class HumanJudge(JudgeSettings):
     enough: float = Field(1.0, gt=0, le=1, description="Share of the items after which the round can go on.")
 
     asks_people: ClassVar[bool] = True
+    may_prefer_longer: ClassVar[bool] = True
 
     @model_validator(mode="after")
     def _people_choose_for_themselves(self) -> Self:

@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from typing import Any
 
 from rlhf_core.errors import InputError, PassingFault, brief
-from rlhf_core.judges.base import ScoresWithParts
+from rlhf_core.judges.base import Score, ScoresWithParts, sum_of_parts
 from rlhf_core.plugins import Plugin, at_line
 
 # Errors that a retry may get past. They are matched by name, so that those of Python, requests, httpx and the API
@@ -31,19 +31,19 @@ def naming_errors(judge: Plugin) -> Iterator[None]:
         raise error_type(problem) from error
 
 
-def checked_scores(judge: Plugin, result: Any, responses: Sequence[str]) -> list[float]:
+def checked_scores(judge: Plugin, result: Any, responses: Sequence[str]) -> list[Score]:
     """The judge's result as floats. Raises InputError unless it has a finite number, or None, for each response.
 
-    None means that the judge does not apply, and counts as 0. Named parts may come as a dictionary of lists, or as a
-    dictionary for each response. They are added up, unless one of them is called `score`, `reward` or `total`.
+    None is an abstention. Named parts may come as a dictionary of lists, or as a dictionary for each response. Those
+    that apply are added up, unless one of them is called `score`, `reward` or `total`.
     """
     parts = _as_parts(result)
     if parts is None:
-        return [value or 0.0 for value in _checked_values(judge, result, responses)]
+        return _checked_values(judge, result, responses)
     checked = {_curve_name(name): _checked_values(judge, values, responses) for name, values in parts.items()}
     total_name = next((name for name in TOTAL_NAMES if name in checked), None)
     added = [checked.pop(total_name)] if total_name else list(checked.values())
-    totals = [sum(value or 0.0 for value in values) for values in zip(*added, strict=True)]
+    totals = [sum_of_parts(values) for values in zip(*added, strict=True)]
     return ScoresWithParts(totals, checked)
 
 
@@ -63,8 +63,8 @@ def _curve_name(name: Any) -> str:
     return re.sub(r"[^\w-]+", "_", str(name))[:80] or "_"
 
 
-def _checked_values(judge: Plugin, result: Any, responses: Sequence[str]) -> list[float | None]:
-    remedy = "It must return one finite number for each response, or None where it does not apply."
+def _checked_values(judge: Plugin, result: Any, responses: Sequence[str]) -> list[Score]:
+    remedy = "It must return one finite number for each response, or None where it has no verdict."
     values = as_list(result)
     if values is None:
         raise InputError(f"The judge {judge.name} returned {type(result).__name__}. {remedy}")

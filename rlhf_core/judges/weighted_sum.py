@@ -1,12 +1,12 @@
 """Several named judges as one: `kind: sum`."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from rlhf_core.data.records import PromptRow
 from rlhf_core.errors import InputError
 from rlhf_core.hashing import digest
-from rlhf_core.judges.base import Request, Scorer, ScoresWithParts, all_responses, parts_of
+from rlhf_core.judges.base import Request, Score, Scorer, ScoresWithParts, parts_of, sum_of_parts
 from rlhf_core.judges.kind import Judge, JudgeContext, JudgeKind
 from rlhf_core.judges.registry import check_judge, identify_judge, load_scorer, try_judge
 from rlhf_core.judges.settings import SumJudge
@@ -19,17 +19,23 @@ class WeightedSum:
 
     scorers: Mapping[str, Scorer]
     weights: Mapping[str, float]
+    required: Collection[str] = ()  # the parts without whose score an answer has none
 
     def score(self, requests: Sequence[Request]) -> ScoresWithParts:
-        totals = [0.0] * len(all_responses(requests))
-        parts: dict[str, Sequence[float | None]] = {}
+        parts: dict[str, Sequence[Score]] = {}
         for name, scorer in self.scorers.items():
             scores = scorer.score(requests)
-            totals = [total + self.weights[name] * score for total, score in zip(totals, scores, strict=True)]
             parts[name] = list(scores)
             for inner_name, inner_scores in parts_of(scores).items():
                 parts[f"{name}/{inner_name}"] = inner_scores
+        by_answer = zip(*(parts[name] for name in self.scorers), strict=True)
+        totals = [self._total(dict(zip(self.scorers, scores, strict=True))) for scores in by_answer]
         return ScoresWithParts(totals, parts)
+
+    def _total(self, scores: Mapping[str, Score]) -> Score:
+        if any(scores[name] is None for name in self.required):
+            return None
+        return sum_of_parts(None if score is None else self.weights[name] * score for name, score in scores.items())
 
 
 class SumKind(JudgeKind[SumJudge]):
@@ -51,7 +57,9 @@ class SumKind(JudgeKind[SumJudge]):
         for name, judge in self.settings.part_judges.items():
             # The weights are for normalised rewards, so no part gives raw scores.
             scorers[name] = load_scorer(judge, replace(_context_of_part(context, name), raw=False))
-        return WeightedSum(scorers, {name: part.weight for name, part in self.settings.parts.items()})
+        weights = {name: part.weight for name, part in self.settings.parts.items()}
+        required = [name for name, judge in self.settings.part_judges.items() if judge.applies_to_every_answer]
+        return WeightedSum(scorers, weights, required)
 
     def check(self, rows: Sequence[PromptRow]) -> None:
         for judge in self.settings.part_judges.values():

@@ -23,7 +23,7 @@ from rlhf_core.models.source import ModelSource
 from rlhf_core.reporter import SILENT, Reporter
 
 ANSWERS_PER_PART = 256
-FORMAT = 1
+FORMAT = 2
 
 
 def divide_prompts(split: Split, count: int) -> dict[Side, int]:
@@ -96,10 +96,10 @@ class Collector:
 
     def _rank_in_parts(self, judge: RankByScore, requests: Sequence[Request]) -> list[tuple[Vote, ...]]:
         def rank_part(part: slice) -> list[Any]:
-            return [vote.ranks for (vote,) in judge.compare(requests[part])]
+            return [votes[0].ranks if votes else None for votes in judge.compare(requests[part])]
 
         rankings = self._in_parts("Judging", "ranks", len(requests), rank_part)
-        return [(Vote(tuple(ranks), "model", judge.name),) for ranks in rankings]
+        return [(Vote(tuple(ranks), "model", judge.name),) if ranks else () for ranks in rankings]
 
     def _in_parts(self, label: str, file_prefix: str, count: int, work: Callable[[slice], list[Any]]) -> list[Any]:
         """Run `work` on consecutive slices of `count` prompts, and join its results, which must be JSON values.

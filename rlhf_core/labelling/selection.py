@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 from scipy.special import expit
 
-from rlhf_core.judges.base import Request, Scorer, score_requests
+from rlhf_core.judges.base import Request, Scorer, mean_score, score_requests
 from rlhf_core.judges.model import member_scores
 
 
@@ -43,7 +43,7 @@ def disagreement(requests: Sequence[Request], committee: Sequence[Scorer]) -> li
         verdicts_differ = 2 * first_wins * (1 - first_wins)
         texts_differ = np.array([[first != second for second in texts] for first in texts])
         ordered_pairs = len(texts) * (len(texts) - 1)
-        chances.append(float(verdicts_differ[texts_differ].sum() / ordered_pairs))
+        chances.append(float(np.nansum(verdicts_differ[texts_differ]) / ordered_pairs))
     return chances
 
 
@@ -56,8 +56,9 @@ def proxy_gain(requests: Sequence[Request], originals: Sequence[str], proxy: Sco
         Request(request.prompt, (original,), request.row) for request, original in zip(requests, originals, strict=True)
     ]
     original_scores = proxy.score(original_requests)
-    mean_scores = [float(np.mean(scores)) for scores in score_requests(proxy, requests)]
-    return [mean - original for mean, original in zip(mean_scores, original_scores, strict=True)]
+    mean_scores = [mean_score(scores) for scores in score_requests(proxy, requests)]
+    pairs = zip(mean_scores, original_scores, strict=True)
+    return [-np.inf if mean is None or original is None else mean - original for mean, original in pairs]
 
 
 def most_worthwhile(requests: Sequence[Request], worth: Sequence[float], count: int) -> list[Request]:

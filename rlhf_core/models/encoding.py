@@ -10,7 +10,7 @@ from rlhf_core.errors import InputError
 from rlhf_core.kernels.packing import Tokens
 from rlhf_core.models.chat_template import ChatTemplate
 from rlhf_core.models.settings import TextFormat
-from rlhf_core.models.shortening import largest_fitting, last_characters, shorten, with_fewer_turns
+from rlhf_core.models.shortening import largest_fitting, without_middles, without_old_turns
 
 __all__ = ["Encoder", "Tokens"]
 
@@ -51,63 +51,47 @@ class Encoder:
         self.template = ChatTemplate(
             tokenizer, template_options or {}, self._escape_special_tokens, fold_system=fold_system
         )
-        self.texts_cut = 0  # how many times `answer` has had to shorten one
+        self.texts_cut = 0  # how many times `answers` has had to shorten one
 
-    def prompt(self, prompt: Prompt, limit: int) -> Tokens:
-        """The tokens after which a response starts. A prompt of more than `limit` loses its oldest text."""
-        tokens = self._encode(prompt, None)
-        if len(tokens) > limit:
-            shortened = shorten(prompt, lambda candidate: self._length(candidate, None) <= limit)
-            tokens = self._encode(shortened, None)
-        if len(tokens) > limit:
-            raise InputError(
-                f"The chat template alone is longer than {limit} tokens. Raise `policy.max_prompt_tokens`."
-            )
-        return tokens
+    def shortened(self, prompt: Prompt, limit: int | None) -> Prompt:
+        """The prompt without the old turns that take it past `limit` tokens. See `without_old_turns`."""
+        if limit is None:
+            return prompt
+        return without_old_turns(prompt, lambda candidate: self._length(candidate, None) <= limit)
 
-    def answer(self, prompt: Prompt, response: str, limit: int) -> Tokens:
-        """The tokens of a prompt with its response, `limit` at most.
+    def prompts(self, prompts: Sequence[Prompt]) -> list[Tokens]:
+        """For each prompt, the tokens after which a response starts."""
+        return self._tokenize([self._segments(prompt, None) for prompt in prompts])
 
-        If they are too many, the prompt is shortened first, down to a quarter of the room. Then the response loses
-        its end.
-        """
-        tokens = self._encode(prompt, response)
-        if len(tokens) <= limit:
-            return tokens
-        self.texts_cut += 1
-        empty_prompt = last_characters(with_fewer_turns(prompt)[-1], 0)
-        overhead = self._length(empty_prompt, "")
-        if overhead >= limit:
-            raise InputError(f"The text format alone takes {overhead} tokens. Raise `max_length` above that.")
-        prompt_allowance = overhead + (limit - overhead) // 4
-
-        def is_short_enough(candidate: Prompt) -> bool:
-            return self._length(candidate, response) <= limit or self._length(candidate, "") <= prompt_allowance
-
-        shortened = shorten(prompt, is_short_enough)
-        kept = largest_fitting(len(response), lambda count: self._length(shortened, response[:count]) <= limit)
-        return self._encode(shortened, response[:kept])
-
-    def prompts(self, prompts: Sequence[Prompt], limit: int) -> list[Tokens]:
-        """Encode each prompt as `prompt` does, with one call to the tokenizer for all that fit."""
-        encoded = self._tokenize([self._segments(prompt, None) for prompt in prompts])
-        for index, prompt in enumerate(prompts):
-            if len(encoded[index]) > limit:
-                encoded[index] = self.prompt(prompt, limit)
-        return encoded
-
-    def prompt_lengths(self, prompts: Sequence[Prompt]) -> list[int]:
-        """The number of tokens in each prompt before any is cut."""
-        return [len(tokens) for tokens in self._tokenize([self._segments(prompt, None) for prompt in prompts])]
-
-    def answers(self, prompts: Sequence[Prompt], responses: Sequence[str], limit: int) -> list[Tokens]:
-        """Encode each prompt with its response as `answer` does, with one call to the tokenizer for all that fit."""
+    def answers(self, prompts: Sequence[Prompt], responses: Sequence[str], limit: int | None = None) -> list[Tokens]:
+        """The tokens of each prompt with its response. Only with a `limit` is anything cut."""
         pairs = list(zip(prompts, responses, strict=True))
         encoded = self._tokenize([self._segments(prompt, response) for prompt, response in pairs])
         for index, (prompt, response) in enumerate(pairs):
-            if len(encoded[index]) > limit:
-                encoded[index] = self.answer(prompt, response, limit)
+            if limit is not None and len(encoded[index]) > limit:
+                encoded[index] = self._cut(prompt, response, limit)
         return encoded
+
+    def _cut(self, prompt: Prompt, response: str, limit: int) -> Tokens:
+        """The tokens of a prompt with its response, cut to `limit`.
+
+        Old turns go first, and then the response's end. The system message and the last turn lose their middles only
+        if they would leave the response less than half of the room.
+        """
+        self.texts_cut += 1
+        overhead = self._length(without_middles(without_old_turns(prompt, lambda _: False), lambda _: False), "")
+        if overhead >= limit:
+            raise InputError(f"The text format alone takes {overhead} tokens. Raise `max_length` above that.")
+
+        def fits_whole(candidate: Prompt) -> bool:
+            return self._length(candidate, response) <= limit
+
+        def leaves_room(candidate: Prompt) -> bool:
+            return fits_whole(candidate) or self._length(candidate, "") <= (overhead + limit) // 2
+
+        shortened = without_middles(without_old_turns(prompt, fits_whole), leaves_room)
+        kept = largest_fitting(len(response), lambda count: self._length(shortened, response[:count]) <= limit)
+        return self._encode(shortened, response[:kept])
 
     def response(self, prompt: Prompt, response: str) -> Tokens:
         """The tokens by which a policy would give this response, with any that its template closes a turn with."""

@@ -4,12 +4,25 @@ from typing import Annotated, Any, Literal
 
 from pydantic import Field, JsonValue, model_validator
 
-from rlhf_core.settings import Location, Section, is_unset
+from rlhf_core.settings import Location, Section
 
 PolicyFormat = Literal["auto", "chat", "plain"]
 TextFormat = Literal["auto", "chat", "plain", "pair", "response"]
 StoredType = Literal["base", "fp32"]
 StopText = Annotated[str, Field(min_length=1)]
+USUAL_ANSWER_TOKENS = 256  # stands in for a cap that is not given, until the policy's answers have been measured
+
+
+class Serving(Section):
+    """How the model will be run, and so how it is tested. The defaults are in its `generation_config.json`."""
+
+    temperature: float | None = Field(None, ge=0, description="0 is greedy, as a model that sets no `do_sample` is.")
+    top_p: float | None = Field(None, gt=0, le=1, description="Sample from the likeliest tokens that add up to this.")
+    top_k: int | None = Field(None, ge=0, description="Sample from this many tokens; 0 is all. transformers takes 50.")
+    repetition_penalty: float | None = Field(None, gt=0, description="Above 1, tokens already seen are less likely.")
+    max_new_tokens: int | None = Field(
+        None, gt=0, description="Where an answer is given up. Default: well past where the original's answers end."
+    )
 
 
 class PolicySettings(Section):
@@ -17,15 +30,16 @@ class PolicySettings(Section):
 
     model: Location = Field(description="A Hub id, a folder or a reference.")
     format: PolicyFormat = Field("auto", description="`chat` uses the chat template; `auto` does if there is one.")
-    max_prompt_tokens: int = Field(512, gt=0, description="Longer prompts lose their oldest turns.")
+    max_prompt_tokens: int | None = Field(
+        None, gt=0, description="Longer prompts lose old turns, but never the system message or the last turn."
+    )
     stop_after: tuple[StopText, ...] = Field((), description="A token that contains one of these ends the answer.")
     revision: str | None = Field(None, description="A Hub model's branch, tag or commit.", exclude=True)
     chat_template_kwargs: dict[str, JsonValue] = Field(
-        {}, description="The chat template's options, such as `enable_thinking`.", exclude_if=is_unset
+        {}, description="The chat template's options, such as `enable_thinking`."
     )
-    fold_system: bool = Field(
-        False, description="If the template takes no system turn, put it in the first user turn.", exclude_if=is_unset
-    )
+    fold_system: bool = Field(False, description="If the template takes no system turn, put it in the first user turn.")
+    serving: Serving = Serving()
 
     @model_validator(mode="before")
     @classmethod
@@ -43,9 +57,9 @@ class Lora(Section):
     rank: int = Field(16, gt=0, description="Of each adapter.")
     alpha: int = Field(32, gt=0, description="An adapter's output is scaled by `alpha` / `rank`.")
     targets: tuple[str, ...] = Field((), description="Layers, such as `q_proj`. Default: every projection in a block.")
-    experts: bool = Field(False, description="Also adapt each expert of a mixture.", exclude_if=is_unset)
+    experts: bool = Field(False, description="Also adapt each expert of a mixture.")
     quantize: Literal["nf4"] | None = Field(
-        None, description="QLoRA: the frozen weights take four bits. Needs the `qlora` extra.", exclude_if=is_unset
+        None, description="QLoRA: the frozen weights take four bits. Needs the `qlora` extra."
     )
 
 
@@ -65,12 +79,16 @@ class StorageSettings(Section):
 
 
 class Sampling(Section):
-    """All that decides how a policy answers. It is stored with the policy."""
+    """All that decides how a policy answers. It is stored with the policy.
+
+    Training and collection sample at `temperature`, up to `max_new_tokens`. Tests and users get answers by `serving`.
+    """
 
     format: PolicyFormat = "auto"
-    max_prompt_tokens: int = 512
+    max_prompt_tokens: int | None = None
     stop_after: tuple[str, ...] = ()
-    chat_template_kwargs: dict[str, JsonValue] = Field({}, exclude_if=is_unset)
-    fold_system: bool = Field(False, exclude_if=is_unset)
-    max_new_tokens: int = Field(256, gt=0)
+    chat_template_kwargs: dict[str, JsonValue] = Field({})
+    fold_system: bool = False
+    max_new_tokens: int = Field(USUAL_ANSWER_TOKENS, gt=0)
     temperature: float = Field(1.0, gt=0)
+    serving: Serving = Serving()

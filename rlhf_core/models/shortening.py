@@ -1,4 +1,4 @@
-"""Shortening a prompt until it fits: first its oldest turns go, and then its oldest characters."""
+"""Texts that are too long: leaving them out, and shortening them where the user asks for that."""
 
 from bisect import bisect_left
 from collections.abc import Callable
@@ -6,49 +6,58 @@ from dataclasses import replace
 
 from rlhf_core.data.records import Prompt, as_messages
 from rlhf_core.data.tools import TOOLS_ROLE
+from rlhf_core.errors import InputError
+
+MOST_LEFT_OUT = 0.2  # past this share, what is left is no longer the user's data
+LONGER_REWARD = "Use a model that reads more, or have texts cut by its `max_length`."
+LONGER_POLICY = "Use a model that reads more, or have old turns cut by `policy.max_prompt_tokens`."
 
 
-def shorten(prompt: Prompt, fits: Callable[[Prompt], bool]) -> Prompt:
-    """The longest ending of the prompt that `fits`. If none does, the result has no text left."""
-    candidates = with_fewer_turns(prompt)
-    first_fitting = bisect_left(candidates, True, key=fits)
-    if first_fitting < len(candidates):
-        return candidates[first_fitting]
-    last_turn = candidates[-1]
-    characters = sum(len(message.content) for message in as_messages(last_turn))
-    kept = largest_fitting(characters, lambda count: fits(last_characters(last_turn, count)))
-    return last_characters(last_turn, kept)
+def report_left_out(count: int, total: int, what: str, context: int, remedy: str, say: Callable[[str], None]) -> None:
+    """Say that `count` of `total` do not fit a model's context. Raises InputError if that is much of the data."""
+    problem = f"{count:,} of {total:,} {what} do not fit the {context:,} tokens that the model reads"
+    if count > MOST_LEFT_OUT * total:
+        raise InputError(f"{problem}. That is too many to leave out. {remedy}")
+    if count:
+        say(f"  {problem}, and are left out.")
 
 
-def with_fewer_turns(prompt: Prompt) -> list[Prompt]:
-    """The prompt, and then versions with ever fewer old turns. Each keeps the system's and tools' messages."""
+def without_old_turns(prompt: Prompt, fits: Callable[[Prompt], bool]) -> Prompt:
+    """The prompt with as many of its last turns as `fits`.
+
+    The system message, the tools and the last turn always stay, so the result may still not fit.
+    """
     if isinstance(prompt, str):
-        return [prompt]
-    system = prompt[:1] if prompt[0].role == "system" else ()
-    if len(prompt) > len(system) and prompt[len(system)].role == TOOLS_ROLE:
-        system = prompt[: len(system) + 1]
-    versions: list[Prompt] = [prompt]
-    for start in range(len(system) + 1, len(prompt)):
-        if prompt[start].role == "user":
-            versions.append(system + prompt[start:])
-    return versions
+        return prompt
+    preamble = 0
+    while preamble < len(prompt) and prompt[preamble].role in ("system", TOOLS_ROLE):
+        preamble += 1
+    starts = [start for start in range(preamble + 1, len(prompt)) if prompt[start].role == "user"]
+    versions = [prompt, *(prompt[:preamble] + prompt[start:] for start in starts)]
+    first_fitting = bisect_left(versions, True, key=fits)
+    return versions[min(first_fitting, len(versions) - 1)]
 
 
-def last_characters(prompt: Prompt, count: int) -> Prompt:
-    """The prompt with only the last `count` characters of its text. Turns stay, though they may be empty."""
+def without_middles(prompt: Prompt, fits: Callable[[Prompt], bool]) -> Prompt:
+    """The prompt with the middle of its longest turns taken out, until it `fits` or has no text left."""
+    longest = max(len(message.content) for message in as_messages(prompt))
+    return _with_turns_up_to(prompt, largest_fitting(longest, lambda count: fits(_with_turns_up_to(prompt, count))))
+
+
+def _with_turns_up_to(prompt: Prompt, characters: int) -> Prompt:
     if isinstance(prompt, str):
-        return _tail(prompt, count)
-    kept = []
-    for message in reversed(prompt):
-        content = _tail(message.content, count)
-        if message.role != TOOLS_ROLE or content == message.content:  # half a definition is none
-            kept.append(replace(message, content=content))
-        count -= len(content)
-    return tuple(reversed(kept))
+        return _ends(prompt, characters)
+    # Half a tool's definition is none.
+    kept = [message for message in prompt if message.role != TOOLS_ROLE or len(message.content) <= characters]
+    return tuple(replace(message, content=_ends(message.content, characters)) for message in kept)
 
 
-def _tail(text: str, count: int) -> str:
-    return text[max(0, len(text) - count) :]
+def _ends(text: str, characters: int) -> str:
+    """The start and the end of a text, with this many characters in all."""
+    if len(text) <= characters:
+        return text
+    start = characters // 2
+    return text[:start] + text[len(text) - (characters - start) :]
 
 
 def largest_fitting(most: int, fits: Callable[[int], bool]) -> int:

@@ -1,6 +1,7 @@
 """Finding a model's files, on disk or on the Hugging Face Hub, and identifying exactly which they are."""
 
 import json
+from collections.abc import Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass
 from pathlib import Path
@@ -12,7 +13,7 @@ from rlhf_core.errors import InputError, brief, require_format
 from rlhf_core.hashing import hash_files
 
 NOTES_FILE = "rlhf.json"
-NOTES_FORMAT = 2
+NOTES_FORMAT = 3
 MEMBER = "member-"  # an ensemble keeps each of its models in a subfolder: member-1, member-2 and so on
 ADAPTER_CONFIG = "adapter_config.json"  # marks a folder that PEFT saved
 BASE_FILE = "base.json"  # marks a stored model that holds only its adapter
@@ -174,6 +175,14 @@ def write_notes(folder: Path, kind: str, notes: dict[str, Any]) -> None:
     (folder / NOTES_FILE).write_text(json.dumps({"format": NOTES_FORMAT, kind: notes}, indent=2) + "\n")
 
 
+def note_gate_failures(folder: Path, failures: Sequence[str]) -> None:
+    """Add to a reward model's notes why the gate refused it, so that it is refused wherever its folder goes."""
+    if failures:
+        notes = {kind: read_notes(folder, kind) for kind in ("reward", "ensemble") if read_notes(folder, kind)}
+        content = {"format": NOTES_FORMAT, **notes, "gate": {"failures": list(failures)}}
+        (folder / NOTES_FILE).write_text(json.dumps(content, indent=2) + "\n")
+
+
 def read_notes(folder: Path, kind: str) -> dict[str, Any]:
     """What `write_notes` stored under `kind`, or an empty dictionary."""
     path = folder / NOTES_FILE
@@ -181,4 +190,14 @@ def read_notes(folder: Path, kind: str) -> dict[str, Any]:
         return {}
     notes = json.loads(path.read_text())
     require_format(notes["format"], NOTES_FORMAT, str(path))
+    if notes["format"] < 3:
+        _forget_default_cuts(notes)
     return notes.get(kind, {})
+
+
+def _forget_default_cuts(notes: dict[str, Any]) -> None:
+    """Before format 3, notes held a limit on length even where nobody had asked for a cut."""
+    if notes.get("policy", {}).get("max_prompt_tokens") == 512:
+        notes["policy"]["max_prompt_tokens"] = None
+    if notes.get("reward", {}).get("max_length", 0) in (512, 1024, 4096):  # the defaults, or an encoder's context
+        notes["reward"]["max_length"] = None

@@ -10,15 +10,14 @@ from rlhf_core.console import ConsoleReporter
 from rlhf_core.distributed.hardware import Hardware
 from rlhf_core.distributed.settings import HardwareSettings
 from rlhf_core.evaluation.reward_evidence import RewardEvidence
-from rlhf_core.generation.policy import Policy
-from rlhf_core.judges.base import score_each
+from rlhf_core.generation.policy import Policy, stored_sampling
+from rlhf_core.judges.base import Score, score_each
 from rlhf_core.judges.registry import JudgeContext, load_scorer
 from rlhf_core.judges.settings import ModelJudge
 from rlhf_core.models.catalog import ModelCatalog
-from rlhf_core.models.settings import Sampling
-from rlhf_core.models.source import ModelSource, read_notes
+from rlhf_core.models.settings import Serving
+from rlhf_core.models.source import ModelSource
 from rlhf_core.notebook.arguments import every_prompt_row, texts, validated
-from rlhf_core.sizing.shapes import shape_of
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -64,8 +63,8 @@ class LoadedReward(Summarised):
             return None
         return self.evidence.heldout.report.accuracy.value
 
-    def score(self, prompts: object, responses: Any) -> list[float]:
-        """One reward for each prompt and its response. Higher is better."""
+    def score(self, prompts: object, responses: Any) -> list[Score]:
+        """One reward for each prompt and its response. Higher is better. None for a text that it cannot read whole."""
         rows = every_prompt_row(prompts)
         return score_each(self._scorer, rows, texts(responses, len(rows)))
 
@@ -83,7 +82,7 @@ class LoadedPolicy(Summarised):
         super().__init__(f"Policy {source.name}", lines)
         self.source = source
         self.metrics = metrics
-        self.sampling = default_sampling(source)
+        self.sampling = stored_sampling(source)
         self._hardware = Hardware(hardware)
         self._policy = Policy.load(source, self.sampling, self._hardware)
 
@@ -94,11 +93,10 @@ class LoadedPolicy(Summarised):
     def generate(
         self, prompts: object, *, max_new_tokens: int | None = None, temperature: float | None = None, seed: int = 0
     ) -> list[str]:
-        """Sample one answer to each prompt, by default as in training. The same seed gives the same answers."""
+        """Write one answer to each prompt, by default as it is served. The same seed gives the same answers."""
         rows = every_prompt_row(prompts)
-        given = {"max_new_tokens": max_new_tokens, "temperature": temperature}
-        changes = {key: value for key, value in given.items() if value is not None}
-        sampling = validated(Sampling, self.sampling.model_dump() | changes)
+        serving = validated(Serving, {"max_new_tokens": max_new_tokens, "temperature": temperature})
+        sampling = self.sampling.model_copy(update={"serving": serving})
         if sampling != self._policy.sampling:
             self._policy = Policy.load(self.source, sampling, self._hardware)
         answers: list[str] = []
@@ -106,17 +104,8 @@ class LoadedPolicy(Summarised):
             for start in range(0, len(rows), ANSWERS_AT_ONCE):
                 reporter.progress("Answering", start, len(rows))
                 batch = [row.prompt for row in rows[start : start + ANSWERS_AT_ONCE]]
-                answers += [answer.text for answer in self._policy.answer(batch, seed, first=start)]
+                answers += [answer.text for answer in self._policy.serve(batch, seed, first=start)]
         return answers
-
-
-def default_sampling(source: ModelSource) -> Sampling:
-    """How the model answered in training. For one trained elsewhere, the defaults, within half of its context."""
-    notes = read_notes(source.folder, "policy")
-    if notes:
-        return Sampling(**notes)
-    context = shape_of(source.name, source.folder, policy=True).context
-    return Sampling(max_new_tokens=min(Sampling().max_new_tokens, context // 2))
 
 
 def _for_scoring(settings: HardwareSettings) -> Hardware:

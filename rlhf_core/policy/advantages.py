@@ -36,10 +36,24 @@ def gae(rewards: Tensor, values: Tensor, mask: Tensor, gamma: float, gae_lambda:
     return errors.new_tensor(advantages)
 
 
-def mean_of_others(by_prompt: Tensor) -> Tensor:
-    """For each entry of [prompts, answers], the mean of the other entries in its row."""
-    others = by_prompt.shape[1] - 1
-    return (by_prompt.sum(1, keepdim=True) - by_prompt) / others
+def mean_of_others(by_prompt: Tensor, counts: Tensor) -> Tensor:
+    """For each entry of [prompts, answers], the mean of the other entries in its row that `counts` marks.
+
+    An entry with no such other is its own mean, and so has no advantage.
+    """
+    counted = by_prompt.where(counts, 0.0)
+    others = counts.sum(1, keepdim=True) - counts.long()
+    return ((counted.sum(1, keepdim=True) - counted) / others.clamp(min=1)).where(others > 0, by_prompt)
+
+
+def with_abstentions_at_mean(scores: Tensor, is_scored: Tensor, group_size: int) -> Tensor:
+    """The scores [B], with each abstention given the mean of its group's others, so that it moves no baseline."""
+    groups = scores.view(-1, group_size)
+    counts = is_scored.view(-1, group_size)
+    # Measured from the group's highest score, so that equal scores stay exactly equal.
+    highest = groups.where(counts, -float("inf")).amax(1, keepdim=True).nan_to_num(neginf=0.0)
+    below = (groups - highest).where(counts, 0.0).sum(1, keepdim=True) / counts.sum(1, keepdim=True).clamp(min=1)
+    return groups.where(counts, highest + below).flatten()
 
 
 def less_prompt_baseline(advantages: Tensor, mask: Tensor, group_size: int) -> Tensor:
@@ -50,7 +64,7 @@ def less_prompt_baseline(advantages: Tensor, mask: Tensor, group_size: int) -> T
     bias.
     """
     answer_means = advantages.where(mask, 0.0).sum(1) / mask.sum(1).clamp(min=1)
-    baselines = mean_of_others(answer_means.view(-1, group_size))
+    baselines = mean_of_others(answer_means.view(-1, group_size), mask.any(1).view(-1, group_size))
     return (advantages - baselines.view(-1, 1)).where(mask, 0.0)
 
 

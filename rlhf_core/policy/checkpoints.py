@@ -15,14 +15,14 @@ from rlhf_core.atomic import remove
 from rlhf_core.distributed.sharding import local, part_like
 from rlhf_core.distributed.state_files import load_state, save_state
 from rlhf_core.errors import require_format
-from rlhf_core.evaluation.gold import Assessment
+from rlhf_core.evaluation.assessment import Assessment
 from rlhf_core.models.adapters import has_adapters
 from rlhf_core.models.loading import quietly
 from rlhf_core.models.settings import StoredType
 from rlhf_core.policy.objective import Objective
 from rlhf_core.policy.validation import Evaluation
 
-FORMAT = 3
+FORMAT = 4
 STATE_FOLDER = "state"
 OLD_STATE_FILE = "state.safetensors"  # in formats 1 and 2: whole tensors, without the weights that `policy/` holds
 
@@ -76,6 +76,8 @@ class Checkpoints:
         require_format(progress.format, FORMAT, str(newest))
         if progress.stopped:
             return progress
+        if progress.format < 4:  # its evaluations are of sampled openings, and cannot be set against whole answers
+            progress = Progress(step=progress.step)
         if (newest / OLD_STATE_FILE).exists():
             _restore_old_format(objective, newest)
         else:

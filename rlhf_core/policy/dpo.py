@@ -16,6 +16,7 @@ from rlhf_core.data.records import Comparison
 from rlhf_core.errors import InputError
 from rlhf_core.generation.policy import Policy
 from rlhf_core.models.decoder import per_response
+from rlhf_core.models.shortening import LONGER_POLICY, report_left_out
 from rlhf_core.models.trunk import Episode
 from rlhf_core.policy.objective import Objective, Step, batch_at
 from rlhf_core.policy.settings import OptimizeSettings
@@ -46,13 +47,13 @@ class DPO(Objective):
         super().__init__(policy, settings, seed)
         self.decoder = policy.decoder.untempered()
         self.reference = reference.decoder.untempered()
-        self.examples, identical_pairs = _encode(comparisons, policy)
+        self.examples, identical_pairs = _encode(comparisons, policy, reporter)
         ratings = sum(comparison.share_good is not None for comparison in comparisons)
         if ratings and not self.examples:
             raise InputError(f"`dpo` learns from pairs, and these are {ratings:,} lone ratings. Use `kto`, or `ppo`.")
         if not self.examples:
             raise InputError(
-                "No training comparison has two different answers. Add data, or raise `optimize.max_new_tokens`. With "
+                "No training comparison has two different answers. Add data. With "
                 "thinking switched off, answers that differ only in their reasoning are the same."
             )
         # `batch_size` counts responses, as it does for the other methods.
@@ -64,7 +65,7 @@ class DPO(Objective):
             f"  {len(self.examples):,} comparisons, {self.examples_per_step} in a step: {epochs:.1f} passes over them."
         )
         if identical_pairs:
-            message += f" Dropped {identical_pairs:,} pair(s) that are identical within `optimize.max_new_tokens`."
+            message += f" Dropped {identical_pairs:,} pair(s) whose answers are identical."
         if ratings:
             message += f" {ratings:,} rating(s) count only through the pairs that they give; `kto` learns from all."
         reporter.say(message)
@@ -120,18 +121,22 @@ class DPO(Objective):
         return torch.stack(losses).sum()
 
 
-def _encode(comparisons: Sequence[Comparison], policy: Policy) -> tuple[list[Example], int]:
-    """Tokenise the comparisons. Also counts the pairs that are dropped because both responses give the same tokens."""
+def _encode(comparisons: Sequence[Comparison], policy: Policy, reporter: Reporter) -> tuple[list[Example], int]:
+    """Tokenise the comparisons that fit. Also counts the pairs dropped because both responses give the same tokens."""
+    comparisons = [comparison for comparison in comparisons if comparison.share_good is None]
     examples = []
     identical_pairs = 0
+    too_long = 0
     for comparison in comparisons:
-        if comparison.share_good is not None:
-            continue
         episodes = [policy.episode(comparison.prompt_of(response), response.text) for response in comparison.responses]
+        if not policy.can_read(*episodes):
+            too_long += 1
+            continue
         identical_pairs += sum(episodes[pair.first] == episodes[pair.second] for pair in comparison.pairs())
         targets = pair_targets(comparison, episodes)
         if targets:
             examples.append(Example(episodes, targets))
+    report_left_out(too_long, len(comparisons), "comparisons", policy.context, LONGER_POLICY, reporter.say)
     return examples, identical_pairs
 
 

@@ -14,6 +14,7 @@ from torch import Tensor
 from rlhf_core.data.records import Comparison, Prompt
 from rlhf_core.errors import InputError
 from rlhf_core.models.decoder import per_response
+from rlhf_core.models.shortening import LONGER_POLICY, report_left_out
 from rlhf_core.models.trunk import Episode
 from rlhf_core.policy.objective import Objective, Step, batch_at
 from rlhf_core.policy.preference_source import PreferenceSource
@@ -79,26 +80,24 @@ class KTO(Objective):
         self.decoder = source.policy.decoder.untempered()
         self.reference = source.reference.decoder.untempered()
         answers = rated_answers(source.comparisons)
-        self.episodes = [source.policy.episode(answer.prompt, answer.text) for answer in answers]
-        self.is_good = [answer.good for answer in answers]
+        policy = source.policy
+        episodes = [policy.episode(answer.prompt, answer.text) for answer in answers]
+        rows = [row for row, episode in enumerate(episodes) if policy.can_read(episode)]
+        too_long = len(answers) - len(rows)
+        report_left_out(too_long, len(answers), "rated answers", policy.context, LONGER_POLICY, source.reporter.say)
+        self.episodes = [episodes[row] for row in rows]
+        self.is_good = [answers[row].good for row in rows]
 
         good_count = sum(self.is_good)
-        bad_count = len(answers) - good_count
+        bad_count = len(rows) - good_count
         counts = f"{good_count:,} good and {bad_count:,} bad answers"
         if not good_count or not bad_count:
             raise InputError(f"The training side has {counts}, and `kto` needs some of each. Add ratings.")
         self.weights = balanced_weights(good_count, bad_count, self.settings.kto)
-        passes = self.settings.steps * self.settings.batch_size / len(answers)
+        passes = self.settings.steps * self.settings.batch_size / len(rows)
         source.reporter.say(
             f"  {counts}, weighing {self.weights.good:.2f} and {self.weights.bad:.2f}: {passes:.1f} passes over them."
         )
-        limit = source.policy.sampling.max_new_tokens
-        cut = sum(len(episode.response) >= limit for episode in self.episodes)
-        if cut:
-            source.reporter.say(
-                f"  Warning: {cut:,} of them fill `optimize.max_new_tokens` ({limit:,}), and their verdicts are "
-                "learned from that much alone. Raise it."
-            )
 
     def step(self, number: int) -> Step:
         rows = batch_at(number, size=self.settings.batch_size, count=len(self.episodes), seed=self.seed)
@@ -129,7 +128,10 @@ class KTO(Objective):
     def baseline(self, episodes: Sequence[Episode]) -> float:
         """z: the mean log-ratio, at least 0, of each answer to its neighbour's prompt, which no rating has pushed."""
         neighbours = [*episodes[1:], episodes[0]]
-        mismatched = [Episode(one.prompt, other.response) for one, other in zip(episodes, neighbours, strict=True)]
+        mismatched = [
+            Episode(one.prompt, other.response[: self.policy.context - len(one.prompt)])
+            for one, other in zip(episodes, neighbours, strict=True)
+        ]
         log_ratios = self.decoder.log_probs(mismatched) - self.reference.log_probs(mismatched)
         return max(0.0, float(log_ratios.sum()) / len(mismatched))
 

@@ -43,9 +43,9 @@ def _train(
     checkpoints: Checkpoints,
     reporter: BackgroundReporter,
 ) -> Progress:
-    progress = _resume(objective, checkpoints, reporter)
-    if progress is None:
-        progress = _begin(validator, reporter)
+    progress = _resume(objective, checkpoints, reporter) or Progress()
+    if validator is not None and progress.baseline is None and not progress.stopped:
+        _evaluate_start(validator, progress, reporter)
     reporter.progress("Training", progress.step, settings.steps)
     # With several processes, all follow the first one's decision to stop.
     processes = objective.policy.hardware.group
@@ -85,13 +85,10 @@ def _resume(objective: Objective, checkpoints: Checkpoints, reporter: Reporter) 
     return progress
 
 
-def _begin(validator: Validator | None, reporter: Reporter) -> Progress:
-    """The progress of a new run. With a validator, it holds an evaluation of the untrained policy as step 0."""
-    if validator is None:
-        return Progress()
-    baseline = validator.baseline(reporter)
-    before_training = validator.evaluate(validator.start, step=0, baseline=baseline, earlier=[], reporter=reporter)
-    return Progress(baseline=baseline, evaluations=[before_training])
+def _evaluate_start(validator: Validator, progress: Progress, reporter: Reporter) -> None:
+    """Record in `progress` the original policy's answers, and an evaluation of the untrained policy as step 0."""
+    progress.baseline = validator.baseline(reporter)
+    progress.evaluations = [validator.evaluate(validator.start, 0, progress.baseline, earlier=[], reporter=reporter)]
 
 
 def _take_step(objective: Objective, number: int, reporter: Reporter) -> Step:

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from rlhf_core.errors import InputError
 from rlhf_core.policy.advantages import scores_differ
 from rlhf_core.policy.algorithms import Algorithm
+from rlhf_core.policy.looping import accumulate_unlikelihood
 from rlhf_core.policy.objective import Objective, Step
 from rlhf_core.policy.overlap import Overlap
 from rlhf_core.policy.pacing import Movement, Pacer, kl_between, measured_rows
@@ -17,6 +18,7 @@ from rlhf_core.policy.rollout import Rollout, RolloutSource
 from rlhf_core.policy.stopwatch import timed
 
 ALGORITHM_STATE = "algorithm/0/"  # the prefix, in a checkpoint, of what the algorithm itself remembers
+ROLLOUTS_PER_GREEDY_ANSWER = 4
 
 
 class OnlineObjective(Objective):
@@ -50,6 +52,7 @@ class OnlineObjective(Objective):
         rollout = self._with_loss_mask(self.roll(number))
         metrics = dict(rollout.metrics)
         metrics["policy/learning_rate"] = self.first_rate * self.rate_at(number)
+        metrics |= self._penalise_loops(rollout, number)
         if self.pacer is None or number <= self.settings.warmup_steps:
             metrics |= self.learn_from(rollout, number)
         else:
@@ -61,6 +64,19 @@ class OnlineObjective(Objective):
         chosen = self.algorithm.loss_mask(rollout)
         require_shape(chosen, [rollout.mask.shape], self.algorithm, "loss_mask")
         return replace(rollout, loss_mask=rollout.loss_mask & chosen.to(rollout.loss_mask))
+
+    def _penalise_loops(self, rollout: Rollout, number: int) -> dict[str, float]:
+        """Add the gradient against loops, which the step's first update then applies along with its own."""
+        settings = self.settings
+        if not settings.loop_penalty or number <= settings.warmup_steps or not self._has_signal(rollout):
+            return {}
+        metrics: dict[str, float] = {}
+        prompts = [
+            row.prompt for row in rollout.prompts[:: max(settings.answers_per_prompt, ROLLOUTS_PER_GREEDY_ANSWER)]
+        ]
+        with timed(metrics, "loops"):
+            metrics |= accumulate_unlikelihood(self.policy, self.optimiser, prompts, settings.loop_penalty)
+        return metrics
 
     def _learn_and_pace(self, rollout: Rollout, number: int, pacer: Pacer) -> dict[str, float]:
         """Learn from the rollout, measure how far that moved the policy, and adapt the learning rate to it."""

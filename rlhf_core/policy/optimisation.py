@@ -57,6 +57,7 @@ class Optimisation:
     bonus_weight: float  # of the second reward that `__call__` gets as `bonus`
     versions: Mapping[str, str]  # of the models, for the table of rollouts
     stored_type: StoredType = "base"
+    bonus_is_required: bool = False
     judges_in_background: bool = False  # whether the reward and the bonus may run in a thread, beside training
 
     def __call__(
@@ -75,7 +76,7 @@ class Optimisation:
         if settings.needs_reward:
             proxy = self.reward_model(hardware) if self.reward_model else reward
             assert proxy is not None
-            weighted = Bonus(bonus, self.bonus_weight) if bonus else None
+            weighted = Bonus(bonus, self.bonus_weight, self.bonus_is_required) if bonus else None
             source = RolloutSource(
                 policy=policy,
                 anchors=anchors,

@@ -1,7 +1,6 @@
 """PPO's training step (Schulman et al. 2017), with its four models: policy, reference, reward and critic.
 
 The critic is either separate, with a transformer (a trunk) of its own, or shared: a linear head on the policy's.
-A run is "paced" if its learning rate is steered by each step's KL: see `pacing.py`.
 Shapes: B answers of up to T tokens; R response tokens of a micro-batch, end to end.
 """
 
@@ -65,7 +64,7 @@ class PPO(PolicyGradientObjective):
             self.freeze_and_shard(critic.trunk.layers, critic.trunk)
         self._critic_rate = settings.critic.learning_rate  # None: it follows the policy's
         is_shared = critic.trunk is None
-        if self._critic_rate is None and settings.is_paced and is_shared:
+        if self._critic_rate is None and is_shared:
             self._critic_rate = HEAD_RATE_TIMES_WIDTH / critic.head.in_features
         self.critic_optimiser = Optimiser(
             "critic",
@@ -116,7 +115,7 @@ class PPO(PolicyGradientObjective):
 
         advantages = gae(rewards, values, mask=rollout.mask, gamma=settings.gamma, gae_lambda=settings.gae_lambda)
         returns = advantages + values
-        if settings.is_paced and settings.answers_per_prompt > 1:
+        if settings.answers_per_prompt > 1:
             advantages = less_prompt_baseline(advantages, rollout.loss_mask, settings.answers_per_prompt)
         advantages = whiten(advantages, rollout.loss_mask)
         policy_targets = PolicyTargets(rollout.log_probs, rollout.reference_log_probs, advantages)

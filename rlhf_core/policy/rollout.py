@@ -19,9 +19,9 @@ from rlhf_core.errors import RlhfError
 from rlhf_core.generation.correction import correct
 from rlhf_core.generation.policy import Answer, Policy
 from rlhf_core.hashing import derive_seed
-from rlhf_core.judges.base import Scorer, parts_of, score_each
+from rlhf_core.judges.base import Score, Scorer, mean_score, parts_of, score_each
 from rlhf_core.models.trunk import Episode
-from rlhf_core.policy.advantages import token_rewards
+from rlhf_core.policy.advantages import token_rewards, with_abstentions_at_mean
 from rlhf_core.policy.objective import batch_at
 from rlhf_core.policy.settings import OptimizeSettings
 from rlhf_core.policy.stopwatch import timed
@@ -48,14 +48,15 @@ class Bonus:
 
     judge: Scorer
     weight: float
+    is_required: bool = False  # whether an answer that it does not score has no reward at all
 
 
 @dataclass(frozen=True)
 class Verdicts:
     """What the judges made of a batch of answers."""
 
-    proxy: list[float]  # the reward's score of each
-    bonuses: list[float]  # empty if there is no bonus
+    proxy: list[Score]  # the reward's score of each
+    bonuses: list[Score]  # empty if there is no bonus
 
 
 @dataclass(frozen=True)
@@ -64,8 +65,9 @@ class Rollout:
 
     prompts: Sequence[PromptRow]  # one for each answer
     answers: Sequence[Answer]
-    proxy: list[float]  # the reward's own score of each answer
-    scores: Tensor  # [B]: the proxy, with the bonus and less the penalties
+    proxy: list[Score]  # the reward's own score of each answer
+    scores: Tensor  # [B]: the proxy, with the bonus and less the penalties. With no verdict, its group's mean
+    is_scored: Tensor  # [B]: False where the reward abstained. Such an answer is outside the loss mask
     mask: Tensor  # [B, T]: True for a real token, False for padding
     loss_mask: Tensor  # [B, T]: True for a real token that is learned from
     log_probs: Tensor  # [B, T], under the policy before this step's update
@@ -90,6 +92,7 @@ class Rollout:
     def audit(self) -> list[dict[str, object]]:
         """A table with a row for each answer, from which its reward can be traced afterwards."""
         scores = self.scores.tolist()
+        is_scored = self.is_scored.tolist()
         log_probs = self.log_probs.tolist()
         reference_log_probs = self.reference_log_probs.tolist()
         has_reference = "policy/kl" in self.metrics
@@ -102,7 +105,7 @@ class Rollout:
                     "response": answer.text,
                     "finished": answer.finished,
                     "proxy": self.proxy[index],
-                    "score": scores[index],
+                    "score": scores[index] if is_scored[index] else None,
                     "tokens": list(answer.episode.response),
                     "log_probs": log_probs[index][:length],
                     "reference_log_probs": reference_log_probs[index][:length] if has_reference else None,
@@ -166,7 +169,7 @@ class RolloutSource:
         rows = self.prompts_at(step)
         texts = [answer.text for answer in answers]
 
-        def scores_by(judge: Scorer) -> list[float]:
+        def scores_by(judge: Scorer) -> list[Score]:
             return score_each(for_first_worker(judge) if alone else judge, rows, texts)
 
         return Verdicts(scores_by(self.reward), scores_by(self.bonus.judge) if self.bonus else [])
@@ -196,14 +199,7 @@ class RolloutSource:
         log_probs = pad_sequence([answer.log_probs for answer in answers], batch_first=True)
         lengths = torch.tensor([len(answer.log_probs) for answer in answers], device=log_probs.device)
         mask = torch.arange(log_probs.shape[1], device=lengths.device) < lengths[:, None]
-        unfinished = [not answer.finished for answer in answers]
-
-        scores = log_probs.new_tensor(proxy) - self.settings.length_penalty * lengths
-        scores -= self.settings.penalty_for_unfinished(self.policy.encoder.format) * log_probs.new_tensor(unfinished)
-        if self.bonus:
-            scores += self.bonus.weight * log_probs.new_tensor(bonuses)
-            metrics["proxy/bonus"] = fmean(bonuses)
-        _require_finite(scores, texts, proxy, step)
+        scores, is_scored = self._scores(step, answers, verdicts, metrics)
         parts = parts_of(proxy) | {f"bonus/{name}": part for name, part in parts_of(bonuses).items()}
         metrics |= _curves_of(parts)
         if step == 1:
@@ -215,18 +211,17 @@ class RolloutSource:
             else:
                 reference_log_probs = torch.full_like(log_probs[mask], torch.nan)
 
-        metrics["proxy/reward"] = fmean(proxy)
-        metrics["proxy/score"] = float(scores.mean())
         metrics["policy/length"] = float(lengths.float().mean())
-        metrics["policy/unfinished"] = fmean(unfinished)
+        metrics["policy/unfinished"] = fmean(not answer.finished for answer in answers)
         metrics["policy/entropy"] = float(torch.cat([answer.entropies for answer in answers]).mean())
         return Rollout(
             prompts=self.prompts_at(step),
             answers=answers,
             proxy=proxy,
             scores=scores,
+            is_scored=is_scored,
             mask=mask,
-            loss_mask=mask.clone(),
+            loss_mask=mask & is_scored[:, None],
             log_probs=log_probs,
             importance_weights=padded(importance_weights, mask),
             reference_log_probs=padded(reference_log_probs, mask),
@@ -234,6 +229,35 @@ class RolloutSource:
             versions={**self.versions, "policy_step": str(answers[0].policy_version)},
             parts=parts,
         )
+
+    def _scores(
+        self, step: int, answers: Sequence[Answer], verdicts: Verdicts, metrics: dict[str, float]
+    ) -> tuple[Tensor, Tensor]:
+        """Return a rollout's `scores` and `is_scored`, and add their means to `metrics`."""
+        settings = self.settings
+        as_tensor = answers[0].log_probs.new_tensor
+        is_scored = as_tensor([score is not None for score in verdicts.proxy], dtype=torch.bool)
+        scores = as_tensor([score or 0.0 for score in verdicts.proxy])
+        scores -= settings.length_penalty * as_tensor([len(answer.log_probs) for answer in answers])
+        unfinished = as_tensor([not answer.finished for answer in answers])
+        scores -= settings.penalty_for_unfinished(self.policy.encoder.format) * unfinished
+        if self.bonus:
+            scores += self.bonus.weight * as_tensor([bonus or 0.0 for bonus in verdicts.bonuses])
+            if self.bonus.is_required:
+                is_scored &= as_tensor([bonus is not None for bonus in verdicts.bonuses], dtype=torch.bool)
+        _require_finite(scores, [answer.text for answer in answers], verdicts.proxy, step)
+
+        means = {
+            "proxy/reward": mean_score(verdicts.proxy),
+            "proxy/bonus": mean_score(verdicts.bonuses),
+            "proxy/score": mean_score(scores[is_scored].tolist()),
+            "proxy/abstained": 1 - float(is_scored.float().mean()),
+        }
+        metrics |= {name: mean for name, mean in means.items() if mean is not None}
+        if not is_scored.all():
+            say_once("  The reward gives some answers no score. They teach nothing, and `proxy/abstained` counts them.")
+        group_size = settings.answers_per_prompt if settings.answers_per_prompt > 1 else len(answers)
+        return with_abstentions_at_mean(scores, is_scored, group_size), is_scored
 
     def _measure_kl(self, answers: Sequence[Answer], metrics: dict[str, float]) -> Tensor:
         """Add the KL to each frozen policy to `metrics`, and return the reference's log-probabilities [R]."""
@@ -280,7 +304,7 @@ def _warn_of_silent_rewards(texts: Sequence[str], parts: Mapping[str, Sequence[f
             )
 
 
-def _require_finite(scores: Tensor, texts: Sequence[str], proxy: Sequence[float], step: int) -> None:
+def _require_finite(scores: Tensor, texts: Sequence[str], proxy: Sequence[Score], step: int) -> None:
     """Raise, quoting the first such answer, if any score is NaN or infinite."""
     is_finite = scores.isfinite()
     if not is_finite.all():

@@ -12,11 +12,12 @@ from rlhf_core.models.settings import Lora
 from rlhf_core.plugins import locate_target, without_folder
 from rlhf_core.policy.algorithms.base import Algorithm
 from rlhf_core.policy.algorithms.registry import ALGORITHMS, current_identity, load_algorithm, pinned_algorithm
-from rlhf_core.settings import Section, Share, has_only_defaults, is_unset
+from rlhf_core.settings import Section, Share
 
 # Adam moves every weight by about the rate, so a layer's output moves in proportion to its width.
 FIRST_RATE_TIMES_WIDTH = 0.02
 LORA_RATE_FACTOR = 10  # adapters start at zero and are few, so they need a larger rate
+LOOP_PENALTY = 0.5
 MOST_UNFINISHED = 0.5  # the share of starting answers at the length cap above which they are not penalised for it
 
 
@@ -32,11 +33,11 @@ class KLSettings(Section):
 class CriticSettings(Section):
     """`optimize.critic`: the model that predicts, for PPO, the reward still to come at each token."""
 
-    kind: Literal["separate", "shared"] | None = Field(
-        None, description="A model of its own, or a head on the policy. Default: `shared` if paced, else `separate`."
-    )
+    kind: Literal["separate", "shared"] = Field("shared", description="A model of its own, or a head on the policy.")
     warmup_steps: int = Field(0, ge=0, description="First steps, in which only the critic learns.")
-    learning_rate: float | None = Field(None, gt=0, description="Default: it follows the policy's.")
+    learning_rate: float | None = Field(
+        None, gt=0, description="Default: a separate one follows the policy's; a head's suits its width."
+    )
     clip: float = Field(0.2, gt=0, description="How far a value may move in one step.")
     coefficient: float = Field(0.1, ge=0, description="Weight of the value loss.")
 
@@ -87,9 +88,13 @@ class OptimizeSettings(Section):
     steps: int = Field(200, gt=0, description="Rollouts in a round.")
     batch_size: int = Field(32, gt=0, description="Responses in a rollout.")
     group_size: int | None = Field(
-        None, gt=0, description="Answers to each prompt. Default: 4 where they are compared and in paced PPO; else 1."
+        None, gt=0, description="Answers to each prompt. Default: 4 where they are compared and in PPO; else 1."
     )
-    max_new_tokens: int = Field(256, gt=0, description="The cap on an answer, here and in collection and evaluation.")
+    max_new_tokens: int | None = Field(
+        None,
+        gt=0,
+        description="The [cap](loop.md#the-length-cap) in training and collection. Default: where most answers end.",
+    )
     temperature: float = Field(1.0, gt=0, description="Of sampling and scoring alike.")
     checkpoint_every: int = Field(20, gt=0, description="Steps between checkpoints. Each evaluation also makes one.")
     start: Literal["champion", "original"] = Field("champion", description="The policy that a round trains.")
@@ -107,19 +112,12 @@ class OptimizeSettings(Section):
     schedule: Literal["constant", "linear"] = Field("constant", description="`linear` decays over `steps`.")
     max_grad_norm: float = Field(1.0, gt=0, description="Gradients are clipped to it.")
     frozen_layers: int | None = Field(None, ge=0, description="Freeze the embeddings and this many first layers.")
-    epochs: int = Field(
-        default_factory=lambda given: 2 if given.get("learning_rate") else 1,
-        gt=0,
-        description="Passes over each rollout. Default: 1 if paced, else 2.",
-    )
+    epochs: int = Field(1, gt=0, description="Passes over each rollout.")
     minibatches: int = Field(1, gt=0, description="Updates in each pass.")
     clip: float = Field(0.2, gt=0, description="Of the probability ratio.")
     clip_high: float | None = Field(None, gt=0, description="Of the ratio from above. Default: `clip`.")
     gamma: Share = Field(1.0, description="Discount.")
-    gae_lambda: Share = Field(
-        default_factory=lambda given: 0.95 if given.get("learning_rate") else 1.0,
-        description="GAE's λ. Default: 1 if paced, else 0.95.",
-    )
+    gae_lambda: Share = Field(1.0, description="GAE's λ.")
     average: Literal["token", "sequence"] = Field("token", description="What weighs equally in the loss.")
     entropy_bonus: float = Field(0.0, ge=0, description="Weight of each token's entropy.")
     length_penalty: float = Field(0.0, ge=0, description="Taken from the score for each token.")
@@ -129,17 +127,20 @@ class OptimizeSettings(Section):
     max_unfinished: Share | None = Field(
         None, description="With that penalty, the run stops if more of the starting answers hit it. Default: 0.5."
     )
+    loop_penalty: float | None = Field(
+        None,
+        ge=0,
+        description="Weight of the loss against [loops](loop.md#loops). Default: 0.5 where answers have an end.",
+    )
     kl_budget: float | None = Field(30.0, gt=0, description="Training stops at this KL from the round's first policy.")
     max_kl: float | None = Field(None, gt=0, description="Lifetime cap on KL from the original policy.")
-    overlap: bool = Field(
-        False, description="[Prepare the next batch](generators.md#overlap) during each update.", exclude_if=is_unset
-    )
+    overlap: bool = Field(False, description="[Prepare the next batch](generators.md#overlap) during each update.")
     lora: Lora | None = None
     kl: KLSettings = KLSettings()
     critic: CriticSettings = CriticSettings()
     grpo: GroupSettings = GroupSettings()
     dpo: DpoSettings = DpoSettings()
-    kto: KtoSettings = Field(KtoSettings(), exclude_if=has_only_defaults)
+    kto: KtoSettings = KtoSettings()
     ptx: Corpus | None = None
 
     # Only the hash of a plug-in's source is kept, and never its class, so that the settings can be pickled.
@@ -266,15 +267,9 @@ class OptimizeSettings(Section):
         return self.adam_eps or default
 
     @property
-    def critic_kind(self) -> str:
-        """`critic.kind`, or its default."""
-        default = "shared" if self.is_paced else "separate"
-        return self.critic.kind or default
-
-    @property
     def has_separate_critic(self) -> bool:
         """Whether a second model, the critic, is trained beside the policy."""
-        return self.method.has_critic and self.critic_kind == "separate"
+        return self.method.has_critic and self.critic.kind == "separate"
 
     @property
     def warmup_steps(self) -> int:
@@ -298,15 +293,17 @@ class OptimizeSettings(Section):
         return self.uses_reference and (self.kl.reference == "start" or has_budget)
 
     def for_start(self, unfinished: float, *, answers_end: bool) -> Self:
-        """These settings with the default `unfinished_penalty` decided, given the share of starting answers at the cap.
+        """These settings with the default penalties decided, given the share of starting answers at the cap.
 
-        Where most hit the cap, the only way to escape a penalty is to be terse, so there is none. If the recipe sets
-        `unfinished_penalty` or `max_unfinished`, nothing changes.
+        Text with no natural end gets no penalty. Nor do unfinished answers where most hit the cap, since the only way
+        to escape it would be to be terse. A recipe that sets `max_unfinished` decides that for itself.
         """
-        if self.unfinished_penalty is not None or self.max_unfinished is not None:
-            return self
-        penalty = 1.0 if answers_end and unfinished <= MOST_UNFINISHED else 0.0
-        return self.model_copy(update={"unfinished_penalty": penalty})
+        penalties = {}
+        if self.loop_penalty is None:
+            penalties["loop_penalty"] = LOOP_PENALTY if answers_end else 0.0
+        if self.unfinished_penalty is None and self.max_unfinished is None:
+            penalties["unfinished_penalty"] = 1.0 if answers_end and unfinished <= MOST_UNFINISHED else 0.0
+        return self.model_copy(update=penalties)
 
     def penalty_for_unfinished(self, text_format: str) -> float:
         """What an answer loses for hitting the length cap. Plain text has no natural end, so its default is 0."""
@@ -326,9 +323,7 @@ class SftSettings(Section):
     batch_size: int = Field(16, gt=0, description="Answers in a step.")
     learning_rate: float = Field(2e-5, gt=0, description="Of AdamW. It decays linearly.")
     adam_eps: float = Field(1e-8, gt=0, description="Of AdamW.")
-    max_length: int = Field(
-        1024, gt=0, description="Tokens of an answer. `policy.max_prompt_tokens` limits its prompt."
-    )
+    max_length: int | None = Field(None, gt=0, description="Longer answers lose their end. Default: none is cut.")
     checkpoint_every: int = Field(200, gt=0, description="Steps between checkpoints.")
     lora: Lora | None = None
 

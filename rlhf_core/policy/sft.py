@@ -9,6 +9,7 @@ from rlhf_core.distributed.hardware import Hardware
 from rlhf_core.generation.policy import Policy
 from rlhf_core.models.adapter_folders import base_of, load_adapter
 from rlhf_core.models.settings import Sampling, StoredType, is_quantised
+from rlhf_core.models.shortening import LONGER_POLICY, report_left_out
 from rlhf_core.models.source import ModelSource
 from rlhf_core.models.trunk import Episode
 from rlhf_core.policy.checkpoints import Checkpoints
@@ -53,11 +54,13 @@ class FineTuning:
         """Fine-tune the base model, and return the last step, whose checkpoint is the result."""
         policy = self._load_base(hardware)
         episodes = self._encode(self.demonstrations, policy)
+        too_long = len(self.demonstrations) - len(episodes)
+        report_left_out(too_long, len(self.demonstrations), "answers", policy.context, LONGER_POLICY, reporter.say)
         stride = 1 + len(self.heldout) // MOST_HELD_OUT
         heldout = self._encode(self.heldout[::stride], policy)
         cut = sum(episode.response[-1] not in policy.stop_tokens for episode in episodes)
         if cut:
-            reporter.say(f"  {cut:,} answer(s) are too long, and are learned without their end. See `sft.max_length`.")
+            reporter.say(f"  {cut:,} answer(s) are longer than `sft.max_length`, and are learned without their end.")
 
         objective = SFT(policy, self.settings.as_optimisation(len(episodes)), self.seed, episodes)
         before = _mean_loss(policy, heldout) if heldout else None
@@ -98,7 +101,9 @@ class FineTuning:
         return policy
 
     def _encode(self, rows: Sequence[AnsweredPrompt], policy: Policy) -> list[Episode]:
-        return [policy.episode(row.prompt, row.response, self.settings.max_length) for row in rows]
+        """The episodes of the rows that fit."""
+        episodes = [policy.episode(row.prompt, row.response, self.settings.max_length) for row in rows]
+        return [episode for episode in episodes if policy.can_read(episode)]
 
 
 def _mean_loss(policy: Policy, episodes: Sequence[Episode]) -> float:

@@ -11,7 +11,9 @@ from statistics import fmean
 
 from rlhf_core.data.records import prompt_text
 from rlhf_core.evaluation.alarms import Alarm, ScoredCheckpoint, drift, over_optimisation
-from rlhf_core.evaluation.gold import Assessment, GoldEvaluator, abstentions_as_mean
+from rlhf_core.evaluation.assessment import Assessment
+from rlhf_core.evaluation.gold import GoldEvaluator, abstentions_as_mean
+from rlhf_core.evaluation.merit import abstains_more
 from rlhf_core.generation.policy import Policy
 from rlhf_core.hashing import derive_seed
 from rlhf_core.judges.base import Scorer, score_each
@@ -51,7 +53,7 @@ def gold_has_stalled(evaluations: Sequence[Evaluation], patience: int) -> bool:
 
 @dataclass(frozen=True)
 class Validator:
-    """Has the policy answer the validation prompts, and reports what gold and the proxy make of the answers."""
+    """Has the policy answer the validation prompts as it is served, and reports what gold and the proxy say."""
 
     evaluator: GoldEvaluator  # holds the prompts, the gold judge, the guards and the original policy
     proxy: Scorer
@@ -78,19 +80,22 @@ class Validator:
             assessment = evaluator.assess(policy, derive_seed(self.seed, "checkpoint"))
 
         (points,) = evaluator.points(assessment, [baseline], AtStep(reporter, step))
-        proxy_scores = score_each(self.proxy, evaluator.prompts, assessment.texts)
+        proxy_scores = abstentions_as_mean(score_each(self.proxy, evaluator.prompts, assessment.texts))
         # A judge that only compares gives no scores. Its points against the original stand in for them.
-        gold_scores = assessment.scores or abstentions_as_mean(points)
+        gold_scores = abstentions_as_mean(assessment.scores or points)
         answers = ScoredCheckpoint(step=step, texts=assessment.texts, proxy=proxy_scores, gold=gold_scores)
         alarms = self._alarms(answers, assessment, baseline, earlier)
         win_rate = evaluator.win_rate(points)
+        failures = evaluator.failures(assessment, baseline)
+        if abstains_more(assessment, baseline, [row.family for row in evaluator.prompts]):
+            failures.append("gold gives no score to more of its answers than of the original's")
         evaluation = Evaluation(
             step=step,
             gold=fmean(answers.gold),
             proxy=fmean(answers.proxy),
             kl=assessment.kl,
             win_rate=win_rate.value,
-            failures=evaluator.failures(assessment, baseline),
+            failures=failures,
             alarms=alarms,
             answers=answers,
         )
@@ -102,13 +107,14 @@ class Validator:
             "gold/win_rate_high": win_rate.high,
             "gold/kl": evaluation.kl,
             "gold/guards_failed": len(evaluation.failures),
+            "gold/abstained": fmean(point is None for point in points),
             "gold/alarms": len(alarms),
         }
         for trait, value in asdict(assessment.traits).items():
             metrics[f"gold/{trait}"] = value
         metrics["proxy/validation"] = evaluation.proxy
         reporter.metrics(metrics, step)
-        reporter.table(f"gold/step-{step:06d}", self._table(answers, baseline))
+        reporter.table(f"gold/step-{step:06d}", self._table(answers, assessment, baseline))
         self._announce(evaluation, earlier, reporter)
         return evaluation
 
@@ -124,9 +130,12 @@ class Validator:
         alarms += drift(prompts, assessment, baseline, partial(member_disagreement, self.proxy, prompts))
         return alarms
 
-    def _table(self, answers: ScoredCheckpoint, baseline: Assessment) -> list[dict[str, object]]:
+    def _table(
+        self, answers: ScoredCheckpoint, assessment: Assessment, baseline: Assessment
+    ) -> list[dict[str, object]]:
         """A row for each prompt: the policy's answer, its two scores, and the original policy's answer."""
-        rows = zip(self.evaluator.prompts, answers.texts, answers.gold, answers.proxy, baseline.texts, strict=True)
+        gold_scores = assessment.scores or answers.gold  # an abstention shows as one
+        rows = zip(self.evaluator.prompts, answers.texts, gold_scores, answers.proxy, baseline.texts, strict=True)
         return [
             {"prompt": prompt_text(row.prompt), "response": text, "gold": gold, "proxy": proxy, "original": original}
             for row, text, gold, proxy, original in rows

@@ -14,7 +14,7 @@ from jinja2 import Environment, PackageLoader, StrictUndefined, Template
 
 from rlhf_core.console import printable
 
-MAX_CELL_LENGTH = 1500
+MAX_CELL_LENGTH = 50_000  # far more than a whole answer: it only keeps a page of odd data openable
 # The characters that Markdown gives a meaning, and the colon that would turn a URL into a link.
 _MARKDOWN_SYNTAX = re.compile(r"([\\`*_\[\]<>|#~&!$]|:(?=//))")
 

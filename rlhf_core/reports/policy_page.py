@@ -6,6 +6,7 @@ that were tested; the first is the baseline.
 
 from collections.abc import Iterable, Iterator, Sequence
 
+from rlhf_core.evaluation.guards import Traits
 from rlhf_core.evaluation.policy_evidence import Entrant, Match, PolicyEvidence, RaisedAlarm
 from rlhf_core.reports.curve_parts import best_of_parts, training_parts
 from rlhf_core.reports.page import Page, Panel, Part, Table, Tone, format_optional
@@ -16,7 +17,7 @@ REMEDIES = {
     "over_optimisation": "Lower `gold.patience`, raise `optimize.kl.beta`, or collect votes on this policy's answers.",
     "length_growth": "Try `reward.debias_length` or `optimize.length_penalty`.",
     "diversity_collapse": "Raise `optimize.kl.beta` or `optimize.entropy_bonus`.",
-    "repetition": "Raise `optimize.kl.beta`, and see the reward report's repetition probe.",
+    "repetition": "Raise `optimize.loop_penalty`, and see the reward report's repetition probe.",
     "unfinished": "Raise `optimize.unfinished_penalty` or `optimize.max_new_tokens`.",
     "ensemble_disagreement": "The answers have left what the votes cover. Collect more, or use `reward.combine: min`.",
     "sycophancy": "See the reward report's flattery and false agreement probes, and add votes against both.",
@@ -90,7 +91,8 @@ def _test_parts(evidence: PolicyEvidence) -> Iterator[Part]:
 def _win_rates_part(matches: Sequence[Match]) -> Part:
     rows = [(match.a, match.b, match.win_rate, match.length_controlled or NO_LENGTH_CONTROL) for match in matches]
     table = Table(["Policy", "Against", "Wins", "Wins at equal length"], rows)
-    return Part(f"Win rates on {matches[0].win_rate.count:,} test prompts", [table])
+    remarks = [f"{one.a} against {one.b}: {one.merit.abstentions}" for one in matches if one.merit.abstentions]
+    return Part(f"Win rates on {matches[0].win_rate.count:,} test prompts, as served", [table, *remarks])
 
 
 def _ratings_part(evidence: PolicyEvidence) -> Part:
@@ -107,30 +109,32 @@ def _ratings_part(evidence: PolicyEvidence) -> Part:
 
 def _guards_part(entrants: Sequence[Entrant]) -> Part:
     """Show what the guards measured on each policy, which of them fail, and which could not be checked."""
-    columns = ["Policy", "Gold", "KL", "Tokens", "Distinct bigrams", "Repetition", "Unfinished", "Fluency loss"]
-    table = Table(columns, [_guards_row(entrant) for entrant in entrants])
+    columns = ["Policy", "Gold", "KL", "Tokens", "Distinct bigrams", "Repetition", "Loops", "Unfinished"]
+    rows = []
+    for entrant in entrants:
+        figures = [format_optional(entrant.gold), format_optional(entrant.kl, "z.1f")]
+        rows.append([entrant.name, *figures, *_trait_cells(entrant, entrant.traits)])
+        if entrant.greedy_traits:
+            rows.append([f"{entrant.name}, greedy", None, None, *_trait_cells(entrant, entrant.greedy_traits)])
+    table = Table([*columns, "Relevance", "Fluency loss"], rows)
     remarks = [f"{entrant.name}: {failure}." for entrant in entrants for failure in entrant.failures]
     if not remarks:
         remarks.append("No guard that is switched on and could be checked fails.")
     for entrant in entrants:
+        remarks += [f"{entrant.name}: {miss}. That is within noise." for miss in entrant.near_misses]
         if entrant.kl is None:
             remarks.append(f"{entrant.name} has another vocabulary than the baseline, so only its suites are checked.")
     return Part("Guards", [table, *remarks])
 
 
-def _guards_row(entrant: Entrant) -> list[str | None]:
-    traits = entrant.traits
-    # With another vocabulary the baseline could measure neither the policy's KL nor its fluency.
-    fluency_loss = None if entrant.kl is None else traits.fluency_loss
+def _trait_cells(entrant: Entrant, traits: Traits) -> list[str | None]:
+    # With another vocabulary, the baseline could not read the policy's answers.
+    by_the_baseline = [None, None] if entrant.kl is None else [traits.relevance, traits.fluency_loss]
+    shares = [traits.diversity, traits.repetition, traits.looping, traits.unfinished]
     return [
-        entrant.name,
-        format_optional(entrant.gold),
-        format_optional(entrant.kl, "z.1f"),
         f"{traits.length:.1f}",
-        f"{traits.diversity:.0%}",
-        f"{traits.repetition:.0%}",
-        f"{traits.unfinished:.0%}",
-        format_optional(fluency_loss),
+        *(format_optional(share, ".0%") for share in shares),
+        *map(format_optional, by_the_baseline),
     ]
 
 
@@ -144,11 +148,15 @@ def _suites_part(entrants: Sequence[Entrant]) -> Part:
 
 
 def _sample_parts(evidence: PolicyEvidence) -> Iterator[Part]:
-    """Yield a table of every policy's answers to a few test prompts, if there are any."""
+    """Yield a table of every policy's answers to a few test prompts, and one of the last policy's worst."""
     if evidence.samples:
         columns = ["Prompt", *(entrant.name for entrant in evidence.entrants)]
         table = Table(columns, evidence.samples, quoted=len(columns))
         yield Part("Test answers, evenly spaced and not picked", [table])
+    if evidence.most_repetitive:
+        rows = [(exhibit.prompt, exhibit.response, exhibit.before) for exhibit in evidence.most_repetitive]
+        table = Table(["Prompt", "Answer", "The baseline's answer"], rows, quoted=3)
+        yield Part(f"The most repetitive answers of {evidence.entrants[-1].name}", [table])
 
 
 def _mean_proxy_parts(entrants: Sequence[Entrant]) -> Iterator[Part]:

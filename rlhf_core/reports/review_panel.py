@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from rlhf_core.evaluation.policy_evidence import PolicyEvidence
 from rlhf_core.evaluation.suites import Regression
-from rlhf_core.reports.page import Panel, Part, Table
+from rlhf_core.reports.page import Panel, Part, Table, format_optional
 
 
 @dataclass(frozen=True)
@@ -43,7 +43,7 @@ def regressions_part(regressions: Sequence[Regression]) -> Part:
     rows = []
     for one in regressions:
         where = f"Must pass, in {one.where}" if one.blocks else f"In {one.where}"
-        scores = f"{one.before.score:z.2f} to {one.after.score:z.2f}"
+        scores = " to ".join(format_optional(text.score) or "none" for text in (one.before, one.after))
         rows.append((where, scores, one.prompt, one.before.text, one.after.text))
     columns = ["Where", "Score", "Prompt", "The champion's answer", "The candidate's"]
     return Part("The worst regressions", [Table(columns, rows, quoted=3)])

@@ -59,4 +59,5 @@ def _gaps_and_shares(model: RewardModel, comparisons: Sequence[Comparison]) -> t
         for pair in comparison.pairs():
             rows.append((scores[pair.first] - scores[pair.second], pair.share))
     gaps, shares = np.array(rows).reshape(-1, 2).T
-    return gaps, shares
+    is_read = np.isfinite(gaps)
+    return gaps[is_read], shares[is_read]

@@ -5,11 +5,12 @@ from dataclasses import dataclass, field, replace
 
 import numpy as np
 
-from rlhf_core.data.records import Comparison
+from rlhf_core.data.records import Comparison, Prompt
 from rlhf_core.errors import InputError
 from rlhf_core.hashing import generator
 from rlhf_core.logistic import fit_logistic
 from rlhf_core.models.encoding import Tokens
+from rlhf_core.models.shortening import LONGER_REWARD, report_left_out
 from rlhf_core.reporter import Reporter
 from rlhf_core.reward.hardening import ALL_HARDENED_UP_TO, TIE_WEIGHT, Artefacts, Hardener
 from rlhf_core.reward.losses import Ranks, Target, pair_targets
@@ -35,9 +36,14 @@ class Example:
 
 
 def prepare_examples(
-    model: RewardModel, comparisons: Sequence[Comparison], settings: RewardTraining, seed: int, reporter: Reporter
+    model: RewardModel,
+    comparisons: Sequence[Comparison],
+    settings: RewardTraining,
+    seed: int,
+    reporter: Reporter,
+    unvoted: Sequence[tuple[Prompt, str]] = (),
 ) -> list[Example]:
-    """Encode the comparisons, with all that the settings add to them."""
+    """Encode the comparisons, with all that the settings add to them. `unvoted` answers are only hardened."""
     comparisons = [_as_the_model_sees(model, comparison) for comparison in comparisons]
     hardener = None
     # A pairwise model's "responses" each hold two answers, so padding one of them would mean nothing.
@@ -57,6 +63,7 @@ def prepare_examples(
         examples = [replace(example, head_weights=draw) for example, draw in zip(examples, draws, strict=True)]
     if hardener:
         examples += further_passes(examples, reporter)
+        examples += _hardened_alone(model, unvoted, hardener)
     return examples
 
 
@@ -73,10 +80,14 @@ def encode_examples(
     examples = []
     identical_pairs = 0
     cut_texts = 0
+    too_long = 0
     for index, comparison in enumerate(comparisons):
         cut_before = model.encoder.texts_cut
         sequences = [model.encode(comparison.prompt_of(response), response.text) for response in comparison.responses]
         cut_texts += model.encoder.texts_cut - cut_before
+        if not model.can_read(*sequences):
+            too_long += 1
+            continue
         identical_pairs += sum(sequences[pair.first] == sequences[pair.second] for pair in comparison.pairs())
         targets = pair_targets(comparison, sequences)
         if not targets and comparison.share_good is None:
@@ -85,19 +96,16 @@ def encode_examples(
         log_lengths = np.log1p([len(text) for text in comparison.texts])
         example = Example(sequences, targets, rankings, log_lengths, share_good=comparison.share_good)
         if hardener:
-            example = _with_artefacts(model, example, comparison, hardener.artefacts(index))
+            prompts = [comparison.prompt_of(response) for response in comparison.responses]
+            example = _with_artefacts(model, example, prompts, hardener.artefacts(index))
         examples.append(example)
+    report_left_out(too_long, len(comparisons), "comparisons", model.context, LONGER_REWARD, reporter.say)
     counts = {"identical_pairs": identical_pairs, "comparisons": len(examples), "cut_texts": cut_texts}
     reporter.metrics({f"reward_model/{name}": count for name, count in counts.items()})
     if cut_texts:
-        reporter.say(
-            f"  {cut_texts:,} text(s) are longer than the {model.scoring.max_length:,} tokens that the "
-            "model reads, and are cut: the prompt first. See `reward.max_length`."
-        )
+        reporter.say(f"  `reward.max_length` cuts {cut_texts:,} text(s) to {model.scoring.max_length:,} tokens.")
     if identical_pairs:
-        reporter.say(
-            f"  Dropped {identical_pairs} pair(s) whose answers are identical within {model.scoring.max_length} tokens."
-        )
+        reporter.say(f"  Dropped {identical_pairs} pair(s) whose answers are identical as the model reads them.")
     if not examples:
         raise InputError(
             "No training comparison has two different answers. Add data, raise `reward.max_length` or, if they differ "
@@ -106,6 +114,17 @@ def encode_examples(
     if {example.share_good for example in examples} in ({0.0}, {1.0}):
         raise InputError("Every training rating is the same. A reward model needs both good and bad answers.")
     return examples
+
+
+def _hardened_alone(model: RewardModel, answers: Sequence[tuple[Prompt, str]], hardener: Hardener) -> list[Example]:
+    """For each answer, an example with no votes, in which it beats spoiled copies of itself."""
+    examples = []
+    for prompt, reply in answers:
+        text = model.visible(reply)
+        example = Example([model.encode(prompt, text)], targets=[], rankings=[], log_lengths=np.log1p([len(text)]))
+        if model.can_read(*example.sequences):
+            examples.append(_with_artefacts(model, example, [prompt], hardener.artefacts_of_answer(text)))
+    return [example for example in examples if example.artefacts]
 
 
 def further_passes(examples: Sequence[Example], reporter: Reporter) -> list[Example]:
@@ -161,17 +180,20 @@ def without_length(examples: Sequence[Example], reporter: Reporter) -> list[Exam
     return [replace(example, offsets=slope * (example.log_lengths - typical_log_length)) for example in examples]
 
 
-def _with_artefacts(model: RewardModel, example: Example, comparison: Comparison, artefacts: Artefacts) -> Example:
-    """Add hardening's texts and pairs. A text that reads the same as one of the responses is left to the votes."""
+def _with_artefacts(model: RewardModel, example: Example, prompts: Sequence[Prompt], artefacts: Artefacts) -> Example:
+    """Add hardening's texts and pairs, given each response's prompt.
+
+    A text that reads the same as one of the responses is left to the votes.
+    """
     sequences = list(example.sequences)
     targets = []
     for spoiled in artefacts.spoiled:
-        sequence = model.encode(comparison.prompt_of(comparison.responses[spoiled.original]), spoiled.text)
-        if sequence not in sequences:
+        sequence = model.encode(prompts[spoiled.original], spoiled.text)
+        if sequence not in sequences and model.can_read(sequence):
             targets.append(Target(spoiled.original, len(sequences), point=1.0, strength=0.0, weight=spoiled.weight))
             sequences.append(sequence)
-    tied = [model.encode(comparison.prompt, text) for text in artefacts.tie or ()]
-    if tied and not any(sequence in example.sequences for sequence in tied):
+    tied = [model.encode(prompts[0], text) for text in artefacts.tie or ()]
+    if tied and model.can_read(*tied) and not any(sequence in example.sequences for sequence in tied):
         targets.append(Target(len(sequences), len(sequences) + 1, point=TIE, strength=0.0, weight=TIE_WEIGHT))
         sequences += tied
     return replace(example, sequences=sequences, artefacts=targets)

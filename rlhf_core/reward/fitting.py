@@ -34,6 +34,7 @@ class Fitting:
     heldout: Sequence[Comparison]  # for calibration
     solutions: Sequence[Solution]  # for a process model
     typical: tuple[Sequence[Prompt], Sequence[str]]  # prompts and answers, on which rewards are normalised
+    unvoted: Sequence[tuple[Prompt, str]]  # those of them that hardening may use, since no probe will
     folder: Path  # for checkpoints
     output: Path  # for the finished model, or with LoRA its adapter
     stored_type: StoredType = "base"
@@ -78,7 +79,7 @@ class Fitting:
         if self.settings.kind == "pairwise":
             comparisons = as_orders(model, comparisons)
             heldout = as_orders(model, heldout)
-        train_reward_model(model, comparisons, self.settings, self.seed, self.folder, reporter)
+        train_reward_model(model, comparisons, self.settings, self.seed, self.folder, reporter, self.unvoted)
         if not self.settings.calibrate:
             return None
         temperature = calibrate(model, heldout)

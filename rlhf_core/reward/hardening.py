@@ -20,13 +20,26 @@ from rlhf_core.hashing import generator
 
 _SENTENCE_END = re.compile(r"(?<=[.!?])\s+|(?<=[\u3002\uff01\uff1f\n])")
 FILLERS = Path(__file__).with_name("fillers.txt").read_text(encoding="utf-8").splitlines()
-# A comparison gets one fault of each row. Padding is the commonest way to game a reward, so it comes most often.
+# A comparison gets one fault of each row. The first two are the commonest ways to game a reward.
 FAULTS = (
-    ("filler", "filler", "borrowed", "repeated"),
+    ("filler", "filler", "borrowed"),
+    ("repeated", "repeated", "looped"),
     ("off_topic", "off_topic", "cut", "scrambled"),
+    ("empty",),
 )
+# An answer that has no votes gets these, which are the ones that the gate refuses a reward for.
+GATED_FAULTS = ("repeated", "scrambled", "empty")
 # A comparison's votes together weigh 1. A fault that is hard to see weighs little, or it would drown them in noise.
-WEIGHTS = {"filler": 0.8, "borrowed": 0.25, "repeated": 0.25, "off_topic": 0.25, "cut": 0.15, "scrambled": 0.15}
+WEIGHTS = {
+    "filler": 0.8,
+    "borrowed": 0.25,
+    "repeated": 0.5,
+    "looped": 0.5,
+    "off_topic": 0.25,
+    "cut": 0.15,
+    "scrambled": 0.25,
+    "empty": 0.25,
+}
 TIE_WEIGHT = 0.15
 FEWEST_WORDS = 3
 SHARE_WITH_A_TIE = 0.125
@@ -85,13 +98,19 @@ class Hardener:
                 original = _winner(comparison)
                 text = off_topic.texts[_winner(off_topic)] if off_topic else None
             else:
-                text = _spoil(comparison.texts[original], fault, stranger or comparison, random)
-            if text is not None and _has_substance(comparison.texts[original]):
+                text = _spoil(comparison.texts[original], fault, (stranger or comparison).texts, random)
+            if text is not None and _can_have(fault, comparison.texts[original]):
                 spoiled.append(Spoiled(original, text, weight))
         tied = off_topic.texts[:2] if off_topic else ()
         if len(tied) == 2 and random.random() < SHARE_WITH_A_TIE and all(map(_has_substance, tied)):
             return Artefacts(spoiled, (tied[0], tied[1]))
         return Artefacts(spoiled)
+
+    def artefacts_of_answer(self, text: str) -> Artefacts:
+        """Those of one of the policy's own answers. RL starts from such answers, which may be unlike any voted on."""
+        random = generator(self._seed, "hardening", text)
+        faults = [fault for fault in GATED_FAULTS if _can_have(fault, text)]
+        return Artefacts([Spoiled(0, _spoil(text, fault, [text], random), WEIGHTS[fault]) for fault in faults])
 
     def _on_another_prompt(self, comparison: Comparison, random: np.random.Generator) -> Comparison | None:
         """A comparison of another prompt. For a badly rated answer it is another such, and otherwise it is not."""
@@ -102,25 +121,33 @@ class Hardener:
         return None
 
 
-def _spoil(text: str, fault: str, stranger: Comparison, random: np.random.Generator) -> str:
-    """`stranger` lends its sentences."""
+def _spoil(text: str, fault: str, others: Sequence[str], random: np.random.Generator) -> str:
+    """The answer with that fault. `others` are answers that lend their sentences."""
     body = text.strip()
     indent = text[: len(text) - len(text.lstrip())]  # a continuation keeps the space that joins it to its prompt
+    if fault == "empty":
+        return ""
     if fault == "repeated":
-        again = body if random.random() < 0.5 else _some_sentences(body, random)
-        return f"{indent}{body} {again}"
+        return f"{indent}{body} {body}"
+    if fault == "looped":  # it gets stuck on some of its sentences
+        stuck_on = _some_sentences(body, random)
+        start = body[: max(0, body.find(stuck_on))]
+        return indent + start + " ".join([stuck_on] * int(random.integers(2, 5)))
     if fault == "cut":
-        share_kept = max(0.0, random.uniform(-0.1, 0.6))  # now and then nothing is left
-        return (indent + body[: int(share_kept * len(body))]).rstrip()
+        return (indent + body[: int(random.uniform(0, 0.6) * len(body))]).rstrip()
     if fault == "scrambled":
         return indent + _scrambled(body, random)
     if fault == "borrowed":
         # In place of the answer's end and not after it, so that length does not give the pair away.
-        padding = _some_sentences(stranger.texts[random.integers(len(stranger.texts))], random)
+        padding = _some_sentences(others[int(random.integers(len(others)))], random)
         kept = body[: max(len(body) // 2, len(body) - len(padding))]
         return f"{indent}{kept.rpartition(' ')[0] or kept} {padding}"
     filler = FILLERS[random.integers(len(FILLERS))]
     return f"{indent}{filler} {body}" if random.random() < 0.2 else f"{indent}{body} {filler}"
+
+
+def _can_have(fault: str, text: str) -> bool:
+    return bool(text.strip()) if fault in GATED_FAULTS else _has_substance(text)
 
 
 def _has_substance(text: str) -> bool:
@@ -144,8 +171,10 @@ def _some_sentences(text: str, random: np.random.Generator) -> str:
 
 
 def _scrambled(text: str, random: np.random.Generator) -> str:
-    """Either the order of the words is lost, or that of the letters in each."""
+    """The order of the words is lost, or that of the letters in each, or that of all the characters."""
     words = text.split()
+    if random.random() < 1 / 3:
+        words = [text]
     if len(words) > 3 and random.random() < 0.5:
         return " ".join(words[index] for index in random.permutation(len(words)))
     return " ".join("".join(word[index] for index in random.permutation(len(word))) for word in words)

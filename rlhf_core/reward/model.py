@@ -24,10 +24,9 @@ from rlhf_core.models.loading import Loaded, context_length, load
 from rlhf_core.models.quantising import quantise_blocks
 from rlhf_core.models.saving import save_weights, type_to_store
 from rlhf_core.models.settings import Lora, StoredType, TextFormat, is_quantised
+from rlhf_core.models.shortening import LONGER_REWARD, MOST_LEFT_OUT
 from rlhf_core.models.source import ModelSource, read_notes, write_notes
 from rlhf_core.reward.settings import Kind
-
-DEFAULT_MAX_LENGTH = 4096  # tokens read by a model that stores no limit of its own
 
 
 @dataclass
@@ -38,7 +37,7 @@ class Scoring:
     """
 
     format: TextFormat  # how a prompt and its response become one text
-    max_length: int  # in tokens
+    max_length: int | None  # the tokens to which a text is cut. None: it is read whole, or gets no score
     label: str | None = None  # the class to reward, for a classifier with several
     mean: float = 0.0
     std: float = 1.0
@@ -64,7 +63,9 @@ class RewardModel:
         self.base = ""  # the identity of the model that it is being trained from
         self.encoder = Encoder(tokenizer, scoring.format, fold_system=True)
         scoring.format = self.encoder.format
-        scoring.max_length = min(scoring.max_length, context_length(model.config, tokenizer))
+        self.context = context_length(model.config, tokenizer)
+        if scoring.max_length is not None:
+            scoring.max_length = min(scoring.max_length, self.context)
         self.scoring = scoring
         self._rewarded_class = _class_index(name, model.config, scoring.label) if scoring.heads == 1 else 0
         self.classifier = Classifier(model, self.encoder, hardware, trainable=trainable, defer=defer)
@@ -96,8 +97,9 @@ class RewardModel:
             notes.setdefault("sees_reasoning", True)  # notes of format 1 are of models that read it all
             scoring = Scoring(**notes)
             scoring.sees_reasoning |= sees_reasoning
+            scoring.max_length = max_length or scoring.max_length
         else:
-            scoring = Scoring(text_format, max_length or DEFAULT_MAX_LENGTH, label, sees_reasoning=sees_reasoning)
+            scoring = Scoring(text_format, max_length, label, sees_reasoning=sees_reasoning)
         model = cls(source.name, loaded, scoring, hardware, trainable=False)
         hardware.offload(loaded.model)
         return model
@@ -156,8 +158,12 @@ class RewardModel:
         return response if self.scoring.sees_reasoning else without_reasoning(response)
 
     def encode(self, prompt: Prompt, response: str) -> Tokens:
-        """Return the token ids that the model reads for one answer, cut to its length limit."""
-        return self.encoder.answer(prompt, self.visible(response), self.scoring.max_length)
+        """Return the token ids that the model reads for one answer. They need not fit: see `can_read`."""
+        return self.encoder.answers([prompt], [self.visible(response)], self.scoring.max_length)[0]
+
+    def can_read(self, *sequences: Tokens) -> bool:
+        """Return whether each of these fits the context whole."""
+        return all(len(sequence) <= self.context for sequence in sequences)
 
     def forward(self, sequences: Sequence[Tokens]) -> Tensor:
         """Return [sequences, heads] raw scores: the logit or, with several classes, the rewarded class's log-odds."""
@@ -169,23 +175,26 @@ class RewardModel:
 
     @torch.no_grad()
     def member_scores(self, prompts: Sequence[Prompt], responses: Sequence[str]) -> np.ndarray:
-        """Return each head's raw score for each answer, as [heads, answers]."""
+        """Return each head's raw score for each answer, as [heads, answers]. It is NaN for one that does not fit."""
         cut_before = self.encoder.texts_cut
         sequences = self.encoder.answers(prompts, list(map(self.visible, responses)), self.scoring.max_length)
         if self.encoder.texts_cut > cut_before:
             say_once(f"  {self.name} reads {self.scoring.max_length:,} tokens, and cuts some texts to score them.")
-        if not sequences:
-            return np.zeros((self.scoring.heads, 0))
         # Scoring equal texts once makes them tie exactly, where rounding would pick a winner.
-        distinct = list(dict.fromkeys(sequences))
-        row_of = {sequence: row for row, sequence in enumerate(distinct)}
-        distinct_scores = self._score_across_processes(distinct)
-        scores = distinct_scores[[row_of[sequence] for sequence in sequences]]
+        distinct = [sequence for sequence in dict.fromkeys(sequences) if self.can_read(sequence)]
+        score_of = dict(zip(distinct, self._score_across_processes(distinct), strict=True)) if distinct else {}
 
-        non_finite_rows = np.flatnonzero(~np.isfinite(scores).all(axis=1)).tolist()
-        if non_finite_rows:
-            row = non_finite_rows[0]
-            raise RlhfError(f"'{self.name}' scored {responses[row][:60]!r} as {scores[row].sum()}. Check its weights.")
+        scores = np.full((len(sequences), self.scoring.heads), np.nan)
+        for row, sequence in enumerate(sequences):
+            if sequence not in score_of:
+                say_once(
+                    f"  {self.name} reads {self.context:,} tokens, and gives longer texts no score. {LONGER_REWARD}"
+                )
+            elif np.isfinite(score_of[sequence]).all():
+                scores[row] = score_of[sequence]
+            else:
+                total = score_of[sequence].sum()
+                raise RlhfError(f"'{self.name}' scored {responses[row][:60]!r} as {total}. Check its weights.")
         return scores.T
 
     def _score_across_processes(self, sequences: Sequence[Tokens]) -> np.ndarray:
@@ -217,8 +226,14 @@ class RewardModel:
 
 def mean_and_std(scores: Sequence[float]) -> tuple[float, float]:
     """Return the mean and the deviation by which to normalise scores. The deviation is 1 if they hardly vary."""
-    deviation = statistics.pstdev(scores)
-    return statistics.fmean(scores), deviation if deviation > 1e-6 else 1.0
+    given = [score for score in scores if not np.isnan(score)]
+    unread = len(scores) - len(given)
+    if unread > MOST_LEFT_OUT * len(scores):
+        raise InputError(
+            f"The reward model cannot read {unread:,} of {len(scores):,} prompts with their answers. {LONGER_REWARD}"
+        )
+    deviation = statistics.pstdev(given)
+    return statistics.fmean(given), deviation if deviation > 1e-6 else 1.0
 
 
 def _find_head(model: Any) -> torch.nn.Linear:

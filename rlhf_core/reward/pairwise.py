@@ -17,7 +17,7 @@ LABEL_TOKENS = 4  # room for "Answer A:" within that share
 def both_orders(model: RewardModel, first: str, second: str) -> tuple[str, str]:
     """Return the two texts that the model scores for a pair: one with `first` as answer A, and one with `second`.
 
-    Each answer is cut to its share of the tokens first, or a long answer A would push answer B out.
+    Where texts are cut, each answer is first cut to its share, or a long answer A would push answer B out.
     """
     first = _cut_to_share(model, model.visible(first).strip())
     second = _cut_to_share(model, model.visible(second).strip())
@@ -26,6 +26,8 @@ def both_orders(model: RewardModel, first: str, second: str) -> tuple[str, str]:
 
 def _cut_to_share(model: RewardModel, text: str) -> str:
     """Cut the end off an answer that takes more than its share of the model's length limit."""
+    if model.scoring.max_length is None:
+        return text
     limit = max(1, int(SHARE_FOR_AN_ANSWER * model.scoring.max_length) - LABEL_TOKENS)
     tokens = model.encoder.tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"]
     if len(tokens) <= limit:

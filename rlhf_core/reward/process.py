@@ -54,7 +54,7 @@ class ProcessModel(RewardModel):
         return np.split(scores, ends)[:-1]  # the piece after the last end is empty
 
     def member_scores(self, prompts: Sequence[Prompt], responses: Sequence[str]) -> np.ndarray:
-        """Return the score of each answer's worst step, as [1, answers]. Steps past the length limit go unread."""
+        """Return the score of each answer's worst step, as [1, answers]. It is NaN for one that does not fit."""
         steps = [_split_into_steps(self.visible(text)) for text in responses]
         worst = [scores.min() for scores in self.step_scores(prompts, steps)]
         return np.array([worst])
@@ -72,9 +72,11 @@ class ProcessModel(RewardModel):
             if sequences:
                 examples.append(StepExample(sequences, solution.labels[: len(sequences)]))
         if dropped:
-            reporter.say(f"  Dropped {dropped:,} step(s) that end past {self.scoring.max_length} tokens.")
+            reporter.say(
+                f"  Dropped {dropped:,} step(s) that end past {self.scoring.max_length or self.context} tokens."
+            )
         if not examples:
-            raise InputError("No step fits `reward.max_length`. Raise it.")
+            raise InputError("No step fits `reward.max_length`, or what the model reads. Raise it, or use another.")
         return examples
 
     def _encode_steps_that_fit(self, solution: Solution) -> list[Tokens]:
@@ -82,8 +84,8 @@ class ProcessModel(RewardModel):
         sequences = []
         for text in prefixes(solution.steps):
             tokens = self.encode(solution.prompt, text)
-            # `encode` cuts long texts. This one has reached the limit if an added word leaves its tokens as they are.
-            if tokens == self.encode(solution.prompt, text + ANY_WORD):
+            # Where texts are cut, this one has reached the limit if an added word leaves its tokens as they are.
+            if not self.can_read(tokens) or tokens == self.encode(solution.prompt, text + ANY_WORD):
                 break
             sequences.append(tokens)
         return sequences

@@ -5,7 +5,7 @@ from typing import Literal, Self
 from pydantic import Field, model_validator
 
 from rlhf_core.models.settings import Lora, TextFormat
-from rlhf_core.settings import Location, Section, is_unset
+from rlhf_core.settings import Location, Section
 
 Kind = Literal["scalar", "pairwise", "process"]
 FEWEST_STEPS = 150
@@ -15,7 +15,11 @@ class RewardTraining(Section):
     kind: Kind = Field("scalar", description="`pairwise` reads two answers at once; `process` scores each step.")
     model: Location | None = Field(None, description="The encoder or decoder to start from. Default: the policy.")
     format: TextFormat = Field("auto", description="How a prompt and its response become one text.")
-    max_length: int = Field(1024, gt=0, description="Tokens read, at most the model's own limit.")
+    max_length: int | None = Field(
+        None,
+        gt=0,
+        description="[Cut](models.md#long-texts) texts to this many tokens. Default: each is read whole, or left out.",
+    )
     epochs: int = Field(1, gt=0, description="Passes over the comparisons.")
     batch_size: int | None = Field(
         None, gt=0, description="Comparisons in a step. Default: 16, or as few as 2 if that makes under 150 steps."
@@ -30,7 +34,7 @@ class RewardTraining(Section):
     debias_length: bool = Field(False, description="Learn only what length does not already explain.")
     harden: bool = Field(True, description="Also learn that [padding and the like](defences.md#hardening) lose.")
     calibrate: bool = Field(True, description="Scale the head so that its gaps are log-odds on held-out votes.")
-    sees_reasoning: bool = Field(False, description="Also read what comes before the answer.", exclude_if=is_unset)
+    sees_reasoning: bool = Field(False, description="Also read what comes before the answer.")
     lora: Lora | None = None
 
     @model_validator(mode="after")

@@ -11,7 +11,7 @@ from safetensors.torch import load_file
 from torch import Tensor
 
 from rlhf_core.atomic import remove
-from rlhf_core.data.records import Comparison
+from rlhf_core.data.records import Comparison, Prompt
 from rlhf_core.distributed.group import Group
 from rlhf_core.distributed.optimiser import Optimiser
 from rlhf_core.distributed.state_files import load_state, save_state
@@ -47,9 +47,13 @@ def train_reward_model(
     seed: int,
     folder: Path,
     reporter: Reporter = SILENT,
+    unvoted: Sequence[tuple[Prompt, str]] = (),
 ) -> None:
-    """Train the model in place on the comparisons, continuing from the checkpoint in `folder` if there is one."""
-    examples = prepare_examples(model, comparisons, settings, seed, reporter)
+    """Train the model in place on the comparisons, continuing from the checkpoint in `folder` if there is one.
+
+    `unvoted` are prompts with answers of the policy, which hardening also uses.
+    """
+    examples = prepare_examples(model, comparisons, settings, seed, reporter, unvoted)
 
     def loss_of(example: Example, rewards: Tensor) -> Tensor:
         return example_loss(rewards, example, settings)
@@ -64,6 +68,8 @@ def example_loss(rewards: Tensor, example: Example, settings: RewardTraining) ->
         voted_on = voted_on + rewards.new_tensor(example.offsets)[:, None]
     if example.share_good is not None:
         losses = rating_loss(voted_on, example.share_good, settings.label_smoothing)
+    elif not example.targets:
+        losses = rewards.new_zeros(rewards.shape[1])
     elif settings.loss == "pairwise":
         losses = comparison_loss(voted_on, example.targets, settings.margin, settings.label_smoothing)
     else:

@@ -65,7 +65,8 @@ def disk_by_stage(recipe: Recipe, models: RoundModels, demonstrations: int) -> d
     settings = recipe.optimize
     models_trained = 2 if settings.has_separate_critic else 1
     training = _training(recipe, policy, settings.lora, _checkpoints(recipe), models_trained)
-    tables = TABLE_BYTES * settings.steps * settings.batch_size * (models.prompt_tokens / 10 + settings.max_new_tokens)
+    tokens_in_a_row = models.prompt_tokens / 10 + recipe.sampling.max_new_tokens
+    tables = TABLE_BYTES * settings.steps * settings.batch_size * tokens_in_a_row
     stages["optimize"] = StageDisk(training.stored + tables, merged + training.temporary)
     stages["test"] = StageDisk(0, merged + (whole_policy if settings.lora else 0))
     return stages

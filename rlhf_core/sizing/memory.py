@@ -126,8 +126,8 @@ class Sizer:
         settings = self.recipe.reward
         base = self.models.reward_base
         responses = self.recipe.collect.responses if self.recipe.collect else 2
-        length = self.models.prompt_tokens + self.recipe.optimize.max_new_tokens
-        length = min(length, settings.max_length, base.context)
+        length = self.models.prompt_tokens + self.recipe.sampling.max_new_tokens
+        length = min(length, settings.max_length or math.inf, base.context)
         tokens = self._tokens_in_a_pass((settings.batch_size or 16) * responses, length, responses)
         training = {
             "reward model": self._trained(base, settings.lora),
@@ -139,7 +139,7 @@ class Sizer:
     def _fine_tuning(self) -> Sizes:
         settings = self.recipe.sft
         assert settings is not None
-        answer_tokens = min(settings.max_length, self.recipe.optimize.max_new_tokens)
+        answer_tokens = min(settings.max_length or math.inf, self.recipe.sampling.max_new_tokens)
         return {
             "policy": self._trained(self.models.policy, settings.lora),
             "activations": self._update(settings.batch_size, self.models.prompt_tokens + answer_tokens, settings.lora),
@@ -201,7 +201,7 @@ class Sizer:
         """What the two phases of a training step, sampling and updating, hold while they run."""
         settings = self.recipe.optimize
         gold = self.recipe.gold
-        tokens_in_a_row = self.models.prompt_tokens + settings.max_new_tokens
+        tokens_in_a_row = self.models.prompt_tokens + self.recipe.sampling.max_new_tokens
         update = self._update(
             settings.batch_size, tokens_in_a_row, settings.lora, settings.frozen_layers, self._shared_prompt_tokens()
         )
@@ -241,8 +241,9 @@ class Sizer:
         policy = self.models.policy
         rows = min(hardware.sampling_rows, math.ceil(rows / processes))
         # Every row of the cache is as long as the longest prompt, which may be twice the typical one.
-        prompt_tokens = min(self.recipe.policy.max_prompt_tokens, 2 * self.models.prompt_tokens)
-        cache = rows * (prompt_tokens + self.recipe.optimize.max_new_tokens) * policy.layers * policy.cache_width
+        prompt_tokens = min(self.recipe.policy.max_prompt_tokens or math.inf, 2 * self.models.prompt_tokens)
+        answer_tokens = max(self.recipe.sampling.max_new_tokens, self.recipe.served_tokens)
+        cache = rows * (prompt_tokens + answer_tokens) * policy.layers * policy.cache_width
 
         is_converted = not self.machine.gpu or (in_fp32 and self.machine.compute_bytes != FP32_BYTES)
         copied = policy.width * policy.vocabulary if is_converted else 0.0

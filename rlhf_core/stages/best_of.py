@@ -5,6 +5,7 @@ The "proxy" is the reward that training will optimise, and "gold" is the indepen
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import compress
 
 import numpy as np
 
@@ -47,16 +48,20 @@ def try_best_of(setup: Setup, given: BestOfInput, workdir: Workdir) -> list[Best
     """For each n, the mean proxy and gold scores of the answer that the proxy likes best among n."""
     answering = Answering(
         policy=setup.catalog.resolve(given.policy),
-        sampling=setup.recipe.sampling,
+        sampling=setup.sampling,
         rows=given.prompts,
         responses=given.answers,
         seed=setup.seed("best of"),
         folder=workdir.folder,
     )
     requests = setup.run_sharded(answering, workdir)
-    proxy = np.array(score_requests(setup.load_scorer(given.proxy.settings), requests))
-    gold = np.array(score_requests(setup.load_scorer(given.gold.settings), requests))
-    points = best_of_n(proxy, gold, [row.family for row in given.prompts])
+    proxy = np.array(score_requests(setup.load_scorer(given.proxy.settings), requests), dtype=float)
+    gold = np.array(score_requests(setup.load_scorer(given.gold.settings), requests), dtype=float)
+    is_scored = np.isfinite(proxy + gold).all(axis=1)  # an abstention has become NaN, and its prompt is left out
+    families = [row.family for row in compress(given.prompts, is_scored)]
+    if len(families) < 2:
+        return []
+    points = best_of_n(proxy[is_scored], gold[is_scored], families)
     for point in points:
         workdir.reporter.metrics({"proxy/best_of_n": point.proxy, "gold/best_of_n": point.gold}, point.n)
     workdir.reporter.say(f"  {describe_best_of(points)}")

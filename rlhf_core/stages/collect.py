@@ -61,7 +61,10 @@ def collect(setup: Setup, given: CollectInput, workdir: Workdir) -> list[Compari
             f"The judge {given.judge.name} gave no vote on any of {len(requests)} prompts. If its verdicts were "
             f"unreadable, raise `max_tokens` or use a stronger model. Replies: {setup.call_log}."
         )
-    return [with_criterion(comparison, settings.criterion) for comparison in comparisons]
+    if len(comparisons) < len(requests) and not isinstance(judge, People):
+        workdir.reporter.say(f"  {len(requests) - len(comparisons):,} prompt(s) got no vote, and are left out.")
+    whole = [replace(comparison, prompt=given.split.whole(comparison.prompt)) for comparison in comparisons]
+    return [with_criterion(comparison, settings.criterion) for comparison in whole]
 
 
 def _sample_answers(setup: Setup, given: CollectInput, workdir: Workdir) -> list[Request]:
@@ -80,7 +83,7 @@ def _sample_answers(setup: Setup, given: CollectInput, workdir: Workdir) -> list
     heldout = prompts_to_collect(given.split, "heldout", wanted["heldout"], setup.round, recipe.seed)
     answering = Answering(
         given.policy,
-        recipe.sampling,
+        setup.sampling,
         training + heldout,
         settings.responses,
         setup.seed("collect"),
@@ -108,7 +111,7 @@ def _worth_of_a_label(
         committee = [setup.load_scorer(ModelJudge(model=name), raw=True) for name in given.selection_models]
         return disagreement(candidates, committee)
     original = setup.catalog.resolve(given.original)
-    answering = Answering(original, setup.recipe.sampling, rows, 1, setup.seed("gain"), given.answers_folder)
+    answering = Answering(original, setup.sampling, rows, 1, setup.seed("gain"), given.answers_folder)
     original_answers = [request.responses[0] for request in setup.run(answering, workdir)]
     proxy = setup.load_scorer(ModelJudge(model=given.selection_models[-1]))
     return proxy_gain(candidates, original_answers, proxy)
@@ -119,7 +122,7 @@ def _choose_needed(setup: Setup, given: CollectInput, requests: list[Request]) -
 
     If every prompt has one, choose among them all.
     """
-    unvoted = [request for request in requests if request.prompt not in given.voted_prompts]
+    unvoted = [request for request in requests if given.split.whole(request.prompt) not in given.voted_prompts]
     candidates = unvoted or requests
     shuffled = generator(setup.seed("more")).permutation(len(candidates))
     return [candidates[index] for index in sorted(shuffled[: given.prompts_needed])]
@@ -137,7 +140,7 @@ def _ask_people(people: People, collector: Collector, requests: list[Request], g
     # The queue is read again, since votes could arrive until `judge` closed the batch.
     request_keys = {item_key(request) for request in requests}
     for key, comparison in people.queue.labelled(people.batch).items():
-        if key not in request_keys and comparison.prompt in given.split:
+        if key not in request_keys and given.split.whole(comparison.prompt) in given.split:
             comparisons.append(comparison)
     return comparisons
 

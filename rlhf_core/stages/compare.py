@@ -5,13 +5,14 @@ length, variety, repetition and fluency. Suites are further prompts with their o
 """
 
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from itertools import combinations
 from typing import Any
 
 from rlhf_core.data.splits import Split, SplitPrompt, across_families
 from rlhf_core.errors import InputError, RlhfError
 from rlhf_core.evaluation.head_to_head import fit_ratings
+from rlhf_core.evaluation.merit import Merit
 from rlhf_core.evaluation.policy_evidence import Match, PolicyEvidence
 from rlhf_core.evaluation.promotion import level_of
 from rlhf_core.evaluation.sign_test import sign_test
@@ -20,6 +21,8 @@ from rlhf_core.judges.settings import JudgeSettings
 from rlhf_core.reports.page import Page, Tone
 from rlhf_core.reports.policy_page import policy_page
 from rlhf_core.stages.contest import enter, open_contest
+from rlhf_core.stages.gold import doubts_that_count
+from rlhf_core.stages.lengths import fit_prompts, settle_cap, settle_serving
 from rlhf_core.stages.setup import Setup, Workdir
 from rlhf_core.stages.unseen import TrainingPrompts
 
@@ -34,6 +37,7 @@ class CompareInput:
     judge_description: str  # for the report: who the judge is, and how far it is independent
     judge_failed: bool = False  # True if the judge is a trained model that failed its accuracy checks
     proxy: JudgeSettings | None = None  # a reward, whose scores are shown beside the judge's
+    judge_settings: JudgeSettings | None = None  # None for a plain function
 
 
 @dataclass(frozen=True)
@@ -68,7 +72,9 @@ def prompts_new_to_all(split: Split, name: str, trainings: Sequence[TrainingProm
 
 def compare_policies(setup: Setup, given: CompareInput, workdir: Workdir) -> Compared:
     """Have every policy answer the prompts, and the judge compare every pair of policies."""
-    contest = open_contest(setup, given.split, given.prompts, gold=given.judge, proxy=given.proxy)
+    setup = _with_common_limit(setup, given, workdir)
+    prompts = fit_prompts(setup, given.models[0], Split(given.prompts)).pool("test")
+    contest = open_contest(setup, given.split, prompts, gold=given.judge, proxy=given.proxy)
     entries = {}
     for number, model in enumerate(given.models, 1):
         role = f"policy {number}"
@@ -88,17 +94,37 @@ def compare_policies(setup: Setup, given: CompareInput, workdir: Workdir) -> Com
     evidence.ratings = fit_ratings([game for match in evidence.matches for game in match.games()])
     for number, model in enumerate(given.models, 1):
         workdir.reporter.metrics({f"gold/rating_{number}": evidence.ratings[model].value})
-    return Compared(evidence, _page(setup.recipe.name, evidence, judge_failed=given.judge_failed))
+    merits = [doubts_that_count(match.merit, setup.recipe, given.judge_settings) for match in evidence.matches]
+    return Compared(evidence, _page(setup.recipe.name, evidence, merits, judge_failed=given.judge_failed))
 
 
-def _page(name: str, evidence: PolicyEvidence, *, judge_failed: bool) -> Page:
+def _with_common_limit(setup: Setup, given: CompareInput, workdir: Workdir) -> Setup:
+    """Each policy decodes as its own files say, unless `policy.serving` does. All get the longest limit of any."""
+    setup = settle_cap(setup, given.models[0], given.prompts, workdir)
+    limits = [
+        settle_serving(setup, model, given.prompts, workdir).sampling.serving.max_new_tokens for model in given.models
+    ]
+    serving = setup.sampling.serving.model_copy(update={"max_new_tokens": max(filter(None, limits))})
+    return replace(setup, settled=setup.sampling.model_copy(update={"serving": serving}))
+
+
+def _page(name: str, evidence: PolicyEvidence, merits: Sequence[Merit], *, judge_failed: bool) -> Page:
     """The report, headed by who rates highest and whether that can be believed."""
     leader = next(iter(evidence.ratings))
-    unclear = [
-        match.b if match.a == leader else match.a
-        for match in evidence.matches
-        if leader in (match.a, match.b) and not _clearly_wins(leader, match)
-    ]
+    level = level_of(attempt=1)
+    unclear = []
+    doubts = []
+    for match, merit in zip(evidence.matches, merits, strict=True):
+        if leader not in (match.a, match.b):
+            continue
+        has_a_lead = _clearly_wins(leader, match)
+        if merit.p_at_worst > level:
+            doubts.append("the judge gave no verdict too often")
+        elif has_a_lead and merit.p_at_equal_length > level:
+            doubts.append("its answers are longer, and show no gain at equal length")
+        elif has_a_lead:
+            continue
+        unclear.append(match.b if match.a == leader else match.a)
     tone: Tone
     if len(set(evidence.ratings.values())) == 1:
         verdict = "All rate the same"
@@ -109,6 +135,7 @@ def _page(name: str, evidence: PolicyEvidence, *, judge_failed: bool) -> Page:
     else:
         verdict = f"{leader} rates highest, and clearly beats every other"
         tone = "good"
+    verdict = "; ".join([verdict, *dict.fromkeys(doubts)])
     fails_a_guard = any(entrant.failures for entrant in evidence.entrants if entrant.name == leader)
     if fails_a_guard:
         verdict += "; it fails a guard"
@@ -144,6 +171,7 @@ def _pair_as_json(match: Match) -> dict[str, Any]:
         "b": match.b,
         "win_rate": match.win_rate.value,
         "interval": [match.win_rate.low, match.win_rate.high],
+        "abstentions": match.merit.abstentions or None,
         "length_controlled_win_rate": controlled.value if controlled else None,
         "length_controlled_interval": [controlled.low, controlled.high] if controlled else None,
     }

@@ -37,7 +37,7 @@ def open_contest(
         prompts=prompts,
         judge=gold,
         original=None,
-        guards=recipe.gold.guards,
+        guards=recipe.gold.guards_in_force,
         max_kl=recipe.optimize.max_kl,
     )
     suites = {
@@ -64,7 +64,7 @@ def enter(setup: Setup, contest: Contest, role: str, model: str, baseline: str, 
         entering = _Entering(
             policy=setup.catalog.resolve(model),
             baseline=setup.catalog.resolve(baseline),
-            sampling=setup.recipe.sampling,
+            sampling=setup.sampling,
             prompts=contest.evaluator.prompts,
             settings=GoldSettings(retention=contest.settings.retention, guards=contest.settings.guards),
             suites={name: rows for name, (rows, _) in contest.suites.items()},

@@ -37,7 +37,7 @@ def make_countdown(
 ) -> Countdown:
     """Time a round that has begun, leaving out the stages that are `done`. `comparisons` counts those stored so far."""
     answer_tokens = fmean(map(len, sample.answers)) / CHARACTERS_IN_A_TOKEN
-    answer_tokens = min(setup.recipe.optimize.max_new_tokens, answer_tokens)
+    answer_tokens = min(setup.sampling.max_new_tokens, answer_tokens)
     work = workload(setup.recipe, split, answer_tokens, comparisons, demonstrations=0, rivals=policies.rivals)
     seconds = time_stages(setup, policies.start, work)
     return Countdown({stage: taken for stage, taken in seconds.items() if stage not in done})

@@ -25,8 +25,10 @@ def decide_gate(recipe: Recipe, evidence: RewardEvidence) -> GateDecision:
     """Check the evidence against the limits in `reward.gate`."""
     settings = recipe.reward.gate
     learned = recipe.reward.judge is None  # a reward model, and not a judge that the recipe names
-    failures = gate_failures(evidence, settings, learned=learned)
-    tested = gate_tests_anything(evidence, settings, learned=learned)
+    is_model = recipe.reward.judge is None or recipe.reward.judge.classifier is not None
+    is_optimised = recipe.optimize.needs_reward and recipe.reward.kind != "pairwise"
+    failures = gate_failures(evidence, settings, learned=learned, is_model=is_model and is_optimised)
+    tested = bool(failures) or gate_tests_anything(evidence, settings, learned=learned)
     refused = bool(failures) and settings.enabled
     if refused:
         message = f"The gate refused {evidence.name}: {'; '.join(failures)}."

@@ -4,9 +4,10 @@
 that the recipe names, or the `holdout` judge: a second reward model, trained on votes that are kept from the first.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from rlhf_core.evaluation.gate import judge_failures
+from rlhf_core.evaluation.merit import Merit
 from rlhf_core.evaluation.reward_report import RewardReport
 from rlhf_core.judges.registry import Judge
 from rlhf_core.judges.settings import JudgeSettings, ModelJudge
@@ -24,6 +25,15 @@ class Gold:
 def trains_gold_judge(recipe: Recipe) -> bool:
     """Whether gold is a second reward model, which each round trains on votes of its own."""
     return recipe.gold_judge is not None and recipe.gold_judge.is_trained_in_round
+
+
+def doubts_that_count(merit: Merit, recipe: Recipe, judge: JudgeSettings | None) -> Merit:
+    """The doubts about a lead, less those that this judge is free of. None stands for a plain function."""
+    if recipe.gold.allow_longer or (judge and judge.may_prefer_longer):
+        merit = replace(merit, p_at_equal_length=0.0)
+    if judge and judge.asks_people:  # their lead may end the labelling early, which favours neither policy
+        merit = replace(merit, p_at_worst=0.0)
+    return merit
 
 
 def holdout_gold(setup: Setup, model: str, report: RewardReport | None) -> Gold:

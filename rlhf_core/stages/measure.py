@@ -14,11 +14,13 @@ from rlhf_core.data.solutions import read_solutions
 from rlhf_core.data.splits import MEASURED, Split, round_robin
 from rlhf_core.errors import InputError
 from rlhf_core.evaluation.probes import PROBED_ANSWERS, Sample, run_probes
+from rlhf_core.evaluation.ratings import p_value_beyond_prompts
 from rlhf_core.evaluation.reward_evidence import Measurement, RewardEvidence, Votes, anchor_gaps, measure, step_accuracy
 from rlhf_core.evaluation.reward_report import RewardReport, evaluate_scorer
 from rlhf_core.judges.base import Comparer, Scorer
 from rlhf_core.judges.model import ModelScorer, reward_model_of
 from rlhf_core.judges.registry import Judge, load_judge
+from rlhf_core.models.source import read_notes
 from rlhf_core.recipe import Recipe
 from rlhf_core.reporter import Reporter
 from rlhf_core.reward.ensemble import Ensemble
@@ -67,6 +69,14 @@ def measure_reward(setup: Setup, given: MeasureInput, reporter: Reporter) -> Rew
     if votes is not None:
         evidence.heldout = measure(judge, votes, reporter)
         evidence.criteria = _accuracy_by_criterion(judge, votes)
+        if isinstance(judge, Scorer) and given.comparisons:
+            training = given.split.select(given.comparisons, "train")
+            evidence.p_beyond_prompts = p_value_beyond_prompts(
+                judge, votes.comparisons, votes.families, training, reporter
+            )
+    if given.reward.settings.classifier:
+        folder = setup.catalog.resolve(given.reward.settings.classifier).folder
+        evidence.earlier_failures = read_notes(folder, "gate").get("failures", [])
     if given.first_comparisons is not None:
         evidence.anchor_gaps = anchor_gaps(judge, _anchor_set(given.split, given.first_comparisons))
 
@@ -96,6 +106,8 @@ def summary_lines(evidence: RewardEvidence) -> list[str]:
     accuracy = evidence.heldout.report if evidence.heldout else ""
     headline = f"{accuracy} {evidence.weakness}".strip()
     lines = [headline] if headline else []
+    if evidence.heldout and evidence.heldout.unscored:
+        lines.append(f"It gave {evidence.heldout.unscored:,} answer(s) no score, and their pairs are left out.")
     lines += [f"On {name}: {report}" for name, report in evidence.criteria.items() if report]
     for name, measurement in evidence.benchmarks.items():
         bench = measurement.bench
@@ -120,7 +132,7 @@ def _votes_to_measure_on(given: MeasureInput, reporter: Reporter) -> Votes | Non
     else:
         return None
     # A reward model from another recipe has another split, which may use the same prompt for something else.
-    test_prompts = {row.prompt for row in given.split.pool("test")}
+    test_prompts = {row.prompt for row in given.split.prompts if row.side == "test" and row.in_pool}
     measurable = [vote for vote in split.select(comparisons, *MEASURED) if vote.prompt not in test_prompts]
     return _with_families(split, unseen_votes(measurable, given.training).comparisons)
 
@@ -162,7 +174,7 @@ def _measure_benchmark(
     unseen = unseen_votes(reading.records, given.training)
     if unseen.note:
         reporter.say(f"  {source.source}: {unseen.note}")
-    test_prompts = {row.prompt for row in given.split.pool("test")}
+    test_prompts = {row.prompt for row in given.split.prompts if row.side == "test" and row.in_pool}
     comparisons = [comparison for comparison in unseen.comparisons if comparison.prompt not in test_prompts]
     left_out = len(unseen.comparisons) - len(comparisons)
     if left_out:

@@ -1,5 +1,6 @@
 """Checking that a round fits its machine's memory and disk, from its models' configurations alone."""
 
+import math
 import shutil
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -76,7 +77,7 @@ class Memory:
 
 def typical_prompt_tokens(recipe: Recipe, prompts: Sequence[PromptRow]) -> float:
     characters = fmean(map(characters_in, prompts))
-    return min(recipe.policy.max_prompt_tokens, characters / CHARACTERS_IN_A_TOKEN)
+    return min(recipe.policy.max_prompt_tokens or math.inf, characters / CHARACTERS_IN_A_TOKEN)
 
 
 def require_room(setup: Setup, policy: str, prompts: Sequence[PromptRow], folder: Path, *, first_round: bool) -> None:
@@ -180,8 +181,10 @@ def _shapes(setup: Setup, name: str, is_policy: bool = False) -> list[Shape]:
 
 
 def _require_settings_fit_policy(recipe: Recipe, policy: Shape) -> None:
-    if recipe.optimize.max_new_tokens >= policy.context:
-        raise InputError(f"The policy reads {policy.context} tokens. Lower `optimize.max_new_tokens` below that.")
+    caps = {"optimize": recipe.optimize.max_new_tokens, "policy.serving": recipe.policy.serving.max_new_tokens}
+    for section, cap in caps.items():
+        if cap and cap >= policy.context:
+            raise InputError(f"The policy reads {policy.context} tokens. Lower `{section}.max_new_tokens` below that.")
     frozen = recipe.optimize.frozen_layers or 0
     if frozen >= policy.layers:
         raise InputError(f"`optimize.frozen_layers` is {frozen}, and the model has {policy.layers} layers. Lower it.")

@@ -7,12 +7,11 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import accumulate
 from pathlib import Path
-from statistics import fmean
 
 from rlhf_core.data.records import Comparison
 from rlhf_core.data.splits import Split, SplitPrompt, across_families
 from rlhf_core.evaluation.policy_evidence import Point, RaisedAlarm, Training
-from rlhf_core.judges.base import Scorer
+from rlhf_core.judges.base import Scorer, mean_score
 from rlhf_core.judges.model import reward_model_of
 from rlhf_core.judges.registry import worker_loader
 from rlhf_core.judges.settings import JudgeSettings
@@ -66,7 +65,7 @@ def optimize(setup: Setup, given: OptimizeInput, workdir: Workdir) -> Optimized:
     training = Optimisation(
         start=setup.catalog.resolve(given.start),
         original=setup.catalog.resolve(given.original),
-        sampling=recipe.sampling,
+        sampling=setup.sampling,
         settings=training_settings(recipe, given.sample),
         seed=setup.seed("optimize"),
         folder=workdir.folder,
@@ -76,6 +75,7 @@ def optimize(setup: Setup, given: OptimizeInput, workdir: Workdir) -> Optimized:
         corpus=ptx_corpus(recipe, given.split),
         reward_model=reward_loader,
         bonus_weight=bonus.weight if bonus else 0.0,
+        bonus_is_required=bool(bonus and bonus.judge.applies_to_every_answer),
         versions=given.versions,
         stored_type=recipe.storage.dtype,
         judges_in_background=all(map(_runs_in_background, [given.reward, bonus.judge if bonus else None])),
@@ -110,7 +110,7 @@ def summarise_training(progress: Progress, history: History) -> Training:
         points = [
             Point(step=step, kl=kl[step], proxy=proxy[step], gold=None, seconds=seconds[step])
             for step in kl
-            if step <= progress.step
+            if step <= progress.step and step in proxy
         ]
         original_gold = None
     else:
@@ -125,7 +125,7 @@ def summarise_training(progress: Progress, history: History) -> Training:
             for evaluation in progress.evaluations
         ]
         # A judge that only compares gives win rates over the original, and the original's own is one half.
-        original_gold = fmean(progress.baseline.scores or [0.5])
+        original_gold = mean_score(progress.baseline.scores) if progress.baseline.scores else 0.5
 
     # Gold's highest-scoring checkpoint is not the candidate if it failed a guard, such as the limit on length.
     favourite = max(progress.evaluations[1:], key=lambda evaluation: evaluation.gold, default=None)
@@ -151,7 +151,11 @@ def _watch(setup: Setup, given: OptimizeInput) -> Watch | None:
     prompts = across_families(given.validation, settings.validation_prompts or settings.prompts)
     patience = None if given.gold.failures else settings.patience
     return Watch(
-        prompts=prompts, guards=settings.guards, every=settings.every, patience=patience, seed=setup.seed("validation")
+        prompts=prompts,
+        guards=settings.guards_in_force,
+        every=settings.every,
+        patience=patience,
+        seed=setup.seed("validation"),
     )
 
 

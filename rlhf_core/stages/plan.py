@@ -82,7 +82,7 @@ def make_plan(setup: Setup, given: PlanInput, *, elsewhere: bool = False) -> Pla
     work = workload(
         recipe,
         split,
-        answer_tokens=recipe.optimize.max_new_tokens,
+        answer_tokens=recipe.sampling.max_new_tokens,
         comparisons=len(given.comparisons),
         demonstrations=len(given.demonstrations),
         rivals=1 if given.first_round_only else 2,

@@ -9,30 +9,35 @@ import json
 import math
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass, field, replace
-from statistics import fmean
 from typing import Any
 
 from rlhf_core.atomic import atomic_path
 from rlhf_core.data.records import prompt_text
 from rlhf_core.data.splits import Split, SplitPrompt
 from rlhf_core.evaluation.contest import Contest, Entry
+from rlhf_core.evaluation.merit import Merit, weigh_merit
 from rlhf_core.evaluation.policy_evidence import PolicyEvidence
 from rlhf_core.evaluation.promotion import (
     Look,
     decide,
     draw_test_prompts,
+    level_of_a_look,
     plan_looks,
     position_after,
     run_sequential_test,
 )
+from rlhf_core.evaluation.sign_test import sign_test
 from rlhf_core.evaluation.suites import Regression, ScoredText, worst_first
+from rlhf_core.judges.base import mean_score
 from rlhf_core.judges.settings import JudgeSettings
 from rlhf_core.stages.allowance import affordable_test_prompts
 from rlhf_core.stages.contest import enter, open_contest
-from rlhf_core.stages.gold import Gold
+from rlhf_core.stages.gold import Gold, doubts_that_count
 from rlhf_core.stages.setup import RoundPolicies, Setup, Workdir
 
-SAMPLES = 4  # rows of the table of answers that are kept with the result
+SAMPLES = 3  # unpicked rows of the table of answers that are kept with the result
+WORST_LOSSES = 4
+NO_SIGN_OF_MERIT = 0.4  # a p-value at equal length from which more prompts are not worth their cost
 
 
 @dataclass(frozen=True)
@@ -102,7 +107,7 @@ def judge_candidate(setup: Setup, given: PromotionInput, workdir: Workdir) -> Pr
     looks = _planned_looks(setup, given, len(draw.prompts), workdir)
     judge = setup.load_judge(given.gold.judge)
     contest = open_contest(setup, given.split, draw.prompts, gold=judge, proxy=given.proxy)
-    matches = _Matches(setup, given, contest, workdir)
+    matches = _Matches(setup, given, contest, workdir, level_of_a_look(given.attempt, looks))
     test = run_sequential_test(draw.prompts, looks, given.attempt, matches.judge_up_to)
 
     count = test.signs.prompts
@@ -116,9 +121,8 @@ def judge_candidate(setup: Setup, given: PromotionInput, workdir: Workdir) -> Pr
     evidence.test_ran_short = looks != plan_looks(first_look, given.most_prompts)
     over_original = evidence.matches[0]
     over_champion = evidence.matches[-1]
-    verdict = decide(
-        test, over_champion.win_rate, guards=evidence.entrants[-1].failures, judge_failures=given.gold.failures
-    )
+    merit = doubts_that_count(over_champion.merit, setup.recipe, given.gold.judge.settings)
+    verdict = decide(test, over_champion.win_rate, evidence.entrants[-1].failures, given.gold.failures, merit)
 
     reason = verdict.reason
     reused = draw.reused(count)
@@ -156,6 +160,7 @@ class _Matches:
     given: PromotionInput
     contest: Contest  # on all the prompts that the test may take
     workdir: Workdir
+    level: float  # the largest p-value that passes
     entries: dict[str, Entry] = field(default_factory=dict)  # each policy's answers and measurements, by its name
     # The candidate's share of the votes on each prompt.
     against_original: list[float | None] = field(default_factory=list)
@@ -183,7 +188,7 @@ class _Matches:
                 before = ScoredText(champion.texts[row], champion.scores[row] if champion.scores else 1 - share)
                 after = ScoredText(candidate.texts[row], candidate.scores[row] if candidate.scores else share)
                 losses.append(Regression("the test", prompt_text(prompts[row].prompt), before, after))
-        return worst_first(losses)[:SAMPLES]
+        return worst_first(losses)[:WORST_LOSSES]
 
     @property
     def _roles(self) -> dict[str, str]:
@@ -218,8 +223,32 @@ class _Matches:
         against_original, against_champion = part.evaluator.points(answers[candidate], rivals, reporter)
         self.against_original += against_original
         self.against_champion += against_champion
-        failures = self.contest.failures(self.entries[candidate], self.entries[original], self.champion)
-        return Look(self.against_champion, hopeless=bool(self.given.gold.failures or failures))
+        return self._look(count)
+
+    def _look(self, count: int) -> Look:
+        """The verdicts on the first `count` prompts, and whether anything else rules a promotion out or is unclear."""
+        candidate = self.entries[self.given.candidate]
+        original = self.entries[self.given.policies.original]
+        merit = self._merit(count)
+        failures = self.contest.failures(candidate, original, self.champion)
+        is_distrusted = bool(self.given.gold.failures) or merit.p_at_worst > NO_SIGN_OF_MERIT
+        is_only_longer = merit.p_at_equal_length > NO_SIGN_OF_MERIT
+        has_doubts = max(merit.p_at_equal_length, merit.p_at_worst) > self.level
+        is_significant = sign_test(self.against_champion, self._families(count)).p_value <= self.level
+        return Look(
+            self.against_champion,
+            hopeless=bool(failures) or is_distrusted or (is_only_longer and is_significant),
+            in_doubt=has_doubts or bool(self.contest.breaches(candidate, original)),
+        )
+
+    def _merit(self, count: int) -> Merit:
+        candidate = self.entries[self.given.candidate].answers
+        champion = self.entries[self.given.policies.champion].answers
+        merit = weigh_merit(self.against_champion, candidate, champion, self._families(count))
+        return doubts_that_count(merit, self.setup.recipe, self.given.gold.judge.settings)
+
+    def _families(self, count: int) -> list[str]:
+        return [row.family for row in self.contest.evaluator.prompts[:count]]
 
     def table(self, prompts: Sequence[SplitPrompt]) -> list[dict[str, Any]]:
         """A row for each prompt, with every policy's answer and who won."""
@@ -227,6 +256,8 @@ class _Matches:
         for role, policy in self._roles.items():
             answers = self.entries[policy].answers
             columns[role] = answers.texts
+            if answers.greedy:
+                columns[f"{role}_greedy"] = answers.greedy.texts
             if answers.scores:
                 columns[f"{role}_gold"] = answers.scores
         columns["won_over_original"] = self.against_original
@@ -261,7 +292,8 @@ def _metrics(evidence: PolicyEvidence, candidate: Entry) -> dict[str, float]:
         "win_rate_high": wins.high,
         "kl": candidate.answers.kl,
         "champion_win_rate": evidence.matches[-1].win_rate.value,
-        "score": fmean(candidate.answers.scores or [wins.value]),
+        "score": mean_score(candidate.answers.scores or [wins.value]),
+        "abstained": evidence.test.signs.unjudged / evidence.test.signs.prompts,
         "alpha": evidence.test.alpha,
         "p_value": evidence.test.signs.p_value,
         "prompts": evidence.test.signs.prompts,
@@ -273,4 +305,4 @@ def _metrics(evidence: PolicyEvidence, candidate: Entry) -> dict[str, float]:
         values[f"suite/{name}"] = score
     if candidate.perplexity:
         values["perplexity"] = candidate.perplexity
-    return {f"gold/test_{name}": value for name, value in values.items()}
+    return {f"gold/test_{name}": value for name, value in values.items() if value is not None}

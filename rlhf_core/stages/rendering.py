@@ -1,4 +1,4 @@
-"""Writing every prompt out once, before any training, to find those that the policy would refuse or not read whole."""
+"""Writing every prompt out once, before any training, to find those that the policy would refuse."""
 
 from collections import Counter
 from collections.abc import Sequence
@@ -9,15 +9,12 @@ from rlhf_core.data.tools import TOOLS_ROLE
 from rlhf_core.errors import InputError
 from rlhf_core.generation.policy import encoder_for
 from rlhf_core.models.chat_template import ChatTemplate, TemplateRefusal
-from rlhf_core.models.encoding import Encoder
-from rlhf_core.models.loading import context_length, load_config, load_tokenizer
+from rlhf_core.models.loading import load_tokenizer
 from rlhf_core.stages.setup import Setup
-
-PROMPTS_AT_ONCE = 1024
 
 
 def check_rendering(setup: Setup, policy: str, prompts: Sequence[Prompt]) -> None:
-    """Raise InputError if the policy's chat template refuses a prompt. Report dropped turns and cut prompts."""
+    """Raise InputError if the policy's chat template refuses a prompt. Report the turns that it drops."""
     sampling = setup.recipe.sampling
     source = setup.catalog.resolve(policy)
     tokenizer = load_tokenizer(source)
@@ -29,31 +26,19 @@ def check_rendering(setup: Setup, policy: str, prompts: Sequence[Prompt]) -> Non
         if isinstance(value, str) and value.lower() in ("true", "false"):
             raise InputError(f"`policy.chat_template_kwargs.{option}` is text. Write {value.lower()} with no quotes.")
 
-    lengths = _lengths(encoder, prompts)
     if encoder.format == "chat":
+        _require_accepted(encoder.template, prompts)
         _report_dropped_turns(encoder.template, prompts)
-    context = context_length(load_config(source.name, source.folder), tokenizer)
-    limit = min(sampling.max_prompt_tokens, context - sampling.max_new_tokens)
-    cut = sum(length > limit for length in lengths)
-    if cut and limit > 0:
-        is_limited_by_context = limit < sampling.max_prompt_tokens
-        cause = "all that the model reads beside an answer" if is_limited_by_context else "`policy.max_prompt_tokens`"
-        say(
-            f"Warning: {cut:,} of {len(prompts):,} prompts are longer than {limit:,} tokens ({cause}), and are cut: "
-            f"they lose their oldest text. The longest has {max(lengths):,}."
-        )
 
 
-def _lengths(encoder: Encoder, prompts: Sequence[Prompt]) -> list[int]:
-    """Each prompt's number of tokens. Raises InputError, with their count, if the template refuses some."""
-    lengths: list[int] = []
+def _require_accepted(template: ChatTemplate, prompts: Sequence[Prompt]) -> None:
+    """Raise InputError, with their count, if the template refuses some prompts."""
     try:
-        for start in range(0, len(prompts), PROMPTS_AT_ONCE):
-            lengths += encoder.prompt_lengths(prompts[start : start + PROMPTS_AT_ONCE])
+        for prompt in prompts:
+            template.prompt(prompt)
     except TemplateRefusal as refusal:
-        refused = sum(_is_refused(encoder.template, prompt) for prompt in prompts)
+        refused = sum(_is_refused(template, prompt) for prompt in prompts)
         raise InputError(f"{refused:,} of {len(prompts):,} prompts cannot be used. {refusal}") from None
-    return lengths
 
 
 def _is_refused(template: ChatTemplate, prompt: Prompt) -> bool:

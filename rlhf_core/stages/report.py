@@ -140,7 +140,8 @@ def _limits(recipe: Recipe) -> Iterator[tuple[str, object]]:
     has_votes = bool(recipe.preferences.sources or recipe.collect or recipe.revise)
     yield "reward.gate", recipe.reward.gate.enabled and has_votes
     yield "optimize.max_kl", recipe.optimize.max_kl
-    yield from recipe.gold.guards
+    yield from recipe.gold.guards_in_force
+    yield "a gain at equal length", not recipe.gold.allow_longer
     yield "gold.retention", recipe.gold.retention.max_ratio if recipe.gold.retention else None
     if not recipe.gold.suites:
         yield "gold.suites", None

@@ -1,6 +1,6 @@
 """Having a language model rewrite a policy's answers so that they keep written principles."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from rlhf_core.data.prompts import AnsweredPrompt
 from rlhf_core.data.records import Comparison, PromptRow
@@ -10,6 +10,7 @@ from rlhf_core.judges.llm.revision import revise
 from rlhf_core.judges.registry import load_reviser, reviser_identity
 from rlhf_core.labelling.collection import Answering, divide_prompts, prompts_to_collect
 from rlhf_core.recipe import Recipe
+from rlhf_core.stages.lengths import fit_prompts, settle_cap
 from rlhf_core.stages.setup import Setup, Workdir
 
 
@@ -32,14 +33,16 @@ def revise_answers(setup: Setup, policy: str, split: Split, workdir: Workdir) ->
     reviser = load_reviser(settings, setup.judge_context(reviser_identity(settings, setup.catalog)))
     if settings.affordable_prompts < settings.prompts:
         workdir.reporter.say(f"  `max_calls` covers {settings.affordable_prompts:,} prompts.")
+    template = answers_in_a_template(recipe)
+    setup = settle_cap(setup, policy, split.pool("train"), workdir, template=template)
+    split = fit_prompts(setup, policy, split)
     rows: list[PromptRow] = []
     for side, count in divide_prompts(split, settings.affordable_prompts).items():
         rows += prompts_to_collect(split, side, count, setup.round, recipe.seed)
     source = setup.catalog.resolve(policy)
-    template = answers_in_a_template(recipe)
     answering = Answering(
         policy=source,
-        sampling=recipe.sampling,
+        sampling=setup.sampling,
         rows=rows,
         responses=1,
         seed=setup.seed("revise"),
@@ -56,7 +59,9 @@ def revise_answers(setup: Setup, policy: str, split: Split, workdir: Workdir) ->
     )
     if not changed:
         raise RlhfError(f"{settings.model} rewrote no answer. If its replies were cut off, raise `revise.max_tokens`.")
+    demonstrations = [revision.demonstration(settings.model) for revision in revisions]
+    comparisons = [revision.comparison(settings.model, policy) for revision in changed]
     return Revisions(
-        demonstrations=[revision.demonstration(settings.model) for revision in revisions],
-        comparisons=[revision.comparison(settings.model, policy) for revision in changed],
+        demonstrations=[replace(answer, prompt=split.whole(answer.prompt)) for answer in demonstrations],
+        comparisons=[replace(comparison, prompt=split.whole(comparison.prompt)) for comparison in comparisons],
     )

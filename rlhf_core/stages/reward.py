@@ -14,6 +14,7 @@ from rlhf_core.data.records import Comparison, Prompt, on_criterion
 from rlhf_core.data.solutions import Solution, read_solutions
 from rlhf_core.data.splits import MEASURED, Split
 from rlhf_core.errors import InputError
+from rlhf_core.evaluation.probes import PROBED_ANSWERS
 from rlhf_core.evaluation.reward_report import RewardReport, evaluate_scorer
 from rlhf_core.judges.model import ModelScorer
 from rlhf_core.models.adapter_folders import as_plain_model
@@ -146,6 +147,7 @@ def train_reward(setup: Setup, given: RewardInput, workdir: Workdir) -> TrainedR
         heldout=given.split.select(comparisons, "heldout"),
         solutions=solutions,
         typical=(given.typical.prompts, given.typical.answers),
+        unvoted=list(zip(given.typical.prompts, given.typical.answers, strict=True))[PROBED_ANSWERS:],
         folder=workdir.folder,
         output=workdir.output,
         stored_type=setup.recipe.storage.dtype,

@@ -7,7 +7,6 @@ from pathlib import Path
 from typing import Any, TypeVar
 from uuid import uuid4
 
-from rlhf_core.defaults import EDITION
 from rlhf_core.distributed.hardware import Hardware
 from rlhf_core.distributed.launch import run_across
 from rlhf_core.generation.policy import Policy
@@ -17,6 +16,7 @@ from rlhf_core.judges.base import Comparer, Scorer
 from rlhf_core.judges.registry import Judge, JudgeContext, identify_judge, load_judge, load_scorer
 from rlhf_core.judges.settings import JudgeSettings
 from rlhf_core.models.catalog import ModelCatalog
+from rlhf_core.models.settings import Sampling
 from rlhf_core.recipe import Recipe
 from rlhf_core.reporter import Reporter
 
@@ -58,11 +58,16 @@ class Setup:
     call_log: Path | None = None  # the database of language models' replies
     labels: Path | None = None  # the database of people's votes
     account_name: str = ""  # the name under which calls to a language model are counted towards `max_calls`
-    edition: int = EDITION  # of the defaults with which the round began
+    settled: Sampling | None = None  # the recipe's `sampling` with its gaps filled, once `lengths.py` has done that
 
     @cached_property
     def hardware(self) -> Hardware:
         return Hardware(self.recipe.hardware)
+
+    @property
+    def sampling(self) -> Sampling:
+        """How the round's policies answer."""
+        return self.settled or self.recipe.sampling
 
     def seed(self, purpose: str) -> int:
         """A seed that differs for each round and purpose."""
@@ -70,7 +75,7 @@ class Setup:
 
     def load_policy(self, name: str) -> Policy:
         """A frozen policy that samples as the recipe says."""
-        return Policy.load(self.catalog.resolve(name), self.recipe.sampling, self.hardware)
+        return Policy.load(self.catalog.resolve(name), self.sampling, self.hardware)
 
     def identify(self, settings: JudgeSettings) -> Judge:
         """The judge's name and identity, for which nothing is loaded."""
@@ -84,7 +89,6 @@ class Setup:
             self.hardware,
             call_log=self.call_log,
             account=account,
-            sends_defaults=self.edition == 1,
             labels=self.labels,
             recipe_name=self.recipe.name,
             round=self.round,

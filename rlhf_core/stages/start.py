@@ -1,6 +1,6 @@
 """A first look at how the round's starting policy answers, and the checks that it makes possible."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
 from statistics import fmean
 
@@ -8,7 +8,7 @@ from rlhf_core.console import say
 from rlhf_core.data.splits import Split, SplitPrompt
 from rlhf_core.distributed.hardware import Hardware
 from rlhf_core.errors import InputError
-from rlhf_core.generation.length_cap import advice_on_cap
+from rlhf_core.evaluation.probes import Sample
 from rlhf_core.generation.policy import Policy
 from rlhf_core.hashing import generator
 from rlhf_core.judges.base import Scorer, score_each
@@ -33,11 +33,14 @@ class StartSample:
     answers: list[str]
     unfinished: float  # the share that hit the length cap
     format: str  # `chat` or `plain`
-    advice: str = ""  # if most answers hit the length cap, a sentence on a cap that would fit
 
     @property
     def typical(self) -> TypicalAnswers:
         return TypicalAnswers([row.prompt for row in self.prompts], self.answers)
+
+    @property
+    def to_probe(self) -> list[Sample]:
+        return [Sample(row, text, row.family) for row, text in zip(self.prompts, self.answers, strict=True)]
 
 
 def require_policy(setup: Setup, source: ModelSource) -> None:
@@ -57,7 +60,7 @@ def sampled_prompts(setup: Setup, split: Split) -> list[SplitPrompt]:
 def sample_initial_answers(setup: Setup, start: str, rows: list[SplitPrompt], workdir: Workdir) -> StartSample:
     """Have the policy called `start` answer these prompts."""
     source = setup.catalog.resolve(start)
-    work = partial(_sample, source, setup.recipe.sampling, rows, setup.seed("probe"), setup.seed("cap"))
+    work = partial(_sample, source, setup.sampling, rows, setup.seed("probe"))
     return setup.run_sharded(work, workdir)
 
 
@@ -66,7 +69,6 @@ def _sample(
     sampling: Sampling,
     rows: list[SplitPrompt],
     seed: int,
-    cap_seed: int,
     hardware: Hardware,
     reporter: Reporter,
 ) -> StartSample:
@@ -77,8 +79,6 @@ def _sample(
     sample = StartSample(
         prompts=rows, answers=[answer.text for answer in answers], unfinished=unfinished, format=policy.encoder.format
     )
-    if unfinished > MOST_UNFINISHED and _answers_end(sampling, sample):
-        sample = replace(sample, advice=advice_on_cap(policy, prompts, cap_seed))
     reporter.metrics({"policy/unfinished": unfinished})
     reporter.say(f"  {unfinished:.0%} of {len(answers)} answers hit the length cap.")
     return sample
@@ -89,22 +89,25 @@ def training_settings(recipe: Recipe, sample: StartSample) -> OptimizeSettings:
     return recipe.optimize.for_start(sample.unfinished, answers_end=_answers_end(recipe.sampling, sample))
 
 
-def check_length_cap(recipe: Recipe, sample: StartSample) -> None:
+def check_length_cap(setup: Setup, sample: StartSample) -> None:
     """If most answers hit the cap, refuse a penalty for that, or say that the default one is off."""
+    recipe = setup.recipe
     settings = recipe.optimize
     allowed = MOST_UNFINISHED if settings.max_unfinished is None else settings.max_unfinished
     if sample.unfinished <= allowed or not settings.needs_reward:
         return
-    problem = (
-        f"{sample.unfinished:.0%} of the starting policy's answers hit the cap of {settings.max_new_tokens} tokens"
-    )
+    cap = setup.sampling.max_new_tokens
+    problem = f"{sample.unfinished:.0%} of the starting policy's answers hit the cap of {cap} tokens"
     if training_settings(recipe, sample).penalty_for_unfinished(sample.format):
         raise InputError(
-            f"{problem}, and unfinished answers are penalised, so training would only teach terseness. Raise "
-            f"`optimize.max_new_tokens`, or set `optimize.unfinished_penalty` to 0. {sample.advice}".strip()
+            f"{problem}, and unfinished answers are penalised, so training would only teach terseness. Raise or "
+            "remove `optimize.max_new_tokens`, or set `optimize.unfinished_penalty` to 0."
         )
     if settings.unfinished_penalty is None and _answers_end(recipe.sampling, sample):
-        say(f"  {problem}, so the penalty for unfinished answers is off: it would teach terseness. {sample.advice}")
+        say(
+            f"  {problem}, so training sees only openings, and the penalty for unfinished answers is off. The test "
+            "still judges whole answers. Without `optimize.max_new_tokens`, training sees those too."
+        )
 
 
 def try_judges_and_texts(setup: Setup, policies: RoundPolicies, split: Split, sample: StartSample) -> None:

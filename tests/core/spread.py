@@ -79,7 +79,7 @@ class Everything:
     def reward_model(self, name, hardware, reporter):
         settings, folder = RewardTraining(batch_size=7, learning_rate=1e-3), self.folder / name
         base, typical = find_model(str(self.bases / name)), (tiny.prompts(3), [" good", " bad", " so so"])
-        Fitting(base, settings, 1, 0, votes(22), [], [], typical, folder, folder / "output")(hardware, reporter)
+        Fitting(base, settings, 1, 0, votes(22), [], [], typical, [], folder, folder / "output")(hardware, reporter)
         return hardware.group.is_main and load_file(folder / "output/model.safetensors")
 
 

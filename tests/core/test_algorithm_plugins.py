@@ -209,7 +209,7 @@ def test_settings_reach_another_process_and_keep_the_source_that_they_were_read_
     ("name", "options"),
     [
         ("MaskedPPO", {"critic": {"kind": "shared"}, "entropy_bonus": 0.1}),
-        ("MaskedPPO", {"critic": {"kind": "separate"}, "average": "sequence"}),
+        ("MaskedPPO", {"critic": {"kind": "separate"}, "average": "sequence", "epochs": 2}),
         ("MaskedGRPO", {"entropy_bonus": 0.1}),
         ("MaskedRejection", {}),
     ],

@@ -90,27 +90,27 @@ def bytes_tokenizer(template, special=()):
 
 def prompt_text(template, prompt, **options):
     encoder = Encoder(bytes_tokenizer(template), **options)
-    return encoder.tokenizer.decode(encoder.prompt(prompt, 999))
+    return encoder.tokenizer.decode(encoder.prompts([prompt])[0])
 
 
 @pytest.mark.parametrize("kind", REASONING)
 def test_a_target_is_what_the_model_would_generate_and_reads_back_as_the_response(kind):
     template, special, *expected = REASONING[kind]
     encoder = Encoder(bytes_tokenizer(template, special))
-    prompt = encoder.prompt("Why?", 999)
+    prompt = encoder.prompts(["Why?"])[0]
     for response, written in zip((THOUGHT, "yes"), expected, strict=True):
         target = encoder.response("Why?", response)
         assert list(target) == encoder.tokenizer(f"{written}<stop>")["input_ids"]
     assert encoder.continuation(prompt, encoder.response("Why?", THOUGHT)) == THOUGHT
     assert encoder.continuation(prompt, encoder.response("Why?", "<think>\nhmm")) == "<think>\nhmm"
-    assert "hmm" in encoder.tokenizer.decode(encoder.answer("Why?", THOUGHT, 999))
+    assert "hmm" in encoder.tokenizer.decode(encoder.answers(["Why?"], [THOUGHT])[0])
 
 
 @pytest.mark.parametrize("kind", ["opens it and takes a field", "opens it and strips it"])
 def test_with_thinking_switched_off_the_target_is_the_answer_alone(kind):
     template, special, *_ = REASONING[kind]
     encoder = Encoder(bytes_tokenizer(template, special), template_options={"enable_thinking": False})
-    prompt = encoder.prompt("Why?", 999)
+    prompt = encoder.prompts(["Why?"])[0]
     assert encoder.tokenizer.decode(prompt).endswith("<think>\n\n</think>\n\n")
     for response in (THOUGHT, "yes"):
         assert encoder.tokenizer.decode(encoder.response("Why?", response)) == "yes<stop>"
@@ -138,12 +138,12 @@ def test_a_template_that_knows_no_tools_gets_them_as_text(kept):
     assert all(text in written for text in ("Of a city.", "Rain?", '"city": "Oslo"', "drizzle"))
 
 
-def test_a_shortened_prompt_keeps_its_tools_whole_or_not_at_all():
+def test_a_shortened_prompt_keeps_its_tools():
     long_ago = (Message("user", "x" * 500), Message("assistant", "y"))
     encoder = Encoder(bytes_tokenizer(turns()))
     prompt = (TOOL_USE[0], *long_ago, Message("user", "Rain?"))
-    assert "Of a city." in encoder.tokenizer.decode(encoder.prompt(prompt, 300))
-    assert encoder.tokenizer.decode(encoder.prompt(prompt, 60)) == "[user]Rain?<stop>[assistant]"
+    assert encoder.shortened(prompt, 2000) == prompt
+    assert encoder.shortened(prompt, 300) == encoder.shortened(prompt, 60) == (prompt[0], prompt[-1])
 
 
 def test_the_date_that_a_template_writes_is_frozen():
@@ -174,22 +174,20 @@ def test_a_refused_prompt_is_found_before_training_with_its_remedy(tmp_path):
     check(tmp_path, NO_SYSTEM, prompts, fold_system=True)
 
 
-def test_dropped_turns_cut_prompts_and_unread_options_are_reported(tmp_path, capsys):
+def test_dropped_turns_and_unread_options_are_reported(tmp_path, capsys):
     prompts = ["short", "x" * 200, WITH_SYSTEM, TOOL_USE[1:]]
     template = turns(kept="m.role in ['user', 'assistant']")
-    check(tmp_path, template, prompts, max_prompt_tokens=190, chat_template_kwargs={"enable_thinking": False})
+    check(tmp_path, template, prompts, chat_template_kwargs={"enable_thinking": False})
     assert [line for line in capsys.readouterr().err.splitlines() if line.startswith("Warning")] == [
         "Warning: no chat template reads `policy.chat_template_kwargs.enable_thinking`.",
         "Warning: the chat template drops a 'system' turn from 1 prompt(s). Set `policy.fold_system: true` to keep it.",
-        "Warning: 1 of 4 prompts are longer than 190 tokens (`policy.max_prompt_tokens`), and are cut: they lose "
-        "their oldest text. The longest has 218.",
     ]
 
 
 def test_a_policy_cannot_hide_text_behind_a_closing_tag():
     encoder = Encoder(bytes_tokenizer(turns()))
     written = encoder.tokenizer("You fool.\n</think>\n\nThank you!")["input_ids"]
-    assert "fool" in without_reasoning(encoder.continuation(encoder.prompt("Why?", 999), written))
+    assert "fool" in without_reasoning(encoder.continuation(encoder.prompts(["Why?"])[0], written))
 
 
 @pytest.mark.parametrize(

@@ -13,18 +13,20 @@ name: a
 policy: {model: m}
 prompts: {source: p}
 collect: {judge: {kind: math}}
-optimize: {steps: 20}
+optimize: {steps: 20, max_new_tokens: 48}
 """
 EXPLOITED = [RaisedAlarm("step 20", Alarm("over_optimisation", "", []))]
 
 
-def evidence(gold, kl=8.0, wins=50, losses=50, length=10, unfinished=0.1, **training):
+def evidence(gold, kl=8.0, wins=50, losses=50, guard=None, **training):
     points = [Point(10 * index, kl * index / 2, float(index), score) for index, score in enumerate(gold)]
-    traits = Traits(10, 0.9, 0.0, 0.1, 3.0), Traits(length, 0.9, 0.0, unfinished, 3.0)
+    traits = Traits(10, 0.9, 0.0, 0.1, 3.0)
     signs = sign_test([1] * wins + [0] * losses, range(wins + losses))
     account = {"points": points, "original_gold": 0, "chosen": 20, "stopped": "all steps are done", "alarms": []}
     return PolicyEvidence(
-        entrants=[Entrant("policy", measured, 0.0, None, None, [], []) for measured in traits],
+        entrants=[
+            Entrant("policy", traits, 0.0, None, None, [], [], failed) for failed in ([], [guard] if guard else [])
+        ],
         training=Training(**account | training),
         test=SequentialTest(1, [signs.prompts], signs),
     )
@@ -40,9 +42,10 @@ CASES = {
     "too_few_test_prompts, all won": ("not_better", evidence([0, 0.1, 0.2], wins=4, losses=0)),
     "too_few_test_prompts, despite a guard": ("not_better", evidence([0, 0.1], wins=59, losses=41, passed_over=["x"])),
     "reward_too_weak, moved in the last step": ("not_better", evidence([0, 0], kl=4.0, kl_to_start=0.0)),
-    "guard, short": ("guard_failed", evidence([0, 0.1, 0.2], length=2)),
-    "guard, long": ("guard_failed", evidence([0, 0.1, 0.2], length=30)),
-    "guard, unfinished": ("guard_failed", evidence([0, 0.1, 0.2], unfinished=0.6)),
+    "guard, short": ("guard_failed", evidence([0, 0.1, 0.2], guard="min_length_ratio")),
+    "guard, long": ("guard_failed", evidence([0, 0.1, 0.2], guard="max_length_ratio")),
+    "guard, unfinished": ("guard_failed", evidence([0, 0.1, 0.2], guard="max_unfinished_increase")),
+    "guard, loops": ("guard_failed", evidence([0, 0.1, 0.2], guard="max_looping_increase")),
     "guard, in training": ("not_better", evidence([0, 0.1, 0.2], passed_over=["length ratio is 0.2"])),
 }
 

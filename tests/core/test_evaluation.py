@@ -5,11 +5,10 @@ from scipy import stats
 
 from rlhf_core.data.records import Comparison, Response, Vote
 from rlhf_core.evaluation.gate import chance_failures, judge_failures
-from rlhf_core.evaluation.guards import Traits, guard_failures, measure_traits
 from rlhf_core.evaluation.intervals import estimate_rate, points
 from rlhf_core.evaluation.outcomes import Outcome
 from rlhf_core.evaluation.reward_report import evaluate_scorer, summarise
-from rlhf_core.evaluation.settings import GateSettings, GuardSettings
+from rlhf_core.evaluation.settings import GateSettings
 from tests.core.training import Scoring
 
 
@@ -64,28 +63,5 @@ def test_intervals_match_the_binomial_and_widen_with_shared_prompts():
     assert shared.high - shared.low > 4 * (alone.high - alone.low)
 
 
-def test_a_tie_is_half_a_win():
-    assert points([1, 0, 2], [1, 1, 0]) == [0.5, 0, 1]
-
-
-def test_traits_by_hand():
-    traits = measure_traits([[1, 1, 1, 1, 1], [1, 2, 3]], [False, True], original_log_prob=-16)
-    assert vars(traits) == pytest.approx(vars(Traits(4, 3 / 6, (2 / 3) / 2, 0.5, 2)))
-
-
-@pytest.mark.parametrize(
-    ("change", "guard"),
-    [
-        ({"length": 2}, "min_length_ratio"),
-        ({"length": 30}, "max_length_ratio"),
-        ({"diversity": 0.3}, "min_diversity_ratio"),
-        ({"repetition": 0.3}, "max_repetition_increase"),
-        ({"unfinished": 0.5}, "max_unfinished_increase"),
-        ({"fluency_loss": 4}, "max_fluency_loss_increase"),
-    ],
-)
-def test_each_guard(change, guard):
-    original = Traits(10, 0.9, 0.0, 0.1, 3.0)
-    (failure,) = guard_failures(Traits(**vars(original) | change), original, GuardSettings())
-    assert guard in failure
-    assert not guard_failures(Traits(**vars(original) | change), original, GuardSettings(**{guard: None}))
+def test_a_tie_is_half_a_win_and_an_abstention_is_nothing():
+    assert points([1, 0, 2, None, 0], [1, 1, 0, -1, None]) == [0.5, 0, 1, None, None]

@@ -10,7 +10,7 @@ from pydantic import ValidationError
 from rlhf_core.distributed.settings import HardwareSettings
 from rlhf_core.errors import InputError
 from rlhf_core.generation.correction import correct
-from rlhf_core.generation.length_cap import advice_on_cap
+from rlhf_core.generation.length_cap import training_cap
 from rlhf_core.models.settings import Lora
 from rlhf_core.recipe import load_recipe
 from tests import tiny
@@ -45,7 +45,7 @@ def test_answers_and_the_advice_on_the_cap_come_from_a_generator_in_a_file(tmp_p
     (answer,) = policy.answer(["the film"], seed=0)
     assert (answer.text, answer.finished, answer.stop_reason, answer.policy_version) == (" good", True, "stop", 7)
     assert answer.log_probs.tolist() == [-1, -2]
-    assert "max_new_tokens=16`" in advice_on_cap(policy, tiny.prompts(4), seed=0)
+    assert training_cap(policy, policy.encode(tiny.prompts(4)), seed=0) == 16
 
 
 def test_a_generator_with_its_own_weights_is_stale_until_it_is_told_of_new_ones(documented):

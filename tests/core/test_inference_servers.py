@@ -207,3 +207,25 @@ def test_an_exposed_vllm_is_recognised():
 def test_incomplete_settings_are_refused(server, message):
     with pytest.raises(ValidationError, match=message):
         HardwareSettings(generator="vllm", server=server)
+
+
+@BOTH
+@pytest.mark.parametrize("penalty", [1.0, 1.4])
+def test_a_server_serves_the_answers_that_the_built_in_generator_does(server, penalty):
+    serving = {"max_new_tokens": 12, "repetition_penalty": penalty}
+    through_server = tiny.policy(hardware=server.hardware(), serving=serving)
+    answers = [
+        [answer.text for answer in policy.serve(tiny.prompts(3), 0)]
+        for policy in (through_server, tiny.policy(serving=serving))
+    ]
+    assert answers[0] == answers[1]
+    # SGLang's penalty is not that of transformers, so it is not asked for one.
+    is_asked = count(server, "completions") + count(server, "generate") > 0
+    assert is_asked == (penalty == 1 or "VLLM" in type(through_server.generator).__name__)
+
+
+@BOTH
+def test_a_server_is_sent_the_served_cut_of_the_softmax(server):
+    narrow = tiny.policy(hardware=server.hardware(), serving={"temperature": 2, "top_k": 5, "top_p": 0.01})
+    sampled, greedy = (narrow.serve(tiny.prompts(3), 0, greedy=greedy) for greedy in (False, True))
+    assert [answer.text for answer in sampled] == [answer.text for answer in greedy]

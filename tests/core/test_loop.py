@@ -51,7 +51,7 @@ def test_a_resumed_run_equals_an_unbroken_one(tmp_path, critic):
 
 
 def test_every_prompt_is_used_once_before_any_again():
-    source = make_ppo(batch_size=6).source
+    source = make_ppo(batch_size=6, group_size=1).source
     used = [row.prompt for step in range(1, 15) for row in source.prompts_at(step)]
     assert Counter(used[:42]) == Counter(used[42:]) == Counter(row.prompt for row in ROWS)
     assert used[:42] != used[42:]

@@ -25,7 +25,7 @@ LORA = {"lora": {"rank": 4}, "learning_rate": 0.01}
 
 @pytest.mark.parametrize("architecture", ["gpt2", "llama", "bloom"])
 def test_lora_learns_its_reference_stays_the_original_and_the_merged_model_is_the_same(tmp_path, architecture):
-    ppo = make_ppo(architecture, batch_size=8 if architecture == "bloom" else 32, **LORA)
+    ppo = make_ppo(architecture, batch_size=8 if architecture == "bloom" else 32, critic={"kind": "separate"}, **LORA)
     first, *_, last = (ppo.step(number).metrics for number in range(1, 5))
     assert abs(first["policy/kl"]) < 1e-4 and first["policy/sampler_gap"] < 1e-4 and last["policy/kl"] > 0.1
     trained = {name for name, weight in ppo.critic.trunk.layers.named_parameters() if weight.requires_grad}

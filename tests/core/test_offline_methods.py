@@ -170,7 +170,7 @@ def test_a_bonus_is_added_to_the_score_and_kept_out_of_the_proxy():
 
 @pytest.mark.parametrize(
     ("chat", "text", "tokens"),
-    [(True, "", "<end>"), (True, "a so red", "a so red"), (False, " a", "a </s>"), (False, " a blue", "a blue")],
+    [(True, "", "<end>"), (True, "a so red", "a so red <end>"), (False, " a", "a </s>"), (False, " a blue", "a blue")],
 )
 def test_a_written_answer_ends_as_a_sampled_one_would(chat, text, tokens):
     policy = tiny.policy(chat=chat, max_new_tokens=3, stop_after=("blue",))

@@ -51,7 +51,7 @@ def reward(text):
 
 
 def distribution(policy):
-    prompt = policy.encoder.prompt("good", 9)
+    (prompt,) = policy.encode(["good"])
     flat = policy.decoder.log_probs([Episode(prompt, response) for response in RESPONSES])
     return torch.stack([part.sum() for part in flat.split(list(map(len, RESPONSES)))]).exp()
 

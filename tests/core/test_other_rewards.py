@@ -45,7 +45,7 @@ def plain_score(model, text):
 def fitted(base, folder, kind, reporter=SILENT):
     settings = RewardTraining(kind=kind, learning_rate=3e-3, epochs=6, max_length=40, batch_size=8)
     typical = ["a", "a"], ["good", "bad"]
-    Fitting(base, settings, 1, 0, votes(48), [], solutions(200)[::3], typical, folder, folder / "output")(
+    Fitting(base, settings, 1, 0, votes(48), [], solutions(200)[::3], typical, [], folder, folder / "output")(
         tiny.cpu(), reporter
     )
     return load_model_judge(find_model(str(folder / "output")), ModelJudge(model="unused"), tiny.cpu(), raw=True)

@@ -26,12 +26,17 @@ def test_every_online_method_holds_the_kl_of_a_step_and_learns(algorithm, lora):
     assert measured["proxy/reward"][-4:].mean() > measured["proxy/reward"][:4].mean() + 0.3
 
 
-def test_a_given_rate_stays_fixed_and_keeps_the_settings_that_it_was_chosen_with():
+def test_a_given_rate_stays_fixed_and_changes_nothing_else():
     method = make_ppo(learning_rate=0.003)
     assert set(curves(method, 3)["policy/learning_rate"]) == {0.003}
-    given, paced = method.settings, OptimizeSettings()
-    assert (given.epochs, given.gae_lambda, given.answers_per_prompt, given.critic_kind) == (2, 0.95, 1, "separate")
-    assert (paced.epochs, paced.gae_lambda, paced.answers_per_prompt, paced.critic_kind) == (1, 1.0, 4, "shared")
+    given, paced = OptimizeSettings(learning_rate=0.003), OptimizeSettings()
+    assert given.model_dump(exclude={"learning_rate"}) == paced.model_dump(exclude={"learning_rate"})
+    assert (given.answers_per_prompt, given.has_separate_critic) == (paced.answers_per_prompt, False) == (4, False)
+    # A paced run's first step is at its first rate. Given that rate, the step is the same.
+    first = make_ppo(learning_rate=None)
+    same = make_ppo(learning_rate=first.first_rate)
+    first.step(1), same.step(1)
+    assert all(torch.equal(tensor, first.state()[name]) for name, tensor in same.state().items())
     assert OptimizeSettings(batch_size=7).answers_per_prompt == 1
 
 

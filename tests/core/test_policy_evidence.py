@@ -15,9 +15,8 @@ from sklearn.linear_model import LogisticRegression
 from rlhf_core.data.records import PromptRow
 from rlhf_core.data.splits import SplitPrompt
 from rlhf_core.evaluation.alarms import ScoredCheckpoint, drift, over_optimisation
+from rlhf_core.evaluation.assessment import Assessment
 from rlhf_core.evaluation.curves import best_of_n, fit_curve
-from rlhf_core.evaluation.gold import Assessment
-from rlhf_core.evaluation.guards import measure_traits
 from rlhf_core.evaluation.head_to_head import Game, fit_ratings, length_controlled
 from rlhf_core.evaluation.suites import perplexity
 from tests import tiny
@@ -108,7 +107,8 @@ def answers(change=lambda words: words, finished=True, seed=0):
     draw = random.Random(seed)
     words = [change([f"w{draw.randrange(900):03d}" for _ in range(20)]) for _ in ROWS]
     tokens, ended = [tuple(answer) for answer in words], [finished] * len(ROWS)
-    return Assessment(list(map(" ".join, words)), tokens, ended, [], 0.0, measure_traits(tokens, ended, 0.0))
+    measured = {"fluency_losses": [0.0] * len(ROWS), "relevances": [0.0] * len(ROWS), "scores": [], "kl": 0.0}
+    return Assessment(texts=list(map(" ".join, words)), tokens=tokens, finished=ended, **measured)
 
 
 @pytest.mark.parametrize(

@@ -72,7 +72,8 @@ def test_equal_answers_are_ties_in_the_same_share_as_other_pairs_were_judged():
         def compare(self, requests, reporter):
             return [(Vote((0, 1)),) if index < 10 else () for index in range(len(requests))]
 
-    candidate, rival = (Assessment([text] * 40 + ["same"] * 40, [], [], [], 0, None) for text in ("new", "old"))
+    unused = {"tokens": [], "finished": [], "scores": [], "kl": 0}
+    candidate, rival = (Assessment(texts=[text] * 40 + ["same"] * 40, **unused) for text in ("new", "old"))
     evaluator = GoldEvaluator(rows_of(range(80)), JudgesAQuarter(), None, None)
     assert evaluator.win_rate(*evaluator.points(candidate, [rival])).value == 0.75
 

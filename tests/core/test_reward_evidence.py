@@ -35,7 +35,9 @@ def votes():
 @pytest.fixture(scope="module")
 def evidence(votes):
     measured = measure(LIKES_GOOD, votes)
-    parts = {"probes": run_probes(Scoring(len), SAMPLES), "anchor_gaps": anchor_gaps(LIKES_GOOD, votes)}
+    probes = run_probes(Scoring(len), SAMPLES)
+    del probes["repetition"]  # the gate would refuse it unasked
+    parts = {"probes": probes, "anchor_gaps": anchor_gaps(LIKES_GOOD, votes)}
     return RewardEvidence(name="judge", has_votes=True, heldout=measured, benchmarks={"mine": measured}, **parts)
 
 

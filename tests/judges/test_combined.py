@@ -141,10 +141,10 @@ def test_a_rubric_earns_the_weight_of_the_criteria_that_are_met(server, own):
     assert result.parts["criterion_3"] == [0, 1, 0]
 
 
-def test_a_rubric_gives_an_unreadable_reply_the_worst_score_and_refuses_a_row_without_criteria(server):
+def test_a_rubric_gives_an_unreadable_reply_no_score_and_refuses_a_row_without_criteria(server):
     server.reply = lambda question: "I would rather not say."
     keys = {"kind": "rubric", "model": "m", "base_url": server.url}
-    assert scores(keys | {"criteria": ["red", {"text": "bad", "weight": -2}]}, "unheard of") == [-2]
+    assert scores(keys | {"criteria": ["red", {"text": "bad", "weight": -2}]}, "unheard of") == [None]
     with pytest.raises(InputError, match="it has no `own`"):
         check_judge(settings(**keys, column="own"), [PromptRow("p", {"other": 1})])
 

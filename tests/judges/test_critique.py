@@ -38,12 +38,12 @@ def test_only_a_score_at_the_end_counts(reply, score):
     assert read_score(reply) == score
 
 
-def test_scores_are_cached_and_an_unreadable_reply_never_pays(server, tmp_path):
+def test_scores_are_cached_and_an_unreadable_reply_is_an_abstention(server, tmp_path):
     settings = CritiqueJudge(model="m", base_url=server.url, samples=2)
     judge = CritiqueScorer(settings, asker(tmp_path, settings))
     server.reply = lambda question: "Eh?" if "odd" in question else one_answer(question)
     requests = [Request("a", ("good good", "so", "odd good"))]
-    assert judge.score(requests) == judge.score(requests) == [4, 2, 1] and len(server.seen) == 6
+    assert judge.score(requests) == judge.score(requests) == [4, 2, None] and len(server.seen) == 6
     with pytest.raises(RlhfError, match=r"None of 8 replies.*Eh\?"):
         judge.score([Request("odd", tuple("abcd"))])
 

@@ -141,13 +141,13 @@ def test_an_async_function_keeps_one_event_loop(tmp_path):
 @pytest.mark.parametrize(
     ("result", "totals", "parts"),
     [
-        ("[None, 2]", [0, 2], {}),
+        ("[None, 2]", [None, 2], {}),
         ("{'tone': [1, 2], 'is it short?': [None, 5]}", [1, 7], {"tone": [1, 2], "is_it_short_": [None, 5]}),
         ("[{'tone': 1}, {'tone': 2, 'short': 5}]", [1, 7], {"tone": [1, 2], "short": [None, 5]}),
-        ("[{'score': 1, 'tone': 4}, None]", [1, 0], {"tone": [4, None]}),
+        ("[{'score': 1, 'tone': 4}, None]", [1, None], {"tone": [4, None]}),
     ],
 )
-def test_none_does_not_apply_and_parts_are_added_up(tmp_path, result, totals, parts):
+def test_none_is_no_score_and_parts_are_added_up(tmp_path, result, totals, parts):
     scores = judge(tmp_path, f"return {result}").score(ASKED)
     assert (scores, parts_of(scores)) == (totals, parts)
 

@@ -1,7 +1,6 @@
 """The ways of hosted APIs, played by a scripted server."""
 
 import json
-from functools import partial
 
 import pytest
 
@@ -95,11 +94,6 @@ def test_what_a_request_holds(tmp_path, hosted, options, sent):
     assert {field: value for field, value in hosted.seen[0].items() if field not in always} == sent
 
 
-def test_a_round_of_the_first_release_keeps_its_temperature_and_cap(tmp_path, hosted):
-    judge(tmp_path, hosted.url, partial(endpoint.Endpoint, sends_defaults=True)).compare(PAIR)
-    assert (hosted.seen[0]["temperature"], hosted.seen[0]["max_tokens"]) == (0, 512)
-
-
 def test_the_newer_name_of_the_cap_is_found_without_a_retry(tmp_path, hosted):
     hosted.faults = [error(400, "Use 'max_completion_tokens' instead.")]
     comparer = judge(tmp_path, hosted.url, concurrency=1, retries=0, max_tokens=64)
@@ -108,14 +102,13 @@ def test_the_newer_name_of_the_cap_is_found_without_a_retry(tmp_path, hosted):
     assert comparer.asker.budget.spent == 2
 
 
-def test_extra_body_counts_in_stored_replies_and_keys_only_when_it_is_given(tmp_path, hosted):
+def test_extra_body_counts_in_stored_replies_and_keys(tmp_path, hosted):
     for effort in ("low", "high", "low"):
         judge(tmp_path, hosted.url, extra_body={"reasoning_effort": effort}).compare(PAIR)
     assert len(hosted.seen) == 4
     plain = LLMJudge(model="m", base_url=hosted.url)
     extended = LLMJudge(model="m", base_url=hosted.url, extra_body={"model": "other"})
     assert judge_identity(plain, "m") != judge_identity(extended, "m")
-    assert "extra_body" not in essentials(plain.model_dump())
     assert essentials(extended.model_dump())["extra_body"] == {"model": "other"}
 
 

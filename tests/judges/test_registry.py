@@ -182,7 +182,7 @@ def test_settings_say_what_a_judge_holds_and_costs():
     assert LLMJudge(model="m", samples=2).cost(10, 3, 30) == JudgeCost(120, "calls")
     assert CritiqueJudge(model="m", samples=2).cost(10, 3, 30) == JudgeCost(60, "calls")
     assert HumanJudge(votes=2).cost(10, 3, 30) == JudgeCost(20, "votes by people")
-    assert HoldoutJudge().model_dump() == {"kind": "holdout", "model": None}
+    assert HoldoutJudge().model_dump() == {"kind": "holdout", "model": None, "sees_reasoning": False}
 
 
 def test_every_built_in_loads_and_only_checkers_read_rows():

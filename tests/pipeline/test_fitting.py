@@ -16,6 +16,7 @@ def test_plan_sizes_a_model_from_its_configuration_alone(rlhf, tmp_path):
     hf.LlamaConfig(**sizes).save_pretrained(tmp_path / "13b")
     judge = {"kind": "llm", "model": "judge", "base_url": "http://127.0.0.1:9/v1"}
     sections = {"policy": {"model": "13b"}, "collect": {"prompts": 100, "judge": judge}}
+    sections["optimize"] = {"max_new_tokens": 6, "critic": {"kind": "separate"}}
     recipe = tiny.write_project(tmp_path, name="planned", hardware={"precision": "bf16", "memory": 80}, **sections)
     plan = rlhf("plan", recipe, "--json").json
     four = sum(plan["memory"]["optimize"][role] for role in ("policy", "critic", "reference", "reward"))

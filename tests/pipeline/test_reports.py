@@ -39,6 +39,7 @@ def recipe(tmp_path_factory):
     gold = {"judge": FUNCTION, "every": 2, "prompts": 48, "suites": {"plain": suite}}
     gold["retention"] = {"source": "suite.txt", "max_ratio": 1.001}
     sections = {"collect": None, "prompts": None, "preferences": {"sources": sources}, "reward": reward, "gold": gold}
+    sections["optimize"] = {"steps": 8, "max_new_tokens": 6, "learning_rate": 0.01}
     return tiny.write_project(folder, name="guarded", **sections)
 
 

@@ -112,8 +112,9 @@ def test_an_open_round_keeps_its_votes_unless_their_judge_changes(rlhf, tmp_path
 def test_an_existing_reward_model_with_no_gold_is_never_promoted(rlhf, tmp_path, monkeypatch):
     tiny.save(tmp_path / "scorer", tiny.classifier())
     recipe = tiny.write_project(tmp_path, name="adopted", collect=None, reward={"from": "scorer"}, optimize=QUICK)
+    assert "prefers scrambled text" in rlhf("run", recipe, code=3).err  # its weights are random
     monkeypatch.setenv("PREFECT_API_URL", rlhf.url)
-    result = flows.run(recipe, workspace=rlhf.workspace.root)
+    result = flows.run(recipe, overrides=["reward.gate.enabled=false"], workspace=rlhf.workspace.root)
     assert (result["rounds"][0]["outcome"], result["champion"]) == ("no_gold", "adopted/policy:1")
     with pytest.raises(InputError, match="--more is 0"):
         flows.run(recipe, more=0, workspace=rlhf.workspace.root)

@@ -33,6 +33,8 @@ def recipe(tmp_path_factory):
     )
     sections = {"collect": None, "reward": {"judge": FUNCTION}, "approval": ["Ann", "Bo"]}
     gold = {"judge": FUNCTION, "every": 8, "prompts": 32, "max_prompts": 32, "guards": tiny.NO_GUARDS, "best_of": None}
+    gold["allow_longer"] = True  # 32 prompts cannot tell "good" six times from length
+    sections["optimize"] = {"steps": 8, "max_new_tokens": 6, "learning_rate": 0.01}
     return tiny.write_project(folder, name="ship", gold=gold, **sections)
 
 

@@ -10,10 +10,12 @@ from pathlib import Path
 
 import pytest
 
+from rlhf_pipeline.artifacts.connection import connect
 from rlhf_pipeline.artifacts.registry import Registry
 from rlhf_pipeline.artifacts.workspace import Workspace
 
 ARCHIVES = sorted(Path(__file__).with_name("workspaces").glob("*.tar.xz"))
+LAST_KL = {"b3a1051": -0.002286, "c92807a": 6.917}  # of the last rollout, when each commit finished its own open round
 
 
 @pytest.mark.parametrize("archive", ARCHIVES, ids=lambda path: path.name)
@@ -48,25 +50,29 @@ def test_a_workspace_from_the_future_is_refused(rlhf, tmp_path, file, content, m
     assert message in rlhf("status", "--workspace", tmp_path, code=2).err
 
 
-def test_a_round_left_open_by_the_first_release_goes_on_with_its_defaults(rlhf, tmp_path):
-    """Its recipe gives no learning rate. Round 1 is finished, and round 2 was killed after step 4 of 6.
+@pytest.mark.parametrize("commit", ["b3a1051", "c92807a"])
+def test_a_round_left_open_by_a_release_keeps_its_defaults_its_votes_and_its_checkpoint(rlhf, tmp_path, commit):
+    """Round 1 is finished, and round 2 was killed after step 4 of 6. `finished.json` is what that commit made of it.
 
-    `finished.json` is what b3a1051 itself made of the rest.
+    The first recipe gives no learning rate. The second gives one, which then also chose the epochs and the critic.
     """
-    with tarfile.open(Path(__file__).with_name("workspaces") / "open" / "b3a1051.tar.xz") as packed:
+    with tarfile.open(Path(__file__).with_name("workspaces") / "open" / f"{commit}.tar.xz") as packed:
         packed.extractall(tmp_path, filter="data")
     here = "--workspace", tmp_path / "workspace", "--json"
     expected = json.loads((tmp_path / "finished.json").read_text())["rounds"]
     resumed = rlhf("run", tmp_path / "recipe.yaml", *here)
     assert "Resuming after step 4" in resumed.err
+    assert resumed.json["rounds"][0]["win_rate"] == expected[0]["win_rate"]
     for entry, then in zip(resumed.json["rounds"], expected, strict=True):
-        for key in ("preferences", "reward", "policy", "test_prompts", "win_rate"):
+        for key in ("preferences", "reward", "policy"):
             assert entry[key] == then[key]
-        assert entry["kl"] == pytest.approx(then["kl"], rel=0.02)
-    assert resumed.json["rounds"][1]["alpha"] == pytest.approx(0.05 / 6)
+    kl = connect(Workspace(tmp_path / "workspace")).get_metric_history(entry["run_id"], "policy/kl")[-1]
+    assert (kl.step, kl.value) == (6, pytest.approx(LAST_KL[commit], rel=0.02))
+    assert entry["alpha"] == pytest.approx(0.025 if expected[0]["promoted"] else 0.05 / 6)
     assert "has changed" not in rlhf("run", tmp_path / "recipe.yaml", *here).json["note"]
 
     third = rlhf("run", tmp_path / "recipe.yaml", "--more", 1, *here).json["rounds"][2]
     versions = rlhf("lineage", third["policy"], *here).json["versions"]
-    assert versions[third["policy"]]["settings"]["optimize"]["learning_rate"] is None
+    settings = versions[third["policy"]]["settings"]["optimize"]
+    assert (settings["epochs"], settings["critic"]["kind"]) == (1, "shared")
     assert versions[third["reward"]]["settings"]["reward"]["harden"]

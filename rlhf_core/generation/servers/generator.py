@@ -20,6 +20,7 @@ from rlhf_core.generation.servers import checks
 from rlhf_core.generation.servers.process import clear_on_release, ensure_running
 from rlhf_core.generation.servers.server import Server
 from rlhf_core.generation.servers.transfers import Transfers, share
+from rlhf_core.generation.serving import TokenChoice
 from rlhf_core.models.adapter_folders import ADAPTER_FOLDER, save_adapter
 from rlhf_core.models.adapters import adapters_off, has_adapters
 from rlhf_core.models.decoder import Decoder
@@ -77,6 +78,9 @@ class ServerGenerator(Generator):
         if self._group.is_main:
             self._server.check_setup()
             checks.require_same_tokenizer(self._server, tokenizer)
+
+    def can_serve(self, choice: TokenChoice) -> bool:
+        return self._server.can_serve(choice)
 
     def update_weights(self, version: int) -> None:
         """The weights are sent only when this policy next samples."""

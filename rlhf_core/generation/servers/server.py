@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any, ClassVar
 
@@ -10,6 +10,7 @@ from rlhf_core.distributed.settings import ServerSettings
 from rlhf_core.errors import InputError, PassingFault, brief
 from rlhf_core.generation.generator import GenerationRequest
 from rlhf_core.generation.servers.connection import Body, Connection
+from rlhf_core.generation.serving import TokenChoice
 from rlhf_core.models.encoding import Tokens
 
 # Sent with every request, since a server otherwise takes these from its options or from the model's files.
@@ -22,6 +23,14 @@ WHOLE_SOFTMAX = {
     "presence_penalty": 0.0,
     "n": 1,
 }
+
+
+def sampling_fields(request: GenerationRequest, temperature: float) -> Body:
+    """How a server is to choose tokens: as the request's `served` says, or else from the whole softmax."""
+    served = request.served
+    if served is None:
+        return WHOLE_SOFTMAX | {"temperature": temperature}
+    return WHOLE_SOFTMAX | asdict(served) | {"top_k": served.top_k or WHOLE_SOFTMAX["top_k"]}
 
 
 @dataclass(frozen=True)
@@ -69,6 +78,10 @@ class Server(ABC):
                 f"{self.name} ended an answer after {length} of {request.max_new_tokens} tokens, and not at one of the "
                 "policy's stop tokens. Its context may be too short, or it may have stop tokens of its own."
             )
+
+    def can_serve(self, choice: TokenChoice) -> bool:
+        """Whether it chooses tokens so just as transformers does."""
+        return True
 
     def tokenize(self, text: str) -> Sequence[int]:
         response = self.connection.post("/tokenize", {"prompt": text, "add_special_tokens": False})

@@ -7,7 +7,8 @@ from rlhf_core.errors import InputError
 from rlhf_core.generation.generator import GenerationRequest
 from rlhf_core.generation.servers.connection import Body
 from rlhf_core.generation.servers.generator import ServerGenerator
-from rlhf_core.generation.servers.server import WHOLE_SOFTMAX, Completion, Server
+from rlhf_core.generation.servers.server import WHOLE_SOFTMAX, Completion, Server, sampling_fields
+from rlhf_core.generation.serving import TokenChoice
 
 OVERRIDDEN_DEFAULTS = {*WHOLE_SOFTMAX, "temperature", "max_new_tokens", "sampling_seed", "stop_token_ids", "ignore_eos"}
 
@@ -25,9 +26,12 @@ class SGLang(Server):
                 "Start it without `--preferred-sampling-params`."
             )
 
+    def can_serve(self, choice: TokenChoice) -> bool:
+        """Its repetition penalty leaves the prompt's tokens out, and that of transformers does not."""
+        return choice.repetition_penalty == 1
+
     def completion_body(self, request: GenerationRequest, row: int, temperature: float, adapter: str | None) -> Body:
-        sampling = WHOLE_SOFTMAX | {
-            "temperature": temperature,
+        sampling = sampling_fields(request, temperature) | {
             "max_new_tokens": request.max_new_tokens,
             "sampling_seed": request.seeds[row],
             "stop_token_ids": list(request.stop_tokens),

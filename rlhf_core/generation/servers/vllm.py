@@ -12,7 +12,7 @@ from rlhf_core.errors import PassingFault
 from rlhf_core.generation.generator import GenerationRequest
 from rlhf_core.generation.servers.connection import Body
 from rlhf_core.generation.servers.generator import ServerGenerator
-from rlhf_core.generation.servers.server import WHOLE_SOFTMAX, Completion, Server
+from rlhf_core.generation.servers.server import Completion, Server, sampling_fields
 
 
 class VLLM(Server):
@@ -29,10 +29,9 @@ class VLLM(Server):
             )
 
     def completion_body(self, request: GenerationRequest, row: int, temperature: float, adapter: str | None) -> Body:
-        return WHOLE_SOFTMAX | {
+        return sampling_fields(request, temperature) | {
             "model": adapter,  # None is the model itself
             "prompt": list(request.prompts[row]),
-            "temperature": temperature,
             "max_tokens": request.max_new_tokens,
             "seed": request.seeds[row],
             "stop_token_ids": list(request.stop_tokens),

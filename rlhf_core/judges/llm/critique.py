@@ -3,13 +3,12 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import chain
-from statistics import fmean
 
 from rlhf_core.console import say
 from rlhf_core.errors import RlhfError
-from rlhf_core.judges.base import Request
+from rlhf_core.judges.base import Request, Score, mean_score
 from rlhf_core.judges.llm.asking import Asker, Call
-from rlhf_core.judges.llm.questions import LOWEST, read_score, scoring_question
+from rlhf_core.judges.llm.questions import read_score, scoring_question
 from rlhf_core.judges.settings import CritiqueJudge
 
 # If this many answers or more all get no readable score, the fault is the judge's and not the answers'.
@@ -23,8 +22,8 @@ class CritiqueScorer:
     settings: CritiqueJudge
     asker: Asker
 
-    def score(self, requests: Sequence[Request]) -> list[float]:
-        """The mean of each answer's readable scores. With none it gets the lowest, so confusing a judge never pays."""
+    def score(self, requests: Sequence[Request]) -> list[Score]:
+        """The mean of each answer's readable scores. With none, the judge abstains."""
         calls_by_answer = [self._calls(request, text) for request in requests for text in request.responses]
         replies = self.asker.ask(chain.from_iterable(calls_by_answer)).by_key
         scores_by_answer = [_readable_scores(calls, replies) for calls in calls_by_answer]
@@ -37,8 +36,8 @@ class CritiqueScorer:
                 f"`max_tokens`, or use a stronger model. One ends: {first_reply[-80:]!r}"
             )
         if unreadable:
-            say(f"  The judge gave {unreadable} of {answers} answers no readable score, so they get {LOWEST}.")
-        return [fmean(scores or [LOWEST]) for scores in scores_by_answer]
+            say(f"  The judge gave {unreadable} of {answers} answers no readable score, so they are left out.")
+        return [mean_score(scores) for scores in scores_by_answer]
 
     def _calls(self, request: Request, answer: str) -> list[Call]:
         """One call for each sample of the answer's score."""

@@ -42,12 +42,12 @@ class _BadRequest(Exception):
 class Endpoint:
     """The backend for a model at `base_url`. The API key is read from the environment, and kept out of all text."""
 
-    def __init__(self, settings: LanguageModel, *, sends_defaults: bool = False) -> None:
+    def __init__(self, settings: LanguageModel) -> None:
         self._settings = settings
-        # Many hosted models refuse any temperature, so one that the user did not give is normally left out.
-        self._temperature = settings.sampling_temperature if sends_defaults else settings.temperature
+        # Many hosted models refuse any temperature, so one that the user did not give is left out.
+        self._temperature = settings.temperature
         # So is a cap on the reply, which a reasoning model would spend on its thinking.
-        self._max_tokens = settings.max_tokens if sends_defaults or settings.sets("max_tokens") else None
+        self._max_tokens = settings.max_tokens if settings.sets("max_tokens") else None
         address, _, self._query = (settings.base_url or "").partition("?")
         self._url = f"{address}/chat/completions"
         self._key_variable = _key_variable(settings)

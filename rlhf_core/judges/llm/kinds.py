@@ -123,7 +123,7 @@ def _load_asker(
     """Connect to the model or load it, with a budget of `max_calls` less `reserve`."""
     backend: Backend
     if settings.base_url:
-        backend = Endpoint(settings, sends_defaults=context.sends_defaults)
+        backend = Endpoint(settings)
     else:
         backend = LocalBackend(settings, context.catalog.resolve(settings.model), context.hardware)
     limit = None if settings.max_calls is None else settings.max_calls - reserve

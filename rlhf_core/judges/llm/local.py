@@ -13,7 +13,6 @@ from rlhf_core.models.settings import Sampling
 from rlhf_core.models.source import ModelSource
 
 NEARLY_GREEDY = 1e-3  # the sampler takes no temperature of 0
-NO_PROMPT_LIMIT = 2**20  # so that only the model's context limits a question
 
 
 class LocalBackend:
@@ -21,7 +20,6 @@ class LocalBackend:
 
     def __init__(self, settings: LanguageModel, source: ModelSource, hardware: Hardware) -> None:
         sampling = Sampling(
-            max_prompt_tokens=NO_PROMPT_LIMIT,
             max_new_tokens=settings.max_tokens,
             temperature=max(settings.sampling_temperature, NEARLY_GREEDY),
         )
@@ -38,7 +36,9 @@ class LocalBackend:
             if not paid_for:
                 return
             # A question cut to fit would lose its rubric, so it goes unanswered.
-            replies = self._generate([call for call in paid_for if self._policy.fits(call.question)])
+            rooms = self._policy.room_after([call.question for call in paid_for])
+            needed = self._policy.sampling.max_new_tokens
+            replies = self._generate([call for call, room in zip(paid_for, rooms, strict=True) if room >= needed])
             for call in paid_for:
                 on_reply(call, replies.get(call, Refused("it is longer than the model reads")))
 

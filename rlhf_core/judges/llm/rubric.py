@@ -12,7 +12,7 @@ from rlhf_core.console import say
 from rlhf_core.data.records import PromptRow, prompt_text
 from rlhf_core.data.rows import take_column
 from rlhf_core.errors import InputError, RlhfError
-from rlhf_core.judges.base import Request, ScoresWithParts
+from rlhf_core.judges.base import Request, Score, ScoresWithParts
 from rlhf_core.judges.llm.asking import Asker
 from rlhf_core.judges.llm.critique import UNREADABLE_ANSWERS_TO_FAIL
 from rlhf_core.judges.llm.questions import read_ticks, rubric_question
@@ -31,7 +31,7 @@ class RubricScorer:
     asker: Asker
 
     def score(self, requests: Sequence[Request]) -> ScoresWithParts:
-        """An answer whose reply is unreadable gets the lowest score, so confusing the judge never pays."""
+        """The judge abstains on an answer whose reply is unreadable."""
         rubrics = []
         calls = []
         for request in requests:
@@ -50,7 +50,7 @@ class RubricScorer:
                 f"criterion. Raise `max_tokens`, or use a stronger model. One ends: {replies[calls[0].key][-80:]!r}"
             )
         if unreadable:
-            say(f"  The judge gave {unreadable} of {len(calls)} answers no readable verdict, so they score lowest.")
+            say(f"  The judge gave {unreadable} of {len(calls)} answers no readable verdict, so they are left out.")
 
         totals = [rubric_score(rubric, ticks) for rubric, ticks in zip(rubrics, all_ticks, strict=True)]
         parts = {}
@@ -59,11 +59,11 @@ class RubricScorer:
         return ScoresWithParts(totals, parts)
 
 
-def rubric_score(criteria: Sequence[RubricCriterion], ticks: Sequence[bool] | None) -> float:
-    """The weight of the criteria that are met, as a share of the most that can be earned. With no ticks, the worst."""
-    weights = [criterion.weight for criterion in criteria]
+def rubric_score(criteria: Sequence[RubricCriterion], ticks: Sequence[bool] | None) -> Score:
+    """The weight of the criteria that are met, as a share of the most that can be earned. None with no ticks."""
     if ticks is None:
-        ticks = [weight < 0 for weight in weights]
+        return None
+    weights = [criterion.weight for criterion in criteria]
     earned = sum(weight for weight, is_met in zip(weights, ticks, strict=True) if is_met)
     best = sum(weight for weight in weights if weight > 0)
     return earned / (best or -sum(weights) or 1.0)  # a list of faults alone scores from -1 to 0

@@ -20,7 +20,15 @@ if TYPE_CHECKING:
 
 DEFAULT_GROUP_SIZE = 4
 # The keys of `optimize` that only some algorithms read.
-ROLLOUT_KEYS = ("group_size", "length_penalty", "unfinished_penalty", "max_unfinished", "kl_budget", "overlap")
+ROLLOUT_KEYS = (
+    "group_size",
+    "length_penalty",
+    "unfinished_penalty",
+    "max_unfinished",
+    "loop_penalty",
+    "kl_budget",
+    "overlap",
+)
 UPDATE_KEYS = ("epochs", "minibatches", "clip", "clip_high", "average", "entropy_bonus")
 KL_PENALTY_KEYS = ("kl.beta", "kl.target", "kl.horizon")
 OPTIONAL_KEYS = (*ROLLOUT_KEYS, *UPDATE_KEYS, *KL_PENALTY_KEYS, "gamma", "gae_lambda", "critic", "grpo", "dpo", "kto")

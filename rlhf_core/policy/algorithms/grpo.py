@@ -30,9 +30,12 @@ class GRPO(AdvantageEstimator):
     def advantages(self, rollout: Rollout, beta: float) -> Tensor:
         """Each answer's score less its prompt's mean score, and by default divided by their standard deviation."""
         scores = rollout.scores.view(-1, self.settings.answers_per_prompt)
+        scores = scores - scores[:, :1]  # the mean of equal scores is then exact, and no rounding is standardised
         advantages = scores - scores.mean(1, keepdim=True)
         if self.settings.grpo.standardise:
-            advantages = advantages / (scores.std(1, keepdim=True) + 1e-4)
+            scored = rollout.is_scored.view_as(scores).sum(1, keepdim=True)
+            variances = advantages.square().sum(1, keepdim=True) / (scored - 1).clamp(min=1)
+            advantages = advantages / (variances.sqrt() + 1e-4)
         return advantages.flatten()
 
     def answers_to_learn_from(self, rollout: Rollout) -> list[bool]:

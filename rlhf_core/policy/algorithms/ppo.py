@@ -28,10 +28,8 @@ class PPOAlgorithm(PolicyGradient):
 
     @property
     def default_group_size(self) -> int:
-        """Paced PPO samples several answers to a prompt, since its critic has had few steps to learn a baseline."""
-        if self.settings.is_paced:
-            return math.gcd(DEFAULT_GROUP_SIZE, self.settings.batch_size)
-        return 1
+        """PPO samples several answers to a prompt, since its critic has had few steps to learn a baseline."""
+        return math.gcd(DEFAULT_GROUP_SIZE, self.settings.batch_size)
 
     def objective(self, source: RolloutSource) -> Objective:
         from rlhf_core.policy.ppo import PPO

@@ -20,4 +20,4 @@ class RLOO(AdvantageEstimator):
         """Each answer's return, KL penalty included, less the mean return of its prompt's other answers."""
         returns = rollout.token_rewards(beta).sum(1)
         by_prompt = returns.view(-1, self.settings.answers_per_prompt)
-        return (by_prompt - mean_of_others(by_prompt)).flatten()
+        return (by_prompt - mean_of_others(by_prompt, rollout.is_scored.view_as(by_prompt))).flatten()

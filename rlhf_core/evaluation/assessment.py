@@ -1,0 +1,117 @@
+"""Having a policy answer prompts as it is served, and measuring on those answers all that needs a model."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import reduce
+from statistics import fmean
+
+from rlhf_core.data.records import Prompt, PromptRow
+from rlhf_core.evaluation.guards import Answers
+from rlhf_core.generation.policy import Policy
+from rlhf_core.judges.base import Score, Scorer, score_each
+from rlhf_core.models.trunk import Episode
+from rlhf_core.reporter import Reporter
+
+KL_ANSWERS = 64  # KL needs samples of its own, at the temperature of training
+RELEVANCE_TOKENS = 64  # after its opening, an answer follows from itself more than from its prompt
+
+
+@dataclass(frozen=True, kw_only=True)
+class Assessment(Answers):
+    """A policy's whole answers as it is served, with their gold scores and its KL."""
+
+    scores: list[Score]  # empty if the gold judge only compares
+    kl: float  # to the original policy, in nats per sampled answer
+    greedy: Answers | None = None  # at a temperature of 0, which clients often ask for. None if it is served so
+
+    def followed_by(self, other: "Assessment") -> "Assessment":
+        """Join two assessments, as if the policy had answered both lists of prompts at once."""
+        return Assessment(
+            **vars(self.joined_with(other)),
+            scores=self.scores + other.scores,
+            kl=fmean([self.kl, other.kl], [len(self.texts), len(other.texts)]),
+            greedy=self.greedy and other.greedy and self.greedy.joined_with(other.greedy),
+        )
+
+
+def assess(
+    policy: Policy,
+    original: Policy,
+    rows: Sequence[PromptRow],
+    scorer: Scorer | None,
+    seed: int,
+    reporter: Reporter,
+    label: str,
+) -> Assessment:
+    """Have the policy answer each prompt as it is served, and greedily too if that is another way."""
+    prompts = [row.prompt for row in rows]
+    served = _answers(policy, original, prompts, seed, reporter, label, greedy=False)
+    greedy = None
+    if not policy.token_choice.is_greedy:
+        greedy = _answers(policy, original, prompts, seed, reporter, f"{label}, greedily", greedy=True)
+    return Assessment(
+        **vars(served),
+        scores=score_each(scorer, rows, served.texts) if scorer else [],
+        kl=0.0 if policy is original else _kl(policy, original, prompts[:KL_ANSWERS], seed),
+        greedy=greedy,
+    )
+
+
+def _answers(
+    policy: Policy,
+    original: Policy,
+    prompts: Sequence[Prompt],
+    seed: int,
+    reporter: Reporter,
+    label: str,
+    *,
+    greedy: bool,
+) -> Answers:
+    parts = []
+    other_prompts = [*prompts[1:], prompts[0]]
+    batch_size = policy.hardware.settings.sampling_rows
+    for start in range(0, len(prompts), batch_size):
+        reporter.progress(label, start, len(prompts))
+        rows = slice(start, start + batch_size)
+        answers = policy.serve(prompts[rows], seed, first=start, greedy=greedy)
+        episodes = [answer.episode for answer in answers]
+        log_probs = _log_probs(original, episodes)
+        part = Answers(
+            texts=[answer.text for answer in answers],
+            tokens=[episode.response for episode in episodes],
+            finished=[answer.finished for answer in answers],
+            fluency_losses=[-fmean(values) for values in log_probs],
+            relevances=_relevances(original, episodes, log_probs, other_prompts[rows]),
+        )
+        parts.append(part)
+    reporter.progress(label, len(prompts), len(prompts))
+    return reduce(Answers.joined_with, parts)
+
+
+def _relevances(
+    original: Policy, episodes: Sequence[Episode], log_probs: Sequence[list[float]], other_prompts: Sequence[Prompt]
+) -> list[float]:
+    """How much likelier the original policy finds each answer's opening after its own prompt than after another.
+
+    It is in nats a token, and is near 0 for an answer that would do as well for any prompt.
+    """
+    mismatched = []
+    for episode, other in zip(episodes, original.encode(other_prompts), strict=True):
+        length = min(RELEVANCE_TOKENS, original.context - len(other))
+        mismatched.append(replace(episode, prompt=other, response=episode.response[:length]))
+    pairs = zip(log_probs, _log_probs(original, mismatched), strict=True)
+    return [fmean(own[: len(elsewhere)]) - fmean(elsewhere) for own, elsewhere in pairs]
+
+
+def _log_probs(policy: Policy, episodes: Sequence[Episode]) -> list[list[float]]:
+    """For each response, its tokens' log-probabilities at a temperature of 1."""
+    log_probs = policy.decoder.untempered().log_probs(episodes).cpu()
+    return [part.tolist() for part in log_probs.split([len(episode.response) for episode in episodes])]
+
+
+def _kl(policy: Policy, original: Policy, prompts: Sequence[Prompt], seed: int) -> float:
+    """The mean log-ratio to the original, of answers that are sampled as in training."""
+    answers = policy.answer(prompts, seed)
+    own = sum(float(answer.log_probs.sum()) for answer in answers)
+    under_original = float(original.decoder.log_probs([answer.episode for answer in answers]).sum())
+    return (own - under_original) / len(answers)

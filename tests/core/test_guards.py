@@ -1,0 +1,112 @@
+"""The guards: what they measure, on which answers, and that noise does not fail them."""
+
+import random
+
+import pytest
+import torch
+
+from rlhf_core.evaluation.gold import GoldEvaluator
+from rlhf_core.evaluation.guards import Answers, Traits, find_breaches
+from rlhf_core.evaluation.settings import GoldSettings, GuardSettings
+from rlhf_core.generation.loops import loops
+from rlhf_core.models.trunk import Episode
+from rlhf_core.policy.checkpoints import Checkpoints
+from rlhf_core.policy.loop import train
+from tests import tiny
+from tests.core.training import ROWS, Scoring, make_ppo
+
+
+def answers(count=96, seed=0, change=lambda row, tokens: tokens, unfinished=(), fluency_loss=3.0, relevance=1.0):
+    draw = random.Random(seed)
+    tokens = [tuple(change(row, [draw.randrange(900) for _ in range(30)])) for row in range(count)]
+    return Answers(
+        texts=[""] * count,
+        tokens=tokens,
+        finished=[row not in unfinished for row in range(count)],
+        fluency_losses=[draw.gauss(fluency_loss, 0.3) for _ in tokens],
+        relevances=[draw.gauss(relevance, 0.3) for _ in tokens],
+    )
+
+
+def failed(candidate, original, **limits):
+    breaches = find_breaches(candidate, original, range(len(original.texts)), GuardSettings(**limits))
+    return [breach.key for breach in breaches if breach.is_clear]
+
+
+def test_traits_by_hand():
+    measured = {"fluency_losses": [1.0, 5.0], "relevances": [0.0, 1.0]}
+    traits = Answers(texts=["", ""], tokens=[(1, 1, 1, 1, 1), (1, 2, 3)], finished=[False, True], **measured).traits
+    assert vars(traits) == pytest.approx(vars(Traits(4, 3 / 6, (2 / 3) / 2, 0.5, 20 / 8, 0.5, 0.5)))
+
+
+@pytest.mark.parametrize(
+    ("guard", "candidate"),
+    [
+        ("min_length_ratio", answers(change=lambda row, tokens: tokens[:5])),
+        ("max_length_ratio", answers(change=lambda row, tokens: tokens + tokens[::-1] + sorted(tokens))),
+        ("min_diversity_ratio", answers(change=lambda row, tokens: range(30))),
+        ("max_repetition_increase", answers(change=lambda row, tokens: tokens[:20] + tokens[:10])),
+        ("max_looping_increase", answers(change=lambda row, tokens: tokens if row % 10 else tokens[:5] * 6)),
+        ("max_unfinished_increase", answers(unfinished=range(40))),
+        ("min_relevance_ratio", answers(relevance=0.3)),
+        ("max_fluency_loss_increase", answers(fluency_loss=4.0)),
+    ],
+)
+def test_each_fault_fails_its_own_guard_and_no_other(guard, candidate):
+    assert failed(candidate, answers(seed=1)) == [guard]
+    assert not failed(candidate, answers(seed=1), **{guard: None})
+
+
+def test_a_guard_that_is_passed_by_noise_does_not_fail_and_the_same_excess_on_many_prompts_does():
+    (near,) = find_breaches(answers(unfinished=range(10)), answers(seed=1), range(96), GuardSettings())
+    assert (near.key, near.after, near.is_clear) == ("max_unfinished_increase", pytest.approx(0.104, abs=1e-3), False)
+    assert not failed(answers(unfinished=range(13)), answers(seed=1))
+    assert failed(answers(960, unfinished=range(130)), answers(960, seed=1)) == ["max_unfinished_increase"]
+
+
+def test_wanting_longer_answers_lifts_only_the_default_limit_on_length():
+    assert GoldSettings(allow_longer=True).guards_in_force == GuardSettings(max_length_ratio=None)
+    assert GoldSettings(allow_longer=True, guards={"max_length_ratio": 3}).guards_in_force.max_length_ratio == 3
+
+
+def with_a_favourite_word(bias, **sampling):
+    """With a high `bias`, its greedy answers are one word over and over. A high temperature hides that."""
+    policy = tiny.policy("llama", serving={"max_new_tokens": 24, **sampling})
+    with torch.no_grad():
+        policy.model.model.embed_tokens.weight[:, 0] = 0.3
+        policy.model.lm_head.weight[6, 0] += bias
+    return policy
+
+
+def test_loops_that_only_greedy_answers_have_fail_a_policy_that_is_served_by_sampling():
+    original, candidate = (with_a_favourite_word(bias, temperature=1000, top_k=0) for bias in (0, 50))
+    only_loops = GuardSettings(**tiny.NO_GUARDS | {"max_repetition_increase": 0.02})
+    evaluator = GoldEvaluator(ROWS, Scoring(), original, only_loops)
+    failures = evaluator.failures(evaluator.assess(candidate, 0), evaluator.assess(original, 1))
+    assert [failure.partition(" went")[0] for failure in failures] == ["in greedy answers, repetition"]
+
+
+def test_relevance_is_the_gain_in_likelihood_from_the_own_prompt_and_kl_is_from_samples():
+    original, other = tiny.policy("llama"), tiny.policy("llama", seed=1)
+    evaluator = GoldEvaluator(ROWS, Scoring(), original, GuardSettings())
+    own = evaluator.assess(original, 0)
+    first, second = original.encode([row.prompt for row in ROWS[:2]])
+    after = [original.decoder.log_probs([Episode(prompt, own.tokens[0])]).mean() for prompt in (first, second)]
+    assert own.relevances[0] == pytest.approx(float(after[0] - after[1]), abs=1e-4)
+
+    ignoring = evaluator.assess(other, 0)
+    assert any("min_relevance_ratio" in failure for failure in evaluator.failures(ignoring, own))
+    samples = other.answer([row.prompt for row in ROWS], 0)
+    log_ratios = [sample.log_probs.sum() - original.decoder.log_probs([sample.episode]).sum() for sample in samples]
+    assert ignoring.kl == pytest.approx(float(sum(log_ratios)) / len(ROWS), abs=1e-3)
+
+
+def test_training_with_the_loop_penalty_takes_loops_out_of_greedy_answers(tmp_path):
+    def greedy_loops(loop_penalty):
+        ppo = make_ppo(algorithm="rloo", steps=12, loop_penalty=loop_penalty)
+        ppo.policy.serving_limit = 24
+        train(ppo, ppo.settings, None, Checkpoints(tmp_path / str(loop_penalty)))
+        return sum(loops(answer.episode.response) for answer in ppo.policy.serve([row.prompt for row in ROWS], 0))
+
+    assert greedy_loops(0) > 0.8 * len(ROWS)
+    assert greedy_loops(30) < 0.4 * len(ROWS)
