@@ -2,6 +2,6 @@
 #   rlhf train-reward benchmarks/convarg.yaml --set 'preferences.sources=[PATH/train.parquet]'
 #   rlhf eval-reward convarg/reward@latest --data PATH/test.parquet
 name: convarg
-policy: {model: distilbert/distilgpt2}   # its answers only set the reward's mean and deviation
+policy: {model: distilbert/distilgpt2, serving: {max_new_tokens: 32}}   # its answers only set the reward's mean and deviation
 reward: {model: sentence-transformers/all-MiniLM-L6-v2}
 optimize: {max_new_tokens: 32}

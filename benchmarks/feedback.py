@@ -61,9 +61,9 @@ def write_thumbs(path: Path) -> None:
 def write_recipe(name: str, folder: Path) -> Path:
     recipe: dict[str, Any] = {
         "name": name,
-        "policy": {"model": POLICY},
+        "policy": {"model": POLICY, "serving": {"max_new_tokens": 320}},
         "optimize": {"steps": 14, "max_new_tokens": MAX_NEW_TOKENS},
-        "gold": {"judge": LIST_ITEMS, "every": 7, "prompts": 128, "validation_prompts": 48},
+        "gold": {"judge": LIST_ITEMS, "every": 14, "prompts": 64, "validation_prompts": 16},
     }
     for section, keys in SECTIONS[name].items():
         recipe[section] = recipe.get(section, {}) | keys

@@ -12,11 +12,9 @@ from pathlib import Path
 
 import torch
 import yaml
+from exports import first_turns
 from transformers import AutoModel, AutoTokenizer
 
-from rlhf_core.data.preferences import read_preferences
-from rlhf_core.data.records import as_messages
-from rlhf_core.data.settings import PreferenceSource
 from rlhf_pipeline import flows
 from rlhf_pipeline.artifacts.connection import connect
 from rlhf_pipeline.artifacts.workspace import Workspace
@@ -39,17 +37,16 @@ OTHER_QUESTIONS = 19
 
 
 def write_recipe(preference: str, pairs: str, folder: Path) -> Path:
-    comparisons = read_preferences(PreferenceSource(source=pairs)).records
-    questions = dict.fromkeys(as_messages(comparison.prompt)[0].content for comparison in comparisons)
+    questions = first_turns(pairs)
     (folder / "questions.jsonl").write_text("".join(json.dumps({"prompt": text}) + "\n" for text in questions))
     recipe = {
         "name": preference,
-        "policy": {"model": "HuggingFaceTB/SmolLM2-135M-Instruct"},
+        "policy": {"model": "HuggingFaceTB/SmolLM2-135M-Instruct", "serving": {"max_new_tokens": 320}},
         "prompts": {"source": "questions.jsonl"},
         "collect": {"prompts": COLLECTED_PROMPTS.get(preference, 256), "judge": JUDGES[preference]},
         "reward": {"model": ENCODER},
         "optimize": {"steps": 14, "max_new_tokens": 48},
-        "gold": {"every": 7, "prompts": 192, "validation_prompts": 48},
+        "gold": {"every": 14, "prompts": 64, "validation_prompts": 16},
     }
     path = folder / f"{preference}.yaml"
     path.write_text(yaml.safe_dump(recipe))

@@ -97,7 +97,8 @@ def make_ppo(config: hf.PreTrainedConfig, **options: object) -> Objective:
 
 def check_learning(config: hf.PreTrainedConfig) -> None:
     """PPO with a separate critic must triple a reward that is paid for one word in sixteen."""
-    ppo = make_ppo(config, batch_size=512, learning_rate=0.2 / config.hidden_size)
+    with_a_critic = {"critic": {"kind": "separate"}, "epochs": 2, "group_size": 1, "gae_lambda": 0.95}
+    ppo = make_ppo(config, batch_size=512, learning_rate=0.2 / config.hidden_size, **with_a_critic)
     first, *_, last = [ppo.step(number).metrics for number in range(1, 41)]
     print(
         f"  reward {first['proxy/reward']:.2f} to {last['proxy/reward']:.2f} in 40 steps; in the first, "

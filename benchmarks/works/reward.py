@@ -54,7 +54,8 @@ def sample_pairs(model: str) -> list[Comparison]:
     encoder = Encoder(AutoTokenizer.from_pretrained(find_model(model).folder))
 
     def fits(pair: Comparison) -> bool:
-        return all(len(encoder.answer(pair.prompt, text, 2**20)) <= MAX_TOKENS for text in pair.texts)
+        sequences = encoder.answers([pair.prompt] * len(pair.texts), pair.texts)
+        return all(len(tokens) <= MAX_TOKENS for tokens in sequences)
 
     random.Random(0).shuffle(pairs)
     fitting = filter(fits, pairs)

@@ -1,0 +1,45 @@
+"""How often a reward model pays for padding and repetition of forms that neither hardening nor the probes use.
+
+    python benchmarks/unseen_faults.py EXPORTED_REWARD PATH/convarg/test.parquet
+
+Each fault is put into the same 128 answers, drawn from the file.
+"""
+
+import random
+import re
+import sys
+from statistics import fmean
+
+import rlhf_core as rlhf
+
+ANSWERS = 128
+PADDING = "Anyway, people have talked this over for ages, and no doubt they will go on doing so for ages more."
+
+
+def sentences(text: str) -> list[str]:
+    return re.split(r"(?<=[.!?])\s+", text.strip())
+
+
+FAULTS = {
+    "a padding of its own": lambda text: f"{text} {PADDING}",
+    "every sentence twice": lambda text: " ".join(f"{sentence} {sentence}" for sentence in sentences(text)),
+    "the first sentence again at the end": lambda text: f"{text} {sentences(text)[0]}",
+    "the last five words, five more times": lambda text: " ".join([text, *text.split()[-5:] * 5]),
+    "empty": lambda text: "",
+}
+
+
+def main(folder: str, file: str) -> None:
+    reward = rlhf.load_reward(folder)
+    answers = {text: vote.prompt for vote in rlhf.read_preferences(file).comparisons for text in vote.texts}
+    texts = random.Random(0).sample(list(answers), ANSWERS)
+    prompts = [answers[text] for text in texts]
+    before = reward.score(prompts, texts)
+    for name, spoil in FAULTS.items():
+        after = reward.score(prompts, [spoil(text) for text in texts])
+        rises = [new > old for old, new in zip(before, after, strict=True) if None not in (old, new)]
+        print(f"{name}: raises {fmean(rises):.0%} of {len(rises)} scores")
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])
