@@ -3,6 +3,7 @@
 import math
 from dataclasses import dataclass
 
+from rlhf_core.evaluation.assessment import KL_ANSWERS
 from rlhf_core.evaluation.probes import PROBED_ANSWERS
 from rlhf_core.policy.pacing import MEASURED_ANSWERS
 from rlhf_core.recipe import Recipe
@@ -11,8 +12,10 @@ from rlhf_core.timing import Speed
 
 UNTIMED = Speed(0.0, 0.0, 0.0)  # for a judge that is a function, a checker, a language model or people
 # Hardening adds padded and repeated answers to the reward model's training. Probes test it on such answers.
-TEXTS_FROM_HARDENING = 3.75  # for each comparison
+TEXTS_FROM_HARDENING = 4.25  # for each comparison
 TEXTS_FOR_A_PROBED_ANSWER = 10
+# The loop penalty writes a quarter as many answers as a rollout, but a small batch saves less than that suggests.
+LOOP_BATCH_COST = 0.5
 
 
 @dataclass(frozen=True)
@@ -20,7 +23,10 @@ class Workload:
     """The sizes that come from the data and not from the recipe."""
 
     prompt_tokens: float  # of a typical prompt
-    answer_tokens: float  # of a typical answer
+    answer_tokens: float  # of a typical answer in training
+    served_tokens: float  # of a typical whole answer, as gold sees it
+    decodings: int  # 2 if the guards need greedy answers besides the served ones
+    penalises_loops: bool
     validation_prompts: int  # on that side of the split
     test_prompts: int
     comparisons: int  # that exist before the round collects any
@@ -68,9 +74,12 @@ class Forecast:
         return answers * (reading + writing)
 
     def _assessing(self, prompts: int) -> float:
-        """Sampling one answer to each prompt, which the original policy, gold and the reward then read."""
-        reading = self.policy.read + self.gold.read + self.reward.read
-        return self._answering(prompts) + prompts * self._episode_tokens * reading
+        """Writing a whole answer to each prompt, which the original policy, gold and the reward then read."""
+        tokens = self.work.prompt_tokens + self.work.served_tokens
+        writing = self.work.prompt_tokens * self.policy.read + self.work.served_tokens * self.policy.write
+        guarding = self.work.decodings * (writing + tokens * self.policy.read)
+        scoring = tokens * (self.gold.read + self.reward.read)
+        return prompts * (guarding + scoring) + self._answering(min(prompts, KL_ANSWERS))
 
     def _fine_tuning(self) -> float:
         sft = self.recipe.sft
@@ -137,7 +146,7 @@ class Forecast:
         gold = self.recipe.gold
         evaluations = math.ceil(steps / gold.every) + 1 if self._gold_judges_training else 0
         prompts = min(self.work.validation_prompts, gold.validation_prompts or gold.prompts)
-        return steps * self._training_step() + self._assessing(evaluations * prompts)
+        return steps * self._training_step() + evaluations * self._assessing(prompts)
 
     def _training_step(self) -> float:
         settings = self.recipe.optimize
@@ -152,6 +161,8 @@ class Forecast:
         seconds += self._answering(settings.batch_size, group_size) + scoring
         trained_models = 2 if settings.has_separate_critic else 1
         seconds += settings.epochs * one_epoch * trained_models
+        if self.work.penalises_loops:
+            seconds += LOOP_BATCH_COST * settings.batch_size * self.work.served_tokens * self.policy.write
         if settings.is_paced:  # a few answers are read before the update and after it
             seconds += 2 * MEASURED_ANSWERS * self._episode_tokens * self.policy.read
         return seconds

@@ -1,7 +1,7 @@
 """Timing a recipe's models, to say how long each stage will take and how much of a round is left."""
 
 from collections.abc import Collection
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from statistics import fmean
 
 from rlhf_core.console import in_words, say
@@ -9,13 +9,16 @@ from rlhf_core.data.splits import Split
 from rlhf_core.errors import brief
 from rlhf_core.forecast import UNTIMED, Forecast, Workload
 from rlhf_core.judges.settings import JudgeSettings
+from rlhf_core.models.settings import USUAL_ANSWER_TOKENS
 from rlhf_core.recipe import Recipe
 from rlhf_core.sizing.shapes import shape_of
 from rlhf_core.stages.gold import trains_gold_judge
 from rlhf_core.stages.memory import CHARACTERS_IN_A_TOKEN, typical_prompt_tokens
 from rlhf_core.stages.setup import RoundPolicies, Setup
-from rlhf_core.stages.start import StartSample
+from rlhf_core.stages.start import StartSample, training_settings
 from rlhf_core.timing import Speed, time_classifier, time_policy
+
+SHARE_OF_THE_LIMIT = 0.75  # that a served answer typically takes, if it is one that runs past the cap of training
 
 
 @dataclass(frozen=True)
@@ -36,23 +39,32 @@ def make_countdown(
     setup: Setup, policies: RoundPolicies, split: Split, sample: StartSample, comparisons: int, done: Collection[str]
 ) -> Countdown:
     """Time a round that has begun, leaving out the stages that are `done`. `comparisons` counts those stored so far."""
-    answer_tokens = fmean(map(len, sample.answers)) / CHARACTERS_IN_A_TOKEN
-    answer_tokens = min(setup.sampling.max_new_tokens, answer_tokens)
-    work = workload(setup.recipe, split, answer_tokens, comparisons, demonstrations=0, rivals=policies.rivals)
+    sampling = setup.sampling
+    answer_tokens = min(sampling.max_new_tokens, fmean(map(len, sample.answers)) / CHARACTERS_IN_A_TOKEN)
+    run_on = max(answer_tokens, SHARE_OF_THE_LIMIT * (sampling.serving.max_new_tokens or 0))
+    work = replace(
+        workload(setup.recipe, split, comparisons, demonstrations=0, rivals=policies.rivals),
+        answer_tokens=answer_tokens,
+        served_tokens=fmean([answer_tokens, run_on], weights=[1 - sample.unfinished, sample.unfinished]),
+        decodings=2 if sampling.serving.temperature else 1,
+        penalises_loops=bool(training_settings(setup.recipe, sample).loop_penalty),
+    )
     seconds = time_stages(setup, policies.start, work)
     return Countdown({stage: taken for stage, taken in seconds.items() if stage not in done})
 
 
-def workload(
-    recipe: Recipe, split: Split, answer_tokens: float, comparisons: int, demonstrations: int, rivals: int
-) -> Workload:
-    """The sizes that a round's time depends on. `rivals` counts the policies that the candidate must face."""
+def workload(recipe: Recipe, split: Split, comparisons: int, demonstrations: int, rivals: int) -> Workload:
+    """The sizes that a round's time depends on, if answers fill their limits. The candidate must face `rivals`."""
+    sampling = recipe.sampling
     prompt_tokens = typical_prompt_tokens(recipe, [row for row in split.prompts if row.in_pool])
     validation = len(split.pool("validation"))
     test = len(split.pool("test"))
     return Workload(
         prompt_tokens=prompt_tokens,
-        answer_tokens=answer_tokens,
+        answer_tokens=sampling.max_new_tokens,
+        served_tokens=sampling.serving.max_new_tokens or max(sampling.max_new_tokens, USUAL_ANSWER_TOKENS),
+        decodings=2 if sampling.serving.temperature else 1,
+        penalises_loops=recipe.optimize.loop_penalty != 0,
         validation_prompts=validation,
         test_prompts=test,
         comparisons=comparisons,

@@ -82,7 +82,6 @@ def make_plan(setup: Setup, given: PlanInput, *, elsewhere: bool = False) -> Pla
     work = workload(
         recipe,
         split,
-        answer_tokens=recipe.sampling.max_new_tokens,
         comparisons=len(given.comparisons),
         demonstrations=len(given.demonstrations),
         rivals=1 if given.first_round_only else 2,
