@@ -48,7 +48,7 @@ class Engine:
             seen = torch.tensor([prompt + tokens])
             logits = hf.RepetitionPenaltyLogitsProcessor(float(penalty))(seen, raw[None])[0] / (temperature or 1)
             top_k = 2 if "forces top-k" in self.faults and temperature else top_k
-            if top_k > 0:
+            if 0 < top_k < len(logits):
                 logits = logits.masked_fill(logits < logits.topk(top_k).values[-1], -torch.inf)
             logits = hf.TopPLogitsWarper(top_p)(seen, logits[None])[0]
             drawn = torch.multinomial(logits.softmax(-1), 1, generator=random) if temperature else logits.argmax()

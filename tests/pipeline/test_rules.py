@@ -5,7 +5,7 @@ import random
 
 import pytest
 
-from rlhf_core import InputError
+from rlhf_core import GateError, InputError, train_policy
 from rlhf_pipeline import flows
 from tests import tiny
 
@@ -37,6 +37,9 @@ def test_a_failed_gate_keeps_the_round_open_and_a_failed_holdout_judge_promotes_
     assert "not above chance" in refused.err and "reward.gate.enabled=false" in refused.err
     rlhf("optimize", recipe, code=3)
     assert rlhf.refs("noise", "policy") == ["noise/policy:1"]
+    rlhf("export", entry["reward"], tmp_path / "export")
+    with pytest.raises(GateError, match="not above chance"):
+        train_policy(tmp_path / "policy", prompts=["a"], reward=tmp_path / "export", output=tmp_path / "tuned")
 
     forced = rlhf("run", recipe, "--set", "reward.gate.enabled=false", "--json").json
     assert (forced["rounds"][0]["outcome"], forced["champion"]) == ("gold_unreliable", "noise/policy:1")
