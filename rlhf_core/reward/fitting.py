@@ -12,6 +12,7 @@ from rlhf_core.models.settings import StoredType
 from rlhf_core.models.source import ModelSource
 from rlhf_core.reporter import Reporter
 from rlhf_core.reward.calibration import calibrate
+from rlhf_core.reward.hardening import spoiled_solutions
 from rlhf_core.reward.model import RewardModel, Scoring
 from rlhf_core.reward.pairwise import as_orders
 from rlhf_core.reward.process import ProcessModel, StepExample
@@ -70,6 +71,9 @@ class Fitting:
         if len(labels) < 2:
             raise InputError("The training side of `reward.steps` needs both right and wrong steps. Add some.")
         examples = model.examples(self.solutions, reporter)
+        spoiled = spoiled_solutions(self.solutions, self.seed) if self.settings.harden else []
+        if spoiled:
+            examples += model.examples(spoiled)
         fit(model, examples, StepExample.loss, self.settings, self.seed, self.folder, reporter)
 
     def _train_on_votes(self, model: RewardModel, reporter: Reporter) -> float | None:

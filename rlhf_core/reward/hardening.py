@@ -9,13 +9,14 @@ nothing at all, which real answers seldom do and an over-optimised policy does. 
 
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
 
 from rlhf_core.data.families import words_of
 from rlhf_core.data.records import Comparison
+from rlhf_core.data.solutions import Solution
 from rlhf_core.hashing import generator
 
 _SENTENCE_END = re.compile(r"(?<=[.!?])\s+|(?<=[\u3002\uff01\uff1f\n])")
@@ -119,6 +120,23 @@ class Hardener:
             if other.prompt != comparison.prompt and _is_rated_bad(other) == _is_rated_bad(comparison):
                 return other
         return None
+
+
+def spoiled_solutions(solutions: Sequence[Solution], seed: int) -> list[Solution]:
+    """For a process model: some solutions again, with a blank or scrambled first step that is labelled wrong.
+
+    An answer scores as its worst step, so one with nothing in it would otherwise have the least to lose.
+    """
+    spoiled = []
+    for index, solution in enumerate(solutions):
+        random = generator(seed, "hardening", index)
+        if random.random() >= share_hardened(len(solutions)):
+            continue
+        first_step = solution.steps[0].strip()
+        step = _scrambled(first_step, random) if random.random() < 0.5 and _has_substance(first_step) else ""
+        if step != first_step:
+            spoiled.append(replace(solution, steps=(step,), labels=(False,)))
+    return spoiled
 
 
 def _spoil(text: str, fault: str, others: Sequence[str], random: np.random.Generator) -> str:

@@ -88,8 +88,8 @@ def test_a_pairwise_model_learns_and_the_order_does_not_matter(base, tmp_path):
 def test_a_process_model_finds_the_wrong_step(base, tmp_path):
     judge, unseen = fitted(base, tmp_path, "process"), solutions(96)[1::3]
     assert step_accuracy(judge.model, unseen, range(32)).value > 0.9
-    right, wrong = judge.score([Request("red song is ", ("good\nso\nred", "good\nbad\nso"))])
-    assert right > 0 > wrong
+    right, wrong, blank = judge.score([Request("red song is ", ("good\nso\nred", "good\nbad\nso", ""))])
+    assert right > 0 > wrong and blank < right
 
 
 @pytest.mark.parametrize("kind", ["pairwise", "process"])
