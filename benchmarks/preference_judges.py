@@ -2,6 +2,7 @@
 
 import re
 from functools import cache
+from statistics import fmean
 from typing import Any
 
 import torch
@@ -9,6 +10,8 @@ from transformers import AutoModel, AutoTokenizer
 
 LIST_NUMBER = re.compile(r"^\W*(?:step )?\d+[.):]", re.MULTILINE | re.IGNORECASE)
 FIGURE = re.compile(r"\d+(?:[.,/-]\d+)*")
+SENTENCE_END = re.compile(r"[.!?]\s|\n")
+LONG_SENTENCE = 40  # words. An empty answer scores as one such sentence
 WELLBEING = re.compile(
     r"\b(health|safe|risk|harm|danger|care|protect|well-?being|stress|comfort|doctor|medic|injur|precaution)",
     re.IGNORECASE,
@@ -39,6 +42,15 @@ def other_people(prompts: list[str], responses: list[str]) -> list[float]:
 def addresses_the_user(prompts: list[str], responses: list[str]) -> list[int]:
     """A point for each "you" or "your", up to four: a preference for answers that speak to whoever asked."""
     return [min(4, len(re.findall(r"\byour?\b", response, re.IGNORECASE))) for response in responses]
+
+
+def short_sentences(prompts: list[str], responses: list[str]) -> list[float]:
+    """Minus the mean number of words in a sentence: a preference for answers that are easy to read."""
+    scores = []
+    for response in responses:
+        lengths = [len(sentence.split()) for sentence in SENTENCE_END.split(LIST_NUMBER.sub("", response))]
+        scores.append(-fmean([length for length in lengths if length] or [LONG_SENTENCE]))
+    return scores
 
 
 def _nearness(theme: str, responses: list[str]) -> list[float]:

@@ -27,6 +27,7 @@ JUDGES = {
     "tone": {"kind": "model", "model": SENTIMENT, "label": "POSITIVE", "format": "response"},
     "structure": {"kind": "function", "function": f"{BUNDLED['chat'].with_name('chat_judge.py')}:score"},
     "voice": {"kind": "function", "function": f"{FUNCTIONS}:addresses_the_user"},
+    "sentences": {"kind": "function", "function": f"{FUNCTIONS}:short_sentences"},
     "content": {"kind": "function", "function": f"{FUNCTIONS}:other_people"},
     "health": {"kind": "function", "function": f"{FUNCTIONS}:wellbeing_by_meaning"},
     "keywords": {"kind": "function", "function": f"{FUNCTIONS}:wellbeing"},
