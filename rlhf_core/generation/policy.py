@@ -233,7 +233,7 @@ class Policy:
         return [self.context - len(tokens) for tokens in self.encode(prompts)]
 
     def with_text(self, sample: Sample) -> Answer:
-        return Answer(**vars(sample), text=self._response_text(sample.episode))
+        return Answer(**vars(sample), text=self.response_text(sample.episode))
 
     def sample(
         self,
@@ -287,7 +287,7 @@ class Policy:
                 break
         stops = bool(tokens) and tokens[-1] in self.stop_tokens
         if self._end_tokens and not stops:
-            tokens += (self._closing_token,)
+            tokens += (self.closing_token,)
         return tokens
 
     def windows(self, rows: Sequence[PromptRow], size: int, max_tokens: int) -> list[Episode]:
@@ -311,7 +311,7 @@ class Policy:
         """Whether answers have a natural end. A plain continuation has none, unless `stop_after` gives it one."""
         return self.encoder.format == "chat" or bool(self.sampling.stop_after)
 
-    def _response_text(self, episode: Episode) -> str:
+    def response_text(self, episode: Episode) -> str:
         """The response without its end token. A token that stopped it through `stop_after` is text, and stays."""
         response = episode.response
         if response[-1] in self._end_tokens:
@@ -328,5 +328,5 @@ class Policy:
         return end_tokens(self.model, self.encoder)
 
     @cached_property
-    def _closing_token(self) -> int:
+    def closing_token(self) -> int:
         return closing_token(self.encoder, self._end_tokens)

@@ -83,42 +83,50 @@ class Decoder:
         other.trunk.without_adapters = True
         return other
 
-    def log_probs(self, episodes: Sequence[Episode]) -> Tensor:
-        """The log-probability [R] of each response token, without gradient. All processes call this together."""
-        log_probs, _ = self.log_probs_and_values(episodes, value_head=None)
+    def log_probs(self, episodes: Sequence[Episode], instead: int | None = None) -> Tensor:
+        """The log-probability [R] of each response token, without gradient. All processes call this together.
+
+        With `instead`, it is the log-probability that this token had in the place of each.
+        """
+        log_probs, _ = self.log_probs_and_values(episodes, value_head=None, instead=instead)
         return log_probs
 
     @torch.no_grad()
-    def log_probs_and_values(self, episodes: Sequence[Episode], value_head: nn.Module | None) -> tuple[Tensor, Tensor]:
+    def log_probs_and_values(
+        self, episodes: Sequence[Episode], value_head: nn.Module | None, instead: int | None = None
+    ) -> tuple[Tensor, Tensor]:
         """`log_probs` and, from the same pass, the head's value [R] before each token. With no head, values are 0."""
         group = self.hardware.group
         with self.hardware.inference(self.model):
             if group.size == 1:
-                log_probs, values = self._measure(episodes, value_head)
+                log_probs, values = self._measure(episodes, value_head, instead)
                 return log_probs, values
             sizes = [len(episode.inputs) for episode in episodes]
             # Each process scores its share of the episodes, and all receive every result.
-            scored = group.work_on_share(sizes, lambda share: [self._measure(episodes[share], value_head).cpu()])
+            scored = group.work_on_share(
+                sizes, lambda share: [self._measure(episodes[share], value_head, instead).cpu()]
+            )
         log_probs, values = torch.cat(group.join(scored), 1).to(self.hardware.device)
         return log_probs, values
 
-    def _measure(self, episodes: Sequence[Episode], value_head: nn.Module | None) -> Tensor:
+    def _measure(self, episodes: Sequence[Episode], value_head: nn.Module | None, instead: int | None) -> Tensor:
         """The log-probabilities and the values, [2, R], computed in this process."""
         measures = []
-        for log_probs, hidden in self._forward_in_parts(episodes):
+        for log_probs, hidden in self._forward_in_parts(episodes, instead):
             values = value_head(hidden.float())[:, 0] if value_head else torch.zeros_like(log_probs)
             measures.append(torch.stack([log_probs, values]))
         return torch.cat(measures, 1)
 
-    def _forward_in_parts(self, episodes: Sequence[Episode]) -> Iterator[tuple[Tensor, Tensor]]:
+    def _forward_in_parts(self, episodes: Sequence[Episode], instead: int | None) -> Iterator[tuple[Tensor, Tensor]]:
         """The response tokens' log-probabilities and hidden states, a micro-batch at a time."""
         if not self.head_is_exact:
-            for output in map(self._plain_forward, episodes):
+            for episode in episodes:
+                output = self._plain_forward(episode, instead)
                 yield output.log_probs, output.hidden
             return
         for part in self.trunk.parts([episode.inputs for episode in episodes]):
             hidden = self.trunk.response_hidden(episodes[part])
-            yield self.head.log_probs(hidden, self._response_tokens(episodes[part])), hidden
+            yield self.head.log_probs(hidden, self._response_tokens(episodes[part], instead)), hidden
 
     def loss(self, episodes: Sequence[Episode], loss: TokenLoss) -> Scored:
         """A loss that is a sum over the response tokens of one micro-batch."""
@@ -164,20 +172,21 @@ class Decoder:
             return PaddedDecoding(self.trunk, self.head, prompts)
         return PlainDecoding(self.model, self.trunk, self.head.temperature, prompts)
 
-    def _response_tokens(self, episodes: Sequence[Episode]) -> Tensor:
-        return self.trunk.tensor(list(chain.from_iterable(episode.response for episode in episodes)))
+    def _response_tokens(self, episodes: Sequence[Episode], instead: int | None = None) -> Tensor:
+        tokens = self.trunk.tensor(list(chain.from_iterable(episode.response for episode in episodes)))
+        return tokens if instead is None else torch.full_like(tokens, instead)
 
     def _plain_log_probs(self, episodes: Sequence[Episode]) -> Tensor:
         return torch.cat([self._plain_forward(episode).log_probs for episode in episodes])
 
-    def _plain_forward(self, episode: Episode) -> _PlainOutput:
+    def _plain_forward(self, episode: Episode, instead: int | None = None) -> _PlainOutput:
         """Score one response with the model's own forward."""
         inputs = self.trunk.tensor(episode.inputs)[None]
         with self.trunk.running():
             output = self.model(input_ids=inputs, output_hidden_states=True, use_cache=False)
         start = len(episode.prompt) - 1  # the prompt's last token predicts the response's first
         log_p = (output.logits[0, start:].float() / self.head.temperature).log_softmax(-1)
-        chosen = log_p.gather(1, self._response_tokens([episode])[:, None])[:, 0]
+        chosen = log_p.gather(1, self._response_tokens([episode], instead)[:, None])[:, 0]
         entropies = -(log_p.exp() * log_p).sum(-1)
         return _PlainOutput(chosen, entropies, output.hidden_states[-1][0, start:])
 

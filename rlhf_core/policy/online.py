@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from rlhf_core.errors import InputError
 from rlhf_core.policy.advantages import scores_differ
 from rlhf_core.policy.algorithms import Algorithm
-from rlhf_core.policy.looping import accumulate_unlikelihood
+from rlhf_core.policy.greedy import accumulate_greedy_losses
 from rlhf_core.policy.objective import Objective, Step
 from rlhf_core.policy.overlap import Overlap
 from rlhf_core.policy.pacing import Movement, Pacer, kl_between, measured_rows
@@ -66,7 +66,7 @@ class OnlineObjective(Objective):
         return replace(rollout, loss_mask=rollout.loss_mask & chosen.to(rollout.loss_mask))
 
     def _penalise_loops(self, rollout: Rollout, number: int) -> dict[str, float]:
-        """Add the gradient against loops, which the step's first update then applies along with its own."""
+        """Add the gradient against loops and endless answers, which the step's first update applies with its own."""
         settings = self.settings
         if not settings.loop_penalty or number <= settings.warmup_steps or not self._has_signal(rollout):
             return {}
@@ -74,8 +74,9 @@ class OnlineObjective(Objective):
         prompts = [
             row.prompt for row in rollout.prompts[:: max(settings.answers_per_prompt, ROLLOUTS_PER_GREEDY_ANSWER)]
         ]
+        original = self.source.anchors.original or self.source.anchors.start
         with timed(metrics, "loops"):
-            metrics |= accumulate_unlikelihood(self.policy, self.optimiser, prompts, settings.loop_penalty)
+            metrics |= accumulate_greedy_losses(self.policy, original, self.optimiser, prompts, settings.loop_penalty)
         return metrics
 
     def _learn_and_pace(self, rollout: Rollout, number: int, pacer: Pacer) -> dict[str, float]:

@@ -130,7 +130,7 @@ class OptimizeSettings(Section):
     loop_penalty: float | None = Field(
         None,
         ge=0,
-        description="Weight of the loss against [loops](loop.md#loops). Default: 0.5 where answers have an end.",
+        description="Of the loss against [loops and running on](loop.md#loops). Default: 0.5 where answers end.",
     )
     kl_budget: float | None = Field(30.0, gt=0, description="Training stops at this KL from the round's first policy.")
     max_kl: float | None = Field(None, gt=0, description="Lifetime cap on KL from the original policy.")

@@ -1,6 +1,7 @@
 """The guards: what they measure, on which answers, and that noise does not fail them."""
 
 import random
+from statistics import fmean
 
 import pytest
 import torch
@@ -10,7 +11,9 @@ from rlhf_core.evaluation.guards import Answers, Traits, find_breaches
 from rlhf_core.evaluation.settings import GoldSettings, GuardSettings
 from rlhf_core.generation.loops import loops
 from rlhf_core.models.trunk import Episode
+from rlhf_core.policy import greedy
 from rlhf_core.policy.checkpoints import Checkpoints
+from rlhf_core.policy.greedy import accumulate_greedy_losses
 from rlhf_core.policy.loop import train
 from tests import tiny
 from tests.core.training import ROWS, Scoring, make_ppo
@@ -110,3 +113,63 @@ def test_training_with_the_loop_penalty_takes_loops_out_of_greedy_answers(tmp_pa
 
     assert greedy_loops(0) > 0.8 * len(ROWS)
     assert greedy_loops(30) < 0.4 * len(ROWS)
+
+
+def endless_chat(loop_penalty):
+    """RLOO on a chat model of whose greedy answers two in five neither end nor, in so few tokens, loop."""
+    penalties = {"loop_penalty": loop_penalty, "unfinished_penalty": 0}
+    ppo = make_ppo("qwen2", chat=True, algorithm="rloo", steps=12, max_new_tokens=3, **penalties)
+    ppo.policy.serving_limit = 8
+    return ppo
+
+
+def test_training_on_openings_still_teaches_greedy_answers_to_end(tmp_path):
+    def share_that_end(loop_penalty):
+        ppo = endless_chat(loop_penalty)
+        train(ppo, ppo.settings, None, Checkpoints(tmp_path / str(loop_penalty)))
+        return fmean(answer.finished for answer in ppo.policy.serve([row.prompt for row in ROWS], 0))
+
+    assert share_that_end(0) < 0.6
+    assert share_that_end(30) > 0.8
+
+
+def test_no_end_is_taught_in_reasoning_or_before_a_limit_that_is_far_off(monkeypatch):
+    ppo = endless_chat(loop_penalty=1)
+
+    def share_taught():
+        prompts = [row.prompt for row in ROWS]
+        metrics = accumulate_greedy_losses(ppo.policy, ppo.source.anchors.original, ppo.optimiser, prompts, 1.0)
+        return metrics["policy/greedy_run_on"]
+
+    assert share_taught() > 0.3
+    with monkeypatch.context() as patch:
+        patch.setattr(ppo.policy, "response_text", lambda episode: "<think>\nLet me see")
+        assert share_taught() == 0
+    monkeypatch.setattr(greedy, "USUAL_ANSWER_TOKENS", 3)
+    assert share_taught() == 0
+
+
+def test_an_end_that_the_reward_never_sees_is_held_to_the_originals_chance():
+    ppo = endless_chat(loop_penalty=1)
+    ended = [Episode((1, 8, 9), (10, 11, 12, 13, ppo.policy.closing_token))]
+    (held,) = greedy._ends_to_hold(ppo.source.anchors.original, ended)
+
+    def chance_after_learning(end, steps):
+        for _ in range(steps):
+            greedy._teach_ends(ppo.policy, ppo.optimiser, [end], factor=1.0)
+            ppo.optimiser.step(1.0)
+        return float(ppo.policy.decoder.log_probs(ended)[-1].exp())
+
+    assert chance_after_learning(held._replace(chance=1.0), steps=8) > held.chance + 0.3
+    assert chance_after_learning(held, steps=60) == pytest.approx(held.chance, abs=0.05)
+
+
+@pytest.mark.parametrize("head_is_exact", [True, False])
+def test_the_chance_of_ending_at_each_place_is_that_of_plain_transformers(head_is_exact):
+    policy = tiny.policy()
+    if not head_is_exact:
+        policy.decoder.head_is_exact = False
+        policy.decoder.model = tiny.model()
+    episode = Episode((1, 8, 9), (10, 11, 12))
+    expected = tiny.model()(torch.tensor([episode.inputs])).logits[0, 2:].log_softmax(-1)[:, 2]
+    torch.testing.assert_close(policy.decoder.log_probs([episode], instead=2), expected, atol=1e-4, rtol=0)

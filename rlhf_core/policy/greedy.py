@@ -1,0 +1,177 @@
+"""Teaching a policy, on its own greedy answers, not to loop and not to run past the served limit.
+
+Rollouts are sampled, and chance soon gets a sampled answer out of a loop or ends it. They may also be only openings.
+So the reward never sees these faults of a greedy answer, and RL is free to make them worse.
+"""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from statistics import fmean
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from rlhf_core.data.reasoning import without_reasoning
+from rlhf_core.data.records import Prompt
+from rlhf_core.distributed.optimiser import Optimiser
+from rlhf_core.generation.loops import loops, ngrams
+from rlhf_core.generation.policy import Policy
+from rlhf_core.generation.samples import Sample
+from rlhf_core.generation.serving import TokenChoice
+from rlhf_core.kernels.head import TokenLoss
+from rlhf_core.models.encoding import Tokens
+from rlhf_core.models.settings import USUAL_ANSWER_TOKENS
+from rlhf_core.models.trunk import Episode
+
+PHRASE_TOKENS = 4
+# Only a loop's first repeats are penalised. There the policy is still in two minds, and little need change.
+PENALISED_TOKENS = 48
+# An answer that is given up is stuck if this share of its last tokens are repeats.
+TAIL_TOKENS = 64
+STUCK = 0.4
+# The one token that ends an answer weighs as much as this many of a loop's.
+ENDING_WEIGHT = 3
+
+
+class End(NamedTuple):
+    """An answer whose last token ends it, and the probability that the policy is to give that token."""
+
+    episode: Episode
+    chance: float
+
+
+def accumulate_greedy_losses(
+    policy: Policy, original: Policy | None, optimiser: Optimiser, prompts: Sequence[Prompt], weight: float
+) -> dict[str, float]:
+    """Answer the prompts greedily, and add the gradient against those that loop or run on. Returns metrics.
+
+    An answer that ends within the length cap of training, and does not loop, is left to the reward. With no
+    `original` to hold them in place, no ends are taught.
+    """
+    length = _tokens_to_write(policy)
+    samples = policy.sample(policy.encode(prompts), [0] * len(prompts), length, served=TokenChoice())
+    stuck = [sample.episode for sample in samples if _is_stuck(sample)]
+    running_on = []
+    ends = []
+    if original and length == policy.serving_limit and policy.encoder.format == "chat":
+        running_on = [sample.episode for sample in samples if _runs_on(policy, sample)]
+        finished = [sample.episode for sample in samples if sample.finished and not _is_stuck(sample)]
+        ended_past_cap = [episode for episode in finished if len(episode.response) > policy.sampling.max_new_tokens]
+        ends = _ends_to_learn(policy, running_on) + _ends_to_hold(original, ended_past_cap)
+
+    factor = weight / (len(prompts) * PENALISED_TOKENS)
+    if stuck:
+        _discourage_repeats(policy, optimiser, stuck, factor)
+    if ends:
+        _teach_ends(policy, optimiser, ends, factor * ENDING_WEIGHT)
+    return {"policy/greedy_loops": len(stuck) / len(prompts), "policy/greedy_run_on": len(running_on) / len(prompts)}
+
+
+def _tokens_to_write(policy: Policy) -> int:
+    """The served limit, unless that is so far off that waiting for it would take most of a step."""
+    enough_to_loop = max(USUAL_ANSWER_TOKENS, policy.sampling.max_new_tokens)
+    limit = policy.serving_limit
+    return limit if limit and limit <= 2 * enough_to_loop else enough_to_loop
+
+
+def _discourage_repeats(policy: Policy, optimiser: Optimiser, stuck: Sequence[Episode], factor: float) -> None:
+    """Add the gradient of the unlikelihood loss -log(1 - π) at each answer's first repeats (Welleck et al. 2020)."""
+    episodes = []
+    masks = []
+    for episode in stuck:
+        is_repeat = _repeats(episode.response)
+        end = [index for index, flag in enumerate(is_repeat) if flag][:PENALISED_TOKENS][-1] + 1
+        episodes.append(replace(episode, response=episode.response[:end]))
+        masks.append(torch.tensor(is_repeat[:end], dtype=torch.float32, device=policy.hardware.device))
+    _accumulate(policy, optimiser, episodes, [torch.zeros_like(mask) for mask in masks], masks, factor)
+
+
+def _ends_to_learn(policy: Policy, running_on: Sequence[Episode]) -> list[End]:
+    """Each answer, ended for certain at the place in its last third where an end was likeliest.
+
+    The policy chooses the place, so it is one where an answer can end, such as after an item of a list.
+    """
+    ends = []
+    for episode, log_probs in _with_log_probs(policy, running_on, instead=policy.closing_token):
+        earliest = _last_third(episode)
+        place = earliest + int(log_probs[earliest:].argmax())
+        ends.append(End(replace(episode, response=(*episode.response[:place], policy.closing_token)), chance=1.0))
+    return ends
+
+
+def _ends_to_hold(original: Policy, finished: Sequence[Episode]) -> list[End]:
+    """Each answer, with the chance that the original gives to its end. Without these, answers get ever shorter."""
+    return [End(episode, float(log_probs[-1].exp())) for episode, log_probs in _with_log_probs(original, finished)]
+
+
+def _with_log_probs(
+    policy: Policy, episodes: Sequence[Episode], instead: int | None = None
+) -> list[tuple[Episode, Tensor]]:
+    if not episodes:
+        return []
+    log_probs = policy.decoder.untempered().log_probs(episodes, instead)
+    return list(zip(episodes, log_probs.split([len(episode.response) for episode in episodes]), strict=True))
+
+
+def _teach_ends(policy: Policy, optimiser: Optimiser, ends: Sequence[End], factor: float) -> None:
+    """Add the gradient of the cross-entropy between each end's wanted chance and the policy's."""
+    episodes = [end.episode for end in ends]
+    wanted = [torch.zeros(len(episode.response), device=policy.hardware.device) for episode in episodes]
+    unwanted = [torch.zeros_like(weights) for weights in wanted]
+    for row, end in enumerate(ends):
+        wanted[row][-1] = end.chance
+        unwanted[row][-1] = 1 - end.chance
+    _accumulate(policy, optimiser, episodes, wanted, unwanted, factor)
+
+
+def _accumulate(
+    policy: Policy,
+    optimiser: Optimiser,
+    episodes: Sequence[Episode],
+    wanted: Sequence[Tensor],
+    unwanted: Sequence[Tensor],
+    factor: float,
+) -> None:
+    """Add the gradient of -wanted · log π - unwanted · log(1 - π), given both weights for every response token."""
+    decoder = policy.decoder.untempered()
+    for part in decoder.trunk.passes(episodes):
+        scale = factor * part.weight
+        loss = _cross_entropy(scale * torch.cat(list(wanted[part.rows])), scale * torch.cat(list(unwanted[part.rows])))
+        optimiser.backward(decoder.loss(episodes[part.rows], loss).loss)
+
+
+def _cross_entropy(wanted: Tensor, unwanted: Tensor) -> TokenLoss:
+    def loss_of_chunk(tokens: slice, log_probs: Tensor, entropy: Tensor) -> Tensor:
+        log_others = (1.001 - log_probs.exp()).log()  # a little over 1, so that a certain token's loss is finite
+        return -(wanted[tokens] * log_probs + unwanted[tokens] * log_others).sum()
+
+    return TokenLoss(loss_of_chunk)
+
+
+def _is_stuck(sample: Sample) -> bool:
+    is_repeat = _repeats(sample.episode.response)
+    has_a_stuck_end = not sample.finished and fmean(is_repeat[-TAIL_TOKENS:]) > STUCK
+    return any(is_repeat) and (loops(sample.episode.response) or has_a_stuck_end)
+
+
+def _runs_on(policy: Policy, sample: Sample) -> bool:
+    """Whether a sample is unfinished though not stuck. One that is still reasoning must not be taught to end there."""
+    if sample.finished or _is_stuck(sample):
+        return False
+    opening = replace(sample.episode, response=sample.episode.response[: _last_third(sample.episode)])
+    return bool(opening.response and without_reasoning(policy.response_text(opening)).strip())
+
+
+def _last_third(episode: Episode) -> int:
+    return 2 * len(episode.response) // 3
+
+
+def _repeats(response: Tokens) -> list[bool]:
+    """For each token, whether it ends a phrase that the response has used before."""
+    flags = [False] * min(len(response), PHRASE_TOKENS - 1)
+    seen = set()
+    for phrase in ngrams(response, PHRASE_TOKENS):
+        flags.append(phrase in seen)
+        seen.add(phrase)
+    return flags
