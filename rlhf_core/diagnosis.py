@@ -22,7 +22,7 @@ def diagnose(recipe: Recipe, outcome: str, evidence: PolicyEvidence) -> Diagnosi
     if outcome == "no_gold":
         return Diagnosis("no_gold", "No judge tested it. Give the recipe a `gold.judge`.", [])
     if outcome == "gold_unreliable" and evidence.matches and evidence.matches[-1].merit.p_at_worst:
-        message = "Gold gave no verdict on too many answers. Let it read and write more, or use another judge."
+        message = "Gold gave no verdict too often. Let a model read and write more, or a function return None less."
         return Diagnosis("gold_abstained", message, [])
     if outcome == "gold_unreliable":
         message = "The votes are too few or too noisy to train a judge on. Add votes, or give a `gold.judge`."

@@ -83,6 +83,6 @@ def _describe_abstentions(unjudged: int, answers: Assessment, rival: Assessment)
         return ""
     text = f"The judge gave no verdict on {unjudged:,} of {len(answers.texts):,} prompts"
     if answers.scores:
-        text += f": it scored all but {answers.scores.count(None):,} of this policy's answers, and all but "
+        text += f": it has no score for {answers.scores.count(None):,} of this policy's answers and "
         text += f"{rival.scores.count(None):,} of its rival's"
     return f"{text}."

@@ -18,7 +18,6 @@ from rlhf_core.distributed.optimiser import Optimiser
 from rlhf_core.generation.loops import loops, ngrams
 from rlhf_core.generation.policy import Policy
 from rlhf_core.generation.samples import Sample
-from rlhf_core.generation.serving import TokenChoice
 from rlhf_core.kernels.head import TokenLoss
 from rlhf_core.models.encoding import Tokens
 from rlhf_core.models.settings import USUAL_ANSWER_TOKENS
@@ -27,8 +26,8 @@ from rlhf_core.models.trunk import Episode
 PHRASE_TOKENS = 4
 # Only a loop's first repeats are penalised. There the policy is still in two minds, and little need change.
 PENALISED_TOKENS = 48
-# An answer that is given up is stuck if this share of its last tokens are repeats.
-TAIL_TOKENS = 64
+# A stretch of an answer is stuck if this share of its tokens are repeats.
+STRETCH_TOKENS = 64
 STUCK = 0.4
 # The one token that ends an answer weighs as much as this many of a loop's.
 ENDING_WEIGHT = 3
@@ -41,31 +40,35 @@ class End(NamedTuple):
     chance: float
 
 
-def accumulate_greedy_losses(
-    policy: Policy, original: Policy | None, optimiser: Optimiser, prompts: Sequence[Prompt], weight: float
-) -> dict[str, float]:
-    """Answer the prompts greedily, and add the gradient against those that loop or run on. Returns metrics.
+def greedy_samples(policy: Policy, prompts: Sequence[Prompt]) -> list[Sample]:
+    """The answers that a client gets who asks the served model for a temperature of 0."""
+    seeds = [0] * len(prompts)
+    return policy.sample(policy.encode(prompts), seeds, _tokens_to_write(policy), served=policy.token_choice.greedy())
 
-    An answer that ends within the length cap of training, and does not loop, is left to the reward. With no
-    `original` to hold them in place, no ends are taught.
+
+def accumulate_greedy_losses(
+    policy: Policy, original: Policy | None, optimiser: Optimiser, samples: Sequence[Sample], weight: float
+) -> dict[str, float]:
+    """Add the gradient against those of the policy's greedy samples that loop or run on. Returns metrics.
+
+    An answer that ends within the length cap of training is left to the reward. With no `original` to hold them in
+    place, no ends are taught.
     """
-    length = _tokens_to_write(policy)
-    samples = policy.sample(policy.encode(prompts), [0] * len(prompts), length, served=TokenChoice())
     stuck = [sample.episode for sample in samples if _is_stuck(sample)]
     running_on = []
     ends = []
-    if original and length == policy.serving_limit and policy.encoder.format == "chat":
+    if original and _tokens_to_write(policy) == policy.serving_limit and policy.encoder.format == "chat":
         running_on = [sample.episode for sample in samples if _runs_on(policy, sample)]
-        finished = [sample.episode for sample in samples if sample.finished and not _is_stuck(sample)]
+        finished = [sample.episode for sample in samples if sample.finished]
         ended_past_cap = [episode for episode in finished if len(episode.response) > policy.sampling.max_new_tokens]
         ends = _ends_to_learn(policy, running_on) + _ends_to_hold(original, ended_past_cap)
 
-    factor = weight / (len(prompts) * PENALISED_TOKENS)
+    factor = weight / (len(samples) * PENALISED_TOKENS)
     if stuck:
         _discourage_repeats(policy, optimiser, stuck, factor)
     if ends:
         _teach_ends(policy, optimiser, ends, factor * ENDING_WEIGHT)
-    return {"policy/greedy_loops": len(stuck) / len(prompts), "policy/greedy_run_on": len(running_on) / len(prompts)}
+    return {"policy/greedy_loops": len(stuck) / len(samples), "policy/greedy_run_on": len(running_on) / len(samples)}
 
 
 def _tokens_to_write(policy: Policy) -> int:
@@ -76,11 +79,11 @@ def _tokens_to_write(policy: Policy) -> int:
 
 
 def _discourage_repeats(policy: Policy, optimiser: Optimiser, stuck: Sequence[Episode], factor: float) -> None:
-    """Add the gradient of the unlikelihood loss -log(1 - π) at each answer's first repeats (Welleck et al. 2020)."""
+    """Add the gradient of the unlikelihood loss -log(1 - π) at each loop's first repeats (Welleck et al. 2020)."""
     episodes = []
     masks = []
     for episode in stuck:
-        is_repeat = _repeats(episode.response)
+        is_repeat = _repeats_in_loop(episode.response)
         end = [index for index, flag in enumerate(is_repeat) if flag][:PENALISED_TOKENS][-1] + 1
         episodes.append(replace(episode, response=episode.response[:end]))
         masks.append(torch.tensor(is_repeat[:end], dtype=torch.float32, device=policy.hardware.device))
@@ -150,14 +153,17 @@ def _cross_entropy(wanted: Tensor, unwanted: Tensor) -> TokenLoss:
 
 
 def _is_stuck(sample: Sample) -> bool:
+    """Whether a sample was given up while repeating itself. One that ends may repeat for good reason, as JSON does."""
     is_repeat = _repeats(sample.episode.response)
-    has_a_stuck_end = not sample.finished and fmean(is_repeat[-TAIL_TOKENS:]) > STUCK
-    return any(is_repeat) and (loops(sample.episode.response) or has_a_stuck_end)
+    if sample.finished or not any(is_repeat):
+        return False
+    return loops(sample.episode.response) or fmean(is_repeat[-STRETCH_TOKENS:]) > STUCK
 
 
 def _runs_on(policy: Policy, sample: Sample) -> bool:
     """Whether a sample is unfinished though not stuck. One that is still reasoning must not be taught to end there."""
-    if sample.finished or _is_stuck(sample):
+    was_cut_by_the_context = len(sample.episode.response) != policy.serving_limit
+    if sample.finished or was_cut_by_the_context or _is_stuck(sample):
         return False
     opening = replace(sample.episode, response=sample.episode.response[: _last_third(sample.episode)])
     return bool(opening.response and without_reasoning(policy.response_text(opening)).strip())
@@ -165,6 +171,14 @@ def _runs_on(policy: Policy, sample: Sample) -> bool:
 
 def _last_third(episode: Episode) -> int:
     return 2 * len(episode.response) // 3
+
+
+def _repeats_in_loop(response: Tokens) -> list[bool]:
+    """`_repeats`, less those before the first stretch that is stuck: sound working repeats names and sums too."""
+    is_repeat = _repeats(response)
+    starts = range(len(response) - STRETCH_TOKENS + 1)
+    start = next((start for start in starts if fmean(is_repeat[start : start + STRETCH_TOKENS]) > STUCK), 0)
+    return [False] * start + is_repeat[start:]
 
 
 def _repeats(response: Tokens) -> list[bool]:

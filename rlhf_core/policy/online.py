@@ -8,9 +8,10 @@ import torch
 from torch import Tensor, nn
 
 from rlhf_core.errors import InputError
+from rlhf_core.generation.samples import Sample
 from rlhf_core.policy.advantages import scores_differ
 from rlhf_core.policy.algorithms import Algorithm
-from rlhf_core.policy.greedy import accumulate_greedy_losses
+from rlhf_core.policy.greedy import accumulate_greedy_losses, greedy_samples
 from rlhf_core.policy.objective import Objective, Step
 from rlhf_core.policy.overlap import Overlap
 from rlhf_core.policy.pacing import Movement, Pacer, kl_between, measured_rows
@@ -49,10 +50,13 @@ class OnlineObjective(Objective):
         """Update the policy from the rollout of step `number`, and return the metrics of doing so."""
 
     def step(self, number: int) -> Step:
+        metrics: dict[str, float] = {}
+        greedy = self._answer_greedily(number, metrics)  # first, or it would wait for the batch that overlap begins
         rollout = self._with_loss_mask(self.roll(number))
-        metrics = dict(rollout.metrics)
+        metrics |= rollout.metrics
         metrics["policy/learning_rate"] = self.first_rate * self.rate_at(number)
-        metrics |= self._penalise_loops(rollout, number)
+        if greedy and self._has_signal(rollout):
+            metrics |= self._penalise_loops(greedy)
         if self.pacer is None or number <= self.settings.warmup_steps:
             metrics |= self.learn_from(rollout, number)
         else:
@@ -65,18 +69,22 @@ class OnlineObjective(Objective):
         require_shape(chosen, [rollout.mask.shape], self.algorithm, "loss_mask")
         return replace(rollout, loss_mask=rollout.loss_mask & chosen.to(rollout.loss_mask))
 
-    def _penalise_loops(self, rollout: Rollout, number: int) -> dict[str, float]:
-        """Add the gradient against loops and endless answers, which the step's first update applies with its own."""
+    def _answer_greedily(self, number: int, metrics: dict[str, float]) -> list[Sample]:
+        """Greedy answers to some of that step's prompts, if the step is to train against their loops."""
         settings = self.settings
-        if not settings.loop_penalty or number <= settings.warmup_steps or not self._has_signal(rollout):
-            return {}
+        if not settings.loop_penalty or number <= settings.warmup_steps:
+            return []
+        rows = self.source.prompts_at(number)[:: max(settings.answers_per_prompt, ROLLOUTS_PER_GREEDY_ANSWER)]
+        with timed(metrics, "greedy"):
+            return greedy_samples(self.policy, [row.prompt for row in rows])
+
+    def _penalise_loops(self, greedy: Sequence[Sample]) -> dict[str, float]:
+        """Add the gradient against loops and endless answers, which the step's first update applies with its own."""
         metrics: dict[str, float] = {}
-        prompts = [
-            row.prompt for row in rollout.prompts[:: max(settings.answers_per_prompt, ROLLOUTS_PER_GREEDY_ANSWER)]
-        ]
         original = self.source.anchors.original or self.source.anchors.start
+        weight = self.settings.loop_penalty or 0.0
         with timed(metrics, "loops"):
-            metrics |= accumulate_greedy_losses(self.policy, original, self.optimiser, prompts, settings.loop_penalty)
+            metrics |= accumulate_greedy_losses(self.policy, original, self.optimiser, greedy, weight)
         return metrics
 
     def _learn_and_pace(self, rollout: Rollout, number: int, pacer: Pacer) -> dict[str, float]:

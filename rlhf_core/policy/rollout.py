@@ -15,7 +15,7 @@ from rlhf_core.console import say_once
 from rlhf_core.data.reasoning import split_reply
 from rlhf_core.data.records import PromptRow, as_json
 from rlhf_core.distributed.relay import for_first_worker
-from rlhf_core.errors import RlhfError
+from rlhf_core.errors import InputError, RlhfError
 from rlhf_core.generation.correction import correct
 from rlhf_core.generation.policy import Answer, Policy
 from rlhf_core.hashing import derive_seed
@@ -254,6 +254,11 @@ class RolloutSource:
             "proxy/abstained": 1 - float(is_scored.float().mean()),
         }
         metrics |= {name: mean for name, mean in means.items() if mean is not None}
+        if step == 1 and not is_scored.any():
+            raise InputError(
+                f"The reward gave none of the first {len(answers)} answers a score, so there is nothing to learn from. "
+                "A function may return None for them, or they may be too long for a model. Try it on a few answers."
+            )
         if not is_scored.all():
             say_once("  The reward gives some answers no score. They teach nothing, and `proxy/abstained` counts them.")
         group_size = settings.answers_per_prompt if settings.answers_per_prompt > 1 else len(answers)

@@ -115,7 +115,7 @@ class Validator:
         metrics["proxy/validation"] = evaluation.proxy
         reporter.metrics(metrics, step)
         reporter.table(f"gold/step-{step:06d}", self._table(answers, assessment, baseline))
-        self._announce(evaluation, earlier, reporter)
+        self._announce(evaluation, earlier, reporter, has_verdicts=win_rate.count > 0)
         return evaluation
 
     def _alarms(
@@ -141,12 +141,14 @@ class Validator:
             for row, text, gold, proxy, original in rows
         ]
 
-    def _announce(self, evaluation: Evaluation, earlier: Sequence[Evaluation], reporter: Reporter) -> None:
+    def _announce(
+        self, evaluation: Evaluation, earlier: Sequence[Evaluation], reporter: Reporter, *, has_verdicts: bool
+    ) -> None:
         """Tell the user the evaluation's figures, and any warning or alarm that is new."""
-        summary = (
-            f"  Step {evaluation.step}: gold {evaluation.gold:z.2f}, wins {evaluation.win_rate:.0%} against the "
-            f"original; proxy {evaluation.proxy:z.2f}; KL {evaluation.kl:z.1f}"
-        )
+        gold = "gold gave no verdict"
+        if has_verdicts:
+            gold = f"gold {evaluation.gold:z.2f}, wins {evaluation.win_rate:.0%} against the original"
+        summary = f"  Step {evaluation.step}: {gold}; proxy {evaluation.proxy:z.2f}; KL {evaluation.kl:z.1f}"
         reporter.say("; ".join([summary, *evaluation.failures]))
 
         proxy_scores = evaluation.answers.proxy

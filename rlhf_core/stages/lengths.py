@@ -59,6 +59,10 @@ class _Trial:
 
     def serving(self, hardware: Hardware, reporter: Reporter) -> Serving:
         policy = Policy.load(self.source, self.sampling, hardware)
+        if (self.sampling.serving.max_new_tokens or 0) >= policy.context:
+            raise InputError(
+                f"The policy reads {policy.context:,} tokens. Lower `policy.serving.max_new_tokens` below that."
+            )
         limit = policy.serving_limit or serving_limit(policy, self._prompts_that_fit(policy), self.seed)
         return Serving(**asdict(policy.token_choice), max_new_tokens=limit)
 

@@ -6,10 +6,12 @@ from statistics import fmean
 import pytest
 import torch
 
+from rlhf_core.errors import InputError
 from rlhf_core.evaluation.gold import GoldEvaluator
 from rlhf_core.evaluation.guards import Answers, Traits, find_breaches
 from rlhf_core.evaluation.settings import GoldSettings, GuardSettings
 from rlhf_core.generation.loops import loops
+from rlhf_core.generation.samples import Sample
 from rlhf_core.models.trunk import Episode
 from rlhf_core.policy import greedy
 from rlhf_core.policy.checkpoints import Checkpoints
@@ -115,6 +117,26 @@ def test_training_with_the_loop_penalty_takes_loops_out_of_greedy_answers(tmp_pa
     assert greedy_loops(30) < 0.4 * len(ROWS)
 
 
+def test_only_a_loop_is_penalised_and_not_a_table_or_the_working_before_it():
+    def sample(response, finished):
+        return Sample(Episode((1,), tuple(response)), finished, *torch.zeros(3, len(response)))
+
+    table = [token for row in range(12) for token in (*range(10), 100 + row)]
+    assert loops(table)
+    assert not greedy._is_stuck(sample(table, finished=True))
+
+    working = [token for line in range(1, 21) for token in (*range(5), *range(100 * line, 100 * line + 20))]
+    answer = working + [7, 8, 9] * 30
+    assert greedy._is_stuck(sample(answer, finished=False))
+    assert sum(greedy._repeats(answer)[: len(working)]) > 30
+    assert sum(greedy._repeats_in_loop(answer)[: len(working)]) < 5
+
+
+def test_a_reward_that_scores_nothing_stops_training():
+    with pytest.raises(InputError, match="none of the first 16 answers"):
+        make_ppo(reward=Scoring(lambda text: None)).step(1)
+
+
 def endless_chat(loop_penalty):
     """RLOO on a chat model of whose greedy answers two in five neither end nor, in so few tokens, loop."""
     penalties = {"loop_penalty": loop_penalty, "unfinished_penalty": 0}
@@ -133,17 +155,21 @@ def test_training_on_openings_still_teaches_greedy_answers_to_end(tmp_path):
     assert share_that_end(30) > 0.8
 
 
-def test_no_end_is_taught_in_reasoning_or_before_a_limit_that_is_far_off(monkeypatch):
+def test_no_end_is_taught_in_reasoning_or_at_the_contexts_end_or_before_a_limit_that_is_far_off(monkeypatch):
     ppo = endless_chat(loop_penalty=1)
 
     def share_taught():
-        prompts = [row.prompt for row in ROWS]
-        metrics = accumulate_greedy_losses(ppo.policy, ppo.source.anchors.original, ppo.optimiser, prompts, 1.0)
+        samples = greedy.greedy_samples(ppo.policy, [row.prompt for row in ROWS])
+        metrics = accumulate_greedy_losses(ppo.policy, ppo.source.anchors.original, ppo.optimiser, samples, 1.0)
         return metrics["policy/greedy_run_on"]
 
     assert share_taught() > 0.3
     with monkeypatch.context() as patch:
         patch.setattr(ppo.policy, "response_text", lambda episode: "<think>\nLet me see")
+        assert share_taught() == 0
+    with monkeypatch.context() as patch:
+        patch.setattr(ppo.policy, "serving_limit", 500)
+        patch.setattr(ppo.policy, "context", 20)
         assert share_taught() == 0
     monkeypatch.setattr(greedy, "USUAL_ANSWER_TOKENS", 3)
     assert share_taught() == 0
