@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from rlhf_core.evaluation.assessment import KL_ANSWERS
 from rlhf_core.evaluation.probes import PROBED_ANSWERS
 from rlhf_core.policy.pacing import MEASURED_ANSWERS
+from rlhf_core.policy.settings import ROLLOUTS_PER_GREEDY_ANSWER
 from rlhf_core.recipe import Recipe
 from rlhf_core.reward.hardening import share_hardened
 from rlhf_core.timing import Speed
@@ -162,7 +163,10 @@ class Forecast:
         trained_models = 2 if settings.has_separate_critic else 1
         seconds += settings.epochs * one_epoch * trained_models
         if self.work.penalises_loops:
-            seconds += LOOP_BATCH_COST * settings.batch_size * self.work.served_tokens * self.policy.write
+            served_tokens = settings.batch_size * self.work.served_tokens
+            seconds += LOOP_BATCH_COST * served_tokens * self.policy.write
+            greedy_share = 1 / max(group_size, ROLLOUTS_PER_GREEDY_ANSWER)
+            seconds += greedy_share * served_tokens * (self.policy.read + self.policy.train)
         if settings.is_paced:  # a few answers are read before the update and after it
             seconds += 2 * MEASURED_ANSWERS * self._episode_tokens * self.policy.read
         return seconds

@@ -16,10 +16,10 @@ from rlhf_core.policy.objective import Objective, Step
 from rlhf_core.policy.overlap import Overlap
 from rlhf_core.policy.pacing import Movement, Pacer, kl_between, measured_rows
 from rlhf_core.policy.rollout import Rollout, RolloutSource
+from rlhf_core.policy.settings import ROLLOUTS_PER_GREEDY_ANSWER
 from rlhf_core.policy.stopwatch import timed
 
 ALGORITHM_STATE = "algorithm/0/"  # the prefix, in a checkpoint, of what the algorithm itself remembers
-ROLLOUTS_PER_GREEDY_ANSWER = 4
 
 
 class OnlineObjective(Objective):

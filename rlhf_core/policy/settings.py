@@ -17,6 +17,7 @@ from rlhf_core.settings import Section, Share
 # Adam moves every weight by about the rate, so a layer's output moves in proportion to its width.
 FIRST_RATE_TIMES_WIDTH = 0.02
 LORA_RATE_FACTOR = 10  # adapters start at zero and are few, so they need a larger rate
+ROLLOUTS_PER_GREEDY_ANSWER = 4
 LOOP_PENALTY = 0.5
 MOST_UNFINISHED = 0.5  # the share of starting answers at the length cap above which they are not penalised for it
 

@@ -109,6 +109,11 @@ def test_under_a_cut_the_judge_is_shown_what_the_policy_read(rlhf, tmp_path, mon
     assert read == {2 + 3 + 2 * 2 + 2}
 
 
+def test_a_served_limit_past_the_context_is_refused(rlhf, tmp_path):
+    recipe = direct(tmp_path, "past-context", policy={"model": "policy", "serving": {"max_new_tokens": 5000}})
+    assert "Lower `policy.serving.max_new_tokens`" in rlhf("run", recipe, code=2).err
+
+
 def test_length_alone_is_not_promoted_unless_it_is_wanted_and_compare_agrees(rlhf, tmp_path):
     policy = {"model": "policy", "serving": {"temperature": 1, "max_new_tokens": 8}}
     gold = {"judge": FUNCTION, "prompts": 64, "guards": tiny.NO_GUARDS, "best_of": None}
