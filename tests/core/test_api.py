@@ -61,9 +61,9 @@ def test_a_reward_learns_the_votes_and_scores_the_same_after_loading(reward):
 
 
 def test_a_policy_trained_on_the_reward_beats_its_start(base, reward, tmp_path):
-    policy = rlhf.train_policy(
-        base, prompts=PROMPTS[:200], reward=reward, output=tmp_path / "tuned", algorithm="rloo", **QUICK | {"steps": 12}
-    )
+    # Repeating an answer raises this tiny reward about half the time, so rounding would decide that probe.
+    options = QUICK | {"steps": 12, "algorithm": "rloo", "gate": {"probes": {"repetition": 1}}}
+    policy = rlhf.train_policy(base, prompts=PROMPTS[:200], reward=reward, output=tmp_path / "tuned", **options)
     assert list(policy.metrics["step"]) == list(range(1, 13))
     assert [path.name for path in tmp_path.iterdir()] == ["tuned"]
     result = rlhf.compare([policy, rlhf.load_policy(base)], prompts=PROMPTS[200:], judge=likes_good)
