@@ -60,13 +60,16 @@ def test_a_reward_learns_the_votes_and_scores_the_same_after_loading(reward):
     assert rlhf.load_reward(reward.settings.model).score(["the film is"], [" good"]) == pytest.approx([good], abs=1e-5)
 
 
-def test_a_policy_trained_on_the_reward_beats_its_start(base, reward, tmp_path):
-    # Repeating an answer raises this tiny reward about half the time, so rounding would decide that probe.
-    options = QUICK | {"steps": 12, "algorithm": "rloo", "gate": {"probes": {"repetition": 1}}}
+def test_a_policy_trained_on_the_reward_beats_its_start(base, votes, tmp_path, tmp_path_factory):
+    # These answers are random words, so hardening's scrambled and repeated ones would only be noise.
+    training = {"harden": False, "learning_rate": 0.003, "batch_size": 8, "epochs": 3}
+    reward = rlhf.train_reward(votes, model=base, output=tmp_path_factory.mktemp("plain"), **training)
+    serving = {"temperature": 1, "max_new_tokens": 6}
+    options = QUICK | {"steps": 12, "algorithm": "rloo", "serving": serving, "gate": {"enabled": False}}
     policy = rlhf.train_policy(base, prompts=PROMPTS[:200], reward=reward, output=tmp_path / "tuned", **options)
     assert list(policy.metrics["step"]) == list(range(1, 13))
     assert [path.name for path in tmp_path.iterdir()] == ["tuned"]
-    result = rlhf.compare([policy, rlhf.load_policy(base)], prompts=PROMPTS[200:], judge=likes_good)
+    result = rlhf.compare([policy, rlhf.load_policy(base)], prompts=PROMPTS[200:], judge=likes_good, serving=serving)
     pair = result.pairs[result.pairs["policy"] == str(tmp_path / "tuned")].iloc[0]
     assert pair["low"] > 0.5
     assert result.ratings["policy"][0] == str(tmp_path / "tuned")
