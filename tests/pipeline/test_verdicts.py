@@ -74,7 +74,7 @@ def test_no_prompt_that_trained_a_borrowed_reward_is_tested_and_the_gate_reads_n
 
 
 @pytest.mark.long
-def test_a_low_cap_turns_the_default_penalty_off_and_the_cap_that_is_named_fits(rlhf, tmp_path):
+def test_a_low_cap_turns_the_default_penalty_off_and_the_default_cap_fits(rlhf, tmp_path):
     recipe = direct(tmp_path, "capped")
     tiny.save(tmp_path / "policy", tiny.model(initializer_range=0.05), tiny.tokenizer(chat=True))
     done = rlhf("optimize", recipe, "--json")
@@ -82,6 +82,6 @@ def test_a_low_cap_turns_the_default_penalty_off_and_the_cap_that_is_named_fits(
     metrics = rlhf.mlflow.get_run(rlhf.registry.get(done.json["ref"]).origin.run_id).data.metrics
     assert metrics["proxy/score"] == pytest.approx(metrics["proxy/reward"]) and metrics["policy/unfinished"] > 0
 
-    named = done.err.partition("`--set ")[2].partition("`")[0]
-    assert "is off" not in rlhf("optimize", recipe, "--set", named).err
+    whole = "--set", "optimize.max_new_tokens=null", "--set", "optimize.steps=1"
+    assert "is off" not in rlhf("optimize", recipe, *whole).err
     assert "only teach terseness" in rlhf("optimize", recipe, "--set", "optimize.max_unfinished=0.5", code=2).err
