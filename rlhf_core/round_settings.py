@@ -65,4 +65,6 @@ def _fields_of(section: Section) -> list[tuple[str, Any]]:
 
 def _prefix_of(section: Section, name: str) -> str:
     """A judge's prefix holds its kind, so that a judge of another kind does not inherit its defaults."""
-    return f"{name}({section.kind})." if isinstance(section, JudgeSettings) else f"{name}."
+    if isinstance(section, JudgeSettings) and hasattr(section, "kind"):  # `revise` has a judge's keys, and no kind
+        return f"{name}({section.kind})."
+    return f"{name}."

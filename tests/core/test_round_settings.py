@@ -37,5 +37,11 @@ def test_a_judge_of_another_kind_takes_none_of_the_last_ones_defaults(path):
     assert stored.applied_to(load_recipe(path, ["collect.judge={kind: llm, model: m}"])).collect.judge.timeout == 120
 
 
+def test_a_round_that_revises_stores_its_defaults_too(tmp_path):
+    path = tiny.write_project(tmp_path, revise={"model": "m", "principles": ["Be kind."]})
+    stored = stored_by_another_release(path, **{"revise.revisions": 3})
+    assert stored.applied_to(load_recipe(path)).revise.revisions == 3
+
+
 def test_what_the_user_wrote_is_not_copied(path):
     assert not {"name", "optimize.steps"} & RoundSettings.of(load_recipe(path)).defaults.keys()
