@@ -24,10 +24,16 @@ class Request:
 class ScoresWithParts(list[Score]):
     """Scores that are each made of named parts. A scorer may return this in place of a plain list."""
 
-    def __init__(self, totals: Iterable[Score], parts: Mapping[str, Sequence[Score]]) -> None:
-        """`parts` has each part's unweighted score for each response, or None where the part does not apply."""
+    def __init__(
+        self, totals: Iterable[Score], parts: Mapping[str, Sequence[Score]], terms: Sequence[Sequence[Score]] = ()
+    ) -> None:
+        """`parts` has each part's unweighted score for each response, or None where the part does not apply.
+
+        If the totals are sums, `terms` are the weighted scores that were added up.
+        """
         super().__init__(totals)
         self.parts = dict(parts)
+        self.terms = terms
 
 
 def mean_score(scores: Iterable[Score]) -> Score:
@@ -45,6 +51,25 @@ def sum_of_parts(scores: Iterable[Score]) -> Score:
 def parts_of(scores: Sequence[Score]) -> dict[str, Sequence[Score]]:
     """The named parts of a scorer's result. Empty if it has none."""
     return scores.parts if isinstance(scores, ScoresWithParts) else {}
+
+
+def terms_of(scores: Sequence[Score], weight: float = 1.0) -> list[list[Score]]:
+    """The lists that add up to these scores, each times `weight`. Scores that are no sum are their own one term."""
+    terms = scores.terms if isinstance(scores, ScoresWithParts) and scores.terms else [scores]
+    return [[None if score is None else weight * score for score in term] for term in terms]
+
+
+def escapes_a_penalty(terms: Sequence[Sequence[Score]], prompts: Sequence[Prompt]) -> list[bool]:
+    """For each answer, whether a term gave it no score while it penalised another answer to the same prompt.
+
+    In a sum, that missing score would add nothing and so beat the penalty: the policy would learn to make it fail.
+    """
+    escapes = [False] * len(prompts)
+    for term in terms:
+        penalised = {prompt for prompt, score in zip(prompts, term, strict=True) if score is not None and score < 0}
+        for row, score in enumerate(term):
+            escapes[row] |= score is None and prompts[row] in penalised
+    return escapes
 
 
 @runtime_checkable

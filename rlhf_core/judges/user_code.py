@@ -44,7 +44,7 @@ def checked_scores(judge: Plugin, result: Any, responses: Sequence[str]) -> list
     total_name = next((name for name in TOTAL_NAMES if name in checked), None)
     added = [checked.pop(total_name)] if total_name else list(checked.values())
     totals = [sum_of_parts(values) for values in zip(*added, strict=True)]
-    return ScoresWithParts(totals, checked)
+    return ScoresWithParts(totals, checked, terms=added)
 
 
 def _as_parts(result: Any) -> Mapping[Any, Any] | None:

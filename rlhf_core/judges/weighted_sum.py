@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from rlhf_core.data.records import PromptRow
 from rlhf_core.errors import InputError
 from rlhf_core.hashing import digest
-from rlhf_core.judges.base import Request, Score, Scorer, ScoresWithParts, parts_of, sum_of_parts
+from rlhf_core.judges.base import Request, Score, Scorer, ScoresWithParts, parts_of, sum_of_parts, terms_of
 from rlhf_core.judges.kind import Judge, JudgeContext, JudgeKind
 from rlhf_core.judges.registry import check_judge, identify_judge, load_scorer, try_judge
 from rlhf_core.judges.settings import SumJudge
@@ -23,14 +23,16 @@ class WeightedSum:
 
     def score(self, requests: Sequence[Request]) -> ScoresWithParts:
         parts: dict[str, Sequence[Score]] = {}
+        terms = []
         for name, scorer in self.scorers.items():
             scores = scorer.score(requests)
+            terms += terms_of(scores, self.weights[name])
             parts[name] = list(scores)
             for inner_name, inner_scores in parts_of(scores).items():
                 parts[f"{name}/{inner_name}"] = inner_scores
         by_answer = zip(*(parts[name] for name in self.scorers), strict=True)
         totals = [self._total(dict(zip(self.scorers, scores, strict=True))) for scores in by_answer]
-        return ScoresWithParts(totals, parts)
+        return ScoresWithParts(totals, parts, terms)
 
     def _total(self, scores: Mapping[str, Score]) -> Score:
         if any(scores[name] is None for name in self.required):

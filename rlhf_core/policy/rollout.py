@@ -19,7 +19,7 @@ from rlhf_core.errors import InputError, RlhfError
 from rlhf_core.generation.correction import correct
 from rlhf_core.generation.policy import Answer, Policy
 from rlhf_core.hashing import derive_seed
-from rlhf_core.judges.base import Score, Scorer, mean_score, parts_of, score_each
+from rlhf_core.judges.base import Score, Scorer, escapes_a_penalty, mean_score, parts_of, score_each, terms_of
 from rlhf_core.models.trunk import Episode
 from rlhf_core.policy.advantages import token_rewards, with_abstentions_at_mean
 from rlhf_core.policy.objective import batch_at
@@ -241,10 +241,14 @@ class RolloutSource:
         scores -= settings.length_penalty * as_tensor([len(answer.log_probs) for answer in answers])
         unfinished = as_tensor([not answer.finished for answer in answers])
         scores -= settings.penalty_for_unfinished(self.policy.encoder.format) * unfinished
+        terms = terms_of(verdicts.proxy)
         if self.bonus:
+            terms += terms_of(verdicts.bonuses, self.bonus.weight)
             scores += self.bonus.weight * as_tensor([bonus or 0.0 for bonus in verdicts.bonuses])
             if self.bonus.is_required:
                 is_scored &= as_tensor([bonus is not None for bonus in verdicts.bonuses], dtype=torch.bool)
+        prompts = [row.prompt for row in self.prompts_at(step)]
+        is_scored &= ~as_tensor(escapes_a_penalty(terms, prompts), dtype=torch.bool)
         _require_finite(scores, [answer.text for answer in answers], verdicts.proxy, step)
 
         means = {

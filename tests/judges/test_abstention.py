@@ -1,14 +1,16 @@
 """No verdict is not a score: in sums, in collection, in suites and in training."""
 
+from dataclasses import replace
+
 import pytest
 import torch
 
 from rlhf_core.data.records import PromptRow
 from rlhf_core.evaluation.settings import Suite
 from rlhf_core.evaluation.suites import ScoredText, check_abstentions, paired_scores, suite_regressions
-from rlhf_core.judges.base import RankByScore, Request
+from rlhf_core.judges.base import RankByScore, Request, escapes_a_penalty
 from rlhf_core.judges.registry import JudgeContext, load_scorer
-from rlhf_core.judges.settings import SumJudge
+from rlhf_core.judges.settings import FunctionJudge, SumJudge
 from rlhf_core.labelling.collection import Collector
 from rlhf_core.models.catalog import ModelCatalog
 from rlhf_core.policy.algorithms import make_objective
@@ -24,6 +26,16 @@ def penalty(responses):
 
 def praise(responses):
     return [3 if "good" in text else None for text in responses]
+"""
+A_PENALTY_THAT_FAILS = """
+def flat(responses):
+    return [2 for text in responses]
+
+def harm(responses):
+    return [None if len(text) % 3 == 0 else 1 for text in responses]
+
+def both(responses):
+    return {"flat": flat(responses), "harm": [score and -score for score in harm(responses)]}
 """
 
 
@@ -92,5 +104,26 @@ def test_an_abstention_is_outside_its_groups_baseline(algorithm, expected):
 @pytest.mark.parametrize("is_required", [True, False])
 def test_a_bonus_that_fails_leaves_no_reward_and_one_that_does_not_apply_adds_nothing(is_required):
     source = make_ppo(algorithm="rloo").source
-    with_bonus = type(source)(**vars(source) | {"bonus": Bonus(Scoring(penalty_or_failure), 1.0, is_required)})
+    with_bonus = replace(source, bonus=Bonus(Scoring(penalty_or_failure), -1.0, is_required))
     assert bool(make_objective(with_bonus).roll(1).is_scored.all()) != is_required
+
+
+@pytest.mark.parametrize("way", ["a sum", "a dictionary", "a bonus"])
+def test_making_one_penalty_among_several_rewards_fail_earns_nothing(way, tmp_path):
+    (tmp_path / "parts.py").write_text(A_PENALTY_THAT_FAILS)
+    judges = {name: FunctionJudge(function=f"{tmp_path}/parts.py:{name}") for name in ("flat", "harm", "both")}
+    judges["sum"] = SumJudge(parts={"flat": {"judge": judges["flat"]}, "harm": {"judge": judges["harm"], "weight": -1}})
+    scorers = {name: load_scorer(judge, JudgeContext(ModelCatalog(), tiny.cpu())) for name, judge in judges.items()}
+    changes = {
+        "a sum": {"reward": scorers["sum"]},
+        "a dictionary": {"reward": scorers["both"]},
+        "a bonus": {"reward": scorers["flat"], "bonus": Bonus(scorers["harm"], -1.0)},
+    }
+    method = make_objective(replace(make_ppo(algorithm="rloo", kl={"beta": 0}).source, **changes[way]))
+    rollout = method.roll(1)
+    assert 0 < rollout.metrics["proxy/abstained"] < 1
+    assert not method.advantages(rollout).any()
+
+
+def test_a_penalty_that_does_not_apply_to_a_prompt_leaves_its_answers_scored():
+    assert escapes_a_penalty([[-1, None, None, None]], ["a", "a", "b", "b"]) == [False, True, False, False]
