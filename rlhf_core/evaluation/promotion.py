@@ -202,6 +202,8 @@ def prompts_needed(test: SequentialTest) -> int:
 def _describe(test: SequentialTest, over_champion: Estimate) -> str:
     """Return the sentences that state the test's figures, whatever its outcome."""
     signs = test.signs
+    if not over_champion.count:
+        return "Gold gave no verdict on any test prompt."
     text = (
         f"It wins {over_champion} against the champion on {over_champion.count:,} test prompts: "
         f"{signs.wins:,} won, {signs.losses:,} lost and {signs.ties:,} tied. Luck does as well with probability "

@@ -101,15 +101,16 @@ class Validator:
         )
 
         metrics = {
-            "gold/score": evaluation.gold,
-            "gold/win_rate": win_rate.value,
-            "gold/win_rate_low": win_rate.low,
-            "gold/win_rate_high": win_rate.high,
             "gold/kl": evaluation.kl,
             "gold/guards_failed": len(evaluation.failures),
             "gold/abstained": fmean(point is None for point in points),
             "gold/alarms": len(alarms),
         }
+        if win_rate.count:  # with no verdict at all, these are only placeholders
+            metrics["gold/score"] = evaluation.gold
+            metrics["gold/win_rate"] = win_rate.value
+            metrics["gold/win_rate_low"] = win_rate.low
+            metrics["gold/win_rate_high"] = win_rate.high
         for trait, value in asdict(assessment.traits).items():
             metrics[f"gold/{trait}"] = value
         metrics["proxy/validation"] = evaluation.proxy

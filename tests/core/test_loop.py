@@ -75,6 +75,15 @@ def test_a_reward_that_tells_no_answers_apart_gets_a_warning(tmp_path, flat):
     assert seen.said.count("the same score") == flat
 
 
+def test_a_gold_that_gives_no_verdict_logs_no_score(tmp_path):
+    ppo = make_ppo(steps=1)
+    train(
+        ppo, ppo.settings, make_validator(ppo, Scoring(lambda text: None)), Checkpoints(tmp_path), seen := Recording()
+    )
+    assert seen.values["gold/abstained", 1] == 1
+    assert not {name for name, step in seen.values} & {"gold/score", "gold/win_rate"}
+
+
 @pytest.mark.parametrize(("limit", "reason"), [("kl_budget", "KL budget"), ("max_kl", "cap")])
 def test_training_stops_at_a_kl_limit(tmp_path, limit, reason):
     ppo = make_ppo(steps=50, **{limit: 1.5})

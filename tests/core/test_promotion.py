@@ -43,6 +43,11 @@ def test_p_values_are_the_binomials_and_ties_carry_no_evidence(wins, losses, exp
     assert p_value == pytest.approx(stats.binomtest(wins, wins + losses, alternative="greater").pvalue)
 
 
+def test_a_test_with_no_verdict_states_no_win_rate():
+    verdict = verdict_on([None] * 20)
+    assert verdict.outcome != "promoted" and "no verdict" in verdict.reason and "%" not in verdict.reason
+
+
 def test_families_flip_as_a_whole():
     leads = [5, 3, 3, -2, 1, 1, -1, 4]
     points = [float(lead > 0) for lead in leads for _ in range(abs(lead))]
