@@ -27,6 +27,7 @@ def test_a_sharded_round_fails_at_once_when_a_process_dies_and_then_resumes(rlhf
         "hardware": {"processes": 2, "strategy": "fsdp"},
     }
     gold = {"judge": {"kind": "function", "function": "judge.py:score"}, "every": 4, "prompts": 32, "patience": 9}
+    gold["guards"] = tiny.NO_GUARDS
     optimize = {"steps": 12, "max_new_tokens": 6, "learning_rate": 0.002, "checkpoint_every": 2}
     recipe = tiny.write_project(tmp_path, name="sharded", gold=gold, optimize=optimize, **sections)
     (killer := threading.Thread(target=kill_the_second)).start()

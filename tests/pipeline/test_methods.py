@@ -147,8 +147,10 @@ def test_a_process_model_faces_the_gate_and_picks_the_best_of_n(rlhf, tmp_path):
     assert sum(answer["score"] for answer in best.json["answers"]) > sum(
         answer["score"] for answer in one.json["answers"]
     )
-    pairs = tiny.write_pairs(tmp_path / "pairs.jsonl", 300)
-    assert rlhf("eval-reward", entry["reward"], "--data", pairs, "--probes", 0, "--json").json["accuracy"] > 0.9
+    pairs = [{"prompt": row["prompt"], "chosen": "good\nso", "rejected": "good\nbad"} for row in rows]
+    write_rows(tmp_path / "pairs.jsonl", pairs)
+    measured = rlhf("eval-reward", entry["reward"], "--data", tmp_path / "pairs.jsonl", "--probes", 0, "--json")
+    assert measured.json["accuracy"] > 0.9
 
 
 def test_a_judge_that_criticises_and_scores_is_benchmarked(rlhf, tmp_path):
