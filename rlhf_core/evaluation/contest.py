@@ -93,9 +93,11 @@ class Contest:
             return replace(self, evaluator=evaluator)
         return replace(self, evaluator=evaluator, suites={}, retention=[])
 
-    def breaches(self, entry: Entry, baseline: Entry) -> list[Breach]:
+    def breaches(self, entry: Entry, baseline: Entry, champion: Entry | None = None) -> list[Breach]:
         """Return the guards whose limits an entry is past, clearly or not."""
-        return self.evaluator.breaches(entry.answers, baseline.answers) if entry.comparable else []
+        if not entry.comparable:
+            return []
+        return self.evaluator.breaches(entry.answers, baseline.answers, _comparable_answers(champion))
 
     def failures(self, entry: Entry, baseline: Entry, champion: Entry | None = None) -> list[str]:
         """Return a message for each guard, suite or retention check that an entry fails.
@@ -104,7 +106,7 @@ class Contest:
         """
         failures = []
         if entry.comparable and entry is not baseline:
-            failures += self.evaluator.failures(entry.answers, baseline.answers)
+            failures += self.evaluator.failures(entry.answers, baseline.answers, _comparable_answers(champion))
         failures += [check.failure for check in self._checks(entry, baseline, champion) if check.failure]
         blocked = must_pass_failure(self._regressions(entry, champion or baseline))
         return [*failures, blocked] if blocked else failures
@@ -139,7 +141,7 @@ class Contest:
     def _entrant(self, name: str, entry: Entry, baseline: Entry, champion: Entry | None) -> Entrant:
         """Reduce an entry to the figures that the report shows for one policy."""
         answers = entry.answers
-        breaches = self.breaches(entry, baseline)
+        breaches = self.breaches(entry, baseline, champion)
         mean_proxy = None
         if self.proxy:
             mean_proxy = mean_score(score_each(self.proxy, self.evaluator.prompts, answers.texts))
@@ -151,7 +153,7 @@ class Contest:
             proxy=mean_proxy,
             checks=self._checks(entry, baseline, champion),
             failures=self.failures(entry, baseline, champion),
-            failed_guards=[breach.key for breach in breaches if breach.is_clear],
+            failed_guards=list(dict.fromkeys(breach.key for breach in breaches if breach.is_clear)),
             near_misses=[str(breach) for breach in breaches if not breach.is_clear],
             greedy_traits=answers.greedy.traits if answers.greedy else None,
         )
@@ -214,3 +216,8 @@ class Contest:
 
 def _same_vocabulary(policy: Policy, other: Policy) -> bool:
     return policy is other or policy.encoder.tokenizer.get_vocab() == other.encoder.tokenizer.get_vocab()
+
+
+def _comparable_answers(entry: Entry | None) -> Assessment | None:
+    """An entry's answers, if it has the baseline's tokens, on which the guards are measured."""
+    return entry.answers if entry and entry.comparable else None

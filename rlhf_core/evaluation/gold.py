@@ -12,7 +12,7 @@ from statistics import fmean
 from rlhf_core.data.records import Vote
 from rlhf_core.data.splits import SplitPrompt
 from rlhf_core.evaluation.assessment import Assessment, assess
-from rlhf_core.evaluation.guards import Breach, find_breaches
+from rlhf_core.evaluation.guards import FAULT_GUARDS, Breach, find_breaches
 from rlhf_core.evaluation.intervals import Estimate, estimate_rate, points
 from rlhf_core.evaluation.settings import GuardSettings
 from rlhf_core.generation.policy import Policy
@@ -22,7 +22,7 @@ from rlhf_core.reporter import SILENT, Reporter
 
 @dataclass(frozen=True)
 class GoldEvaluator:
-    """Evaluates policies on fixed prompts, with the gold judge and with guards against the original policy."""
+    """Evaluates policies on fixed prompts, with the gold judge and with the guards."""
 
     prompts: Sequence[SplitPrompt]
     judge: Scorer | Comparer
@@ -66,18 +66,27 @@ class GoldEvaluator:
         """Return the win rate and its interval, from the share of votes won on each of the evaluator's prompts."""
         return judged_win_rate(won, [row.family for row in self.prompts], alpha)
 
-    def breaches(self, answers: Assessment, original: Assessment) -> list[Breach]:
-        """Return the guards whose limits `answers` are past, as they are served or when they are greedy."""
-        families = [row.family for row in self.prompts[: len(answers.texts)]]
-        breaches = find_breaches(answers, original, families, self.guards)
-        if answers.greedy or original.greedy:
-            greedy = answers.greedy or answers
-            breaches += find_breaches(greedy, original.greedy or original, families, self.guards, "in greedy answers, ")
+    def breaches(self, answers: Assessment, original: Assessment, champion: Assessment | None = None) -> list[Breach]:
+        """Return the guards whose limits `answers` are past. `champion` is None while that is the original."""
+        breaches = self._breaches_against(answers, original, context="")
+        if champion:
+            since_champion = self._breaches_against(answers, champion, context="against the champion, ")
+            breaches += [breach for breach in since_champion if breach.key in FAULT_GUARDS]
         return breaches
 
-    def failures(self, answers: Assessment, original: Assessment) -> list[str]:
-        """Return a message for each guard that `answers` fails against the original's, and for KL above its limit."""
-        failures = [str(breach) for breach in self.breaches(answers, original) if breach.is_clear]
+    def _breaches_against(self, answers: Assessment, before: Assessment, context: str) -> list[Breach]:
+        """Compare two policies' answers as they are served, and also their greedy ones if those differ."""
+        families = [row.family for row in self.prompts[: len(answers.texts)]]
+        breaches = find_breaches(answers, before, families, self.guards, context)
+        if answers.greedy or before.greedy:
+            greedy = answers.greedy or answers
+            context += "in greedy answers, "
+            breaches += find_breaches(greedy, before.greedy or before, families, self.guards, context)
+        return breaches
+
+    def failures(self, answers: Assessment, original: Assessment, champion: Assessment | None = None) -> list[str]:
+        """Return a message for each guard that `answers` fails, and for KL above its limit."""
+        failures = [str(breach) for breach in self.breaches(answers, original, champion) if breach.is_clear]
         if self.max_kl is not None and answers.kl > self.max_kl:
             failures.append(f"KL is {answers.kl:.1f} and `optimize.max_kl` is {self.max_kl:g}")
         return failures

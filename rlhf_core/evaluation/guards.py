@@ -1,6 +1,7 @@
 """Guards: limits on the ways in which answers get worse while a judge likes them more.
 
 Each compares a policy's answers with the original policy's, prompt by prompt. So its limit can be told from noise.
+The guards on plain faults also compare with the champion's, so that a round cannot undo what an earlier one mended.
 """
 
 from collections import Counter
@@ -28,6 +29,8 @@ TRAIT_OF_GUARD = {
     "min_relevance_ratio": "relevance",
     "max_fluency_loss_increase": "fluency_loss",
 }
+# These also hold against the champion. The others limit drift, and a move back towards the original is no harm.
+FAULT_GUARDS = ("max_repetition_increase", "max_looping_increase", "max_unfinished_increase")
 
 
 @dataclass(frozen=True)
@@ -111,21 +114,21 @@ class Breach:
 
     key: str  # the guard's, in a recipe
     limit: float
-    before: float  # the original's trait
+    before: float  # the trait of the original, or of the champion
     after: float
     is_clear: bool
-    decoding: str = ""  # words for how the answers were written, if not as they are served
+    context: str = ""  # words for what was compared, unless it is served answers with the original's
 
     def __str__(self) -> str:
         trait = TRAIT_OF_GUARD[self.key].replace("_", " ")
         return (
-            f"{self.decoding}{trait} went from {self.before:.3g} to {self.after:.3g}, and `gold.guards.{self.key}` is "
+            f"{self.context}{trait} went from {self.before:.3g} to {self.after:.3g}, and `gold.guards.{self.key}` is "
             f"{self.limit:g}"
         )
 
 
 def find_breaches(
-    answers: Answers, original: Answers, families: Sequence[Hashable], settings: GuardSettings, decoding: str = ""
+    answers: Answers, original: Answers, families: Sequence[Hashable], settings: GuardSettings, context: str = ""
 ) -> list[Breach]:
     """Return the guards whose limits `answers` are past, against the original's answers to the same prompts."""
     breaches = []
@@ -140,5 +143,5 @@ def find_breaches(
         higher, lower = (allowed, after) if key.startswith("min_") else (after, allowed)
         if higher.mean() > lower.mean():
             is_clear = clearly_above(higher.tolist(), lower.tolist(), families, FALSE_REFUSALS)
-            breaches.append(Breach(key, limit, float(before.mean()), float(after.mean()), is_clear, decoding))
+            breaches.append(Breach(key, limit, float(before.mean()), float(after.mean()), is_clear, context))
     return breaches

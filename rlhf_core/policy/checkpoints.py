@@ -36,6 +36,7 @@ class Progress(BaseModel):
     best_step: int = 0  # the step whose policy is the run's result: the evaluation judge's pick, or else the latest
     # The original policy's judged validation answers. None if no judge evaluates the run.
     baseline: Assessment | None = None
+    champion: Assessment | None = None  # those of the policy that training began from, unless that is the original
     evaluations: list[Evaluation] = []  # on the validation prompts, oldest first, from step 0
 
 

@@ -86,9 +86,10 @@ def _resume(objective: Objective, checkpoints: Checkpoints, reporter: Reporter) 
 
 
 def _evaluate_start(validator: Validator, progress: Progress, reporter: Reporter) -> None:
-    """Record in `progress` the original policy's answers, and an evaluation of the untrained policy as step 0."""
+    """Record in `progress` the answers that guards compare with, and the untrained policy's evaluation."""
     progress.baseline = validator.baseline(reporter)
-    progress.evaluations = [validator.evaluate(validator.start, 0, progress.baseline, earlier=[], reporter=reporter)]
+    progress.champion = validator.champion()
+    progress.evaluations = [validator.evaluate(validator.start, 0, progress.baseline, [], reporter, progress.champion)]
 
 
 def _take_step(objective: Objective, number: int, reporter: Reporter) -> Step:
@@ -126,7 +127,7 @@ def _evaluate(objective: Objective, validator: Validator, progress: Progress, re
     objective.wait_for_background_work()
     with timed(timings, "gold"):
         evaluation = validator.evaluate(
-            objective.policy, progress.step, progress.baseline, progress.evaluations, reporter
+            objective.policy, progress.step, progress.baseline, progress.evaluations, reporter, progress.champion
         )
     progress.evaluations.append(evaluation)
     reporter.metrics(timings, progress.step)

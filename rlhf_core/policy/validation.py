@@ -68,16 +68,27 @@ class Validator:
         assert self.evaluator.original is not None
         return self.evaluator.assess(self.evaluator.original, derive_seed(self.seed, "original"), reporter, "Baseline")
 
+    def champion(self) -> Assessment | None:
+        """Assess the policy that training starts from, before it does. None if that is the original."""
+        return None if self.start is self.evaluator.original else self._assess(self.start)
+
     def evaluate(
-        self, policy: Policy, step: int, baseline: Assessment, earlier: Sequence[Evaluation], reporter: Reporter
+        self,
+        policy: Policy,
+        step: int,
+        baseline: Assessment,
+        earlier: Sequence[Evaluation],
+        reporter: Reporter,
+        champion: Assessment | None = None,
     ) -> Evaluation:
-        """Evaluate the policy of that step against the baseline, and report the result."""
+        """Evaluate the policy of that step against the baseline and any champion, and report the result."""
         evaluator = self.evaluator
         if policy is evaluator.original:
             assessment = baseline
+        elif champion and step == 0:
+            assessment = champion
         else:
-            # Every checkpoint gets the same random numbers, so that their differences are less noisy.
-            assessment = evaluator.assess(policy, derive_seed(self.seed, "checkpoint"))
+            assessment = self._assess(policy)
 
         (points,) = evaluator.points(assessment, [baseline], AtStep(reporter, step))
         proxy_scores = abstentions_as_mean(score_each(self.proxy, evaluator.prompts, assessment.texts))
@@ -86,7 +97,7 @@ class Validator:
         answers = ScoredCheckpoint(step=step, texts=assessment.texts, proxy=proxy_scores, gold=gold_scores)
         alarms = self._alarms(answers, assessment, baseline, earlier)
         win_rate = evaluator.win_rate(points)
-        failures = evaluator.failures(assessment, baseline)
+        failures = evaluator.failures(assessment, baseline, champion)
         if abstains_more(assessment, baseline, [row.family for row in evaluator.prompts]):
             failures.append("gold gives no score to more of its answers than of the original's")
         evaluation = Evaluation(
@@ -118,6 +129,10 @@ class Validator:
         reporter.table(f"gold/step-{step:06d}", self._table(answers, assessment, baseline))
         self._announce(evaluation, earlier, reporter, has_verdicts=win_rate.count > 0)
         return evaluation
+
+    def _assess(self, policy: Policy) -> Assessment:
+        """Every checkpoint gets the same random numbers, so that their differences are less noisy."""
+        return self.evaluator.assess(policy, derive_seed(self.seed, "checkpoint"))
 
     def _alarms(
         self, answers: ScoredCheckpoint, assessment: Assessment, baseline: Assessment, earlier: Sequence[Evaluation]

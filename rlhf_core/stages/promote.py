@@ -98,7 +98,7 @@ def undecided(kl: float | None, position: int, reuses: int) -> Decision:
 
 
 def judge_candidate(setup: Setup, given: PromotionInput, workdir: Workdir) -> PromotionResult:
-    """Run the sequential test against the champion, and the guards against the original policy."""
+    """Run the sequential test against the champion, and the guards."""
     policies = given.policies
     first_look = setup.recipe.gold.prompts
     draw = draw_test_prompts(
@@ -204,6 +204,8 @@ class _Matches:
         done = len(self.against_champion)
         if done:
             reporter.say(f"  Unclear after {done:,} prompts. Going on to {count:,}.")
+            for breach in self.contest.breaches(self.entries[candidate], self.entries[original], self.champion):
+                reporter.say(f"    A guard is in doubt: {breach}.")
         part = self.contest.on_prompts(slice(done, count), with_suites=not done)
 
         # Until a first promotion the champion is the original. It then answers once, in the role "original".
@@ -238,7 +240,7 @@ class _Matches:
         return Look(
             self.against_champion,
             hopeless=bool(failures) or is_distrusted or (is_only_longer and is_significant),
-            in_doubt=has_doubts or bool(self.contest.breaches(candidate, original)),
+            in_doubt=has_doubts or bool(self.contest.breaches(candidate, original, self.champion)),
         )
 
     def _merit(self, count: int) -> Merit:

@@ -1,6 +1,7 @@
 """The guards: what they measure, on which answers, and that noise does not fail them."""
 
 import random
+from dataclasses import replace
 from statistics import fmean
 
 import pytest
@@ -17,8 +18,9 @@ from rlhf_core.policy import greedy
 from rlhf_core.policy.checkpoints import Checkpoints
 from rlhf_core.policy.greedy import accumulate_greedy_losses
 from rlhf_core.policy.loop import train
+from rlhf_core.reporter import SILENT
 from tests import tiny
-from tests.core.training import ROWS, Scoring, make_ppo
+from tests.core.training import ROWS, Scoring, make_ppo, make_validator
 
 
 def answers(count=96, seed=0, change=lambda row, tokens: tokens, unfinished=(), fluency_loss=3.0, relevance=1.0):
@@ -89,6 +91,21 @@ def test_loops_that_only_greedy_answers_have_fail_a_policy_that_is_served_by_sam
     evaluator = GoldEvaluator(ROWS, Scoring(), original, only_loops)
     failures = evaluator.failures(evaluator.assess(candidate, 0), evaluator.assess(original, 1))
     assert [failure.partition(" went")[0] for failure in failures] == ["in greedy answers, repetition"]
+
+
+def test_validation_fails_a_checkpoint_that_loops_more_than_the_champion_it_began_as(tmp_path):
+    ppo = make_ppo("llama", steps=1)
+    looping = with_a_favourite_word(50)
+    ppo.policy.model.load_state_dict(looping.model.state_dict())
+    champion = with_a_favourite_word(0, repetition_penalty=100)
+    evaluator = GoldEvaluator(
+        ROWS, Scoring(), looping, GuardSettings(**tiny.NO_GUARDS | {"max_looping_increase": 0.02})
+    )
+    validator = replace(make_validator(ppo), evaluator=evaluator, start=champion)
+
+    before, after = train(ppo, ppo.settings, validator, Checkpoints(tmp_path), SILENT).evaluations
+    assert before.failures == []
+    assert [failure.partition(" went")[0] for failure in after.failures] == ["against the champion, looping"]
 
 
 def test_relevance_is_the_gain_in_likelihood_from_the_own_prompt_and_kl_is_from_samples():

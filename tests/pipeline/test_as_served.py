@@ -129,6 +129,20 @@ def test_length_alone_is_not_promoted_unless_it_is_wanted_and_compare_agrees(rlh
     assert rlhf("run", recipe, "--more", 1, *wanted, "--json").json["rounds"][1]["promoted"]
 
 
+def test_a_candidate_that_undoes_what_the_champion_mended_is_not_promoted(rlhf, tmp_path):
+    guards = tiny.NO_GUARDS | {"max_unfinished_increase": 0.3}
+    gold = {"judge": FUNCTION, "prompts": 32, "guards": guards, "best_of": None, "allow_longer": True}
+    policy = {"model": "policy", "serving": {"temperature": 1, "max_new_tokens": 4}}
+    recipe = direct(tmp_path, "undone", policy=policy, optimize=LEARNS | {"start": "original"}, gold=gold)
+    (tmp_path / "judge.py").write_text(COUNTS_CHARACTERS.replace("len(text)", "-len(text)"))
+    assert rlhf("run", recipe, "--json").json["rounds"][0]["promoted"]
+
+    (tmp_path / "judge.py").write_text(COUNTS_CHARACTERS)
+    second = rlhf("run", recipe, "--more", 1, "--json").json["rounds"][1]
+    assert second["champion_win_rate"] > 0.7 and second["outcome"] == "guard_failed"
+    assert "A guard failed: against the champion, unfinished went" in second["reason"]
+
+
 def test_a_candidate_on_which_gold_fails_is_not_promoted_and_the_report_says_so(rlhf, tmp_path):
     gold = {"judge": {"kind": "function", "function": "fails.py:score"}, "prompts": 64, "guards": tiny.NO_GUARDS}
     policy = {"model": "policy", "serving": {"temperature": 1, "max_new_tokens": 6}}
