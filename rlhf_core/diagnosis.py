@@ -5,6 +5,7 @@ what follows one `--set` on the command line.
 """
 
 from rlhf_core.advice import Diagnosis
+from rlhf_core.evaluation.guards import FAULT_GUARDS
 from rlhf_core.evaluation.policy_evidence import PolicyEvidence, Training
 from rlhf_core.evaluation.promotion import SequentialTest, prompts_needed
 from rlhf_core.policy.settings import LOOP_PENALTY
@@ -152,7 +153,7 @@ def _too_few_prompts(recipe: Recipe, test: SequentialTest, ran_short: bool) -> D
 
 
 def _failed_guard(recipe: Recipe, evidence: PolicyEvidence) -> Diagnosis:
-    """Advise on the guard, a limit on how far answers may drift from the original's, that the candidate failed."""
+    """Advise on the guard, a limit on how far answers may move from earlier ones, that the candidate failed."""
     settings = recipe.optimize
     failed = evidence.entrants[-1].failed_guards
     if {"max_looping_increase", "max_repetition_increase"} & set(failed) and settings.needs_reward:
@@ -163,6 +164,8 @@ def _failed_guard(recipe: Recipe, evidence: PolicyEvidence) -> Diagnosis:
         return Diagnosis("guard", message, ["optimize.max_new_tokens=null"])
     if "max_length_ratio" in failed and _can_debias(recipe):
         return Diagnosis("guard", "A guard stopped it: its answers grew too long.", ["reward.debias_length=true"])
+    if failed and set(failed) <= set(FAULT_GUARDS):
+        return Diagnosis("guard", "A guard stopped it: more of its answers repeat or never end.", _stay_closer(recipe))
     message = "A guard stopped it: it moved too far from the original. If that is meant, relax the guard."
     return Diagnosis("guard", message, _stay_closer(recipe))
 

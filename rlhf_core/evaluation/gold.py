@@ -2,7 +2,7 @@
 
 "Gold" is the judge that is independent of the reward being optimised. A scorer gives each answer a number; a comparer
 only votes between two answers. Guards limit how far the answers' length, variety and the like may move from the
-original policy's.
+original policy's, and for some guards from the champion's.
 """
 
 from collections.abc import Sequence

@@ -1,7 +1,7 @@
 """Guards: limits on the ways in which answers get worse while a judge likes them more.
 
 Each compares a policy's answers with the original policy's, prompt by prompt. So its limit can be told from noise.
-The guards on plain faults also compare with the champion's, so that a round cannot undo what an earlier one mended.
+The guards on plain faults also compare with the champion's, so that a round does not undo an earlier one's gain.
 """
 
 from collections import Counter

@@ -45,7 +45,8 @@ class GateSettings(Section):
 class GuardSettings(Section):
     """Limits on how far answers may move from the original policy's, on the same prompts. Null turns one off.
 
-    A guard fails only if the answers are past its limit by more than noise.
+    A guard fails only if the answers are past its limit by more than noise. Those on repetition, looping and
+    unfinished answers also hold against the champion.
     """
 
     min_length_ratio: float | None = Field(0.33, ge=0, description="Mean length, over the original's.")

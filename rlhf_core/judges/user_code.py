@@ -44,10 +44,14 @@ def checked_scores(judge: Plugin, result: Any, responses: Sequence[str]) -> list
     total_name = next((name for name in TOTAL_NAMES if name in checked), None)
     added = [checked.pop(total_name)] if total_name else list(checked.values())
     totals = [sum_of_parts(values) for values in zip(*added, strict=True)]
-    return ScoresWithParts(totals, checked, terms=added)
+    if total_name:
+        return ScoresWithParts(totals, checked)
+    # A part that a response's dictionary leaves out has not failed, as one that is None may have.
+    terms = _as_parts(result, missing=0.0) or {}
+    return ScoresWithParts(totals, checked, [_checked_values(judge, values, responses) for values in terms.values()])
 
 
-def _as_parts(result: Any) -> Mapping[Any, Any] | None:
+def _as_parts(result: Any, missing: Score = None) -> Mapping[Any, Any] | None:
     """Each named part's values. None if the result has no parts."""
     if isinstance(result, Mapping):
         return result or None
@@ -55,7 +59,7 @@ def _as_parts(result: Any) -> Mapping[Any, Any] | None:
         return None
     rows = [row or {} for row in result]
     names = dict.fromkeys(name for row in rows for name in row)
-    return {name: [row.get(name) for row in rows] for name in names} or None
+    return {name: [row.get(name, missing) for row in rows] for name in names} or None
 
 
 def _curve_name(name: Any) -> str:

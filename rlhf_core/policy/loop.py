@@ -88,7 +88,8 @@ def _resume(objective: Objective, checkpoints: Checkpoints, reporter: Reporter) 
 def _evaluate_start(validator: Validator, progress: Progress, reporter: Reporter) -> None:
     """Record in `progress` the answers that guards compare with, and the untrained policy's evaluation."""
     progress.baseline = validator.baseline(reporter)
-    progress.champion = validator.champion()
+    if progress.step == 0:  # a checkpoint of an older format is evaluated afresh, and is no longer the champion
+        progress.champion = validator.champion()
     progress.evaluations = [validator.evaluate(validator.start, 0, progress.baseline, [], reporter, progress.champion)]
 
 

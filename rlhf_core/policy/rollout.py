@@ -248,7 +248,10 @@ class RolloutSource:
             if self.bonus.is_required:
                 is_scored &= as_tensor([bonus is not None for bonus in verdicts.bonuses], dtype=torch.bool)
         prompts = [row.prompt for row in self.prompts_at(step)]
-        is_scored &= ~as_tensor(escapes_a_penalty(terms, prompts), dtype=torch.bool)
+        escapes = escapes_a_penalty(terms, prompts)
+        is_scored &= ~as_tensor(escapes, dtype=torch.bool)
+        if any(escapes):
+            say_once("  A part of the reward penalises some answers and gives others None. If that means 0, return 0.")
         _require_finite(scores, [answer.text for answer in answers], verdicts.proxy, step)
 
         means = {

@@ -2,6 +2,7 @@
 
 The proxy is the reward that training raises. Gold is an independent judge, which shows whether the answers improved.
 Guards are limits on how far the answers' length, variety, repetition and fluency may move from the original policy's.
+Those on repetition and unfinished answers also hold against the champion.
 """
 
 from collections.abc import Sequence

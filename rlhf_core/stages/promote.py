@@ -3,6 +3,7 @@
 The candidate is the policy that the round trained, the champion is the best so far, and "gold" is the judge between
 them. The test takes "looks": it judges a batch of prompts, and goes on to more only while the result is unclear.
 Guards are limits on how far the answers' length, variety, repetition and fluency may move from the original policy's.
+Those on repetition and unfinished answers also hold against the champion.
 """
 
 import json

@@ -8,7 +8,7 @@ import torch
 from rlhf_core.data.records import PromptRow
 from rlhf_core.evaluation.settings import Suite
 from rlhf_core.evaluation.suites import ScoredText, check_abstentions, paired_scores, suite_regressions
-from rlhf_core.judges.base import RankByScore, Request, escapes_a_penalty
+from rlhf_core.judges.base import RankByScore, Request, escapes_a_penalty, terms_of
 from rlhf_core.judges.registry import JudgeContext, load_scorer
 from rlhf_core.judges.settings import FunctionJudge, SumJudge
 from rlhf_core.labelling.collection import Collector
@@ -123,6 +123,13 @@ def test_making_one_penalty_among_several_rewards_fail_earns_nothing(way, tmp_pa
     rollout = method.roll(1)
     assert 0 < rollout.metrics["proxy/abstained"] < 1
     assert not method.advantages(rollout).any()
+
+
+def test_a_penalty_that_a_dictionary_leaves_out_is_no_abstention(tmp_path):
+    (tmp_path / "parts.py").write_text("def score(responses):\n    return [{'flat': 2, 'harm': -1}, {'flat': 2}]\n")
+    scorer = load_scorer(FunctionJudge(function=f"{tmp_path}/parts.py:score"), JudgeContext(ModelCatalog(), tiny.cpu()))
+    scores = scorer.score([Request("the", ("bad",)), Request("the", ("good",))])
+    assert scores == [1, 2] and escapes_a_penalty(terms_of(scores), ["the", "the"]) == [False, False]
 
 
 def test_a_penalty_that_does_not_apply_to_a_prompt_leaves_its_answers_scored():
