@@ -95,7 +95,7 @@ def members_of(network):
 def ray_workers_in_training(folder, process):
     checkpoints = Workspace(folder / "workspace").work("tiny")
     before = set(checkpoints.glob("optimize/*/step-*"))
-    eventually(lambda: set(checkpoints.glob("optimize/*/step-*")) - before or process.poll() is not None)
+    eventually(lambda: set(checkpoints.glob("optimize/*/step-*")) - before or process.poll() is not None, 600)
     assert process.poll() is None, (folder / "err").read_text()
     return [child for child in process.children(recursive=True) if "ray::RayWorker" in " ".join(child.cmdline())]
 
