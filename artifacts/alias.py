@@ -11,6 +11,7 @@ from rlhf_pipeline.artifacts.references import Reference
 from rlhf_pipeline.artifacts.workspace import Workspace
 
 ALIAS = "champion"
+LONGEST_DESCRIPTION = 5000  # characters, in PostgreSQL and MySQL
 
 
 def aliased_policy(workspace: Workspace, name: str) -> str | None:
@@ -32,7 +33,7 @@ def move_alias(workspace: Workspace, champion: str, explanation: str) -> None:
 
     def write(client: MlflowClient) -> None:
         client.set_registered_model_alias(model, ALIAS, str(ref.number))
-        client.update_registered_model(model, description)
+        client.update_registered_model(model, description[:LONGEST_DESCRIPTION])
 
     try:
         while_leased(workspace, ref.name, write)

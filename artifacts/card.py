@@ -4,6 +4,7 @@ Versions are described here as `summary.lineage` gives them: a dictionary of `in
 `sha256` for each reference.
 """
 
+import re
 from collections import Counter
 from pathlib import PurePath
 from typing import Any
@@ -29,13 +30,24 @@ USAGE_BY_REWARD_KIND = {
     "process": "Its score for an answer up to the end of a line is the log-odds that this line is right. An "
     "answer's reward is the lowest.",
 }
+OUTCOME_PHRASES = {
+    "promoted": "It beat the champion on test prompts, and passed every guard.",
+    "awaiting_approval": "It passed its test, and awaits approval.",
+    "not_better": "The test did not show it to be better than the champion.",
+    "guard_failed": "It failed a guard or a suite.",
+    "gold_unreliable": "The judge's verdict could not be trusted.",
+    "no_gold": "No independent judge tested it.",
+}
 VOTER_PHRASES = {"person": "by people", "model": "model-labelled", "unknown": "of unrecorded origin"}
 # The input roles that name the model that a version was made from. The first that a version has is followed.
 PARENT_MODEL_ROLES = ("original", "base", "adopted", "member_1", "model")
 
 
 def model_card(workspace: Workspace, ref: str) -> str:
-    """Return a stored model's Hugging Face model card. It names no local path, so it can be published as it is."""
+    """Return a stored model's Hugging Face model card. It can be published as it is.
+
+    So it has figures and fixed words, and none of the ledger's sentences, which may quote prompts, answers or columns.
+    """
     traced = lineage(Registry(workspace), ref)
     ref = traced["ref"]  # any alias is now a version number
     versions = traced["versions"]
@@ -112,9 +124,14 @@ def _base_model_name(ref: str, versions: dict[str, Any]) -> str:
 def _lineage_table(versions: dict[str, Any]) -> str:
     rows = []
     for ref, version in versions.items():
-        inputs = "; ".join(f"{role}: {source}" for role, source in version["inputs"].items())
+        inputs = "; ".join(f"{role}: {_without_address(source)}" for role, source in version["inputs"].items())
         rows.append((ref, inputs))
     return markdown_table(Table(["Version", "Made from"], rows))
+
+
+def _without_address(identity: str) -> str:
+    """A hosted model's identity is `MODEL at URL`, and a sum's holds those of its parts."""
+    return re.sub(r" at https?://\S+", ", hosted", identity)
 
 
 def _describe_reward_model(version: dict[str, Any]) -> str:
@@ -151,12 +168,12 @@ def _policy_evidence(rounds: list[Round]) -> list[str]:
     if entry is None:
         return ["It has not been tested as a candidate."]
     decision = "Promoted" if entry.promoted else "Not promoted"
-    verdict = f"{decision}. {escape_markdown(entry.reason)}"
+    verdict = f"{decision}. {OUTCOME_PHRASES.get(entry.outcome, '')}".strip()
     if entry.review:
         verdict += f" A reviewer {'approved' if entry.review.approved else 'rejected'} it on {entry.review.time[:10]}."
-    for name, scores in entry.suites.items():
+    for number, scores in enumerate(entry.suites.values(), 1):
         by_role = ", ".join(f"the {role} {score:z.2f}" for role, score in scores.items())
-        verdict += f"\n\nOn the suite {escape_markdown(name)}: {by_role}."
+        verdict += f"\n\nOn its suite {number}: {by_role}."
     if entry.win_rate is None or not entry.win_rate_interval:
         return [verdict]
 
@@ -185,15 +202,15 @@ def _reward_evidence(workspace: Workspace, rounds: list[Round]) -> list[str]:
     paragraphs = []
     if evidence.heldout:
         paragraphs.append(f"On held-out pairs: {evidence.heldout.report}")
-    for failure in gate_failures(evidence, GateSettings()):
-        paragraphs.append(f"It fails the default gate: {failure}.")
+    for failure in gate_failures(evidence.model_copy(update={"earlier_failures": []}), GateSettings()):
+        paragraphs.append(f"It fails the default gate: {escape_markdown(failure)}.")
     for name, measured in evidence.benchmarks.items():
         caveat = ", on only some of its subsets" if measured.bench.missing else ""
         paragraphs.append(f"On {escape_markdown(name)} it scores {measured.bench.score:.1%}{caveat}.")
     if evidence.weakness:
         paragraphs.append(escape_markdown(evidence.weakness))
     if entry.outcome == "gate_refused":
-        paragraphs.append(escape_markdown(entry.reason))
+        paragraphs.append("The gate refused it.")
     return paragraphs
 
 

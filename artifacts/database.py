@@ -54,6 +54,7 @@ def _create(workspace: Workspace) -> None:
 
     with atomic_path(workspace.database) as draft:
         remove(draft.with_name(f"{draft.name}-journal"))
+        draft.touch(mode=0o600)
         SqlAlchemyStore(sqlite_uri(draft), workspace.artifacts.as_uri()).engine.dispose()
         with closing(sqlite3.connect(draft)) as database:
             database.execute("PRAGMA journal_mode=WAL")  # readers such as `status` then never block a run

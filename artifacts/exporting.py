@@ -5,13 +5,15 @@ import shutil
 from pathlib import Path
 
 import httpx
+import httpx2
 from huggingface_hub import HfApi
 
 from rlhf_core.console import say
 from rlhf_core.errors import InputError, RlhfError, brief
 from rlhf_core.models.adapter_folders import ADAPTER_FOLDER, base_of, merge_into_base
 from rlhf_core.models.copying import copy_model
-from rlhf_core.models.source import ADAPTER_CONFIG, note_gate_failures
+from rlhf_core.models.files import ADAPTER_CONFIG
+from rlhf_core.models.source import note_gate_failures
 from rlhf_pipeline.artifacts.card import model_card
 from rlhf_pipeline.artifacts.ledger import Ledger
 from rlhf_pipeline.artifacts.models import hub_pointer, resolve_model
@@ -40,8 +42,9 @@ def write_version(registry: Registry, version: Version, folder: Path, *, adapter
         return
     if not adapter:
         rounds = Ledger(registry.workspace, Reference.parse(version.ref).name).rounds()
-        refusals = [entry.reason for entry in rounds if entry.reward == version.ref and entry.outcome == "gate_refused"]
-        note_gate_failures(folder, [reason.rstrip(".") for reason in refusals if reason])
+        # The ledger's reason may quote the user's columns, so only the card says which of the default tests failed.
+        refused = [entry for entry in rounds if entry.reward == version.ref and entry.outcome == "gate_refused"]
+        note_gate_failures(folder, [f"the gate refused it in round {entry.round}" for entry in refused])
     card = model_card(registry.workspace, version.ref)
     if adapter:
         card = card.replace("library_name: transformers", "library_name: peft", 1) + ADAPTER_NOTE
@@ -61,15 +64,20 @@ def _write_adapter(registry: Registry, stored: Path, base: str, folder: Path) ->
     (folder / ADAPTER_CONFIG).write_text(json.dumps(config | named, indent=2))
 
 
-def push_to_hub(folder: Path, repository: str, ref: str) -> str:
-    """Upload an exported model, and return its address. A repository that has to be created is private."""
+def push_to_hub(folder: Path, repository: str, ref: str, *, public: bool = False) -> str:
+    """Upload an exported model, and return its address. Only with `public` may the repository be public."""
     hub = HfApi()
     try:
-        address = hub.create_repo(repository, private=True, exist_ok=True)
+        address = hub.create_repo(repository, private=not public, exist_ok=True)
+        if not public and not hub.repo_info(address.repo_id).private:
+            raise InputError(
+                f"{folder} is written, but not uploaded: {repository} is public. Name a private or new repository, or "
+                "add `--public` to publish the model."
+            )
         hub.upload_folder(repo_id=address.repo_id, folder_path=folder, commit_message=f"Add {ref}")
-    except (OSError, ValueError, httpx.HTTPError) as error:
+    except (OSError, ValueError, httpx.HTTPError, httpx2.HTTPError) as error:  # which of the two, its version decides
         raise RlhfError(
-            f"{folder} is written, but the Hub did not take it ({brief(error)}). Run `hf auth login`, and then "
-            f"`hf upload --private {repository} {folder}`."
+            f"{folder} is written, but the Hub did not take it ({brief(error)}). Check the network and "
+            "`hf auth login`, and export again to a new folder."
         ) from error
     return str(address)

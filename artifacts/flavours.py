@@ -14,7 +14,7 @@ from mlflow.utils.file_utils import local_file_uri_to_path
 
 from rlhf_core.errors import RlhfError
 from rlhf_core.models.adapter_folders import ADAPTER_FOLDER, base_of
-from rlhf_core.models.source import model_files
+from rlhf_core.models.files import model_files
 from rlhf_pipeline.artifacts.connection import files_at
 from rlhf_pipeline.artifacts.models import POINTER_FILE, hub_pointer
 from rlhf_pipeline.artifacts.outages import patiently

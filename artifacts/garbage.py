@@ -13,11 +13,12 @@ from rlhf_core.atomic import remove
 from rlhf_pipeline.artifacts import mirror
 from rlhf_pipeline.artifacts.connection import connect, every_page, files_at
 from rlhf_pipeline.artifacts.ledger import Ledger
-from rlhf_pipeline.artifacts.merged_copies import is_in_use
+from rlhf_pipeline.artifacts.merged_copies import abandoned_copies
 from rlhf_pipeline.artifacts.references import SWEEP
+from rlhf_pipeline.artifacts.registry import Registry
 from rlhf_pipeline.artifacts.retention import remove_weights, spare_candidates, weight_files
 from rlhf_pipeline.artifacts.runs import runs_of
-from rlhf_pipeline.artifacts.workspace import Workspace
+from rlhf_pipeline.artifacts.workspace import Workspace, clear_work, stage_folders
 
 
 @dataclass(frozen=True)
@@ -42,8 +43,10 @@ def find_garbage(workspace: Workspace, name: str) -> list[Garbage]:
 
 def downloads(workspace: Workspace) -> list[Garbage]:
     """Return the workspace's local copies of versions: downloads from a remote store, and merged adapters."""
-    unused = [path for path in workspace.root.glob("cache/*") if not is_in_use(path)]
-    return [_folder("A copy of what the store still has", path) for path in unused]
+    downloaded = {workspace.root / "cache" / version.files.sha256 for version in Registry(workspace).all_versions()}
+    unused = [*sorted(filter(Path.is_dir, downloaded)), *abandoned_copies(workspace)]
+    what = "A copy of what the store still has"
+    return [Garbage(f"{what}: {path}", _size([path]), partial(remove, path)) for path in unused]
 
 
 def _old_work_folders(workspace: Workspace, name: str) -> Iterator[Garbage]:
@@ -55,19 +58,22 @@ def _old_work_folders(workspace: Workspace, name: str) -> Iterator[Garbage]:
     if not rounds:
         return
     work = workspace.work(name)
-    if work.exists() and rounds[-1].finished:
-        yield _folder("Optimiser state of a finished round", work)
+    if rounds[-1].finished:
+        yield from _work_folder("Optimiser state of a finished round", work)
 
     finished_rounds = sum(entry.finished for entry in rounds)
-    for sweep_folder in work.parent.glob(f"{name}+{SWEEP}-*"):
-        round_number = int(sweep_folder.name.split("-")[-2])  # the folder is NAME+sweep-ROUND-HASH
-        if round_number <= finished_rounds:
-            yield _folder("Optimiser state of a sweep before the last round", sweep_folder)
+    for number in range(1, finished_rounds + 1):
+        for sweep_folder in work.parent.glob(f"{name}+{SWEEP}-{number}-*"):
+            yield from _work_folder("Optimiser state of a sweep before the last round", sweep_folder)
 
 
-def _folder(what: str, path: Path) -> Garbage:
-    size = sum(file.stat().st_size for file in path.rglob("*") if file.is_file())
-    return Garbage(f"{what}: {path}", size, partial(remove, path))
+def _work_folder(what: str, work: Path) -> Iterator[Garbage]:
+    if folders := stage_folders(work):
+        yield Garbage(f"{what}: {work}", _size(folders), partial(clear_work, work))
+
+
+def _size(folders: list[Path]) -> int:
+    return sum(file.stat().st_size for folder in folders for file in folder.rglob("*") if file.is_file())
 
 
 def _unregistered_checkpoints(workspace: Workspace, runs: dict[str, MlflowRun]) -> Iterator[Garbage]:

@@ -1,30 +1,18 @@
 """The append-only record of a recipe name's rounds and promotions."""
 
-import json
-from datetime import UTC, datetime
 from typing import Any, NamedTuple
 
-from mlflow.exceptions import MlflowException
 from pydantic import BaseModel
 
 from rlhf_core.advice import Diagnosis
-from rlhf_core.errors import InputError, RlhfError, require_format
+from rlhf_core.errors import InputError, RlhfError
 from rlhf_core.round_settings import RoundSettings
 from rlhf_pipeline.artifacts.alias import move_alias
-from rlhf_pipeline.artifacts.connection import MISSING, connect, ensure_registered, is_empty
-from rlhf_pipeline.artifacts.lease import lease_number, while_leased
+from rlhf_pipeline.artifacts.ledger_store import Event, LedgerStore
 from rlhf_pipeline.artifacts.workspace import Workspace
 
-FORMAT = 3
 WAITING = "waiting_for_labels"  # the outcome of an open round that needs people's votes
 AWAITING_APPROVAL = "awaiting_approval"  # that of a finished round whose candidate a person has yet to approve
-
-# One stored JSON object. Besides "format" and "time", it is one of:
-#   {"round": NUMBER, "set": {FIELD: VALUE}}   sets some fields of a `Round`
-#   {"promotion": {FIELD: VALUE}}              records a `Promotion`
-#   {"sweep": [POSITION, REUSES]}              records the `PromptUsage` that a sweep reached
-#   {"compare": POSITION}                      records the position that `rlhf compare` reached
-Event = dict[str, Any]
 
 
 class Review(BaseModel):
@@ -92,7 +80,7 @@ class PromptUsage(NamedTuple):
 
 
 class Ledger:
-    """The history of one recipe name. Each `Event` is one tag of the registered model `NAME.ledger`.
+    """The history of one recipe name, as a list of events.
 
     The ledger decides who the champion is, and MLflow's `champion` alias follows it. Anyone may read it. A writer must
     hold `lease.exclusive`.
@@ -232,37 +220,12 @@ class Ledger:
 
     def _events(self) -> list[Event]:
         """Read every event from the store, oldest first."""
-        if is_empty(self._workspace):
-            return []
-        try:
-            tags = connect(self._workspace).get_registered_model(f"{self._name}.ledger").tags
-        except MlflowException as error:
-            if error.error_code != MISSING:
-                raise
-            return []
-
-        # A key is `event.INDEX.LEASE`. Where two writers took one index, the later lease sorts last and is kept.
-        content_by_index = {}
-        for key in sorted(tags):
-            if key.startswith("event."):
-                index = key.split(".")[1]
-                content_by_index[index] = tags[key]
-        events = [json.loads(content) for content in content_by_index.values()]
-        for event in events:
-            require_format(event["format"], FORMAT, f"The ledger of '{self._name}'")
-        return events
+        return LedgerStore(self._workspace, self._name).events()
 
     def _append(self, event: Event) -> None:
         """Store one more event, and move the `champion` alias if the event changes the champion."""
-        model = f"{self._name}.ledger"
         champion_before = self.champion()
-        ensure_registered(connect(self._workspace), model)
-        content = json.dumps({"format": FORMAT, "time": datetime.now(UTC).isoformat(), **event})
-        # A request may be retried, or arrive late, after another worker has taken over. With the lease's number in
-        # the key it then overwrites nothing.
-        index = len(self._events()) + 1
-        key = f"event.{index:08d}.{lease_number(self._workspace, self._name):08d}"
-        while_leased(self._workspace, self._name, lambda client: client.set_registered_model_tag(model, key, content))
+        LedgerStore(self._workspace, self._name).append(event)
         if self.champion() != champion_before:
             self.sync_alias()
 

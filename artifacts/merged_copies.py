@@ -42,13 +42,13 @@ def temporary_copies(workspace: Workspace) -> Iterator[None]:
             remove(copy)
 
 
-def is_in_use(folder: Path) -> bool:
-    """Whether a folder of the cache holds the copies of a process that is alive."""
-    if not folder.name.startswith(PREFIX):
-        return False
-    with suppress(Timeout), FileLock(folder / ".lock", timeout=0):
-        return False
-    return True
+def abandoned_copies(workspace: Workspace) -> list[Path]:
+    """The folders of copies whose processes have been killed."""
+    abandoned = []
+    for copies in workspace.root.glob(f"cache/{PREFIX}{'[0-9a-f]' * 32}/copies"):
+        with suppress(Timeout), FileLock(copies.parent / ".lock", timeout=0):
+            abandoned.append(copies.parent)
+    return abandoned
 
 
 def _own_folder(workspace: Workspace) -> Path:
@@ -56,9 +56,8 @@ def _own_folder(workspace: Workspace) -> Path:
     if workspace.root not in _owned:
         cache = workspace.root / "cache"
         with workspace.lock("cache"):
-            for folder in cache.glob(f"{PREFIX}*"):
-                if not is_in_use(folder):
-                    remove(folder)
+            for folder in abandoned_copies(workspace):
+                remove(folder)
             folder = cache / f"{PREFIX}{uuid4().hex}"
             (folder / "copies").mkdir(parents=True)
             lock = FileLock(folder / ".lock", thread_local=False)

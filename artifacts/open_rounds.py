@@ -5,7 +5,8 @@ from typing import Any
 from rlhf_core.models.settings import Serving
 from rlhf_core.recipe import Recipe
 from rlhf_core.round_settings import RoundSettings
-from rlhf_pipeline.artifacts.ledger import FORMAT, Ledger
+from rlhf_pipeline.artifacts.ledger import Ledger
+from rlhf_pipeline.artifacts.ledger_store import FORMAT
 from rlhf_pipeline.artifacts.runs import Run
 
 FORMAT_TAG = "rlhf.defaults"  # on a round's run: the ledger format in which it opened. Format 1 set none
@@ -24,7 +25,8 @@ _WITH_A_FIXED_RATE = {"optimize.epochs": 2, "optimize.gae_lambda": 0.95}
 # The settings that their cache keys lack, at these values.
 _NOT_IN_THEIR_KEYS = {
     **dict.fromkeys(["harden", "overlap", "fold_system", "experts", "sees_reasoning", "allow_longer"], False),
-    **dict.fromkeys(["kl_per_step", "quantize", "data_dir", "format"]),
+    **dict.fromkeys(["kl_per_step", "quantize", "data_dir", "format", "good_from"]),
+    "reader": 2,
     **dict.fromkeys(["options", "extra_body", "chat_template_kwargs", "columns"], {}),  # noqa: RUF024
     "serving": Serving().model_dump(),
     "adam_eps": 1e-5,

@@ -13,8 +13,9 @@ from mlflow.utils.file_utils import local_file_uri_to_path
 from mlflow.utils.uri import is_local_uri
 
 from rlhf_core.atomic import atomic_path, remove
+from rlhf_core.credentials import hide_secrets, without_secrets
 from rlhf_core.errors import InputError, RlhfError, require_format
-from rlhf_pipeline.artifacts.alias import ALIAS, deleted_champion
+from rlhf_pipeline.artifacts.alias import ALIAS, LONGEST_DESCRIPTION, deleted_champion
 from rlhf_pipeline.artifacts.connection import MISSING, connect, ensure_registered, every_page, files_at, is_empty
 from rlhf_pipeline.artifacts.lease import require_lease
 from rlhf_pipeline.artifacts.ledger import Ledger
@@ -26,7 +27,6 @@ from rlhf_pipeline.artifacts.workspace import Workspace
 
 FORMAT = 2
 SECONDS_TO_SETTLE = 2  # a file that changed more recently than this could change again and keep its timestamp
-LONGEST_DESCRIPTION = 5000
 EXPORTED_TAG = "rlhf.exported"
 REMOVED_TAG = "rlhf.weights_removed"
 _JSON_TAGS = ("settings", "inputs", "details")  # the fields of `Origin` that are stored as JSON in a tag each
@@ -76,7 +76,7 @@ class Registry:
         ensure_registered(client, model)
         tags = _version_tags(files, origin)
         inputs = "\n".join(f"- {role}: {self._linked(source)}" for role, source in origin.inputs.items())
-        description = f"Made from:\n\n{inputs}"[:LONGEST_DESCRIPTION]
+        description = hide_secrets(f"Made from:\n\n{inputs}")[:LONGEST_DESCRIPTION]
         count_before = len(self.versions(name, kind))
 
         def create() -> Version:
@@ -248,7 +248,7 @@ def _require_undamaged(version: Version, folder: Path, stored_at: Path | str) ->
 
 def _version_tags(files: Files, origin: Origin) -> dict[str, str]:
     """Return the MLflow tags that hold a version's origin and hash. `_from_mlflow` reads them back."""
-    tags = {f"rlhf.{field}": json.dumps(getattr(origin, field)) for field in _JSON_TAGS}
+    tags = {f"rlhf.{field}": json.dumps(without_secrets(getattr(origin, field))) for field in _JSON_TAGS}
     tags |= {"rlhf.format": str(FORMAT), "rlhf.key": origin.key, "rlhf.sha256": files.sha256}
     if files.model_id:
         tags["rlhf.model_id"] = files.model_id

@@ -24,6 +24,7 @@ from mlflow.entities import (
 from mlflow.utils.file_utils import local_file_uri_to_path
 
 from rlhf_core.atomic import flush
+from rlhf_core.credentials import without_secrets
 from rlhf_core.errors import WaitingForLabels, require_format
 from rlhf_core.hashing import hash_folder
 from rlhf_pipeline.artifacts.connection import connect, every_page, experiment_id
@@ -56,15 +57,13 @@ class Run:
     def params(self, settings: Mapping[str, Any]) -> None:
         """Log nested settings as parameters with dotted names. MLflow refuses changes, so those it has are skipped."""
         logged = self._client.get_run(self.id).data.params
-        params = [Param(key, value[:LONGEST_PARAM]) for key, value in _flatten(settings) if key not in logged]
+        params = [Param(key, value) for key, value in _as_params(settings).items() if key not in logged]
         self._client.log_batch(self.id, params=params)
 
     def changed_params(self, settings: Mapping[str, Any]) -> list[str]:
         """Return, as `key=value`, the logged parameters for which these settings have another value."""
         logged = self._stored.data.params
-        changed = [
-            key for key, value in _flatten(settings) if logged.get(key, value[:LONGEST_PARAM]) != value[:LONGEST_PARAM]
-        ]
+        changed = [key for key, value in _as_params(settings).items() if logged.get(key, value) != value]
         return [f"{key}={logged[key]}" for key in changed]
 
     def tags(self, tags: Mapping[str, str]) -> None:
@@ -289,6 +288,10 @@ def _flush(location: str) -> None:
     """Force files in a local store to disk. MLflow does so only for its records, so a power cut could empty them."""
     if location.startswith("file:"):
         flush(Path(local_file_uri_to_path(location)))
+
+
+def _as_params(settings: Mapping[str, Any]) -> dict[str, str]:
+    return {key: value[:LONGEST_PARAM] for key, value in _flatten(without_secrets(settings))}
 
 
 def _flatten(values: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, str]]:

@@ -1,12 +1,11 @@
 """Reading stored versions of prompts, preferences and demonstrations."""
 
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 from rlhf_core.data.demonstrations import winners
-from rlhf_core.data.gathering import Part, Whereabouts
 from rlhf_core.data.parquet import (
     ANSWERS_FILE,
     COMPARISONS_FILE,
@@ -76,12 +75,3 @@ def import_address(version: Version) -> str | None:
 def with_withdrawn(registry: Registry, ref: str) -> str:
     """The version that has these preferences, and also any that were withdrawn from them."""
     return registry.get(ref).origin.inputs.get(ALL_VOTES, ref)
-
-
-def whereabouts(registry: Registry, name: str, earlier: Sequence[Comparison], added: Sequence[Part]) -> Whereabouts:
-    """What has become of the sources of these votes, as far as this machine can see."""
-    origins = {origin for comparison in earlier for vote in comparison.votes for origin in vote.origins}
-    origins |= {part.address for part in added if part.address}
-    paths = {origin: Path(origin.partition("#")[0]) for origin in origins}
-    gone = frozenset(origin for origin, path in paths.items() if path.is_absolute() and not path.exists())
-    return Whereabouts(gone, exported=registry.has_exported(name, "preferences"))

@@ -5,18 +5,20 @@ from pathlib import Path
 from rlhf_core.console import say
 from rlhf_core.errors import InputError
 from rlhf_core.hashing import hash_file
-from rlhf_core.models.source import model_files
+from rlhf_core.models.files import model_files
+from rlhf_core.models.source import local_identity
 from rlhf_core.recipe import Recipe
 from rlhf_pipeline.artifacts.alias import aliased_policy
 from rlhf_pipeline.artifacts.flavours import upgrade_to_flavours
 from rlhf_pipeline.artifacts.ledger import Ledger
+from rlhf_pipeline.artifacts.ledger_store import LedgerStore
 from rlhf_pipeline.artifacts.registry import Registry, Version
 from rlhf_pipeline.artifacts.runs import runs_of
 from rlhf_pipeline.artifacts.workspace import Workspace
 
 
 def check_store(workspace: Workspace, name: str) -> None:
-    """Raise if the ledger is gone, and put the alias back on the champion. The caller holds the recipe's lock."""
+    """Rebuild the ledger if it is gone, and put the alias back on the champion. The caller holds the recipe's lock."""
     require_ledger(workspace, name)
     ledger = Ledger(workspace, name)
     champion = ledger.champion()
@@ -34,8 +36,12 @@ def check_store(workspace: Workspace, name: str) -> None:
 
 def store_warnings(workspace: Workspace, name: str) -> list[str]:
     """What `check_store` would find, for a command that changes nothing."""
+    if _can_be_rebuilt(workspace, name):
+        return [
+            f"The ledger of '{name}' has been deleted in MLflow. The next run rebuilds it from the workspace's copy."
+        ]
     try:
-        require_ledger(workspace, name)
+        _require_rounds(workspace, name)
         champion = Ledger(workspace, name).champion()
         if champion:
             Registry(workspace).get(f"{name}/policy@champion")
@@ -50,14 +56,44 @@ def store_warnings(workspace: Workspace, name: str) -> list[str]:
 
 
 def require_ledger(workspace: Workspace, name: str) -> None:
+    """Rebuild what has been deleted of the ledger, or raise if that cannot be. The caller holds the recipe's lock."""
+    store = LedgerStore(workspace, name)
+    if _can_be_rebuilt(workspace, name):
+        store.restore()
+        say(f"The ledger of '{name}' had been deleted in MLflow, and is rebuilt from the workspace's copy.")
+    _require_rounds(workspace, name)
+    store.save_copy()
+
+
+def _can_be_rebuilt(workspace: Workspace, name: str) -> bool:
+    """Whether the workspace's copy has events that the store lacks, and tells of just the rounds that are there.
+
+    It knows too much after a store is emptied or restored from a backup, and too little after another worker's round.
+    """
+    events = LedgerStore(workspace, name).copied_events()
+    if not events:
+        return False
+    finished = {event["round"] for event in events if event.get("set", {}).get("finished")}
+    named = {event.get("set", {}).get(role) for event in events for role in ("original", "policy")} - {None}
+    stored = {version.ref for version in Registry(workspace).versions(name, "policy")}
+    return named <= stored and max(finished, default=0) >= _last_ended_round(workspace, name)
+
+
+def _last_ended_round(workspace: Workspace, name: str) -> int:
+    """The number of the newest round whose MLflow run has an outcome, or 0."""
+    ended = [run.data.tags for run in runs_of(workspace, name, "tags.`rlhf.outcome` LIKE '%'")]
+    return max((int(tags["rlhf.round"]) for tags in ended if tags["rlhf.name"] == name), default=0)
+
+
+def _require_rounds(workspace: Workspace, name: str) -> None:
     """Raise if the recipe has finished rounds in MLflow, and none in its ledger."""
     if Ledger(workspace, name).rounds():
         return
-    ended = runs_of(workspace, name, "tags.`rlhf.outcome` LIKE '%'")
-    if any(run.data.tags["rlhf.name"] == name for run in ended) and Registry(workspace).versions(name, "policy"):
+    if _last_ended_round(workspace, name) and Registry(workspace).versions(name, "policy"):
         raise InputError(
             f"'{name}' has finished rounds, but its ledger, the registered model {name}.ledger, has been deleted. "
-            "Without it, test prompts would be used twice. Restore the store from a backup, or go on with "
+            "This workspace has no whole copy, and without it test prompts would be used twice. Run in the workspace "
+            "that played the last round, restore the store from a backup, or go on with "
             f"`--set name=NEW --set policy.model={name}/policy:NUMBER`."
         )
 
@@ -79,7 +115,8 @@ def with_stored_base(workspace: Workspace, recipe: Recipe) -> Recipe:
     if base is None or not Path(base.origin.settings["model"]).is_absolute():
         return recipe
     if folder.is_dir():
-        stands_in = _has_only_gained_files(folder, Registry(workspace).fetch(base))
+        is_unchanged = base.origin.inputs["model"] == local_identity(folder)
+        stands_in = not is_unchanged and _holds_all_of(folder, Registry(workspace).fetch(base))
     else:
         # A relative path is made absolute only while something is there, so only its end can be compared.
         ending = tuple(part for part in folder.parts if part != "..")
@@ -90,7 +127,7 @@ def with_stored_base(workspace: Workspace, recipe: Recipe) -> Recipe:
     return recipe.model_copy(update={"policy": recipe.policy.model_copy(update={"model": base.ref})})
 
 
-def _has_only_gained_files(folder: Path, stored: Path) -> bool:
-    names = {path.name for path in model_files(folder)}
-    stored_names = {path.name for path in model_files(stored)}
-    return names > stored_names and all(hash_file(folder / name) == hash_file(stored / name) for name in stored_names)
+def _holds_all_of(folder: Path, stored: Path) -> bool:
+    """Whether the folder has every file of the stored model, unchanged."""
+    pairs = [(folder / path.name, path) for path in model_files(stored)]
+    return bool(pairs) and all(own.is_file() and hash_file(own) == hash_file(path) for own, path in pairs)

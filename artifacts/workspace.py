@@ -6,7 +6,7 @@ import os
 import re
 import shutil
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Self
@@ -14,7 +14,7 @@ from urllib.parse import quote
 
 from filelock import FileLock, Timeout
 
-from rlhf_core.atomic import atomic_path
+from rlhf_core.atomic import atomic_path, remove
 from rlhf_core.errors import Busy, InputError, RlhfError, brief, require_format
 
 FORMAT = 1
@@ -22,6 +22,10 @@ FORMAT = 1
 _DISK_FULL_TEXT = re.compile("No space left on device|Disk quota exceeded|database or disk is full")
 _NEARLY_FULL = 2**20  # free bytes
 RESERVE = 2**22  # bytes; see `Workspace.keep_reserve`
+WORKERS_FOLDER = ".processes"  # in a recipe's work folder
+# What a workspace keeps at its top.
+_FOLDERS = "artifacts prefect work reports cache logs ledgers".split()
+_OTHER_NAMES = "locks mlflow.* labels.db* judge-calls.db* workspace.json ports.json served.json reserve".split()
 
 
 class _DiskFull(RlhfError):
@@ -30,6 +34,21 @@ class _DiskFull(RlhfError):
 
 def sqlite_uri(path: Path) -> str:
     return f"sqlite:///{quote(path.as_posix(), safe='/:')}"
+
+
+def stage_folders(work: Path) -> list[Path]:
+    """Return what stages have made in a recipe's work folder. Their folders are named by their cache keys."""
+    key = "[0-9a-f]" * 16
+    return [path for pattern in (key, f"*/{key}", WORKERS_FOLDER) for path in work.glob(pattern) if path.is_dir()]
+
+
+def clear_work(work: Path) -> None:
+    """Delete what stages have made in a recipe's work folder, and the folders that are then empty."""
+    for folder in stage_folders(work):
+        remove(folder)
+    for folder in [*work.glob("*"), work]:
+        with suppress(OSError):
+            folder.rmdir()
 
 
 @dataclass(frozen=True)
@@ -97,12 +116,28 @@ class Workspace:
         try:
             with self.lock("workspace"):
                 if not marker.exists():
+                    self._keep_private()
                     with atomic_path(marker) as draft:
                         draft.write_text(json.dumps({"format": FORMAT}) + "\n")
             stored_format = json.loads(marker.read_text())["format"]
         except (OSError, ValueError, KeyError) as error:
             raise InputError(f"{self.root} cannot be a workspace ({brief(error)}). Choose another folder.") from error
         require_format(stored_format, FORMAT, f"The workspace {self.root}")
+
+    def _keep_private(self) -> None:
+        """Hide a new workspace from other accounts and from git. In a folder of the user's, hide only what is ours."""
+        is_users = any(not any(map(path.match, [*_OTHER_NAMES, "lost+found"])) for path in self.root.iterdir())
+        if is_users:
+            folders = [name for name in _FOLDERS if not (self.root / name).exists()]
+            for name in folders:
+                (self.root / name).mkdir(mode=0o700)
+            ignored = [f"/{name}" for name in [*folders, *_OTHER_NAMES]]
+        else:
+            with suppress(PermissionError):  # a volume that another account owns keeps the mode that it was given
+                self.root.chmod(0o700)
+            ignored = ["*"]
+        with (self.root / ".gitignore").open("a") as file:
+            file.write("\n".join(["\n# The workspace of rlhf-pipeline holds prompts, votes and models.", *ignored, ""]))
 
     def lock(self, what: str) -> FileLock:
         """Return the file lock called `what`. It ends with its process, and the thread that holds it may retake it."""
@@ -126,11 +161,14 @@ class Workspace:
         """Set aside a small file to delete when the disk is full, since even `rlhf gc` must write to the database."""
         reserve = self.root / "reserve"
         if not reserve.exists() and shutil.disk_usage(self.root).free > 2 * RESERVE:
-            reserve.write_bytes(os.urandom(RESERVE))  # random, so that a file system cannot compress it away
+            with self.lock("workspace"), atomic_path(reserve) as draft:
+                draft.write_bytes(os.urandom(RESERVE))  # random, so that a file system cannot compress it away
 
     def release_reserve(self) -> None:
         """Delete the file that `keep_reserve` set aside."""
-        (self.root / "reserve").unlink(missing_ok=True)
+        reserve = self.root / "reserve"
+        if reserve.is_file() and reserve.stat().st_size == RESERVE:
+            reserve.unlink(missing_ok=True)
 
     @contextmanager
     def naming_a_full_disk(self) -> Iterator[None]:

@@ -23,6 +23,7 @@ from pydantic import ValidationError
 from rlhf_core.atomic import atomic_path
 from rlhf_core.errors import InputError, require_format
 from rlhf_core.recipe import Recipe
+from rlhf_core.recipe_yaml import with_secrets_set_aside
 from rlhf_core.settings import describe_errors
 from rlhf_pipeline.artifacts.workspace import Workspace
 from rlhf_pipeline.flows import flows
@@ -48,6 +49,7 @@ def recipes_to_serve(workspace: Workspace, named: Sequence[str], overrides: Sequ
     """
     record = workspace.root / "served.json"
     if named:
+        overrides = with_secrets_set_aside(overrides)
         recipes = _load_recipes(named, overrides)
         sources = [
             source if source in BUNDLED else f"./{os.path.relpath(source, workspace.root)}" for source in recipes

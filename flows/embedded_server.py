@@ -15,6 +15,7 @@ from fastapi.middleware.trustedhost import TrustedHostMiddleware
 
 from rlhf_pipeline.artifacts.workspace import Workspace
 from rlhf_pipeline.flows.busy_database import RetryWhenBusy
+from rlhf_pipeline.flows.same_origin import SameOriginOnly
 
 
 async def serve(workspace: Workspace, port: int) -> None:
@@ -28,7 +29,7 @@ async def serve(workspace: Workspace, port: int) -> None:
     workspace.prefect_home.mkdir(parents=True, exist_ok=True)
     prefect_app = RetryWhenBusy(create_app(ephemeral=port == 0))
     # Refusing other host names keeps a web page from reaching the server by DNS rebinding.
-    app = TrustedHostMiddleware(prefect_app, ["127.0.0.1", "localhost"])
+    app = TrustedHostMiddleware(SameOriginOnly(prefect_app), ["127.0.0.1", "localhost"])
     config = uvicorn.Config(app, log_level="warning", timeout_graceful_shutdown=2)
     server = uvicorn.Server(config)
     with workspace.lock("prefect"):  # starting migrates the database, which two servers must not do at once

@@ -11,7 +11,9 @@ from pathlib import Path
 from typing import Any
 
 from rlhf_core.console import say
+from rlhf_core.credentials import hide_secrets, is_secret_name
 from rlhf_core.errors import InputError, RlhfError
+from rlhf_core.recipe_yaml import with_secrets_set_aside
 from rlhf_pipeline.artifacts.workspace import Workspace
 from rlhf_pipeline.flows.recipes import find_recipe
 
@@ -23,6 +25,9 @@ def launch(flow: str, recipe: str | Path, overrides: Sequence[str], folder: str 
     more = options.get("more")
     if more is not None and more < 1:
         raise InputError(f"--more is {more}. Give 1 or more.")
+    overrides = with_secrets_set_aside(overrides)  # Prefect stores a flow's parameters
+    if any(is_secret_name(text.partition("=")[0]) or hide_secrets(text) != text for text in options.get("over", ())):
+        raise InputError("A sweep stores the values that it tries, so a key or a password cannot be in `--over`.")
     settings = find_recipe(recipe, overrides)
     if flow in ("iterate", "optimize"):
         settings.require_a_reward()
@@ -68,6 +73,7 @@ def prefect_server(workspace: Workspace) -> Iterator[Callable[[], str]]:
         "PREFECT_HOME": str(workspace.prefect_home),
         "PREFECT_UI_ENABLED": "0",
         "PREFECT_SERVER_CORS_ALLOWED_ORIGINS": "http://127.0.0.1",
+        "PREFECT_SERVER_CSRF_PROTECTION_ENABLED": "true",
     }
     with log_path.open("wb") as log:
         # In a session of its own, it outlives a Ctrl-C for long enough to record the interruption.

@@ -16,7 +16,7 @@ from rlhf_pipeline.artifacts.open_rounds import FORMAT_TAG, format_at_opening, s
 from rlhf_pipeline.artifacts.runs import Runs
 from rlhf_pipeline.artifacts.stored_data import load_split
 from rlhf_pipeline.artifacts.workspace import Workspace
-from rlhf_pipeline.tasks.data import import_demonstrations, revise_answers, split_prompts
+from rlhf_pipeline.tasks.data import import_demonstrations, revise_answers, split_prompts, votes_to_imitate
 from rlhf_pipeline.tasks.live import link_both_ways
 from rlhf_pipeline.tasks.start import check_fit, check_rendering, fine_tune, store_base, try_hosted_judges
 
@@ -122,7 +122,7 @@ def _original_policy(context: RoundContext, inputs: StoredInputs, imported: list
     if recipe.sft and inputs.fine_tunes:
         sources = list(inputs.demonstrations)
         if recipe.sft.chosen:
-            sources += imported
+            sources += votes_to_imitate(context, imported)
         if recipe.revise:
             sources.append(revise_answers(context, inputs.prompts, inputs.base).demonstrations)
         return fine_tune(context, inputs.base, inputs.prompts, sources)

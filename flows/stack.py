@@ -154,7 +154,7 @@ def _mlflow_server(workspace: Workspace, port: int) -> Iterator[Server]:
         raise RlhfError("The MLflow server was not started.")
     command = ["-m", "rlhf_core.tether", sys.executable, "-P", "-m", "mlflow", "server", "--workers", "1"]
     command += ["--backend-store-uri", workspace.database_uri, "--default-artifact-root", workspace.artifacts.as_uri()]
-    command += ["--no-serve-artifacts", "--host", "127.0.0.1", "--port", str(port)]
+    command += ["--no-serve-artifacts", "--host", "127.0.0.1", "--port", str(port), "--app-name", "rlhf"]
     settings = {"MLFLOW_SERVER_ENABLE_JOB_EXECUTION": "false", "MLFLOW_ENABLE_AI_GATEWAY": "false"}
     with _running("MLflow", command, settings, f"http://127.0.0.1:{port}/health", workspace) as server:
         yield server
@@ -173,7 +173,7 @@ def _running(
     command = [sys.executable, "-P", *arguments]
     environment = os.environ | settings
     with (
-        log.open("wb") as output,
+        log.open("ab") as output,
         subprocess.Popen(
             command, stdin=subprocess.PIPE, stdout=output, stderr=output, env=environment, start_new_session=True
         ) as process,

@@ -13,9 +13,9 @@ from typing import Any, cast
 from rlhf_core.console import ConsoleReporter, say
 from rlhf_core.data.families import find_families
 from rlhf_core.data.in_memory import preferences_from
-from rlhf_core.data.records import Comparison, Prompt, PromptRow
+from rlhf_core.data.records import Comparison, PromptRow
 from rlhf_core.data.settings import SplitSettings
-from rlhf_core.data.splits import Side, Split, SplitPrompt, extend_split
+from rlhf_core.data.splits import Side, Split, SplitPrompt, distinct_rows, extend_split
 from rlhf_core.distributed.settings import HardwareSettings
 from rlhf_core.errors import GateError, InputError
 from rlhf_core.evaluation.reward_evidence import Votes
@@ -324,14 +324,11 @@ def _comparisons(preferences: object) -> list[Comparison]:
 
 
 def _assign_all_to(rows: Sequence[PromptRow], side: Side) -> list[SplitPrompt]:
-    """Put every distinct prompt in one part of a split, such as "train", as a prompt for policies to answer.
+    """Put every distinct row in one part of a split, such as "train", as a prompt for policies to answer.
 
     Near-duplicates are marked as one family, which statistics count as one piece of evidence.
     """
-    first_rows: dict[Prompt, PromptRow] = {}  # as in a round, the first row of a repeated prompt counts
-    for row in rows:
-        first_rows.setdefault(row.prompt, row)
-    distinct = list(first_rows.values())
+    distinct = distinct_rows(rows)
     family_of = {}
     for number, family in enumerate(find_families(distinct)):
         for index in family:

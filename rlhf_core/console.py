@@ -11,6 +11,7 @@ from typing import Any
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn
 
+from rlhf_core.credentials import hide_secrets
 from rlhf_core.reporter import Reporter
 
 SECONDS_BETWEEN_LINES = 15  # of progress, where a bar cannot be drawn
@@ -51,7 +52,7 @@ def plain_console(*, stderr: bool) -> Console:
 
 def say(message: str) -> None:
     """Show the user a message, and pass it to `LOG`."""
-    text = printable(message)
+    text = printable(hide_secrets(message))
     _print(plain_console(stderr=True), text)
     LOG.info(text.strip("\n"))
 
@@ -78,7 +79,7 @@ class ConsoleReporter(Reporter):
         self._printed_at = 0.0
 
     def say(self, message: str) -> None:
-        text = printable(message)
+        text = printable(hide_secrets(message))
         self._notebook_bar.move_below_next_output()
         _print(self._console, text)
         LOG.info(text)

@@ -21,6 +21,8 @@ class Database:
         self._path = path
         self._lock = threading.Lock()  # threads queue here, where SQLite would have them poll
         path.parent.mkdir(parents=True, exist_ok=True)
+        if not path.exists():
+            path.touch(mode=0o600)  # it holds users' text
         with self.transaction() as connection:
             stored_version = connection.execute("PRAGMA user_version").fetchone()[0]
             require_format(stored_version, version, str(path))

@@ -1,10 +1,15 @@
 """The project's errors. Each has a message that is complete without a traceback, and an exit code for `rlhf`."""
 
+from rlhf_core.credentials import hide_secrets
+
 
 class RlhfError(Exception):
     """A failure whose message names its cause."""
 
     exit_code = 1
+
+    def __str__(self) -> str:
+        return hide_secrets(super().__str__())
 
 
 class InputError(RlhfError):
@@ -35,7 +40,7 @@ class PassingFault(RlhfError):
 
 def brief(error: BaseException) -> str:
     """Return another library's error as one line, with its type, for quoting in one of ours."""
-    lines = str(error).strip().splitlines()
+    lines = hide_secrets(str(error)).strip().splitlines()
     return f"{type(error).__name__}: {lines[0][:300]}" if lines else type(error).__name__
 
 

@@ -5,8 +5,8 @@ A recipe names a built-in by a word, such as `rloo`. It names a plug-in by a tar
 imported until it is asked for, which lets a recipe be read without torch.
 """
 
+import os
 import re
-import sys
 import traceback
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -19,8 +19,9 @@ from typing import Any
 from pydantic import ValidationInfo
 
 from rlhf_core.errors import InputError, brief
-from rlhf_core.hashing import hash_file
+from rlhf_core.hashing import digest, hash_file
 from rlhf_core.settings import locate
+from rlhf_core.user_modules import PrivatePackage, imported_files
 
 _TARGET = re.compile(r"(?:.+\.py|\w+(?:\.\w+)*):\w+")
 
@@ -31,7 +32,7 @@ class Plugin:
 
     value: Any
     name: str  # for messages, such as `judge.py:Brevity`
-    identity: str  # its name and the hash of its file, so that an edit makes cached results stale
+    identity: str  # its name and a hash of its file and its local imports, so that an edit makes results stale
     file: Path
 
 
@@ -77,7 +78,7 @@ def without_folder(target: str) -> str:
 
 
 def load_plugin(target: str, expected: str = "function or class") -> Plugin:
-    """Import what a target names. A file is run once for each content that it has had in this process.
+    """Import what a target names. A file is run again only if it, or a local module that it imports, is edited.
 
     `expected` is what the error calls the thing if the file does not define it.
     """
@@ -86,16 +87,16 @@ def load_plugin(target: str, expected: str = "function or class") -> Plugin:
         file = Path(place)
         if not file.is_file():
             raise InputError(f"The file {file} does not exist. In a recipe, a path is relative to the recipe.")
-        module = _run_file(file, hash_file(file))
+        module, sha256 = _run_file(file)
         shown = file.name
     else:
-        module = _import(place)
+        module, sha256 = _import(place)
         file = Path(module.__file__ or place)
         shown = place
     value = getattr(module, name, None)
     if not callable(value):
         raise InputError(f"{place} defines no {expected} named '{name}'.")
-    return Plugin(value, f"{shown}:{name}", f"{name}@sha256:{hash_file(file)}", file)
+    return Plugin(value, f"{shown}:{name}", f"{name}@sha256:{sha256}", file)
 
 
 def at_line(error: BaseException, file: Path) -> str:
@@ -104,26 +105,33 @@ def at_line(error: BaseException, file: Path) -> str:
     return f" at line {lines[-1]}" if lines else ""
 
 
-def _import(name: str) -> ModuleType:
+@cache
+def _import(name: str) -> tuple[ModuleType, str]:
+    """A module, and the hash of the code that this process has for it: that of its file, and of its imports."""
     try:
-        return import_module(name)
+        module = import_module(name)
     except (Exception, SystemExit) as error:
         raise InputError(
             f"The module {name} cannot be imported ({brief(error)}). Install it, or give its file as FILE.py:NAME."
         ) from error
+    file = Path(module.__file__ or name)
+    if name.startswith("rlhf_core."):
+        return module, hash_file(file)
+    root = file.parents[name.count(".") + hasattr(module, "__path__")]
+    return module, _hash_of_code(file, imported_files([file], [str(root)]))
 
 
-@cache
-def _run_file(file: Path, sha256: str) -> ModuleType:
-    module = ModuleType(f"rlhf_plugin_{sha256[:12]}")
-    module.__file__ = str(file)
-    sys.modules[module.__name__] = module
-    folder = str(file.resolve().parent)
-    if folder not in sys.path:
-        sys.path.append(folder)  # so that it can import the modules beside it
+def _run_file(file: Path) -> tuple[ModuleType, str]:
+    """A file's module, and the hash of its code."""
+    package = PrivatePackage.of(file)
     try:
-        # Compiled from source: cached bytecode can be stale after a quick edit, and would not match the hash.
-        exec(compile(file.read_bytes(), str(file), "exec"), vars(module))
+        module = package.load()
     except (Exception, SystemExit) as error:
         raise InputError(f"{file} failed on import{at_line(error, file)}: {brief(error)}") from error
-    return module
+    return module, _hash_of_code(file.resolve(), package.sources())
+
+
+def _hash_of_code(file: Path, sources: set[Path]) -> str:
+    """A hash of a file and of the other sources, with their places as seen from it."""
+    others = {os.path.relpath(path, file.parent): hash_file(path) for path in sources - {file}}
+    return digest(hash_file(file), others) if others else hash_file(file)

@@ -1,11 +1,13 @@
 """The recipe: one YAML file, validated before anything loads."""
 
+import os
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Literal, Self
 
 from pydantic import Field, TypeAdapter, ValidationError, field_validator, model_validator
 
+from rlhf_core.credentials import remember_secrets
 from rlhf_core.data.settings import PreferenceSettings, PromptSettings, Source, SplitSettings
 from rlhf_core.distributed.settings import HardwareSettings
 from rlhf_core.errors import InputError, require_format
@@ -317,9 +319,10 @@ def load_recipe(path: Path, overrides: Sequence[str] = ()) -> Recipe:
         raise InputError(f"{path} is not a recipe. It needs keys such as `name` and `policy`.")
     for override in overrides:
         values = with_override(values, override)
+    remember_secrets(values)
     if isinstance(values.get("version"), int):
         require_format(values["version"], FORMAT, str(path))
-    context = {"folder": path.resolve().parent, "overrides": overrides}
+    context = {"folder": path.resolve().parent, "overrides": [os.path.expandvars(text) for text in overrides]}
     try:
         return Recipe.model_validate(values, context=context)
     except ValidationError as error:

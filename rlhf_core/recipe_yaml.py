@@ -1,13 +1,18 @@
 """Reading the YAML of a recipe, and applying `--set` overrides to it."""
 
+import os
+import re
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 import yaml
 
+from rlhf_core.credentials import remember_secrets, without_secrets
 from rlhf_core.errors import InputError, brief
 
 MAX_VALUES = 100_000  # in one YAML text, counting each alias as all that it stands for
+_VARIABLE = re.compile(r"\$\{(\w+)\}")
 
 
 def read_yaml(path: Path, what: str) -> Any:
@@ -23,9 +28,9 @@ def parse_yaml(text: str, where: str) -> Any:
     """Parse YAML text. `where` says in an error where the text came from."""
     try:
         return yaml.load(text, _UniqueKeyLoader)
-    except yaml.MarkedYAMLError as error:
+    except yaml.MarkedYAMLError as error:  # not given as the cause, since it quotes the line, which may hold a key
         line = f", line {error.problem_mark.line + 1}," if error.problem_mark else ""
-        raise InputError(f"{where}{line} is not valid YAML: {error.problem}.") from error
+        raise InputError(f"{where}{line} is not valid YAML: {error.problem}.") from None
     except (yaml.YAMLError, ValueError, RecursionError) as error:
         raise InputError(f"{where} is not valid YAML ({brief(error)}).") from error
 
@@ -33,26 +38,51 @@ def parse_yaml(text: str, where: str) -> Any:
 def with_override(values: dict[str, Any], override: str) -> dict[str, Any]:
     """A copy of the nested `values` in which one key is set. `override` is `a.b=value`, with the value in YAML.
 
-    `null` removes a section.
+    `null` removes a section. A value that is `${NAME}` is read from that environment variable.
     """
     dotted_key, equals, text = override.partition("=")
     names = dotted_key.strip().split(".")
     if not equals or not all(names):
-        raise InputError(f"--set {override} is not of the form a.b=value.")
+        raise InputError(f"--set {dotted_key} is not of the form a.b=value.")
     result = dict(values)
     section = result
     for name in names[:-1]:
         subsection = section.get(name) or {}
         if not isinstance(subsection, dict):
-            raise InputError(f"--set {override}: `{name}` is a value and has no keys.")
+            raise InputError(f"--set {dotted_key}: `{name}` is a value and has no keys.")
         section[name] = dict(subsection)  # a copy: through a YAML anchor, one section may stand in two places
         section = section[name]
-    value = parse_yaml(text, f"--set {override}")
+    value = parse_yaml(_from_environment(text, dotted_key), f"--set {dotted_key}")
     if value is None and isinstance(section.get(names[-1]), dict):
         del section[names[-1]]
     else:
         section[names[-1]] = value
     return result
+
+
+def with_secrets_set_aside(overrides: Sequence[str]) -> list[str]:
+    """Overrides that are fit to store and print. A value that holds a secret becomes `${NAME}`.
+
+    That variable is set in this process, and so in those that it starts.
+    """
+    safe = []
+    for override in overrides:
+        key, _, text = override.partition("=")
+        setting = {} if _VARIABLE.fullmatch(text) else with_override({}, override)
+        if repr(without_secrets(setting)) != repr(setting):
+            remember_secrets(setting)
+            variable = "RLHF_" + re.sub(r"\W", "_", key.strip()).upper()
+            os.environ[variable] = text
+            override = f"{key}=${{{variable}}}"
+        safe.append(override)
+    return safe
+
+
+def _from_environment(text: str, key: str) -> str:
+    variable = _VARIABLE.fullmatch(text)
+    if variable and variable[1] not in os.environ:
+        raise InputError(f"--set {key} takes its value from the environment variable {variable[1]}. Set that.")
+    return os.environ[variable[1]] if variable else text
 
 
 class _UniqueKeyLoader(yaml.SafeLoader):

@@ -7,6 +7,8 @@ from typing import Annotated, Any
 
 from pydantic import AfterValidator, BaseModel, ConfigDict, Field, ValidationError, ValidationInfo, model_validator
 
+from rlhf_core.credentials import without_secrets
+
 # Wordings that replace pydantic's, by its type of error.
 _EXPECTED = {
     "model_type": "Input should be a section with keys: `{key: value}`, or `{}` for its defaults",
@@ -60,7 +62,8 @@ def _describe(error: Any) -> str:
         message = str(error["ctx"]["error"])
         return f"in `{key}`, {message}" if key else message
     expected = _EXPECTED.get(error["type"], error["msg"]).replace("Input", "It")
-    return f"`{key}` is {error['input']!r:.60}. {expected}."
+    given = without_secrets({key: error["input"]})[key]
+    return f"`{key}` is {given!r:.60}. {expected}."
 
 
 def require_name(name: str) -> str:

@@ -13,7 +13,7 @@ from rlhf_pipeline.artifacts.references import is_reference
 from rlhf_pipeline.artifacts.stages import data, gather
 from rlhf_pipeline.artifacts.stages.collect import collect_request, revise_specs
 from rlhf_pipeline.artifacts.stages.spec import StageSpec
-from rlhf_pipeline.artifacts.stored_data import imported_by_hand, load_comparisons, load_split, whereabouts
+from rlhf_pipeline.artifacts.stored_data import imported_by_hand, load_comparisons, load_split
 from rlhf_pipeline.tasks.reporting import open_stage
 from rlhf_pipeline.tasks.stage import stage_task
 
@@ -128,6 +128,12 @@ def gather_preferences(context: RoundContext, added: list[str]) -> str | None:
         return data.publish_comparisons(stage, kept, withdrawn=withdrawn)
 
 
+def votes_to_imitate(context: RoundContext, imported: list[str]) -> list[str]:
+    """The preferences whose winners `sft.chosen` learns: those of the imports that still count."""
+    counting = gather_preferences(context, imported) if gather.leaves_some_out(context, imported) else None
+    return [counting] if counting else imported
+
+
 def _gather(context: RoundContext, added: list[str]) -> str | None:
     earlier = gather.earlier_votes(context)
     if not added:
@@ -137,13 +143,13 @@ def _gather(context: RoundContext, added: list[str]) -> str | None:
     if stored:
         return stored
     known = load_comparisons(context.registry, earlier) if earlier else []
-    parts = gather.parts(context, added)
-    result = gathering.gather(known, parts, whereabouts(context.registry, context.name, known, parts))
+    parts = gather.parts(context, added, earlier)
+    result = gathering.gather(known, parts, gather.whereabouts(context, earlier, known, parts))
     if earlier and not result.changed:
         return earlier
     with open_stage(spec) as stage:
         if earlier:
-            stage.reporter.say(f"  All votes in {earlier} stay, unless `preferences.exclude` withdraws them.")
+            stage.reporter.say(f"  The votes in {earlier} stay, unless they are excluded or their file has changed.")
         for note in result.notes:
             stage.reporter.say(f"  {note}")
-        return data.publish_comparisons(stage, result.comparisons)
+        return data.publish_comparisons(stage, result.comparisons, addresses=gather.addresses(context, added))

@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 from dataclasses import asdict
 
-from rlhf_core.atomic import remove
 from rlhf_core.console import say
 from rlhf_core.evaluation.curves import BestOf
 from rlhf_core.stages import optimize, promote, report
@@ -12,6 +11,7 @@ from rlhf_pipeline.artifacts.context import RoundContext, RoundRefs
 from rlhf_pipeline.artifacts.ledger import AWAITING_APPROVAL, Round
 from rlhf_pipeline.artifacts.stages import policy as specs
 from rlhf_pipeline.artifacts.stages.reward import resolve_gold
+from rlhf_pipeline.artifacts.workspace import clear_work
 from rlhf_pipeline.tasks.live import link_back
 from rlhf_pipeline.tasks.reporting import open_stage, publish_page
 from rlhf_pipeline.tasks.stage import stage_task
@@ -70,7 +70,7 @@ def finish_round(
     history.log_round(context, Round(**context.ledger.rounds()[-1].model_dump() | fields))
     link_back(context.workspace, context.run, decision.reason)
     entry = context.ledger.record(context.round, finished=True, **fields)
-    remove(context.work_folder)
+    clear_work(context.work_folder)
     context.close_labelling()
     headings = {"promoted": "Promoted", AWAITING_APPROVAL: "Awaiting approval:"}
     say(f"{headings.get(entry.outcome, 'Not promoted:')} {entry.policy}. {entry.reason}")

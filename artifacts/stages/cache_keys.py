@@ -32,6 +32,7 @@ USERS_DATA = frozenset(
         "extra_body",
         "chat_template_kwargs",
         "exclude",
+        "dropped_rows",
     }
 )
 

@@ -13,7 +13,7 @@ from rlhf_core.data.rows import Reading
 from rlhf_core.data.settings import PreferenceSource, PromptSettings
 from rlhf_core.data.solutions import read_solutions
 from rlhf_core.data.sources import reading_identity, source_identity
-from rlhf_core.data.splits import Split
+from rlhf_core.data.splits import Split, distinct_rows
 from rlhf_core.stages.prompts import SplitInput
 from rlhf_core.stages.records import numbers_in, save_comparisons, save_demonstrations
 from rlhf_pipeline.artifacts.context import Destination, RoundContext
@@ -22,6 +22,8 @@ from rlhf_pipeline.artifacts.registry import Version
 from rlhf_pipeline.artifacts.stages.cache_keys import rows_identity
 from rlhf_pipeline.artifacts.stages.spec import OpenStage, StageSpec
 from rlhf_pipeline.artifacts.stored_data import IMPORT, load_split, newest_imports, prompts_in
+
+READER_VERSION = 2  # raise it when a file may read differently, so that the next round reads each again
 
 
 def publish_comparisons(stage: OpenStage, comparisons: Sequence[Comparison], **details: object) -> str:
@@ -35,7 +37,8 @@ def publish_demonstrations(stage: OpenStage, answers: Sequence[AnsweredPrompt]) 
 
 def recipe_file_spec(destination: Destination, source: PreferenceSource) -> StageSpec:
     """For a file of preferences that a recipe lists."""
-    return _import_spec(destination, source, "files")
+    spec = _import_spec(destination, source, "files")
+    return replace(spec, settings=spec.settings | {"reader": READER_VERSION})
 
 
 def import_by_hand_spec(destination: Destination, source: PreferenceSource) -> StageSpec:
@@ -108,7 +111,11 @@ def split_request(context: RoundContext, imported: Sequence[str], others: Sequen
     spec = StageSpec(context, "split prompts", settings, inputs, "prompts")
 
     stored = None
-    if kept and kept.origin.inputs["pool"] == inputs["pool"] and all(row.prompt in earlier for row in unanswered):
+    if reading is None:  # the other columns of votes are about each vote, so one row stands for its prompt
+        pool = list({row.prompt: row for row in reversed(pool)}.values())
+    has_every_row = sum(row.in_pool for row in earlier.prompts) == len(distinct_rows(pool))
+    has_every_row &= all(row.prompt in earlier for row in unanswered)
+    if kept and kept.origin.inputs["pool"] == inputs["pool"] and has_every_row:
         stored = kept.ref
     elif context.may_reuse_older_split:
         stored = spec.stored_version()

@@ -8,6 +8,7 @@ from pydantic import TypeAdapter
 
 from rlhf_core.data.records import Comparison
 from rlhf_core.data.sources import reading_identity
+from rlhf_core.data.withdrawal import still_counting
 from rlhf_core.evaluation.reward_report import RewardReport
 from rlhf_core.judges.settings import ImplicitJudge, JudgeSettings, ModelJudge
 from rlhf_core.models.source import ModelSource
@@ -122,16 +123,17 @@ def measure_input(
 ) -> MeasureInput:
     origin = training_origin(context.registry, reward)
     made_with = origin.inputs.get("preferences") if origin and preferences is None else None
-    first = _first_preferences(context, preferences) if preferences else None
+    comparisons = _comparisons(context, preferences)
+    first = _comparisons(context, _first_preferences(context, preferences) if preferences else None)
     return MeasureInput(
         reward=context.setup.identify(proxy_settings(context, reward)),
         split=context.load_split(refs),
         samples=sample.to_probe,
-        comparisons=_comparisons(context, preferences),
+        comparisons=comparisons,
         training=training_prompts(context.registry, reward),
         trained_elsewhere=reward is not None and origin is None,
         training_comparisons=_comparisons(context, made_with),
-        first_comparisons=_comparisons(context, first),
+        first_comparisons=first and still_counting(first, comparisons or []),
     )
 
 

@@ -23,6 +23,7 @@ from rlhf_pipeline.artifacts.registry import Files, Origin
 from rlhf_pipeline.artifacts.reporter import RunReporter, checkpoint_name
 from rlhf_pipeline.artifacts.runs import Run, Runs
 from rlhf_pipeline.artifacts.stages.cache_keys import essentials
+from rlhf_pipeline.artifacts.workspace import WORKERS_FOLDER
 
 # Makes a stage's reporter, from its run and the function to call after each checkpoint.
 MakeReporter = Callable[[Run, Callable[[], None]], RunReporter]
@@ -93,7 +94,7 @@ class StageSpec:
             remove(output)
             with self._mirrored(run, folder) as on_saved, closing(make_reporter(run, on_saved)) as reporter:
                 output.mkdir(parents=True)
-                yield OpenStage(folder, output, destination.work_folder / "processes", reporter, self, run)
+                yield OpenStage(folder, output, destination.work_folder / WORKERS_FOLDER, reporter, self, run)
         remove(folder)
 
     def _names_to_search(self) -> list[str]:

@@ -9,11 +9,11 @@ from rich.console import Console
 
 from rlhf_core.errors import InputError, brief
 from rlhf_pipeline.artifacts.workspace import Workspace
-from rlhf_pipeline.flows.cli.display import percent, print_line, print_table
+from rlhf_pipeline.flows.cli.display import excerpt, percent, print_line, print_table
 from rlhf_pipeline.flows.cli.options import JsonOption, Output, WorkspaceOption, check_name
 
 if TYPE_CHECKING:
-    from rlhf_core.data.description import Description
+    from rlhf_core.data.description import Description, Example
     from rlhf_core.data.settings import PreferenceSource
 
 FileArgument = Annotated[str, Parameter(help="A preference file, a folder of them, or a Hub data set.")]
@@ -31,6 +31,9 @@ class ReadingOptions:
     ] = None
     voters: Annotated[Literal["person", "model", "unknown"], Parameter(help="Who gave the votes.")] = "unknown"
     criterion: Annotated[str | None, Parameter(help="What they judged, for votes that do not say.")] = None
+    good_from: Annotated[
+        float | None, Parameter(help="The score from which an answer is good.", allow_leading_hyphen=True)
+    ] = None
     encoding: Annotated[str | None, Parameter(help="Of a text file. Default: found from its bytes.")] = None
     sheet: Annotated[str | None, Parameter(help="Of a workbook.")] = None
     subset: Annotated[str | None, Parameter(help="The configuration of a Hub data set.")] = None
@@ -90,20 +93,23 @@ def check(
     json: JsonOption = False,
 ) -> Output:
     """Read and describe preferences. Nothing is stored."""
-    from rlhf_core.data.description import describe
+    from rlhf_core.data.description import describe, examples_of
     from rlhf_core.data.preferences import read_preferences
 
     reading = read_preferences(reading_options.source(file))
     description = describe(reading.records)
+    examples = examples_of(reading.records)
 
     def show(console: Console) -> None:
         _show_description(console, description, len(reading.skipped))
         _show_annotators(console, description)
+        _show_examples(console, examples)
         for remark in reading.remarks():
             print_line(console, remark)
 
     result = {
         **asdict(description),
+        "examples": [asdict(example) for example in examples],
         "skipped": len(reading.skipped),
         "skipped_rows": [asdict(row) for row in reading.skipped],
         "notes": reading.notes,
@@ -137,6 +143,14 @@ def _show_description(console: Console, description: "Description", skipped: int
     ]
     measured_rows = [(measure, value, remark) for measure, value, remark in rows if value is not None]
     print_table(console, ["Measure", "Value", ""], measured_rows)
+
+
+def _show_examples(console: Console, examples: "list[Example]") -> None:
+    """Print a few rows as they were understood, so that a column in the wrong role shows."""
+    for number, example in enumerate(examples, 1):
+        turns = [(turn["role"].capitalize(), excerpt(turn["content"])) for turn in example.prompt]
+        answers = [(answer["verdict"], excerpt(answer["text"])) for answer in example.answers]
+        print_table(console, [f"Example {number}", "As it was read"], [*turns, *answers])
 
 
 def _show_annotators(console: Console, description: "Description") -> None:

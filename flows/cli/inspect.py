@@ -122,6 +122,7 @@ def export(
     *,
     adapter: Annotated[bool, Parameter(help="Write only the LoRA adapter, for PEFT.")] = False,
     push: Annotated[str | None, Parameter(help="Also upload a model to this Hub repository, as OWNER/NAME.")] = None,
+    public: Annotated[bool, Parameter(help="Let that repository be public.")] = False,
     workspace: WorkspaceOption = None,
     json: JsonOption = False,
 ) -> Output:
@@ -147,7 +148,7 @@ def export(
     message = f"Exported {version.ref} to {target}"
     result = {"ref": version.ref, "path": str(target)}
     if push:
-        result["url"] = push_to_hub(target, push, version.ref)
+        result["url"] = push_to_hub(target, push, version.ref, public=public)
         message += f" and to {result['url']}"
     was_trained = "step" in version.origin.details
     if requested.alias == "champion" and not was_trained:

@@ -11,6 +11,7 @@ from rich.console import Console
 
 from rlhf_core.advice import Diagnosis
 from rlhf_core.console import in_words
+from rlhf_core.recipe_yaml import with_secrets_set_aside
 from rlhf_pipeline.artifacts.workspace import Workspace
 from rlhf_pipeline.flows.cli.display import excerpt, percent, percent_with_interval, print_line, print_table
 
@@ -132,7 +133,7 @@ def show_next_steps(
 
 
 def _set_flags(overrides: Sequence[str]) -> list[str]:
-    return [word for override in dict.fromkeys(overrides) for word in ("--set", override)]
+    return [word for override in dict.fromkeys(with_secrets_set_aside(overrides)) for word in ("--set", override)]
 
 
 def _test_cells(entry: dict[str, Any]) -> list[str | None]:

@@ -147,14 +147,14 @@ def _parse_history(history: Any) -> list[Message]:
 
 
 def _from_conversation(conversation: Any, columns: dict[str, Any]) -> list[AnsweredPrompt]:
-    """Return a demonstration for each of the assistant's turns. One with `weight` 0 is read and not learned."""
+    """Return a demonstration for each of the assistant's turns. One that is masked is read and not learned."""
     unlearned: list[int] = []
     if is_transcript(conversation):
         messages = parse_transcript(conversation)
     elif isinstance(conversation, list) or str(conversation).lstrip().startswith("["):
         message_dicts = parse_list(conversation, "the conversation")
         messages = parse_messages(message_dicts)
-        unlearned = [index for index, message in enumerate(message_dicts) if message.get("weight") == 0]
+        unlearned = [index for index, message in enumerate(message_dicts) if _is_masked(message)]
     else:
         listed = ", ".join(columns) or "none"
         raise BadRow(f"it has no messages, and no {' or '.join(ANSWER_COLUMNS)} (its other columns: {listed})")
@@ -164,3 +164,10 @@ def _from_conversation(conversation: Any, columns: dict[str, Any]) -> list[Answe
         if is_reply and index not in unlearned:
             demonstrations.append(AnsweredPrompt(parse_prompt(messages[:index]), response=messages[index].content))
     return demonstrations
+
+
+def _is_masked(message: dict[str, Any]) -> bool:
+    """Whether a message has 0 or false in one of the fields by which data sets keep a turn out of the loss."""
+    return any(
+        message.get(name) == 0 for name in ("weight", "loss_mask", "step_loss_mask", "loss", "train", "training")
+    )

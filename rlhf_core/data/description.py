@@ -4,7 +4,7 @@ from collections import Counter, defaultdict
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, replace
 
-from rlhf_core.data.records import Comparison, Vote, name_key
+from rlhf_core.data.records import Comparison, Vote, as_dicts, name_key
 
 _TIE = 0.5  # a vote's point for a tie; 1 and 0 are wins for the first and the second response
 
@@ -40,6 +40,35 @@ class Description:
     annotators: dict[str, Annotator]
     ratings: int = 0  # lone verdicts on one answer, such as thumbs. They count as no comparison and no vote
     good_ratings: int = 0
+
+
+@dataclass(frozen=True)
+class Example:
+    """One vote as it was understood."""
+
+    prompt: list[dict[str, str]]  # each turn's `role` and `content`
+    answers: list[dict[str, str]]  # each one's `verdict` and `text`, best first
+
+
+def examples_of(comparisons: Sequence[Comparison]) -> list[Example]:
+    """Return the first vote of the first, the middle and the last comparison."""
+    examples = []
+    for index in sorted({0, len(comparisons) // 2, len(comparisons) - 1}):
+        comparison = comparisons[index]
+        vote = comparison.votes[0]
+        placed = [(rank, text) for rank, text in zip(vote.ranks, comparison.texts, strict=True) if rank is not None]
+        answers = [{"verdict": _verdict(vote, rank), "text": text} for rank, text in sorted(placed)]
+        examples.append(Example(as_dicts(comparison.prompt), answers))
+    return examples
+
+
+def _verdict(vote: Vote, rank: int) -> str:
+    if vote.good is not None:
+        return "Good" if vote.good else "Bad"
+    places = sorted({place for place in vote.ranks if place is not None})
+    if len(places) <= 2:
+        return "Tie" if len(places) == 1 else ("Better", "Worse")[places.index(rank)]
+    return f"Place {places.index(rank) + 1}"
 
 
 def describe(comparisons: Sequence[Comparison]) -> Description:

@@ -3,13 +3,16 @@
 import json
 import re
 import unicodedata
-from collections.abc import Iterator, Sequence
+from collections import Counter
+from collections.abc import Collection, Iterator, Sequence
 
-from rlhf_core.data.near_duplicates import near_duplicates
+from rlhf_core.data.near_duplicates import MOST_ALIKE, fewest_in_a_template, near_duplicates
 from rlhf_core.data.records import Prompt, PromptRow, as_messages
 from rlhf_core.data.tools import TOOLS_ROLE
 from rlhf_core.errors import InputError
 
+Turns = tuple[str, ...]
+WORDS_IN_A_GREETING = 4
 # Scripts that put no space between words: Thai and Lao, Tibetan, Myanmar, Khmer, kana, and Han with its extensions.
 _UNSPACED = "\u0e00-\u0eff\u0f00-\u0fff\u1000-\u109f\u1780-\u17ff\u3040-\u30ff\u3400-\u9fff\U00020000-\U000323af"
 # Combining marks, which `\w` leaves out although they are part of a word, as the vowels of Indic scripts are.
@@ -24,7 +27,7 @@ def words_of(text: str) -> list[str]:
     return _WORD.findall(unicodedata.normalize("NFKC", text).casefold())
 
 
-def normalised_turns(prompt: Prompt) -> tuple[str, ...]:
+def normalised_turns(prompt: Prompt) -> Turns:
     """Return each turn as its words between single spaces. The system message and tools are left out."""
     turns = [message for message in as_messages(prompt) if message.role not in ("system", TOOLS_ROLE)]
     return tuple(" ".join(words_of(message.content)) for message in turns)
@@ -49,18 +52,47 @@ def find_families(rows: Sequence[PromptRow], similarity: float = 0.8, by: str | 
 
 def _alike_prompts(rows: Sequence[PromptRow], similarity: float) -> Iterator[tuple[int, int]]:
     """Yield indices of two rows whose prompts are equal, are turns of one conversation, or are near-duplicates."""
-    first_index: dict[tuple[str, ...], int] = {}  # of each distinct prompt
-    for index, row in enumerate(rows):
-        yield index, first_index.setdefault(normalised_turns(row.prompt), index)
-    for turns, index in first_index.items():
-        for length in range(1, len(turns)):
-            if turns[:length] in first_index:
-                yield index, first_index[turns[:length]]
+    first_index: dict[Turns, int] = {}  # of each distinct prompt
+    for index, turns in enumerate(_turns_that_tell_apart(rows)):
+        yield index, first_index.setdefault(turns, index)
+    for opening, conversation in _continuations(first_index):
+        yield first_index[opening], first_index[conversation]
     if similarity < 1:
         indices = list(first_index.values())
         texts = [" ".join(turns).split() for turns in first_index]
         for one, other in near_duplicates(texts, similarity):
             yield indices[one], indices[other]
+
+
+def _turns_that_tell_apart(rows: Sequence[PromptRow]) -> list[Turns]:
+    """Return each prompt's turns, with the system message only where that holds the subject.
+
+    It does where many rows ask the same, each under a system message that few others have, such as a document.
+    """
+    turns_by_row = [normalised_turns(row.prompt) for row in rows]
+    systems = [" ".join(turn.content for turn in as_messages(row.prompt) if turn.role == "system") for row in rows]
+    distinct = set(zip(systems, turns_by_row, strict=True))
+    uses = Counter(system for system, _ in distinct)
+    own_systems = Counter(turns for system, turns in distinct if system and uses[system] <= MOST_ALIKE)
+    fewest = fewest_in_a_template(len(distinct))
+    return [
+        (" ".join(words_of(system)), *turns) if own_systems[turns] >= fewest else turns
+        for system, turns in zip(systems, turns_by_row, strict=True)
+    ]
+
+
+def _continuations(prompts: Collection[Turns]) -> Iterator[tuple[Turns, Turns]]:
+    """Yield each prompt with each conversation that starts with it, unless it is an opening that leads anywhere."""
+    continued: dict[Turns, list[Turns]] = {}
+    for turns in prompts:
+        for length in range(1, len(turns)):
+            if turns[:length] in prompts:
+                continued.setdefault(turns[:length], []).append(turns)
+    for opening, conversations in continued.items():
+        endings = sum(turns not in continued for turns in conversations)
+        is_greeting = len(" ".join(opening[::2]).split()) <= WORDS_IN_A_GREETING
+        if endings <= (2 if is_greeting else MOST_ALIKE):
+            yield from ((opening, turns) for turns in conversations)
 
 
 def _equal_in_column(rows: Sequence[PromptRow], column: str) -> Iterator[tuple[int, int]]:

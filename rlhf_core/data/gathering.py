@@ -1,23 +1,20 @@
 """Adding sets of votes to those that are known, so that none is lost and none counts twice.
 
 A vote is its verdicts: which of two answers to a prompt is better, or whether one is good. If it names its voter, it is
-the same vote wherever it turns up. If not, it is the same only when it comes from the same source, and so the work here
-is to tell whether a file is a new source, or a known one under another name.
+the same vote wherever it turns up. If not, it is the same only when it comes from the same source, which
+`renaming.py` knows under any name. A file that has changed replaces its earlier votes, as `corrections.py` finds.
 """
 
-from collections import Counter, defaultdict
-from collections.abc import Hashable, Iterable, Sequence
+from collections.abc import Container, Hashable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import PurePath
-from typing import NamedTuple
 
+from rlhf_core.data.corrections import find_changes
+from rlhf_core.data.held_votes import Held, Verdict, VoteIndex, held_votes, may_be_the_same
 from rlhf_core.data.merging import merge_repeats
-from rlhf_core.data.records import Comparison, Vote, name_key
-
-LEAST_AGREEMENT = 0.95  # two people agree far less often than this, and an edited file with its earlier self more
-FEWEST_VOTES_TO_WARN = 20
-LEAST_SHARE_OF_A_GROWN_FILE = 0.8  # a file that has grown by more shows by its disagreements that it is no export
-ANY_SOURCE = "*"  # stands for all known votes together, which is what an export holds
+from rlhf_core.data.records import Comparison, Vote
+from rlhf_core.data.renaming import ANY_SOURCE, Recogniser, Whereabouts, file_name
+from rlhf_core.data.settings import DroppedRows
 
 
 @dataclass(frozen=True)
@@ -26,110 +23,154 @@ class Part:
 
     comparisons: Sequence[Comparison]
     address: str | None = None
-
-
-@dataclass(frozen=True)
-class Whereabouts:
-    """What has become of the sources of the known votes."""
-
-    gone: frozenset[str] = frozenset()  # the addresses at which there is no file any more
-    exported: bool = False  # whether votes have been exported, and so may come back in a file
+    content: str = ""  # the identity of the file's bytes. Parts that share it and an address read one file in two ways
+    dropped_rows: DroppedRows | None = None  # what the user has said of the rows that it loses
 
 
 @dataclass(frozen=True)
 class Gathered:
     comparisons: list[Comparison]
-    changed: bool  # whether any vote, or any vote's origin, is new
-    notes: list[str]  # what was taken for a known source, for the user
-
-
-class _Verdict(NamedTuple):
-    subject: Hashable  # a prompt with one answer, or with two in a fixed order
-    outcome: float
-
-
-@dataclass(eq=False)
-class _Held:
-    """One vote, with the comparison that it is on. Gathering may give it further origins."""
-
-    comparison: Comparison
-    vote: Vote
-    voter: str | None  # its `name_key`
-    verdicts: list[_Verdict]
-
-    @property
-    def sources(self) -> tuple[str, ...]:
-        return (*self.vote.sources, ANY_SOURCE)
+    changed: bool  # whether any vote, or any vote's origin, is new or gone
+    notes: list[str]  # for the user: what was taken for a known source, and what has changed
 
 
 def gather(earlier: Sequence[Comparison], parts: Sequence[Part], whereabouts: Whereabouts) -> Gathered:
-    """Return all of `earlier`, with each vote of the parts that is not yet among them. A part's repeats count."""
+    """Return `earlier` with the parts' new votes, and without those that their files have corrected or deleted.
+
+    A part's repeats count. Of two contents at one address, the later part is the newer file.
+    """
     known = _KnownVotes({part.address for part in parts if part.address}, whereabouts)
-    known.hold(_held_votes(earlier))
-    for part in parts:
-        known.add(part)
-    singles = (replace(held.comparison, votes=(held.vote,)) for held in known.votes)
+    known.hold(held_votes(earlier))
+    readings: dict[Hashable, list[Part]] = {}
+    for number, part in enumerate(parts):
+        readings.setdefault((part.address, part.content) if part.address else number, []).append(part)
+    for reading in readings.values():
+        known.add_reading(reading)
+    singles = (replace(held.comparison, votes=(held.vote,)) for held in known.votes if held not in known.removed)
     return Gathered(merge_repeats(singles), known.changed, known.notes)
 
 
-class _KnownVotes:
+class _KnownVotes(VoteIndex):
     def __init__(self, listed: set[str], whereabouts: Whereabouts) -> None:
         """`listed` has the addresses of all the parts that will be added."""
-        self.votes: list[_Held] = []
+        super().__init__()
         self.notes: list[str] = []
         self.changed = False
+        # For each vote that is corrected, the source that did so. None for one that is deleted.
+        self.removed: dict[Held, str | None] = {}
+        self._just_read: dict[str, list[Comparison]] = {}
         self._listed = listed
-        self._listed_names = {file_name(address) for address in listed}
         self._whereabouts = whereabouts
-        self._by_subject: defaultdict[Hashable, list[tuple[_Held, float]]] = defaultdict(list)
+        self._recogniser = Recogniser(self, listed, whereabouts, self.notes)
 
-    def hold(self, votes: Iterable[_Held]) -> None:
-        for held in votes:
-            self.votes.append(held)
-            for verdict in held.verdicts:
-                self._by_subject[verdict.subject].append((held, verdict.outcome))
+    def add_reading(self, parts: Sequence[Part]) -> None:
+        """Take in what one source holds now. That is one part, unless a file is read in several ways."""
+        votes_by_part = [held_votes(part.comparisons) for part in parts]
+        votes = [held for part_votes in votes_by_part for held in part_votes]
+        address = parts[0].address
+        if address is None:
+            self._add(None, votes, {source for held in votes for source in held.vote.sources})
+            return
+        own_sources = {address, file_name(address)}
+        other_names = self._recogniser.other_names(address, votes, own_sources) if self._is_new(address) else set()
+        gathered_before = self._replace_earlier_votes(parts[0], votes, other_names - {ANY_SOURCE})
+        self._just_read[address] = [comparison for part in parts for comparison in part.comparisons]
+        for part_votes in votes_by_part:
+            self._add(address, part_votes, own_sources | other_names, gathered_before)
 
-    def add(self, part: Part) -> None:
-        """Hold the part's new votes, and note its address on those that were known."""
-        votes = _held_votes(part.comparisons)
-        if part.address:
-            same_sources = {part.address, file_name(part.address)}
+    def _is_new(self, address: str) -> bool:
+        return address not in self._just_read and self._whereabouts.last_reading(address) is None
+
+    def _replace_earlier_votes(self, part: Part, votes: Sequence[Held], former_names: set[str]) -> set[Held]:
+        """Remove the votes that a source has corrected or deleted. Returns those of `votes` that it held before."""
+        address = part.address or ""
+        reading = self._just_read.get(address) or self._whereabouts.last_reading(address)
+        names = {address, *former_names}
+        if reading is None:
+            before = [held for held in self.votes if held not in self.removed and names & set(held.vote.sources)]
         else:
-            same_sources = {source for held in votes for source in held.vote.sources}
-        same_sources |= self._other_names(part, votes, same_sources)
+            before = held_votes(reading)
+        if not before:
+            return set()
+        # Under a new name, it may be only an excerpt of the file that it is taken for.
+        changes = find_changes(before, votes, address, "keep" if former_names else part.dropped_rows)
+        names.add(file_name(address))
+        corrected = sum(self._retract(held, address, names, is_corrected=True) for held in changes.corrected)
+        deleted = sum(self._retract(held, address, names, is_corrected=False) for held in changes.deleted)
+        if corrected or deleted:
+            self.notes.append(f"{address} has changed: {corrected:,} vote(s) are corrected, and {deleted:,} deleted.")
+        return changes.unchanged
 
-        used: set[tuple[_Held, Hashable]] = set()  # a known verdict can stand for only one of the part's
+    def _retract(self, old: Held, address: str, names: set[str], *, is_corrected: bool) -> bool:
+        """Remove the known vote that a source no longer has, and return whether it is gone.
+
+        A deleted vote stays if a round collected it, or if another source in use still holds it.
+        """
+        copies = [
+            known
+            for known, _ in self.by_subject.get(old.verdicts[0].subject, ())
+            if known not in self.removed and names & set(known.vote.sources) and may_be_the_same(old, known)
+            if set(known.verdicts) == set(old.verdicts)
+        ]
+        known = max(copies, key=lambda known: known.voter == old.voter, default=None)
+        if known is None:
+            return False
+        self.changed = True
+        others = tuple(origin for origin in known.vote.origins if not PurePath(origin).is_relative_to(address))
+        if not is_corrected and (known.vote.source is None or self._listed.intersection(others)):
+            known.vote = replace(known.vote, origins=others)
+            return False
+        self.removed[known] = address if is_corrected else None
+        return True
+
+    def _add(
+        self, address: str | None, votes: Sequence[Held], same_sources: set[str], gathered_before: Container[Held] = ()
+    ) -> None:
+        """Hold the new votes, and note their address on those that were known.
+
+        One that was `gathered_before` and is not known has been corrected in another source, and stays out.
+        """
+        used: set[tuple[Held, Hashable]] = set()  # a known verdict can stand for only one of the part's
         repeats = set()
         # Named votes choose first, since one without a name would fit anybody's.
-        for held in sorted(votes, key=lambda held: held.voter is None):
-            matches = [self._match(held, verdict, same_sources, used) for verdict in held.verdicts]
+        for held in sorted(votes, key=lambda held: (held.voter is None, held not in gathered_before)):
+            matches = [self._match(held, verdict, address, same_sources, used) for verdict in held.verdicts]
             found = [match for match in matches if match]
             if found and len(found) == len(matches):
                 used.update(zip(found, (verdict.subject for verdict in held.verdicts), strict=True))
                 for match in found:
-                    self._note_origin(match, held, part.address)
+                    self._note_origin(match, held, address)
                 repeats.add(held)
-            elif part.address:
-                held.vote = replace(held.vote, origins=_origins(part.address, held.vote))
+            elif held in gathered_before:
+                repeats.add(held)
+            elif address:
+                held.vote = replace(held.vote, origins=_origins(address, held.vote))
         new = [held for held in votes if held not in repeats]
         self.hold(new)
         self.changed |= bool(new)
 
     def _match(
-        self, held: _Held, verdict: _Verdict, same_sources: set[str], used: set[tuple[_Held, Hashable]]
-    ) -> _Held | None:
+        self,
+        held: Held,
+        verdict: Verdict,
+        address: str | None,
+        same_sources: set[str],
+        used: set[tuple[Held, Hashable]],
+    ) -> Held | None:
         """The known vote that this verdict repeats, if any does. The same voter's, then the same source's, is best."""
         fits = {}
-        for other, outcome in self._by_subject.get(verdict.subject, ()):
-            if outcome != verdict.outcome or (other, verdict.subject) in used or not _may_be_the_same(held, other):
+        for other, outcome in self.by_subject.get(verdict.subject, ()):
+            if outcome != verdict.outcome or (other, verdict.subject) in used or not may_be_the_same(held, other):
                 continue
+            if other in self.removed and self.removed[other] in (None, address):
+                continue  # a vote that is corrected still stands for its copies in other sources
             has_same_source = not same_sources.isdisjoint(other.vote.sources)
             has_same_voter = held.voter == other.voter and held.vote.criterion == other.vote.criterion
             if has_same_source or (has_same_voter and held.voter) or ANY_SOURCE in same_sources:
                 fits[other] = (has_same_voter, has_same_source)
         return max(fits, key=fits.__getitem__, default=None)
 
-    def _note_origin(self, known: _Held, repeat: _Held, address: str | None) -> None:
+    def _note_origin(self, known: Held, repeat: Held, address: str | None) -> None:
         """Record that a known vote is also in the source at `address`, which may have added its voter's name."""
         vote = known.vote
         if address:
@@ -140,124 +181,8 @@ class _KnownVotes:
         self.changed |= vote != known.vote
         known.vote = vote
 
-    def _other_names(self, part: Part, votes: Sequence[_Held], own_sources: set[str]) -> set[str]:
-        """The known sources of which the part is a renamed, edited or exported form."""
-        if not part.address:
-            return set()
-        overlaps = self._overlaps(votes, own_sources)
-        same = set()
-        for source, overlap in overlaps.items():
-            if self._is_gone(source) or (source == ANY_SOURCE and self._whereabouts.exported):
-                is_same = overlap.is_mostly_the_same
-            else:
-                # A file that is still there may be a colleague's, unless this one has taken its place in the recipe.
-                is_same = source != ANY_SOURCE and not self._is_listed(source) and overlap.one_holds_the_other
-            if is_same:
-                same.add(source)
-        # A renamed file that has grown a little fits an export too, but its new votes are nobody else's.
-        if any(overlaps[source].makes_up_most_of(len(votes)) for source in same - {ANY_SOURCE}):
-            same.discard(ANY_SOURCE)
-
-        if same:
-            source = ANY_SOURCE if ANY_SOURCE in same else max(sorted(same), key=lambda one: overlaps[one].agreeing)
-            what = "an export" if source == ANY_SOURCE else f"a new form of {source}"
-            known = overlaps[source].agreeing
-            self.notes.append(f"{part.address} is taken for {what}: {known:,} of its votes are known.")
-        for source, overlap in overlaps.items():
-            looks_copied = overlap.one_holds_the_other and overlap.agreeing >= FEWEST_VOTES_TO_WARN
-            if looks_copied and not same and source != ANY_SOURCE:
-                self.notes.append(
-                    f"Warning: {part.address} repeats {overlap.agreeing:,} votes of {source}, and both count. If it is "
-                    "a copy, list one of them under `preferences.exclude.sources`."
-                )
-        return same
-
-    def _is_listed(self, source: str) -> bool:
-        """Whether it is a part's source, or a file in one."""
-        return not self._listed.isdisjoint({source, *map(str, PurePath(source).parents)})
-
-    def _is_gone(self, source: str) -> bool:
-        is_only_a_name = source == file_name(source) != ANY_SOURCE
-        return source not in self._listed_names if is_only_a_name else source in self._whereabouts.gone
-
-    def _overlaps(self, votes: Sequence[_Held], own_sources: set[str]) -> dict[str, "_Overlap"]:
-        """How the votes overlap with each known source. Empty if their own source has held any of them before."""
-        shared: Counter[str] = Counter()
-        agreeing: Counter[str] = Counter()
-        equal_votes: Counter[Hashable] = Counter()
-        for held in votes:
-            verdicts = held.verdicts[:1]  # one is enough to tell, and a ranking then counts as much as a pair
-            others = [
-                (other, outcome == verdict.outcome)
-                for verdict in verdicts
-                for other, outcome in self._by_subject.get(verdict.subject, ())
-                if _may_be_the_same(held, other)
-            ]
-            if any(agrees and not own_sources.isdisjoint(other.vote.sources) for other, agrees in others):
-                return {}
-            shared.update({source for other, _ in others for source in other.sources})
-            # Two equal votes of the part cannot both be one vote of the source.
-            equal_votes[tuple(verdicts)] += 1
-            copies = Counter(source for other, agrees in others if agrees for source in other.sources)
-            agreeing.update(source for source, count in copies.items() if count >= equal_votes[tuple(verdicts)])
-        sizes = Counter(source for held in self.votes for source in held.sources) if agreeing else {}
-        return {
-            source: _Overlap(min(len(votes), sizes[source]), shared[source], agreeing[source]) for source in agreeing
-        }
-
-
-@dataclass(frozen=True)
-class _Overlap:
-    """How far the votes of two sources are the same."""
-
-    smaller: int  # the number of votes in the smaller of the two
-    shared: int  # votes on answers that both have judged
-    agreeing: int  # those of them with the same verdict
-
-    @property
-    def is_mostly_the_same(self) -> bool:
-        return self.agreeing >= max(self.smaller / 2, LEAST_AGREEMENT * self.shared)
-
-    @property
-    def one_holds_the_other(self) -> bool:
-        return self.agreeing >= self.smaller
-
-    def makes_up_most_of(self, votes: int) -> bool:
-        return self.agreeing >= self.smaller >= LEAST_SHARE_OF_A_GROWN_FILE * votes
-
 
 def _origins(address: str, vote: Vote) -> tuple[str, ...]:
     """The address of a vote's source and, if that is a folder, of the file in it."""
     _, _, within_folder = (vote.source or "").partition("/")
     return (address, f"{address.partition('#')[0]}/{within_folder}") if within_folder else (address,)
-
-
-def file_name(address: str) -> str:
-    """The last part of a source's address, without the sheet or split that may follow a `#`."""
-    return PurePath(address.partition("#")[0]).name
-
-
-def _may_be_the_same(one: _Held, other: _Held) -> bool:
-    """Whether nothing says that two votes differ in voter or criterion. An export may leave both out."""
-    voters_fit = one.voter == other.voter or None in (one.voter, other.voter)
-    criteria = (one.vote.criterion, other.vote.criterion)
-    return voters_fit and (criteria[0] == criteria[1] or criteria[0] is None)
-
-
-def _held_votes(comparisons: Iterable[Comparison]) -> list[_Held]:
-    held = []
-    for comparison in comparisons:
-        # Which model wrote an answer is no part of what was judged.
-        answers = [(response.text, repr(response.lead_up)) for response in comparison.responses]
-        for vote in comparison.votes:
-            verdicts = []
-            if vote.good is not None:
-                verdicts.append(_Verdict((comparison.prompt, answers[0]), float(vote.good)))
-            for i, j, point in vote.points():
-                first, second = sorted((answers[i], answers[j]))
-                outcome = point if first == answers[i] else 1 - point
-                verdicts.append(_Verdict((comparison.prompt, first, second), outcome))
-            # A ranking may hold one answer twice, and then has some verdicts twice.
-            distinct = list({verdict.subject: verdict for verdict in verdicts}.values())
-            held.append(_Held(comparison, vote, name_key(vote.voter) if vote.voter else None, distinct))
-    return held

@@ -14,21 +14,29 @@ from rlhf_core.data.rows import MAX_ROW_CHARACTERS, BadRow, BadSource, PlacedRow
 _CHARACTERS_EXAMINED = 2**20
 # An object whose first key is one of these, and holds a list, is only a wrapper around the rows.
 _WRAPPER_KEYS = ("data", "rows", "items", "records", "examples", "train")
-_STRAY_MARKS = "\ufeff\x1a"  # a byte order mark and Ctrl-Z, which are left where Windows files were joined
-_VALUE_START = re.compile(rf"[^\s,{_STRAY_MARKS}]")
-_LAST_COMMA = re.compile(r",(?=\s*\]\s*(?:\}\s*)?\Z)")  # after the last row, where a hand edit often leaves one
+_NOT_SPACE = re.compile(r"\S")
 
 
-def _refuse_repeated_keys(pairs: list[tuple[str, object]]) -> dict[str, object]:
+class _RepeatsAKey(dict[str, Any]):
+    """A JSON object that gives one key twice. The parser would silently keep the last value."""
+
+
+def _as_object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    """An object of the parser. One that holds an object with a repeated key is marked as well, unless it holds rows."""
     row = dict(pairs)
-    if len(row) < len(pairs):
-        raise BadRow("it gives one key twice")
-    return row
+    is_marked = len(row) < len(pairs) or (not _is_wrapper(row) and any(map(_repeats_a_key, row.values())))
+    return _RepeatsAKey(row) if is_marked else row
 
 
-# Not strict, so that a text may hold a raw tab or line break.
-_DECODER = json.JSONDecoder(strict=False)
-_LINE_DECODER = json.JSONDecoder(strict=False, object_pairs_hook=_refuse_repeated_keys)
+def _repeats_a_key(value: Any) -> bool:
+    return isinstance(value, _RepeatsAKey) or (isinstance(value, list) and any(map(_repeats_a_key, value)))
+
+
+def _checked(row: Any) -> object:
+    return BadRow("it gives one key twice") if _repeats_a_key(row) else row
+
+
+_DECODER = json.JSONDecoder(strict=False, object_pairs_hook=_as_object)  # not strict: a text may hold a raw tab
 
 
 def json_rows(text: TextIO, *, one_per_line: bool) -> PlacedRows:
@@ -64,13 +72,10 @@ def _is_json(text: str) -> bool:
 def _line_rows(text: TextIO) -> PlacedRows:
     """Yield the value on each line. A line that is not JSON costs only its own row."""
     for number, line in enumerate(bounded_lines(text), 1):
-        content = line.strip().strip(_STRAY_MARKS).removesuffix(",")
-        if not content:
+        if not line.strip():
             continue
         try:
-            row = _LINE_DECODER.decode(content)
-        except BadRow as problem:
-            row = problem
+            row = _checked(_DECODER.decode(line))
         except json.JSONDecodeError as error:
             row = BadRow(f"it is not valid JSON ({error.msg})")
         except ValueError as error:  # such as an integer with more digits than Python converts
@@ -82,7 +87,7 @@ def _line_rows(text: TextIO) -> PlacedRows:
 
 def _document_rows(text: TextIO, *, may_be_wrapped: bool) -> PlacedRows:
     """Yield the rows of a file that holds an array, an object that wraps one, or objects one after another."""
-    values = _parse_values(_LAST_COMMA.sub("", text.read()))
+    values = _parse_values(text.read())
     if not values:
         return
     if may_be_wrapped and _is_wrapper(values[0]):
@@ -98,13 +103,13 @@ def _document_rows(text: TextIO, *, may_be_wrapped: bool) -> PlacedRows:
     for place, row in numbered(rows):
         if len(str(row)) > MAX_ROW_CHARACTERS:
             raise BadSource(f"{place}: {too_long()}")
-        yield place, row
+        yield place, _checked(row)
 
 
 def _parse_values(document: str) -> list[Any]:
     """Return the JSON values that follow one another in a text. Most files have just one."""
     values = []
-    start = _VALUE_START.search(document)
+    start = _NOT_SPACE.search(document)
     while start:
         try:
             value, end = _DECODER.raw_decode(document, start.start())
@@ -114,12 +119,12 @@ def _parse_values(document: str) -> list[Any]:
         except RecursionError:
             raise too_deep() from None
         values.append(value)
-        start = _VALUE_START.search(document, end)
+        start = _NOT_SPACE.search(document, end)
     return values
 
 
 def _is_wrapper(value: Any) -> bool:
-    if not isinstance(value, dict) or not value:
+    if type(value) is not dict or not value:
         return False
     first_key = next(iter(value))
     return first_key in _WRAPPER_KEYS and isinstance(value[first_key], list)

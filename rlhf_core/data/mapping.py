@@ -5,7 +5,8 @@ from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from typing import Any
 
-from rlhf_core.data.rows import BadRow, column_key, parse_text, take_column
+from rlhf_core.data.rows import BadRow, column_key, listed_columns, parse_text, take_column
+from rlhf_core.errors import InputError
 
 ColumnMap = Mapping[str, str | tuple[str, ...]]  # for each role, its column or columns
 
@@ -17,6 +18,24 @@ def as_names(mapped: str | Sequence[str]) -> Sequence[str]:
 
 def mapped_names(columns: ColumnMap) -> list[str]:
     return [name for mapped in columns.values() for name in as_names(mapped)]
+
+
+class MappingCheck:
+    """Finds a name in the user's mapping that no row has. A role with several columns would otherwise just lack it."""
+
+    def __init__(self, columns: ColumnMap) -> None:
+        self._unseen = {column_key(name): name for name in mapped_names(columns)}
+        self._others: dict[str, None] = {}
+
+    def see(self, row: Mapping[str, Any]) -> None:
+        """Note the columns of one row, which has its nested fields already."""
+        for name in row if self._unseen else ():
+            self._unseen.pop(column_key(name), None)
+            self._others[name] = None
+
+    def require_all_seen(self, source: str) -> None:
+        for name in self._unseen.values():
+            raise InputError(f"{source} has no column '{name}' (its columns: {listed_columns(self._others)}).")
 
 
 def with_nested_fields(row: dict[str, Any], columns: ColumnMap) -> dict[str, Any]:
@@ -50,7 +69,7 @@ def with_roles_as_names(row: dict[str, Any], columns: ColumnMap) -> dict[str, An
     for role, mapped in columns.items():
         names = as_names(mapped)
         if names and not any(column_key(name) in present for name in names):
-            raise BadRow(f"it has no column '{names[0]}' (its columns: {', '.join(row)[:300]})")
+            raise BadRow(f"it has no column '{names[0]}' (its columns: {listed_columns(row)})")
         values = [take_column(unmapped, name) for name in names]
         if len(values) == 1:
             renamed[role] = values[0]

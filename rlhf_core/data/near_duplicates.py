@@ -3,7 +3,7 @@
 import math
 from collections import Counter, defaultdict, deque
 from collections.abc import Iterator, Sequence
-from itertools import chain, compress, pairwise
+from itertools import chain, compress, groupby, pairwise
 
 import numpy as np
 
@@ -14,6 +14,8 @@ TEMPLATE_WORDS = 8
 MOST_ALIKE = 20
 FEWEST_IN_A_TEMPLATE = 8
 NESTED_TEMPLATES = 3  # how many templates, one within another, are removed from a text
+PAIRS_IN_AN_EDIT = 3  # of adjacent words: two words that are replaced, or three that are added at an end
+MOST_EDITS_IN_ONE_PLACE = 100
 # Only the latest texts with a word pair are compared with the next. That bounds the work when no pair is rare.
 CANDIDATES_FOR_A_PAIR = 32
 
@@ -55,17 +57,39 @@ def _rarest_shared_pairs(pairs: set[str], text_counts: Counter[str], similarity:
 
 def without_templates(texts: Sequence[Words]) -> list[Words]:
     """Return each text without its templates. A preamble that all share goes first, and then any that some share."""
-    half_of_texts = max(FEWEST_IN_A_TEMPLATE, math.ceil(len(texts) / 2))
-    min_texts = min(MOST_ALIKE + 1, half_of_texts)
+    min_texts = fewest_in_a_template(len(texts))
     remaining = list(texts)
     for _ in range(NESTED_TEMPLATES):
         run_counts = _count_texts_with_each_run(remaining)
-        templated = [index for index, counts in enumerate(run_counts) if counts.max(initial=0) >= min_texts]
+        sharing = {index: int(counts.max()) for index, counts in enumerate(run_counts) if (counts >= min_texts).any()}
+        templated = sharing.keys() - _light_edits(remaining, sharing)
         if not templated:
             break
         for index in templated:
             remaining[index] = _without_commonest_runs(remaining[index], run_counts[index], min_texts)
     return remaining
+
+
+def fewest_in_a_template(texts: int) -> int:
+    """Return how many of this many texts must share some words for those to be a template."""
+    return min(MOST_ALIKE + 1, max(FEWEST_IN_A_TEMPLATE, math.ceil(texts / 2)))
+
+
+def _light_edits(texts: Sequence[Words], sharing: dict[int, int]) -> set[int]:
+    """Return the texts that are one text with a word or two changed, and not a template with a subject of their own.
+
+    `sharing` has, for each text to look at, the number of texts with its commonest run. Where very many are changed
+    in the same places, those are a template's blanks, however short.
+    """
+    pairs = {index: list(pairwise(texts[index])) for index in sharing}
+    text_counts = Counter(chain.from_iterable(map(set, pairs.values())))
+    by_frame: defaultdict[int, list[int]] = defaultdict(list)
+    for index, own_pairs in pairs.items():
+        is_shared = [2 * text_counts[pair] >= sharing[index] for pair in own_pairs]
+        if all(shared or len(list(run)) <= PAIRS_IN_AN_EDIT for shared, run in groupby(is_shared)):
+            by_frame[hash(tuple(compress(own_pairs, is_shared)))].append(index)
+    most = min(MOST_EDITS_IN_ONE_PLACE, max(2 * MOST_ALIKE, len(texts) // 2))
+    return {index for indices in by_frame.values() if len(indices) <= most for index in indices}
 
 
 def _count_texts_with_each_run(texts: Sequence[Words]) -> list[np.ndarray]:

@@ -13,17 +13,18 @@ from rlhf_core.data.layouts.fields import Fields
 from rlhf_core.data.layouts.label_studio import flatten_task, is_task, label_studio
 from rlhf_core.data.layouts.ordered import chosen_and_rejected, ranked_list
 from rlhf_core.data.layouts.public import in_usual_columns
+from rlhf_core.data.layouts.reply_trees import reply_tree, tree_in
 from rlhf_core.data.layouts.scored import ScoredAnswer, group_scored, scored_answer
 from rlhf_core.data.layouts.side_by_side import side_by_side
-from rlhf_core.data.mapping import as_names, with_nested_fields
+from rlhf_core.data.mapping import MappingCheck, as_names, with_nested_fields
 from rlhf_core.data.merging import merge_repeats
 from rlhf_core.data.records import Comparison, with_criterion
-from rlhf_core.data.rows import BadRow, PlacedRows, Reading, TableRow, as_columns, column_key
+from rlhf_core.data.rows import BadRow, PlacedRows, Reading, TableRow, as_columns, column_key, listed_columns
 from rlhf_core.data.settings import PreferenceSource, Source
 from rlhf_core.data.sources import source_rows
 
 # A layout is a function that reads one row. Its name is shown to the user, with spaces for underscores.
-Layout = Callable[[Fields], Comparison | ScoredAnswer]
+Layout = Callable[[Fields], Comparison | Sequence[Comparison | ScoredAnswer]]
 
 
 def read_preferences(settings: PreferenceSource, rows: PlacedRows | None = None) -> Reading[Comparison]:
@@ -36,21 +37,25 @@ def read_preferences(settings: PreferenceSource, rows: PlacedRows | None = None)
     parser = _RowParser(settings, reading.note)
     if rows is None:
         rows = source_rows(settings, parser.is_header, reading.note, parser.enter_file)
-    comparisons = _comparisons(rows, parser, reading)
+    comparisons = _comparisons(rows, parser, reading, settings.good_from)
     reading.records = merge_repeats(with_criterion(comparison, settings.criterion) for comparison in comparisons)
     reading.require_records()
+    parser.mapping_check.require_all_seen(settings.source)
     return reading
 
 
-def _comparisons(rows: PlacedRows, parser: "_RowParser", reading: Reading[Comparison]) -> Iterator[Comparison]:
+def _comparisons(
+    rows: PlacedRows, parser: "_RowParser", reading: Reading[Comparison], good_from: float | None
+) -> Iterator[Comparison]:
     """Yield each row's comparison. Rows with one scored answer are held to the end, and grouped by prompt."""
     scored: list[tuple[str, ScoredAnswer]] = []
-    for place, record in reading.parse(rows, parser.parse):
-        if isinstance(record, ScoredAnswer):
-            scored.append((place, record))
-        else:
-            yield record
-    yield from group_scored(scored, reading)
+    for place, records in reading.parse(rows, parser.parse):
+        for record in records:
+            if isinstance(record, ScoredAnswer):
+                scored.append((place, record))
+            else:
+                yield record
+    yield from group_scored(scored, reading, good_from)
 
 
 @dataclass(frozen=True)
@@ -68,6 +73,7 @@ class _RowParser:
         self._settings = settings
         self._note = note
         self._file = settings.source.rpartition("/")[2]
+        self.mapping_check = MappingCheck(settings.columns)
         self._noted_layouts: set[Layout] = set()
         self._plan_for = lru_cache(256)(self._make_plan)  # most files have the same columns in every row
         self._joiner = _read_answers(settings, note) if settings.answers else None
@@ -90,8 +96,8 @@ class _RowParser:
             return with_nested_fields(row, settings.columns)
         return in_usual_columns(row, note)
 
-    def parse(self, value: object) -> Comparison | ScoredAnswer:
-        """Return the record in one row, or raise `BadRow`."""
+    def parse(self, value: object) -> Sequence[Comparison | ScoredAnswer]:
+        """Return the records in one row, or raise `BadRow`."""
         row = as_columns(value)
         if self._joiner:
             row = as_columns(self._joiner.completed(row))
@@ -101,7 +107,10 @@ class _RowParser:
             row = flatten_task(row)
         names = tuple(row)
         plan = self._plan_for(names)
+        self.mapping_check.see(row)
         layout = label_studio if from_label_studio else plan.layout
+        if not self._settings.columns and tree_in(row):
+            layout = reply_tree
         if layout is None:
             raise BadRow(_why_no_layout_fits(row, plan.columns, self._settings))
         fields = Fields(row, plan.columns, self._settings, self._note, self._file)
@@ -110,7 +119,7 @@ class _RowParser:
             self._noted_layouts.add(layout)
             layout_name = layout.__name__.replace("_", " ")
             self._note(f"Layout: {layout_name}, from the columns {', '.join(fields.used_columns)}.")
-        return record
+        return [record] if isinstance(record, Comparison) else record
 
     def _make_plan(self, names: tuple[str, ...]) -> _Plan:
         columns = find_columns(names, self._settings)
@@ -146,7 +155,7 @@ def _choose_layout(columns: Columns, settings: PreferenceSource) -> Layout | Non
         fitting[edited_answer] = {"response", "edited"}
     if "response" in columns and ("score" in columns or "ranks" in columns):
         fitting[scored_answer] = {"response", "score"}
-    has_ranked_list = any(role in columns for role in ("ranked", "responses", "ranking", "order", "scores"))
+    has_ranked_list = any(role in columns for role in ("ranked", "responses", "ranking", "order", "scores", "index"))
     if has_one_answer and ("thumb" in columns or columns.winners) and not has_ranked_list:
         fitting[thumbs] = {"response", "thumb"}
     if has_prompt and has_list:
@@ -170,7 +179,7 @@ def _missing_mapped_columns(names: Sequence[str], settings: PreferenceSource) ->
 
 def _why_no_layout_fits(row: dict[str, Any], columns: Columns, settings: PreferenceSource) -> str:
     names = tuple(row)
-    listed = ", ".join(names)[:300]
+    listed = listed_columns(names)
     missing = _missing_mapped_columns(names, settings)
     if missing:
         hint = "; positions count from 1" if missing[0].isdecimal() else ""

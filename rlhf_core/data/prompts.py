@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any, TypeVar
 
 from rlhf_core.data.conversations import parse_messages, parse_prompt, parse_text
-from rlhf_core.data.mapping import mapped_names, with_roles_as_names
+from rlhf_core.data.mapping import MappingCheck, mapped_names, with_nested_fields, with_roles_as_names
 from rlhf_core.data.prompt_parts import with_row_parts
 from rlhf_core.data.records import PromptRow
 from rlhf_core.data.rows import (
@@ -66,6 +66,7 @@ def read_rows(
     if "prompt" in settings.columns:
         names = ("prompt",)
     header_keys = {*names, *(column_key(name.partition(".")[0]) for name in mapped_names(settings.columns))}
+    mapping_check = MappingCheck(settings.columns)
 
     def is_header(cells: Sequence[str]) -> bool:
         return any(column_key(cell) in header_keys for cell in cells)
@@ -74,6 +75,7 @@ def read_rows(
         if isinstance(row, dict) and settings.column and usual_names != TEXT_COLUMNS:
             _require_no_answer(settings.column, row)
         if settings.columns:
+            mapping_check.see(with_nested_fields(as_columns(row), settings.columns))
             row = with_roles_as_names(as_columns(row), settings.columns)
         return parse(row, names)
 
@@ -82,6 +84,7 @@ def read_rows(
     parsed = reading.parse(rows, parse_mapped)
     reading.records = [record for _, record in parsed]
     reading.require_records()
+    mapping_check.require_all_seen(settings.source)
     return reading
 
 

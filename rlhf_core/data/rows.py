@@ -8,6 +8,7 @@ import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import lru_cache
+from itertools import islice
 from typing import Any, Generic, TypeVar
 
 from rlhf_core.data.records import Row
@@ -134,9 +135,9 @@ def parse_text(value: object, what: str) -> str:
         raise BadRow(f"{what} is {'missing' if value is None else 'not text'}")
     if not value.isascii():
         try:
-            value.encode()  # fails on the lone surrogates that stand for bytes that could not be decoded
+            value.encode()  # fails on half of an emoji, which JSON can hold
         except UnicodeEncodeError:
-            raise BadRow(f"{what} holds bytes that are not text in the file's encoding") from None
+            raise BadRow(f"{what} holds half of a character, as where an emoji was cut") from None
     return value
 
 
@@ -191,3 +192,8 @@ def too_long() -> BadSource:
     return BadSource(
         f"a row is longer than {MAX_ROW_CHARACTERS:,} characters. Look for an unclosed quote, or remove it."
     )
+
+
+def listed_columns(names: Iterable[str]) -> str:
+    """Return columns' names for a message. A long one is cut, as where a file's first row is taken for its header."""
+    return ", ".join(name[:60] for name in islice(names, 200))

@@ -11,10 +11,11 @@ from rlhf_core.settings import Location, Section, Share
 ROLES = (
     *("prompt", "system", "chosen", "rejected", "response_a", "response_b", "winner", "response", "score"),
     *("ranked", "responses", "ranks", "order", "scores", "annotator", "strength", "criterion", "reason", "turn"),
-    *("input", "context", "tools", "thumb", "edited", "pair_winners"),
+    *("input", "context", "tools", "thumb", "edited", "pair_winners", "model"),
 )
 PROMPT_ROLES = ("prompt", "system", "input", "context", "tools", "response", "edited")
 MULTI_COLUMN_ROLES = ("winner", "prompt")
+DroppedRows = Literal["keep", "delete"]
 
 
 class Source(Section):
@@ -62,6 +63,7 @@ class PreferenceSource(Source):
     winner_values: dict[str, Literal["a", "b", "tie"]] = Field({}, description="What each value of `winner` means.")
     voters: VoterKind = Field("unknown", description="Who gave the votes.")
     criterion: str | None = Field(None, min_length=1, description="What they judged, for votes that do not say.")
+    good_from: float | None = Field(None, description="The score from which an answer is good. Each is then a rating.")
     prompt: str | None = Field(None, min_length=1, description="For rows that have none.")
     answers: Location | None = Field(None, description="A second file, with what was voted on.")
     join: str | None = Field(None, description="The id in both files, or `IN_VOTES=IN_ANSWERS`. Default: found.")
@@ -108,6 +110,9 @@ class PreferenceSettings(Section):
 
     sources: tuple[PreferenceSource, ...] = Field((), description="Each is a path or reference, or has these keys.")
     exclude: Exclusions = Exclusions()
+    dropped_rows: dict[str, DroppedRows] = Field(
+        {}, description="By a file's name, what becomes of the votes in [rows that it loses](data.md#changing-a-file)."
+    )
 
     @field_validator("sources", mode="before")
     @classmethod

@@ -130,6 +130,12 @@ def source_rows(
                 yield file_prefix + place, row
         except BadSource as error:
             raise InputError(f"{path}: {error}") from None
+        except UnicodeDecodeError as error:
+            near = error.object[max(0, error.start - 30) : error.start].decode(error.encoding, "ignore")
+            raise InputError(
+                f"{path} is damaged, or is not in {error.encoding}: after {near!r} it has bytes that are not text. "
+                "Repair it or export it again, or name its encoding with `--encoding` (in a recipe, `encoding`)."
+            ) from None
         except _DAMAGED_FILE_ERRORS as error:
             raise InputError(f"{path} cannot be read ({brief(error)}). Repair it or export it again.") from error
 

@@ -33,7 +33,10 @@ class SplitPrompt(PromptRow):
 
 
 class Split:
-    """Prompts in the order in which they were given a side. New ones are only ever appended."""
+    """Prompts in the order in which they were given a side. New ones are only ever appended.
+
+    Rows that share a prompt and differ in another column each have a place, on the same side.
+    """
 
     def __init__(self, prompts: Sequence[SplitPrompt] = ()) -> None:
         self.prompts = list(prompts)
@@ -131,11 +134,12 @@ def extend_split(
 
     `pool` is the prompts that policies will answer, and `others` are those known only from preferences.
     """
-    pooled = {row.prompt: row for row in reversed(pool)}  # reversed, so that the first row of a repeated prompt counts
-    kept = [_with_current_pool(row, pooled) for row in earlier.prompts]
-    offered = {row.prompt: row for row in reversed(others)} | pooled
-    new_rows = [row for prompt, row in offered.items() if prompt not in earlier]
-    rows = [*kept, *new_rows]
+    variants: dict[Prompt, list[PromptRow]] = {}  # the rows that share each prompt, and differ in another column
+    for row in distinct_rows(pool):
+        variants.setdefault(row.prompt, []).append(row)
+    kept = _with_current_pool(earlier, variants)
+    offered = {row.prompt: [row] for row in reversed(others)} | variants  # reversed, so that the first row counts
+    rows = [*kept, *(row for prompt in offered if prompt not in earlier for row in offered[prompt])]
 
     def family_name(family: list[int]) -> str:
         """The least of its prompts' seeded hashes. Sorting by it shuffles the families, whatever the rows' order."""
@@ -149,21 +153,31 @@ def extend_split(
         placed = [kept[index] for index in family if index < len(kept) and kept[index].side != "aside"]
         unplaced = [rows[index] for index in family if index >= len(kept)]
         unplaced.sort(key=lambda row: repr(row.prompt))
-        in_pool = any(row.prompt in pooled for row in unplaced)
+        in_pool = any(row.prompt in variants for row in unplaced)
         counts = pool_counts if in_pool else other_counts
         side = _inherited_side(placed) if placed else _most_underfilled_side(counts, settings, in_pool)
         name = placed[0].family if placed else family_name(family)
         counts[side] += len(unplaced)
         for row in unplaced:
-            added.append(SplitPrompt(row.prompt, row.extra, side=side, family=name, in_pool=row.prompt in pooled))
+            added.append(SplitPrompt(row.prompt, row.extra, side=side, family=name, in_pool=row.prompt in variants))
     return Split(kept + added)
 
 
-def _with_current_pool(row: SplitPrompt, pooled: dict[Prompt, PromptRow]) -> SplitPrompt:
-    """Return an earlier prompt marked as in the pool or out of it, and with the pool's current extra columns."""
-    if row.prompt in pooled:
-        return replace(row, in_pool=True, extra=pooled[row.prompt].extra)
-    return replace(row, in_pool=False)
+def distinct_rows(rows: Iterable[PromptRow]) -> list[PromptRow]:
+    """Return the rows without those that repeat an earlier one in every column."""
+    return list({(row.prompt, digest(row.extra)): row for row in rows}.values())
+
+
+def _with_current_pool(earlier: Split, variants: Mapping[Prompt, list[PromptRow]]) -> list[SplitPrompt]:
+    """Return the earlier rows, each in the pool with its current columns or out of it, and then their new variants."""
+    unplaced = {prompt: iter(rows) for prompt, rows in variants.items() if prompt in earlier}
+    kept = []
+    for row in earlier.prompts:
+        current = next(unplaced.get(row.prompt, iter(())), None)
+        kept.append(replace(row, in_pool=True, extra=current.extra) if current else replace(row, in_pool=False))
+    for prompt, rows in unplaced.items():
+        kept += [replace(earlier[prompt], in_pool=True, extra=row.extra) for row in rows]
+    return kept
 
 
 def _inherited_side(placed: Sequence[SplitPrompt]) -> Side:

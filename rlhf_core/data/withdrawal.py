@@ -6,6 +6,7 @@ from dataclasses import replace
 from pathlib import PurePath
 
 from rlhf_core.console import say
+from rlhf_core.data.held_votes import held_votes
 from rlhf_core.data.records import Comparison, Vote, name_key
 from rlhf_core.data.settings import Exclusions
 from rlhf_core.errors import InputError
@@ -23,7 +24,7 @@ def without_withdrawn(
     """
     annotators = set(map(name_key, exclude.annotators))
     known = {source for comparison in comparisons for vote in comparison.votes for source in vote.sources}
-    excluded = {source for source in known if any(_is_named(source, name) for name in exclude.sources)}
+    excluded = {source for source in known if any(is_named(source, name) for name in exclude.sources)}
     holding_excluded = {str(folder) for source in excluded for folder in PurePath(source).parents}
     in_use = set(listed) - excluded - holding_excluded
     kept_by: Counter[str] = Counter()
@@ -49,6 +50,23 @@ def without_withdrawn(
     return kept
 
 
+def still_counting(earlier: Sequence[Comparison], current: Sequence[Comparison]) -> list[Comparison]:
+    """Return an earlier round's comparisons without the votes that have since been withdrawn, corrected or deleted."""
+    counting = {(frozenset(held.verdicts), held.voter) for held in held_votes(current)}
+    verdicts = {verdicts for verdicts, _ in counting}
+    kept = []
+    for comparison in earlier:
+        votes = tuple(
+            held.vote
+            for held in held_votes([comparison])
+            if (frozenset(held.verdicts), held.voter) in counting
+            or (held.voter is None and frozenset(held.verdicts) in verdicts)  # it may have gained a name
+        )
+        if votes:
+            kept.append(replace(comparison, votes=votes))
+    return kept
+
+
 def unmatched_names(comparisons: Sequence[Comparison], exclude: Exclusions) -> list[str]:
     """Return a warning for each excluded name that no vote has, with the names that there are."""
     votes = [vote for comparison in comparisons for vote in comparison.votes]
@@ -56,7 +74,7 @@ def unmatched_names(comparisons: Sequence[Comparison], exclude: Exclusions) -> l
     sources = {source for vote in votes for source in vote.sources}
     warnings = [_warning("annotator", name, voters) for name in exclude.annotators if name_key(name) not in voters]
     for name in exclude.sources:
-        if not any(_is_named(source, name) for source in sources):
+        if not any(is_named(source, name) for source in sources):
             warnings.append(_warning("source", name, sources))
     return warnings
 
@@ -66,7 +84,7 @@ def _warning(noun: str, name: str, known: set[str]) -> str:
     return f"Warning: no vote has the {noun} '{name}', so excluding it withdraws nothing. There are: {listed}."
 
 
-def _is_named(address: str, name: str) -> bool:
+def is_named(address: str, name: str) -> bool:
     """Whether `name` is the address, or its end: `votes.csv` and `may/votes.csv` both name `/data/may/votes.csv`."""
     wanted = "/" + name_key(name).removeprefix("./").strip("/")
     forms = (address, address.partition("#")[0])

@@ -1,5 +1,6 @@
 """The `hardware` section of a recipe."""
 
+import ipaddress
 import re
 from typing import Annotated, Literal, Self
 from urllib.parse import urlsplit
@@ -15,6 +16,7 @@ SERVERS = {
 }
 GENERATORS = Registry("generator", {"built-in": "rlhf_core.generation.sampler:BuiltInGenerator"} | SERVERS)
 THIS_MACHINE = ("127.0.0.1", "localhost", "::1")
+VLLM_IS_OPEN = "vLLM's routes for weights take no key, so whoever reaches it can replace its model and run code."
 
 Host = Annotated[str, Field(pattern=r"^\w[\w.@:-]*$")]
 
@@ -42,6 +44,15 @@ class ServerSettings(Section):
             raise ValueError("give an address such as `http://127.0.0.1:8000`, with no user or password.")
         return url.rstrip("/").removesuffix("/v1")
 
+    @field_validator("command")
+    @classmethod
+    def _keeps_vllm_private(cls, command: str | None) -> str | None:
+        if command and re.search(r"\bvllm( +serve\b|\.entrypoints)", command):
+            hosts = re.findall(r"--host[= ]+[\"']?([^\s\"']*)", command)
+            if not hosts or _is_open_to_strangers(hosts[-1]):
+                raise ValueError(f"give vLLM `--host 127.0.0.1`, or a private address. {VLLM_IS_OPEN}")
+        return command
+
     @model_validator(mode="after")
     def _shares_a_folder(self) -> Self:
         if self.folder is None and not self.is_on_this_machine:
@@ -51,6 +62,15 @@ class ServerSettings(Section):
     @property
     def is_on_this_machine(self) -> bool:
         return urlsplit(self.url).hostname in THIS_MACHINE
+
+
+def _is_open_to_strangers(host: str) -> bool:
+    """Whether a server that listens on this host is on every interface, or on a public one."""
+    try:
+        address = ipaddress.ip_address(host)
+    except ValueError:  # a name, which is looked up when the server is first used
+        return not host
+    return address.is_unspecified or address.is_global
 
 
 class HardwareSettings(Section):

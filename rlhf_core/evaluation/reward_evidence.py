@@ -24,7 +24,7 @@ from rlhf_core.evaluation.rewardbench import BenchScore, score_benchmark
 from rlhf_core.evaluation.slices import Slices, agreement, slice_pairs
 from rlhf_core.judges.base import Comparer, Scorer
 from rlhf_core.reporter import SILENT, Reporter
-from rlhf_core.reward.process import ProcessModel
+from rlhf_core.reward.process import ProcessModel, line_by_line
 
 MAX_MISTAKES = 8
 HISTOGRAM_BINS = 24
@@ -169,6 +169,7 @@ def step_accuracy(model: ProcessModel, solutions: Sequence[Solution], families: 
 
     Right and wrong steps get the same total weight, so calling every step right scores one half.
     """
+    solutions = [line_by_line(solution) for solution in solutions]
     is_right = np.array([label for solution in solutions for label in solution.labels], dtype=bool)
     if is_right.all() or not is_right.any():
         return None

@@ -2,10 +2,9 @@
 
 import json
 import re
-import threading
 from collections.abc import Callable, Iterable, Sequence
-from functools import lru_cache, partial
-from typing import Any, NoReturn
+from functools import lru_cache
+from typing import NoReturn
 
 from rlhf_core.data.records import PromptRow, prompt_text
 from rlhf_core.data.rows import take_column
@@ -13,14 +12,13 @@ from rlhf_core.errors import InputError, brief
 from rlhf_core.hashing import digest
 from rlhf_core.judges.base import Request, Score
 from rlhf_core.judges.kind import Judge, JudgeContext, JudgeKind
+from rlhf_core.judges.math_results import math_test
 from rlhf_core.judges.settings import CheckerSettings
 from rlhf_core.models.catalog import ModelCatalog
 
 AnswerTest = Callable[[str], bool]
-SECONDS_TO_PARSE = 5
-_FINAL_RESULT = re.compile(r"(?<!#)#### *([^\n]+)\s*$")  # how GSM8K marks its result
+MATH_VERSION = "math-2"  # in its identity. Raise it when its verdicts change, so that no stage reuses the old ones
 _CODE_FENCE = re.compile(r"```(?:json)?\s*(.*?)\s*```", re.DOTALL)
-_WORD = re.compile(r"\s[a-z]{3}")
 
 
 class Checker:
@@ -65,7 +63,7 @@ class Checker:
     def _make_test(self, rule: str) -> AnswerTest:
         settings = self._settings
         if settings.kind == "math":
-            return _math_test(rule)
+            return math_test(rule)
         if settings.kind == "regex":
             return _regex_test(rule, whole=settings.whole)
         return _json_test(rule)
@@ -76,49 +74,14 @@ class CheckerKind(JudgeKind[CheckerSettings]):
 
     def identify(self, catalog: ModelCatalog) -> Judge:
         kind = self.settings.kind
-        return Judge(self.settings, f"the {kind} checker", f"{kind}@{digest(self.settings.model_dump())[:16]}")
+        name = MATH_VERSION if kind == "math" else kind
+        return Judge(self.settings, f"the {kind} checker", f"{name}@{digest(self.settings.model_dump())[:16]}")
 
     def load(self, context: JudgeContext) -> Checker:
         return Checker(self.settings)
 
     def check(self, rows: Sequence[PromptRow]) -> None:
         Checker(self.settings).require_rows(rows)
-
-
-def _math_test(reference: str) -> AnswerTest:
-    """A test that an answer's final result equals the reference's."""
-    from math_verify import verify
-
-    expected = _parse_result(reference)
-    if not expected:
-        raise ValueError(f"its reference {reference[-60:]!r} holds no number or formula")
-    return lambda text: verify(expected, _parse_result(text), timeout_seconds=_time_limit())
-
-
-def _parse_result(text: str) -> list[Any]:
-    """A text's final result as math-verify reads it, or an empty list.
-
-    That is what follows a closing `####`; else what is boxed or called the answer; else the last number or formula.
-    """
-    from math_verify import parse
-
-    read = partial(parse, parsing_timeout=_time_limit())
-    marked = _FINAL_RESULT.search(text)
-    result = marked[1] if marked else text
-    if _is_bare_latex(result):
-        result = f"${result}$"  # math-verify reads LaTeX only between delimiters
-    return read(result) or read(text)
-
-
-def _is_bare_latex(text: str) -> bool:
-    """Whether the text is a LaTeX formula with no delimiters and no prose around it."""
-    has_delimiters = "$" in text or "\\boxed" in text
-    return "\\" in text and not has_delimiters and not _WORD.search(text)
-
-
-def _time_limit() -> int | None:
-    """The seconds that math-verify may take. It times itself by a signal, which only the main thread can have."""
-    return SECONDS_TO_PARSE if threading.current_thread() is threading.main_thread() else None
 
 
 def _regex_test(pattern: str, *, whole: bool) -> AnswerTest:

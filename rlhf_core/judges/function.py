@@ -57,7 +57,7 @@ class FunctionScorer:
             try:
                 result = self._call(requests, text_format)
             except InputError as error:
-                if not failures and not isinstance(error.__cause__, ERRORS_OF_FORMAT):
+                if not failures and not isinstance(error.__context__, ERRORS_OF_FORMAT):
                     raise
                 failures[text_format] = error
             else:
@@ -88,7 +88,7 @@ def load_function(
 
 
 class FunctionKind(JudgeKind[FunctionJudge]):
-    """`kind: function`. Its identity is the function's name and the hash of its file."""
+    """`kind: function`. Its identity is the function's name and the hash of its code."""
 
     def identify(self, catalog: ModelCatalog) -> Judge:
         scorer = load_function(self.settings.function)

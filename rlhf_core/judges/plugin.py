@@ -9,6 +9,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
+from rlhf_core.credentials import is_secret_name
 from rlhf_core.data.records import PromptRow, Vote
 from rlhf_core.errors import InputError
 from rlhf_core.hashing import digest
@@ -95,11 +96,12 @@ def _drain_generator(result: Any) -> Any:
 
 
 class PluginKind(JudgeKind[PluginJudge]):
-    """Any class with `score` or `compare`. Its identity is its name, the hash of its file and its settings."""
+    """Any class with `score` or `compare`. Its identity is its name, its code's hash and its settings, less keys."""
 
     def identify(self, catalog: ModelCatalog) -> Judge:
         judge_class = JudgeClass.load(self.settings.kind)
         options = judge_class.changed_options(self.settings.options)
+        options = {name: value for name, value in options.items() if not is_secret_name(name)}
         identity = f"{judge_class.plugin.identity} ({digest(options)[:8]})"
         return Judge(self.settings, judge_class.plugin.name, identity, judge_class.gives_scores)
 

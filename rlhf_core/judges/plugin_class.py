@@ -4,8 +4,9 @@ import inspect
 from dataclasses import dataclass
 from typing import Any, Self
 
-from pydantic import JsonValue, PydanticUserError, create_model
+from pydantic import JsonValue, PydanticUserError, SecretStr, create_model
 
+from rlhf_core.credentials import remember_secrets
 from rlhf_core.errors import InputError, brief
 from rlhf_core.plugins import Plugin, load_plugin
 from rlhf_core.settings import Section
@@ -39,7 +40,11 @@ class JudgeClass:
 
     def checked_options(self, options: dict[str, Any], context: Any = None) -> dict[str, JsonValue]:
         """The recipe's keys as JSON values. Raises ValidationError for one that is unknown, missing or ill-typed."""
-        return self.schema.model_validate(options, context=context).model_dump(mode="json", exclude_unset=True)
+        remember_secrets(options)
+        typed = self.schema.model_validate(options, context=context)
+        secrets = {name: value.get_secret_value() for name, value in typed if isinstance(value, SecretStr)}
+        remember_secrets({"secrets": secrets})
+        return typed.model_dump(mode="json", exclude_unset=True) | secrets  # pydantic writes those as stars
 
     def changed_options(self, options: dict[str, JsonValue]) -> dict[str, JsonValue]:
         """The keys whose values differ from the class's defaults."""

@@ -3,10 +3,12 @@
 import math
 import re
 import threading
+import traceback
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
 
+from rlhf_core.credentials import hide_secrets
 from rlhf_core.errors import InputError, PassingFault, brief
 from rlhf_core.judges.base import Score, ScoresWithParts, sum_of_parts
 from rlhf_core.plugins import Plugin, at_line
@@ -15,6 +17,7 @@ from rlhf_core.plugins import Plugin, at_line
 # clients all count without being imported.
 _TRANSIENT = {"ConnectionError", "TimeoutError", "Timeout", "TransportError", "APIConnectionError", "RateLimitError"}
 TOTAL_NAMES = ("score", "reward", "total")
+LARGEST_SCORE = 1e12  # training squares scores and gradients, in fp32
 
 
 @contextmanager
@@ -28,7 +31,9 @@ def naming_errors(judge: Plugin) -> Iterator[None]:
         problem = f"The judge {judge.name} raised{at_line(error, judge.file)}: {brief(error)}"
         if "thread" in str(error) and threading.current_thread() is not threading.main_thread():
             problem += " (it ran in a background thread, as rewards do with `optimize.overlap`)"
-        raise error_type(problem) from error
+        # Prefect logs an error's whole chain of causes.
+        has_secret = any(hide_secrets(line) != line for line in traceback.format_exception(error))
+        raise error_type(problem) from (None if has_secret else error)
 
 
 def checked_scores(judge: Plugin, result: Any, responses: Sequence[str]) -> list[Score]:
@@ -79,6 +84,11 @@ def _checked_values(judge: Plugin, result: Any, responses: Sequence[str]) -> lis
     for value, response in zip(values, responses, strict=True):
         if value is not None and not _is_finite_number(value):
             raise InputError(f"The judge {judge.name} returned {value!r:.60} for {response[:60]!r}. {remedy}")
+        if value is not None and abs(value) > LARGEST_SCORE:
+            raise InputError(
+                f"The judge {judge.name} returned {float(value):g} for {response[:60]!r}, which is too large a score "
+                f"to train on. Keep scores within ±{LARGEST_SCORE:g}, and return None for an answer that has none."
+            )
     return [None if value is None else float(value) for value in values]
 
 

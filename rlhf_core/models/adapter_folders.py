@@ -19,9 +19,10 @@ from rlhf_core.distributed.sharding import local, part_like, whole
 from rlhf_core.errors import InputError, require_format
 from rlhf_core.models.adapters import ADAPTER_NAME
 from rlhf_core.models.classes import classifier_class, policy_class
+from rlhf_core.models.files import ADAPTER_CONFIG, BASE_FILE, model_files
 from rlhf_core.models.loading import load, load_config
 from rlhf_core.models.saving import save_config, save_weights
-from rlhf_core.models.source import ADAPTER_CONFIG, BASE_FILE, ModelSource, model_files, read_notes
+from rlhf_core.models.source import ModelSource, read_notes
 
 FORMAT = 1
 ADAPTER_FOLDER = "adapter"

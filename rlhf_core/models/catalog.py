@@ -4,7 +4,8 @@ from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
 
-from rlhf_core.models.source import MEMBER, ModelSource, find_config, find_model
+from rlhf_core.models.files import MEMBER
+from rlhf_core.models.source import ModelSource, find_config, find_model
 
 # A Hub name keeps the commit that it first had, so that it cannot change between the stages of one command.
 find_on_hub = cache(find_model)

@@ -3,7 +3,8 @@
 import shutil
 from pathlib import Path
 
-from rlhf_core.models.source import ModelSource, model_files
+from rlhf_core.models.files import model_files
+from rlhf_core.models.source import ModelSource
 
 
 def copy_model(source: ModelSource, folder: Path) -> None:

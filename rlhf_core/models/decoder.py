@@ -159,7 +159,7 @@ class Decoder:
         (slopes,) = torch.autograd.grad(value, response_log_probs)
 
         lengths = self.trunk.tensor([len(episode.response) for episode in episodes])
-        token_weights = slopes.repeat_interleave(lengths)
+        token_weights = _within_loss_masks(slopes.repeat_interleave(lengths), episodes)
         weighted_sum = TokenLoss(lambda chunk, log_probs, entropies: token_weights[chunk] @ log_probs)
         surrogate, _ = self.head.loss(hidden, tokens, weighted_sum)
         return value.detach() + (surrogate - surrogate.detach())  # the loss's value, with the surrogate's gradient
@@ -236,6 +236,15 @@ def _head_of(model: Any, temperature: float, hardware: Hardware) -> Head:
 
 
 def per_response(values: Tensor, episodes: Sequence[Episode]) -> Tensor:
-    """Sum the tokens' values [R] over each response, giving [B]."""
+    """Sum the tokens' values [R] over each response, giving [B]. Tokens outside a loss mask are left out."""
+    values = _within_loss_masks(values, episodes)
     lengths = [len(episode.response) for episode in episodes]
     return torch.stack([response_values.sum() for response_values in values.split(lengths)])
+
+
+def _within_loss_masks(values: Tensor, episodes: Sequence[Episode]) -> Tensor:
+    """The tokens' values [R], with 0 for each that its episode's loss mask leaves out."""
+    if all(episode.loss_mask is None for episode in episodes):
+        return values
+    is_learned = [flag for episode in episodes for flag in episode.learned]
+    return values.where(torch.tensor(is_learned, device=values.device), 0.0)

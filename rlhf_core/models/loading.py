@@ -16,7 +16,8 @@ from safetensors import safe_open
 from rlhf_core.distributed.remote_code import REMOTE_CODE
 from rlhf_core.errors import InputError, brief
 from rlhf_core.models.classes import ClassChoice
-from rlhf_core.models.source import ModelSource, has_custom_code
+from rlhf_core.models.files import has_custom_code
+from rlhf_core.models.source import ModelSource
 
 UNLIMITED_CONTEXT = 2**20  # for a model whose configuration gives no limit
 PROCESSOR_TEMPLATE = "chat_template.json"

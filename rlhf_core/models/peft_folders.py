@@ -6,6 +6,7 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
+import torch
 from huggingface_hub import cached_assets_path
 from safetensors import safe_open
 
@@ -13,8 +14,9 @@ from rlhf_core.console import say
 from rlhf_core.errors import InputError, brief
 from rlhf_core.hashing import digest
 from rlhf_core.models.classes import classifier_class, policy_class
+from rlhf_core.models.files import ADAPTER_CONFIG
 from rlhf_core.models.loading import load, load_tokenizer, quietly
-from rlhf_core.models.source import ADAPTER_CONFIG, ModelSource
+from rlhf_core.models.source import ModelSource
 
 HEAD_WEIGHTS = ("score.weight", "classifier.weight", "classifier.out_proj.weight")
 
@@ -22,7 +24,7 @@ HEAD_WEIGHTS = ("score.weight", "classifier.weight", "classifier.out_proj.weight
 def merged_model(adapter: ModelSource, base: ModelSource) -> ModelSource:
     """The base with the adapter merged in. It is made once, and kept in Hugging Face's cache of assets."""
     identity = digest(adapter.identity, base.identity)
-    cache = cached_assets_path("rlhf-pipeline", "merged-adapters")
+    cache = cached_assets_path("rlhf-pipeline", "merged-adapters-2")
     folder = cache / identity
     if not folder.is_dir():
         say(f"  Merging the adapter {adapter.name} into {base.name}.")
@@ -43,6 +45,8 @@ def _merge(adapter: ModelSource, base: ModelSource, folder: Path) -> None:
         loaded = load(classifier_class, base, num_labels=_label_count(adapter), ignore_mismatched_sizes=True)
     else:
         loaded = load(policy_class, base)
+    if _changes_one_of_a_tied_pair(adapter, loaded.model):
+        _untie(loaded.model)
     try:
         adapted: Any = PeftModel.from_pretrained(loaded.model.float(), adapter.folder, torch_device="cpu")
         outcome = adapted.load_adapter(adapter.folder, "default", torch_device="cpu")  # only this reports on the keys
@@ -60,6 +64,25 @@ def _merge(adapter: ModelSource, base: ModelSource, folder: Path) -> None:
     (load_tokenizer(adapter) if has_tokenizer else loaded.tokenizer).save_pretrained(folder)
     for name, content in loaded.processor_files.items():
         (folder / name).write_bytes(content)
+
+
+def _changes_one_of_a_tied_pair(adapter: ModelSource, model: Any) -> bool:
+    """Whether the model's head shares its weights with the embeddings, and the adapter changes either."""
+    pair = [model.get_input_embeddings(), model.get_output_embeddings()]
+    if pair[1] is None or pair[0].weight is not pair[1].weight:
+        return False
+    layers = [f".{name}." for name, module in model.named_modules() if module in pair]
+    with safe_open(adapter.folder / "adapter_model.safetensors", "pt") as weights:
+        names = weights.keys()
+    return any(layer in name for name in names for layer in layers)
+
+
+def _untie(model: Any) -> None:
+    """Give the head weights of its own, so that merging an adapter into it leaves the embeddings as they are."""
+    head = model.get_output_embeddings()
+    head.weight = torch.nn.Parameter(head.weight.detach().clone())
+    for config in (model.config, model.config.get_text_config()):
+        config.tie_word_embeddings = False
 
 
 def _label_count(adapter: ModelSource) -> int:

@@ -11,13 +11,10 @@ from rlhf_core.distributed.remote_code import REMOTE_CODE as REMOTE_CODE
 from rlhf_core.distributed.remote_code import remote_code as remote_code
 from rlhf_core.errors import InputError, brief, require_format
 from rlhf_core.hashing import hash_files
+from rlhf_core.models.files import ADAPTER_CONFIG, BASE_FILE, MEMBER, NOTES_FILE, model_files
 
-NOTES_FILE = "rlhf.json"
 NOTES_FORMAT = 3
-MEMBER = "member-"  # an ensemble keeps each of its models in a subfolder: member-1, member-2 and so on
-ADAPTER_CONFIG = "adapter_config.json"  # marks a folder that PEFT saved
-BASE_FILE = "base.json"  # marks a stored model that holds only its adapter
-MODEL_FILES = ("*.json", "*.safetensors", "*.txt", "*.jinja", "*.model", "*.tiktoken")
+HUB_FILES = ("*.json", "*.safetensors", "*.txt", "*.jinja", "*.model", "*.tiktoken")
 
 
 @dataclass(frozen=True)
@@ -30,22 +27,9 @@ class ModelSource:
     commit: str | None = None  # on the Hub. None for a local folder
 
 
-def has_custom_code(folder: Path) -> bool:
-    """Whether the model or its tokenizer is defined by Python files that come with it."""
-    configs = [folder / "config.json", folder / "tokenizer_config.json"]
-    return any(b'"auto_map"' in path.read_bytes() for path in configs if path.is_file())
-
-
-def model_files(folder: Path) -> list[Path]:
-    """The files that make up the model in `folder`, those of an ensemble's members included."""
-    files: list[Path] = []
-    for model_folder in [folder, *folder.glob(f"{MEMBER}*")]:
-        patterns = list(MODEL_FILES)
-        if has_custom_code(model_folder):
-            patterns.append("*.py")
-        for pattern in patterns:
-            files += [path for path in model_folder.glob(pattern) if path.is_file()]
-    return sorted(files)
+def local_identity(folder: Path) -> str:
+    """The identity of the model in a folder, which no other file beside it changes."""
+    return f"sha256:{hash_files(folder, model_files(folder))}"
 
 
 def find_model(name: str, commit: str | None = None) -> ModelSource:
@@ -59,7 +43,7 @@ def find_model(name: str, commit: str | None = None) -> ModelSource:
         folder = _download(name, commit)
     _require_weights(name, folder / f"{MEMBER}1" if read_notes(folder, "ensemble") else folder, is_local=is_local)
     if is_local:
-        source = ModelSource(name, folder, f"sha256:{hash_files(folder, model_files(folder))}")
+        source = ModelSource(name, folder, local_identity(folder))
     else:
         commit = folder.name  # the Hub's cache names a snapshot after its commit
         source = ModelSource(name, folder, identity=f"{name.partition('@')[0]}@{commit}", commit=commit)
@@ -129,7 +113,7 @@ def _looks_like_a_path(name: str) -> bool:
     return name.startswith(("/", ".", "~")) or name.count("/") > 1 or Path(name).is_file()
 
 
-def _download(name: str, commit: str | None, files: tuple[str, ...] = MODEL_FILES) -> Path:
+def _download(name: str, commit: str | None, files: tuple[str, ...] = HUB_FILES) -> Path:
     """Download a Hub model's top-level `files` and Python code, unless they are cached. Returns their folder."""
     from huggingface_hub import snapshot_download, try_to_load_from_cache
     from huggingface_hub.utils import disable_progress_bars

@@ -42,6 +42,12 @@ class Episode:
 
     prompt: Tokens
     response: Tokens
+    loss_mask: tuple[bool, ...] | None = None  # for each token of the response, whether it is learned. Default: all
+
+    @property
+    def learned(self) -> tuple[bool, ...]:
+        """For each token of the response, whether a loss on a stored answer counts it."""
+        return self.loss_mask or (True,) * len(self.response)
 
     @property
     def inputs(self) -> Tokens:

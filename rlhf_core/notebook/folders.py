@@ -7,8 +7,11 @@ from tempfile import TemporaryDirectory
 
 from rlhf_core.console import ConsoleReporter
 from rlhf_core.errors import InputError, brief
-from rlhf_core.models.source import NOTES_FILE, ModelSource, model_files
+from rlhf_core.models.files import NOTES_FILE, model_files
+from rlhf_core.models.source import ModelSource
 from rlhf_core.stages.setup import Workdir
+
+RECORD_FILE = ".rlhf-files"  # in an output: the names of the files that were made, which alone may be replaced
 
 
 def output_folder(output: str | Path, inputs: Sequence[ModelSource]) -> Path:
@@ -19,8 +22,11 @@ def output_folder(output: str | Path, inputs: Sequence[ModelSource]) -> Path:
     folder = Path(output).expanduser().resolve()
     if any(source.folder.resolve() == folder for source in inputs):
         raise InputError(f"`output` is {output}, which holds a model that this call reads. Give another folder.")
-    if folder.exists() and not _is_empty_or_an_earlier_result(folder):
-        raise InputError(f"`output` is {output}, which already holds other files. Give a new folder.")
+    others = _users_files(folder) if folder.is_dir() else [folder] * folder.exists()
+    if others:
+        raise InputError(
+            f"`output` is {output}, which already holds other files, such as {others[0].name}. Give a new folder."
+        )
     try:
         folder.parent.mkdir(parents=True, exist_ok=True)
     except OSError as error:
@@ -28,11 +34,14 @@ def output_folder(output: str | Path, inputs: Sequence[ModelSource]) -> Path:
     return folder
 
 
-def _is_empty_or_an_earlier_result(folder: Path) -> bool:
-    if not folder.is_dir():
-        return False
-    files = {path for path in folder.rglob("*") if path.is_file()}
-    return not files or ((folder / NOTES_FILE).exists() and files <= set(model_files(folder)))
+def _users_files(folder: Path) -> list[Path]:
+    """The files in the folder that no earlier call has made."""
+    record = folder / RECORD_FILE
+    if record.is_file():
+        ours = {record, *(folder / name for name in record.read_text(encoding="utf-8").splitlines())}
+    else:
+        ours = set(model_files(folder)) if (folder / NOTES_FILE).exists() else set()
+    return sorted(path for path in folder.rglob("*") if path not in ours and (path.is_symlink() or not path.is_dir()))
 
 
 @contextmanager
@@ -45,7 +54,18 @@ def temporary_workdir(reporter: ConsoleReporter, beside: Path | None = None) -> 
 
 
 def move_into_place(result: Path, output: Path, workdir: Workdir) -> None:
-    """Make the folder `result` the output. An earlier result is set aside, and goes with the working directory."""
+    """Make the folder `result` the output. An earlier result is set aside, and goes with the working directory.
+
+    Files that the user has put in the output meanwhile stay in it.
+    """
+    made = sorted(path.relative_to(result).as_posix() for path in result.rglob("*") if path.is_file())
+    (result / RECORD_FILE).write_text("".join(f"{name}\n" for name in made), encoding="utf-8")
+    users_files = [path.relative_to(output) for path in _users_files(output)]
+    replaced = workdir.folder / "replaced"
     if output.exists():
-        output.rename(workdir.folder / "replaced")
+        output.rename(replaced)
     result.rename(output)
+    for name in users_files:
+        kept = output / (f"{name}.yours" if (output / name).exists() else name)
+        kept.parent.mkdir(parents=True, exist_ok=True)
+        (replaced / name).rename(kept)

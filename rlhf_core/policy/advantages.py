@@ -41,9 +41,10 @@ def mean_of_others(by_prompt: Tensor, counts: Tensor) -> Tensor:
 
     An entry with no such other is its own mean, and so has no advantage.
     """
-    counted = by_prompt.where(counts, 0.0)
+    first = by_prompt[:, :1]
+    counted = (by_prompt - first).where(counts, 0.0)  # measured from one entry, so that equal ones stay exactly equal
     others = counts.sum(1, keepdim=True) - counts.long()
-    return ((counted.sum(1, keepdim=True) - counted) / others.clamp(min=1)).where(others > 0, by_prompt)
+    return (first + (counted.sum(1, keepdim=True) - counted) / others.clamp(min=1)).where(others > 0, by_prompt)
 
 
 def with_abstentions_at_mean(scores: Tensor, is_scored: Tensor, group_size: int) -> Tensor:
@@ -79,6 +80,7 @@ def whiten(values: Tensor, mask: Tensor) -> Tensor:
     counted = values[mask]
     if not len(counted):
         return values.new_zeros(values.shape)
+    values, counted = values - counted[0], counted - counted[0]  # equal values then leave no rounding to magnify
     inverse_deviation = (counted.var(correction=0) + 1e-8).rsqrt()
     return ((values - counted.mean()) * inverse_deviation).where(mask, 0.0)
 

@@ -18,8 +18,10 @@ from rlhf_core.generation.policy import Policy
 from rlhf_core.models.decoder import per_response
 from rlhf_core.models.shortening import LONGER_POLICY, report_left_out
 from rlhf_core.models.trunk import Episode
+from rlhf_core.policy.algorithms import Algorithm
 from rlhf_core.policy.objective import Objective, Step, batch_at
 from rlhf_core.policy.settings import OptimizeSettings
+from rlhf_core.policy.stored_answers import with_loss_masks
 from rlhf_core.reporter import SILENT, Reporter
 from rlhf_core.reward.losses import Target, comparison_loss, pair_targets
 
@@ -47,7 +49,7 @@ class DPO(Objective):
         super().__init__(policy, settings, seed)
         self.decoder = policy.decoder.untempered()
         self.reference = reference.decoder.untempered()
-        self.examples, identical_pairs = _encode(comparisons, policy, reporter)
+        self.examples, identical_pairs = _encode(comparisons, policy, settings.method, reporter)
         ratings = sum(comparison.share_good is not None for comparison in comparisons)
         if ratings and not self.examples:
             raise InputError(f"`dpo` learns from pairs, and these are {ratings:,} lone ratings. Use `kto`, or `ppo`.")
@@ -121,7 +123,9 @@ class DPO(Objective):
         return torch.stack(losses).sum()
 
 
-def _encode(comparisons: Sequence[Comparison], policy: Policy, reporter: Reporter) -> tuple[list[Example], int]:
+def _encode(
+    comparisons: Sequence[Comparison], policy: Policy, algorithm: Algorithm, reporter: Reporter
+) -> tuple[list[Example], int]:
     """Tokenise the comparisons that fit. Also counts the pairs dropped because both responses give the same tokens."""
     comparisons = [comparison for comparison in comparisons if comparison.share_good is None]
     examples = []
@@ -135,7 +139,8 @@ def _encode(comparisons: Sequence[Comparison], policy: Policy, reporter: Reporte
         identical_pairs += sum(episodes[pair.first] == episodes[pair.second] for pair in comparison.pairs())
         targets = pair_targets(comparison, episodes)
         if targets:
-            examples.append(Example(episodes, targets))
+            prompts = [comparison.prompt_of(response) for response in comparison.responses]
+            examples.append(Example(with_loss_masks(algorithm, prompts, comparison.texts, episodes), targets))
     report_left_out(too_long, len(comparisons), "comparisons", policy.context, LONGER_POLICY, reporter.say)
     return examples, identical_pairs
 

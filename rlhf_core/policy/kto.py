@@ -19,6 +19,7 @@ from rlhf_core.models.trunk import Episode
 from rlhf_core.policy.objective import Objective, Step, batch_at
 from rlhf_core.policy.preference_source import PreferenceSource
 from rlhf_core.policy.settings import KtoSettings
+from rlhf_core.policy.stored_answers import with_loss_masks
 
 MOST_GOOD_TO_BAD = 4 / 3  # the good answers' total weight should be from 1 to this many times the bad answers'
 
@@ -81,11 +82,14 @@ class KTO(Objective):
         self.reference = source.reference.decoder.untempered()
         answers = rated_answers(source.comparisons)
         policy = source.policy
+        algorithm = source.settings.method
         episodes = [policy.episode(answer.prompt, answer.text) for answer in answers]
         rows = [row for row, episode in enumerate(episodes) if policy.can_read(episode)]
         too_long = len(answers) - len(rows)
         report_left_out(too_long, len(answers), "rated answers", policy.context, LONGER_POLICY, source.reporter.say)
-        self.episodes = [episodes[row] for row in rows]
+        self.episodes: list[Episode] = []
+        for row in rows:
+            self.episodes += with_loss_masks(algorithm, [answers[row].prompt], [answers[row].text], [episodes[row]])
         self.is_good = [answers[row].good for row in rows]
 
         good_count = sum(self.is_good)

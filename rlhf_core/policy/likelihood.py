@@ -20,14 +20,14 @@ def accumulate_likelihood(
 ) -> float:
     """Add `scale` times the gradient of the mean of -log π over the responses' tokens. Returns that mean.
 
-    `loss_masks` has a flag for each token of each response, True where the token counts. By default, all do.
+    `loss_masks` has a flag for each token of each response, True where the token counts. Default: the
+    episodes' own.
     """
     if loss_masks is None:
+        is_learned = [flag for episode in episodes for flag in episode.learned]
         lengths = [len(episode.response) for episode in episodes]
-        token_count = sum(lengths)
-        loss_masks = torch.ones(token_count, dtype=torch.bool, device=decoder.hardware.device).split(lengths)
-    else:
-        token_count = max(1, int(torch.cat(list(loss_masks)).sum()))
+        loss_masks = torch.tensor(is_learned, device=decoder.hardware.device).split(lengths)
+    token_count = max(1, int(torch.cat(list(loss_masks)).sum()))
 
     mean_loss = 0.0
     for part in decoder.trunk.passes(episodes):

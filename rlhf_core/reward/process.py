@@ -1,7 +1,7 @@
 """A process reward model (Lightman et al. 2023): it judges each step, and an answer is as good as its worst step."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import accumulate
 
 import numpy as np
@@ -19,12 +19,19 @@ ANY_WORD = " so"
 
 
 def prefixes(steps: Sequence[str]) -> list[str]:
-    """Return the answer up to the end of each step, one step a line.
+    """Return the answer up to the end of each step, with its lines stripped and no blank ones.
 
     `RewardModel` runs tokens that a decoder's texts share only once, so scoring them all costs about one pass.
     """
-    lines = [step.strip() for step in steps]
-    return ["\n".join(lines[:count]) for count in range(1, len(lines) + 1)]
+    texts = ["\n".join(line.strip() for line in _split_into_steps(step)) for step in steps]
+    return ["\n".join(texts[:count]) for count in range(1, len(texts) + 1)]
+
+
+def line_by_line(solution: Solution) -> Solution:
+    """Return the solution with a step for each line, which is how an answer is scored. A line has its step's label."""
+    labelled = zip(solution.steps, solution.labels, strict=True)
+    lines = [(line, label) for step, label in labelled for line in _split_into_steps(step)]
+    return replace(solution, steps=tuple(line for line, _ in lines), labels=tuple(label for _, label in lines))
 
 
 @dataclass(frozen=True)
@@ -66,7 +73,7 @@ class ProcessModel(RewardModel):
         """
         examples = []
         dropped = 0
-        for solution in solutions:
+        for solution in map(line_by_line, solutions):
             sequences = self._encode_steps_that_fit(solution)
             dropped += len(solution.steps) - len(sequences)
             if sequences:

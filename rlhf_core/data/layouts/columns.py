@@ -34,6 +34,11 @@ USUAL_NAMES = {
     "rejected_score": "score_rejected rejected_score rejected_rating rating_rejected rejected_reward",
     "winner": "winner votes preference preferred choice better vote verdict selected better_response_id label "
     "overall_preference comparison pairwise",
+    "index": " ".join(
+        f"{word}_{number}"
+        for word in "chosen best winner selected preferred choice".split()
+        for number in ("index", "idx")
+    ),
     "ranked": "ranked ranked_responses ranked_answers",
     "responses": "responses answers completions candidates outputs generations summaries",
     "ranks": "ranks rank",
@@ -45,7 +50,7 @@ USUAL_NAMES = {
     "thumb": "thumb thumbs thumbs_up thumb_up liked like is_good good helpful is_helpful upvote upvoted desirable "
     "kto_tag feedback user_feedback reaction was_helpful",
     "thumb_down": "thumbs_down thumb_down disliked dislike downvote downvoted",
-    "score": "score rating reward overall_score helpfulness",
+    "score": "score rating reward overall_score helpfulness stars",
     "annotator": "annotator annotator_id judge rater rater_id labeler labeller worker_id voter",
     "voter_kind": "voter_kind",
     "strength": "strength margin preference_strength",
@@ -65,7 +70,7 @@ _RIVAL_NAMES = {
 }
 _VAGUE_WINNER_NAMES = ("label", "comparison", "selected")  # these often mean something else
 
-_ANSWER = "response|answer|output|completion|conversation|reply|option|candidate|text"
+_ANSWER = "response|answer|output|completion|conversation|reply|option|candidate|text|prediction|generation"
 _SUFFIX = r"([a-i]|\d{1,2}|left|right)"
 # A series has one column for each answer, told apart by a suffix: `response_a` and `response_b`, say.
 _SERIES = {

@@ -4,10 +4,9 @@ from dataclasses import replace
 from typing import Any
 
 from rlhf_core.data.conversations import parse_answers
-from rlhf_core.data.layouts.columns import mapping_hint
 from rlhf_core.data.layouts.fields import Fields, is_blank
 from rlhf_core.data.layouts.ordered import ranked_list
-from rlhf_core.data.layouts.scored import ScoredAnswer, one_answer
+from rlhf_core.data.layouts.scored import GOOD_FROM_HINT, ScoredAnswer, one_answer, verdicts_in, with_score
 from rlhf_core.data.layouts.thumbs import parse_thumb
 from rlhf_core.data.records import Comparison
 from rlhf_core.data.rows import BadRow, BadSource
@@ -15,7 +14,7 @@ from rlhf_core.data.rows import BadRow, BadSource
 NO_EDIT = ("n/a", "#n/a", "null", "-", "no change", "no changes", "no edit", "unchanged")  # what people write for none
 
 
-def thumbs(fields: Fields) -> Comparison | ScoredAnswer:
+def thumbs(fields: Fields) -> Comparison | list[ScoredAnswer]:
     """Read a row with one answer and a verdict on it alone: true or false, 1 or 0, up or down, or an emoji."""
     answer = fields.peek("response")
     if isinstance(answer, list) and len(answer) > 1 and all(isinstance(text, str) for text in answer):
@@ -24,12 +23,20 @@ def thumbs(fields: Fields) -> Comparison | ScoredAnswer:
     column = columns.roles["thumb"] if "thumb" in columns else columns.winners[0]
     value = fields.take(column)
     if "thumb_down" in columns:
-        return _from_two_buttons(fields, up=value, down=fields.get("thumb_down"))
-    if is_blank(value):
-        raise BadRow(f"its '{column}' is empty")
+        return [_from_two_buttons(fields, up=value, down=fields.get("thumb_down"))]
+    return [_with_thumb(fields, column, verdict) for verdict in verdicts_in(fields, column)]
+
+
+def _with_thumb(fields: Fields, column: str, value: Any) -> ScoredAnswer:
+    is_a_number = str(value).strip().lstrip("-").replace(".", "", 1).isdecimal()
+    if is_a_number and fields.settings.good_from is not None:
+        return with_score(fields, column, value)
     good = parse_thumb(value)
-    if good is None and str(value).strip().replace(".", "", 1).isdecimal():
-        raise BadSource(f"'{column}' is {value}, which is no thumb. If it is a score: {mapping_hint('score', column)}")
+    if good is None and is_a_number:
+        raise BadSource(
+            f"'{column}' is {value}, which is no thumb. If it is a score, {GOOD_FROM_HINT}. If every prompt has "
+            f"several answers, `--column 'score={column}'` ranks them."
+        )
     if good is None:
         raise BadRow(f"'{column}' is {value!r:.40}, which says neither good nor bad")
     return replace(one_answer(fields, score=float(good), is_thumb=True), cell=str(value).strip().removesuffix(".0"))
@@ -49,7 +56,7 @@ def _presses(value: Any) -> float:
     return int(text) if text.isdecimal() else parse_thumb(value) is True
 
 
-def edited_answer(fields: Fields) -> Comparison | ScoredAnswer:
+def edited_answer(fields: Fields) -> Comparison | list[ScoredAnswer]:
     """Read a row with an answer and its corrected version, which wins. With no correction, any thumb is read."""
     edited = fields.decode_conversation(fields.get("edited"))
     original = fields.decode_conversation(fields.peek("response"))

@@ -3,20 +3,23 @@
 import ast
 import json
 import math
+import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
 from rlhf_core.data.conversations import parse_answers, parse_messages, parse_prompt, parse_text, with_system_message
-from rlhf_core.data.layouts.columns import Columns
+from rlhf_core.data.layouts.columns import Columns, mapping_hint
 from rlhf_core.data.prompt_parts import with_context, with_input
 from rlhf_core.data.records import Comparison, Message, Prompt, Response, Row, Vote, VoterKind, as_messages
-from rlhf_core.data.rows import BadRow, TableRow, column_key, plain_values
+from rlhf_core.data.rows import BadRow, BadSource, TableRow, column_key, plain_values
 from rlhf_core.data.settings import PreferenceSource
 from rlhf_core.data.tables import OTHER_COLUMNS
 from rlhf_core.data.tools import tool_definitions, with_tools
 
 MAX_RESPONSES = 256
+_A_FEW_WORDS = re.compile(r"[\w./:+()-]*[\w)](?: [\w./:+()-]*[\w)]){0,2}", re.ASCII)  # with no full stop
+_MODEL_NAME = re.compile(r"[\w./:+-]{2,}\w|\w+ (?:\w|v?[\d.]+)", re.ASCII)
 _BOOLEANS = {"true": 1.0, "false": 0.0}
 _VOTER_KINDS: dict[str | None, VoterKind] = {"person": "person", "model": "model"}
 
@@ -183,12 +186,25 @@ class Fields:
     def with_system_and_tools(self, prompt: Prompt) -> Prompt:
         """Return the prompt with the `system` and `tools` columns as its first messages, unless it has its own."""
         system = self.get("system")
+        self._require_no_model_name(system)
         if not is_blank(system) and as_messages(prompt)[0].role != "system":
             prompt = with_system_message(prompt, parse_text(system, "the system message"))
         definitions = tool_definitions(decode_list(self.peek("tools")))
         if definitions:
             self.get("tools")
         return with_tools(prompt, definitions)
+
+    def _require_no_model_name(self, system: Any) -> None:
+        """Raise `BadSource` if a column that is just called `system` may name the system that wrote the answer."""
+        column = self.columns.roles.get("system", "")
+        if column_key(column) != "system" or "system" in self.settings.columns or not isinstance(system, str):
+            return
+        pattern = _A_FEW_WORDS if "response" in self.columns else _MODEL_NAME
+        if pattern.fullmatch(system.strip()):
+            raise BadSource(
+                f"'{column}' is {system!r}, which may be a model's name or a system prompt. For a name: "
+                f"{mapping_hint('model', column)} For a system prompt, it is `--column 'system={column}'`."
+            )
 
     def answers(self, values: Sequence[Any], models: Sequence[Any] = ()) -> Answers:
         """Return the prompt and responses, given the values of the answers' cells and any names of their models."""

@@ -1,5 +1,6 @@
 """Layouts in which a row's answers come sorted or placed: chosen and rejected, and ranked lists."""
 
+import re
 from collections.abc import Sequence
 from typing import Any
 
@@ -9,6 +10,10 @@ from rlhf_core.data.records import Comparison, ranks_by_score
 from rlhf_core.data.rows import BadRow, BadSource, column_key, take_column
 
 Ranks = tuple[int | None, ...]
+_MAY_BE_A_VERDICT = re.compile(
+    r"(^|_)(best|top|chosen|choice|pick|select|prefer|win|favou?rite|rank|order|score|rating|reward|label|correct|vote"
+    r"|like|upvote|grade|accepted)|._(index|idx)$"
+)
 
 
 def chosen_and_rejected(fields: Fields) -> Comparison:
@@ -66,7 +71,7 @@ def ranked_list(fields: Fields) -> Comparison:
         )
     if list_role == "ranking" and fields.columns.suffixes:
         raise BadSource(f"'{column}' may list places or answers. Give each answer a column such as `rank_1`.")
-    if items and all(isinstance(item, dict) and "role" not in item for item in items):
+    if items and all(isinstance(item, dict) and ("role" not in item or _is_placed(item)) for item in items):
         return _list_of_objects(fields, [dict(item) for item in items], list_role)
     answers = fields.answers(items)
     ranks = _ranks_from_other_column(fields, len(items), list_role)
@@ -75,11 +80,20 @@ def ranked_list(fields: Fields) -> Comparison:
     return fields.comparison(answers, fields.vote(ranks, in_order=True))
 
 
+def _is_placed(item: dict[str, Any]) -> bool:
+    """Return whether an answer in the form of a message has a field for its rank or score."""
+    return not {"rank", "score", "overall_score", "rating"}.isdisjoint(map(column_key, item))
+
+
 def _list_of_objects(fields: Fields, items: list[dict[str, Any]], list_role: str) -> Comparison:
     """Read a list in which each answer is an object with its text and rank or score, as in UltraFeedback and Nectar."""
     texts = [take_column(item, "response", "answer", "text", "completion", "content", "output") for item in items]
     models = [take_column(item, "model") for item in items]
     answers = fields.answers(texts, models)
+    if any(item.get("replies") for item in items):
+        raise BadSource(
+            "its answers have `replies` of their own, which `columns` would lose. Read it with no `--column`."
+        )
     places = [parse_number(take_column(item, "rank"), "a rank") for item in items]
     scores = [parse_number(take_column(item, "score", "overall_score", "rating"), "a score") for item in items]
     ranks: Sequence[int | None]
@@ -88,10 +102,20 @@ def _list_of_objects(fields: Fields, items: list[dict[str, Any]], list_role: str
     elif any(score is not None for score in scores):
         ranks = ranks_by_score(scores)
     else:
+        _require_no_unread_verdict(fields, items, list_role)
         ranks = _ranks_from_other_column(fields, len(items), list_role) or range(len(items))
     vote = fields.vote(ranks)
     unused_fields = {fields.columns.roles[list_role]: items} if any(items) else {}
     return Comparison(answers.prompt, answers.responses, (vote,), fields.extra(unused_fields))
+
+
+def _require_no_unread_verdict(fields: Fields, items: list[dict[str, Any]], list_role: str) -> None:
+    """Raise `BadSource` if the answers have a field that may say which is better, so that their order may not."""
+    unread = [name for name in items[0] if _MAY_BE_A_VERDICT.search(column_key(name))]
+    if unread and list_role == "responses" and not {"ranks", "order", "scores", "index"} & fields.columns.roles.keys():
+        raise BadSource(
+            f"each answer has a field '{unread[0]}'. Rename it `score` if higher is better, or `rank` if lower is."
+        )
 
 
 def ranks_by_place(places: list[float | None]) -> Ranks:
@@ -103,7 +127,11 @@ def _ranks_from_other_column(fields: Fields, count: int, list_role: str) -> Rank
     """Return the ranks that another column gives the `count` answers, or None if their list is itself best first."""
     roles = fields.columns.roles
     role = next((role for role in ("ranks", "order", "scores") if role in roles), None)
-    if role is None and list_role == "responses" and fields.columns.winners:
+    if (
+        role is None
+        and list_role != "ranked"
+        and ("index" in roles or (list_role == "responses" and fields.columns.winners))
+    ):
         return _ranks_from_index(fields, count)
     if role is None:
         _require_sorted(fields, list_role)
@@ -126,7 +154,7 @@ def _ranks_from_other_column(fields: Fields, count: int, list_role: str) -> Rank
 
 def _ranks_from_index(fields: Fields, count: int) -> Ranks:
     """Return the ranks from a column that gives the winner's index in the list of answers."""
-    column = fields.columns.winners[0]
+    column = fields.columns.roles.get("index") or fields.columns.winners[0]
     index = parse_number(fields.take(column), f"'{column}'")
     if index is None:
         raise BadRow("it has no vote")
@@ -147,6 +175,21 @@ def _require_sorted(fields: Fields, list_role: str) -> None:
     column = roles[list_role]
     is_alpaca_output = column_key(column) == "output" and not fields.columns.winners
     if list_role not in ("ranked", "ranking") and not is_alpaca_output:
-        raise BadSource(
-            f"nothing says that '{column}' is sorted. If its best is first: {mapping_hint('ranked', column)}"
-        )
+        raise BadSource(f"nothing says that '{column}' is sorted. {_likely_readings(fields, column)}")
+
+
+def _likely_readings(fields: Fields, list_column: str) -> str:
+    """Return the flags that may explain a list of answers. It is offered as sorted only if no column says otherwise."""
+    for name, cell in fields.row.items():
+        value = decode_list(cell)
+        if name in fields.used_columns or not _MAY_BE_A_VERDICT.search(column_key(name)):
+            continue
+        if isinstance(value, list):
+            return (
+                f"If '{name}' holds their scores: {mapping_hint('scores', name)} For their places, the role is "
+                "`ranks`, and for their numbers from best to worst, `order`."
+            )
+        if str(value).isdecimal():
+            return f"If '{name}' is the index of the best, from 0: {mapping_hint('winner', name)}"
+        return f"'{name}' may say which is best. Replace it by that answer's index from 0, as `chosen_index`."
+    return f"If its best is first: {mapping_hint('ranked', list_column)}"

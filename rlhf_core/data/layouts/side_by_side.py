@@ -10,7 +10,6 @@ from itertools import combinations
 from typing import Any
 
 from rlhf_core.data.conversations import parse_text
-from rlhf_core.data.layouts.columns import mapping_hint
 from rlhf_core.data.layouts.fields import Answers, Fields, decode_list, is_blank, parse_label, parse_list, parse_number
 from rlhf_core.data.layouts.ordered import Ranks, ranks_by_place
 from rlhf_core.data.records import Comparison, Message, Vote, ranks_by_score
@@ -23,9 +22,12 @@ _TIE = re.compile(
 )
 # Picks the `b` out of a phrase such as `response_b_is_much_better`.
 _SIDE_IN_PHRASE = re.compile(
-    r"(?:(?:model|response|answer|output|option|completion|assistant)_?)?(.+?)"
+    r"(?:(?:model|response|answer|output|option|completion|assistant|text|reply|summary|candidate)_?)?(.+?)"
     r"(?:_is)?(?:_much|_slightly|_clearly|_significantly)?(?:_better|_wins)?"
 )
+# A verdict may be followed by its reason, as in "Text 2. It gives a time." If that names an answer too, it is unclear.
+_END_OF_A_VERDICT = re.compile(r"[.\n]\s+|,? because ")
+_NAMES_A_SIDE = re.compile(r"\b(model|response|answer|output|option|text|reply|summary) ?(\d|[ab])\b|\bb\b")
 _NO_VOTE = ("n/a", "na", "-", "skip", "skipped")
 _SIDE_INDEX = {"a": 0, "left": 0, "first": 0, "b": 1, "right": 1, "second": 1}
 _NUMBER = re.compile(r"[-+]?\d+(?:[.,]\d+)?|true|false|yes|no")
@@ -106,13 +108,13 @@ def _list_of(fields: Fields, role: str, length: int) -> list[Any]:
 
 
 def _pair_votes(fields: Fields, count: int) -> list[Vote]:
-    """Return a vote for each of the pairs 1-2, 1-3, 2-3 and so on, from a list of 1 (the pair's first wins) and 2."""
+    """Return a vote for each of the pairs 1-2, 1-3, 2-3 and so on, from a list of 1 (the first wins), 2 and 0."""
     pairs = list(combinations(range(count), 2))
     votes = []
     for (first, second), winner in zip(pairs, _list_of(fields, "pair_winners", len(pairs)), strict=True):
-        if str(winner) not in ("1", "2"):
-            raise BadRow(f"a pair's winner is {winner!r:.40}, and not 1 or 2")
-        places = {first: int(winner) - 1, second: 2 - int(winner)}
+        if str(winner) not in ("0", "1", "2"):
+            raise BadRow(f"a pair's winner is {winner!r:.40}, and not 1, 2 or, for a tie, 0")
+        places = {first: int(str(winner) == "2"), second: int(str(winner) == "1")}
         votes.append(fields.vote([places.get(index) for index in range(count)], in_order=True))
     return votes
 
@@ -138,14 +140,33 @@ def _votes_by_criterion(fields: Fields, models: list[Any]) -> list[Vote]:
 
 def _require_plain_votes(fields: Fields, column: str, verdicts: list[Any], answers: int) -> None:
     """Raise `BadSource` for a list of numbers that may as well be ranks, or the winner of each pair."""
-    is_known = "winner" in fields.settings.columns or column_key(column) == "votes"
-    has_a_telling_length = len(verdicts) in (answers, answers * (answers - 1) // 2)
-    if answers > 2 and has_a_telling_length and not is_known and all(str(value).isdecimal() for value in verdicts):
+    if not verdicts or not all(str(value).isdecimal() for value in verdicts):
+        return
+    alike = _numbered_like_the_answers(fields)
+    if answers == 2 < len(alike) and len(verdicts) == len(alike) * (len(alike) - 1) // 2:
         raise BadSource(
-            f"'{column}' is {verdicts}, which may be the winner of each pair (1-2, 1-3, 2-3), each answer's rank, or "
-            f"several people's votes. For pairs: {mapping_hint('pair_winners', column)} For ranks, it is "
-            f"`--column ranks={column}`, and for votes `--column winner={column}`."
+            f"'{column}' has a verdict for each pair of {', '.join(alike)}, and only two are read. Rename those "
+            f"columns `response_1`, `response_2` and so on, and give `--column pair_winners={column}`."
         )
+    if answers == 2 or "winner" in fields.settings.columns or column_key(column) == "votes":
+        return
+    numbers = set(map(int, verdicts))
+    readings = {}
+    if len(verdicts) == answers * (answers - 1) // 2 and numbers <= {0, 1, 2}:
+        readings["pair_winners"] = "the winner of each pair (1-2, 1-3, 2-3 and so on), with 0 for a tie"
+    if len(verdicts) == answers:
+        readings["ranks"] = "each answer's rank"
+    if readings and 0 not in numbers and (len(verdicts) == answers or max(numbers) > 2):
+        readings["winner"] = "several people's votes"
+    if readings:
+        flags = [f"If it is {meaning}, give `--column {role}={column}`." for role, meaning in readings.items()]
+        raise BadSource(f"'{column}' is {verdicts}. {' '.join(flags)} In a recipe, that is the source's `columns`.")
+
+
+def _numbered_like_the_answers(fields: Fields) -> list[str]:
+    """Return the columns whose names differ from the first answer's only in their last number or letter."""
+    stem, _, _ = column_key(next(iter(fields.columns.series["answer"].values()))).rpartition("_")
+    return [name for name in fields.row if re.fullmatch(rf"{re.escape(stem)}_(\d+|[a-i])", column_key(name))]
 
 
 def _soft_vote(fields: Fields, column: str, verdict: Any, voter: str | None) -> Vote | None:
@@ -237,7 +258,21 @@ def _named_winner(fields: Fields, column: str, text: str, models: list[Any]) -> 
         return _SIDE_INDEX[side]
     if _TIE.fullmatch(key):
         return None
+    if side.isdecimal() and side != key and len(suffixes) == 2:
+        return _counted_side(column, text, int(side), column_keys)
+    verdict, *reasons = _END_OF_A_VERDICT.split(text, maxsplit=1)
+    if reasons and not _NAMES_A_SIDE.search(reasons[0]) and not verdict.isdecimal():
+        return _named_winner(fields, column, verdict, models)
     raise BadRow(f"'{column}' is {text!r:.40}, which names no answer and no tie (`--winner-values` can explain it)")
+
+
+def _counted_side(column: str, text: str, number: int, column_keys: list[str]) -> int:
+    """Return the index of the answer that a phrase such as "Text 2" names: by its column's number, or else from 1."""
+    endings = [key.rpartition("_")[2] for key in column_keys]
+    names = endings if all(map(str.isdecimal, endings)) else ["1", "2"]
+    if str(number) not in names:
+        raise BadSource(f"'{column}' is {text!r:.40}, which names neither answer. Explain it with `--winner-values`.")
+    return names.index(str(number))
 
 
 def _series_numbers(fields: Fields, kind: str, what: str) -> list[float | None]:

@@ -6,9 +6,8 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import urlsplit
 
-from rlhf_core.console import say_once
-from rlhf_core.distributed.settings import ServerSettings
-from rlhf_core.errors import PassingFault
+from rlhf_core.distributed.settings import VLLM_IS_OPEN
+from rlhf_core.errors import InputError, PassingFault
 from rlhf_core.generation.generator import GenerationRequest
 from rlhf_core.generation.servers.connection import Body
 from rlhf_core.generation.servers.generator import ServerGenerator
@@ -20,13 +19,8 @@ class VLLM(Server):
     log_prob_advice = "Start it with `--logprobs-mode processed_logprobs --generation-config vllm`."
 
     def check_setup(self) -> None:
+        require_private_address(self.settings.url)
         self.connection.get("/health")
-        exposure = describe_exposure(self.settings)
-        if exposure:
-            say_once(
-                f"  Warning: {exposure}. vLLM's routes for weights take no key, so whoever can reach it can replace "
-                "its model and call into its workers. Keep it on loopback or on a private network."
-            )
 
     def completion_body(self, request: GenerationRequest, row: int, temperature: float, adapter: str | None) -> Body:
         return sampling_fields(request, temperature) | {
@@ -67,12 +61,12 @@ class VLLMGenerator(ServerGenerator):
     server_class = VLLM
 
 
-def describe_exposure(settings: ServerSettings) -> str | None:
-    """How strangers might reach the server, or None if its address is private."""
-    if settings.command and "--host" not in settings.command:
-        return "`hardware.server.command` gives no `--host`, so vLLM listens on every interface"
-    host = urlsplit(settings.url).hostname
-    addresses = [ipaddress.ip_address(entry[4][0]) for entry in socket.getaddrinfo(host, None)]
+def require_private_address(url: str) -> None:
+    """Raise InputError if the host of this address is on the public internet."""
+    host = urlsplit(url).hostname
+    try:
+        addresses = [ipaddress.ip_address(entry[4][0]) for entry in socket.getaddrinfo(host, None)]
+    except socket.gaierror:  # the first request reports it
+        return
     if any(address.is_global for address in addresses):
-        return f"{host} is not a private address"
-    return None
+        raise InputError(f"{host} is a public address. {VLLM_IS_OPEN} Use a private network, or an SSH tunnel.")

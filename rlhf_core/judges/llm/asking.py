@@ -20,6 +20,7 @@ class Call:
 
     key: str  # a hash of all that decides the reply, which is stored under it
     question: str
+    older_key: str | None = None  # of a call to an API: its key in format 1 of the log
 
 
 class Refused(Exception):
@@ -59,11 +60,14 @@ class Asker:
         key = digest(self.model, settings.sampling_temperature, settings.max_tokens, question, sample)
         if settings.extra_body:
             key = digest(key, settings.extra_body)
-        return Call(key, question)
+        if not settings.base_url:
+            return Call(key, question)
+        return Call(digest(self.model, settings.request_fields, question, sample), question, older_key=key)
 
     def ask(self, calls: Iterable[Call], reporter: Reporter = SILENT) -> Replies:
         """Get the reply to each call. If the budget runs out, raise InputError or, with `may_stop_early`, omit some."""
         distinct = {call.key: call for call in calls}
+        self.budget.log.rename({call.older_key: key for key, call in distinct.items() if call.older_key})
         replies = self.budget.log.replies(list(distinct))
         cached = len(replies)
         refusals: list[Refused] = []

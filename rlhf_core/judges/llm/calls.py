@@ -5,7 +5,7 @@ from pathlib import Path
 
 from rlhf_core.database import Database
 
-FORMAT = 1
+FORMAT = 2
 _SCHEMA = """
 CREATE TABLE replies (key TEXT PRIMARY KEY, reply TEXT NOT NULL);
 CREATE TABLE accounts (account TEXT PRIMARY KEY, calls INTEGER NOT NULL)
@@ -20,7 +20,7 @@ class CallLog(Database):
     """A SQLite file of replies, by the keys of their calls."""
 
     def __init__(self, path: Path) -> None:
-        super().__init__(path, _SCHEMA, FORMAT)
+        super().__init__(path, _SCHEMA, FORMAT, upgrades=[""])  # format 2 has other keys, in the same tables
 
     def replies(self, keys: list[str]) -> dict[str, str]:
         """The stored replies, for those of the keys that have one."""
@@ -31,6 +31,12 @@ class CallLog(Database):
                 if row:
                     replies[key] = row["reply"]
         return replies
+
+    def rename(self, new_keys: dict[str, str]) -> None:
+        """Move replies from their keys of format 1, which did not say what was sent, to the first call that asks."""
+        with self.transaction() as db:
+            moves = [(new_key, old_key) for old_key, new_key in new_keys.items()]
+            db.executemany("UPDATE OR IGNORE replies SET key = ? WHERE key = ?", moves)
 
     def store(self, key: str, reply: str) -> None:
         """Store a reply. If the key has one already, that is kept."""

@@ -17,6 +17,7 @@ from rlhf_core.reporter import SILENT, Reporter
 _FIRST_WINS = ("A", "B")
 _SECOND_WINS = ("B", "A")
 _BOTH_TIE = ("tie", "tie")
+DEFAULT_CAP = LanguageModel.model_fields["max_tokens"].default
 
 
 def judge_identity(settings: LanguageModel, model: str) -> str:
@@ -24,6 +25,8 @@ def judge_identity(settings: LanguageModel, model: str) -> str:
     options = settings.model_dump(include={"rubric", "principles", "samples", "temperature", "max_tokens"})
     if settings.extra_body:  # left out when empty, so that identities stored before the key existed still match
         options["extra_body"] = settings.extra_body
+    if settings.base_url and settings.sets("max_tokens") and settings.max_tokens == DEFAULT_CAP:
+        options["sends_cap"] = True  # an API is not sent the default unless it is given
     return f"{model} ({digest(options)[:8]})"
 
 

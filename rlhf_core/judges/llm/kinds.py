@@ -13,7 +13,6 @@ from rlhf_core.judges.kind import Judge, JudgeContext, JudgeKind
 from rlhf_core.judges.llm.asking import Asker, Backend
 from rlhf_core.judges.llm.calls import Budget, CallLog
 from rlhf_core.judges.llm.critique import CritiqueScorer
-from rlhf_core.judges.llm.endpoint import Endpoint
 from rlhf_core.judges.llm.judge import LLMComparer, judge_identity
 from rlhf_core.judges.llm.local import LocalBackend
 from rlhf_core.judges.llm.questions import comparing_question, critique_question, rubric_question, scoring_question
@@ -123,6 +122,8 @@ def _load_asker(
     """Connect to the model or load it, with a budget of `max_calls` less `reserve`."""
     backend: Backend
     if settings.base_url:
+        from rlhf_core.judges.llm.endpoint import Endpoint  # which imports `openai`, and that is slow
+
         backend = Endpoint(settings)
     else:
         backend = LocalBackend(settings, context.catalog.resolve(settings.model), context.hardware)

@@ -126,13 +126,18 @@ def read_score(reply: str) -> float | None:
 
 
 def read_ticks(reply: str, count: int) -> list[bool] | None:
-    """Whether each of `count` criteria is met, by the numbered list in a reply. None unless all are there."""
+    """Whether each of `count` criteria is met, by the numbered list with which a reply ends, or None.
+
+    Only the end counts: earlier, the judge may be quoting an answer that ticks itself off.
+    """
     verdicts = [rf"(?:- ?)?(?:criterion )?{number} ?[:.-]? ?(yes|no)\b" for number in range(1, count + 1)]
     match = re.search(rf"(?<!\d){'[.,;!]? '.join(verdicts)}[.,;!]?$", _normalised(reply))
     if match:
         return [word == "yes" for word in match.groups()]
     # Each verdict may also start a line of its own, with a reason after it.
-    lines = [_normalised(line) for line in reply.splitlines()]
+    lines = [_normalised(line) for line in reply.splitlines() if _normalised(line)]
+    if not lines or not re.match(verdicts[-1], lines[-1]):
+        return None
     found = [[match[1] for line in lines if (match := re.match(verdict, line))] for verdict in verdicts]
     return [words == ["yes"] for words in found] if all(len(words) == 1 for words in found) else None
 

@@ -1,25 +1,61 @@
-"""Reading what an OpenAI-compatible API sends back: the reply's text, how long to wait, and why a request failed."""
+"""Reading what an OpenAI-compatible API sends back: the reply's text, or why a request failed.
+
+Providers share no status or error code for most failures, so their wording is all that there is to go by.
+"""
 
 import re
-import time
-from contextlib import suppress
-from email.utils import parsedate_to_datetime
+from enum import Enum, auto
+from typing import Any
 
-import httpx
 
-# Providers share no status or error code for these, so their wording is all that there is to go by.
-_ABOUT_THE_TEXT = re.compile(
+class Cause(Enum):
+    """Why a request failed, where trying it again cannot help."""
+
+    CREDIT = auto()  # the account cannot pay, or has reached the limit on its spending
+    QUOTA = auto()  # a day's or a month's calls are used up
+    KEY = auto()
+    TEXT = auto()  # this question is too long, is flagged, or needs too long a reply
+    UNCLEAR = auto()  # this question, or the settings of them all
+
+
+_CREDIT = re.compile(
+    r"insufficient.(quota|balance|credits?|funds)|credit balance|(out of|no|all available) credits"
+    r"|(usage|spend|spending|billing|hard|key).limit|budget.{0,20}exceeded|exceeded.{0,20}budget",
+    re.IGNORECASE,
+)
+# Not "quota" alone: some providers say that of a limit for each minute, which passes.
+_QUOTA = re.compile(r"per.?(day|month)|daily|monthly|\b[RT]PD\b", re.IGNORECASE)
+_KEY = re.compile(
+    r"(invalid|incorrect|missing|expired|bad|wrong).{0,3}api.?key|api.?key.{0,12}(not.valid|invalid|expired|not.found)"
+    r"|valid api.?key",
+    re.IGNORECASE,
+)
+_TEXT = re.compile(
     r"context.?(length|size|window)|too long|content.?(filter|policy|management)|invalid_prompt|limit was reached",
     re.IGNORECASE,
 )
-# Not "quota" alone: some providers say that of a rate limit, which passes.
-_OUT_OF_CREDIT = re.compile(r"insufficient_quota|credit balance", re.IGNORECASE)
+_OVER_A_MINUTES_TOKENS = re.compile(r"request.too.large|reduce (your|the) (message|prompt)", re.IGNORECASE)
 
 
-def reply_text(response: httpx.Response) -> str:
-    """The text of a chat completion, or "" if it was cut off or filtered. Raises ValueError for any other body."""
+def lasting_cause(status: int, body: str) -> Cause | None:
+    """The cause of a failed request. None if it may pass, as a rate limit may, or if it is not one of these."""
+    if status == 402 or (status < 500 and _CREDIT.search(body)):
+        return Cause.CREDIT
+    if status == 429:
+        if _OVER_A_MINUTES_TOKENS.search(body):
+            return Cause.UNCLEAR  # the cap on the reply counts too
+        return Cause.QUOTA if _QUOTA.search(body) else None
+    if status in (401, 403) or (status == 400 and _KEY.search(body)):
+        return Cause.KEY
+    if status == 413 or (status < 500 and _TEXT.search(body)):
+        return Cause.TEXT
+    return Cause.UNCLEAR if status in (400, 422) else None
+
+
+def reply_text(completion: Any) -> str:
+    """The text of a chat completion's JSON, or "" if it was cut off or filtered. Raises ValueError for other JSON."""
     try:
-        choices = response.json()["choices"]
+        choices = completion["choices"]
         if not choices:
             return ""
         choice = choices[0]
@@ -32,25 +68,3 @@ def reply_text(response: httpx.Response) -> str:
         return content.encode(errors="replace").decode()  # JSON can hold lone surrogates, and SQLite cannot
     except (LookupError, TypeError, AttributeError) as error:
         raise ValueError("not a chat completion") from error
-
-
-def seconds_to_wait(response: httpx.Response) -> float:
-    """How long the server asks to be left alone: in `retry-after-ms`, or in `Retry-After` as seconds or a date."""
-    with suppress(ValueError):
-        return float(response.headers.get("retry-after-ms", "")) / 1000
-    retry_after = response.headers.get("Retry-After", "")
-    with suppress(ValueError):
-        return float(retry_after)
-    with suppress(ValueError):
-        return parsedate_to_datetime(retry_after).timestamp() - time.time()
-    return 0.0
-
-
-def is_out_of_credit(response: httpx.Response) -> bool:
-    """Whether a request failed because the account cannot pay, which no wait will mend."""
-    return response.status_code == 402 or bool(_OUT_OF_CREDIT.search(response.text))
-
-
-def blames_the_text(response: httpx.Response) -> bool:
-    """Whether a failed request says that its own text was the cause: too long, flagged, or needing too long a reply."""
-    return response.status_code == 413 or bool(_ABOUT_THE_TEXT.search(response.text))

@@ -37,6 +37,18 @@ class LanguageModel(JudgeSettings):
         return 1.0 if getattr(self, "samples", 1) > 1 else 0.0
 
     @property
+    def request_fields(self) -> dict[str, JsonValue]:
+        """All that an API is sent beside the question. A null in `extra_body` removes a field.
+
+        A temperature and a cap are sent only if the user gave them. Many hosted models refuse the first, and a
+        reasoning model would spend the second on its thinking.
+        """
+        sends_cap = self.sets("max_tokens") and "max_completion_tokens" not in self.extra_body
+        cap = self.max_tokens if sends_cap else None
+        fields = {"model": self.model, "max_tokens": cap, "temperature": self.temperature} | self.extra_body
+        return {name: value for name, value in fields.items() if value is not None}
+
+    @property
     def local_models(self) -> list[LocalModel]:
         return [] if self.base_url else [LocalModel(self.model, is_policy=True)]
 

@@ -1,0 +1,105 @@
+"""Comparing a file's votes with those that it had before: which are corrected, and which are deleted.
+
+A rolling export, such as one of the last 30 days, also loses rows, and those votes still stand. Only the user knows
+which kind a file is, so where it could be either, they are asked.
+"""
+
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Iterable, Sequence
+from dataclasses import dataclass
+from itertools import takewhile
+from pathlib import PurePath
+
+from rlhf_core.data.held_votes import Held, may_be_the_same
+from rlhf_core.data.settings import DroppedRows
+from rlhf_core.errors import InputError
+
+# An export that is not sorted by time loses rows from all over. It shows by trading this many, and this share, for new.
+FEWEST_TRADED = 20
+LEAST_SHARE_TRADED = 0.2
+
+
+@dataclass(frozen=True)
+class Changes:
+    """What has become of a file's earlier votes."""
+
+    unchanged: set[Held]  # of the votes that it has now
+    corrected: list[Held]  # this and the next are of the votes that it had
+    deleted: list[Held]
+
+
+def find_changes(before: Sequence[Held], now: Sequence[Held], address: str, dropped: DroppedRows | None) -> Changes:
+    """Compare two readings of the source at `address`. `dropped` is what the user has said of rows that it loses."""
+    same = _pair_off(before, now, lambda held: [(held.voter, held.vote.criterion, frozenset(held.verdicts))])
+    same |= _pair_off(*_unpaired(before, now, same), lambda held: [frozenset(held.verdicts)], may_be_the_same)
+    missing, new = _unpaired(before, now, same)
+    corrected = _pair_off(missing, new, lambda held: [verdict.subject for verdict in held.verdicts], _may_correct)
+    deleted, added = _unpaired(missing, new, corrected)
+
+    oldest = _oldest_missing(before, missing, adds_at_the_top=bool(added) and now[0] is added[0])
+    if oldest.isdisjoint(deleted):
+        oldest = set()
+    is_traded = min(len(deleted), 2 * len(added)) >= max(FEWEST_TRADED, LEAST_SHARE_TRADED * len(before))
+    may_be_rolling = is_traded or 2 * len(oldest.intersection(deleted)) >= len(deleted) > 0
+    if dropped is None and may_be_rolling:
+        raise _question(address, len(deleted), len(before))
+    if dropped == "keep":
+        # Among the rows that have rolled off, another verdict with no name is somebody else's.
+        return Changes(set(same.values()), [held for held in corrected if held.voter or held not in oldest], [])
+    return Changes(set(same.values()), list(corrected), deleted)
+
+
+def _pair_off(
+    before: Iterable[Held],
+    now: Iterable[Held],
+    keys: Callable[[Held], Sequence[Hashable]],
+    fits: Callable[[Held, Held], bool] = lambda new, old: True,
+) -> dict[Held, Held]:
+    """For each earlier vote, a present one that shares a key with it and fits it. Each is used once, latest first."""
+    waiting: defaultdict[Hashable, list[Held]] = defaultdict(list)
+    for old in before:
+        for key in keys(old):
+            waiting[key].append(old)
+    pairs: dict[Held, Held] = {}
+    for new in now:
+        candidates = (old for key in keys(new) for old in reversed(waiting.get(key, ())))
+        match = next((old for old in candidates if old not in pairs and fits(new, old)), None)
+        if match:
+            pairs[match] = new
+    return pairs
+
+
+def _unpaired(before: Iterable[Held], now: Iterable[Held], pairs: dict[Held, Held]) -> tuple[list[Held], list[Held]]:
+    paired = {*pairs, *pairs.values()}
+    return [held for held in before if held not in paired], [held for held in now if held not in paired]
+
+
+def _may_correct(new: Held, old: Held) -> bool:
+    return may_be_the_same(new, old) or may_be_the_same(old, new)
+
+
+def _oldest_missing(before: Sequence[Held], missing: Sequence[Held], *, adds_at_the_top: bool) -> set[Held]:
+    """The missing votes in each file's first rows or, if it grows at the top, in its last rows too.
+
+    Votes on the same answers stand together, at the place of the first. Ratings follow the pairs, so are a list apart.
+    """
+    lists: defaultdict[Hashable, dict[int, list[Held]]] = defaultdict(dict)
+    is_missing = set(missing).__contains__
+    for held in before:
+        by_comparison = lists[held.vote.source, held.vote.good is None]
+        by_comparison.setdefault(id(held.comparison), []).extend(filter(is_missing, [held]))
+    oldest: set[Held] = set()
+    for by_comparison in lists.values():
+        oldest.update(*takewhile(bool, by_comparison.values()))
+        if adds_at_the_top:
+            oldest.update(*takewhile(bool, reversed(by_comparison.values())))
+    return oldest
+
+
+def _question(address: str, lost: int, total: int) -> InputError:
+    name = PurePath(address.partition("#")[0]).name
+    return InputError(
+        f"{address} has lost {lost:,} of its {total:,} votes, which may be its oldest. Nothing has been changed. If it "
+        f"is a rolling export and they still count, add `dropped_rows: {{{name}: keep}}` under `preferences`. If you "
+        f"deleted them on purpose, add `dropped_rows: {{{name}: delete}}`."
+    )
