@@ -14,13 +14,8 @@ from rlhf_pipeline.artifacts.connection import connect
 from rlhf_pipeline.artifacts.ledger import Ledger, Round
 from rlhf_pipeline.artifacts.registry import Registry
 from rlhf_pipeline.artifacts.runs import ROLLOUTS_FOLDER, Run, runs_of
-from rlhf_pipeline.artifacts.stored_data import (
-    import_address,
-    imported_by_hand,
-    load_comparisons,
-    whereabouts,
-    with_withdrawn,
-)
+from rlhf_pipeline.artifacts.stages.gather import whereabouts
+from rlhf_pipeline.artifacts.stored_data import import_address, imported_by_hand, load_comparisons, with_withdrawn
 from rlhf_pipeline.artifacts.summary import INTERNAL_FIELDS, summarise
 from rlhf_pipeline.artifacts.workspace import Workspace
 
@@ -48,11 +43,18 @@ def _all_votes(workspace: Workspace, name: str) -> list[Comparison]:
     # A round's preferences include those of all earlier rounds, so only the last is read.
     gathered = [entry.preferences for entry in Ledger(workspace, name).rounds() if entry.preferences]
     known = load_comparisons(registry, gathered[-1]) if gathered else []
+    earlier = with_withdrawn(registry, gathered[-1]) if gathered else None
     # Imports that a round has already gathered are not added again, or their withdrawn votes would come back.
-    seen = registry.get(with_withdrawn(registry, gathered[-1])).origin.inputs.values() if gathered else ()
+    seen = registry.get(earlier).origin.inputs.values() if earlier else ()
     new_imports = [registry.get(ref) for ref in imported_by_hand(registry, name) if ref not in seen]
-    parts = [Part(load_comparisons(registry, version.ref), import_address(version)) for version in new_imports]
-    return gather(known, parts, whereabouts(registry, name, known, parts)).comparisons if parts else known
+    if not new_imports:
+        return known
+    # Only a round, which has the recipe, decides what becomes of the rows that a file has lost.
+    parts = [
+        Part(load_comparisons(registry, one.ref), import_address(one), one.origin.inputs.get("file", ""), "keep")
+        for one in new_imports
+    ]
+    return gather(known, parts, whereabouts(registry, name, earlier, known, parts)).comparisons
 
 
 def metrics_table(workspace: Workspace, name: str) -> pd.DataFrame:

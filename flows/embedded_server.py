@@ -13,9 +13,9 @@ from pathlib import Path
 import uvicorn
 from fastapi.middleware.trustedhost import TrustedHostMiddleware
 
+from rlhf_pipeline.artifacts.same_origin import SameOriginOnly
 from rlhf_pipeline.artifacts.workspace import Workspace
 from rlhf_pipeline.flows.busy_database import RetryWhenBusy
-from rlhf_pipeline.flows.same_origin import SameOriginOnly
 
 
 async def serve(workspace: Workspace, port: int) -> None:

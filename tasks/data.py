@@ -144,7 +144,8 @@ def _gather(context: RoundContext, added: list[str]) -> str | None:
         return stored
     known = load_comparisons(context.registry, earlier) if earlier else []
     parts = gather.parts(context, added, earlier)
-    result = gathering.gather(known, parts, gather.whereabouts(context, earlier, known, parts))
+    whereabouts = gather.whereabouts(context.registry, context.name, earlier, known, parts)
+    result = gathering.gather(known, parts, whereabouts)
     if earlier and not result.changed:
         return earlier
     with open_stage(spec) as stage:

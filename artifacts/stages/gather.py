@@ -63,10 +63,9 @@ def _dropped_rows(context: RoundContext, address: str | None) -> DroppedRows | N
 
 
 def whereabouts(
-    context: RoundContext, earlier: str | None, known: Sequence[Comparison], added: Sequence[Part]
+    registry: Registry, name: str, earlier: str | None, known: Sequence[Comparison], added: Sequence[Part]
 ) -> Whereabouts:
     """What has become of the sources of these votes, as far as this machine can see. `earlier` holds the `known`."""
-    registry = context.registry
     origins = {origin for comparison in known for vote in comparison.votes for origin in vote.origins}
     origins |= {part.address for part in added if part.address}
     paths = {origin: Path(origin.partition("#")[0]) for origin in origins}
@@ -82,7 +81,7 @@ def whereabouts(
                 return [comparison for one in newest for comparison in load_comparisons(registry, one.ref)]
         return None
 
-    return Whereabouts(gone, registry.has_exported(context.name, "preferences"), last_reading)
+    return Whereabouts(gone, registry.has_exported(name, "preferences"), last_reading)
 
 
 def _gathered_imports(registry: Registry, ref: str | None) -> Iterator[dict[str, str | None]]:

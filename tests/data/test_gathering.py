@@ -9,9 +9,10 @@ from dataclasses import replace
 import pytest
 
 from rlhf_core.data.export import export_comparisons
-from rlhf_core.data.gathering import Part, Whereabouts, gather
+from rlhf_core.data.gathering import Part, gather
 from rlhf_core.data.parquet import read_comparisons, write_comparisons
 from rlhf_core.data.records import Comparison, Response, Vote
+from rlhf_core.data.renaming import Whereabouts
 from rlhf_core.data.settings import Exclusions
 from rlhf_core.data.withdrawal import unmatched_names, without_withdrawn
 from rlhf_core.stages.records import count_votes
