@@ -192,6 +192,12 @@ def _policy_evidence(rounds: list[Round]) -> list[str]:
     ]
 
 
+def default_gate_failures(workspace: Workspace, entry: Round) -> list[str]:
+    """Why the default gate refuses a round's reward. The ledger's own reason may quote the user's columns."""
+    evidence = RewardEvidence.model_validate(Run(workspace, entry.reward_run_id or "").result())
+    return gate_failures(evidence.model_copy(update={"earlier_failures": []}), GateSettings())
+
+
 def _reward_evidence(workspace: Workspace, rounds: list[Round]) -> list[str]:
     """Return paragraphs on a reward model's accuracy and faults, from the first of these rounds that measured it."""
     entry = next((entry for entry in rounds if entry.reward_run_id), None)
@@ -202,7 +208,7 @@ def _reward_evidence(workspace: Workspace, rounds: list[Round]) -> list[str]:
     paragraphs = []
     if evidence.heldout:
         paragraphs.append(f"On held-out pairs: {evidence.heldout.report}")
-    for failure in gate_failures(evidence.model_copy(update={"earlier_failures": []}), GateSettings()):
+    for failure in default_gate_failures(workspace, entry):
         paragraphs.append(f"It fails the default gate: {escape_markdown(failure)}.")
     for name, measured in evidence.benchmarks.items():
         caveat = ", on only some of its subsets" if measured.bench.missing else ""

@@ -14,7 +14,7 @@ from rlhf_core.models.adapter_folders import ADAPTER_FOLDER, base_of, merge_into
 from rlhf_core.models.copying import copy_model
 from rlhf_core.models.files import ADAPTER_CONFIG
 from rlhf_core.models.source import note_gate_failures
-from rlhf_pipeline.artifacts.card import model_card
+from rlhf_pipeline.artifacts.card import default_gate_failures, model_card
 from rlhf_pipeline.artifacts.ledger import Ledger
 from rlhf_pipeline.artifacts.models import hub_pointer, resolve_model
 from rlhf_pipeline.artifacts.references import Reference
@@ -42,9 +42,10 @@ def write_version(registry: Registry, version: Version, folder: Path, *, adapter
         return
     if not adapter:
         rounds = Ledger(registry.workspace, Reference.parse(version.ref).name).rounds()
-        # The ledger's reason may quote the user's columns, so only the card says which of the default tests failed.
-        refused = [entry for entry in rounds if entry.reward == version.ref and entry.outcome == "gate_refused"]
-        note_gate_failures(folder, [f"the gate refused it in round {entry.round}" for entry in refused])
+        for entry in rounds:
+            if entry.reward == version.ref and entry.outcome == "gate_refused":
+                failures = default_gate_failures(registry.workspace, entry)
+                note_gate_failures(folder, failures or ["it missed a limit that its recipe set"])
     card = model_card(registry.workspace, version.ref)
     if adapter:
         card = card.replace("library_name: transformers", "library_name: peft", 1) + ADAPTER_NOTE

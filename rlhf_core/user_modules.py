@@ -1,4 +1,4 @@
-"""Running a user's Python file apart from all others, and finding the files that it imports.
+"""Running a user's Python file apart from all others, and finding the files that it is made from.
 
 Two judges may each have a `helpers.py` beside them, and Python keeps only one module of a name. So each file gets a
 package of its own, in which its local imports are looked up.
@@ -9,6 +9,7 @@ import builtins
 import importlib
 import sys
 from collections.abc import Iterable, Iterator, Sequence
+from contextlib import nullcontext
 from functools import cache
 from importlib.machinery import ModuleSpec, PathFinder
 from pathlib import Path
@@ -16,6 +17,7 @@ from types import ModuleType
 from typing import Any
 
 from rlhf_core.hashing import digest, hash_file
+from rlhf_core.opened_files import watching_files
 
 _packages: dict[str, "PrivatePackage"] = {}
 
@@ -29,6 +31,7 @@ class PrivatePackage:
         self.folders = [str(file.resolve().parent)]
         self.module: ModuleType | None = None
         self._imported: set[Path] = set()  # while the file ran, by names that it may have computed
+        self._read: set[Path] = set()  # the other files that it read then, such as its settings
         self._hashes: dict[Path, str] = {}
         self._path_before: list[str] | None = None  # `sys.path`, while the file is running
 
@@ -41,8 +44,9 @@ class PrivatePackage:
         return _packages.setdefault(new.name, new)
 
     def sources(self) -> set[Path]:
-        """The file, and every local module that it imports, directly or not."""
-        return imported_files([self.file.resolve(), *filter(Path.is_file, self._imported)], self.folders)
+        """The file, every local module that it imports, and the local files that they read as they are imported."""
+        code = imported_files([self.file.resolve(), *filter(Path.is_file, self._imported)], self.folders)
+        return code | set(filter(Path.is_file, self._read))
 
     def load(self) -> ModuleType:
         """Run the file, unless it has run already and none of its sources has been edited since."""
@@ -61,9 +65,11 @@ class PrivatePackage:
         self._imported = set()
         self._path_before = list(sys.path)
         try:
-            self.exec_module(module)
+            with watching_files() as opened:
+                self.exec_module(module)
         finally:
             self._path_before = None
+        self._read = opened.only_read_in(self.folders)
         return module
 
     def create_module(self, spec: ModuleSpec) -> None:
@@ -81,7 +87,8 @@ class PrivatePackage:
         """What an `import` statement in the user's code calls."""
         is_from_c = fromlist == []  # as for `pickle`, which then looks the plain name up in `sys.modules`
         if level or is_from_c or not self._is_local(name):
-            module = builtins.__import__(name, globals, locals, fromlist, level)
+            with nullcontext() if level else watching_files():  # what a library reads is not the user's
+                module = builtins.__import__(name, globals, locals, fromlist, level)
             return self._own_importlib() if module is importlib else module
         module = builtins.__import__(f"{self.name}.{name}", globals, locals, fromlist)
         return module if fromlist else sys.modules[f"{self.name}.{name.partition('.')[0]}"]

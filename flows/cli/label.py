@@ -9,7 +9,7 @@ from urllib.parse import quote
 
 from cyclopts import Parameter
 
-from rlhf_core.console import say
+from rlhf_core.console import plain_console, say
 from rlhf_core.errors import InputError, brief
 from rlhf_pipeline.artifacts.workspace import Workspace
 from rlhf_pipeline.flows.cli.options import JsonOption, Output, WorkspaceOption
@@ -50,8 +50,9 @@ def label(
         say(f"Nothing is waiting for labels{scope} now.")
     port = listener.getsockname()[1]
     lead_token = secrets.token_urlsafe(24) if token else None
-    say(f"Label at {_page_url(host, port, token)}")
-    say(f"The lead's view is at {_page_url(host, port, lead_token, 'lead.html')}")
+    terminal = plain_console(stderr=True)  # not `say`, which hides tokens because it also logs
+    terminal.print(f"Label at {_page_url(host, port, token)}")
+    terminal.print(f"The lead's view is at {_page_url(host, port, lead_token, 'lead.html')}")
 
     config = uvicorn.Config(create_app(queue, name, token, lead_token), log_level="warning")
     try:

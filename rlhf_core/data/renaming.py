@@ -40,11 +40,13 @@ class Recogniser:
         overlaps = self._overlaps(votes, own_sources)
         same = set()
         for source, overlap in overlaps.items():
-            if self._is_gone(source) or (source == ANY_SOURCE and self._whereabouts.exported):
+            if source == ANY_SOURCE:
+                is_same = self._whereabouts.exported and self._is_an_export(votes, overlaps)
+            elif self._is_gone(source):
                 is_same = overlap.is_mostly_the_same
             else:
                 # A file that is still there may be a colleague's, unless this one has taken its place in the recipe.
-                is_same = source != ANY_SOURCE and not self._is_listed(source) and overlap.one_holds_the_other
+                is_same = not self._is_listed(source) and overlap.one_holds_the_other
             if is_same:
                 same.add(source)
         # A renamed file that has grown a little fits an export too, but its new votes are nobody else's.
@@ -65,6 +67,30 @@ class Recogniser:
                 )
         return same
 
+    def _is_an_export(self, votes: Sequence[Held], overlaps: dict[str, "_Overlap"]) -> bool:
+        """Whether the votes are known ones, and not those of one more voter, who mostly agrees with somebody.
+
+        Where several have judged a pair, an export has several votes, or one source's, or the majority's as `chosen`.
+        """
+        everyone = overlaps[ANY_SOURCE]
+        if not everyone.is_mostly_the_same:
+            return False
+        if len({held.verdicts[0].subject for held in votes}) < len(votes):
+            return True
+        like_an_export = 0
+        for held in votes:
+            agrees = [agrees for _, agrees in self._rivals(held)]
+            is_majority = held.vote.shown is None and 2 * sum(agrees) >= len(agrees) > 0
+            like_an_export += agrees == [True] or is_majority
+        like_one_source = max((overlaps[source].agreeing for source in overlaps if source != ANY_SOURCE), default=0)
+        return max(like_an_export, like_one_source) >= LEAST_AGREEMENT * everyone.shared
+
+    def _rivals(self, held: Held) -> list[tuple[Held, bool]]:
+        """The known votes that may be this one, each with whether it has the same verdict."""
+        verdict = held.verdicts[0]  # one is enough to tell, and a ranking then counts as much as a pair
+        known = self._known.by_subject.get(verdict.subject, ())
+        return [(other, outcome == verdict.outcome) for other, outcome in known if may_be_the_same(held, other)]
+
     def _is_listed(self, source: str) -> bool:
         """Whether it is a part's source, or a file in one."""
         return not self._listed.isdisjoint({source, *map(str, PurePath(source).parents)})
@@ -79,20 +105,14 @@ class Recogniser:
         agreeing: Counter[str] = Counter()
         equal_votes: Counter[Hashable] = Counter()
         for held in votes:
-            verdicts = held.verdicts[:1]  # one is enough to tell, and a ranking then counts as much as a pair
-            others = [
-                (other, outcome == verdict.outcome)
-                for verdict in verdicts
-                for other, outcome in self._known.by_subject.get(verdict.subject, ())
-                if may_be_the_same(held, other)
-            ]
+            others = self._rivals(held)
             if any(agrees and not own_sources.isdisjoint(other.vote.sources) for other, agrees in others):
                 return {}
             shared.update({source for other, _ in others for source in _sources(other)})
             # Two equal votes of the part cannot both be one vote of the source.
-            equal_votes[tuple(verdicts)] += 1
+            equal_votes[held.verdicts[0]] += 1
             copies = Counter(source for other, agrees in others if agrees for source in _sources(other))
-            agreeing.update(source for source, count in copies.items() if count >= equal_votes[tuple(verdicts)])
+            agreeing.update(source for source, count in copies.items() if count >= equal_votes[held.verdicts[0]])
         sizes = Counter(source for held in self._known.votes for source in _sources(held)) if agreeing else {}
         return {
             source: _Overlap(min(len(votes), sizes[source]), shared[source], agreeing[source]) for source in agreeing

@@ -10,7 +10,11 @@ from typing import Any
 
 SECONDS_TO_PARSE = 5
 _MARKED_RESULT = re.compile(r"(?<!#)####(?!#) *([^\n]+)")  # how GSM8K marks its result
-_WORD = re.compile(r"(?<![\\A-Za-z])(?!sqrt|sin|cos|tan|log|exp|inf)[A-Za-z]{3,}")
+_WORD = re.compile(
+    r"(?<![\\A-Za-z])(?!sqrt|sin|cos|tan|log|exp|inf)[A-Za-z]{3,}"
+    r"|(?<!\S)(?!pi|ln)[A-Za-z]{2}[:,]? +[-\\$]?\w"  # as in "It is 12", and not in "xy + 1"
+    r"|[^\W\d_A-Za-z]{2}"  # in another script
+)
 _TEXT_COMMAND = re.compile(r"\\(?:text\w*|mbox|mathrm|operatorname|begin|end)\s*\{[^{}]*\}")
 _SCIENTIFIC = re.compile(r"(?<![\w.])\d+(?:\.\d+)?[eE][-+]?\d{1,3}\b")
 _AS_LATEX = str.maketrans(

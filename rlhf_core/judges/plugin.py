@@ -12,7 +12,7 @@ from typing import Any
 from rlhf_core.credentials import is_secret_name
 from rlhf_core.data.records import PromptRow, Vote
 from rlhf_core.errors import InputError
-from rlhf_core.hashing import digest
+from rlhf_core.hashing import digest, hash_file
 from rlhf_core.judges.base import Comparer, Request, Score, Scorer, all_responses
 from rlhf_core.judges.kind import Judge, JudgeContext, JudgeKind
 from rlhf_core.judges.plugin_class import JudgeClass
@@ -102,6 +102,7 @@ class PluginKind(JudgeKind[PluginJudge]):
         judge_class = JudgeClass.load(self.settings.kind)
         options = judge_class.changed_options(self.settings.options)
         options = {name: value for name, value in options.items() if not is_secret_name(name)}
+        options |= {name: hash_file(path) for name, path in judge_class.input_files(self.settings.options).items()}
         identity = f"{judge_class.plugin.identity} ({digest(options)[:8]})"
         return Judge(self.settings, judge_class.plugin.name, identity, judge_class.gives_scores)
 

@@ -1,7 +1,9 @@
 """Importing a judge class that a user wrote, and checking a recipe's keys against its constructor."""
 
 import inspect
+import re
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any, Self
 
 from pydantic import JsonValue, PydanticUserError, SecretStr, create_model
@@ -10,6 +12,8 @@ from rlhf_core.credentials import remember_secrets
 from rlhf_core.errors import InputError, brief
 from rlhf_core.plugins import Plugin, load_plugin
 from rlhf_core.settings import Section
+
+_NAMES_AN_OUTPUT = re.compile(r"(^|_)(logs?|cache|out|output|db)(_|$)")
 
 
 @dataclass(frozen=True)
@@ -49,6 +53,12 @@ class JudgeClass:
     def changed_options(self, options: dict[str, JsonValue]) -> dict[str, JsonValue]:
         """The keys whose values differ from the class's defaults."""
         return self.schema.model_validate(options).model_dump(mode="json", exclude_defaults=True)
+
+    def input_files(self, options: dict[str, JsonValue]) -> dict[str, Path]:
+        """The files that its settings of type `Path` name, but for those whose names say that the judge writes them."""
+        typed = self.schema.model_validate(options)
+        paths = {name: value for name, value in typed if isinstance(value, Path) and value.is_file()}
+        return {name: path for name, path in paths.items() if not _NAMES_AN_OUTPUT.search(name)}
 
     def arguments(self, options: dict[str, JsonValue]) -> dict[str, Any]:
         """The keyword arguments for the constructor, in the types that it declares."""

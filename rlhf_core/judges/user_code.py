@@ -17,7 +17,7 @@ from rlhf_core.plugins import Plugin, at_line
 # clients all count without being imported.
 _TRANSIENT = {"ConnectionError", "TimeoutError", "Timeout", "TransportError", "APIConnectionError", "RateLimitError"}
 TOTAL_NAMES = ("score", "reward", "total")
-LARGEST_SCORE = 1e12  # training squares scores and gradients, in fp32
+LARGEST_SCORE = 1e15  # training squares scores and gradients, in fp32
 
 
 @contextmanager

@@ -9,7 +9,7 @@ from rlhf_core.distributed.settings import HardwareSettings, ServerSettings
 from rlhf_core.errors import InputError, PassingFault, RlhfError
 from rlhf_core.generation.servers.process import ensure_running, release_servers
 from rlhf_core.generation.servers.transfers import Transfers
-from rlhf_core.generation.servers.vllm import describe_exposure
+from rlhf_core.generation.servers.vllm import require_private_address
 from tests import inference_server, tiny
 from tests.core.training import make_ppo
 from tests.servers import free_ports
@@ -189,15 +189,16 @@ def test_a_folder_that_cannot_hold_the_weights_is_named(tmp_path, host, folder):
         Transfers(ServerSettings(url=f"http://{host}:8000", folder=str(tmp_path / folder)))
 
 
-def test_an_exposed_vllm_is_recognised():
+def test_a_vllm_that_strangers_can_reach_is_refused():
     """Only the addresses' digits are read. Nothing is sent to them."""
-
-    def exposure(host, command=None):
-        return describe_exposure(ServerSettings(url=f"http://{host}:8000", folder="shared", command=command))
-
-    assert exposure("127.0.0.1") is exposure("10.1.2.3") is exposure("127.0.0.1", "vllm serve m --host ::1") is None
-    assert "not a private address" in exposure("1.2.3.4")
-    assert "every interface" in exposure("127.0.0.1", "vllm serve m")
+    for host in ("127.0.0.1", "10.1.2.3"):
+        require_private_address(f"http://{host}:8000")
+        ServerSettings(url="http://127.0.0.1:8000", command=f"vllm serve m --host {host}")
+    with pytest.raises(InputError, match="public address"):
+        require_private_address("http://1.2.3.4:8000")
+    for host in ("", "--host 0.0.0.0", "--host=::", "--host 1.2.3.4"):
+        with pytest.raises(ValidationError, match="or a private address"):
+            ServerSettings(url="http://127.0.0.1:8000", command=f"vllm serve m {host}")
 
 
 @pytest.mark.parametrize(

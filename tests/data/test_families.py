@@ -5,7 +5,7 @@ import pytest
 
 from rlhf_core.data.families import find_families
 from rlhf_core.data.near_duplicates import near_duplicates
-from rlhf_core.data.records import PromptRow
+from rlhf_core.data.records import Message, PromptRow
 
 WORDS = [f"word{number}" for number in range(3000)]
 HAN = [chr(0x4E00 + number) for number in range(3000)]
@@ -67,3 +67,26 @@ def test_looking_up_rare_pairs_finds_what_comparing_all_would(similarity):
         if len(pairs[i] & pairs[j]) >= similarity * len(pairs[i] | pairs[j])
     }
     assert expected and set(map(frozenset, near_duplicates(texts, similarity))) == expected
+
+
+def chat(*turns):
+    return tuple(Message(("user", "assistant")[number % 2], turn) for number, turn in enumerate(turns))
+
+
+@pytest.mark.parametrize(("opening", "lone"), [("Hi", "hi!"), ("Good morning", "good morning."), ("你好", "你好。")])
+def test_a_greeting_does_not_join_the_chats_that_open_with_it(opening, lone):
+    chats = [chat(opening, "How can I help?", text(number, 12)) for number in range(300)]
+    assert len(families([*chats, lone])) == 301
+
+
+def test_documents_in_the_system_turn_tell_prompts_apart_and_a_few_personas_do_not():
+    documents = [(Message("system", text(number, 80)), Message("user", "Sum it up.")) for number in range(300)]
+    assert len(families(documents)) == 300
+    personas = [(Message("system", text(-role, 20)), *chat(text(n, 12))) for n in range(100) for role in (1, 2, 3)]
+    assert {len(family) for family in families(personas)} == {3}
+
+
+@pytest.mark.parametrize("count", [20, 21, 60])
+def test_light_edits_of_one_prompt_stay_together_however_many(count):
+    edits = [f"{text('edited', 40)} {word}" for word in WORDS[:count]]
+    assert families([*edits, *(text(number, 20) for number in range(200))])[0] == list(range(count))

@@ -117,7 +117,7 @@ def test_a_few_accents_are_read_rightly_however_late_they_come(tmp_path, encodin
     path.write_bytes(table([HEADER, *filler, [text, "x", "y", "a"]], encoding))
     reading = read(path)
     assert reading.records[-1].prompt == text
-    assert any("Windows-1252" in note for note in reading.notes) == (encoding == "cp1252")
+    assert any("read as cp1252" in note for note in reading.notes) == (encoding == "cp1252")
 
 
 def test_a_folder_is_read_whole_and_names_the_file_of_a_bad_row(tmp_path):
@@ -129,11 +129,18 @@ def test_a_folder_is_read_whole_and_names_the_file_of_a_bad_row(tmp_path):
     assert (len(verdicts(reading.records)), [row.place for row in reading.skipped]) == (5, ["a.csv, line 4"])
 
 
-def test_another_script_in_a_legacy_encoding_is_not_guessed(tmp_path):
-    (path := tmp_path / "a.csv").write_bytes(table([HEADER, ["Как дела сегодня", "хорошо", "плохо", "a"]], "cp1251"))
-    with pytest.raises(InputError, match="--encoding"):
-        read(path)
-    assert verdicts(read(path, encoding="cp1251").records) == ["хорошо>плохо"]
+@pytest.mark.parametrize(
+    ("encoding", "row"),
+    [
+        ("cp1251", ["Как дела сегодня", "хорошо", "плохо"]),
+        ("gb18030", ["明天北京的天气怎么样", "天气很好", "不知道"]),
+        ("cp932", ["明日の東京の天気はどうですか", "晴れです", "知りません"]),
+        ("cp949", ["내일 서울 날씨는 어떻습니까", "맑습니다", "모릅니다"]),
+    ],
+)
+def test_other_scripts_read_rightly_as_excel_saves_them(tmp_path, encoding, row):
+    (path := tmp_path / "a.csv").write_bytes(table([HEADER, [*row, "a"]], encoding))
+    assert [[one.prompt, *one.texts] for one in read(path).records] == [row]
 
 
 @pytest.mark.parametrize("other_rows", [[], [["a long prompt " * 50, "x", "y", "a"]]])
@@ -146,22 +153,12 @@ def test_control_characters_are_read_and_raise_no_false_alarm(tmp_path, other_ro
     assert [note for note in reading.notes if "UTF-8" in note] == []
 
 
-def test_a_comma_after_the_last_row_of_a_json_array_is_passed_over(tmp_path):
-    path = tmp_path / "a.json"
-    path.write_text('[\n{"prompt": "p", "chosen": "x", "rejected": "y"},\n]\n')
-    assert verdicts(read(path).records) == ["x>y"]
-
-
-def test_a_damaged_byte_costs_its_own_row(tmp_path):
-    path = tmp_path / "a.csv"
-    path.write_bytes(table().replace(b"Bond", b"B\xffnd"))
-    assert [row.place for row in read(path).skipped] == ["line 3"]
-
-
 @pytest.mark.parametrize(
     ("name", "content", "message"),
     [
         ("a.csv", lambda: b"", "It is empty"),
+        ("a.csv", lambda: table().replace(b"Bond", b"B\xffnd"), "is damaged, or is not in utf-8: after .*B'"),
+        ("a.json", lambda: b'[\n{"prompt": "p", "chosen": "x", "rejected": "y"},\n]', "not valid JSON"),
         ("a.csv", lambda: table() + b'p,"open,b,a\n', "line 7 has a stray or unclosed quote"),
         ("a.csv", lambda: table([[*HEADER, "Winner"]]), "two columns"),
         ("a.csv", lambda: table([HEADER]) + b'"' + b"x\n" * MAX_ROW_CHARACTERS, "line 2: a row is longer"),

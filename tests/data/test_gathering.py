@@ -1,6 +1,7 @@
 """No vote is lost or counted twice, whatever happens to the files that hold it."""
 
 import csv
+import os
 import random
 import shutil
 from collections import Counter
@@ -15,16 +16,23 @@ from rlhf_core.data.records import Comparison, Response, Vote
 from rlhf_core.data.renaming import Whereabouts
 from rlhf_core.data.settings import Exclusions
 from rlhf_core.data.withdrawal import unmatched_names, without_withdrawn
+from rlhf_core.errors import InputError
 from rlhf_core.stages.records import count_votes
 from tests.data.reading import read, verdicts
 
 
 def votes(numbers, voter=None):
-    return [Comparison(f"q{n}", (Response(f"x{n}"), Response(f"y{n}")), (Vote((0, 1), voter=voter),)) for n in numbers]
+    vote = Vote((0, 1), voter=voter, source="votes.csv")
+    return [Comparison(f"q{n}", (Response(f"x{n}"), Response(f"y{n}")), (vote,)) for n in numbers]
 
 
 def gathered(earlier, *parts, **whereabouts):
     return gather(earlier, parts, Whereabouts(**whereabouts)).comparisons
+
+
+def cast_in(row):
+    _, first, second, winner, person = row
+    return Counter([(f"{first}>{second}" if winner == "a" else f"{second}>{first}", person.lower())])
 
 
 class History:
@@ -38,6 +46,8 @@ class History:
         self.truth = Counter()
         self.known = []
         self.exported = False
+        self.readings = {}  # what each address held in the last round
+        self.dropped_rows = {}  # by address: the user's answer, for the next round, if they are asked
         self.names = iter(range(10**6))
 
     def new_path(self, suffix=".csv"):
@@ -53,12 +63,37 @@ class History:
 
     def cast(self, path, person, count):
         """People judge overlapping items, and agree about three times in four."""
-        unjudged = sorted({f"{n}" for n in range(200)} - {row[0] for row in self.rows[path]}, key=int)
-        for item in unjudged[:count]:
+        first = max((int(row[0]) + 1 for row in self.rows[path]), default=0)
+        for item in range(first, first + count):
             winner = "a" if self.random.random() < 0.85 else "b"
             self.rows[path].append((item, f"x{item}", f"y{item}", winner, person))
-            self.truth[f"x{item}>y{item}" if winner == "a" else f"y{item}>x{item}", person.lower()] += 1
+            self.truth += cast_in(self.rows[path][-1])
         self.write(path)
+
+    def correct(self):
+        path = self.random.choice(list(self.rows))
+        rows = self.rows[path]
+        for index in self.random.sample(range(len(rows)), self.random.choice([1, 5, len(rows)])):
+            self.truth -= cast_in(rows[index])
+            rows[index] = (*rows[index][:3], "b" if rows[index][3] == "a" else "a", rows[index][4])
+            self.truth += cast_in(rows[index])
+        self.write(path)
+
+    def delete(self):
+        path = self.random.choice(list(self.rows))
+        for row in self.random.sample(self.rows[path], self.random.choice([1, 3])):
+            self.rows[path].remove(row)
+            self.truth -= cast_in(row)
+        self.dropped_rows[str(path)] = "delete"
+        self.listed = [path for path in self.listed if path in self.rows]  # an export in use would keep its copies
+        self.write(path)
+
+    def roll(self):
+        """A rolling export drops its oldest rows, which still count."""
+        path = self.random.choice(list(self.rows))
+        del self.rows[path][:5]
+        self.dropped_rows[str(path)] = "keep"
+        self.cast(path, self.rows[path][0][4], 5)
 
     def add(self):
         path = self.new_path()
@@ -104,7 +139,15 @@ class History:
         origins = {origin for comparison in self.known for vote in comparison.votes for origin in vote.origins}
         gone = frozenset(origin for origin in origins if not (self.folder / origin).exists())
         parts = [Part(read(path).records, str(path)) for path in self.listed]
-        result = gather(self.known, parts, Whereabouts(gone, self.exported))
+        whereabouts = Whereabouts(gone, self.exported, self.readings.get)
+        try:
+            result = gather(self.known, parts, whereabouts)
+        except InputError as question:
+            assert self.dropped_rows, question
+            parts = [replace(part, dropped_rows=self.dropped_rows.get(part.address)) for part in parts]
+            result = gather(self.known, parts, whereabouts)
+        self.dropped_rows = {}
+        self.readings |= {part.address: part.comparisons for part in parts}
         write_comparisons(self.folder / "stored.parquet", result.comparisons)
         self.known = read_comparisons(self.folder / "stored.parquet")
 
@@ -113,12 +156,13 @@ class History:
         return Counter((verdicts([one])[0], (vote.voter or "").lower()) for one, vote in singles)
 
 
-@pytest.mark.parametrize("seed", range(12))
+@pytest.mark.parametrize("seed", range(int(os.environ.get("RLHF_HISTORIES", 20))))
 def test_over_random_histories_every_vote_counts_once(tmp_path, seed):
     history = History(tmp_path, seed)
     history.add()
     history.play_round()
     events = ["add", "grow", "rename", "copy", "rename_and_grow", "export_filter_and_import", "resume"]
+    events += ["correct", "delete", "roll"]
     for event in history.random.choices(events, k=10):
         getattr(history, event)()
         history.play_round()
@@ -161,8 +205,7 @@ def test_a_persons_vote_is_the_same_whichever_model_is_named_on_its_answers():
 
 @pytest.mark.parametrize("address", ["/moved/votes.csv", "/renamed.csv"])
 def test_votes_that_the_first_release_gathered_keep_their_count(address):
-    stored = [replace(one, votes=(replace(one.votes[0], source="votes.csv"),)) for one in votes(range(30))]
-    assert count_votes(gathered(stored, Part(votes(range(32)), address))) == 32
+    assert count_votes(gathered(votes(range(30)), Part(votes(range(32)), address))) == 32
 
 
 def test_a_source_is_withdrawn_by_the_end_of_its_path_and_a_cleaned_copy_keeps_its_part():
@@ -184,3 +227,36 @@ def test_a_file_in_a_folder_can_be_withdrawn_and_its_copy_is_not_read(tmp_path):
     known = gathered(known, Part(read(tmp_path).records, str(tmp_path)))
     assert count_votes(known) == 70
     assert count_votes(without_withdrawn(known, Exclusions(sources=("may/votes.csv",)), [str(tmp_path)])) == 40
+
+
+def reread(before, now, **part):
+    """Gather a file, and then the same file with other rows."""
+    known = gathered([], Part(before, "/votes.csv"))
+    return gather(known, [Part(now, "/votes.csv", **part)], Whereabouts(last_reading={"/votes.csv": before}.get))
+
+
+def test_a_changed_file_says_how_many_votes_it_has_corrected_and_deleted():
+    before = votes(range(30))
+    now = [*before[:10], replace(before[10], votes=(Vote((1, 0), source="votes.csv"),)), *before[13:]]
+    result = reread(before, now)
+    assert verdicts(result.comparisons) == verdicts(now)
+    assert result.notes == ["/votes.csv has changed: 1 vote(s) are corrected, and 2 deleted."]
+
+
+@pytest.mark.parametrize("order", [list, lambda rows: rows[::-1], lambda rows: random.Random(0).sample(rows, len(rows))])
+def test_a_file_that_may_be_a_rolling_export_loses_nothing_unasked(order):
+    before, now = order(votes(range(100))), order(votes(range(30, 130)))
+    with pytest.raises(InputError, match=r"lost 30 of its 100 votes.*votes\.csv: keep.*votes\.csv: delete"):
+        reread(before, now)
+    assert count_votes(reread(before, now, dropped_rows="keep").comparisons) == 130
+    assert count_votes(reread(before, now, dropped_rows="delete").comparisons) == 100
+
+
+def test_a_deleted_vote_stays_while_another_file_in_use_holds_it_and_the_run_says_so():
+    before = votes(range(30), "Ann")
+    copy = Part(before[10:20], "/export.csv")
+    known = gathered([], Part(before, "/votes.csv"), copy)
+    whereabouts = Whereabouts(last_reading={"/votes.csv": before, "/export.csv": copy.comparisons}.get)
+    result = gather(known, [Part([*before[:19], *before[21:]], "/votes.csv"), copy], whereabouts)
+    assert count_votes(result.comparisons) == 29
+    assert "1 deleted" in result.notes[0] and "1 vote(s) that it has lost stay" in result.notes[1]

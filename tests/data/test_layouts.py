@@ -124,7 +124,7 @@ def test_each_side_of_an_arena_keeps_its_own_earlier_turns(tmp_path, turn, texts
             "could each be the prompt",
             {"columns": {"prompt": ["question", "prompt"]}},
         ),
-        ({"prompt": "Hi", "output": ["Yes", "No"], "label": 0}, "ranked=output", {"columns": {"ranked": "output"}}),
+        ({"prompt": "Hi", "output": ["Yes", "No"], "label": 0}, "winner=label", {"columns": {"winner": "label"}}),
         (AB | {"winner": "a", "choice": "b"}, "--column 'winner=", {"columns": {"winner": "choice"}}),
         (
             {"prompt": "Hi", "responses": ["Yes", "No"]},

@@ -66,3 +66,11 @@ def test_other_spellings_of_a_test_prompt_are_held_back():
     train, test = split.pool("train")[0].prompt, split.pool("test")[0].prompt
     texts = [train, LONG, test, test.upper(), (Message("user", test), Message("assistant", "Yes."))]
     assert held_back(split, list(map(PromptRow, texts)), 0.8) == [False, False, True, True, True]
+
+
+def test_rows_that_share_a_prompt_all_stay_on_its_side_also_when_they_come_later():
+    tasks = [PromptRow(f"question {number}", {"task": task}) for number in range(40) for task in range(10)]
+    first = split_of(tasks[::10])
+    second = split_of([*tasks, tasks[0]], first)
+    assert len(second.prompts) == 400
+    assert {(row.prompt, row.side) for row in second.prompts} == set(sides(first).items())

@@ -41,6 +41,17 @@ def test_every_gsm8k_answer_passes_and_none_with_its_final_number_changed(refere
         (r"\frac{1}{2}", ["The answer is 0.5", "$1/2$"], ["2", "one half"]),
         ("9 - 9 = 0\n#### 0", ["0"], ["9"]),
         (0, ["It is 0."], ["None"]),
+        (12, ["It is 12.", "So 12", "答案是 12", "Это 12", "x = 12", "**12**"], ["It is 13.", "12x"]),
+        ("(3, 4)", [r"They cross at \boxed{(3, 4)}.", "(3,4)"], [r"It is \boxed{4}.", r"\boxed{(4, 3)}"]),
+        ("2x+1", [r"\boxed{2x+1}", "$1 + 2x$"], [r"\boxed{2}", r"\boxed{1}"]),
+        ("6+9i", [r"\boxed{6 + 9i}"], [r"\boxed{6}"]),
+        ("x^2+3x", [r"\boxed{x(x+3)}"], [r"\boxed{x^2}"]),
+        ("sqrt(2)/2", [r"\boxed{\frac{\sqrt2}{2}}"], [r"\boxed{2}"]),
+        ("[2,5)", [r"\boxed{[2,5)}"], [r"\boxed{[2,5]}"]),
+        (0.00001, [r"\boxed{0.00001}", "1e-5"], [r"\boxed{1}", r"\boxed{0}"]),
+        (["42"], [r"\boxed{42}", "#### 42\nI checked it 3 times."], ["#### 3\nI checked it 42 times."]),
+        ("-5", ["The answer is \u22125."], ["The answer is 5."]),
+        (r"\frac{1}{2^{99}}", [r"\boxed{2^{-99}}"], [r"\boxed{\frac{1}{2^{98}}}"]),
     ],
 )
 def test_maths_reads_the_final_result_in_any_thread(reference, right, wrong):
@@ -68,7 +79,7 @@ def test_json_must_parse_and_fit():
     ("keys", "row", "message"),
     [
         ({"kind": "math"}, {"result": 1}, "no `answer` .*result"),
-        ({"kind": "math"}, {"answer": "unknown"}, "no number"),
+        ({"kind": "math"}, {"answer": "nobody knows it"}, "no number"),
         ({"kind": "regex", "column": "rule"}, {"rule": "("}, "not a regular expression"),
         ({"kind": "json", "schema": {"type": "thing"}}, {}, "schema is not valid"),
     ],

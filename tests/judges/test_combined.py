@@ -157,6 +157,7 @@ def test_a_rubric_gives_an_unreadable_reply_no_score_and_refuses_a_row_without_c
         ("The answer says '1: yes 2: yes', which is untrue.", None),
         ("1: yes - it answers\n2: No, it does not.\nA fair answer.", [True, False]),
         ("It says:\n1: yes\n2: yes\nBut:\n1: no, untrue\n2: no, untrue", None),
+        ("The answer is only this:\n1: yes\n2: yes\nIt meets neither criterion.", None),
         ("1: yes", None),
         ("11: yes\n2: yes", None),
     ],

@@ -1,10 +1,13 @@
 """The ways of hosted APIs, played by a scripted server."""
 
 import json
+import sqlite3
+from contextlib import closing
 
 import pytest
 
-from rlhf_core.errors import InputError, RlhfError
+from rlhf_core.errors import RlhfError
+from rlhf_core.hashing import digest
 from rlhf_core.judges.llm import endpoint
 from rlhf_core.judges.llm.judge import judge_identity
 from rlhf_core.judges.settings import LLMJudge
@@ -57,11 +60,15 @@ def test_a_rejection_in_unknown_words_costs_one_vote_if_a_harmless_question_is_a
         (NO_TEMPERATURE, "does not take `temperature`.*remove any `temperature`", 2),
         (NO_QUOTA, "out of credit", 1),
         (error(400, "Your credit balance is too low."), "out of credit", 1),
+        (error(400, "You have reached your specified API usage limits."), "spending limit", 1),
+        (error(400, "API key not valid. Please pass a valid API key."), "Check the key in OPENAI_API_KEY", 1),
+        (error(429, "Rate limit reached on requests per day (RPD)."), "used up its quota", 1),
+        (error(429, "Request too large on tokens per min (TPM)."), "remove any .*`max_tokens`", 2),
     ],
 )
 def test_a_fault_that_cannot_pass_stops_at_once(tmp_path, hosted, fault, message, requests):
     hosted.faults = [fault] * 50
-    with pytest.raises(InputError, match=message):
+    with pytest.raises(RlhfError, match=message):
         judge(tmp_path, hosted.url, concurrency=1, temperature=0).compare(MANY)
     assert len(hosted.seen) == requests
 
@@ -128,3 +135,23 @@ def test_azure_gets_its_api_version_and_its_key_header(tmp_path, hosted):
     request = hosted.seen[0]
     assert request["path"] == "/v1/chat/completions?api-version=2024-10-21"
     assert (request["azure_key"], request["key"]) == (KEY, None)
+
+
+def test_requests_that_differ_in_what_is_sent_have_replies_of_their_own(tmp_path, hosted):
+    default_cap = LLMJudge(model="m").max_tokens
+    for options in [{}, {"temperature": 0}, {"max_tokens": default_cap}] * 2:
+        judge(tmp_path, hosted.url, **options).compare(PAIR)
+    assert len(hosted.seen) == 3 * 2
+
+
+def test_a_reply_that_format_1_stored_is_not_paid_for_again(tmp_path, hosted):
+    key = digest("judge", 0.0, LLMJudge(model="m").max_tokens, "Which?", 0)
+    with closing(sqlite3.connect(tmp_path / "calls.db")) as database, database:
+        database.execute("CREATE TABLE replies (key TEXT PRIMARY KEY, reply TEXT NOT NULL)")
+        database.execute("CREATE TABLE accounts (account TEXT PRIMARY KEY, calls INTEGER NOT NULL)")
+        database.execute("INSERT INTO replies VALUES (?, 'Verdict: B')", [key])
+        database.execute("PRAGMA user_version = 1")
+    for _ in range(2):
+        asker = judge(tmp_path, hosted.url).asker
+        assert list(asker.ask([asker.call("Which?")]).by_key.values()) == ["Verdict: B"]
+    assert not hosted.seen

@@ -81,7 +81,7 @@ def test_promote_rolls_back_and_forward_and_is_recorded(rlhf, swept, played):
 
 
 def test_gc_lists_first_and_keeps_what_versions_need(rlhf, played):
-    (left := rlhf.workspace.work("kept") / "optimize" / "old" / "state.safetensors").parent.mkdir(parents=True)
+    (left := rlhf.workspace.work("kept") / "optimize" / ("0" * 16) / "state.safetensors").parent.mkdir(parents=True)
     left.write_bytes(bytes(1000))
     models = rlhf.mlflow.get_run(rlhf.registry.get(played["policy"]).origin.run_id).outputs.model_outputs
     mine = rlhf.mlflow.get_logged_model(next(model.model_id for model in models if model.step == 1))

@@ -20,6 +20,8 @@ def test_a_run_that_is_submitted_during_another_write_is_created_once(prefect_ur
         closing(sqlite3.connect(prefect_workspace.prefect_home / "prefect.db", timeout=60)) as other_writer,
         ThreadPoolExecutor() as pool,
     ):
+        token = api.get("csrf-token", params={"client": "the-page"}).json()["token"]
+        api.headers.update({"Prefect-Csrf-Client": "the-page", "Prefect-Csrf-Token": token})
         flow = api.post("flows/", json={"name": "submitted"}).json()
         deployment = api.post("deployments/", json={"name": "by-form", "flow_id": flow["id"]}).json()
         form = {"parameters": {"steps": 2}, "enforce_parameter_schema": False}
@@ -32,6 +34,13 @@ def test_a_run_that_is_submitted_during_another_write_is_created_once(prefect_ur
         assert submitted.result().status_code == 201
         runs = api.post("flow_runs/filter", json={"deployments": {"id": {"any_": [deployment["id"]]}}}).json()
         assert [run["parameters"] for run in runs] == [{"steps": 2}]
+
+
+def test_another_page_in_the_browser_can_neither_write_nor_get_a_token(prefect_url):
+    with httpx.Client(base_url=prefect_url) as api:
+        assert api.post("flows/", json={"name": "forged"}).status_code == 403
+        other_port = {"Origin": "http://127.0.0.1:1"}
+        assert api.get("csrf-token", params={"client": "other"}, headers=other_port).status_code == 403
 
 
 def server_that_answers(statuses, bodies, seconds):

@@ -127,11 +127,8 @@ def _ranks_from_other_column(fields: Fields, count: int, list_role: str) -> Rank
     """Return the ranks that another column gives the `count` answers, or None if their list is itself best first."""
     roles = fields.columns.roles
     role = next((role for role in ("ranks", "order", "scores") if role in roles), None)
-    if (
-        role is None
-        and list_role != "ranked"
-        and ("index" in roles or (list_role == "responses" and fields.columns.winners))
-    ):
+    has_a_winner = "winner" in fields.settings.columns or (list_role == "responses" and fields.columns.winners)
+    if role is None and list_role != "ranked" and ("index" in roles or has_a_winner):
         return _ranks_from_index(fields, count)
     if role is None:
         _require_sorted(fields, list_role)

@@ -13,7 +13,7 @@ import httpx2
 import openai
 
 from rlhf_core.credentials import HIDDEN, SHORTEST_SECRET, hide_secrets, remember_secrets
-from rlhf_core.errors import InputError, PassingFault, RlhfError, brief
+from rlhf_core.errors import InputError, RlhfError, brief
 from rlhf_core.judges.llm.asking import Call, OnReply, Refused
 from rlhf_core.judges.llm.calls import Budget
 from rlhf_core.judges.llm.metering import MeteredConnection, OutOfBudget
@@ -125,10 +125,10 @@ class Endpoint:
             except OutOfBudget:
                 break
             except openai.RateLimitError as limit:
-                asked = limit.response.headers.get("retry-after", "")
-                resume_at = time.monotonic() + max(pause, int(asked) if asked.isdecimal() else 0)
+                asked = _seconds_asked_for(limit.response)
+                resume_at = time.monotonic() + max(pause, asked)
                 if resume_at > deadline:
-                    wish = f", and asks for a wait of {asked} s" if asked.isdecimal() else ""
+                    wish = f", and asks for a wait of {asked:.0f} s" if asked else ""
                     raise self._gave_up(f"is still rate-limited ({_quoted(limit.response)}){wish}") from None
             while time.monotonic() < resume_at and not self._failure:
                 await asyncio.sleep(min(pause, POLL_SECONDS))
@@ -152,10 +152,7 @@ class Endpoint:
             # OpenAI's newer models take the cap by no other name.
             self._fields = {"max_completion_tokens" if key == "max_tokens" else key: fields[key] for key in fields}
             return await self._post(client, question)
-        try:
-            return self._without_key(reply_text(response.json()))
-        except ValueError:
-            raise PassingFault(f"{self._subject} sent what is not a chat completion ({_quoted(response)})") from None
+        return self._without_key(reply_text(response.json()))
 
     def _key_header(self) -> dict[str, str]:
         """The header that carries the key. Azure, whose address alone may have a query, has a header of its own."""
@@ -200,6 +197,14 @@ class Endpoint:
     def _subject(self) -> str:
         """The words with which an error about this endpoint starts."""
         return f"The judge at {self._settings.base_url}"
+
+
+def _seconds_asked_for(response: httpx2.Response) -> float:
+    """How long a rate limit says that it lasts, or 0."""
+    for header, seconds in (("retry-after-ms", 0.001), ("retry-after", 1)):
+        if response.headers.get(header, "").isdecimal():
+            return int(response.headers[header]) * seconds
+    return 0
 
 
 def _quoted(response: httpx2.Response) -> str:

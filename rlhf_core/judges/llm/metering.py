@@ -6,8 +6,9 @@ from typing import Any
 import httpx2
 import openai
 
+from rlhf_core.credentials import hide_secrets
 from rlhf_core.judges.llm.calls import Budget
-from rlhf_core.judges.llm.responses import lasting_cause
+from rlhf_core.judges.llm.responses import lasting_cause, reply_text
 
 # The client adds headers from OPENAI_* variables, which are not meant for every host.
 _HEADERS_TO_KEEP = ("host", "accept", "accept-encoding", "content-type", "content-length", "user-agent")
@@ -40,8 +41,19 @@ class MeteredConnection(httpx2.AsyncClient):
         except httpx2.ConnectError:
             self._budget.refund()
             raise
-        if not response.is_success:
-            self._budget.refund()
-            if lasting_cause(response.status_code, response.text):
-                response.headers["x-should-retry"] = "false"
+        if response.is_success:
+            _require_completion(response)
+            return response
+        self._budget.refund()
+        if lasting_cause(response.status_code, response.text):
+            response.headers["x-should-retry"] = "false"
         return response
+
+
+def _require_completion(response: httpx2.Response) -> None:
+    """Raise an error that the client retries if the body is something else, such as a proxy's page."""
+    try:
+        reply_text(response.json())
+    except ValueError:
+        start = hide_secrets(response.text)[:100]
+        raise httpx2.DecodingError(f"its reply is not a chat completion ({start!r})") from None

@@ -126,9 +126,9 @@ def read_score(reply: str) -> float | None:
 
 
 def read_ticks(reply: str, count: int) -> list[bool] | None:
-    """Whether each of `count` criteria is met, by the numbered list with which a reply ends, or None.
+    """Whether each of `count` criteria is met, by the numbered list with which a reply starts or ends, or None.
 
-    Only the end counts: earlier, the judge may be quoting an answer that ticks itself off.
+    A list in the middle does not count: the judge may be quoting an answer that ticks itself off.
     """
     verdicts = [rf"(?:- ?)?(?:criterion )?{number} ?[:.-]? ?(yes|no)\b" for number in range(1, count + 1)]
     match = re.search(rf"(?<!\d){'[.,;!]? '.join(verdicts)}[.,;!]?$", _normalised(reply))
@@ -136,7 +136,7 @@ def read_ticks(reply: str, count: int) -> list[bool] | None:
         return [word == "yes" for word in match.groups()]
     # Each verdict may also start a line of its own, with a reason after it.
     lines = [_normalised(line) for line in reply.splitlines() if _normalised(line)]
-    if not lines or not re.match(verdicts[-1], lines[-1]):
+    if not lines or not (re.match(verdicts[0], lines[0]) or re.match(verdicts[-1], lines[-1])):
         return None
     found = [[match[1] for line in lines if (match := re.match(verdict, line))] for verdict in verdicts]
     return [words == ["yes"] for words in found] if all(len(words) == 1 for words in found) else None
