@@ -66,17 +66,17 @@ def require_ledger(workspace: Workspace, name: str) -> None:
 
 
 def _can_be_rebuilt(workspace: Workspace, name: str) -> bool:
-    """Whether the workspace's copy has events that the store lacks, and tells of just the rounds that are there.
+    """Whether the workspace's copy has events that the store lacks, and tells of the rounds that are there.
 
     It knows too much after a store is emptied or restored from a backup, and too little after another worker's round.
     """
-    events = LedgerStore(workspace, name).copied_events()
-    if not events:
+    store = LedgerStore(workspace, name)
+    events = store.copied_events()
+    if not events or not Registry(workspace).versions(name, "policy"):
         return False
-    finished = {event["round"] for event in events if event.get("set", {}).get("finished")}
-    named = {event.get("set", {}).get(role) for event in events for role in ("original", "policy")} - {None}
-    stored = {version.ref for version in Registry(workspace).versions(name, "policy")}
-    return named <= stored and max(finished, default=0) >= _last_ended_round(workspace, name)
+    last_copied = max((event.get("round", 0) for event in events), default=0)
+    last_in_mlflow = _last_ended_round(workspace, name)
+    return last_copied == last_in_mlflow if store.events() else last_copied >= last_in_mlflow
 
 
 def _last_ended_round(workspace: Workspace, name: str) -> int:

@@ -18,7 +18,9 @@ _SECRET_NAME = re.compile(
     r"|(api|access|auth|refresh|session|sas|hf|hub|github)_?token)(_\d+)?$"
 )
 # `answer_key` and `stop_token` are ordinary settings, and `judge_key` is not.
-_MAYBE_SECRET_NAME = re.compile(r"(^|_)(keys?|token|(?<!must_)pass|pat|headers?|webhook(_url)?|connection_string)(_\d+)?$")
+_MAYBE_SECRET_NAME = re.compile(
+    r"(^|_)(keys?|token|(?<!must_)pass|pat|headers?|webhook(_url)?|connection_string)(_\d+)?$"
+)
 _NAMED = r"(?:key|token|secret|password|pwd|sig|signature|credential)"
 _SECRET_SHAPES = re.compile(
     r"(?<=://)(?P<login>[^/\s]+)(?=@)"  # https://user:password@host

@@ -14,14 +14,14 @@ WEIGHTS_INDEX = "model.safetensors.index.json"
 
 _CONFIGS = "config.json generation_config.json tokenizer_config.json".split()
 _WEIGHTS = ["model.safetensors", "model-*-of-*.safetensors", WEIGHTS_INDEX, "adapter_model.safetensors"]
-_PROCESSORS = "preprocessor_config.json processor_config.json video_preprocessor_config.json".split()
+PROCESSORS = "preprocessor_config.json processor_config.json video_preprocessor_config.json".split()
 # The names under which the tokenizers of transformers keep their vocabularies and templates.
 _TOKENIZER = """
     tokenizer.json special_tokens_map.json added_tokens.json chat_template.jinja chat_template.json vocab.json vocab.txt
     merges.txt tokenizer.model spiece.model spm.model sentencepiece.model sentencepiece.bpe.model tekken.json
     tiktoken.model *.tiktoken entity_vocab.json word_shape.json word_pronunciation.json emoji.json dict.txt
 """.split()
-_PATTERNS = [NOTES_FILE, BASE_FILE, ADAPTER_CONFIG, *_CONFIGS, *_WEIGHTS, *_PROCESSORS, *_TOKENIZER]
+_PATTERNS = [NOTES_FILE, BASE_FILE, ADAPTER_CONFIG, *_CONFIGS, *_WEIGHTS, *PROCESSORS, *_TOKENIZER]
 
 
 def model_files(folder: Path) -> list[Path]:

@@ -16,7 +16,7 @@ from safetensors import safe_open
 from rlhf_core.distributed.remote_code import REMOTE_CODE
 from rlhf_core.errors import InputError, brief
 from rlhf_core.models.classes import ClassChoice
-from rlhf_core.models.files import has_custom_code
+from rlhf_core.models.files import PROCESSORS, has_custom_code, model_files
 from rlhf_core.models.source import ModelSource
 
 UNLIMITED_CONTEXT = 2**20  # for a model whose configuration gives no limit
@@ -75,7 +75,7 @@ def load(choose_class: ClassChoice, source: ModelSource, **options: Any) -> Load
         if hasattr(module, "scalar_embed_scale"):  # Gemma's, which transformers has rounded to the weights' type
             module.embed_scale = torch.tensor(module.scalar_embed_scale)
     wrong_shape = [mismatch[0] for mismatch in info["mismatched_keys"]]
-    processor_paths = [*source.folder.glob("*processor_config.json"), *source.folder.glob(PROCESSOR_TEMPLATE)]
+    processor_paths = [path for path in model_files(source.folder) if path.name in (*PROCESSORS, PROCESSOR_TEMPLATE)]
     return Loaded(
         model=model,
         tokenizer=load_tokenizer(source),
@@ -87,7 +87,7 @@ def load(choose_class: ClassChoice, source: ModelSource, **options: Any) -> Load
 def _stored_type(folder: Path) -> torch.dtype:
     """The floating-point type of most of the weights in a model's files. Its configuration may say otherwise."""
     counts: Counter[str] = Counter()
-    for path in folder.glob("*.safetensors"):
+    for path in [path for path in model_files(folder) if path.suffix == ".safetensors" and path.parent == folder]:
         with safe_open(path, "pt") as file:
             for tensor in map(file.get_slice, file.keys()):
                 counts[tensor.get_dtype()] += math.prod(tensor.get_shape())

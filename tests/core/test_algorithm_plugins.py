@@ -12,14 +12,17 @@ import pytest
 import torch
 
 from rlhf_core.errors import InputError
+from rlhf_core.policy.algorithms import make_objective
 from rlhf_core.policy.checkpoints import Checkpoints
 from rlhf_core.policy.loop import train
 from rlhf_core.policy.losses import token_weights
+from rlhf_core.policy.preference_source import PreferenceSource
 from rlhf_core.policy.settings import OptimizeSettings
+from rlhf_core.policy.sft import SFT
 from rlhf_core.recipe import load_recipe
 from tests import tiny
 from tests.core.test_loop import Recording
-from tests.core.training import Scoring, make_ppo
+from tests.core.training import Scoring, make_ppo, votes
 
 ROOT = Path(__file__).parents[2]
 MEDIAN = f"{ROOT}/examples/plugins/median_advantage.py:MedianAdvantage"
@@ -104,6 +107,14 @@ class MaskedPPO(FirstTwoTokens, algorithms.PPOAlgorithm):
 
 
 class MaskedGRPO(FirstTwoTokens, algorithms.GRPO):
+    pass
+
+
+class MaskedDPO(FirstTwoTokens, algorithms.DPOAlgorithm):
+    pass
+
+
+class MaskedKTO(FirstTwoTokens, algorithms.KTOAlgorithm):
     pass
 
 
@@ -229,6 +240,20 @@ def test_masked_tokens_get_no_gradient(plugins, name, options):
     for layers in trained:
         moved = (layers.wpe.weight != tiny.model().transformer.wpe.weight).any(1)
         assert moved.nonzero().max() == second_token_from
+
+
+@pytest.mark.parametrize("name", ["MaskedDPO", "MaskedKTO", "SFT"])
+def test_masked_tokens_of_stored_answers_get_no_gradient(plugins, name):
+    policy = tiny.policy(trainable=True)
+    if name == "SFT":
+        episode = replace(policy.episode("a b c", " so very good"), loss_mask=(True, True, False, False))
+        method = SFT(policy, OptimizeSettings(batch_size=1, learning_rate=0.01), 0, [episode])
+    else:
+        settings = OptimizeSettings(algorithm=f"{plugins}:{name}", batch_size=8, learning_rate=0.01)
+        method = make_objective(PreferenceSource(policy, tiny.policy(), votes(8), settings, seed=0))
+    method.step(1)
+    moved = (policy.model.transformer.wpe.weight != tiny.model().transformer.wpe.weight).any(1)
+    assert moved.nonzero().max() == len("<s> a b c".split())
 
 
 @pytest.mark.parametrize("algorithm", ["ppo", "reinforce++"])

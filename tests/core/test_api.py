@@ -88,6 +88,37 @@ def test_a_function_is_a_reward_and_a_second_call_replaces_the_first_result(base
     assert train(likes_bad) < -0.2
 
 
+@pytest.mark.parametrize("name", ["results.json", "vocab.txt", "member-1/config.json"])
+def test_a_second_call_deletes_no_file_that_the_user_put_in_the_output(base, tmp_path, name):
+    options = {"prompts": PROMPTS[:20], "reward": likes_good, "output": tmp_path / "tuned", **QUICK, "steps": 1}
+    rlhf.train_policy(base, **options)
+    (mine := tmp_path / "tuned" / name).parent.mkdir(exist_ok=True)
+    mine.write_text("{}")
+    with pytest.raises(rlhf.InputError, match=f"other files, such as {mine.name}"):
+        rlhf.train_policy(base, **options)
+    assert mine.read_text() == "{}"
+
+
+def test_a_reward_sees_every_row_that_shares_a_prompt(base, tmp_path):
+    seen = set()
+
+    def reward(completions, task, **_):
+        seen.update(task)
+        return likes_good([], completions)
+
+    rows = [{"prompt": prompt, "task": f"{prompt} {number}"} for prompt in PROMPTS[:4] for number in range(10)]
+    rlhf.train_policy(base, prompts=rows, reward=reward, output=tmp_path / "tuned", **QUICK | {"steps": 10})
+    assert len(seen) == 40
+
+
+def test_a_huge_score_is_blamed_on_its_judge(base, tmp_path):
+    def huge(prompts, responses):
+        return [1e20] * len(responses)
+
+    with pytest.raises(rlhf.InputError, match=r"huge returned 1e\+20 .* too large a score"):
+        rlhf.train_policy(base, prompts=PROMPTS[:20], reward=huge, output=tmp_path / "tuned", **QUICK)
+
+
 def test_dpo_takes_preferences(base, votes, tmp_path):
     policy = rlhf.train_policy(base, preferences=votes, output=tmp_path / "dpo", algorithm="dpo", **QUICK)
     assert policy.metrics["policy/loss"].iloc[-1] < 0.9 * policy.metrics["policy/loss"].iloc[0]

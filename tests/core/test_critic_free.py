@@ -91,3 +91,13 @@ def test_grpo_can_skip_prompts_whose_answers_all_score_the_same():
 def test_groups_that_cannot_work_are_refused(options, message):
     with pytest.raises(ValidationError, match=message):
         OptimizeSettings(algorithm="rloo", **options)
+
+
+@pytest.mark.parametrize("algorithm", CRITIC_FREE)
+@pytest.mark.parametrize("score", [0.35, 1e6 / 7])
+def test_equal_scores_move_no_weight(algorithm, score):
+    options = {"batch_size": 14, "group_size": 7, "unfinished_penalty": 0, "loop_penalty": 0, "kl": {"beta": 0}}
+    method = make_ppo(algorithm=algorithm, reward=Scoring(lambda text: score), **options)
+    before = [weight.detach().clone() for weight in method.optimiser.parameters]
+    method.step(1)
+    assert all(map(torch.equal, before, method.optimiser.parameters))

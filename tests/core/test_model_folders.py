@@ -52,6 +52,17 @@ def test_a_peft_folder_is_a_policy_that_computes_what_peft_does(tmp_path):
     assert find_model(str(tmp_path / "adapter")).identity != identity
 
 
+@pytest.mark.filterwarnings("ignore:.*(tie_word_embeddings|save_embedding_layers)")
+@pytest.mark.parametrize("layer", ["lm_head", "embed_tokens"])
+def test_an_adapter_on_one_of_two_tied_layers_leaves_the_other_alone(tmp_path, layer):
+    tiny.save(tmp_path / "base", tiny.model("llama", tie_word_embeddings=True))
+    config = peft.LoraConfig(r=2, target_modules=[layer], init_lora_weights=False)
+    adapted = peft.get_peft_model(hf.AutoModelForCausalLM.from_pretrained(tmp_path / "base"), config).eval()
+    adapted.save_pretrained(tmp_path / "adapter")
+    scored = load_policy(tmp_path / "adapter").decoder.log_probs(EPISODES)
+    torch.testing.assert_close(scored, plain_log_probs(adapted, EPISODES), atol=1e-3, rtol=0)
+
+
 def test_a_peft_reward_model_keeps_its_head(tmp_path):
     adapted = save_adapter(tmp_path, hf.AutoModelForSequenceClassification, "SEQ_CLS", num_labels=1)
     reward = RewardModel.load(find_model(str(tmp_path / "adapter")), tiny.cpu())

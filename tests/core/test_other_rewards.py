@@ -106,3 +106,11 @@ def test_a_resumed_run_equals_an_unbroken_one(base, tmp_path, monkeypatch, kind)
     for name in ("broken", "whole"):
         fitted(base, tmp_path / name, kind)
     assert len({(tmp_path / name / "output/model.safetensors").read_bytes() for name in ("broken", "whole")}) == 1
+
+
+def test_a_step_of_several_lines_is_learned_on_the_texts_by_which_it_is_scored(base):
+    model = ProcessModel.from_base(base, Scoring("plain", 64, kind="process"), tiny.cpu(), 0)
+    (example,) = model.examples([Solution("a ", steps=("so\n\n good", "bad"), labels=(True, False))])
+    assert example.labels == (True, True, False)
+    (reward,) = model.raw_scores(["a "], ["so\n\n good\nbad"])
+    assert reward == pytest.approx(model.forward(example.sequences).min().item(), abs=1e-5)

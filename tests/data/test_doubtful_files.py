@@ -104,12 +104,16 @@ def test_lone_stars_are_ratings_given_the_score_from_which_an_answer_is_good(tmp
 
 
 def test_several_peoples_ratings_in_a_list_each_count(tmp_path):
-    rows = [{"question": text, "answer": text, "rating": [first, "good"]} for text, first in (("x", "good"), ("y", "bad"))]
+    rows = [
+        {"question": text, "answer": text, "rating": [first, "good"]} for text, first in (("x", "good"), ("y", "bad"))
+    ]
     assert ratings(read_rows(tmp_path, *rows)) == [("x", True), ("x", True), ("y", False), ("y", True)]
 
 
 def test_a_crowd_batch_lists_all_its_columns_and_a_verdict_may_give_its_reason(tmp_path):
-    header = ",".join([*(f"AssignmentDetail{number}" for number in range(30)), "Input.q,Input.one,Input.two,Answer.pick"])
+    header = ",".join(
+        [*(f"AssignmentDetail{number}" for number in range(30)), "Input.q,Input.one,Input.two,Answer.pick"]
+    )
     lines = header, "," * 30 + "Tea?,no,yes,Text 2. It is kind.", "," * 30 + "Cake?,no,yes,Text 2. Or else text 1."
     with pytest.raises(InputError, match=r"Answer\.pick"):
         read_csv(tmp_path, *lines)

@@ -15,7 +15,7 @@ from rlhf_core.data.parquet import read_comparisons, write_comparisons
 from rlhf_core.data.records import Comparison, Response, Vote
 from rlhf_core.data.renaming import Whereabouts
 from rlhf_core.data.settings import Exclusions
-from rlhf_core.data.withdrawal import unmatched_names, without_withdrawn
+from rlhf_core.data.withdrawal import still_counting, unmatched_names, without_withdrawn
 from rlhf_core.errors import InputError
 from rlhf_core.stages.records import count_votes
 from tests.data.reading import read, verdicts
@@ -243,7 +243,9 @@ def test_a_changed_file_says_how_many_votes_it_has_corrected_and_deleted():
     assert result.notes == ["/votes.csv has changed: 1 vote(s) are corrected, and 2 deleted."]
 
 
-@pytest.mark.parametrize("order", [list, lambda rows: rows[::-1], lambda rows: random.Random(0).sample(rows, len(rows))])
+@pytest.mark.parametrize(
+    "order", [list, lambda rows: rows[::-1], lambda rows: random.Random(0).sample(rows, len(rows))]
+)
 def test_a_file_that_may_be_a_rolling_export_loses_nothing_unasked(order):
     before, now = order(votes(range(100))), order(votes(range(30, 130)))
     with pytest.raises(InputError, match=r"lost 30 of its 100 votes.*votes\.csv: keep.*votes\.csv: delete"):
@@ -260,3 +262,9 @@ def test_a_deleted_vote_stays_while_another_file_in_use_holds_it_and_the_run_say
     result = gather(known, [Part([*before[:19], *before[21:]], "/votes.csv"), copy], whereabouts)
     assert count_votes(result.comparisons) == 29
     assert "1 deleted" in result.notes[0] and "1 vote(s) that it has lost stay" in result.notes[1]
+
+
+def test_the_anchor_set_loses_the_votes_that_no_longer_count():
+    first_round = [*votes(range(10), "Ann"), *votes(range(10, 20), "Bo"), *votes(range(20, 30))]
+    now = [*votes(range(10), "Ann"), *votes(range(20, 25), "Cy"), *votes(range(40, 50))]
+    assert verdicts(still_counting(first_round, now)) == verdicts(votes([*range(10), *range(20, 25)]))

@@ -126,6 +126,9 @@ def test_a_form_starts_two_rounds_that_mlflow_compares_and_cancel_stops_another(
         cancel(stack)
         api = str(stack.prefect.api_url)
         assert httpx.post(f"{api}flows/", json={"name": "from another site"}).status_code == 403
+        search = stack.link("MLflow").partition("/#")[0].rstrip("/") + "/api/2.0/mlflow/registered-models/search"
+        assert httpx.get(search).status_code == 200
+        assert httpx.get(search, headers={"Origin": "http://localhost:1"}).status_code == 403
 
 
 def submit_form(browser, stack, steps):

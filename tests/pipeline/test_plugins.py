@@ -1,11 +1,14 @@
 """A user's algorithm and judge, each in one file outside the package, through `rlhf run`."""
 
+import json
 import shutil
+import sys
 from pathlib import Path
 
 import pytest
 
 from tests import tiny
+from tests.judges.test_user_modules import EditedJudge
 
 EXAMPLES = Path(__file__).parents[2] / "examples/plugins"
 # While the file `interrupt` exists, it fails in the step after the first checkpoint.
@@ -54,3 +57,19 @@ def test_a_plug_in_algorithm_and_judge_learn_resume_and_count_in_the_cache_key(r
     assert unbroken.files.sha256 == rlhf.registry.get(entry["policy"]).files.sha256
     algorithm.write_text(algorithm.read_text().replace("quantile(0.5", "quantile(0.25"))
     assert train().files.sha256 != unbroken.files.sha256
+
+
+def test_an_edit_to_what_a_judge_reads_collects_again_and_no_other_edit_does(rlhf, tmp_path, monkeypatch):
+    monkeypatch.setattr(sys, "path", list(sys.path))
+    judge = EditedJudge(tmp_path, seed=0)
+    recipe = tiny.write_project(tmp_path, name="edited", collect={"prompts": 4, "responses": 2})
+
+    def collected():
+        return rlhf("collect", recipe, "--set", f"collect.judge={json.dumps(judge.keys)}", "--json").json["ref"]
+
+    refs = [collected()]
+    for what in judge.edits[:8]:
+        is_read = judge.edit(what)
+        refs.append(collected())
+        assert (refs[-1] != refs[-2]) == is_read, what
+    assert 1 < len(set(refs)) < len(refs)

@@ -105,11 +105,18 @@ def test_a_moved_alias_a_deleted_version_and_a_moved_folder_are_survived(rlhf, r
     assert "fell from the champion's" in result.json["rounds"][-1]["reason"]
 
 
-def test_a_deleted_champion_and_a_deleted_ledger_are_named_with_the_remedy(rlhf, recipe):
+def test_a_deleted_champion_is_named_and_a_deleted_ledger_is_rebuilt(rlhf, recipe):
     rlhf.mlflow.delete_model_version("ship.policy", "3")
     assert "rlhf promote ship/policy:NUMBER" in rlhf("run", recipe, "--more", 1, code=2).err
     rlhf("promote", "ship/policy:1")
+    before = status(rlhf)
     rlhf.mlflow.delete_registered_model("ship.ledger")
+    assert "The next run rebuilds it" in rlhf("status", "ship").err + rlhf("status", "ship").out
+    assert "is rebuilt" in rlhf("promote", "ship/policy:1").err
+    assert status(rlhf) == before
+
+    rlhf.mlflow.delete_registered_model("ship.ledger")
+    (rlhf.workspace.root / "ledgers/ship.ledger.json").unlink()
     for command in (["run", recipe], ["promote", "ship/policy:4"]):
         assert "ship.ledger, has been deleted" in rlhf(*command, code=2).err
 

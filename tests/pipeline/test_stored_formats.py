@@ -6,13 +6,17 @@ Each archive holds `tiny.write_project` and its workspace after `rlhf run`, as t
 import json
 import shutil
 import tarfile
+from collections import Counter
 from pathlib import Path
 
 import pytest
 
+from rlhf_core.stages.records import count_votes
 from rlhf_pipeline.artifacts.connection import connect
 from rlhf_pipeline.artifacts.registry import Registry
+from rlhf_pipeline.artifacts.stored_data import load_comparisons
 from rlhf_pipeline.artifacts.workspace import Workspace
+from tests.data.reading import verdicts
 
 ARCHIVES = sorted(Path(__file__).with_name("workspaces").glob("*.tar.xz"))
 LAST_KL = {"b3a1051": -0.002286, "c92807a": 6.917}  # of the last rollout, when each commit finished its own open round
@@ -28,11 +32,16 @@ def test_an_earlier_commits_workspace_opens_goes_on_and_can_be_copied(rlhf, tmp_
     assert list((tmp_path / "workspace").glob("mlflow.db.before-*"))
     for number, ref in enumerate(rlhf("lineage", "tiny/policy@champion", *here).json["versions"]):
         rlhf("export", ref, tmp_path / f"export-{number}", *here)
+    registry = Registry(Workspace(tmp_path / "workspace"))
+    first_votes = registry.get(now["rounds"][0]["preferences"]).origin.details["votes"]
+    assert count_votes(load_comparisons(registry, now["rounds"][0]["preferences"])) == first_votes
     second = rlhf("run", tmp_path / "recipe.yaml", "--more", 1, *here).json["rounds"][1]
     assert (
         rlhf("lineage", second["policy"], *here).json["versions"][second["policy"]]["inputs"]["start"]
         == then["champion"]
     )
+    before, after = (load_comparisons(registry, entry["preferences"]) for entry in (now["rounds"][0], second))
+    assert Counter(verdicts(before)) < Counter(verdicts(after))
 
     shutil.copytree(tmp_path / "workspace", copy := tmp_path / "a copy, 100% whole")
     registry = Registry(Workspace(copy))

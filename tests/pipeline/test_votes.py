@@ -1,12 +1,15 @@
 """Files that are renamed, exported and excluded, through the real commands and after a finished round."""
 
 import json
+from collections import Counter
 
 import pytest
 
+from rlhf_core.data.parquet import COMPARISONS_FILE, read_comparisons
 from rlhf_core.labelling.queue import LabelQueue
 from rlhf_pipeline.flows import Project
 from tests import tiny
+from tests.data.reading import verdicts
 
 QUICK = {"steps": 1, "batch_size": 4, "max_new_tokens": 4}
 
@@ -62,3 +65,50 @@ def test_asking_people_for_more_prompts_does_not_double_their_votes(rlhf, tmp_pa
         return rlhf.registry.get(ref).origin.details["votes"]
 
     assert (label_all(), label_all("--set", "collect.prompts=7")) == (4, 7)
+
+
+def test_a_changed_file_replaces_its_votes_and_one_that_may_be_rolling_is_asked_about(rlhf, tmp_path):
+    path = tmp_path / "votes.jsonl"
+    write_votes(path, range(60))
+    sections = {
+        "collect": None,
+        "optimize": QUICK,
+        "reward": {"harden": False, "gate": {"enabled": False}, "epochs": 1},
+    }
+    gold = {
+        "judge": {"kind": "function", "function": "judge.py:score"},
+        "prompts": 4,
+        "max_prompts": 4,
+        "best_of": None,
+    }
+    recipe = tiny.write_project(tmp_path, name="corrected", preferences={"sources": [path.name]}, gold=gold, **sections)
+    rlhf("run", recipe)
+
+    def trained_on(*arguments):
+        result = rlhf("train-reward", recipe, *arguments, "--json")
+        ref = rlhf.registry.get(result.json["ref"]).origin.inputs["preferences"]
+        stored = read_comparisons(rlhf.registry.fetch(rlhf.registry.get(ref)) / COMPARISONS_FILE)
+        return Counter(verdicts(stored)), result.err
+
+    lines = path.read_text().splitlines(keepends=True)
+    lines[30] = lines[30].replace("chosen", "was").replace("rejected", "chosen").replace("was", "rejected")
+    path.write_text("".join(lines[:40] + lines[42:]))
+    counted, said = trained_on()
+    assert counted == {" good> bad": 57, " bad> good": 1}
+    assert "1 vote(s) are corrected, and 2 deleted" in said
+
+    write_votes(path, range(20, 80))
+    assert "dropped_rows: {votes.jsonl: keep}" in rlhf("train-reward", recipe, code=2).err
+    assert trained_on("--set", "preferences.dropped_rows={votes.jsonl: keep}")[0] == {" good> bad": 80}
+
+
+def test_fine_tuning_on_winners_leaves_out_an_excluded_labeller(rlhf, tmp_path):
+    write_votes(tmp_path / "ann.jsonl", range(40), annotator="Ann")
+    write_votes(tmp_path / "bo.jsonl", range(100, 140), annotator="Bo", chosen=" red")
+    preferences = {"sources": ["ann.jsonl", "bo.jsonl"], "exclude": {"annotators": ["bo"]}}
+    sft = {"chosen": True, "epochs": 1}
+    recipe = tiny.write_project(tmp_path, name="imitating", preferences=preferences, sft=sft)
+    inputs = rlhf.registry.get(rlhf("sft", recipe, "--json").json["ref"]).origin.inputs
+    (ref,) = [source for source in inputs.values() if "/preferences:" in source]
+    stored = read_comparisons(rlhf.registry.fetch(rlhf.registry.get(ref)) / COMPARISONS_FILE)
+    assert Counter(verdicts(stored)) == {" good> bad": 40}
