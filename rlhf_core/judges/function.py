@@ -93,27 +93,32 @@ class FunctionKind(JudgeKind[FunctionJudge]):
     def identify(self, catalog: ModelCatalog) -> Judge:
         scorer = load_function(self.settings.function)
         options = f" ({self.settings.format})" if self.settings.format else ""
+        if self._reads_reasoning_unasked():
+            options += " (with reasoning)"
         return Judge(self.settings, scorer.name, scorer.identity + options)
 
     def load(self, context: JudgeContext) -> FunctionScorer:
-        scorer = load_function(self.settings.function, self.settings.timeout, self.settings.format)
-        if not self.settings.sets("sees_reasoning"):
-            _warn_if_it_looks_for_reasoning(load_plugin(self.settings.function))
-        return scorer
+        return load_function(self.settings.function, self.settings.timeout, self.settings.format)
 
     def check(self, rows: Sequence[PromptRow]) -> None:
         load_function(self.settings.function)
 
+    def shows_reasoning(self) -> bool:
+        return super().shows_reasoning() or self._reads_reasoning_unasked()
 
-def _warn_if_it_looks_for_reasoning(function: Plugin) -> None:
+    def _reads_reasoning_unasked(self) -> bool:
+        return not self.settings.sets("sees_reasoning") and looks_for_reasoning(load_plugin(self.settings.function))
+
+
+def looks_for_reasoning(function: Plugin) -> bool:
+    """Whether a function's source names the tags around reasoning, which it would never find in an answer alone."""
     text = _source_of(function.value)
     if inspect.isfunction(function.value):  # its pattern may be a constant of the file
         text += str(list(inspect.getclosurevars(function.value).globals.values()))
-    if "think>" in text:
-        say_once(
-            f"Warning: {function.name} mentions the tags around reasoning, and gets only the answer that follows "
-            "them. To give it the whole reply, set the judge's `sees_reasoning: true`."
-        )
+    if "think>" not in text:
+        return False
+    say_once(f"{function.name} names the `think` tags, so it gets whole replies, as with `sees_reasoning: true`.")
+    return True
 
 
 def _source_of(function: Any) -> str:

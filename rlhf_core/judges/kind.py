@@ -70,6 +70,10 @@ class JudgeKind(ABC, Generic[SettingsT]):
     # False: unless its settings ask for more, the loaded judge is handed each reply's answer without the reasoning.
     gets_whole_replies: ClassVar[bool] = False
 
+    def shows_reasoning(self) -> bool:
+        """Whether the loaded judge is handed whole replies."""
+        return self.gets_whole_replies or self.settings.reads_reasoning
+
     @abstractmethod
     def identify(self, catalog: ModelCatalog) -> Judge:
         """Name the judge and work out its identity, without loading any weights."""

@@ -73,9 +73,7 @@ def load_judge(settings: JudgeSettings, context: JudgeContext) -> Scorer | Compa
     """Load a judge, which may score or only compare."""
     kind = _kind(settings)
     judge = kind.load(context)
-    if kind.gets_whole_replies or settings.reads_reasoning:
-        return judge
-    return answers_only(judge)
+    return judge if kind.shows_reasoning() else answers_only(judge)
 
 
 def load_scorer(settings: JudgeSettings, context: JudgeContext) -> Scorer:

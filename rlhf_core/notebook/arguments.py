@@ -13,7 +13,7 @@ from rlhf_core.data.records import PromptRow
 from rlhf_core.errors import InputError
 from rlhf_core.judges.answers_only import AnswerScorer
 from rlhf_core.judges.base import Scorer
-from rlhf_core.judges.function import FunctionScorer
+from rlhf_core.judges.function import FunctionScorer, looks_for_reasoning
 from rlhf_core.plugins import Plugin
 from rlhf_core.settings import describe_errors
 
@@ -63,4 +63,5 @@ def function_scorer(function: Any) -> Scorer:
     """A function of (prompts, responses) as a scorer, with the same checks as one that a recipe names."""
     name = getattr(function, "__name__", type(function).__name__)
     file = inspect.getfile(function) if inspect.isfunction(function) else ""
-    return AnswerScorer(FunctionScorer(Plugin(function, name, name, Path(file))))
+    plugin = Plugin(function, name, name, Path(file))
+    return FunctionScorer(plugin) if looks_for_reasoning(plugin) else AnswerScorer(FunctionScorer(plugin))

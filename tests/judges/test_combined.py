@@ -68,9 +68,10 @@ def test_a_judge_sees_the_reasoning_only_if_it_asks(tmp_path):
     assert scores({"kind": "regex", "pattern": "(?s)<think>.+</think>"}, reply, "Hello") == [1, 0]
 
 
-def test_a_function_that_looks_for_hidden_reasoning_is_warned(tmp_path, capsys):
-    scores(function(tmp_path, "['</think>' in text for text in responses]"), "Hello")
-    assert "`sees_reasoning: true`" in capsys.readouterr().err
+def test_a_function_that_looks_for_reasoning_gets_it_unless_told_otherwise(tmp_path):
+    reply = "<think>\nHmm.\n</think>\n\nHello"
+    keys = function(tmp_path, "['</think>' in text for text in responses]")
+    assert (scores(keys, reply), scores(keys | {"sees_reasoning": False}, reply)) == ([1], [0])
 
 
 def test_a_reward_model_reads_the_answer_unless_it_was_trained_on_whole_replies(tmp_path):
