@@ -21,7 +21,7 @@ from rlhf_pipeline.artifacts.runs import Runs
 from rlhf_pipeline.artifacts.workspace import Workspace
 from rlhf_pipeline.flows import Project
 
-ARCHIVES = Path(__file__).with_name("workspaces")
+ARCHIVES = Path(__file__).parents[1] / "workspaces"
 
 
 @pytest.fixture(scope="module")

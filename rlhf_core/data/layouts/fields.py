@@ -202,7 +202,7 @@ class Fields:
         pattern = _A_FEW_WORDS if "response" in self.columns else _MODEL_NAME
         if pattern.fullmatch(system.strip()):
             raise BadSource(
-                f"'{column}' is {system!r}, which may be a model's name or a system prompt. For a name: "
+                f"'{column}' is {system!r}, which may be a model's name or a system prompt. Is it a name? "
                 f"{mapping_hint('model', column)} For a system prompt, it is `--column 'system={column}'`."
             )
 

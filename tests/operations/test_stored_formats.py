@@ -1,4 +1,4 @@
-"""Workspaces from elsewhere and from earlier. A change to a stored format adds an archive here, and keeps the others.
+"""Workspaces from elsewhere and from earlier. A change to a stored format adds an archive to `tests/workspaces`.
 
 Each archive holds `tiny.write_project` and its workspace after `rlhf run`, as the commit in its name wrote them.
 """
@@ -18,7 +18,8 @@ from rlhf_pipeline.artifacts.stored_data import load_comparisons
 from rlhf_pipeline.artifacts.workspace import Workspace
 from tests.data.reading import verdicts
 
-ARCHIVES = sorted(Path(__file__).with_name("workspaces").glob("*.tar.xz"))
+WORKSPACES = Path(__file__).parents[1] / "workspaces"
+ARCHIVES = sorted(WORKSPACES.glob("*.tar.xz"))
 LAST_KL = {"b3a1051": -0.002286, "c92807a": 6.917}  # of the last rollout, when each commit finished its own open round
 
 
@@ -65,7 +66,7 @@ def test_a_round_left_open_by_a_release_keeps_its_defaults_its_votes_and_its_che
 
     The first recipe gives no learning rate. The second gives one, which then also chose the epochs and the critic.
     """
-    with tarfile.open(Path(__file__).with_name("workspaces") / "open" / f"{commit}.tar.xz") as packed:
+    with tarfile.open(WORKSPACES / "open" / f"{commit}.tar.xz") as packed:
         packed.extractall(tmp_path, filter="data")
     here = "--workspace", tmp_path / "workspace", "--json"
     expected = json.loads((tmp_path / "finished.json").read_text())["rounds"]
