@@ -138,6 +138,8 @@ class _KnownVotes(VoteIndex):
         for held in sorted(votes, key=lambda held: (held.voter is None, held not in gathered_before)):
             matches = [self._match(held, verdict, address, same_sources, used) for verdict in held.verdicts]
             found = [match for match in matches if match]
+            if held in gathered_before and held.voter:
+                found = [match for match in found if match.voter]  # it has already given its name to its own vote
             if found and len(found) == len(matches):
                 used.update(zip(found, (verdict.subject for verdict in held.verdicts), strict=True))
                 for match in found:

@@ -1,7 +1,7 @@
 """Telling whether a file is a new source of votes, or a known one under another name: moved, copied or exported."""
 
 from collections import Counter
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import PurePath
 
@@ -52,6 +52,9 @@ class Recogniser:
         # A renamed file that has grown a little fits an export too, but its new votes are nobody else's.
         if any(overlaps[source].makes_up_most_of(len(votes)) for source in same - {ANY_SOURCE}):
             same.discard(ANY_SOURCE)
+        # An export with nothing new corrects no file, even if it holds somebody else's verdict in place of the file's.
+        if ANY_SOURCE in same and overlaps[ANY_SOURCE].agreeing == len(votes):
+            same = {ANY_SOURCE}
 
         if same:
             source = ANY_SOURCE if ANY_SOURCE in same else max(sorted(same), key=lambda one: overlaps[one].agreeing)
@@ -102,21 +105,32 @@ class Recogniser:
     def _overlaps(self, votes: Sequence[Held], own_sources: set[str]) -> dict[str, "_Overlap"]:
         """How the votes overlap with each known source. Empty if their own source has held any of them before."""
         shared: Counter[str] = Counter()
-        agreeing: Counter[str] = Counter()
-        equal_votes: Counter[Hashable] = Counter()
-        for held in votes:
+        matched: set[tuple[str, Held]] = set()  # a vote of a source can stand for only one of the part's
+        # Named votes choose first, since one without a name would fit anybody's.
+        for held in sorted(votes, key=lambda held: held.voter is None):
             others = self._rivals(held)
-            if any(agrees and not own_sources.isdisjoint(other.vote.sources) for other, agrees in others):
+            equals = [other for other, agrees in others if agrees]
+            if any(not own_sources.isdisjoint(other.vote.sources) for other in equals):
                 return {}
             shared.update({source for other, _ in others for source in _sources(other)})
-            # Two equal votes of the part cannot both be one vote of the source.
-            equal_votes[held.verdicts[0]] += 1
-            copies = Counter(source for other, agrees in others if agrees for source in _sources(other))
-            agreeing.update(source for source, count in copies.items() if count >= equal_votes[held.verdicts[0]])
-        sizes = Counter(source for held in self._known.votes for source in _sources(held)) if agreeing else {}
+            matches: dict[str, Held] = {}
+            for other in sorted(equals, key=lambda other: other.voter != held.voter):
+                for source in _sources(other):
+                    if (source, other) not in matched:
+                        matches.setdefault(source, other)
+            matched.update(matches.items())
+        agreeing = Counter(source for source, _ in matched)
         return {
-            source: _Overlap(min(len(votes), sizes[source]), shared[source], agreeing[source]) for source in agreeing
+            source: _Overlap(min(len(votes), self._size(source)), shared[source], agreeing[source])
+            for source in sorted(agreeing)
         }
+
+    def _size(self, source: str) -> int:
+        """How many votes a source has had. After corrections, few of the known ones may still bear a former name."""
+        still_known = sum(source in _sources(held) for held in self._known.votes)
+        is_former = source != ANY_SOURCE and not self._is_listed(source)
+        reading = self._whereabouts.last_reading(source) if is_former else None
+        return max(still_known, sum(len(comparison.votes) for comparison in reading or ()))
 
 
 @dataclass(frozen=True)

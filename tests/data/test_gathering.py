@@ -156,7 +156,10 @@ class History:
         return Counter((verdicts([one])[0], (vote.voter or "").lower()) for one, vote in singles)
 
 
-@pytest.mark.parametrize("seed", range(int(os.environ.get("RLHF_HISTORIES", 20))))
+RARE_HISTORIES = {143, 234, 470, 717, 843}  # each caught a lost or miscounted vote that the first twenty do not
+
+
+@pytest.mark.parametrize("seed", sorted({*range(int(os.environ.get("RLHF_HISTORIES", 20))), *RARE_HISTORIES}))
 def test_over_random_histories_every_vote_counts_once(tmp_path, seed):
     history = History(tmp_path, seed)
     history.add()
