@@ -26,6 +26,8 @@ WORKERS_FOLDER = ".processes"  # in a recipe's work folder
 # What a workspace keeps at its top.
 _FOLDERS = "artifacts prefect work reports cache logs ledgers".split()
 _OTHER_NAMES = "locks mlflow.* labels.db* judge-calls.db* workspace.json ports.json served.json reserve".split()
+# What holds prompts and votes within those folders, for one that the user already has.
+_WITH_TEXT = ["artifacts/" + "[0-9a-f]" * 32, "work/*/*/" + "[0-9a-f]" * 16, "reports/*/round-*.html"]
 
 
 class _DiskFull(RlhfError):
@@ -39,7 +41,8 @@ def sqlite_uri(path: Path) -> str:
 def stage_folders(work: Path) -> list[Path]:
     """Return what stages have made in a recipe's work folder. Their folders are named by their cache keys."""
     key = "[0-9a-f]" * 16
-    return [path for pattern in (key, f"*/{key}", WORKERS_FOLDER) for path in work.glob(pattern) if path.is_dir()]
+    found = [path for pattern in (key, f"*/{key}", WORKERS_FOLDER) for path in work.glob(pattern)]
+    return [path for path in found if path.is_dir() and not path.name.isdecimal()]  # that may be somebody's timestamp
 
 
 def clear_work(work: Path) -> None:
@@ -131,7 +134,7 @@ class Workspace:
             folders = [name for name in _FOLDERS if not (self.root / name).exists()]
             for name in folders:
                 (self.root / name).mkdir(mode=0o700)
-            ignored = [f"/{name}" for name in [*folders, *_OTHER_NAMES]]
+            ignored = [f"/{name}" for name in [*folders, *_OTHER_NAMES, *_WITH_TEXT]]
         else:
             with suppress(PermissionError):  # a volume that another account owns keeps the mode that it was given
                 self.root.chmod(0o700)

@@ -49,8 +49,8 @@ def recipes_to_serve(workspace: Workspace, named: Sequence[str], overrides: Sequ
     """
     record = workspace.root / "served.json"
     if named:
+        recipes = _load_recipes(named, overrides)  # first, since a judge's class may declare a setting secret
         overrides = with_secrets_set_aside(overrides)
-        recipes = _load_recipes(named, overrides)
         sources = [
             source if source in BUNDLED else f"./{os.path.relpath(source, workspace.root)}" for source in recipes
         ]

@@ -25,10 +25,10 @@ def launch(flow: str, recipe: str | Path, overrides: Sequence[str], folder: str 
     more = options.get("more")
     if more is not None and more < 1:
         raise InputError(f"--more is {more}. Give 1 or more.")
-    overrides = with_secrets_set_aside(overrides)  # Prefect stores a flow's parameters
     if any(is_secret_name(text.partition("=")[0]) or hide_secrets(text) != text for text in options.get("over", ())):
         raise InputError("A sweep stores the values that it tries, so a key or a password cannot be in `--over`.")
-    settings = find_recipe(recipe, overrides)
+    settings = find_recipe(recipe, overrides)  # first, since a judge's class may declare a setting secret
+    overrides = with_secrets_set_aside(overrides)  # Prefect stores a flow's parameters
     if flow in ("iterate", "optimize"):
         settings.require_a_reward()
 

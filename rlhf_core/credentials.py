@@ -13,19 +13,23 @@ HIDDEN = "[hidden]"
 SHORTEST_SECRET = 8  # local servers take placeholders such as "x", and replacing those would only damage a message
 
 _SECRET_NAME = re.compile(
-    r"(^|_)(password|passwd|pwd|passphrase|secrets?|credentials?|authorization|auth|bearer|cookie|dsn"
+    r"(^|_)(password|passwd|pwd?|passphrase|secrets?|credentials?|authorization|auth|bearer|cookie|dsn|jwt"
     r"|(api|access|secret|private|license|subscription|account|client|app|admin|openai|anthropic)_?keys?"
-    r"|(api|access|auth|refresh|session|sas|hf|hub|github)_?token)(_\d+)?$"
+    r"|(api|access|auth|refresh|session|sas|hf|hub|github)_?token)"
+    r"(?!\w*_(env|var|variable|name|file|path|dir|url|type|mode|method|enabled)$)(_|$)"  # such as `api_key_env`
 )
 # `answer_key` and `stop_token` are ordinary settings, and `judge_key` is not.
 _MAYBE_SECRET_NAME = re.compile(
     r"(^|_)(keys?|token|(?<!must_)pass|pat|headers?|webhook(_url)?|connection_string)(_\d+)?$"
 )
-_NAMED = r"(?:key|token|secret|password|pwd|sig|signature|credential)"
+_NAMED = r"(?:key|token|secret|password|pwd|sig|signature|credential|auth|code|jwt)"
 _SECRET_SHAPES = re.compile(
-    r"(?<=://)(?P<login>[^/\s]+)(?=@)"  # https://user:password@host
+    r"(?<=://)(?P<login>[^/\s]+|[^/\s:]+:(?!\d+/)\S+)(?=@)"  # https://user:password@host
     rf"|[?&;][\w-]*{_NAMED}=(?P<query>[^&;\s\"']+)"  # ?api_key=…
-    rf"|(?:--[\w-]*{_NAMED}[= ]+|\b(?-i:[A-Z_]*{_NAMED.upper()})=)[\"']?(?P<option>[^$\s\"'][^\s\"']*)"  # in a command
+    r"|\b(?:password|pwd)=(?P<connection>[^;\s\"']+)"  # host=… password=…
+    r"|\"[\w-]*(?:api[_-]?key|_token|secret|password|authorization)\": *\"(?P<json>[^\"]+)"
+    r"|(?:--[\w-]*(?:key|token|secret|password)[= ]+|\b(?-i:[A-Z_]*(?:KEY|TOKEN|SECRET|PASSWORD|PWD))=)"  # in a command
+    r"[\"']?(?P<option>[^$\s\"'][^\s\"']*)"
     r"|\bBearer (?P<bearer>[\w.~+/=-]{16,})"
     r"|(?<![\w/.-])(?P<token>(?-i:sk-|hf_|gsk_|ghp_|xai-|AIza|AKIA)(?=[\w-]*(?-i:[A-Z\d]))[\w-]{16,})",
     re.IGNORECASE,
@@ -34,12 +38,19 @@ _remembered: set[str] = set()
 
 
 def is_secret_name(name: object) -> bool:
-    """Whether a setting of this name can only be a credential, whose value changes no result."""
+    """Whether a setting of this name is taken for a credential, whatever its value."""
     return _SECRET_NAME.search(_snake_case(name)) is not None
+
+
+def changes_no_result(name: object, value: Any) -> bool:
+    """Whether a setting is surely a key to a service. The `secret` or `password` of a guessing game may be none."""
+    is_key = re.search(r"key|token|jwt", _snake_case(name)) is not None and isinstance(value, str)
+    return is_key and is_secret_name(name)
 
 
 def without_secrets(settings: Any, *, is_secret: bool = False) -> Any:
     """A copy of nested settings that is fit to store. Any text that may be a secret is hidden."""
+    is_secret = is_secret or _names_a_secret_beside_it(settings)
     if isinstance(settings, Mapping):
         return {
             name: without_secrets(value, is_secret=is_secret or _may_be_secret(name, value))
@@ -71,16 +82,26 @@ def _hide_group(match: re.Match[str]) -> str:
 
 def _secrets_in(settings: Any, name: object = "") -> Iterator[str]:
     """Yield the values that are safe to replace in any text: those that could not be an ordinary word or a path."""
-    if isinstance(settings, Mapping):
+    if _names_a_secret_beside_it(settings):
+        yield from _secrets_in(settings["value"] if isinstance(settings, Mapping) else settings[1], "secret")
+    elif isinstance(settings, Mapping):
         for inner_name, value in settings.items():
             yield from _secrets_in(value, name if is_secret_name(name) else inner_name)
     elif isinstance(settings, list | tuple):
         for value in settings:
             yield from _secrets_in(value, name)
     elif isinstance(settings, str) and len(settings) >= SHORTEST_SECRET and not settings.startswith("/"):
-        is_word = re.fullmatch(r"[a-z_ ]+", settings) is not None
-        if is_secret_name(name) or (_may_be_secret(name, settings) and not is_word):
+        is_ordinary = re.fullmatch(r"[a-z_ ]+|[\w./-]+\.[a-z]{2,7}", settings) is not None  # words, or a file's name
+        if is_secret_name(name) or (_may_be_secret(name, settings) and not is_ordinary):
             yield settings.strip()
+
+
+def _names_a_secret_beside_it(settings: Any) -> bool:
+    """Whether this is a header in the form `[NAME, VALUE]` or `{name: NAME, value: VALUE}`, with a secret's name."""
+    if isinstance(settings, Mapping):
+        return "value" in settings and is_secret_name(settings.get("name", ""))
+    is_pair = isinstance(settings, list | tuple) and len(settings) == 2 and isinstance(settings[0], str)
+    return is_pair and " " not in settings[0] and is_secret_name(settings[0])
 
 
 def _may_be_secret(name: object, value: Any) -> bool:

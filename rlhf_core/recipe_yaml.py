@@ -8,7 +8,7 @@ from typing import Any
 
 import yaml
 
-from rlhf_core.credentials import remember_secrets, without_secrets
+from rlhf_core.credentials import is_secret_name, remember_secrets, without_secrets
 from rlhf_core.errors import InputError, brief
 
 MAX_VALUES = 100_000  # in one YAML text, counting each alias as all that it stands for
@@ -52,7 +52,10 @@ def with_override(values: dict[str, Any], override: str) -> dict[str, Any]:
             raise InputError(f"--set {dotted_key}: `{name}` is a value and has no keys.")
         section[name] = dict(subsection)  # a copy: through a YAML anchor, one section may stand in two places
         section = section[name]
-    value = parse_yaml(_from_environment(text, dotted_key), f"--set {dotted_key}")
+    given = _from_environment(text, dotted_key)
+    # As YAML, a key of digits would become a number, and lose its leading zeros.
+    is_key = is_secret_name(names[-1]) and given.isalnum() and given not in ("null", "true", "false")
+    value = given if is_key else parse_yaml(given, f"--set {dotted_key}")
     if value is None and isinstance(section.get(names[-1]), dict):
         del section[names[-1]]
     else:
@@ -81,7 +84,10 @@ def with_secrets_set_aside(overrides: Sequence[str]) -> list[str]:
 def _from_environment(text: str, key: str) -> str:
     variable = _VARIABLE.fullmatch(text)
     if variable and variable[1] not in os.environ:
-        raise InputError(f"--set {key} takes its value from the environment variable {variable[1]}. Set that.")
+        raise InputError(
+            f"--set {key} takes its value from the environment variable {variable[1]}, which is not set. "
+            "Set it, or put the value itself after the `=`: a secret is not stored."
+        )
     return os.environ[variable[1]] if variable else text
 
 

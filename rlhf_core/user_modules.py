@@ -7,6 +7,7 @@ package of its own, in which its local imports are looked up.
 import ast
 import builtins
 import importlib
+import os
 import sys
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import nullcontext
@@ -20,6 +21,7 @@ from rlhf_core.hashing import digest, hash_file
 from rlhf_core.opened_files import watching_files
 
 _packages: dict[str, "PrivatePackage"] = {}
+_put_on_the_path: set[str] = set()  # the entries of `sys.path` that users' files have added
 
 
 class PrivatePackage:
@@ -45,7 +47,8 @@ class PrivatePackage:
 
     def sources(self) -> set[Path]:
         """The file, every local module that it imports, and the local files that they read as they are imported."""
-        code = imported_files([self.file.resolve(), *filter(Path.is_file, self._imported)], self.folders)
+        shared = [folder for folder in os.environ.get("PYTHONPATH", "").split(os.pathsep) if folder]
+        code = imported_files([self.file.resolve(), *filter(Path.is_file, self._imported)], [*self.folders, *shared])
         return code | set(filter(Path.is_file, self._read))
 
     def load(self) -> ModuleType:
@@ -63,12 +66,16 @@ class PrivatePackage:
         module = sys.modules[self.name] = ModuleType(self.name)
         vars(module).update(__file__=str(self.file), __package__=self.name, __path__=self.folders)
         self._imported = set()
-        self._path_before = list(sys.path)
+        # A file that adds a folder must be seen to do so, even if another file has added it before.
+        by_others = [entry for entry in sys.path if entry in _put_on_the_path]
+        sys.path[:] = before = self._path_before = [entry for entry in sys.path if entry not in by_others]
         try:
             with watching_files() as opened:
                 self.exec_module(module)
         finally:
             self._path_before = None
+            _put_on_the_path.update(set(sys.path) - set(before))
+            sys.path += [entry for entry in by_others if entry not in sys.path]
         self._read = opened.only_read_in(self.folders)
         return module
 

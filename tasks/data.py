@@ -138,6 +138,7 @@ def _gather(context: RoundContext, added: list[str]) -> str | None:
     earlier = gather.earlier_votes(context)
     if not added:
         return earlier
+    added = [*gather.forerunners(context, added, earlier), *added]
     spec = gather.gather_spec(context, earlier, added)
     stored = spec.stored_version()
     if stored:

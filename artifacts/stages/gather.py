@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from functools import cache
+from itertools import takewhile
 from pathlib import Path
 
 from rlhf_core.data.gathering import Part
@@ -12,7 +13,7 @@ from rlhf_core.data.withdrawal import is_named
 from rlhf_core.hashing import digest
 from rlhf_core.labelling.queue import LabelQueue
 from rlhf_pipeline.artifacts.context import RoundContext
-from rlhf_pipeline.artifacts.references import is_reference
+from rlhf_pipeline.artifacts.references import Reference, is_reference
 from rlhf_pipeline.artifacts.registry import Registry
 from rlhf_pipeline.artifacts.stages.cache_keys import numbered
 from rlhf_pipeline.artifacts.stages.data import last_preferences, recipe_file_spec
@@ -24,6 +25,22 @@ def earlier_votes(context: RoundContext) -> str | None:
     """Every vote that the finished rounds gathered, those that they withdrew included."""
     last = last_preferences(context)
     return last and with_withdrawn(context.registry, last)
+
+
+def forerunners(context: RoundContext, added: Sequence[str], earlier: str | None) -> list[str]:
+    """What the same files held when an unfinished round gathered them, oldest first. They may have rolled since."""
+    registry = context.registry
+    taken = {ref for one in registry.versions(context.name, "preferences") for ref in one.origin.inputs.values()}
+    gathered = {ref for sources in _gathered_imports(registry, earlier) for ref in sources}
+    found: list[str] = []
+    for version in map(registry.get, added):
+        if import_address(version) is None or version.ref in gathered:
+            continue
+        stored = registry.versions(Reference.parse(version.ref).name, "preferences")
+        readings = [one.ref for one in stored if one.origin.settings == version.origin.settings]
+        older = readings[: readings.index(version.ref)]
+        found += reversed(list(takewhile(lambda ref: ref not in gathered, reversed(older))))
+    return [ref for ref in dict.fromkeys(found) if ref in taken and ref not in added]
 
 
 def gather_spec(context: RoundContext, earlier: str | None, added: Sequence[str]) -> StageSpec:

@@ -4,6 +4,7 @@ A rolling export, such as one of the last 30 days, also loses rows, and those vo
 which kind a file is, so where it could be either, they are asked.
 """
 
+import re
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass
@@ -14,9 +15,8 @@ from rlhf_core.data.held_votes import Held, may_be_the_same
 from rlhf_core.data.settings import DroppedRows
 from rlhf_core.errors import InputError
 
-# An export that is not sorted by time loses rows from all over. It shows by trading this many, and this share, for new.
-FEWEST_TRADED = 20
-LEAST_SHARE_TRADED = 0.2
+MANY_ROWS = 10  # to lose so many from a file's end, or while it gains others, may be to roll
+_TIME = re.compile(r"\d{4}-\d\d-\d\d.*|1\d{9}(\d{3})?(\.\d+)?")  # ISO 8601 or Unix time, each of which sorts as text
 
 
 @dataclass(frozen=True)
@@ -26,6 +26,7 @@ class Changes:
     unchanged: set[Held]  # of the votes that it has now
     corrected: list[Held]  # this and the next are of the votes that it had
     deleted: list[Held]
+    kept: int = 0  # votes that it has lost, and which still count
 
 
 def find_changes(before: Sequence[Held], now: Sequence[Held], address: str, dropped: DroppedRows | None) -> Changes:
@@ -36,16 +37,20 @@ def find_changes(before: Sequence[Held], now: Sequence[Held], address: str, drop
     corrected = _pair_off(missing, new, lambda held: [verdict.subject for verdict in held.verdicts], _may_correct)
     deleted, added = _unpaired(missing, new, corrected)
 
-    oldest = _oldest_missing(before, missing, adds_at_the_top=bool(added) and now[0] is added[0])
+    may_be_newest_first = len(deleted) >= MANY_ROWS or (bool(added) and now[0] is added[0])
+    oldest = _missing_at_an_end(before, missing, either_end=may_be_newest_first) | _missing_and_earliest(
+        before, missing
+    )
     if oldest.isdisjoint(deleted):
         oldest = set()
-    is_traded = min(len(deleted), 2 * len(added)) >= max(FEWEST_TRADED, LEAST_SHARE_TRADED * len(before))
+    is_traded = min(len(deleted), 2 * len(added)) >= MANY_ROWS
     may_be_rolling = is_traded or 2 * len(oldest.intersection(deleted)) >= len(deleted) > 0
     if dropped is None and may_be_rolling:
         raise _question(address, len(deleted), len(before))
     if dropped == "keep":
         # Among the rows that have rolled off, another verdict with no name is somebody else's.
-        return Changes(set(same.values()), [held for held in corrected if held.voter or held not in oldest], [])
+        replaced = [held for held in corrected if held.voter or held not in oldest]
+        return Changes(set(same.values()), replaced, [], len(missing) - len(replaced))
     return Changes(set(same.values()), list(corrected), deleted)
 
 
@@ -78,8 +83,24 @@ def _may_correct(new: Held, old: Held) -> bool:
     return may_be_the_same(new, old) or may_be_the_same(old, new)
 
 
-def _oldest_missing(before: Sequence[Held], missing: Sequence[Held], *, adds_at_the_top: bool) -> set[Held]:
-    """The missing votes in each file's first rows or, if it grows at the top, in its last rows too.
+def _missing_and_earliest(before: Sequence[Held], missing: Sequence[Held]) -> set[Held]:
+    """The missing votes that, by a column of dates, are no newer than any vote that is left."""
+    times = {held: _time_of(held) for held in before}
+    left = {times[held] for held in times.keys() - set(missing)} - {""}
+    if not left or len(set(times.values())) == 1:
+        return set()
+    earliest = min(left)
+    return {held for held in missing if "" < times[held] <= earliest}
+
+
+def _time_of(held: Held) -> str:
+    """The first date among the other columns of a vote's row, or an empty text."""
+    values = map(str, {**held.comparison.extra, **(held.vote.extra or {})}.values())
+    return next(filter(_TIME.fullmatch, values), "")
+
+
+def _missing_at_an_end(before: Sequence[Held], missing: Sequence[Held], *, either_end: bool) -> set[Held]:
+    """The missing votes in each file's first rows and, with `either_end`, in its last rows.
 
     Votes on the same answers stand together, at the place of the first. Ratings follow the pairs, so are a list apart.
     """
@@ -91,7 +112,7 @@ def _oldest_missing(before: Sequence[Held], missing: Sequence[Held], *, adds_at_
     oldest: set[Held] = set()
     for by_comparison in lists.values():
         oldest.update(*takewhile(bool, by_comparison.values()))
-        if adds_at_the_top:
+        if either_end:
             oldest.update(*takewhile(bool, reversed(by_comparison.values())))
     return oldest
 
@@ -101,5 +122,6 @@ def _question(address: str, lost: int, total: int) -> InputError:
     return InputError(
         f"{address} has lost {lost:,} of its {total:,} votes, which may be its oldest. Nothing has been changed. If it "
         f"is a rolling export and they still count, add `dropped_rows: {{{name}: keep}}` under `preferences`. If you "
-        f"deleted them on purpose, add `dropped_rows: {{{name}: delete}}`."
+        f"deleted them on purpose, write `delete` for `keep`. As a flag, it is "
+        f"`--set 'preferences.dropped_rows={{{name}: keep}}'`."
     )

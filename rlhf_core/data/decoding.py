@@ -11,7 +11,8 @@ from rlhf_core.data.rows import MAX_ROW_CHARACTERS, BadSource, too_long
 _BYTES_EXAMINED = 2**24
 # Those in which Excel and Notepad save. Left to choose among all that it knows, chardet takes Windows-1252 text with
 # few accents for another Latin code page, and some of its letters change.
-_ENCODINGS = "utf-8 utf-8-sig utf-16 utf-16-le utf-16-be utf-32 cp1252 cp1251 gb18030 big5 cp932 cp949".split()
+_ENCODINGS = "utf-8 utf-8-sig utf-16 utf-16-le utf-16-be utf-32".split()
+_ENCODINGS += "cp1252 cp1251 cp1253 cp1255 cp1256 cp874 gb18030 big5 cp932 cp949".split()
 
 
 def open_text(raw: BinaryIO, encoding: str | None, note: Callable[[str], None]) -> TextIO:

@@ -99,6 +99,8 @@ class _KnownVotes(VoteIndex):
         deleted = sum(self._retract(held, address, names, is_corrected=False) for held in changes.deleted)
         if corrected or deleted:
             self.notes.append(f"{address} has changed: {corrected:,} vote(s) are corrected, and {deleted:,} deleted.")
+        if changes.kept and not former_names:
+            self.notes.append(f"{address}: {changes.kept:,} vote(s) that it has lost stay, as `dropped_rows` asks.")
         if staying := len(changes.deleted) - deleted:
             self.notes.append(f"{address}: {staying:,} vote(s) that it has lost stay, as another source has them too.")
         return changes.unchanged

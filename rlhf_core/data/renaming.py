@@ -1,7 +1,7 @@
 """Telling whether a file is a new source of votes, or a known one under another name: moved, copied or exported."""
 
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 from pathlib import PurePath
 
@@ -105,7 +105,7 @@ class Recogniser:
     def _overlaps(self, votes: Sequence[Held], own_sources: set[str]) -> dict[str, "_Overlap"]:
         """How the votes overlap with each known source. Empty if their own source has held any of them before."""
         shared: Counter[str] = Counter()
-        matched: set[tuple[str, Held]] = set()  # a vote of a source can stand for only one of the part's
+        matched: set[tuple[str, Held, Hashable]] = set()  # a source's verdict can stand for only one of the part's
         # Named votes choose first, since one without a name would fit anybody's.
         for held in sorted(votes, key=lambda held: held.voter is None):
             others = self._rivals(held)
@@ -113,13 +113,14 @@ class Recogniser:
             if any(not own_sources.isdisjoint(other.vote.sources) for other in equals):
                 return {}
             shared.update({source for other, _ in others for source in _sources(other)})
+            subject = held.verdicts[0].subject
             matches: dict[str, Held] = {}
             for other in sorted(equals, key=lambda other: other.voter != held.voter):
                 for source in _sources(other):
-                    if (source, other) not in matched:
+                    if (source, other, subject) not in matched:
                         matches.setdefault(source, other)
-            matched.update(matches.items())
-        agreeing = Counter(source for source, _ in matched)
+            matched.update((source, other, subject) for source, other in matches.items())
+        agreeing = Counter(source for source, _, _ in matched)
         return {
             source: _Overlap(min(len(votes), self._size(source)), shared[source], agreeing[source])
             for source in sorted(agreeing)

@@ -7,16 +7,31 @@ from collections.abc import Callable
 from contextlib import suppress
 from decimal import Decimal
 from typing import Any
+from unicodedata import normalize
 
 SECONDS_TO_PARSE = 5
 _MARKED_RESULT = re.compile(r"(?<!#)####(?!#) *([^\n]+)")  # how GSM8K marks its result
 _WORD = re.compile(
-    r"(?<![\\A-Za-z])(?!sqrt|sin|cos|tan|log|exp|inf)[A-Za-z]{3,}"
+    r"(?<![\\A-Za-z])(?!sqrt|sin|cos|tan|log|exp|inf)[A-Za-z]{3,}(?![A-Za-z(]| ?[+^] ?\d)"
     r"|(?<!\S)(?!pi|ln)[A-Za-z]{2}[:,]? +[-\\$]?\w"  # as in "It is 12", and not in "xy + 1"
+    r"|^[A-Z]: "  # a speaker, as in "A: 12"
     r"|[^\W\d_A-Za-z]{2}"  # in another script
 )
 _TEXT_COMMAND = re.compile(r"\\(?:text\w*|mbox|mathrm|operatorname|begin|end)\s*\{[^{}]*\}")
 _SCIENTIFIC = re.compile(r"(?<![\w.])\d+(?:\.\d+)?[eE][-+]?\d{1,3}\b")
+# A formula in a sentence: terms with no space in them, joined by operators. A term's letters are no word.
+_TERM = r"(?:sqrt|sin|cos|tan|log|ln|\\?pi|\d+(?:\.\d+)?+|[A-Za-z](?![A-Za-z'\u2019])|\([^()\n]{1,60}\))++"
+_FORMULA = re.compile(rf"(?<![\w\\'\u2019.,])-?{_TERM}(?: ?(?:[-+*/^=]|\^-) ?-?{_TERM})*+(?!\w|[.,]\d)")
+_IS_ALGEBRA = re.compile(
+    r"\d(?:[xyzi]|\\?pi)|sqrt|\([^()]*[\da-z], *-?[\da-z][^()]*\)|[a-z] ?[+^] ?[\w(]|[a-z] ?- ?\d|[a-z]/\d"
+)
+_LONE_LETTER = re.compile(r"(?<=answer is )\(?([A-Za-z])\)?(?=\.?$)", re.IGNORECASE)
+_HAS_LATEX = re.compile(r"(?<!\\)\$.*(?<!\\)\$|\\boxed|\\[(\[]")
+_OR = re.compile(r",? (?:or|and) ")
+_SCALED = re.compile(r"(\d+(?:\.\d+)?) (thousand|million|billion|trillion)\b")
+_POWER_OF_TEN = {"thousand": 3, "million": 6, "billion": 9, "trillion": 12}
+_VULGAR_FRACTION = re.compile(r"[\u00bc-\u00be\u2150-\u215e]")
+_MIXED_NUMBER = re.compile(r"(?<![\w.,/^])(\d{1,9}) (\d{1,9})/(\d{1,9})(?![\w/])")
 _AS_LATEX = str.maketrans(
     {"\u2212": "-", "\u2013": "-", "\uff0d": "-", "\u00d7": r"\times ", "\u03c0": r"\pi ", "\u221e": r"\infty "}
     | {"\u00b2": "^2", "\u00b3": "^3"}
@@ -30,6 +45,8 @@ def math_test(reference: str) -> Callable[[str], bool]:
         raise ValueError(f"its reference {reference[-60:]!r} holds no number or formula")
 
     def test(answer: str) -> bool:
+        if answer.strip(" .\n") == reference.strip(" .\n"):
+            return True
         result = _parse_result(answer)
         return any(_are_equal(one, result) for one in expected)
 
@@ -52,16 +69,38 @@ def _parse_result(text: str, *, is_reference: bool = False) -> list[Any]:
     """
     from math_verify import parse
 
-    text = _SCIENTIFIC.sub(lambda number: format(Decimal(number[0]), "f"), text.translate(_AS_LATEX))
+    text = _with_plain_numbers(text)
     result = _marked_result(text) or text.strip()
-    is_formula = not _WORD.search(_TEXT_COMMAND.sub("", result)) and "\n" not in result
-    if is_formula or (is_reference and len(result.split()) == 1):
-        # math-verify reads a formula only between delimiters, and would otherwise take one number out of it.
-        is_delimited = re.search(r"(?<!\\)\$.*(?<!\\)\$|\\boxed|\\[(\[]", result)
-        bare = re.sub(r"(?<![\\a-z])(pi|sqrt|sin|cos|tan|log|ln)(?![a-z])", r"\\\1", result.strip("$ ."))
-        bare = re.sub(r"\\sqrt\(([^()]*)\)", r"\\sqrt{\1}", bare.strip("*").replace("**", "^"))
-        result = result if is_delimited else f"${bare}$"
+    parts = _OR.split(result)
+    is_formula = not any(_WORD.search(_TEXT_COMMAND.sub("", part)) for part in parts) and "\n" not in result
+    # math-verify reads a formula only between delimiters, and would otherwise take one number out of it.
+    if not _HAS_LATEX.search(result):
+        if is_formula or (is_reference and len(result.split()) == 1):
+            result = _as_latex(", ".join(parts))
+        else:
+            result = _FORMULA.sub(_delimit_algebra, _LONE_LETTER.sub(r"$\1$", result))
     return parse(result, parsing_timeout=_time_limit()) or parse(text, parsing_timeout=_time_limit())
+
+
+def _with_plain_numbers(text: str) -> str:
+    """The text with numbers such as `1e-5`, `1.5 million` and `3 1/2` in forms that math-verify reads whole."""
+    text = _VULGAR_FRACTION.sub(lambda one: " " + normalize("NFKC", one[0]).replace("\u2044", "/"), text)
+    text = _MIXED_NUMBER.sub(lambda one: f"{int(one[1]) * int(one[3]) + int(one[2])}/{one[3]}", text)
+    text = _SCALED.sub(lambda one: f"{one[1]}e{_POWER_OF_TEN[one[2]]}", text)
+    text = re.sub(r"\u221a(?:\(([^()]*)\)|(\d+|[a-z]))", r"sqrt(\1\2)", text)
+    return _SCIENTIFIC.sub(lambda number: format(Decimal(number[0]), "f"), text.translate(_AS_LATEX))
+
+
+def _as_latex(formula: str) -> str:
+    formula = re.sub(r"(?<![\\a-z])(pi|sqrt|sin|cos|tan|log|ln)(?![a-z])", r"\\\1", formula.strip("$ ."))
+    formula = re.sub(r"\\sqrt\(([^()]*)\)", r"\\sqrt{\1}", formula.strip("*").replace("**", "^"))
+    return f"${formula}$"
+
+
+def _delimit_algebra(formula: re.Match[str]) -> str:
+    """A formula from a sentence as LaTeX, unless it is plain arithmetic or has words in its brackets."""
+    is_algebra = _IS_ALGEBRA.search(formula[0]) and not _WORD.search(formula[0])
+    return _as_latex(formula[0]) if is_algebra else formula[0]
 
 
 def _marked_result(text: str) -> str | None:

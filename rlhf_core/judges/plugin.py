@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from rlhf_core.credentials import is_secret_name
+from rlhf_core.credentials import changes_no_result
 from rlhf_core.data.records import PromptRow, Vote
 from rlhf_core.errors import InputError
 from rlhf_core.hashing import digest, hash_file
@@ -101,7 +101,7 @@ class PluginKind(JudgeKind[PluginJudge]):
     def identify(self, catalog: ModelCatalog) -> Judge:
         judge_class = JudgeClass.load(self.settings.kind)
         options = judge_class.changed_options(self.settings.options)
-        options = {name: value for name, value in options.items() if not is_secret_name(name)}
+        options = {name: value for name, value in options.items() if not changes_no_result(name, value)}
         options |= {name: hash_file(path) for name, path in judge_class.input_files(self.settings.options).items()}
         identity = f"{judge_class.plugin.identity} ({digest(options)[:8]})"
         return Judge(self.settings, judge_class.plugin.name, identity, judge_class.gives_scores)

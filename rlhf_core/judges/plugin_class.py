@@ -45,6 +45,9 @@ class JudgeClass:
     def checked_options(self, options: dict[str, Any], context: Any = None) -> dict[str, JsonValue]:
         """The recipe's keys as JSON values. Raises ValidationError for one that is unknown, missing or ill-typed."""
         remember_secrets(options)
+        for name, value in options.items():
+            if isinstance(value, str) and re.fullmatch(r"\$\{[A-Z_][A-Z\d_]*\}", value):
+                raise InputError(f"`{name}` is {value}, but only `--set` reads the environment. Give it there.")
         typed = self.schema.model_validate(options, context=context)
         secrets = {name: value.get_secret_value() for name, value in typed if isinstance(value, SecretStr)}
         remember_secrets({"secrets": secrets})

@@ -3,7 +3,7 @@ from pathlib import Path
 
 import pytest
 
-from rlhf_core.credentials import HIDDEN, hide_secrets, without_secrets
+from rlhf_core.credentials import HIDDEN, changes_no_result, hide_secrets, without_secrets
 from rlhf_core.errors import InputError
 from rlhf_core.recipe_yaml import with_override, with_secrets_set_aside
 
@@ -23,6 +23,14 @@ SECRET = "Zq8-marked-0123456789"
         {"url": f"https://judge.example/v1?mode=fast&access_token={SECRET}"},
         {"command": f"vllm serve m --api-key {SECRET}"},
         {"command": f"HF_TOKEN={SECRET} vllm serve m"},
+        {"api_key_prod": SECRET},
+        {"login": {"pw": SECRET}},
+        {"url": f"https://judge.example/run?code={SECRET}"},
+        {"store": f"postgresql://ann:a/{SECRET}@db/votes"},
+        {"store": f"host=db password={SECRET}"},
+        {"sent": [["Authorization", f"Basic {SECRET}"]]},
+        {"sent": [{"name": "x-api-key", "value": SECRET}]},
+        {"config": f'{{"api_key": "{SECRET}"}}'},
         {"note": f"sk-{SECRET}"},
     ],
 )
@@ -50,3 +58,13 @@ def test_an_override_keeps_its_secret_in_the_environment(monkeypatch):
     monkeypatch.delenv("RLHF_GOLD_JUDGE_API_KEY")
     with pytest.raises(InputError, match="environment variable RLHF_GOLD_JUDGE_API_KEY"):
         with_override({}, safe[1])
+
+
+def test_a_key_of_digits_stays_as_it_was_typed(monkeypatch):
+    monkeypatch.setenv("MY_KEY", "0012345670")
+    assert with_override({}, "api_key=${MY_KEY}") == {"api_key": "0012345670"}
+
+
+def test_only_a_key_to_a_service_is_left_out_of_a_judges_identity():
+    assert changes_no_result("api_key", SECRET)
+    assert not any(changes_no_result(name, "walrus") for name in ("secret", "password", "answer_key"))

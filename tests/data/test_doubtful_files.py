@@ -137,3 +137,18 @@ def test_a_masked_turn_of_a_demonstration_is_not_learned(tmp_path, mask):
     (tmp_path / "chats.jsonl").write_text(json.dumps({"messages": messages}))
     answers = read_demonstrations(PromptSettings(source=str(tmp_path / "chats.jsonl"))).records
     assert [answer.response for answer in answers] == ["Yes."]
+
+
+@pytest.mark.parametrize(
+    "row",
+    [
+        {"responses": ["x", "y"], "worst_index": 0},
+        {"responses": ["x", "y"], "rejected_idx": 0},
+        {"responses": ["x", "y"], "human": [2, 9]},
+        {"responses": [{"text": "x", "stars": 1}, {"text": "y", "stars": 5}]},
+    ],
+)
+def test_no_hint_makes_the_worse_answer_win(tmp_path, row):
+    with pytest.raises(InputError) as refusal:
+        read_rows(tmp_path, {"prompt": "Tea?"} | row)
+    assert "ranked=" not in str(refusal.value) and "winner=" not in str(refusal.value)

@@ -251,10 +251,18 @@ def test_a_changed_file_says_how_many_votes_it_has_corrected_and_deleted():
 )
 def test_a_file_that_may_be_a_rolling_export_loses_nothing_unasked(order):
     before, now = order(votes(range(100))), order(votes(range(30, 130)))
-    with pytest.raises(InputError, match=r"lost 30 of its 100 votes.*votes\.csv: keep.*votes\.csv: delete"):
+    with pytest.raises(InputError, match=r"lost 30 of its 100 votes.*votes\.csv: keep.*`delete`"):
         reread(before, now)
     assert count_votes(reread(before, now, dropped_rows="keep").comparisons) == 130
     assert count_votes(reread(before, now, dropped_rows="delete").comparisons) == 100
+
+
+def test_a_file_that_loses_its_earliest_dates_or_many_last_rows_is_asked_about():
+    days = [replace(one, extra={"day": f"2026-03-{(7 * n + 3) % 20 + 1:02}"}) for n, one in enumerate(votes(range(60)))]
+    for now in ([one for one in days if one.extra["day"] > "2026-03-01"], days[:45]):
+        with pytest.raises(InputError, match="may be its oldest"):
+            reread(days, now)
+    assert count_votes(reread(days, [one for one in days if one.extra["day"] != "2026-03-09"]).comparisons) == 57
 
 
 def test_a_deleted_vote_stays_while_another_file_in_use_holds_it_and_the_run_says_so():

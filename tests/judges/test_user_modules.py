@@ -136,3 +136,24 @@ def test_a_judge_cannot_borrow_a_module_from_beside_another(tmp_path):
     load_plugin(f"{tmp_path}/has/judge.py:score")
     with pytest.raises(InputError, match="No module named 'its_helpers'"):
         load_plugin(f"{tmp_path}/lacks/judge.py:score")
+
+
+def test_a_helper_counts_for_every_judge_that_finds_it_by_sys_path_or_pythonpath(tmp_path, monkeypatch):
+    monkeypatch.setattr(sys, "path", list(sys.path))
+    for name in ("common", "first", "second", "far", "third"):
+        (tmp_path / name).mkdir()
+    adding = (
+        f"import sys\nif {str(tmp_path / 'common')!r} not in sys.path: sys.path.append({str(tmp_path / 'common')!r})\n"
+    )
+    codes = {"first": adding + "import signs", "second": adding + "import signs", "third": "import far_signs"}
+    for name, code in codes.items():
+        (tmp_path / name / "judge.py").write_text(f"{code}\ndef score(prompts, responses): ...")
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path / "far"))
+    sys.path.append(str(tmp_path / "far"))
+
+    def identities(sign):
+        for helper in ("common/signs.py", "far/far_signs.py"):
+            (tmp_path / helper).write_text(f"SIGN = {sign}")
+        return {load_plugin(f"{tmp_path / name / 'judge.py'}:score").identity for name in codes}
+
+    assert identities(1).isdisjoint(identities(-1))

@@ -24,12 +24,14 @@ STRAY_FILES = (
 )
 JUDGE = """
 from dataclasses import dataclass, field
+from pydantic import SecretStr
 
 @dataclass
 class Likes:
     api_key: str
     token: str
     database: str
+    opaque: SecretStr
     headers: dict[str, str] = field(default_factory=dict)
     fails: bool = False
 
@@ -80,6 +82,7 @@ def played(rlhf, project, tmp_path_factory):
 
         here = "--workspace", project
         run = "run", recipe, "--set", f"collect.judge.token={SECRET}-on-the-command-line", *here
+        run += "--set", f"collect.judge.opaque={SECRET}-known-by-its-type"
         results = [rlhf(*run, "--set", "collect.judge.fails=true", code=2), rlhf(*run), rlhf("gc", "--yes", *here)]
         results += [rlhf("status", *here, "--json"), rlhf("lineage", "private/policy:2", *here, "--json")]
         assert "must-pass" in results[1].err and SECRET in server.seen[0]["key"]
@@ -106,6 +109,13 @@ def test_an_export_holds_no_private_text(played, project):
 
 def test_no_file_of_the_users_is_gone_or_changed(played, project):
     assert {(project / name).read_text() for name in STRAY_FILES} == {f"{SECRET}-stray"}
+
+
+def test_git_ignores_the_private_text_that_a_round_puts_in_the_users_own_folders(played, project):
+    subprocess.run(["git", "init", "--quiet"], cwd=project, check=True)
+    seen = subprocess.check_output(["git", "ls-files", "-z", "--others", "--exclude-standard"], cwd=project, text=True)
+    with_text = files_with(PRIVATE, project) & {project / name for name in seen.split("\0")}
+    assert {path.name for path in with_text} == {"recipe.yaml", "suite.jsonl", f"{PRIVATE}.jsonl"}
 
 
 @pytest.mark.parametrize("fault", [None, httpx2.ConnectError("no network")])

@@ -101,6 +101,9 @@ def test_a_changed_file_replaces_its_votes_and_one_that_may_be_rolling_is_asked_
     assert "dropped_rows: {votes.jsonl: keep}" in rlhf("train-reward", recipe, code=2).err
     assert trained_on("--set", "preferences.dropped_rows={votes.jsonl: keep}")[0] == {" good> bad": 80}
 
+    write_votes(path, range(70, 90))  # no finished round has the votes from 60 to 70
+    assert trained_on("--set", "preferences.dropped_rows={votes.jsonl: keep}")[0] == {" good> bad": 90}
+
 
 def test_fine_tuning_on_winners_leaves_out_an_excluded_labeller(rlhf, tmp_path):
     write_votes(tmp_path / "ann.jsonl", range(40), annotator="Ann")

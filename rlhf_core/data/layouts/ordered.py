@@ -14,6 +14,8 @@ _MAY_BE_A_VERDICT = re.compile(
     r"(^|_)(best|top|chosen|choice|pick|select|prefer|win|favou?rite|rank|order|score|rating|reward|label|correct|vote"
     r"|like|upvote|grade|accepted)|._(index|idx)$"
 )
+_NAMES_A_LOSER = re.compile(r"(^|_)(wors[et]|reject|los[ei]|least|bad|dis|wrong|incorrect|neg|down)")
+_IS_NO_VERDICT = re.compile(r"(^|_)(ids?|seed|tokens|length|time|timestamp|created|temperature|index)(_|$)")
 
 
 def chosen_and_rejected(fields: Fields) -> Comparison:
@@ -25,7 +27,7 @@ def chosen_and_rejected(fields: Fields) -> Comparison:
         column = fields.columns.roles["chosen"]
         raise BadSource(
             f"'{column}' may hold the better answer, or name the better of {' and '.join(answer_columns)}. "
-            f"If it names one: {mapping_hint('winner', column)} If not, its role is `chosen`."
+            f"Does it name one? {mapping_hint('winner', column)} If not, its role is `chosen`."
         )
     # Only in RewardBench 2, known by this column, is a text that looks like a list taken for several answers.
     if any(column_key(name) == "num_correct" for name in fields.row):
@@ -111,11 +113,19 @@ def _list_of_objects(fields: Fields, items: list[dict[str, Any]], list_role: str
 
 def _require_no_unread_verdict(fields: Fields, items: list[dict[str, Any]], list_role: str) -> None:
     """Raise `BadSource` if the answers have a field that may say which is better, so that their order may not."""
-    unread = [name for name in items[0] if _MAY_BE_A_VERDICT.search(column_key(name))]
+    unread = [name for name, value in items[0].items() if _may_be_a_verdict(name, [value])]
     if unread and list_role == "responses" and not {"ranks", "order", "scores", "index"} & fields.columns.roles.keys():
         raise BadSource(
             f"each answer has a field '{unread[0]}'. Rename it `score` if higher is better, or `rank` if lower is."
         )
+
+
+def _may_be_a_verdict(name: str, value: Any) -> bool:
+    """Whether a field may say which answer is better: by its name, or by holding a number for each."""
+    are_numbers = isinstance(value, list) and bool(value) and all(isinstance(one, int | float) for one in value)
+    key = column_key(name)
+    is_named_so = _MAY_BE_A_VERDICT.search(key) or _NAMES_A_LOSER.search(key)
+    return bool(is_named_so or (are_numbers and not _IS_NO_VERDICT.search(key)))
 
 
 def ranks_by_place(places: list[float | None]) -> Ranks:
@@ -167,7 +177,7 @@ def _require_sorted(fields: Fields, list_role: str) -> None:
     if list_role != "ranking" and "ranking" in roles:
         raise BadSource(
             f"'{roles['ranking']}' may give each answer's place, or the answers' numbers from best to worst. "
-            f"For places: {mapping_hint('ranks', roles['ranking'])} For numbers, the role is `order`."
+            f"Are they places? {mapping_hint('ranks', roles['ranking'])} For numbers, the role is `order`."
         )
     column = roles[list_role]
     is_alpaca_output = column_key(column) == "output" and not fields.columns.winners
@@ -179,14 +189,16 @@ def _likely_readings(fields: Fields, list_column: str) -> str:
     """Return the flags that may explain a list of answers. It is offered as sorted only if no column says otherwise."""
     for name, cell in fields.row.items():
         value = decode_list(cell)
-        if name in fields.used_columns or not _MAY_BE_A_VERDICT.search(column_key(name)):
+        if name in fields.used_columns or not _may_be_a_verdict(name, value):
             continue
         if isinstance(value, list):
             return (
-                f"If '{name}' holds their scores: {mapping_hint('scores', name)} For their places, the role is "
+                f"Does '{name}' hold their scores? {mapping_hint('scores', name)} For their places, the role is "
                 "`ranks`, and for their numbers from best to worst, `order`."
             )
+        if _NAMES_A_LOSER.search(column_key(name)):
+            return f"'{name}' may say which is worst, and no flag reads that. Add `scores`, with one for each answer."
         if str(value).isdecimal():
-            return f"If '{name}' is the index of the best, from 0: {mapping_hint('winner', name)}"
+            return f"Is '{name}' the index of the best, from 0? {mapping_hint('winner', name)}"
         return f"'{name}' may say which is best. Replace it by that answer's index from 0, as `chosen_index`."
-    return f"If its best is first: {mapping_hint('ranked', list_column)}"
+    return f"Is its best first? {mapping_hint('ranked', list_column)}"

@@ -27,7 +27,9 @@ _SIDE_IN_PHRASE = re.compile(
 )
 # A verdict may be followed by its reason, as in "Text 2. It gives a time." If that names an answer too, it is unclear.
 _END_OF_A_VERDICT = re.compile(r"[.\n]\s+|,? because ")
-_NAMES_A_SIDE = re.compile(r"\b(model|response|answer|output|option|text|reply|summary) ?(\d|[ab])\b|\bb\b")
+_NAMES_A_SIDE = re.compile(
+    r"\b(model|response|answer|output|option|text|reply|summary) ?(\d|[ab])\b|\b(b|a is|a was|worse)\b"
+)
 _NO_VOTE = ("n/a", "na", "-", "skip", "skipped")
 _SIDE_INDEX = {"a": 0, "left": 0, "first": 0, "b": 1, "right": 1, "second": 1}
 _NUMBER = re.compile(r"[-+]?\d+(?:[.,]\d+)?|true|false|yes|no")
@@ -237,8 +239,8 @@ def _numbered_winner(fields: Fields, column: str, text: str) -> int:
     if text in suffixes and column_key(column) != "overall_preference":
         return suffixes.index(text)
     raise BadSource(
-        f"'{column}' is {text}, and such values could mean either answer or a tie. Say what each means, for "
-        "example `--winner-values 0=a,1=b,2=tie` (in a recipe, the source's `winner_values`)."
+        f"'{column}' is {text}, and such values could mean either answer or a tie. Say what each means, as "
+        f"`--winner-values {text}=MEANING,…` with `a`, `b` or `tie` (in a recipe, the source's `winner_values`)."
     )
 
 
