@@ -4,6 +4,7 @@ import hashlib
 import json
 import os
 import re
+import re
 import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -26,6 +27,7 @@ WORKERS_FOLDER = ".processes"  # in a recipe's work folder
 # What a workspace keeps at its top.
 _FOLDERS = "artifacts prefect work reports cache logs ledgers".split()
 _OTHER_NAMES = "locks mlflow.* labels.db* judge-calls.db* workspace.json ports.json served.json reserve".split()
+_TIMESTAMP = re.compile(r"[12]\d{15}")  # a user's folder of that name would look like a cache key
 # What holds prompts and votes within those folders, for one that the user already has.
 _WITH_TEXT = ["artifacts/" + "[0-9a-f]" * 32, "work/*/*/" + "[0-9a-f]" * 16, "reports/*/round-*.html"]
 
@@ -42,7 +44,7 @@ def stage_folders(work: Path) -> list[Path]:
     """Return what stages have made in a recipe's work folder. Their folders are named by their cache keys."""
     key = "[0-9a-f]" * 16
     found = [path for pattern in (key, f"*/{key}", WORKERS_FOLDER) for path in work.glob(pattern)]
-    return [path for path in found if path.is_dir() and not path.name.isdecimal()]  # that may be somebody's timestamp
+    return [path for path in found if path.is_dir() and not _TIMESTAMP.fullmatch(path.name)]
 
 
 def clear_work(work: Path) -> None:

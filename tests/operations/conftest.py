@@ -1,6 +1,15 @@
 from tests.pipeline.conftest import prefect_url, prefect_workspace, rlhf, workspace  # noqa: F401
 
-SLOWEST = ["test_up", "test_team", "test_clusters", "test_stored_formats", "test_kills", "test_faults", "test_hosts"]
+SLOWEST = [
+    "test_up",
+    "test_team",
+    "test_clusters",
+    "test_stored_formats",
+    "test_housekeeping",
+    "test_kills",
+    "test_faults",
+    "test_hosts",
+]
 
 
 def pytest_collection_modifyitems(items):

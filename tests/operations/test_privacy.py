@@ -20,7 +20,7 @@ PRIVATE = "Zq8private"
 STRAY_FILES = (
     *("policy/service-account.json", "policy/notes.txt", "policy/train.py", "policy/data.safetensors"),
     *("cache/mine.bin", "cache/merged-by-me/weights.bin", "work/private/draft.txt", "work/private/old/draft.txt"),
-    *("logs/mine.log", "reports/mine.html", "artifacts/mine.txt", "reserve"),
+    *("logs/mine.log", "reports/mine.html", "artifacts/mine.txt", "reserve", "work/private/2026010112000000/draft.txt"),
 )
 JUDGE = """
 from dataclasses import dataclass, field
