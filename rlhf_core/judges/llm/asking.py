@@ -84,7 +84,10 @@ class Asker:
         missing = [call for call in distinct.values() if call.key not in replies]
         if missing:
             reporter.progress(_PROGRESS_LABEL, cached, len(distinct))
-            self.backend.ask(missing, self.budget, record)
+            # Calls overtake each other. Those that the budget covers go first, or it might buy halves of pairs.
+            covered = len(missing) if self.budget.limit is None else max(0, self.budget.limit - self.budget.spent)
+            for calls_in_turn in filter(None, (missing[:covered], missing[covered:])):
+                self.backend.ask(calls_in_turn, self.budget, record)
             reporter.progress(_PROGRESS_LABEL, len(distinct), len(distinct))
         if refusals:
             reporter.say(f"  The judge refused {len(refusals):,} question(s), counted as unreadable: {refusals[0]}")

@@ -59,7 +59,8 @@ class Budget:
     def spent(self) -> int:
         """The calls that have been charged to the account."""
         with self.log.transaction() as db:
-            return db.execute("SELECT total(calls) FROM accounts WHERE account = ?", (self.account,)).fetchone()[0]
+            row = db.execute("SELECT total(calls) FROM accounts WHERE account = ?", (self.account,)).fetchone()
+        return int(row[0])
 
     def charge(self, calls: int = 1) -> bool:
         """Add calls to the account and return True, or add none and return False if they would pass the limit."""
