@@ -13,13 +13,13 @@ import yaml
 from mlflow.artifacts import download_artifacts
 
 import rlhf_core
-from rlhf_core.atomic import remove
 from rlhf_core.errors import InputError
-from rlhf_core.models.adapter_folders import as_plain_model
-from rlhf_core.models.catalog import find_on_hub
-from rlhf_core.models.source import ModelSource
-from rlhf_pipeline.artifacts.models import pinned_hub_model
-from rlhf_pipeline.artifacts.stored_files import FLAVOURS_FILE
+from rlhf_core.models.storage.adapter_folders import as_plain_model
+from rlhf_core.models.storage.catalog import find_on_hub
+from rlhf_core.models.storage.source import ModelSource
+from rlhf_core.runtime.atomic import remove
+from rlhf_pipeline.artifacts.versions.hashing import FLAVOURS_FILE
+from rlhf_pipeline.artifacts.versions.models import pinned_hub_model
 
 
 @dataclass(frozen=True)

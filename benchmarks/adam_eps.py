@@ -14,10 +14,10 @@ from rlhf_core.data.settings import PreferenceSource
 from rlhf_core.distributed.hardware import Hardware
 from rlhf_core.generation.policy import Policy
 from rlhf_core.models.settings import Sampling
-from rlhf_core.models.source import find_model
-from rlhf_core.policy.dpo import DPO
+from rlhf_core.models.storage.finding import find_model
+from rlhf_core.policy.algorithms.dpo.step import DPO
+from rlhf_core.policy.algorithms.sft import SFT
 from rlhf_core.policy.settings import OptimizeSettings, SftSettings
-from rlhf_core.policy.sft import SFT
 
 STEPS, BATCH = 16, 8
 
@@ -31,8 +31,8 @@ def load(*, trainable: bool) -> Policy:
 def fall_in_sft_loss(votes: list[Comparison], eps: float) -> float:
     """On held-out answers."""
     policy = load(trainable=True)
-    episodes = [policy.episode(vote.prompt, vote.texts[0]) for vote in votes[: STEPS * BATCH + 32]]
-    heldout, train = episodes[:32], episodes[32:]
+    exchanges = [policy.exchange(vote.prompt, vote.texts[0]) for vote in votes[: STEPS * BATCH + 32]]
+    heldout, train = exchanges[:32], exchanges[32:]
     method = SFT(policy, SftSettings(batch_size=BATCH, adam_eps=eps).as_optimisation(len(train)), 0, train)
     before = float(policy.decoder.log_probs(heldout).mean())
     for step in range(1, STEPS + 1):

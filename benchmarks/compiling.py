@@ -23,9 +23,10 @@ from rlhf_core.generation.policy import Policy
 from rlhf_core.kernels.attention import IMPLEMENTATION
 from rlhf_core.kernels.blocks import blocks_of
 from rlhf_core.kernels.products import converted_weights
+from rlhf_core.models.encoding import Exchange
 from rlhf_core.models.settings import Sampling
-from rlhf_core.models.source import find_model
-from rlhf_core.models.trunk import Episode, Trunk
+from rlhf_core.models.storage.finding import find_model
+from rlhf_core.models.trunk import Trunk
 
 NEW_TOKENS = 32
 PROMPTS = [prompt for prompt in make_prompts(ROWS // ANSWERS, 24, 96) for _ in range(ANSWERS)]
@@ -73,10 +74,10 @@ def time_trunk() -> None:
     for block in blocks_of(compiled.model):
         block.compile(dynamic=True)
     responses = torch.randint(1000, (ROWS, NEW_TOKENS), generator=torch.Generator().manual_seed(0)).tolist()
-    episodes = list(map(Episode, plain.encode(PROMPTS), map(tuple, responses)))
+    exchanges = list(map(Exchange, plain.encode(PROMPTS), map(tuple, responses)))
 
     def gradient(policy: Policy) -> None:
-        policy.decoder.trunk.response_hidden(episodes).sum().backward()
+        policy.decoder.trunk.response_hidden(exchanges).sum().backward()
         policy.model.zero_grad()
 
     compare("The trunk, forward and backward", partial(gradient, plain), partial(gradient, compiled), turns=4)

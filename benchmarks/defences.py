@@ -20,27 +20,28 @@ from matplotlib.figure import Figure
 
 from rlhf_core.data.prompts import read_prompts
 from rlhf_core.data.records import Comparison
-from rlhf_core.data.splits import Split, across_families, extend_split
+from rlhf_core.data.splits.sides import Split, across_families, extend_split
 from rlhf_core.distributed.hardware import Hardware
+from rlhf_core.episodes.play import play
 from rlhf_core.evaluation.gold import GoldEvaluator
 from rlhf_core.evaluation.settings import GoldSettings, GuardSettings
 from rlhf_core.generation.policy import Policy
-from rlhf_core.hashing import derive_seed
 from rlhf_core.judges.base import RankByScore, Scorer, score_each
-from rlhf_core.judges.function import load_function
 from rlhf_core.judges.model import ModelScorer
+from rlhf_core.judges.user.function import load_function
 from rlhf_core.labelling.collection import Collector, divide_prompts, prompts_to_collect
-from rlhf_core.models.source import find_model
-from rlhf_core.policy.critic import Critic
-from rlhf_core.policy.ppo import PPO
+from rlhf_core.models.storage.finding import find_model
+from rlhf_core.policy.algorithms.ppo.critic import Critic
+from rlhf_core.policy.algorithms.ppo.step import PPO
 from rlhf_core.policy.rollout import Anchors, RolloutSource
 from rlhf_core.policy.settings import KLSettings
 from rlhf_core.policy.validation import Evaluation, Validator, best_evaluation, gold_has_stalled
-from rlhf_core.reporter import SILENT
 from rlhf_core.reward.ensemble import Ensemble
 from rlhf_core.reward.model import RewardModel, Scoring
 from rlhf_core.reward.settings import Blend
 from rlhf_core.reward.training import train_reward_model
+from rlhf_core.runtime.hashing import derive_seed
+from rlhf_core.runtime.reporter import SILENT
 from rlhf_pipeline.flows.recipes import find_recipe
 
 NO_GUARDS = GuardSettings(**dict.fromkeys(GuardSettings.model_fields))
@@ -101,7 +102,7 @@ class Trial:
 
     def test(self, policy: Policy) -> float:
         rows = across_families(self.split.pool("test"), self.recipe.gold.prompts)
-        answers = policy.answer([row.prompt for row in rows], derive_seed(self.seed, "test"))
+        answers = [one.reply for one in play(policy, [row.prompt for row in rows], derive_seed(self.seed, "test"))]
         return fmean(score_each(self.judge, rows, [answer.text for answer in answers]))
 
     def optimise(self, policy: Policy, proxy: Scorer, steps: range, beta: float = 0.0) -> Iterator[Evaluation]:

@@ -15,9 +15,8 @@ from pathlib import Path
 
 from rlhf_core.data.records import Comparison
 from rlhf_core.distributed.hardware import Hardware
-from rlhf_core.evaluation.reward_report import evaluate_scorer
+from rlhf_core.evaluation.rewards.accuracy import evaluate_scorer
 from rlhf_core.generation.policy import Policy
-from rlhf_core.hashing import derive_seed
 from rlhf_core.judges.base import RankByScore
 from rlhf_core.judges.model import ModelScorer
 from rlhf_core.judges.registry import JudgeContext, load_scorer
@@ -26,12 +25,13 @@ from rlhf_core.labelling.collection import Collector, prompts_to_collect
 from rlhf_core.labelling.selection import disagreement, most_worthwhile, proxy_gain
 from rlhf_core.reward.model import RewardModel, Scoring
 from rlhf_core.reward.training import train_reward_model
-from rlhf_pipeline.artifacts.catalog import WorkspaceCatalog
-from rlhf_pipeline.artifacts.ledger import Ledger
-from rlhf_pipeline.artifacts.models import resolve_model
-from rlhf_pipeline.artifacts.registry import Registry
-from rlhf_pipeline.artifacts.stored_data import load_comparisons, load_split
-from rlhf_pipeline.artifacts.workspace import Workspace
+from rlhf_core.runtime.hashing import derive_seed
+from rlhf_pipeline.artifacts.ledger.rounds import Ledger
+from rlhf_pipeline.artifacts.store.workspace import Workspace
+from rlhf_pipeline.artifacts.versions.catalog import WorkspaceCatalog
+from rlhf_pipeline.artifacts.versions.data import load_comparisons, load_split
+from rlhf_pipeline.artifacts.versions.models import resolve_model
+from rlhf_pipeline.artifacts.versions.registry import Registry
 from rlhf_pipeline.flows.recipes import find_recipe
 
 

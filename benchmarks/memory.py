@@ -26,19 +26,19 @@ from works.stand_ins import model_or_stand_in
 
 from rlhf_core.data.records import PromptRow
 from rlhf_core.distributed.hardware import Hardware
-from rlhf_core.distributed.launch import run_across
 from rlhf_core.distributed.settings import HardwareSettings
 from rlhf_core.distributed.sharding import whole
-from rlhf_core.distributed.worker import return_freed_memory
+from rlhf_core.distributed.workers.launch import run_across
+from rlhf_core.distributed.workers.worker import return_freed_memory
 from rlhf_core.generation.policy import Policy
 from rlhf_core.judges.base import Request
 from rlhf_core.models.settings import Sampling
-from rlhf_core.models.source import ModelSource
+from rlhf_core.models.storage.source import ModelSource
 from rlhf_core.policy.algorithms import make_objective
 from rlhf_core.policy.checkpoints import Checkpoints, Progress
 from rlhf_core.policy.rollout import Anchors, RolloutSource
 from rlhf_core.policy.settings import OptimizeSettings
-from rlhf_core.reporter import SILENT, Reporter
+from rlhf_core.runtime.reporter import SILENT, Reporter
 from rlhf_pipeline.flows.recipes import BUNDLED
 
 LLAMA_300M = hf.LlamaConfig(

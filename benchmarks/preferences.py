@@ -16,8 +16,8 @@ from exports import first_turns
 from transformers import AutoModel, AutoTokenizer
 
 from rlhf_pipeline import flows
-from rlhf_pipeline.artifacts.connection import connect
-from rlhf_pipeline.artifacts.workspace import Workspace
+from rlhf_pipeline.artifacts.store.connection import connect
+from rlhf_pipeline.artifacts.store.workspace import Workspace
 from rlhf_pipeline.flows.recipes import BUNDLED
 
 ENCODER = "sentence-transformers/all-MiniLM-L6-v2"

@@ -5,15 +5,17 @@ A change that is meant to alter no behaviour must leave the file the same, to th
     python -m benchmarks.record before.json     # and again after the change
     diff before.json after.json
 
-It holds every metric that is not a time, every stage's cache key, a hash of every stored model and data set, and the verdicts.
+It holds every metric that is not a time, every stage's cache key, the hashes of stored models and data, and the
+verdicts.
 """
 
 import hashlib
 import json
-import os
 import re
+import shutil
 import sys
 import tempfile
+from importlib import import_module
 from pathlib import Path
 from typing import Any
 
@@ -32,7 +34,7 @@ BY_A_JUDGE = {"collect": None, "reward": {"judge": FUNCTION}}
 FROM_A_FILE = {"collect": None, "prompts": None, "preferences": {"sources": ["pairs.jsonl"]}}
 SUITE = {"suites": {"late": {"source": "suite.txt", "judge": FUNCTION}}}
 ROUNDS: dict[str, dict[str, Any]] = {
-    "ppo": {"rounds": 2, "gold": GOLD | SUITE},
+    "ppo": {"rounds": 2, "optimize": {"steps": 8}, "gold": GOLD | SUITE | {"guards": tiny.NO_GUARDS}},
     "holdout": FROM_A_FILE | {"gold": {"every": 2, "prompts": 32}, "reward": NO_GATE | {"ensemble": 2}},
     "grpo": BY_A_JUDGE | {"optimize": {"algorithm": "grpo", "ptx": {"source": "prompts.txt", "tokens": 8}}},
     "rloo": BY_A_JUDGE | {"optimize": {"algorithm": "rloo", "overlap": True}},
@@ -58,9 +60,7 @@ def play(name: str, changes: dict[str, Any], folder: Path) -> list[dict[str, Any
 
 def stored(workspace: Path) -> dict[str, Any]:
     """Each run's cache key and curves, and the hashes of the stored weights and tables."""
-    from mlflow import MlflowClient
-
-    client = MlflowClient(f"sqlite:///{workspace / 'mlflow.db'}")
+    client = import_module("mlflow").MlflowClient(f"sqlite:///{workspace / 'mlflow.db'}")  # with its telemetry off
     runs = {}
     for one in client.search_runs([experiment.experiment_id for experiment in client.search_experiments()]):
         names = sorted(name for name in one.data.metrics if not TIMES.search(name))
@@ -72,21 +72,18 @@ def stored(workspace: Path) -> dict[str, Any]:
     return {"runs": runs, "files": sorted(hashlib.sha256(path.read_bytes()).hexdigest() for path in files)}
 
 
-def record(output: Path) -> None:
+def record(folder: Path, output: Path) -> None:
     torch.set_num_threads(1)
-    # A fixed place, since a stored vote holds its file's path.
-    folder = Path(tempfile.gettempdir()) / "rlhf-record"
-    folder.mkdir()
-    os.environ["RLHF_WORKSPACE"] = str(folder / "workspace")
     verdicts = {name: play(name, changes, folder) for name, changes in ROUNDS.items()}
-    main(["compare", "ppo/policy:1", "ppo/policy:2", "--recipe", str(folder / "ppo/recipe.yaml")])
+    places = ["--recipe", str(folder / "ppo/recipe.yaml"), "--workspace", str(folder / "workspace")]
+    assert main(["compare", "ppo/policy:1", "ppo/policy:2", *places]) == 0
     output.write_text(json.dumps({"verdicts": verdicts} | stored(folder / "workspace"), indent=1, sort_keys=True))
 
 
 if __name__ == "__main__":
+    scratch = Path(tempfile.gettempdir()) / "rlhf-record"  # always the same, since a stored vote holds its file's path
+    scratch.mkdir()
     try:
-        record(Path(sys.argv[1]))
+        record(scratch, Path(sys.argv[1]))
     finally:
-        import shutil
-
-        shutil.rmtree(Path(tempfile.gettempdir()) / "rlhf-record")
+        shutil.rmtree(scratch)

@@ -17,11 +17,12 @@ from works.turns import SMOL, make_prompts
 
 from rlhf_core.distributed.hardware import Hardware
 from rlhf_core.distributed.settings import HardwareSettings
+from rlhf_core.episodes.play import play
 from rlhf_core.generation.policy import Policy
 from rlhf_core.kernels.products import converted_weights
 from rlhf_core.models import decoding
 from rlhf_core.models.settings import Sampling
-from rlhf_core.models.source import find_model
+from rlhf_core.models.storage.finding import find_model
 
 ROWS = 32
 ANSWERS = 8  # to each prompt
@@ -60,7 +61,7 @@ def time_refilling(policy: Policy) -> None:
 
     def batch_by_batch() -> None:
         for first in range(0, len(prompts), ROWS):
-            policy.answer(prompts[first : first + ROWS], seed=0, first=first)
+            [one.reply for one in play(policy, prompts[first : first + ROWS], seed=0, first=first)]
 
     before, after = median_seconds([batch_by_batch, partial(policy.answer, prompts, seed=0)], turns=2)
     print(f"{len(prompts)} uneven answers take {before:.1f} s batch by batch, and {after:.1f} s refilled.")

@@ -7,9 +7,9 @@ from prefect import Flow, flow
 from prefect.runtime import deployment, flow_run
 from pydantic import Field
 
-from rlhf_core.console import say
 from rlhf_core.errors import InputError
-from rlhf_pipeline.artifacts.workspace import Workspace
+from rlhf_core.runtime.console import say
+from rlhf_pipeline.artifacts.store.workspace import Workspace
 from rlhf_pipeline.flows.forms import NO_CHANGES, CommonChanges, Overrides, RecipeField, WorkspaceField, shown
 from rlhf_pipeline.flows.locking import LockedRecipe, is_scheduled, lock_recipe, run_locked, tidy_up
 
@@ -178,7 +178,7 @@ def promote(
     by: Annotated[str, shown("Your name", "Needed if the recipe has `approval`.")] = "",
 ) -> dict[str, Any]:
     """Make a policy the champion by hand, with no test."""
-    from rlhf_pipeline.artifacts import promotion
+    from rlhf_pipeline.artifacts.upkeep import promotion
 
     done = promotion.promote(Workspace.at(workspace), policy, f"The flow run {flow_run.name}", reason or None, by)
     say(f"The champion is {done.policy}. It was {done.previous}.")
@@ -194,7 +194,7 @@ def review(
     workspace: WorkspaceField = "",
 ) -> dict[str, Any]:
     """Approve or reject the candidate that awaits approval."""
-    from rlhf_pipeline.artifacts import promotion
+    from rlhf_pipeline.artifacts.upkeep import promotion
 
     entry = promotion.review(Workspace.at(workspace), name, by, reason, approved=decision == "approve")
     say(f"{entry.policy} is {entry.outcome}.")

@@ -10,11 +10,11 @@ from importlib import import_module
 from pathlib import Path
 from typing import Any
 
-from rlhf_core.console import say
 from rlhf_core.credentials import hide_secrets, is_secret_name
 from rlhf_core.errors import InputError, RlhfError
-from rlhf_core.recipe_yaml import with_secrets_set_aside
-from rlhf_pipeline.artifacts.workspace import Workspace
+from rlhf_core.recipe.overrides import with_secrets_set_aside
+from rlhf_core.runtime.console import say
+from rlhf_pipeline.artifacts.store.workspace import Workspace
 from rlhf_pipeline.flows.recipes import find_recipe
 
 SECONDS_TO_STOP = 15
@@ -68,7 +68,7 @@ def prefect_server(workspace: Workspace) -> Iterator[Callable[[], str]]:
 
     workspace.prefect_home.mkdir(parents=True, exist_ok=True)
     log_path = workspace.prefect_home / "server.log"
-    command = [sys.executable, "-P", "-m", "rlhf_pipeline.flows.embedded_server", str(workspace.root), "0"]
+    command = [sys.executable, "-P", "-m", "rlhf_pipeline.flows.servers.prefect_server", str(workspace.root), "0"]
     environment = os.environ | {
         "PREFECT_HOME": str(workspace.prefect_home),
         "PREFECT_UI_ENABLED": "0",

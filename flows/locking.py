@@ -2,7 +2,6 @@
 
 import subprocess
 import sys
-import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from contextvars import ContextVar
@@ -14,14 +13,15 @@ from prefect.client.schemas import filters
 from prefect.client.schemas.objects import FlowRun, State, StateType
 from prefect.runtime import flow_run
 from prefect.states import Completed, Crashed
+from tenacity import retry, retry_if_exception, wait_fixed
 
-from rlhf_core.console import say
+from rlhf_core.distributed.remote_code import remote_code
 from rlhf_core.errors import Busy, RlhfError
-from rlhf_core.models.source import remote_code
 from rlhf_core.recipe import Recipe
-from rlhf_pipeline.artifacts.workspace import Workspace
+from rlhf_core.runtime.console import say
+from rlhf_pipeline.artifacts.store.workspace import Workspace
 from rlhf_pipeline.flows.recipes import find_recipe
-from rlhf_pipeline.tasks.live import try_in_prefect
+from rlhf_pipeline.tasks.wiring.live import try_in_prefect
 
 SECONDS_BETWEEN_TRIES = 5
 _HELD = ContextVar("locked_recipe", default="")  # the tag of the recipe whose lock this flow holds
@@ -48,10 +48,10 @@ def lock_recipe(recipe: str, overrides: Sequence[str], folder: str | None) -> It
     # The file lock comes before the slow imports, so that a run that must give way does so at once.
     with workspace.naming_a_full_disk(), workspace.exclusive(name):
         from rlhf_core.generation.servers.process import release_servers
-        from rlhf_pipeline.artifacts.lease import exclusive
-        from rlhf_pipeline.artifacts.retention import note_retention
-        from rlhf_pipeline.artifacts.runs import close_abandoned
-        from rlhf_pipeline.artifacts.upkeep import check_store, with_stored_base
+        from rlhf_pipeline.artifacts.runs.run import close_abandoned
+        from rlhf_pipeline.artifacts.store.lease import exclusive
+        from rlhf_pipeline.artifacts.upkeep.repairs import check_store, with_stored_base
+        from rlhf_pipeline.artifacts.upkeep.retention import note_retention
 
         workspace.keep_reserve()
         with exclusive(workspace, name), remote_code(trusted=settings.trust_remote_code), tags(tag):
@@ -69,24 +69,25 @@ def lock_recipe(recipe: str, overrides: Sequence[str], folder: str | None) -> It
                 release_servers()
 
 
+@retry(
+    retry=retry_if_exception(lambda error: isinstance(error, Busy) and is_scheduled()),
+    wait=wait_fixed(SECONDS_BETWEEN_TRIES),
+)
 def run_locked(recipe: str, overrides: Sequence[str], folder: str | None, play: Callable[[LockedRecipe], Any]) -> Any:
     """Call `play` under the recipe's lock.
 
     If the lock is taken, a run that was started by hand raises Busy. A scheduled run is skipped if a round holds it,
     since that round does its job, and otherwise waits.
     """
-    while True:
-        try:
-            with lock_recipe(recipe, overrides, folder) as locked:
-                return play(locked)
-        except Busy:
-            if not is_scheduled():
-                raise
-        if _a_round_is_running(Workspace.at(folder).tag(find_recipe(recipe, overrides).name)):
-            message = "Skipped: a round of this recipe is still running."
-            say(message)
-            return Completed(name="Skipped", message=message)
-        time.sleep(SECONDS_BETWEEN_TRIES)
+    try:
+        with lock_recipe(recipe, overrides, folder) as locked:
+            return play(locked)
+    except Busy:
+        if not (is_scheduled() and _a_round_is_running(Workspace.at(folder).tag(find_recipe(recipe, overrides).name))):
+            raise
+    message = "Skipped: a round of this recipe is still running."
+    say(message)
+    return Completed(name="Skipped", message=message)
 
 
 def is_scheduled() -> bool:
@@ -140,8 +141,8 @@ def tidy_up(flow: Flow[..., Any], run: FlowRun, state: State[Any]) -> None:
 
 
 def _tidy(recipe: str, folder: str, *overrides: str) -> None:
-    from rlhf_pipeline.artifacts.lease import exclusive
-    from rlhf_pipeline.artifacts.runs import close_abandoned
+    from rlhf_pipeline.artifacts.runs.run import close_abandoned
+    from rlhf_pipeline.artifacts.store.lease import exclusive
 
     name = find_recipe(recipe, overrides).name
     workspace = Workspace.at(folder)

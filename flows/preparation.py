@@ -4,21 +4,26 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 
-from rlhf_core.console import say
+from rlhf_core.checks.sides import describe_split, require_prompts_for_training
 from rlhf_core.errors import WaitingForLabels
-from rlhf_core.hashing import digest
-from rlhf_core.ignored_keys import ignored_key_notes
 from rlhf_core.recipe import Recipe
-from rlhf_core.stages.prompts import describe_split, require_prompts_for_training
-from rlhf_pipeline.artifacts.context import RoundContext, RoundRefs
-from rlhf_pipeline.artifacts.ledger import WAITING, Ledger
-from rlhf_pipeline.artifacts.open_rounds import FORMAT_TAG, format_at_opening, settings_of_round
-from rlhf_pipeline.artifacts.runs import Runs
-from rlhf_pipeline.artifacts.stored_data import load_split
-from rlhf_pipeline.artifacts.workspace import Workspace
-from rlhf_pipeline.tasks.data import import_demonstrations, revise_answers, split_prompts, votes_to_imitate
-from rlhf_pipeline.tasks.live import link_both_ways
-from rlhf_pipeline.tasks.start import check_fit, check_rendering, fine_tune, store_base, try_hosted_judges
+from rlhf_core.recipe.ignored_keys import ignored_key_notes
+from rlhf_core.runtime.console import say
+from rlhf_core.runtime.hashing import digest
+from rlhf_pipeline.artifacts.ledger.rounds import WAITING, Ledger
+from rlhf_pipeline.artifacts.migrations import FORMAT_TAG, format_at_opening, settings_of_round
+from rlhf_pipeline.artifacts.runs.run import Runs
+from rlhf_pipeline.artifacts.store.workspace import Workspace
+from rlhf_pipeline.artifacts.versions.data import load_split
+from rlhf_pipeline.tasks.checks import check_fit, check_rendering, try_hosted_judges
+from rlhf_pipeline.tasks.gather import votes_to_imitate
+from rlhf_pipeline.tasks.imports import import_demonstrations
+from rlhf_pipeline.tasks.revise import revise_answers
+from rlhf_pipeline.tasks.sft import fine_tune
+from rlhf_pipeline.tasks.split import split_prompts
+from rlhf_pipeline.tasks.start import store_base
+from rlhf_pipeline.tasks.wiring.context import RoundContext, RoundRefs
+from rlhf_pipeline.tasks.wiring.live import link_both_ways
 
 
 @contextmanager

@@ -9,8 +9,8 @@ from typing import TYPE_CHECKING, Any
 
 import rlhf_core
 from rlhf_core.errors import InputError
-from rlhf_pipeline.artifacts.references import Reference, is_reference
-from rlhf_pipeline.artifacts.workspace import Workspace
+from rlhf_pipeline.artifacts.store.references import Reference, is_reference
+from rlhf_pipeline.artifacts.store.workspace import Workspace
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -34,8 +34,8 @@ class Project:
     """
 
     def __init__(self, name: str, workspace: str | Path | None = None) -> None:
-        from rlhf_pipeline.artifacts.connection import is_empty
-        from rlhf_pipeline.artifacts.registry import Registry
+        from rlhf_pipeline.artifacts.store.connection import is_empty
+        from rlhf_pipeline.artifacts.versions.registry import Registry
 
         self.name = name
         self._workspace = Workspace.at(workspace)
@@ -50,7 +50,7 @@ class Project:
 
     def rounds(self) -> "pd.DataFrame":
         """Return a row for each round. The columns are the keys of a round under `rlhf run --json`."""
-        from rlhf_pipeline.artifacts.tables import rounds_table
+        from rlhf_pipeline.artifacts.export.tables import rounds_table
 
         return rounds_table(self._workspace, self.name)
 
@@ -60,13 +60,13 @@ class Project:
         These are the votes that the rounds have gathered so far, and any that `rlhf data import` has added. A ranking
         of several answers gives a row for each pair. Details such as `annotator` are columns if some vote has them.
         """
-        from rlhf_pipeline.artifacts.tables import votes_table
+        from rlhf_pipeline.artifacts.export.tables import votes_table
 
         return votes_table(self._workspace, self.name)
 
     def ratings(self) -> "pd.DataFrame":
         """Return a row for each thumb up or down, with `prompt`, `response` and `label`, which is True for up."""
-        from rlhf_pipeline.artifacts.tables import ratings_table
+        from rlhf_pipeline.artifacts.export.tables import ratings_table
 
         return ratings_table(self._workspace, self.name)
 
@@ -75,7 +75,7 @@ class Project:
 
         Rounds that sample nothing while they train, such as DPO's, have no rows.
         """
-        from rlhf_pipeline.artifacts.tables import rollouts_table
+        from rlhf_pipeline.artifacts.export.tables import rollouts_table
 
         return rollouts_table(self._workspace, self.name)
 
@@ -85,7 +85,7 @@ class Project:
         A metric is NaN at the steps where it was not measured: `gold/score`, for one, is measured only at evaluations.
         Step 0 is the evaluation before training.
         """
-        from rlhf_pipeline.artifacts.tables import metrics_table
+        from rlhf_pipeline.artifacts.export.tables import metrics_table
 
         return metrics_table(self._workspace, self.name)
 
@@ -95,7 +95,7 @@ class Project:
         A policy has `.generate(prompts)`, and a reward model `.score(prompts, responses)`. A whole reference, such as
         a cell of `rounds()["policy"]`, works too.
         """
-        from rlhf_pipeline.artifacts.models import resolve_model
+        from rlhf_pipeline.artifacts.versions.models import resolve_model
 
         whole_reference = reference if "/" in reference else f"{self.name}/{reference}"
         if not is_reference(whole_reference):
@@ -113,7 +113,7 @@ class Project:
 
     def _repr_html_(self) -> str:
         """Return what a notebook shows: the name, the champion and a table of the rounds."""
-        from rlhf_pipeline.artifacts.ledger import Ledger
+        from rlhf_pipeline.artifacts.ledger.rounds import Ledger
 
         heading = f"<b>{escape(self.name)}</b> in <code>{escape(str(self._workspace.root))}</code>"
         rounds = self.rounds()

@@ -3,28 +3,27 @@
 from dataclasses import dataclass
 
 from rlhf_core.evaluation.curves import BestOf
-from rlhf_core.evaluation.reward_evidence import RewardEvidence
-from rlhf_core.stages.countdown import Countdown
+from rlhf_core.evaluation.rewards.evidence import RewardEvidence
+from rlhf_core.planning.countdown import Countdown
+from rlhf_core.rounds.gold import trains_gold_judge
 from rlhf_core.stages.gate import decide_gate
-from rlhf_core.stages.gold import trains_gold_judge
-from rlhf_pipeline.artifacts.context import RoundContext, RoundRefs
-from rlhf_pipeline.artifacts.history import reward_evidence
-from rlhf_pipeline.artifacts.ledger import Round
-from rlhf_pipeline.artifacts.merged_copies import temporary_copies
-from rlhf_pipeline.artifacts.references import Reference
+from rlhf_pipeline.artifacts.ledger.rounds import Round
+from rlhf_pipeline.artifacts.runs.evidence import reward_evidence
+from rlhf_pipeline.artifacts.store.references import Reference
+from rlhf_pipeline.artifacts.versions.merged_copies import temporary_copies
 from rlhf_pipeline.flows.preparation import prepare
-from rlhf_pipeline.tasks.data import collect_preferences, gather_preferences, import_preferences, revise_answers
-from rlhf_pipeline.tasks.policy import finish_round, judge_candidate, optimize_policy, report_policy
-from rlhf_pipeline.tasks.reward import (
-    adopt_reward,
-    gate,
-    measure_reward,
-    report_reward,
-    train_gold_judge,
-    train_reward,
-    try_best_of,
-)
-from rlhf_pipeline.tasks.start import check_start, settle_lengths, start_countdown
+from rlhf_pipeline.tasks.checks import check_start, start_countdown
+from rlhf_pipeline.tasks.collect import collect_preferences
+from rlhf_pipeline.tasks.gather import gather_preferences
+from rlhf_pipeline.tasks.imports import import_preferences
+from rlhf_pipeline.tasks.measure import gate, measure_reward, report_reward, try_best_of
+from rlhf_pipeline.tasks.optimize import optimize_policy
+from rlhf_pipeline.tasks.promote import judge_candidate
+from rlhf_pipeline.tasks.report import finish_round, report_policy
+from rlhf_pipeline.tasks.revise import revise_answers
+from rlhf_pipeline.tasks.reward import adopt_reward, train_gold_judge, train_reward
+from rlhf_pipeline.tasks.start import settle_lengths
+from rlhf_pipeline.tasks.wiring.context import RoundContext, RoundRefs
 
 NO_COUNTDOWN = Countdown({})
 
@@ -127,7 +126,7 @@ def train_candidate(
     best_of = try_best_of(context, refs, reward, holdout) if needs_reward else []
 
     countdown.announce("optimize")
-    policy = optimize_policy(context, refs, reward if needs_reward else preferences, holdout)
+    policy = optimize_policy(context, refs, reward, preferences, holdout)
     context.ledger.record(context.round, policy=policy)
     if not needs_reward:
         gate(context, examine_reward(context, refs, policy, preferences))

@@ -3,20 +3,20 @@
 from contextlib import suppress
 from typing import Any
 
-from rlhf_core.console import say
+from rlhf_core.checks.compatibility import require_workable
 from rlhf_core.errors import WaitingForLabels
 from rlhf_core.reports.page import Table, escape_markdown, format_optional, markdown_table
-from rlhf_core.stages.compatibility import require_workable
-from rlhf_pipeline.artifacts.catalog import WorkspaceCatalog
-from rlhf_pipeline.artifacts.fingerprint import fingerprint
-from rlhf_pipeline.artifacts.ledger import WAITING, Ledger, Round
-from rlhf_pipeline.artifacts.registry import Registry
-from rlhf_pipeline.artifacts.runs import Run
-from rlhf_pipeline.artifacts.summary import summarise
+from rlhf_core.runtime.console import say
+from rlhf_pipeline.artifacts.export.summary import summarise
+from rlhf_pipeline.artifacts.ledger.rounds import WAITING, Ledger, Round
+from rlhf_pipeline.artifacts.runs.run import Run
+from rlhf_pipeline.artifacts.versions.catalog import WorkspaceCatalog
+from rlhf_pipeline.artifacts.versions.registry import Registry
 from rlhf_pipeline.flows.locking import LockedRecipe
 from rlhf_pipeline.flows.preparation import open_round
 from rlhf_pipeline.flows.round import play_round
-from rlhf_pipeline.tasks.live import name_flow_run, show_summary
+from rlhf_pipeline.tasks.wiring.fingerprint import fingerprint
+from rlhf_pipeline.tasks.wiring.live import name_flow_run, show_summary
 
 
 def play_rounds(locked: LockedRecipe, more: int | None, *, at_least_one: bool = False) -> dict[str, Any]:

@@ -5,27 +5,32 @@ from typing import Any
 
 from pydantic import ValidationError
 
-from rlhf_core.console import say
+from rlhf_core.checks.compatibility import require_scalar, require_workable
 from rlhf_core.data.settings import PreferenceSource
 from rlhf_core.errors import InputError
+from rlhf_core.rounds.gold import trains_gold_judge
+from rlhf_core.runtime.console import say
 from rlhf_core.settings import describe_errors
-from rlhf_core.stages.compatibility import require_scalar, require_workable
 from rlhf_core.stages.gate import decide_gate
-from rlhf_core.stages.gold import trains_gold_judge
-from rlhf_pipeline.artifacts.catalog import WorkspaceCatalog
-from rlhf_pipeline.artifacts.context import Destination, RoundContext, RoundRefs
-from rlhf_pipeline.artifacts.ledger import Ledger
-from rlhf_pipeline.artifacts.lineage import require_same_sides
-from rlhf_pipeline.artifacts.registry import Registry
-from rlhf_pipeline.artifacts.workspace import Workspace
+from rlhf_pipeline.artifacts.ledger.rounds import Ledger
+from rlhf_pipeline.artifacts.store.workspace import Workspace
+from rlhf_pipeline.artifacts.versions.catalog import WorkspaceCatalog
+from rlhf_pipeline.artifacts.versions.lineage import require_same_sides
+from rlhf_pipeline.artifacts.versions.registry import Registry
 from rlhf_pipeline.flows.locking import LockedRecipe
 from rlhf_pipeline.flows.preparation import announce_hardware, open_round, prepare, store_inputs
 from rlhf_pipeline.flows.recipes import find_judge
 from rlhf_pipeline.flows.round import examine_reward, gather, make_reward, train_candidate
-from rlhf_pipeline.tasks.data import collect_preferences, import_preferences, revise_answers, split_prompts
-from rlhf_pipeline.tasks.outside_rounds import compare_policies, evaluate_judge
+from rlhf_pipeline.tasks.checks import check_start
+from rlhf_pipeline.tasks.collect import collect_preferences
+from rlhf_pipeline.tasks.compare import compare_policies
+from rlhf_pipeline.tasks.evaluate import evaluate_judge
+from rlhf_pipeline.tasks.imports import import_preferences
+from rlhf_pipeline.tasks.revise import revise_answers
 from rlhf_pipeline.tasks.reward import adopt_reward
-from rlhf_pipeline.tasks.start import check_start, settle_lengths
+from rlhf_pipeline.tasks.split import split_prompts
+from rlhf_pipeline.tasks.start import settle_lengths
+from rlhf_pipeline.tasks.wiring.context import Destination, RoundContext, RoundRefs
 
 EVALUATIONS = "eval-reward"  # the name and the experiment under which measurements of judges are stored
 
@@ -114,8 +119,8 @@ def optimize(locked: LockedRecipe, reward: str | None, policy: str | None) -> di
             refs = replace(refs, start=context.registry.get(policy, "policy").ref)
         context = settle_lengths(context, refs)
         preferences = gather(context, refs, imported)
-        if preferences is None and (not needs_reward or trains_gold_judge(recipe)):
-            learner = "The `holdout` judge" if needs_reward else f"`{algorithm}`"
+        if preferences is None and (recipe.optimize.reads_votes or trains_gold_judge(recipe)):
+            learner = f"`{algorithm}`" if recipe.optimize.reads_votes else "The `holdout` judge"
             raise InputError(f"{learner} has no preferences to learn from. Run `rlhf collect` first.")
         check_start(context, refs)
         chosen = _reward_to_optimize(context, refs, reward, preferences) if needs_reward else None
@@ -151,8 +156,7 @@ def compare(locked: LockedRecipe, models: list[str]) -> dict[str, Any]:
     announce_hardware(context)
     stored = context.registry.versions(context.name, "prompts")
     prompts = stored[-1].ref if stored else split_prompts(context, import_preferences(context), [])
-    result, report = compare_policies(context, models, prompts)
-    return result.as_json() | {"report": str(report)}
+    return compare_policies(context, models, prompts)
 
 
 def evaluate(workspace: Workspace, model: str, label: str | None, data: dict[str, Any], probes: int) -> dict[str, Any]:
@@ -162,5 +166,4 @@ def evaluate(workspace: Workspace, model: str, label: str | None, data: dict[str
     except ValidationError as error:
         raise InputError(describe_errors(error)) from None
     destination = Destination(workspace, EVALUATIONS, EVALUATIONS)
-    result, report = evaluate_judge(destination, find_judge(model, label), source, max(0, probes))
-    return result.as_json() | {"report": str(report)}
+    return evaluate_judge(destination, find_judge(model, label), source, max(0, probes))

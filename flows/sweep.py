@@ -8,27 +8,27 @@ from dataclasses import dataclass
 from itertools import product
 from typing import Any
 
-from rlhf_core.console import say
+from rlhf_core.checks.compatibility import require_workable
 from rlhf_core.errors import GateError, InputError
-from rlhf_core.hashing import digest
 from rlhf_core.recipe import Recipe
-from rlhf_core.recipe_yaml import parse_yaml
+from rlhf_core.recipe.overrides import parse_yaml
 from rlhf_core.reports.page import Table, format_optional, markdown_table
-from rlhf_core.stages.compatibility import require_workable
+from rlhf_core.runtime.console import say
+from rlhf_core.runtime.hashing import digest
 from rlhf_core.stages.report import plot_sweep
-from rlhf_pipeline.artifacts.catalog import WorkspaceCatalog
-from rlhf_pipeline.artifacts.context import SweepContext
-from rlhf_pipeline.artifacts.fingerprint import fingerprint
-from rlhf_pipeline.artifacts.history import training_of
-from rlhf_pipeline.artifacts.ledger import Ledger, Round, Trial
-from rlhf_pipeline.artifacts.references import SWEEP
-from rlhf_pipeline.artifacts.registry import Registry
-from rlhf_pipeline.artifacts.runs import Run, Runs
-from rlhf_pipeline.artifacts.workspace import Workspace
+from rlhf_pipeline.artifacts.ledger.rounds import Ledger, Round, Trial
+from rlhf_pipeline.artifacts.runs.evidence import training_of
+from rlhf_pipeline.artifacts.runs.run import Run, Runs
+from rlhf_pipeline.artifacts.store.references import SWEEP
+from rlhf_pipeline.artifacts.store.workspace import Workspace
+from rlhf_pipeline.artifacts.versions.catalog import WorkspaceCatalog
+from rlhf_pipeline.artifacts.versions.registry import Registry
 from rlhf_pipeline.flows.locking import LockedRecipe
 from rlhf_pipeline.flows.recipes import find_recipe
 from rlhf_pipeline.flows.round import play_round
-from rlhf_pipeline.tasks.live import link_both_ways, show_summary
+from rlhf_pipeline.tasks.wiring.context import SweepContext
+from rlhf_pipeline.tasks.wiring.fingerprint import fingerprint
+from rlhf_pipeline.tasks.wiring.live import link_both_ways, show_summary
 
 FIXED = ("name", "experiment", "rounds", "schedule", "trust_remote_code")
 # The fields of a round that `--json` gives for each combination.

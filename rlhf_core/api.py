@@ -10,35 +10,38 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any, cast
 
-from rlhf_core.console import ConsoleReporter, say
-from rlhf_core.data.families import find_families
+from rlhf_core.checks.rendering import check_rendering
+from rlhf_core.checks.start import check_length_cap
 from rlhf_core.data.in_memory import preferences_from
 from rlhf_core.data.records import Comparison, PromptRow
 from rlhf_core.data.settings import SplitSettings
-from rlhf_core.data.splits import Side, Split, SplitPrompt, distinct_rows, extend_split
+from rlhf_core.data.splits.families import find_families
+from rlhf_core.data.splits.sides import Side, Split, SplitPrompt, distinct_rows, extend_split
 from rlhf_core.distributed.settings import HardwareSettings
 from rlhf_core.errors import GateError, InputError
-from rlhf_core.evaluation.reward_evidence import Votes
+from rlhf_core.evaluation.rewards.evidence import Votes
 from rlhf_core.evaluation.settings import GoldSettings
 from rlhf_core.generation.policy import stored_sampling
 from rlhf_core.judges.base import Scorer
 from rlhf_core.judges.settings import FUNCTION, Automatic, FunctionJudge, JudgeSettings, ModelJudge
-from rlhf_core.models.adapter_folders import as_plain_model
-from rlhf_core.models.catalog import ModelCatalog
 from rlhf_core.models.settings import PolicySettings
-from rlhf_core.models.source import ModelSource, note_gate_failures, read_notes
+from rlhf_core.models.storage.adapter_folders import as_plain_model
+from rlhf_core.models.storage.catalog import ModelCatalog
+from rlhf_core.models.storage.notes import note_gate_failures, read_notes
+from rlhf_core.models.storage.source import ModelSource
 from rlhf_core.notebook.arguments import function_scorer, prompt_rows, validated
 from rlhf_core.notebook.folders import move_into_place, output_folder, temporary_workdir
 from rlhf_core.notebook.models import LoadedPolicy, LoadedReward
 from rlhf_core.notebook.tables import PolicyComparison, Preferences, RecordingReporter
 from rlhf_core.policy.settings import OptimizeSettings
 from rlhf_core.recipe import Recipe, RewardSettings
-from rlhf_core.stages import lengths, measure, optimize, start
+from rlhf_core.rounds import lengths, start
+from rlhf_core.rounds.setup import Setup, Workdir
+from rlhf_core.runtime.console import ConsoleReporter, say
+from rlhf_core.stages import measure, optimize
 from rlhf_core.stages import reward as reward_stage
 from rlhf_core.stages.compare import CompareInput, compare_policies
 from rlhf_core.stages.gate import decide_gate
-from rlhf_core.stages.rendering import check_rendering
-from rlhf_core.stages.setup import Setup, Workdir
 
 Model = str | Path | LoadedPolicy  # a folder, a Hub id, or what `load_policy` or `train_policy` returned
 Keys = Mapping[str, Any] | None  # settings, named as in a recipe's YAML, such as {"device": "cpu"}
@@ -144,10 +147,7 @@ def train_policy(
     policy_keys = {key: keys.pop(key) for key in PolicySettings.model_fields if key in keys}
     policy = validated(PolicySettings, {"model": str(source.folder), **policy_keys})
     settings = validated(OptimizeSettings, keys)
-    if settings.needs_reward and (prompts is None or reward is None or preferences is not None):
-        raise InputError(f"`{settings.algorithm_name}` needs `prompts` and a `reward`, and takes no `preferences`.")
-    if not settings.needs_reward and (preferences is None or reward is not None or prompts is not None):
-        raise InputError(f"`{settings.algorithm_name}` needs `preferences`, and takes no `prompts` or `reward`.")
+    _require_arguments(settings, {"prompts": prompts, "reward": reward, "preferences": preferences})
     if settings.unused_keys_note:
         say(f"Warning: {settings.unused_keys_note}")
     setup = _setup(seed, hardware, policy=policy, optimize=settings)
@@ -158,7 +158,7 @@ def train_policy(
     folder = output_folder(output, reads)
 
     comparisons = [] if preferences is None else _comparisons(preferences)
-    rows = prompt_rows(prompts) if settings.needs_reward else [PromptRow(vote.prompt) for vote in comparisons]
+    rows = prompt_rows(prompts) if settings.samples else [PromptRow(vote.prompt) for vote in comparisons]
     prompt_split = Split(_assign_all_to(rows, "train"))
     check_rendering(setup, policy.model, [row.prompt for row in prompt_split.prompts])
     reporter = RecordingReporter()
@@ -167,7 +167,7 @@ def train_policy(
         setup = lengths.settle_serving(setup, policy.model, prompt_split.prompts, workdir)
         prompt_split = lengths.fit_prompts(setup, policy.model, prompt_split)
         sample = start.sample_initial_answers(setup, policy.model, start.sampled_prompts(setup, prompt_split), workdir)
-        start.check_length_cap(setup, sample)
+        check_length_cap(setup, sample)
         if isinstance(judge, JudgeSettings) and judge.classifier:
             _pass_gate(setup, validated(RewardSettings, {"judge": judge, "gate": gate}), prompt_split, sample)
         given = optimize.OptimizeInput(
@@ -187,6 +187,15 @@ def train_policy(
         if column in metrics:
             lines.append(f"{label}: {metrics[column].iloc[0]:z.2f} at first, {metrics[column].iloc[-1]:z.2f} at last.")
     return LoadedPolicy(_source(output), setup.recipe.hardware, lines, metrics)
+
+
+def _require_arguments(settings: OptimizeSettings, given: dict[str, object]) -> None:
+    """Raise InputError unless `train_policy` has just the arguments that its algorithm learns from."""
+    is_needed = {"prompts": settings.samples, "reward": settings.needs_reward, "preferences": settings.reads_votes}
+    if any((given[name] is not None) != needed for name, needed in is_needed.items()):
+        needs = " and ".join(f"`{name}`" for name in is_needed if is_needed[name])
+        takes_no = " or ".join(f"`{name}`" for name in is_needed if not is_needed[name])
+        raise InputError(f"`{settings.algorithm_name}` needs {needs}, and takes no {takes_no}.")
 
 
 def _pass_gate(setup: Setup, settings: RewardSettings, split: Split, sample: start.StartSample) -> None:

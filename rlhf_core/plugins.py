@@ -19,9 +19,9 @@ from typing import Any
 from pydantic import ValidationInfo
 
 from rlhf_core.errors import InputError, brief
-from rlhf_core.hashing import digest, hash_file
+from rlhf_core.runtime.hashing import digest, hash_file
+from rlhf_core.runtime.user_modules import PrivatePackage, imported_files
 from rlhf_core.settings import locate
-from rlhf_core.user_modules import PrivatePackage, imported_files
 
 _TARGET = re.compile(r"(?:.+\.py|\w+(?:\.\w+)*):\w+")
 
@@ -36,7 +36,7 @@ class Plugin:
     file: Path
 
 
-class Registry:
+class PluginRegistry:
     """The built-ins of one seam, by their names in a recipe."""
 
     def __init__(self, noun: str, built_ins: Mapping[str, str]) -> None:

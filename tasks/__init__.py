@@ -1,4 +1,4 @@
-"""One thin Prefect task for each stage: resolve references, call the core, publish, return a reference."""
+"""One file for each stage: its cache key, its inputs from the store, the call to the core, and publishing."""
 
 import os
 

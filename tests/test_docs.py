@@ -3,7 +3,6 @@ import runpy
 import shlex
 import shutil
 import subprocess
-from pathlib import Path
 
 import nbformat
 import pandas as pd
@@ -13,9 +12,8 @@ from nbclient import NotebookClient
 
 from rlhf_core.recipe import load_recipe
 from rlhf_pipeline.flows.cli.main import build_app, main
-from tests import tiny
+from tests import ROOT, tiny
 
-ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 POLICY = "distilbert/distilgpt2"
 ENCODER = "sentence-transformers/all-MiniLM-L6-v2"
@@ -87,7 +85,7 @@ def test_links_lead_somewhere_and_recipes_and_commands_are_valid(page, tmp_path)
             assert command.__module__.startswith("rlhf_pipeline"), arguments
 
 
-# The examples on other pages need a finished round. They are run with one, in tests/pipeline/test_two_rounds.py.
+# The examples on other pages need a finished round. They are run with one, in tests/flows/test_two_rounds.py.
 @pytest.mark.parametrize("name", ["architecture", "data", "labels", "methods", "python", "recipes"])
 def test_python_examples_run_and_print_what_the_page_shows(name, checkout, stand_ins, capsys):
     examples = blocks(ROOT / f"docs/{name}.md", "python")

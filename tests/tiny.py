@@ -11,6 +11,7 @@ from tokenizers import Tokenizer, models, pre_tokenizers, processors
 
 from rlhf_core.distributed.hardware import Hardware
 from rlhf_core.distributed.settings import HardwareSettings
+from rlhf_core.episodes.play import play
 from rlhf_core.evaluation.settings import GuardSettings
 from rlhf_core.generation.policy import Policy
 from rlhf_core.models.settings import Sampling
@@ -141,6 +142,10 @@ def policy(architecture="gpt2", *, hardware=None, trainable=False, chat=False, s
     return Policy(
         model(architecture, seed=seed), tokenizer(chat=chat), sampling, hardware or cpu(), trainable=trainable
     )
+
+
+def replies(policy, prompts, seed, **options):
+    return [episode.reply for episode in play(policy, prompts, seed, **options)]
 
 
 def save(folder, network, words=None):

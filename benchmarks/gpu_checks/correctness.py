@@ -12,9 +12,10 @@ from torch import Tensor
 from rlhf_core.data.records import Comparison, PromptRow, Response, Vote
 from rlhf_core.distributed.hardware import Hardware
 from rlhf_core.distributed.settings import HardwareSettings
+from rlhf_core.episodes.play import play
 from rlhf_core.judges.base import Request
 from rlhf_core.kernels.head import TokenLoss
-from rlhf_core.models.source import find_model
+from rlhf_core.models.storage.finding import find_model
 from rlhf_core.policy.algorithms import make_objective
 from rlhf_core.policy.checkpoints import Checkpoints, Progress
 from rlhf_core.policy.objective import Objective
@@ -47,18 +48,20 @@ def check_equivalence(config: hf.PreTrainedConfig, precision: str) -> None:
     policy = make_policy(config, hardware, new_tokens=24)
     plain = make_model(config, hardware)
     policy.stop_tokens = list(range(0, config.vocab_size, 12))
-    policy.answer(random_texts(3, 1, 5), seed=1)  # so that the graph under test takes over another's memory
-    answers = policy.answer(random_texts(8, 2, 40) * 2, seed=0)
-    episodes = [answer.episode for answer in answers]
+    [
+        one.reply for one in play(policy, random_texts(3, 1, 5), seed=1)
+    ]  # so that the graph under test takes over another's memory
+    answers = [one.reply for one in play(policy, random_texts(8, 2, 40) * 2, seed=0)]
+    exchanges = [answer.exchange for answer in answers]
 
-    exact = padded_log_probs(plain, episodes)
+    exact = padded_log_probs(plain, exchanges)
     exact.sum().backward()
     exact_gradients = [parameter.grad for parameter in plain.parameters()]
     plain.zero_grad()
     with hardware.autocast():
-        rounded = padded_log_probs(plain, episodes)
+        rounded = padded_log_probs(plain, exchanges)
     rounded.sum().backward()
-    scored = policy.decoder.loss(episodes, TokenLoss(lambda chunk, log_probs, entropies: log_probs.sum()))
+    scored = policy.decoder.loss(exchanges, TokenLoss(lambda chunk, log_probs, entropies: log_probs.sum()))
     scored.loss.backward()
 
     sampled_error = mean_error(torch.cat([answer.log_probs for answer in answers]), exact)

@@ -11,8 +11,8 @@ from torch import Tensor
 
 from rlhf_core.distributed.hardware import Hardware
 from rlhf_core.generation.policy import Policy
+from rlhf_core.models.encoding import Exchange
 from rlhf_core.models.settings import Sampling
-from rlhf_core.models.trunk import Episode
 
 IDS = {"pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 2}
 SMALL = IDS | {"vocab_size": 512, "hidden_size": 128, "num_hidden_layers": 2, "num_attention_heads": 4}
@@ -108,15 +108,15 @@ def random_texts(count: int, shortest: int, longest: int) -> list[str]:
     return texts
 
 
-def padded_log_probs(model: hf.PreTrainedModel, episodes: Sequence[Episode]) -> Tensor:
+def padded_log_probs(model: hf.PreTrainedModel, exchanges: Sequence[Exchange]) -> Tensor:
     """The response tokens' log-probabilities, the usual way: prompts padded on the left, responses on the right."""
-    prompt_width = max(len(episode.prompt) for episode in episodes)
-    response_width = max(len(episode.response) for episode in episodes)
+    prompt_width = max(len(exchange.prompt) for exchange in exchanges)
+    response_width = max(len(exchange.response) for exchange in exchanges)
     rows = []
-    for episode in episodes:
-        left = [-1] * (prompt_width - len(episode.prompt))
-        right = [-1] * (response_width - len(episode.response))
-        rows.append([*left, *episode.prompt, *episode.response, *right])
+    for exchange in exchanges:
+        left = [-1] * (prompt_width - len(exchange.prompt))
+        right = [-1] * (response_width - len(exchange.response))
+        rows.append([*left, *exchange.prompt, *exchange.response, *right])
     tokens = torch.tensor(rows, device=model.device)
     mask = tokens >= 0
     tokens = tokens.clamp(min=0)

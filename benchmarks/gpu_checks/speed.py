@@ -13,8 +13,9 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from rlhf_core.distributed.hardware import Hardware
 from rlhf_core.distributed.settings import HardwareSettings
+from rlhf_core.episodes.play import play
 from rlhf_core.kernels.head import TokenLoss
-from rlhf_core.models.trunk import Episode
+from rlhf_core.models.encoding import Exchange
 
 from .models import MICRO_BATCH_TOKENS, make_model, make_policy, padded_log_probs, random_texts
 
@@ -69,9 +70,9 @@ def time_both(config: hf.PreTrainedConfig) -> None:
     prompts = random_texts(16, 64, 512)
     inputs = policy.encoder.tokenizer(prompts, padding=True, return_tensors="pt").to(hardware.device)
 
-    def sample() -> list[Episode]:
+    def sample() -> list[Exchange]:
         repeated = [prompt for prompt in prompts for _ in range(ANSWERS)]
-        return [answer.episode for answer in policy.answer(repeated, seed=0)]
+        return [answer.exchange for answer in [one.reply for one in play(policy, repeated, seed=0)]]
 
     def generate(*, cudnn: bool) -> None:
         with nullcontext() if cudnn else sdpa_kernel(ALL_BUT_CUDNN):
@@ -92,17 +93,17 @@ def time_both(config: hf.PreTrainedConfig) -> None:
             "generate, without cuDNN attention": partial(generate, cudnn=False),
         }
     )
-    episodes = sample()[::2]
+    exchanges = sample()[::2]
     loss = TokenLoss(lambda chunk, log_probs, entropies: log_probs.mean())
 
     def packed_gradient() -> None:
-        for part in policy.decoder.trunk.parts([episode.inputs for episode in episodes]):
-            policy.decoder.loss(episodes[part], loss).loss.backward()
+        for part in policy.decoder.trunk.parts([exchange.inputs for exchange in exchanges]):
+            policy.decoder.loss(exchanges[part], loss).loss.backward()
 
     def padded_gradient(rows: int) -> None:
-        for start in range(0, len(episodes), rows):
+        for start in range(0, len(exchanges), rows):
             with torch.autocast(hardware.device.type, torch.bfloat16, enabled=hardware.dtype == torch.bfloat16):
-                log_probs = padded_log_probs(plain, episodes[start : start + rows])
+                log_probs = padded_log_probs(plain, exchanges[start : start + rows])
             log_probs.mean().backward()
 
     compare(

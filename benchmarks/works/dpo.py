@@ -12,8 +12,8 @@ from rlhf_core.distributed.hardware import Hardware
 from rlhf_core.distributed.settings import HardwareSettings
 from rlhf_core.generation.policy import Policy
 from rlhf_core.models.settings import Sampling
-from rlhf_core.models.source import find_model
-from rlhf_core.policy.dpo import DPO
+from rlhf_core.models.storage.finding import find_model
+from rlhf_core.policy.algorithms.dpo.step import DPO
 from rlhf_core.policy.settings import OptimizeSettings
 
 from .ppo import LEARNING_RATE
@@ -52,9 +52,9 @@ def ours(hardware_settings: HardwareSettings, model: str, clock: Clock) -> None:
     settings = OptimizeSettings(algorithm="dpo", steps=STEPS, batch_size=answers, learning_rate=LEARNING_RATE)
     clock.on_step_end()
     dpo = DPO(policy, reference, comparisons, settings, seed=0)
-    episodes = [episode for example in dpo.examples for episode in example.episodes]
-    predicted = sum(len(episode.response) for episode in episodes)
-    forward = forward_operations(policy.model, [episode.inputs for episode in episodes], predicted)
+    exchanges = [exchange for example in dpo.examples for exchange in example.exchanges]
+    predicted = sum(len(exchange.response) for exchange in exchanges)
+    forward = forward_operations(policy.model, [exchange.inputs for exchange in exchanges], predicted)
     for number in count(1):
         dpo.step(number)
         clock.on_step_end(operations=4 * forward / STEPS)  # the reference, and three for training

@@ -17,7 +17,7 @@ from rlhf_core.distributed.hardware import Hardware
 from rlhf_core.generation.policy import Policy
 from rlhf_core.judges.model import ModelScorer
 from rlhf_core.models.settings import Sampling
-from rlhf_core.models.source import find_model
+from rlhf_core.models.storage.finding import find_model
 from rlhf_core.policy.algorithms import make_objective
 from rlhf_core.policy.rollout import Anchors, RolloutSource
 from rlhf_core.policy.settings import OptimizeSettings
@@ -99,7 +99,7 @@ def trl(size: Size, micro_batch: int, model: str, clock: Clock) -> None:
         tokenizer = AutoTokenizer.from_pretrained(folder, padding_side="left")
         prompts = Dataset.from_dict({"input_ids": tokenizer(size.prompts)["input_ids"]})
         settings = PPOConfig(
-            total_episodes=rows * 1000,
+            total_exchanges=rows * 1000,
             per_device_train_batch_size=micro_batch,
             gradient_accumulation_steps=rows // micro_batch,
             local_rollout_forward_batch_size=rows,

@@ -21,11 +21,11 @@ from rlhf_core.data.settings import PreferenceSource
 from rlhf_core.distributed.hardware import Hardware
 from rlhf_core.distributed.settings import HardwareSettings
 from rlhf_core.models.encoding import Encoder
-from rlhf_core.models.source import find_model
-from rlhf_core.reporter import Reporter
+from rlhf_core.models.storage.finding import find_model
 from rlhf_core.reward import training
 from rlhf_core.reward.model import RewardModel, Scoring
 from rlhf_core.reward.settings import RewardTraining
+from rlhf_core.runtime.reporter import Reporter
 
 from .turns import (
     CURRENT_TRL,

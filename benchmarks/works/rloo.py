@@ -10,7 +10,7 @@ from transformers import AutoTokenizer
 
 from rlhf_core.distributed.hardware import Hardware
 from rlhf_core.judges.base import Request
-from rlhf_core.models.source import find_model
+from rlhf_core.models.storage.finding import find_model
 from rlhf_core.policy.algorithms import make_objective
 from rlhf_core.policy.settings import OptimizeSettings
 

@@ -8,9 +8,10 @@ import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from rlhf_core.distributed.hardware import Hardware
+from rlhf_core.episodes.play import play
 from rlhf_core.generation.policy import Policy
 from rlhf_core.models.settings import Sampling
-from rlhf_core.models.source import find_model
+from rlhf_core.models.storage.finding import find_model
 
 from .turns import OURS, SMOL, Clock, Work, forward_operations, make_prompts
 
@@ -33,9 +34,9 @@ def ours(lengths: Lengths, model: str, clock: Clock) -> None:
     policy.stop_tokens = lengths.stop_tokens(policy.model.config.vocab_size)
     repeated = [prompt for prompt in PROMPTS for _ in range(ANSWERS)]
     for seed in count():
-        episodes = [answer.episode for answer in policy.answer(repeated, seed)]
-        inputs = [episode.inputs for episode in episodes]
-        predicted = sum(len(episode.response) for episode in episodes)
+        exchanges = [answer.exchange for answer in [one.reply for one in play(policy, repeated, seed)]]
+        inputs = [exchange.inputs for exchange in exchanges]
+        predicted = sum(len(exchange.response) for exchange in exchanges)
         clock.on_step_end(operations=forward_operations(policy.model, inputs, predicted))
 
 

@@ -5,8 +5,8 @@ from pathlib import Path
 import torch
 import transformers as hf
 
-from rlhf_core.atomic import atomic_path
-from rlhf_core.models.source import find_model
+from rlhf_core.models.storage.finding import find_model
+from rlhf_core.runtime.atomic import atomic_path
 
 PREFIX = "random:"
 FOLDER = Path(__file__).resolve().parents[2] / "build" / "random-models"

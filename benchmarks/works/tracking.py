@@ -16,7 +16,7 @@ from types import FrameType
 
 CORE = "the core"
 # Time in these modules of the core counts for whoever called them.
-SHARED_MODULES = ("rlhf_core.hashing", "rlhf_core.atomic", "rlhf_core.console")
+SHARED_MODULES = ("rlhf_core.runtime.hashing", "rlhf_core.runtime.atomic", "rlhf_core.runtime.console")
 
 STEPS = "the steps"
 GOLD = "gold's evaluations"

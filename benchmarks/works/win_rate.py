@@ -22,10 +22,12 @@ from transformers import AutoTokenizer, TrainerCallback, TrainerControl
 from rlhf_core.api import load_reward
 from rlhf_core.data.records import PromptRow
 from rlhf_core.distributed.hardware import Hardware
-from rlhf_core.generation.policy import Answer, Policy
+from rlhf_core.episodes.play import play
+from rlhf_core.episodes.types import Turn
+from rlhf_core.generation.policy import Policy
 from rlhf_core.judges.base import Request
 from rlhf_core.models.settings import Sampling
-from rlhf_core.models.source import find_model
+from rlhf_core.models.storage.finding import find_model
 from rlhf_core.policy.algorithms import make_objective
 from rlhf_core.policy.rollout import Anchors, RolloutSource
 from rlhf_core.policy.settings import OptimizeSettings
@@ -74,22 +76,22 @@ class Gold:
         self._judge = judge
         self._original = Policy.load(find_model(POLICY), SAMPLING, Hardware())
         self._copy = Policy.load(find_model(POLICY), SAMPLING, Hardware())
-        self._original_scores = self._scores(self._original.answer(prompts, seed=0))
+        self._original_scores = self._scores([one.reply for one in play(self._original, prompts, seed=0)])
 
-    def answers_of(self, model: nn.Module) -> list[Answer]:
+    def answers_of(self, model: nn.Module) -> list[Turn]:
         self._copy.model.load_state_dict(model.state_dict())
-        return self._copy.answer(self._prompts, seed=1)
+        return [one.reply for one in play(self._copy, self._prompts, seed=1)]
 
-    def win_rate(self, answers: list[Answer]) -> float:
+    def win_rate(self, answers: list[Turn]) -> float:
         pairs = zip(self._scores(answers), self._original_scores, strict=True)
         return statistics.fmean(score > original for score, original in pairs)
 
-    def kl(self, answers: list[Answer]) -> float:
+    def kl(self, answers: list[Turn]) -> float:
         sampled = torch.cat([answer.log_probs for answer in answers])
-        original = self._original.decoder.log_probs([answer.episode for answer in answers])
+        original = self._original.decoder.log_probs([answer.exchange for answer in answers])
         return float((sampled - original).sum()) / len(answers)
 
-    def _scores(self, answers: list[Answer]) -> list[float]:
+    def _scores(self, answers: list[Turn]) -> list[float]:
         return self._judge.of_texts(self._prompts, [answer.text for answer in answers])
 
 

@@ -8,12 +8,12 @@ from cyclopts import Parameter
 from rich.console import Console
 
 from rlhf_core.errors import InputError, brief
-from rlhf_pipeline.artifacts.workspace import Workspace
+from rlhf_pipeline.artifacts.store.workspace import Workspace
 from rlhf_pipeline.flows.cli.display import excerpt, percent, print_line, print_table
 from rlhf_pipeline.flows.cli.options import JsonOption, Output, WorkspaceOption, check_name
 
 if TYPE_CHECKING:
-    from rlhf_core.data.description import Description, Example
+    from rlhf_core.data.description import Description, ShownRow
     from rlhf_core.data.settings import PreferenceSource
 
 FileArgument = Annotated[str, Parameter(help="A preference file, a folder of them, or a Hub data set.")]
@@ -145,7 +145,7 @@ def _show_description(console: Console, description: "Description", skipped: int
     print_table(console, ["Measure", "Value", ""], measured_rows)
 
 
-def _show_examples(console: Console, examples: "list[Example]") -> None:
+def _show_examples(console: Console, examples: "list[ShownRow]") -> None:
     """Print a few rows as they were understood, so that a column in the wrong role shows."""
     for number, example in enumerate(examples, 1):
         turns = [(turn["role"].capitalize(), excerpt(turn["content"])) for turn in example.prompt]
@@ -175,21 +175,20 @@ def import_file(
     json: JsonOption = False,
 ) -> Output:
     """Store preferences as a version."""
-    from rlhf_core.data.sources import require_source
+    from rlhf_core.data.formats.sources import require_source
 
     check_name(name)
     source = reading_options.source(file)
     require_source(source)
 
     # These are slow to import, so bad input is reported first.
-    from rlhf_pipeline.artifacts.context import Destination
-    from rlhf_pipeline.artifacts.lease import exclusive
-    from rlhf_pipeline.artifacts.stages.data import import_by_hand_spec
-    from rlhf_pipeline.tasks.data import import_file
+    from rlhf_pipeline.artifacts.store.lease import exclusive
+    from rlhf_pipeline.tasks.imports import import_by_hand
+    from rlhf_pipeline.tasks.wiring.context import Destination
 
     destination = Destination(Workspace.at(workspace), name, experiment=name)
     with exclusive(destination.workspace, name):
-        ref = import_file(import_by_hand_spec(destination, source), source)
+        ref = import_by_hand(destination, source)
     return Output.with_message({"ref": ref}, ref)
 
 
@@ -215,8 +214,8 @@ def export(
         raise InputError(f"{file} exists. Export to a new file, so that nothing is overwritten.")
 
     # These are slow to import, so bad input is reported first.
-    from rlhf_pipeline.artifacts.registry import Registry
-    from rlhf_pipeline.artifacts.stored_data import load_comparisons
+    from rlhf_pipeline.artifacts.versions.data import load_comparisons
+    from rlhf_pipeline.artifacts.versions.registry import Registry
 
     registry = Registry(Workspace.at(workspace))
     ref = registry.get(ref, "preferences").ref

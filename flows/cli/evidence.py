@@ -6,8 +6,8 @@ from cyclopts import Parameter
 from cyclopts.validators import Number
 from rich.console import Console
 
-from rlhf_pipeline.artifacts.references import is_reference
-from rlhf_pipeline.artifacts.workspace import Workspace
+from rlhf_pipeline.artifacts.store.references import is_reference
+from rlhf_pipeline.artifacts.store.workspace import Workspace
 from rlhf_pipeline.flows.cli.data import DEFAULT_READING, ReadingOptions
 from rlhf_pipeline.flows.cli.display import percent, percent_with_interval, print_line, print_table
 from rlhf_pipeline.flows.cli.options import (
@@ -37,7 +37,7 @@ def eval_reward(
     json: JsonOption = False,
 ) -> Output:
     """Measure a reward model or any judge against preferences, and write its report."""
-    from rlhf_core.data.sources import require_source
+    from rlhf_core.data.formats.sources import require_source
     from rlhf_pipeline.flows.launch import run_flow
     from rlhf_pipeline.flows.recipes import find_judge
 

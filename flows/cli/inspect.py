@@ -8,10 +8,10 @@ from rich.console import Console
 from rich.text import Text
 from rich.tree import Tree
 
-from rlhf_core.console import printable
 from rlhf_core.errors import InputError, brief
-from rlhf_pipeline.artifacts.references import KINDS, Reference
-from rlhf_pipeline.artifacts.workspace import Workspace
+from rlhf_core.runtime.console import printable
+from rlhf_pipeline.artifacts.store.references import KINDS, Reference
+from rlhf_pipeline.artifacts.store.workspace import Workspace
 from rlhf_pipeline.flows.cli.display import print_line
 from rlhf_pipeline.flows.cli.loop_display import show_rounds
 from rlhf_pipeline.flows.cli.options import JsonOption, Output, WorkspaceOption
@@ -27,9 +27,9 @@ def status(
     json: JsonOption = False,
 ) -> Output:
     """Show rounds, champions and the newest versions."""
-    from rlhf_pipeline.artifacts.registry import Registry
-    from rlhf_pipeline.artifacts.summary import labelling, summarise
-    from rlhf_pipeline.artifacts.upkeep import store_warnings
+    from rlhf_pipeline.artifacts.export.summary import labelling, summarise
+    from rlhf_pipeline.artifacts.upkeep.repairs import store_warnings
+    from rlhf_pipeline.artifacts.versions.registry import Registry
 
     store = Workspace.at(workspace)
     registry = Registry(store)
@@ -63,8 +63,8 @@ def status(
 
 def lineage(ref: RefArgument, /, *, workspace: WorkspaceOption = None, json: JsonOption = False) -> Output:
     """Trace a version back to the files, judges and models that it was made from."""
-    from rlhf_pipeline.artifacts import summary
-    from rlhf_pipeline.artifacts.registry import Registry
+    from rlhf_pipeline.artifacts.export import summary
+    from rlhf_pipeline.artifacts.versions.registry import Registry
 
     result = summary.lineage(Registry(Workspace.at(workspace)), ref)
 
@@ -127,9 +127,9 @@ def export(
     json: JsonOption = False,
 ) -> Output:
     """Copy a version out. A model is a plain Hugging Face folder, with a model card."""
-    from rlhf_core.atomic import atomic_path
-    from rlhf_pipeline.artifacts.exporting import push_to_hub, write_version
-    from rlhf_pipeline.artifacts.registry import Registry
+    from rlhf_core.runtime.atomic import atomic_path
+    from rlhf_pipeline.artifacts.export.folders import push_to_hub, write_version
+    from rlhf_pipeline.artifacts.versions.registry import Registry
 
     registry = Registry(Workspace.at(workspace))
     version = registry.get(ref)

@@ -9,9 +9,9 @@ from urllib.parse import quote
 
 from cyclopts import Parameter
 
-from rlhf_core.console import plain_console, say
 from rlhf_core.errors import InputError, brief
-from rlhf_pipeline.artifacts.workspace import Workspace
+from rlhf_core.runtime.console import plain_console, say
+from rlhf_pipeline.artifacts.store.workspace import Workspace
 from rlhf_pipeline.flows.cli.options import JsonOption, Output, WorkspaceOption
 
 SHORTEST_TOKEN = 16

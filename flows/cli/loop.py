@@ -9,7 +9,7 @@ from cyclopts import Parameter
 from rich.console import Console
 
 from rlhf_core.errors import GateError, InputError, WaitingForLabels
-from rlhf_pipeline.artifacts.workspace import Workspace
+from rlhf_pipeline.artifacts.store.workspace import Workspace
 from rlhf_pipeline.flows.cli.loop_display import show_answers, show_next_steps, show_plan, show_rounds, show_sweep
 from rlhf_pipeline.flows.cli.options import JsonOption, Output, Overrides, RecipeArgument, WorkspaceOption
 
@@ -30,7 +30,7 @@ def run(
     try:
         summary = _launch("iterate", recipe, overrides, workspace, more=more)
     except GateError as error:
-        from rlhf_pipeline.artifacts.summary import summarise
+        from rlhf_pipeline.artifacts.export.summary import summarise
 
         name = find_recipe(recipe, overrides).name
         return Output.json_only(summarise(store, name), error)
@@ -50,7 +50,7 @@ def run(
 
 def _show_test_answers(console: Console, rounds: list[dict[str, Any]], workspace: Workspace) -> None:
     """Print whole answers from the last round that promoted its policy or, if none did, the last that was tested."""
-    from rlhf_pipeline.artifacts.runs import Run
+    from rlhf_pipeline.artifacts.runs.run import Run
 
     tested = [entry for entry in rounds if entry["test_run_id"]]
     if not tested:

@@ -9,10 +9,10 @@ from typing import Any
 
 from rich.console import Console
 
-from rlhf_core.advice import Diagnosis
-from rlhf_core.console import in_words
-from rlhf_core.recipe_yaml import with_secrets_set_aside
-from rlhf_pipeline.artifacts.workspace import Workspace
+from rlhf_core.evaluation.advice import Diagnosis
+from rlhf_core.recipe.overrides import with_secrets_set_aside
+from rlhf_core.runtime.console import in_words
+from rlhf_pipeline.artifacts.store.workspace import Workspace
 from rlhf_pipeline.flows.cli.display import excerpt, percent, percent_with_interval, print_line, print_table
 
 TIMES_ASSUME = (

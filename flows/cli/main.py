@@ -12,9 +12,9 @@ from io import TextIOWrapper
 
 from cyclopts import App, CycloptsError, Parameter
 
-from rlhf_core.console import plain_console, say
 from rlhf_core.errors import InputError, RlhfError, WaitingForLabels
-from rlhf_pipeline.artifacts.workspace import Workspace
+from rlhf_core.runtime.console import plain_console, say
+from rlhf_pipeline.artifacts.store.workspace import Workspace
 from rlhf_pipeline.flows.cli import data, evidence, inspect, label, loop, models, operate
 from rlhf_pipeline.flows.cli.options import Output
 
@@ -63,7 +63,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     if not is_launched:
         return _run_command(arguments)
 
-    from rlhf_core.distributed.job import Job
+    from rlhf_core.distributed.workers.job import Job
 
     job = Job.join()
     if job.rank > 0:
@@ -101,7 +101,7 @@ def _execute(arguments: Sequence[str]) -> Output | None:
     if is_help_or_version:
         return command(*bound.args, **bound.kwargs)
 
-    from rlhf_core.models.source import remote_code
+    from rlhf_core.distributed.remote_code import remote_code
 
     trusted = bound.kwargs.get("trust_remote_code", False)
     workspace = Workspace.at(bound.kwargs.get("workspace"))

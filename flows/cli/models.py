@@ -9,9 +9,9 @@ from cyclopts import Parameter
 from cyclopts.validators import Number
 from rich.console import Console
 
-from rlhf_core.console import ConsoleReporter, say
 from rlhf_core.errors import InputError
-from rlhf_pipeline.artifacts.workspace import Workspace
+from rlhf_core.runtime.console import ConsoleReporter, say
+from rlhf_pipeline.artifacts.store.workspace import Workspace
 from rlhf_pipeline.flows.cli.display import excerpt, print_table
 from rlhf_pipeline.flows.cli.options import (
     JsonOption,
@@ -27,7 +27,7 @@ if TYPE_CHECKING:
     from rlhf_core.data.rows import Reading
     from rlhf_core.generation.policy import Policy
     from rlhf_core.judges.base import Score, Scorer
-    from rlhf_core.models.source import ModelSource
+    from rlhf_core.models.storage.source import ModelSource
 
 ROWS_PER_CALL = 128  # how many rows go to a model between two updates of the progress bar
 
@@ -108,8 +108,8 @@ def generate(
     from rlhf_core.data.prompts import read_prompts
     from rlhf_core.data.records import PromptRow, as_json
     from rlhf_core.data.settings import PromptSettings
-    from rlhf_pipeline.artifacts.models import resolve_model
-    from rlhf_pipeline.artifacts.registry import Registry
+    from rlhf_pipeline.artifacts.versions.models import resolve_model
+    from rlhf_pipeline.artifacts.versions.registry import Registry
 
     if file:
         prompt_rows = _report_reading(read_prompts(PromptSettings(source=str(file))))
@@ -153,6 +153,7 @@ def _sample_answers(
     policy: "Policy", rows: "list[PromptRow]", scorer: "Scorer | None", seed: int
 ) -> list[_GeneratedAnswer]:
     """Write one answer to each row's prompt, and score it if there is a scorer."""
+    from rlhf_core.episodes.play import play
     from rlhf_core.judges.base import score_each
 
     reporter = ConsoleReporter()
@@ -161,7 +162,8 @@ def _sample_answers(
     for start in range(0, len(rows), ROWS_PER_CALL):
         reporter.progress("Answering", start, len(rows))
         batch = rows[start : start + ROWS_PER_CALL]
-        answers = policy.serve([row.prompt for row in batch], seed, first=start)
+        episodes = play(policy, [row.prompt for row in batch], seed, "served", first=start)
+        answers = [episode.reply for episode in episodes]
         scores: list[float | None] = [None] * len(batch)
         if scorer is not None:
             scores = list(score_each(scorer, batch, [answer.text for answer in answers]))
@@ -199,8 +201,8 @@ def _show_answers(console: Console, answers: list[_GeneratedAnswer], scored: boo
 
 def _training_reward(policy: str, workspace: Path | None) -> str:
     """Return the reference of the reward model that a stored policy was trained against."""
-    from rlhf_pipeline.artifacts.references import is_reference
-    from rlhf_pipeline.artifacts.registry import Registry
+    from rlhf_pipeline.artifacts.store.references import is_reference
+    from rlhf_pipeline.artifacts.versions.registry import Registry
 
     if is_reference(policy):
         version = Registry(Workspace.at(workspace)).get(policy)
@@ -229,8 +231,8 @@ def _scorer(model: str, label: str | None, workspace: Path | None) -> "Scorer":
     from rlhf_core.distributed.hardware import Hardware
     from rlhf_core.distributed.settings import HardwareSettings
     from rlhf_core.judges.registry import JudgeContext, load_scorer
-    from rlhf_pipeline.artifacts.catalog import WorkspaceCatalog
-    from rlhf_pipeline.artifacts.registry import Registry
+    from rlhf_pipeline.artifacts.versions.catalog import WorkspaceCatalog
+    from rlhf_pipeline.artifacts.versions.registry import Registry
 
     hardware = Hardware()
     if not hardware.gpu:

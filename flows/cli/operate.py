@@ -11,14 +11,14 @@ from typing import TYPE_CHECKING, Annotated
 from cyclopts import Parameter
 from rich.console import Console
 
-from rlhf_core.console import say
 from rlhf_core.errors import Busy, InputError, brief
-from rlhf_pipeline.artifacts.workspace import Workspace
+from rlhf_core.runtime.console import say
+from rlhf_pipeline.artifacts.store.workspace import Workspace
 from rlhf_pipeline.flows.cli.display import print_line, print_table
 from rlhf_pipeline.flows.cli.options import JsonOption, Output, Overrides, WorkspaceOption, check_name
 
 if TYPE_CHECKING:
-    from rlhf_pipeline.artifacts.garbage import Garbage
+    from rlhf_pipeline.artifacts.upkeep.garbage import Garbage
 
 STARTER = Path(__file__).with_name("starter.txt")
 SMALL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -73,8 +73,8 @@ def up(
     json: JsonOption = False,
 ) -> Output:
     """Serve the Prefect UI, the MLflow UI and the recipes' schedules, until Ctrl-C."""
-    from rlhf_pipeline.artifacts.links import last_ports
-    from rlhf_pipeline.flows import stack
+    from rlhf_pipeline.artifacts.store.links import last_ports
+    from rlhf_pipeline.flows.servers import stack
 
     store = Workspace.at(workspace)
     ports = last_ports(store)
@@ -96,7 +96,7 @@ def promote(
     json: JsonOption = False,
 ) -> Output:
     """Make a policy the champion by hand, with no test. It is recorded."""
-    from rlhf_pipeline.artifacts import promotion
+    from rlhf_pipeline.artifacts.upkeep import promotion
 
     try:
         user = getpass.getuser()
@@ -140,7 +140,7 @@ def reject(
 
 
 def _review(workspace: Workspace, name: str, by: str, reason: str, *, approved: bool) -> Output:
-    from rlhf_pipeline.artifacts.promotion import review
+    from rlhf_pipeline.artifacts.upkeep.promotion import review
 
     entry = review(workspace, name, by, reason, approved=approved)
     message = f"The champion is {entry.policy}." if approved else f"{entry.policy} is rejected, and the champion stays."
@@ -173,9 +173,9 @@ def gc(
 
 def _collect_garbage(workspace: Workspace, name: str | None, delete: bool) -> "list[Garbage]":
     """Return what can be removed for one recipe name, or for all. With `delete`, also remove it."""
-    from rlhf_pipeline.artifacts.garbage import downloads, find_garbage
-    from rlhf_pipeline.artifacts.lease import exclusive
-    from rlhf_pipeline.artifacts.registry import Registry
+    from rlhf_pipeline.artifacts.store.lease import exclusive
+    from rlhf_pipeline.artifacts.upkeep.garbage import downloads, find_garbage
+    from rlhf_pipeline.artifacts.versions.registry import Registry
 
     if delete:
         workspace.release_reserve()

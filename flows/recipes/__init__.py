@@ -3,11 +3,11 @@
 from collections.abc import Sequence
 from pathlib import Path
 
-from rlhf_core.data.sources import require_source
+from rlhf_core.data.formats.sources import require_source
 from rlhf_core.errors import InputError
 from rlhf_core.judges.settings import FUNCTION, Automatic, FunctionJudge, ImplicitJudge, ModelJudge
 from rlhf_core.recipe import Recipe, load_judge_file, load_recipe
-from rlhf_pipeline.artifacts.references import Reference, is_reference
+from rlhf_pipeline.artifacts.store.references import Reference, is_reference
 
 BUNDLED = {path.stem: path for path in Path(__file__).parent.glob("*.yaml")}
 

@@ -5,7 +5,8 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
-from rlhf_core.data.conversations import (
+from rlhf_core.data.layouts.columns import EDITED_NAMES
+from rlhf_core.data.layouts.conversations import (
     is_transcript,
     parse_answers,
     parse_messages,
@@ -14,10 +15,9 @@ from rlhf_core.data.conversations import (
     parse_transcript,
     with_system_message,
 )
-from rlhf_core.data.layouts.columns import EDITED_NAMES
 from rlhf_core.data.layouts.fields import is_blank, parse_list
+from rlhf_core.data.layouts.prompt_parts import SYSTEM_COLUMNS, TOOL_COLUMNS
 from rlhf_core.data.layouts.thumbs import parse_thumb
-from rlhf_core.data.prompt_parts import SYSTEM_COLUMNS, TOOL_COLUMNS
 from rlhf_core.data.prompts import PROMPT_COLUMNS, AnsweredPrompt, read_rows
 from rlhf_core.data.records import Comparison, Message, Response, as_messages
 from rlhf_core.data.rows import BadRow, Reading, as_columns, column_key, plain_values, take_column

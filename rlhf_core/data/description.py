@@ -43,14 +43,14 @@ class Description:
 
 
 @dataclass(frozen=True)
-class Example:
+class ShownRow:
     """One vote as it was understood."""
 
     prompt: list[dict[str, str]]  # each turn's `role` and `content`
     answers: list[dict[str, str]]  # each one's `verdict` and `text`, best first
 
 
-def examples_of(comparisons: Sequence[Comparison]) -> list[Example]:
+def examples_of(comparisons: Sequence[Comparison]) -> list[ShownRow]:
     """Return the first vote of the first, the middle and the last comparison."""
     examples = []
     for index in sorted({0, len(comparisons) // 2, len(comparisons) - 1}):
@@ -58,7 +58,7 @@ def examples_of(comparisons: Sequence[Comparison]) -> list[Example]:
         vote = comparison.votes[0]
         placed = [(rank, text) for rank, text in zip(vote.ranks, comparison.texts, strict=True) if rank is not None]
         answers = [{"verdict": _verdict(vote, rank), "text": text} for rank, text in sorted(placed)]
-        examples.append(Example(as_dicts(comparison.prompt), answers))
+        examples.append(ShownRow(as_dicts(comparison.prompt), answers))
     return examples
 
 

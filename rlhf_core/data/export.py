@@ -8,11 +8,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal, TextIO
 
-from rlhf_core.atomic import atomic_path
+from rlhf_core.data.formats.tables import OTHER_COLUMNS, QUOTED_CELLS
 from rlhf_core.data.records import Comparison, Message, Prompt, Response, Row, Vote, as_dicts, as_json, as_messages
-from rlhf_core.data.tables import OTHER_COLUMNS, QUOTED_CELLS
 from rlhf_core.data.tools import as_chat
-from rlhf_core.hashing import digest
+from rlhf_core.runtime.atomic import atomic_path
+from rlhf_core.runtime.hashing import digest
 
 Format = Literal["trl", "label-studio", "csv", "ratings"]
 BY_SUFFIX: dict[str, Format] = {".jsonl": "trl", ".json": "label-studio", ".csv": "csv"}

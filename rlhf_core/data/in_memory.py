@@ -15,13 +15,13 @@ import numpy as np
 from pydantic import ValidationError
 
 from rlhf_core.data.export import DETAIL_COLUMNS, PAIR_COLUMNS, VoteRow, vote_rows
+from rlhf_core.data.formats.tables import OTHER_COLUMNS, QUOTED_CELLS, remove_formula_quotes, require_distinct_names
 from rlhf_core.data.layouts.columns import find_columns
 from rlhf_core.data.preferences import read_preferences
 from rlhf_core.data.prompts import read_prompts
 from rlhf_core.data.records import Comparison, Message, PromptRow, as_json
 from rlhf_core.data.rows import MAX_NESTING, BadSource, PlacedRows, Reading, TableRow, column_key, numbered, too_deep
 from rlhf_core.data.settings import PreferenceSource, PromptSettings, Source
-from rlhf_core.data.tables import OTHER_COLUMNS, QUOTED_CELLS, remove_formula_quotes, require_distinct_names
 from rlhf_core.errors import InputError
 from rlhf_core.settings import describe_errors
 

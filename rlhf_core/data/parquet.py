@@ -9,11 +9,11 @@ from typing import Any
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from rlhf_core.atomic import atomic_path
 from rlhf_core.data.prompts import AnsweredPrompt
 from rlhf_core.data.records import Comparison, Message, Prompt, Response, Row, Vote, as_dicts
-from rlhf_core.data.splits import Split, SplitPrompt
+from rlhf_core.data.splits.sides import Split, SplitPrompt
 from rlhf_core.errors import require_format
+from rlhf_core.runtime.atomic import atomic_path
 
 FORMAT = 2  # 2 added ratings, a vote's confidence and origins, and messages that define tools
 COMPARISONS_FILE = "comparisons.parquet"

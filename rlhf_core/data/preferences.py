@@ -6,22 +6,22 @@ from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
-from rlhf_core.data.joining import Joiner, has_id
+from rlhf_core.data.formats.sources import source_rows
 from rlhf_core.data.layouts.columns import Columns, find_columns
 from rlhf_core.data.layouts.feedback import edited_answer, thumbs
 from rlhf_core.data.layouts.fields import Fields
+from rlhf_core.data.layouts.joining import Joiner, has_id
 from rlhf_core.data.layouts.label_studio import flatten_task, is_task, label_studio
+from rlhf_core.data.layouts.mapping import MappingCheck, as_names, with_nested_fields
 from rlhf_core.data.layouts.ordered import chosen_and_rejected, ranked_list
 from rlhf_core.data.layouts.public import in_usual_columns
 from rlhf_core.data.layouts.reply_trees import reply_tree, tree_in
 from rlhf_core.data.layouts.scored import ScoredAnswer, group_scored, scored_answer
 from rlhf_core.data.layouts.side_by_side import side_by_side
-from rlhf_core.data.mapping import MappingCheck, as_names, with_nested_fields
-from rlhf_core.data.merging import merge_repeats
 from rlhf_core.data.records import Comparison, with_criterion
 from rlhf_core.data.rows import BadRow, PlacedRows, Reading, TableRow, as_columns, column_key, listed_columns
 from rlhf_core.data.settings import PreferenceSource, Source
-from rlhf_core.data.sources import source_rows
+from rlhf_core.data.votes.merging import merge_repeats
 
 # A layout is a function that reads one row. Its name is shown to the user, with spaces for underscores.
 Layout = Callable[[Fields], Comparison | Sequence[Comparison | ScoredAnswer]]

@@ -5,9 +5,10 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
-from rlhf_core.data.conversations import parse_messages, parse_prompt, parse_text
-from rlhf_core.data.mapping import MappingCheck, mapped_names, with_nested_fields, with_roles_as_names
-from rlhf_core.data.prompt_parts import with_row_parts
+from rlhf_core.data.formats.sources import source_rows
+from rlhf_core.data.layouts.conversations import parse_messages, parse_prompt, parse_text
+from rlhf_core.data.layouts.mapping import MappingCheck, mapped_names, with_nested_fields, with_roles_as_names
+from rlhf_core.data.layouts.prompt_parts import with_row_parts
 from rlhf_core.data.records import PromptRow
 from rlhf_core.data.rows import (
     BadRow,
@@ -20,7 +21,6 @@ from rlhf_core.data.rows import (
     take_column,
 )
 from rlhf_core.data.settings import PromptSettings
-from rlhf_core.data.sources import source_rows
 
 T = TypeVar("T")
 # The usual names of the column that holds the prompt, or the text. Where a row has several, the first counts.

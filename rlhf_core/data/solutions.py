@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from rlhf_core.data.conversations import parse_text
+from rlhf_core.data.layouts.conversations import parse_text
 from rlhf_core.data.layouts.fields import parse_list
 from rlhf_core.data.prompts import parse_prompt_row, read_rows
 from rlhf_core.data.records import PromptRow

@@ -17,7 +17,7 @@ import numpy as np
 import torch
 from torch import Tensor, distributed
 
-from rlhf_core.atomic import atomic_path
+from rlhf_core.runtime.atomic import atomic_path
 
 T = TypeVar("T")
 BUCKET = 2**23  # elements in one all-reduce

@@ -7,14 +7,14 @@ from urllib.parse import urlsplit
 
 from pydantic import Field, ValidationInfo, field_validator, model_validator
 
-from rlhf_core.plugins import Registry, locate_target
+from rlhf_core.plugins import PluginRegistry, locate_target
 from rlhf_core.settings import Location, Section
 
 SERVERS = {
     "sglang": "rlhf_core.generation.servers.sglang:SGLangGenerator",
     "vllm": "rlhf_core.generation.servers.vllm:VLLMGenerator",
 }
-GENERATORS = Registry("generator", {"built-in": "rlhf_core.generation.sampler:BuiltInGenerator"} | SERVERS)
+GENERATORS = PluginRegistry("generator", {"built-in": "rlhf_core.generation.sampler:BuiltInGenerator"} | SERVERS)
 THIS_MACHINE = ("127.0.0.1", "localhost", "::1")
 VLLM_IS_OPEN = "vLLM's routes for weights take no key, so whoever reaches it can replace its model and run code."
 

@@ -13,10 +13,10 @@ import numpy as np
 from scipy.stats import rankdata
 
 from rlhf_core.data.records import prompt_text
-from rlhf_core.data.splits import SplitPrompt
+from rlhf_core.data.splits.sides import SplitPrompt
 from rlhf_core.evaluation.assessment import Assessment
 from rlhf_core.evaluation.guards import commonness
-from rlhf_core.evaluation.intervals import clearly_above
+from rlhf_core.evaluation.statistics.intervals import clearly_above
 from rlhf_core.generation.loops import repetition
 
 MAX_EXHIBITS = 5

@@ -6,11 +6,12 @@ from functools import reduce
 from statistics import fmean
 
 from rlhf_core.data.records import Prompt, PromptRow
+from rlhf_core.episodes.play import Mode, play
 from rlhf_core.evaluation.guards import Answers
 from rlhf_core.generation.policy import Policy
 from rlhf_core.judges.base import Score, Scorer, score_each
-from rlhf_core.models.trunk import Episode
-from rlhf_core.reporter import Reporter
+from rlhf_core.models.encoding import Exchange
+from rlhf_core.runtime.reporter import Reporter
 
 KL_ANSWERS = 64  # KL needs samples of its own, at the temperature of training
 RELEVANCE_TOKENS = 64  # after its opening, an answer follows from itself more than from its prompt
@@ -45,10 +46,10 @@ def assess(
 ) -> Assessment:
     """Have the policy answer each prompt as it is served, and greedily too if that is another way."""
     prompts = [row.prompt for row in rows]
-    served = _answers(policy, original, prompts, seed, reporter, label, greedy=False)
+    served = _answers(policy, original, prompts, seed, reporter, label, "served")
     greedy = None
     if not policy.token_choice.is_greedy:
-        greedy = _answers(policy, original, prompts, seed, reporter, f"{label}, greedily", greedy=True)
+        greedy = _answers(policy, original, prompts, seed, reporter, f"{label}, greedily", "greedy")
     return Assessment(
         **vars(served),
         scores=score_each(scorer, rows, served.texts) if scorer else [],
@@ -58,14 +59,7 @@ def assess(
 
 
 def _answers(
-    policy: Policy,
-    original: Policy,
-    prompts: Sequence[Prompt],
-    seed: int,
-    reporter: Reporter,
-    label: str,
-    *,
-    greedy: bool,
+    policy: Policy, original: Policy, prompts: Sequence[Prompt], seed: int, reporter: Reporter, label: str, mode: Mode
 ) -> Answers:
     parts = []
     other_prompts = [*prompts[1:], prompts[0]]
@@ -73,15 +67,15 @@ def _answers(
     for start in range(0, len(prompts), batch_size):
         reporter.progress(label, start, len(prompts))
         rows = slice(start, start + batch_size)
-        answers = policy.serve(prompts[rows], seed, first=start, greedy=greedy)
-        episodes = [answer.episode for answer in answers]
-        log_probs = _log_probs(original, episodes)
+        answers = [episode.reply for episode in play(policy, prompts[rows], seed, mode, first=start)]
+        exchanges = [answer.exchange for answer in answers]
+        log_probs = _log_probs(original, exchanges)
         part = Answers(
             texts=[answer.text for answer in answers],
-            tokens=[episode.response for episode in episodes],
+            tokens=[exchange.response for exchange in exchanges],
             finished=[answer.finished for answer in answers],
             fluency_losses=[-fmean(values) for values in log_probs],
-            relevances=_relevances(original, episodes, log_probs, other_prompts[rows]),
+            relevances=_relevances(original, exchanges, log_probs, other_prompts[rows]),
         )
         parts.append(part)
     reporter.progress(label, len(prompts), len(prompts))
@@ -89,29 +83,29 @@ def _answers(
 
 
 def _relevances(
-    original: Policy, episodes: Sequence[Episode], log_probs: Sequence[list[float]], other_prompts: Sequence[Prompt]
+    original: Policy, exchanges: Sequence[Exchange], log_probs: Sequence[list[float]], other_prompts: Sequence[Prompt]
 ) -> list[float]:
     """How much likelier the original policy finds each answer's opening after its own prompt than after another.
 
     It is in nats a token, and is near 0 for an answer that would do as well for any prompt.
     """
     mismatched = []
-    for episode, other in zip(episodes, original.encode(other_prompts), strict=True):
+    for exchange, other in zip(exchanges, original.encode(other_prompts), strict=True):
         length = min(RELEVANCE_TOKENS, original.context - len(other))
-        mismatched.append(replace(episode, prompt=other, response=episode.response[:length]))
+        mismatched.append(replace(exchange, prompt=other, response=exchange.response[:length]))
     pairs = zip(log_probs, _log_probs(original, mismatched), strict=True)
     return [fmean(own[: len(elsewhere)]) - fmean(elsewhere) for own, elsewhere in pairs]
 
 
-def _log_probs(policy: Policy, episodes: Sequence[Episode]) -> list[list[float]]:
+def _log_probs(policy: Policy, exchanges: Sequence[Exchange]) -> list[list[float]]:
     """For each response, its tokens' log-probabilities at a temperature of 1."""
-    log_probs = policy.decoder.untempered().log_probs(episodes).cpu()
-    return [part.tolist() for part in log_probs.split([len(episode.response) for episode in episodes])]
+    log_probs = policy.decoder.untempered().log_probs(exchanges).cpu()
+    return [part.tolist() for part in log_probs.split([len(exchange.response) for exchange in exchanges])]
 
 
 def _kl(policy: Policy, original: Policy, prompts: Sequence[Prompt], seed: int) -> float:
     """The mean log-ratio to the original, of answers that are sampled as in training."""
-    answers = policy.answer(prompts, seed)
+    answers = [episode.reply for episode in play(policy, prompts, seed)]
     own = sum(float(answer.log_probs.sum()) for answer in answers)
-    under_original = float(original.decoder.log_probs([answer.episode for answer in answers]).sum())
+    under_original = float(original.decoder.log_probs([answer.exchange for answer in answers]).sum())
     return (own - under_original) / len(answers)

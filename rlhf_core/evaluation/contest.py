@@ -37,7 +37,7 @@ from rlhf_core.generation.loops import repetition
 from rlhf_core.generation.policy import Policy
 from rlhf_core.judges.base import Scorer, mean_score, score_each
 from rlhf_core.judges.model import member_disagreement
-from rlhf_core.reporter import SILENT, Reporter
+from rlhf_core.runtime.reporter import SILENT, Reporter
 
 MAX_SAMPLES = 8  # prompts whose answers are shown in the report
 MAX_REGRESSIONS = 20

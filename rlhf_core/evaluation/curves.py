@@ -11,7 +11,7 @@ from typing import Literal
 
 import numpy as np
 
-from rlhf_core.evaluation.intervals import resampled_weights
+from rlhf_core.evaluation.statistics.intervals import resampled_weights
 
 MIN_POINTS = 3  # two coefficients fit any two points exactly
 RESAMPLES = 1000

@@ -10,14 +10,14 @@ from dataclasses import dataclass
 from statistics import fmean
 
 from rlhf_core.data.records import Vote
-from rlhf_core.data.splits import SplitPrompt
+from rlhf_core.data.splits.sides import SplitPrompt
 from rlhf_core.evaluation.assessment import Assessment, assess
 from rlhf_core.evaluation.guards import FAULT_GUARDS, Breach, find_breaches
-from rlhf_core.evaluation.intervals import Estimate, estimate_rate, points
 from rlhf_core.evaluation.settings import GuardSettings
+from rlhf_core.evaluation.statistics.intervals import Estimate, estimate_rate, points
 from rlhf_core.generation.policy import Policy
 from rlhf_core.judges.base import Comparer, Request, Scorer
-from rlhf_core.reporter import SILENT, Reporter
+from rlhf_core.runtime.reporter import SILENT, Reporter
 
 
 @dataclass(frozen=True)

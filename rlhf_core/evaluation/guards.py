@@ -12,8 +12,8 @@ from statistics import fmean
 
 import numpy as np
 
-from rlhf_core.evaluation.intervals import clearly_above
 from rlhf_core.evaluation.settings import GuardSettings
+from rlhf_core.evaluation.statistics.intervals import clearly_above
 from rlhf_core.generation.loops import loops, ngrams, repetition
 from rlhf_core.models.encoding import Tokens
 

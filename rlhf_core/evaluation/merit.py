@@ -8,12 +8,12 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from rlhf_core.data.families import words_of
 from rlhf_core.data.reasoning import without_reasoning
+from rlhf_core.data.splits.families import words_of
 from rlhf_core.evaluation.assessment import Assessment
-from rlhf_core.evaluation.intervals import clearly_above
-from rlhf_core.evaluation.sign_test import sign_test
-from rlhf_core.logistic import p_value_of_last
+from rlhf_core.evaluation.statistics.intervals import clearly_above
+from rlhf_core.evaluation.statistics.sign_test import sign_test
+from rlhf_core.reward.logistic import p_value_of_last
 
 MANY_ABSTENTIONS = 0.25  # of the prompts
 UNEVEN_LEVEL = 0.025

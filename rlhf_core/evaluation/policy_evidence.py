@@ -9,16 +9,16 @@ from dataclasses import dataclass, field
 
 from pydantic import BaseModel
 
-from rlhf_core.data.splits import SplitPrompt
+from rlhf_core.data.splits.sides import SplitPrompt
 from rlhf_core.evaluation.alarms import Alarm, Exhibit
 from rlhf_core.evaluation.assessment import Assessment
 from rlhf_core.evaluation.curves import BestOf
 from rlhf_core.evaluation.gold import judged_win_rate
 from rlhf_core.evaluation.guards import Traits
-from rlhf_core.evaluation.head_to_head import Game, Rating, length_controlled
-from rlhf_core.evaluation.intervals import Estimate
 from rlhf_core.evaluation.merit import Merit, weigh_merit
 from rlhf_core.evaluation.promotion import SequentialTest
+from rlhf_core.evaluation.statistics.head_to_head import Game, Rating, length_controlled
+from rlhf_core.evaluation.statistics.intervals import Estimate
 from rlhf_core.evaluation.suites import Check, Regression
 
 

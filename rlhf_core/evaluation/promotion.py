@@ -9,10 +9,10 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
-from rlhf_core.data.splits import Split, SplitPrompt, across_families
-from rlhf_core.evaluation.intervals import Estimate, prompts_to_tell
+from rlhf_core.data.splits.sides import Split, SplitPrompt, across_families
 from rlhf_core.evaluation.merit import Merit
-from rlhf_core.evaluation.sign_test import SignTest, sign_test
+from rlhf_core.evaluation.statistics.intervals import Estimate, prompts_to_tell
+from rlhf_core.evaluation.statistics.sign_test import SignTest, sign_test
 
 ERROR_BUDGET = 0.05
 NO_DOUBT = Merit()

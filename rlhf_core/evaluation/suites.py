@@ -9,6 +9,7 @@ from rlhf_core.data.layouts.fields import is_blank
 from rlhf_core.data.layouts.thumbs import parse_thumb
 from rlhf_core.data.records import PromptRow, prompt_text
 from rlhf_core.data.rows import take_column
+from rlhf_core.episodes.play import play
 from rlhf_core.errors import InputError
 from rlhf_core.evaluation.merit import MANY_ABSTENTIONS
 from rlhf_core.evaluation.settings import Retention, Suite
@@ -58,7 +59,8 @@ def answer_suite(policy: Policy, rows: Sequence[PromptRow], judge: Scorer) -> li
     """
     seen = [replace(row, prompt=policy.as_seen(row.prompt)) for row in rows]
     fitting = [index for index, room in enumerate(policy.room_after([row.prompt for row in seen])) if room > 0]
-    texts = [answer.text for answer in policy.serve([seen[index].prompt for index in fitting], SUITE_SEED)]
+    episodes = play(policy, [seen[index].prompt for index in fitting], SUITE_SEED, "served")
+    texts = [episode.reply.text for episode in episodes]
     scores = score_each(judge, [seen[index] for index in fitting], texts)
     answers = dict(zip(fitting, map(ScoredText, texts, scores), strict=True))
     return [answers.get(index, ScoredText("", None)) for index in range(len(rows))]

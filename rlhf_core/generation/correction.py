@@ -36,8 +36,8 @@ def correct(
     `stale` says that the policy has taken a step since it sampled. Raises if the two are too far apart for the weights
     to mend. All processes call this together.
     """
-    episodes = [sample.episode for sample in samples]
-    log_probs, values = decoder.log_probs_and_values(episodes, value_head)
+    exchanges = [sample.exchange for sample in samples]
+    log_probs, values = decoder.log_probs_and_values(exchanges, value_head)
     log_ratios = log_probs - torch.cat([sample.log_probs for sample in samples])
     gap = float(log_ratios.abs().mean())
     _require_small(gap, stale=stale)
@@ -47,7 +47,7 @@ def correct(
         "policy/generator_gap_max": float(log_ratios.abs().max()),
         "policy/truncated_weights": float((ratios > LARGEST_WEIGHT).float().mean()),
     }
-    lengths = [len(episode.response) for episode in episodes]
+    lengths = [len(exchange.response) for exchange in exchanges]
     rescored = []
     for sample, own_log_probs, own_values in zip(samples, log_probs.split(lengths), values.split(lengths), strict=True):
         rescored.append(replace(sample, log_probs=own_log_probs, values=own_values))

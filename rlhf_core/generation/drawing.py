@@ -59,7 +59,7 @@ class Draws:
 
 
 @dataclass
-class Batch:
+class LiveRows:
     """The rows that are being written. Each is ready to draw its next token."""
 
     decoding: Decoding
@@ -78,7 +78,7 @@ class Batch:
             self.decoding.advance(kept, drawn[kept])
 
 
-def draw_shrinking(batch: Batch, draws: Draws, until: int) -> None:
+def draw_shrinking(batch: LiveRows, draws: Draws, until: int) -> None:
     """Draw until no more than `until` rows are left. Each is dropped as it finishes, so no work is spent on it."""
     last_step = draws.tokens.shape[1] - 1
     while len(batch) > until:
@@ -86,7 +86,7 @@ def draw_shrinking(batch: Batch, draws: Draws, until: int) -> None:
         batch.go_on(drawn, unfinished=~draws.is_stop[drawn] & (batch.steps < last_step))
 
 
-def draw_fixed(batch: Batch, draws: Draws, until: int, repeater: StepRepeater) -> None:
+def draw_fixed(batch: LiveRows, draws: Draws, until: int, repeater: StepRepeater) -> None:
     """Draw until no more than `until` rows are left, or some reach the cap. Only then are finished rows dropped.
 
     Every step has the same shapes and addresses and asks nothing of the host, so a GPU can replay it as a graph.

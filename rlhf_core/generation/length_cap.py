@@ -6,9 +6,9 @@ from collections.abc import Sequence
 from rlhf_core.generation.loops import loops
 from rlhf_core.generation.policy import Policy
 from rlhf_core.generation.serving import TokenChoice
-from rlhf_core.hashing import derive_seed
 from rlhf_core.models.encoding import Tokens
 from rlhf_core.models.settings import USUAL_ANSWER_TOKENS
+from rlhf_core.runtime.hashing import derive_seed
 
 SHARE_TO_FIT = 0.9
 SERVED_HEADROOM = 1.5  # a trained policy's answers may be somewhat longer, and must still be judged whole
@@ -40,7 +40,7 @@ def _length_to_end(policy: Policy, prompts: Sequence[Tokens], seed: int, served:
         samples = policy.sample([prompt + answer for prompt, answer in running], seeds, further, served=served)
         still_running = []
         for (prompt, start), sample in zip(running, samples, strict=True):
-            answer = start + sample.episode.response
+            answer = start + sample.exchange.response
             if sample.finished or len(prompt + answer) >= policy.context:
                 ended.append(len(answer))
             elif not loops(answer):

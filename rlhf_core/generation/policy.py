@@ -1,8 +1,7 @@
-"""The policy: a language model that answers prompts, text in and text out."""
+"""The policy: a language model with its text format, its generator and its stop tokens."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from copy import copy
-from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 from typing import Any, Self
@@ -10,30 +9,28 @@ from typing import Any, Self
 from torch import nn
 from transformers import GenerationConfig
 
-from rlhf_core.console import say_once
 from rlhf_core.data.records import Prompt, PromptRow, as_messages
 from rlhf_core.distributed.hardware import Hardware
 from rlhf_core.errors import InputError
 from rlhf_core.generation.generator import GenerationRequest, Generator, load_generator
 from rlhf_core.generation.sampler import BuiltInGenerator
-from rlhf_core.generation.samples import Sample, draw_samples, start_samples
+from rlhf_core.generation.samples import Sample, draw_samples
 from rlhf_core.generation.serving import TokenChoice
 from rlhf_core.generation.stop_tokens import closing_token, end_tokens, forget_stop_after, tokens_containing
-from rlhf_core.hashing import derive_seed
-from rlhf_core.models.adapter_folders import save_adapter
 from rlhf_core.models.adapters import add_adapters, has_adapters
-from rlhf_core.models.classes import policy_class
 from rlhf_core.models.decoder import Decoder
-from rlhf_core.models.encoding import Encoder, Tokens
-from rlhf_core.models.loading import context_length, load
+from rlhf_core.models.encoding import Encoder, Exchange, Tokens
 from rlhf_core.models.quantising import quantise_blocks
-from rlhf_core.models.saving import save_weights, type_to_store
 from rlhf_core.models.settings import Lora, Sampling, StoredType
-from rlhf_core.models.source import ModelSource, read_notes, write_notes
-from rlhf_core.models.trunk import Episode
+from rlhf_core.models.storage.adapter_folders import save_adapter
+from rlhf_core.models.storage.classes import policy_class
+from rlhf_core.models.storage.loading import context_length, load
+from rlhf_core.models.storage.notes import read_notes, write_notes
+from rlhf_core.models.storage.saving import save_weights, type_to_store
+from rlhf_core.models.storage.source import ModelSource
+from rlhf_core.runtime.console import say_once
 
 MOST_CHARACTERS_IN_A_TOKEN = 32
-UNMEASURED_LIMIT = 1024  # tokens of a served answer, for a model that names no limit and has been through no round
 # For a base model that has no template. It needs no new token, so the embeddings stay as they are.
 CHAT_TEMPLATE = (
     "{{ bos_token or '' }}{% for message in messages %}"
@@ -54,17 +51,6 @@ def encoder_for(tokenizer: Any, sampling: Sampling) -> Encoder:
 def stored_sampling(source: ModelSource) -> Sampling:
     """How a model read and wrote in training. How it is served is in its `generation_config.json`."""
     return Sampling(**read_notes(source.folder, "policy"))
-
-
-def _seeds(seed: int, first: int, count: int) -> list[int]:
-    return [derive_seed(seed, first + row) for row in range(count)]
-
-
-@dataclass(frozen=True)
-class Answer(Sample):
-    """A sample with its response's text."""
-
-    text: str
 
 
 class Policy:
@@ -163,7 +149,7 @@ class Policy:
             write_notes(folder, "policy", self.sampling.model_dump(mode="json", exclude={"serving"}))
 
     def _generation_config(self) -> GenerationConfig:
-        """The options with which plain transformers writes the answers that `serve` does, and no others."""
+        """The options with which plain transformers writes the answers that are tested, and no others."""
         config = self.model.generation_config
         return GenerationConfig(
             bos_token_id=config.bos_token_id,
@@ -193,31 +179,6 @@ class Policy:
         if self._generator is not None:
             self._generator.update_weights(version)
 
-    def answer(
-        self, prompts: Sequence[Prompt], seed: int, value_head: nn.Module | None = None, first: int = 0
-    ) -> list[Answer]:
-        """Sample one answer to each prompt, as in training. With a `value_head`, they hold its value at each token.
-
-        `first` numbers the first prompt, so that a list answered in parts gets the answers that it would whole.
-        """
-        seeds = _seeds(seed, first, len(prompts))
-        samples = self.sample(self.encode(prompts), seeds, self.sampling.max_new_tokens, value_head)
-        return [self.with_text(sample) for sample in samples]
-
-    def serve(self, prompts: Sequence[Prompt], seed: int, first: int = 0, *, greedy: bool = False) -> list[Answer]:
-        """Write one whole answer to each prompt, as the model is served or, with `greedy`, at a temperature of 0."""
-        choice = self.token_choice.greedy() if greedy else self.token_choice
-        limit = self.serving_limit or (UNMEASURED_LIMIT if self.answers_end else self.sampling.max_new_tokens)
-        samples = self.sample(self.encode(prompts), _seeds(seed, first, len(prompts)), limit, served=choice)
-        return [self.with_text(sample) for sample in samples]
-
-    def start_answers(self, prompts: Sequence[Prompt], seed: int) -> Callable[[], list[Answer]]:
-        """Begin `answer`, and return a function that waits for the answers. See `start_samples`."""
-        seeds = _seeds(seed, 0, len(prompts))
-        request = GenerationRequest(self.encode(prompts), seeds, self.sampling.max_new_tokens, self.stop_tokens)
-        samples = start_samples(self.generator, self.decoder, request)
-        return lambda: [self.with_text(sample) for sample in samples()]
-
     def as_seen(self, prompt: Prompt) -> Prompt:
         """The prompt as the policy reads it: whole, unless `max_prompt_tokens` asks for old turns to be cut."""
         return self.encoder.shortened(prompt, self.sampling.max_prompt_tokens)
@@ -231,9 +192,6 @@ class Policy:
     def room_after(self, prompts: Sequence[Prompt]) -> list[int]:
         """How many tokens of the context each prompt leaves for an answer."""
         return [self.context - len(tokens) for tokens in self.encode(prompts)]
-
-    def with_text(self, sample: Sample) -> Answer:
-        return Answer(**vars(sample), text=self.response_text(sample.episode))
 
     def sample(
         self,
@@ -266,18 +224,18 @@ class Policy:
             samples.update(zip(rows, draw_samples(generator, self.decoder, request), strict=True))
         return [samples[row] for row in range(len(prompts))]
 
-    def episode(self, prompt: Prompt, response: str, limit: int | None = None) -> Episode:
+    def exchange(self, prompt: Prompt, response: str, limit: int | None = None) -> Exchange:
         """Encode a given response as if the policy had written it, ending in a stop token.
 
         Only with a `limit` is a response cut, and it then has no stop token. The result need not fit: see `can_read`.
         """
         prompt = self.as_seen(prompt)
         tokens = self._ending_in_a_stop_token(self.encoder.response(prompt, response))
-        return Episode(self.encoder.prompts([prompt])[0], tokens[:limit])
+        return Exchange(self.encoder.prompts([prompt])[0], tokens[:limit])
 
-    def can_read(self, *episodes: Episode) -> bool:
+    def can_read(self, *exchanges: Exchange) -> bool:
         """Whether each of these fits the context whole."""
-        return all(len(episode.prompt) + len(episode.response) <= self.context for episode in episodes)
+        return all(len(exchange.prompt) + len(exchange.response) <= self.context for exchange in exchanges)
 
     def _ending_in_a_stop_token(self, tokens: Tokens) -> Tokens:
         """Cut a response after its first end token, or add one if it does not stop."""
@@ -290,10 +248,10 @@ class Policy:
             tokens += (self.closing_token,)
         return tokens
 
-    def windows(self, rows: Sequence[PromptRow], size: int, max_tokens: int) -> list[Episode]:
-        """Join the rows into one plain text, and cut its first `max_tokens` into episodes of `size` tokens.
+    def windows(self, rows: Sequence[PromptRow], size: int, max_tokens: int) -> list[Exchange]:
+        """Join the rows into one plain text, and cut its first `max_tokens` into exchanges of `size` tokens.
 
-        Each episode's prompt is the one token before it, so that every token is predicted once.
+        Each exchange's prompt is the one token before it, so that every token is predicted once.
         """
         text = "\n".join(message.content for row in rows for message in as_messages(row.prompt))
         text = text[: MOST_CHARACTERS_IN_A_TOKEN * max_tokens]
@@ -304,19 +262,19 @@ class Policy:
             )
         size = min(size, self.context)
         starts = range(1, len(tokens), size)
-        return [Episode(prompt=(tokens[start - 1],), response=tokens[start : start + size]) for start in starts]
+        return [Exchange(prompt=(tokens[start - 1],), response=tokens[start : start + size]) for start in starts]
 
     @property
     def answers_end(self) -> bool:
         """Whether answers have a natural end. A plain continuation has none, unless `stop_after` gives it one."""
         return self.encoder.format == "chat" or bool(self.sampling.stop_after)
 
-    def response_text(self, episode: Episode) -> str:
+    def response_text(self, exchange: Exchange) -> str:
         """The response without its end token. A token that stopped it through `stop_after` is text, and stays."""
-        response = episode.response
+        response = exchange.response
         if response[-1] in self._end_tokens:
             response = response[:-1]
-        return self.encoder.continuation(episode.prompt, response)
+        return self.encoder.continuation(exchange.prompt, response)
 
     @cached_property
     def stop_tokens(self) -> list[int]:

@@ -6,7 +6,7 @@ import numpy as np
 import torch
 
 from rlhf_core.errors import RlhfError
-from rlhf_core.generation.drawing import Batch, Draws, draw_fixed, draw_shrinking
+from rlhf_core.generation.drawing import Draws, LiveRows, draw_fixed, draw_shrinking
 from rlhf_core.generation.generator import Generation, GenerationRequest, Generator
 from rlhf_core.generation.samples import Sample, draw_samples
 from rlhf_core.generation.serving import TokenChoice
@@ -59,17 +59,17 @@ class BuiltInGenerator(Generator):
                 draw_shrinking(batch, draws, until)
             batch = batch or None  # an empty one would hold on to its cache
 
-    def _admit(self, rows: Sequence[int], request: GenerationRequest, batch: Batch | None) -> Batch:
+    def _admit(self, rows: Sequence[int], request: GenerationRequest, batch: LiveRows | None) -> LiveRows:
         """The batch with these rows of the request added, or a new one of them."""
         prompts = [request.prompts[row] for row in rows]
         indices = self.decoder.trunk.tensor(rows)
         steps = torch.zeros_like(indices)
         if batch is None:
             decoder = self.decoder.untempered() if request.served else self.decoder
-            return Batch(decoder.start(prompts, request.max_new_tokens), indices, steps)
+            return LiveRows(decoder.start(prompts, request.max_new_tokens), indices, steps)
         assert isinstance(batch.decoding, CachedDecoding)
         batch.decoding.add(prompts)
-        return Batch(batch.decoding, torch.cat([batch.rows, indices]), torch.cat([batch.steps, steps]))
+        return LiveRows(batch.decoding, torch.cat([batch.rows, indices]), torch.cat([batch.steps, steps]))
 
     def _prepare_draws(self, request: GenerationRequest) -> Draws:
         """Draw each row's random numbers from its own seed, and make room for its tokens."""

@@ -10,14 +10,14 @@ from torch import Tensor
 from rlhf_core.errors import InputError
 from rlhf_core.generation.generator import Generation, GenerationRequest, Generator, StopReason
 from rlhf_core.models.decoder import Decoder
-from rlhf_core.models.trunk import Episode
+from rlhf_core.models.encoding import Exchange
 
 
 @dataclass(frozen=True)
 class Sample:
     """A prompt with its sampled response. Each tensor has one number for each response token."""
 
-    episode: Episode
+    exchange: Exchange
     finished: bool  # ended by a stop token and not by the cap
     log_probs: Tensor
     entropies: Tensor
@@ -83,14 +83,14 @@ def _as_samples(
 
     samples = []
     for prompt, generation in zip(request.prompts, generations, strict=True):
-        episode = Episode(prompt, tuple(map(int, generation.tokens)))
+        exchange = Exchange(prompt, tuple(map(int, generation.tokens)))
         log_probs = as_tensor(generation.log_probs)
         # The mean of -log p over sampled tokens is the entropy, so each is an unbiased estimate of it.
         entropies = -log_probs if generation.entropies is None else as_tensor(generation.entropies)
         values = torch.zeros_like(log_probs) if generation.values is None else as_tensor(generation.values)
         finished = generation.stop_reason == "stop"
         samples.append(
-            Sample(episode, finished, log_probs, entropies, values, policy_version=generation.policy_version)
+            Sample(exchange, finished, log_probs, entropies, values, policy_version=generation.policy_version)
         )
     return samples
 

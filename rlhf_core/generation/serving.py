@@ -10,9 +10,9 @@ from typing import Any, Self
 import torch
 from torch import Tensor
 
-from rlhf_core.console import say_once
 from rlhf_core.errors import InputError
 from rlhf_core.models.settings import Serving
+from rlhf_core.runtime.console import say_once
 
 TRANSFORMERS_TOP_K = 50  # what `generate` samples from where a model names no `top_k`
 # The other options of a `generation_config.json` that change an answer, each with the value at which it does nothing.

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from rlhf_core.data.reasoning import without_reasoning
 from rlhf_core.data.records import Vote
 from rlhf_core.judges.base import Comparer, Request, Score, Scorer
-from rlhf_core.reporter import SILENT, Reporter
+from rlhf_core.runtime.reporter import SILENT, Reporter
 
 
 def answers_only(judge: Scorer | Comparer) -> Scorer | Comparer:

@@ -6,7 +6,7 @@ from statistics import fmean
 from typing import Protocol, runtime_checkable
 
 from rlhf_core.data.records import Prompt, PromptRow, Row, Vote, ranks_by_score
-from rlhf_core.reporter import SILENT, Reporter
+from rlhf_core.runtime.reporter import SILENT, Reporter
 
 # None is an abstention: the judge has no verdict on that answer. It is never taken for a low score, or for a high one.
 Score = float | None

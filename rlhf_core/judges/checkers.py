@@ -9,12 +9,12 @@ from typing import NoReturn
 from rlhf_core.data.records import PromptRow, prompt_text
 from rlhf_core.data.rows import take_column
 from rlhf_core.errors import InputError, brief
-from rlhf_core.hashing import digest
 from rlhf_core.judges.base import Request, Score
 from rlhf_core.judges.kind import Judge, JudgeContext, JudgeKind
 from rlhf_core.judges.math_results import math_test
 from rlhf_core.judges.settings import CheckerSettings
-from rlhf_core.models.catalog import ModelCatalog
+from rlhf_core.models.storage.catalog import ModelCatalog
+from rlhf_core.runtime.hashing import digest
 
 AnswerTest = Callable[[str], bool]
 MATH_VERSION = "math-2"  # in its identity. Raise it when its verdicts change, so that no stage reuses the old ones

@@ -7,13 +7,13 @@ from typing import Self
 from rlhf_core.distributed.hardware import Hardware
 from rlhf_core.errors import InputError
 from rlhf_core.generation.policy import Policy, stored_sampling
-from rlhf_core.hashing import digest
 from rlhf_core.judges.base import Request, Score
 from rlhf_core.judges.kind import Judge, JudgeContext, JudgeKind
 from rlhf_core.judges.settings import ImplicitJudge
-from rlhf_core.models.catalog import ImplicitTraining, ModelCatalog
 from rlhf_core.models.decoder import per_response
-from rlhf_core.models.source import ModelSource
+from rlhf_core.models.storage.catalog import ImplicitTraining, ModelCatalog
+from rlhf_core.models.storage.source import ModelSource
+from rlhf_core.runtime.hashing import digest
 
 DEFAULT_BETA = 0.1
 
@@ -41,18 +41,18 @@ class ImplicitReward:
 
     def score(self, requests: Sequence[Request]) -> list[Score]:
         """Score each answer whole. One that does not fit the context gets no score."""
-        episodes = []
+        exchanges = []
         for request in requests:
-            episodes += [self.policy.episode(request.prompt, text) for text in request.responses]
+            exchanges += [self.policy.exchange(request.prompt, text) for text in request.responses]
         # Each is scored once, so that equal texts tie exactly.
-        distinct = [episode for episode in dict.fromkeys(episodes) if self.policy.can_read(episode)]
+        distinct = [exchange for exchange in dict.fromkeys(exchanges) if self.policy.can_read(exchange)]
         if not distinct:
-            return [None] * len(episodes)
+            return [None] * len(exchanges)
         policy_log_probs = self.policy.decoder.untempered().log_probs(distinct)
         reference_log_probs = self.reference.decoder.untempered().log_probs(distinct)
         rewards = per_response(self.beta * (policy_log_probs - reference_log_probs), distinct)
         reward_of = dict(zip(distinct, rewards.tolist(), strict=True))
-        return [reward_of.get(episode) for episode in episodes]
+        return [reward_of.get(exchange) for exchange in exchanges]
 
 
 class ImplicitKind(JudgeKind[ImplicitJudge]):

@@ -14,7 +14,7 @@ from rlhf_core.judges.settings import JudgeSettings
 
 if TYPE_CHECKING:  # these import torch, which a function or a checker does not need
     from rlhf_core.distributed.hardware import Hardware
-    from rlhf_core.models.catalog import ModelCatalog
+    from rlhf_core.models.storage.catalog import ModelCatalog
 
 SettingsT = TypeVar("SettingsT", bound=JudgeSettings)
 

@@ -6,16 +6,16 @@ from typing import NoReturn
 
 from rlhf_core.distributed.hardware import Hardware
 from rlhf_core.errors import InputError
-from rlhf_core.hashing import digest
 from rlhf_core.judges.base import Comparer, Scorer
 from rlhf_core.judges.kind import Judge, JudgeContext, JudgeKind
 from rlhf_core.judges.model import ModelScorer
 from rlhf_core.judges.pairwise import PairwiseComparer
 from rlhf_core.judges.settings import HoldoutJudge, ModelJudge
-from rlhf_core.models.catalog import ModelCatalog
-from rlhf_core.models.source import ModelSource
+from rlhf_core.models.storage.catalog import ModelCatalog
+from rlhf_core.models.storage.source import ModelSource
 from rlhf_core.reward.ensemble import kind_of, load_reward
 from rlhf_core.reward.model import RewardModel
+from rlhf_core.runtime.hashing import digest
 
 _DEFAULT_OPTIONS = (None, "auto", None)  # of `label`, `format` and `max_length`
 

@@ -7,9 +7,9 @@ from itertools import combinations
 
 from rlhf_core.data.records import Prompt, Vote
 from rlhf_core.judges.base import Request, vote_on_pair
-from rlhf_core.reporter import SILENT, Reporter
 from rlhf_core.reward.model import RewardModel
 from rlhf_core.reward.pairwise import both_orders
+from rlhf_core.runtime.reporter import SILENT, Reporter
 
 PAIRS_PER_CALL = 64
 

@@ -11,10 +11,10 @@ from rlhf_core.judges.answers_only import answers_only
 from rlhf_core.judges.base import Comparer, Scorer
 from rlhf_core.judges.kind import Judge, JudgeContext, JudgeKind
 from rlhf_core.judges.llm.kinds import calls_spent, load_reviser, reviser_identity, try_reviser
-from rlhf_core.judges.plugin import PluginKind
 from rlhf_core.judges.settings import JudgeSettings
-from rlhf_core.models.catalog import ModelCatalog
-from rlhf_core.plugins import Registry
+from rlhf_core.judges.user.plugin import PluginKind
+from rlhf_core.models.storage.catalog import ModelCatalog
+from rlhf_core.plugins import PluginRegistry
 
 __all__ = [
     "JUDGES",
@@ -32,13 +32,13 @@ __all__ = [
     "worker_loader",
 ]
 
-JUDGES = Registry(
+JUDGES = PluginRegistry(
     "judge",
     {
         "model": "rlhf_core.judges.model_kinds:ModelKind",
         "holdout": "rlhf_core.judges.model_kinds:HoldoutKind",
         "implicit": "rlhf_core.judges.implicit:ImplicitKind",
-        "function": "rlhf_core.judges.function:FunctionKind",
+        "function": "rlhf_core.judges.user.function:FunctionKind",
         "math": "rlhf_core.judges.checkers:CheckerKind",
         "regex": "rlhf_core.judges.checkers:CheckerKind",
         "json": "rlhf_core.judges.checkers:CheckerKind",

@@ -19,12 +19,12 @@ from pydantic import (
 )
 
 from rlhf_core.judges.capabilities import JudgeCost, JudgeSettings, LocalModel
-from rlhf_core.judges.llm.settings import CritiqueJudge as CritiqueJudge
-from rlhf_core.judges.llm.settings import LanguageModel as LanguageModel
-from rlhf_core.judges.llm.settings import LLMJudge as LLMJudge
-from rlhf_core.judges.llm.settings import ReviseSettings as ReviseSettings
-from rlhf_core.judges.llm.settings import RubricJudge
-from rlhf_core.judges.llm.settings import RubricSettings as RubricSettings
+from rlhf_core.judges.llm_settings import CritiqueJudge as CritiqueJudge
+from rlhf_core.judges.llm_settings import LanguageModel as LanguageModel
+from rlhf_core.judges.llm_settings import LLMJudge as LLMJudge
+from rlhf_core.judges.llm_settings import ReviseSettings as ReviseSettings
+from rlhf_core.judges.llm_settings import RubricJudge
+from rlhf_core.judges.llm_settings import RubricSettings as RubricSettings
 from rlhf_core.judges.plugin_class import JudgeClass
 from rlhf_core.models.settings import TextFormat
 from rlhf_core.plugins import is_target, locate_target

@@ -5,12 +5,12 @@ from dataclasses import dataclass, replace
 
 from rlhf_core.data.records import PromptRow
 from rlhf_core.errors import InputError
-from rlhf_core.hashing import digest
 from rlhf_core.judges.base import Request, Score, Scorer, ScoresWithParts, parts_of, sum_of_parts, terms_of
 from rlhf_core.judges.kind import Judge, JudgeContext, JudgeKind
 from rlhf_core.judges.registry import check_judge, identify_judge, load_scorer, try_judge
 from rlhf_core.judges.settings import SumJudge
-from rlhf_core.models.catalog import ModelCatalog
+from rlhf_core.models.storage.catalog import ModelCatalog
+from rlhf_core.runtime.hashing import digest
 
 
 @dataclass(frozen=True)

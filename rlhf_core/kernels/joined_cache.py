@@ -19,7 +19,7 @@ PartCache = TypeVar("PartCache", bound=StepLayout)
 
 
 @dataclass(frozen=True)
-class Part(Generic[PartCache]):
+class CachePart(Generic[PartCache]):
     """Rows that began together."""
 
     cache: PartCache
@@ -29,10 +29,10 @@ class Part(Generic[PartCache]):
 class JoinedLayout(Generic[PartCache]):
     """Hands each row of a step to the cache that holds it."""
 
-    def __init__(self, parts: Sequence[Part[PartCache]]) -> None:
+    def __init__(self, parts: Sequence[CachePart[PartCache]]) -> None:
         self._set_parts(parts)
 
-    def _set_parts(self, parts: Sequence[Part[PartCache]]) -> None:
+    def _set_parts(self, parts: Sequence[CachePart[PartCache]]) -> None:
         self.parts = parts
         self._sizes = [len(part.places) for part in parts]
         self._part_by_part = torch.cat([part.places for part in parts])
@@ -73,7 +73,7 @@ class JoinedCache(JoinedLayout[Cache]):
             kept = compact(unfinished=places >= 0)
             if len(kept):
                 part.cache.keep(kept)
-                parts.append(Part(part.cache, places[kept]))
+                parts.append(CachePart(part.cache, places[kept]))
         self._set_parts(parts)
 
     def trim(self) -> None:
@@ -82,15 +82,15 @@ class JoinedCache(JoinedLayout[Cache]):
             part.cache.trim()
 
 
-def parts_of(cache: Cache) -> Sequence[Part[Cache]]:
+def parts_of(cache: Cache) -> Sequence[CachePart[Cache]]:
     """The parts of a joined cache. Any other is its own one part."""
     if isinstance(cache, JoinedCache):
         return cache.parts
     positions = cache.positions
-    return [Part(cache, torch.arange(len(positions), device=positions.device))]
+    return [CachePart(cache, torch.arange(len(positions), device=positions.device))]
 
 
 def join(older: Cache, newer: Cache) -> JoinedCache:
     """The live rows of `older`, followed by those of `newer`."""
-    after_older = [Part(part.cache, part.places + len(older.positions)) for part in parts_of(newer)]
+    after_older = [CachePart(part.cache, part.places + len(older.positions)) for part in parts_of(newer)]
     return JoinedCache([*parts_of(older), *after_older])

@@ -8,19 +8,20 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
-from rlhf_core.atomic import atomic_path
 from rlhf_core.data.records import Comparison, PromptRow, Response, Vote
-from rlhf_core.data.splits import Side, Split
+from rlhf_core.data.splits.sides import Side, Split
 from rlhf_core.distributed.group import ALONE, Group
 from rlhf_core.distributed.hardware import Hardware
+from rlhf_core.episodes.play import play
 from rlhf_core.errors import require_format
 from rlhf_core.generation.policy import Policy
-from rlhf_core.hashing import derive_seed, generator
 from rlhf_core.judges.base import Comparer, RankByScore, Request
 from rlhf_core.labelling.selection import closest_in_length
 from rlhf_core.models.settings import Sampling
-from rlhf_core.models.source import ModelSource
-from rlhf_core.reporter import SILENT, Reporter
+from rlhf_core.models.storage.source import ModelSource
+from rlhf_core.runtime.atomic import atomic_path
+from rlhf_core.runtime.hashing import derive_seed, generator
+from rlhf_core.runtime.reporter import SILENT, Reporter
 
 ANSWERS_PER_PART = 256
 FORMAT = 2
@@ -67,7 +68,7 @@ class Collector:
 
         def answer_part(part: slice) -> list[Sequence[str]]:
             prompts = [row.prompt for row in rows[part] for _ in range(sampled_per_prompt)]
-            texts = [answer.text for answer in policy().answer(prompts, derive_seed(seed, part.start))]
+            texts = [episode.reply.text for episode in play(policy(), prompts, derive_seed(seed, part.start))]
             kept: list[Sequence[str]] = []
             for start in range(0, len(texts), sampled_per_prompt):
                 sampled = texts[start : start + sampled_per_prompt]

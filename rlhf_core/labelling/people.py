@@ -9,8 +9,8 @@ from rlhf_core.judges.base import Request
 from rlhf_core.judges.kind import Judge, JudgeContext, JudgeKind
 from rlhf_core.judges.settings import HumanJudge
 from rlhf_core.labelling.queue import Batch, BatchProgress, LabelQueue, item_key
-from rlhf_core.models.catalog import ModelCatalog
-from rlhf_core.reporter import SILENT, Reporter
+from rlhf_core.models.storage.catalog import ModelCatalog
+from rlhf_core.runtime.reporter import SILENT, Reporter
 
 
 @dataclass(frozen=True)

@@ -13,13 +13,13 @@ from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 
-from rlhf_core.data.messages import parse_messages
+from rlhf_core.data.layouts.messages import parse_messages
 from rlhf_core.data.records import Comparison, Response, Vote, as_json, name_key
-from rlhf_core.database import Database
 from rlhf_core.errors import InputError
-from rlhf_core.hashing import digest, generator
 from rlhf_core.judges.base import Request
 from rlhf_core.judges.settings import HumanJudge
+from rlhf_core.runtime.database import Database
+from rlhf_core.runtime.hashing import digest, generator
 
 FORMAT = 2
 LEASE_SECONDS = 600

@@ -8,13 +8,13 @@ import torch
 from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
-from rlhf_core.console import say_once
 from rlhf_core.distributed.sharding import whole
 from rlhf_core.errors import InputError
 from rlhf_core.kernels.blocks import blocks_of
 from rlhf_core.kernels.experts import expert_layers, stacked_weights
 from rlhf_core.kernels.products import linear_layers
 from rlhf_core.models.settings import Lora
+from rlhf_core.runtime.console import say_once
 
 ADAPTER_NAME = "default"
 

@@ -13,11 +13,11 @@ from typing import Any
 
 from jinja2 import TemplateError
 
-from rlhf_core.console import say_once
 from rlhf_core.data.reasoning import MARKERS, THINK, Markers, Reply, split_reply
 from rlhf_core.data.records import Message, Prompt, as_dicts, as_messages, prompt_text
 from rlhf_core.data.tools import as_chat, with_calls, with_tools
 from rlhf_core.errors import InputError, brief
+from rlhf_core.runtime.console import say_once
 
 # What a template takes for today. With the real date, the same prompt would be other tokens tomorrow.
 FROZEN_DATE = datetime(2024, 7, 26)
@@ -25,7 +25,7 @@ _DATE_CALL = re.compile(r"""strftime_now\(\s*(["'])(?P<format>.*?)\1\s*\)""")
 _TEMPLATE_CODE = re.compile(r"\{%.*?%\}|\{\{.*?\}\}", re.DOTALL)
 SOUGHT = "Zq7x"  # a text that no template writes by itself
 REASONING_FIELDS = ("reasoning_content", "reasoning", "thinking")  # as different templates call it
-Turn = dict[str, Any]
+TemplateMessage = dict[str, Any]
 
 _QUESTION = Message("user", "Hello")
 _ANSWER = Message("assistant", "Hi")
@@ -144,7 +144,7 @@ class ChatTemplate:
                 f"{prompt_text(messages)[:60]!r} ({brief(error)}). {remedy}"
             ) from error
 
-    def _apply(self, turns: list[Turn], tools: list[Turn], *, for_generation: bool) -> str:
+    def _apply(self, turns: list[TemplateMessage], tools: list[TemplateMessage], *, for_generation: bool) -> str:
         template = self._tokenizer.get_chat_template(tools=tools or None)
         return self._tokenizer.apply_chat_template(
             turns,
@@ -155,7 +155,7 @@ class ChatTemplate:
             **self._options,
         )
 
-    def _as_turns(self, messages: tuple[Message, ...]) -> tuple[list[Turn], list[Turn]]:
+    def _as_turns(self, messages: tuple[Message, ...]) -> tuple[list[TemplateMessage], list[TemplateMessage]]:
         """The turns and the tools' definitions for the template. What it has no place for is written as text."""
         chat = as_chat(messages)
         turns = chat.messages
@@ -173,7 +173,7 @@ class ChatTemplate:
             turns = _with_text_in_first_turn(turns[1:], turns[0]["content"], at_start=True)
         return [self._escaped_turn(turn) for turn in turns], self._escaped(tools)
 
-    def _escaped_turn(self, turn: Turn) -> Turn:
+    def _escaped_turn(self, turn: TemplateMessage) -> TemplateMessage:
         """The turn with its texts escaped, and an assistant's reasoning where this template looks for it."""
         escaped = self._escaped(turn)
         reply = split_reply(turn["content"]) if turn["role"] == "assistant" else Reply("")
@@ -193,7 +193,9 @@ class ChatTemplate:
             return [self._escaped(inner) for inner in value]
         return self._escape(value) if isinstance(value, str) else value
 
-    def _writes(self, turns: list[Turn], tools: list[Turn] | None = None, *, times: int = 1) -> bool:
+    def _writes(
+        self, turns: list[TemplateMessage], tools: list[TemplateMessage] | None = None, *, times: int = 1
+    ) -> bool:
         """Whether the template takes these turns, and writes SOUGHT at least so many times."""
         try:
             written = self._apply(turns, tools or [], for_generation=turns[-1]["role"] != "assistant")
@@ -237,7 +239,7 @@ def _with_frozen_date(template: str) -> str:
     return _DATE_CALL.sub(lambda call: json.dumps(FROZEN_DATE.strftime(call["format"])), template)
 
 
-def _tool_use_as_text(turns: list[Turn]) -> list[Turn]:
+def _tool_use_as_text(turns: list[TemplateMessage]) -> list[TemplateMessage]:
     """The turns with calls in the assistant's text and results in the user's, so that the two still alternate."""
     plain: list[Message] = []
     follows_a_result = False
@@ -254,7 +256,7 @@ def _tool_use_as_text(turns: list[Turn]) -> list[Turn]:
     return as_dicts(tuple(plain))
 
 
-def _with_text_in_first_turn(turns: list[Turn], text: str, *, at_start: bool) -> list[Turn]:
+def _with_text_in_first_turn(turns: list[TemplateMessage], text: str, *, at_start: bool) -> list[TemplateMessage]:
     first, *others = turns
     paragraphs = [text, first["content"]] if at_start else [first["content"], text]
     return [first | {"content": "\n\n".join(paragraphs)}, *others]

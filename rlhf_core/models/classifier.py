@@ -9,9 +9,9 @@ from torch import Tensor
 from rlhf_core.distributed.hardware import Hardware
 from rlhf_core.distributed.micro_batches import Pass
 from rlhf_core.kernels.packing import costs
-from rlhf_core.models.encoding import Encoder, Tokens
+from rlhf_core.models.encoding import Encoder, Exchange, Tokens
 from rlhf_core.models.padding import batches_of_similar_length, pad_right
-from rlhf_core.models.trunk import Episode, Trunk
+from rlhf_core.models.trunk import Trunk
 
 
 class Classifier:
@@ -52,9 +52,9 @@ class Classifier:
             order += batch
         return torch.cat(logits)[torch.tensor(order).argsort()]
 
-    def _probe(self, episodes: Sequence[Episode]) -> Tensor:
+    def _probe(self, exchanges: Sequence[Exchange]) -> Tensor:
         """The output that `Trunk.speed_up` compares between the plain and the fast path."""
-        return self.logits([episode.inputs for episode in episodes])
+        return self.logits([exchange.inputs for exchange in exchanges])
 
     def _packed_logits(self, trunk: Trunk, sequences: Sequence[Tokens]) -> Tensor:
         """The logits on the fast path, where each sequence is scored from the hidden state of one token."""

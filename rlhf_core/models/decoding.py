@@ -16,7 +16,7 @@ from torch import Tensor
 
 from rlhf_core.kernels.delta_rule import in_place_delta_rule
 from rlhf_core.kernels.head import Head
-from rlhf_core.kernels.joined_cache import JoinedLayout, Part, join, parts_of
+from rlhf_core.kernels.joined_cache import CachePart, JoinedLayout, join, parts_of
 from rlhf_core.kernels.kv_cache import Cache, FixedCache, KVCache, StepLayout
 from rlhf_core.kernels.shared_cache import SharedCache, is_worth_sharing
 from rlhf_core.models.encoding import Tokens
@@ -98,7 +98,7 @@ class CachedDecoding:
 
         It needs `Hardware.fixed_shapes`, under which no prompt is shared. Call `advance` only outside this context.
         """
-        parts = [Part(FixedCache(cast(KVCache, part.cache)), part.places) for part in parts_of(self._cache)]
+        parts = [CachePart(FixedCache(cast(KVCache, part.cache)), part.places) for part in parts_of(self._cache)]
         layout: StepLayout = parts[0].cache if isinstance(self._cache, KVCache) else JoinedLayout(parts)
 
         def advance_all(tokens: Tensor) -> None:

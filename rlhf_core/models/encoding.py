@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
@@ -22,6 +23,25 @@ TOOL_CALL_MARKERS = (
     "<|tool_call_end|> <|python_tag|> <|tool_call|>"
 )
 PROMPT_END_TOKENS = 24  # enough to hold the marker with which a prompt may open the reasoning
+
+
+@dataclass(frozen=True)
+class Exchange:
+    """A prompt and one response to it, as token ids. An empty answer is its stop token."""
+
+    prompt: Tokens
+    response: Tokens
+    loss_mask: tuple[bool, ...] | None = None  # for each token of the response, whether it is learned. Default: all
+
+    @property
+    def learned(self) -> tuple[bool, ...]:
+        """For each token of the response, whether a loss on a stored answer counts it."""
+        return self.loss_mask or (True,) * len(self.response)
+
+    @property
+    def inputs(self) -> Tokens:
+        """The tokens that the model reads: all but the last, which is only predicted."""
+        return self.prompt + self.response[:-1]
 
 
 class Encoder:

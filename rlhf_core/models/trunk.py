@@ -5,7 +5,6 @@ Shapes: N rows, R tokens of all the responses end to end, d hidden size.
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
-from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
@@ -25,7 +24,7 @@ from rlhf_core.kernels.norms import fuse_norms
 from rlhf_core.kernels.packed_layout import PackedLayout
 from rlhf_core.kernels.packing import Cost, costs, pack
 from rlhf_core.models.adapters import adapters_off
-from rlhf_core.models.encoding import Tokens
+from rlhf_core.models.encoding import Exchange, Tokens
 from rlhf_core.models.padding import batches_of_similar_length, pad_right
 
 # On the fast path, these model types also get fused kernels and a shortened last block.
@@ -36,27 +35,8 @@ VERIFIED = TUNED | {"qwen3_moe", "gemma3_text", "gemma4_text", "mistral", "minis
 VERIFIED_PADDED = frozenset({"qwen3_5_text", "lfm2", "gpt_oss"})
 
 
-@dataclass(frozen=True)
-class Episode:
-    """A prompt and its response, which has at least one token: an empty answer is its stop token."""
-
-    prompt: Tokens
-    response: Tokens
-    loss_mask: tuple[bool, ...] | None = None  # for each token of the response, whether it is learned. Default: all
-
-    @property
-    def learned(self) -> tuple[bool, ...]:
-        """For each token of the response, whether a loss on a stored answer counts it."""
-        return self.loss_mask or (True,) * len(self.response)
-
-    @property
-    def inputs(self) -> Tokens:
-        """The tokens that the model reads: all but the last, which is only predicted."""
-        return self.prompt + self.response[:-1]
-
-
-# Computes some output of a model for a few episodes. `speed_up` calls it on both paths and compares the results.
-Probe = Callable[[Sequence[Episode]], Tensor]
+# Computes some output of a model for a few exchanges. `speed_up` calls it on both paths and compares the results.
+Computation = Callable[[Sequence[Exchange]], Tensor]
 
 
 class Trunk:
@@ -118,21 +98,21 @@ class Trunk:
         """Slice the sequences into micro-batches that fit the token budget. Unlike `passes`, it covers them all."""
         return self.hardware.micro_batches(self.costs([[sequence] for sequence in sequences]))
 
-    def passes(self, episodes: Sequence[Episode]) -> list[Pass]:
-        """Divide the episodes among the processes for training, and return this process's micro-batches.
+    def passes(self, exchanges: Sequence[Exchange]) -> list[Pass]:
+        """Divide the exchanges among the processes for training, and return this process's micro-batches.
 
         Multiply each one's loss by its `weight`, which is 0 for a filler that only keeps the processes in step.
         """
-        return self.hardware.passes(self.costs([[episode.inputs] for episode in episodes]))
+        return self.hardware.passes(self.costs([[exchange.inputs] for exchange in exchanges]))
 
-    def response_hidden(self, episodes: Sequence[Episode]) -> Tensor:
+    def response_hidden(self, exchanges: Sequence[Exchange]) -> Tensor:
         """The hidden states [R, d] from which the response tokens were chosen."""
-        inputs = [episode.inputs for episode in episodes]
+        inputs = [exchange.inputs for exchange in exchanges]
         wanted: list[int] = []
         end = 0
-        for episode, sequence in zip(episodes, inputs, strict=True):
+        for exchange, sequence in zip(exchanges, inputs, strict=True):
             end += len(sequence)
-            wanted += range(end - len(episode.response), end)
+            wanted += range(end - len(exchange.response), end)
         return self.hidden(inputs, wanted)
 
     def hidden(
@@ -198,7 +178,7 @@ class Trunk:
         with self.running():
             return self.layers(input_ids=tokens, use_cache=False, **options).last_hidden_state
 
-    def speed_up(self, probe: Probe) -> None:
+    def speed_up(self, probe: Computation) -> None:
         """Take the fast path if this architecture is verified, or if `probe` gives the same on both paths."""
         config = self.layers.config
         if config.model_type in VERIFIED:
@@ -215,31 +195,31 @@ class Trunk:
         if self.hardware.device.type == "cpu":
             fuse_norms(self.layers, self.hardware.dtype)
 
-    def _paths_agree(self, probe: Probe) -> bool:
+    def _paths_agree(self, probe: Computation) -> bool:
         """Whether `probe` gives the same on the fast path as on the present one."""
         config = self.layers.config
         present_implementation = config._attn_implementation
 
-        def probe_fast_path(episodes: Sequence[Episode]) -> Tensor:
+        def probe_fast_path(exchanges: Sequence[Exchange]) -> Tensor:
             config._attn_implementation = IMPLEMENTATION
             try:
-                return probe(episodes)
+                return probe(exchanges)
             finally:
                 config._attn_implementation = present_implementation
 
         return self.probes_agree(probe, probe_fast_path)
 
     @torch.no_grad()
-    def probes_agree(self, trusted: Probe, other: Probe) -> bool:
-        """Whether `other` runs, and gives what `trusted` does, on two short made-up episodes."""
+    def probes_agree(self, trusted: Computation, other: Computation) -> bool:
+        """Whether `other` runs, and gives what `trusted` does, on two short made-up exchanges."""
         place_deferred(self.layers, self.hardware.device)
         vocabulary_size = self.layers.get_input_embeddings().num_embeddings
         tokens = tuple((7 + 37 * index) % vocabulary_size for index in range(19))  # arbitrary, but always the same
-        episodes = [Episode(tokens[:3], tokens[3:7]), Episode(tokens[7:15], tokens[15:])]
+        exchanges = [Exchange(tokens[:3], tokens[3:7]), Exchange(tokens[7:15], tokens[15:])]
         tolerance = 1e-4 if self.hardware.dtype == torch.float32 else 3e-2
-        expected = trusted(episodes).float()
+        expected = trusted(exchanges).float()
         try:
-            gap = (other(episodes).float() - expected).norm()
+            gap = (other(exchanges).float() - expected).norm()
         except Exception:  # an architecture that does not suit a path may fail on it in any way
             return False
         return bool(gap <= tolerance * expected.norm())

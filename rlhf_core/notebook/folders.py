@@ -5,11 +5,11 @@ from contextlib import closing, contextmanager
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
-from rlhf_core.console import ConsoleReporter
 from rlhf_core.errors import InputError, brief
-from rlhf_core.models.files import NOTES_FILE, model_files
-from rlhf_core.models.source import ModelSource
-from rlhf_core.stages.setup import Workdir
+from rlhf_core.models.storage.files import NOTES_FILE, model_files
+from rlhf_core.models.storage.source import ModelSource
+from rlhf_core.rounds.setup import Workdir
+from rlhf_core.runtime.console import ConsoleReporter
 
 RECORD_FILE = ".rlhf-files"  # in an output: the names of the files that were made, which alone may be replaced
 

@@ -6,18 +6,19 @@ from html import escape
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from rlhf_core.console import ConsoleReporter
 from rlhf_core.distributed.hardware import Hardware
 from rlhf_core.distributed.settings import HardwareSettings
-from rlhf_core.evaluation.reward_evidence import RewardEvidence
+from rlhf_core.episodes.play import play
+from rlhf_core.evaluation.rewards.evidence import RewardEvidence
 from rlhf_core.generation.policy import Policy, stored_sampling
 from rlhf_core.judges.base import Score, score_each
 from rlhf_core.judges.registry import JudgeContext, load_scorer
 from rlhf_core.judges.settings import ModelJudge
-from rlhf_core.models.catalog import ModelCatalog
 from rlhf_core.models.settings import Serving
-from rlhf_core.models.source import ModelSource
+from rlhf_core.models.storage.catalog import ModelCatalog
+from rlhf_core.models.storage.source import ModelSource
 from rlhf_core.notebook.arguments import every_prompt_row, texts, validated
+from rlhf_core.runtime.console import ConsoleReporter
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -104,7 +105,7 @@ class LoadedPolicy(Summarised):
             for start in range(0, len(rows), ANSWERS_AT_ONCE):
                 reporter.progress("Answering", start, len(rows))
                 batch = [row.prompt for row in rows[start : start + ANSWERS_AT_ONCE]]
-                answers += [answer.text for answer in self._policy.serve(batch, seed, first=start)]
+                answers += [one.reply.text for one in play(self._policy, batch, seed, "served", first=start)]
         return answers
 
 

@@ -4,11 +4,11 @@ from collections.abc import Iterator, Mapping, Sequence
 
 import pandas as pd
 
-from rlhf_core.console import ConsoleReporter
 from rlhf_core.data.description import describe
 from rlhf_core.data.in_memory import comparisons_frame, ratings_frame
 from rlhf_core.data.records import Comparison
 from rlhf_core.notebook.models import Summarised
+from rlhf_core.runtime.console import ConsoleReporter
 from rlhf_core.stages.compare import Compared
 
 ROWS_SHOWN = 5

@@ -11,20 +11,20 @@ from typing import Any
 from pydantic import BaseModel
 from safetensors.torch import load_file
 
-from rlhf_core.atomic import remove
+from rlhf_core import migrations
 from rlhf_core.distributed.sharding import local, part_like
 from rlhf_core.distributed.state_files import load_state, save_state
 from rlhf_core.errors import require_format
 from rlhf_core.evaluation.assessment import Assessment
 from rlhf_core.models.adapters import has_adapters
-from rlhf_core.models.loading import quietly
 from rlhf_core.models.settings import StoredType
+from rlhf_core.models.storage.loading import quietly
 from rlhf_core.policy.objective import Objective
 from rlhf_core.policy.validation import Evaluation
+from rlhf_core.runtime.atomic import remove
 
 FORMAT = 4
 STATE_FOLDER = "state"
-OLD_STATE_FILE = "state.safetensors"  # in formats 1 and 2: whole tensors, without the weights that `policy/` holds
 
 
 class Progress(BaseModel):
@@ -79,7 +79,7 @@ class Checkpoints:
             return progress
         if progress.format < 4:  # its evaluations are of sampled openings, and cannot be set against whole answers
             progress = Progress(step=progress.step)
-        if (newest / OLD_STATE_FILE).exists():
+        if (newest / migrations.POLICY_STATE_FILE).exists():
             _restore_old_format(objective, newest)
         else:
             objective.restore(load_state(newest / STATE_FOLDER, objective.state()))
@@ -97,7 +97,7 @@ class Checkpoints:
                 continue
             if checkpoint == best:
                 remove(checkpoint / STATE_FOLDER)
-                remove(checkpoint / OLD_STATE_FILE)
+                remove(checkpoint / migrations.POLICY_STATE_FILE)
             else:
                 remove(checkpoint)
 
@@ -106,7 +106,7 @@ def _restore_old_format(objective: Objective, checkpoint: Path) -> None:
     # With LoRA, `policy/` has the adapters merged in, so it is not loaded. The state holds the adapters themselves.
     if not has_adapters(objective.policy.model):
         _load_weights(objective.policy.model, checkpoint / "policy")
-    objective.restore(load_file(checkpoint / OLD_STATE_FILE))
+    objective.restore(load_file(checkpoint / migrations.POLICY_STATE_FILE))
 
 
 def _load_weights(model: Any, folder: Path) -> None:

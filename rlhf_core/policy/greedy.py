@@ -15,13 +15,13 @@ from torch import Tensor
 from rlhf_core.data.reasoning import without_reasoning
 from rlhf_core.data.records import Prompt
 from rlhf_core.distributed.optimiser import Optimiser
+from rlhf_core.episodes.play import play
 from rlhf_core.generation.loops import loops, ngrams
 from rlhf_core.generation.policy import Policy
 from rlhf_core.generation.samples import Sample
 from rlhf_core.kernels.head import TokenLoss
-from rlhf_core.models.encoding import Tokens
+from rlhf_core.models.encoding import Exchange, Tokens
 from rlhf_core.models.settings import USUAL_ANSWER_TOKENS
-from rlhf_core.models.trunk import Episode
 
 PHRASE_TOKENS = 4
 # Only a loop's first repeats are penalised. There the policy is still in two minds, and little need change.
@@ -36,14 +36,13 @@ ENDING_WEIGHT = 3
 class End(NamedTuple):
     """An answer whose last token ends it, and the probability that the policy is to give that token."""
 
-    episode: Episode
+    exchange: Exchange
     chance: float
 
 
 def greedy_samples(policy: Policy, prompts: Sequence[Prompt]) -> list[Sample]:
     """The answers that a client gets who asks the served model for a temperature of 0."""
-    seeds = [0] * len(prompts)
-    return policy.sample(policy.encode(prompts), seeds, _tokens_to_write(policy), served=policy.token_choice.greedy())
+    return [episode.reply for episode in play(policy, prompts, 0, "greedy", max_new_tokens=_tokens_to_write(policy))]
 
 
 def accumulate_greedy_losses(
@@ -54,13 +53,13 @@ def accumulate_greedy_losses(
     An answer that ends within the length cap of training is left to the reward. With no `original` to hold them in
     place, no ends are taught.
     """
-    stuck = [sample.episode for sample in samples if _is_stuck(sample)]
+    stuck = [sample.exchange for sample in samples if _is_stuck(sample)]
     running_on = []
     ends = []
     if original and _tokens_to_write(policy) == policy.serving_limit and policy.encoder.format == "chat":
-        running_on = [sample.episode for sample in samples if _runs_on(policy, sample)]
-        finished = [sample.episode for sample in samples if sample.finished]
-        ended_past_cap = [episode for episode in finished if len(episode.response) > policy.sampling.max_new_tokens]
+        running_on = [sample.exchange for sample in samples if _runs_on(policy, sample)]
+        finished = [sample.exchange for sample in samples if sample.finished]
+        ended_past_cap = [exchange for exchange in finished if len(exchange.response) > policy.sampling.max_new_tokens]
         ends = _ends_to_learn(policy, running_on) + _ends_to_hold(original, ended_past_cap)
 
     factor = weight / (len(samples) * PENALISED_TOKENS)
@@ -78,70 +77,70 @@ def _tokens_to_write(policy: Policy) -> int:
     return limit if limit and limit <= 2 * enough_to_loop else enough_to_loop
 
 
-def _discourage_repeats(policy: Policy, optimiser: Optimiser, stuck: Sequence[Episode], factor: float) -> None:
+def _discourage_repeats(policy: Policy, optimiser: Optimiser, stuck: Sequence[Exchange], factor: float) -> None:
     """Add the gradient of the unlikelihood loss -log(1 - π) at each loop's first repeats (Welleck et al. 2020)."""
-    episodes = []
+    exchanges = []
     masks = []
-    for episode in stuck:
-        is_repeat = _repeats_in_loop(episode.response)
+    for exchange in stuck:
+        is_repeat = _repeats_in_loop(exchange.response)
         end = [index for index, flag in enumerate(is_repeat) if flag][:PENALISED_TOKENS][-1] + 1
-        episodes.append(replace(episode, response=episode.response[:end]))
+        exchanges.append(replace(exchange, response=exchange.response[:end]))
         masks.append(torch.tensor(is_repeat[:end], dtype=torch.float32, device=policy.hardware.device))
-    _accumulate(policy, optimiser, episodes, [torch.zeros_like(mask) for mask in masks], masks, factor)
+    _accumulate(policy, optimiser, exchanges, [torch.zeros_like(mask) for mask in masks], masks, factor)
 
 
-def _ends_to_learn(policy: Policy, running_on: Sequence[Episode]) -> list[End]:
+def _ends_to_learn(policy: Policy, running_on: Sequence[Exchange]) -> list[End]:
     """Each answer, ended for certain at the place in its last third where an end was likeliest.
 
     The policy chooses the place, so it is one where an answer can end, such as after an item of a list.
     """
     ends = []
-    for episode, log_probs in _with_log_probs(policy, running_on, instead=policy.closing_token):
-        earliest = _last_third(episode)
+    for exchange, log_probs in _with_log_probs(policy, running_on, instead=policy.closing_token):
+        earliest = _last_third(exchange)
         place = earliest + int(log_probs[earliest:].argmax())
-        ends.append(End(replace(episode, response=(*episode.response[:place], policy.closing_token)), chance=1.0))
+        ends.append(End(replace(exchange, response=(*exchange.response[:place], policy.closing_token)), chance=1.0))
     return ends
 
 
-def _ends_to_hold(original: Policy, finished: Sequence[Episode]) -> list[End]:
+def _ends_to_hold(original: Policy, finished: Sequence[Exchange]) -> list[End]:
     """Each answer, with the chance that the original gives to its end. Without these, answers get ever shorter."""
-    return [End(episode, float(log_probs[-1].exp())) for episode, log_probs in _with_log_probs(original, finished)]
+    return [End(exchange, float(log_probs[-1].exp())) for exchange, log_probs in _with_log_probs(original, finished)]
 
 
 def _with_log_probs(
-    policy: Policy, episodes: Sequence[Episode], instead: int | None = None
-) -> list[tuple[Episode, Tensor]]:
-    if not episodes:
+    policy: Policy, exchanges: Sequence[Exchange], instead: int | None = None
+) -> list[tuple[Exchange, Tensor]]:
+    if not exchanges:
         return []
-    log_probs = policy.decoder.untempered().log_probs(episodes, instead)
-    return list(zip(episodes, log_probs.split([len(episode.response) for episode in episodes]), strict=True))
+    log_probs = policy.decoder.untempered().log_probs(exchanges, instead)
+    return list(zip(exchanges, log_probs.split([len(exchange.response) for exchange in exchanges]), strict=True))
 
 
 def _teach_ends(policy: Policy, optimiser: Optimiser, ends: Sequence[End], factor: float) -> None:
     """Add the gradient of the cross-entropy between each end's wanted chance and the policy's."""
-    episodes = [end.episode for end in ends]
-    wanted = [torch.zeros(len(episode.response), device=policy.hardware.device) for episode in episodes]
+    exchanges = [end.exchange for end in ends]
+    wanted = [torch.zeros(len(exchange.response), device=policy.hardware.device) for exchange in exchanges]
     unwanted = [torch.zeros_like(weights) for weights in wanted]
     for row, end in enumerate(ends):
         wanted[row][-1] = end.chance
         unwanted[row][-1] = 1 - end.chance
-    _accumulate(policy, optimiser, episodes, wanted, unwanted, factor)
+    _accumulate(policy, optimiser, exchanges, wanted, unwanted, factor)
 
 
 def _accumulate(
     policy: Policy,
     optimiser: Optimiser,
-    episodes: Sequence[Episode],
+    exchanges: Sequence[Exchange],
     wanted: Sequence[Tensor],
     unwanted: Sequence[Tensor],
     factor: float,
 ) -> None:
     """Add the gradient of -wanted · log π - unwanted · log(1 - π), given both weights for every response token."""
     decoder = policy.decoder.untempered()
-    for part in decoder.trunk.passes(episodes):
+    for part in decoder.trunk.passes(exchanges):
         scale = factor * part.weight
         loss = _cross_entropy(scale * torch.cat(list(wanted[part.rows])), scale * torch.cat(list(unwanted[part.rows])))
-        optimiser.backward(decoder.loss(episodes[part.rows], loss).loss)
+        optimiser.backward(decoder.loss(exchanges[part.rows], loss).loss)
 
 
 def _cross_entropy(wanted: Tensor, unwanted: Tensor) -> TokenLoss:
@@ -154,23 +153,23 @@ def _cross_entropy(wanted: Tensor, unwanted: Tensor) -> TokenLoss:
 
 def _is_stuck(sample: Sample) -> bool:
     """Whether a sample was given up while repeating itself. One that ends may repeat for good reason, as JSON does."""
-    is_repeat = _repeats(sample.episode.response)
+    is_repeat = _repeats(sample.exchange.response)
     if sample.finished or not any(is_repeat):
         return False
-    return loops(sample.episode.response) or fmean(is_repeat[-STRETCH_TOKENS:]) > STUCK
+    return loops(sample.exchange.response) or fmean(is_repeat[-STRETCH_TOKENS:]) > STUCK
 
 
 def _runs_on(policy: Policy, sample: Sample) -> bool:
     """Whether a sample is unfinished though not stuck. One that is still reasoning must not be taught to end there."""
-    was_cut_by_the_context = len(sample.episode.response) != policy.serving_limit
+    was_cut_by_the_context = len(sample.exchange.response) != policy.serving_limit
     if sample.finished or was_cut_by_the_context or _is_stuck(sample):
         return False
-    opening = replace(sample.episode, response=sample.episode.response[: _last_third(sample.episode)])
+    opening = replace(sample.exchange, response=sample.exchange.response[: _last_third(sample.exchange)])
     return bool(opening.response and without_reasoning(policy.response_text(opening)).strip())
 
 
-def _last_third(episode: Episode) -> int:
-    return 2 * len(episode.response) // 3
+def _last_third(exchange: Exchange) -> int:
+    return 2 * len(exchange.response) // 3
 
 
 def _repeats_in_loop(response: Tokens) -> list[bool]:

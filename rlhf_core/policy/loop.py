@@ -13,7 +13,7 @@ from rlhf_core.policy.settings import OptimizeSettings
 from rlhf_core.policy.stopwatch import timed
 from rlhf_core.policy.tracking import BackgroundReporter
 from rlhf_core.policy.validation import Validator, best_evaluation, gold_has_stalled
-from rlhf_core.reporter import SILENT, Reporter
+from rlhf_core.runtime.reporter import SILENT, Reporter
 
 
 def train(

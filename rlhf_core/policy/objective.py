@@ -9,11 +9,12 @@ from torch import Tensor, nn
 from rlhf_core.distributed.optimiser import Optimiser
 from rlhf_core.errors import InputError
 from rlhf_core.generation.policy import Policy
-from rlhf_core.hashing import generator
 from rlhf_core.kernels.blocks import blocks_of
-from rlhf_core.models.trunk import Episode, Trunk
+from rlhf_core.models.encoding import Exchange
+from rlhf_core.models.trunk import Trunk
 from rlhf_core.policy.likelihood import accumulate_likelihood
 from rlhf_core.policy.settings import OptimizeSettings
+from rlhf_core.runtime.hashing import generator
 
 
 @dataclass(frozen=True)
@@ -31,7 +32,7 @@ class Objective(ABC):
         self.policy = policy
         self.settings = settings
         self.seed = seed
-        self.corpus: Sequence[Episode] = ()  # the pieces of the text that `optimize.ptx` mixes in
+        self.corpus: Sequence[Exchange] = ()  # the pieces of the text that `optimize.ptx` mixes in
         self.freeze_and_shard(policy.model, policy.decoder.trunk)
         hidden_size = policy.decoder.head.linear.in_features
         self.first_rate = settings.first_rate(hidden_size)

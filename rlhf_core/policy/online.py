@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from rlhf_core.errors import InputError
 from rlhf_core.generation.samples import Sample
 from rlhf_core.policy.advantages import scores_differ
-from rlhf_core.policy.algorithms import Algorithm
+from rlhf_core.policy.algorithm import Algorithm, algorithm_of
 from rlhf_core.policy.greedy import accumulate_greedy_losses, greedy_samples
 from rlhf_core.policy.objective import Objective, Step
 from rlhf_core.policy.overlap import Overlap
@@ -28,7 +28,7 @@ class OnlineObjective(Objective):
     def __init__(self, source: RolloutSource) -> None:
         super().__init__(source.policy, source.settings, source.seed)
         self.source = source
-        self.algorithm: Algorithm = self.settings.method
+        self.algorithm = algorithm_of(self.settings)
         self.pacer = Pacer(self.settings.step_kl) if self.settings.is_paced else None
         self._overlap = Overlap(source) if self.settings.overlap else None
 
@@ -90,11 +90,11 @@ class OnlineObjective(Objective):
     def _learn_and_pace(self, rollout: Rollout, number: int, pacer: Pacer) -> dict[str, float]:
         """Learn from the rollout, measure how far that moved the policy, and adapt the learning rate to it."""
         answers = [rollout.answers[row] for row in measured_rows(rollout)]
-        episodes = [answer.episode for answer in answers]
+        exchanges = [answer.exchange for answer in answers]
         sampled_log_probs = torch.cat([answer.log_probs for answer in answers])
 
         def kl_from_sampling() -> float:
-            return kl_between(sampled_log_probs, self.policy.decoder.log_probs(episodes), len(answers))
+            return kl_between(sampled_log_probs, self.policy.decoder.log_probs(exchanges), len(answers))
 
         # Before the update the weights are those that sampled, so any KL that shows is rounding.
         noise = 0.0 if self.policy.hardware.dtype == torch.float32 else kl_from_sampling()

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from rlhf_core.data.records import Comparison, PromptRow
-from rlhf_core.data.splits import SplitPrompt
+from rlhf_core.data.splits.sides import SplitPrompt
 from rlhf_core.distributed.hardware import Hardware
 from rlhf_core.evaluation.gold import GoldEvaluator
 from rlhf_core.evaluation.settings import GuardSettings
@@ -17,15 +17,15 @@ from rlhf_core.judges.base import Comparer, Scorer
 from rlhf_core.judges.implicit import ImplicitReward
 from rlhf_core.models.quantising import quantise_blocks
 from rlhf_core.models.settings import Sampling, StoredType, is_quantised
-from rlhf_core.models.source import ModelSource
-from rlhf_core.policy.algorithms import make_objective
+from rlhf_core.models.storage.source import ModelSource
+from rlhf_core.policy.algorithm import make_objective
 from rlhf_core.policy.checkpoints import Checkpoints, Progress
 from rlhf_core.policy.loop import train
-from rlhf_core.policy.preference_source import PreferenceSource
+from rlhf_core.policy.offline_source import OfflineSource
 from rlhf_core.policy.rollout import Anchors, Bonus, RolloutSource
 from rlhf_core.policy.settings import OptimizeSettings
 from rlhf_core.policy.validation import Validator
-from rlhf_core.reporter import Reporter
+from rlhf_core.runtime.reporter import Reporter
 
 
 @dataclass(frozen=True)
@@ -51,7 +51,7 @@ class Optimisation:
     folder: Path  # for the checkpoints
     watch: Watch | None  # None if no judge evaluates the policy during training
     prompts: Sequence[PromptRow]  # the training prompts
-    comparisons: Sequence[Comparison]  # for an algorithm that needs no reward
+    comparisons: Sequence[Comparison]  # for an algorithm that `reads_votes`
     corpus: Sequence[PromptRow]  # the plain text that `optimize.ptx` mixes in
     reward_model: Callable[[Hardware], Scorer] | None  # loads the reward, so that each process has a copy
     bonus_weight: float  # of the second reward that `__call__` gets as `bonus`
@@ -72,11 +72,16 @@ class Optimisation:
         settings = self.settings
         policy, anchors = self._load_policies(hardware)
 
-        source: RolloutSource | PreferenceSource
         if settings.needs_reward:
             proxy = self.reward_model(hardware) if self.reward_model else reward
-            assert proxy is not None
-            weighted = Bonus(bonus, self.bonus_weight, self.bonus_is_required) if bonus else None
+        else:
+            beta = settings.method.implicit_reward_beta
+            assert beta is not None
+            proxy = ImplicitReward(policy, anchors.reference(settings), beta)
+        assert proxy is not None
+
+        source: RolloutSource | OfflineSource
+        if settings.samples:
             source = RolloutSource(
                 policy=policy,
                 anchors=anchors,
@@ -84,23 +89,13 @@ class Optimisation:
                 prompts=self.prompts,
                 settings=settings,
                 seed=self.seed,
-                bonus=weighted,
+                bonus=Bonus(bonus, self.bonus_weight, self.bonus_is_required) if bonus else None,
                 versions=self.versions,
                 judges_in_background=self.judges_in_background,
             )
         else:
             reference = anchors.reference(settings)
-            beta = settings.method.implicit_reward_beta
-            assert beta is not None
-            proxy = ImplicitReward(policy, reference, beta)
-            source = PreferenceSource(
-                policy=policy,
-                reference=reference,
-                comparisons=self.comparisons,
-                settings=settings,
-                seed=self.seed,
-                reporter=reporter,
-            )
+            source = OfflineSource(policy, reference, self.comparisons, settings, self.seed, reporter, proxy)
         objective = make_objective(source)
 
         if settings.ptx:
@@ -119,8 +114,8 @@ class Optimisation:
         )
         # Without its adapters the policy is the round's start, which is the original only until one is promoted.
         start = policy.adapt(settings.lora, self.seed) if settings.lora else None
-        # An algorithm with no reward is measured by its implicit reward, which needs the reference.
-        needs_reference = settings.uses_reference or not settings.needs_reward
+        # Stored answers are set against the reference, and so is an implicit reward.
+        needs_reference = settings.uses_reference or settings.reads_votes
         if not needs_reference and not self.watch:
             return policy, Anchors(original=None, start=None)
         if self.start.identity == self.original.identity:

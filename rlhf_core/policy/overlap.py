@@ -11,13 +11,14 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor, nn
 
-from rlhf_core.background import in_background
+from rlhf_core.episodes.play import as_turn
+from rlhf_core.episodes.types import Turn
 from rlhf_core.errors import InputError
-from rlhf_core.generation.policy import Answer
 from rlhf_core.generation.samples import Sample
-from rlhf_core.models.trunk import Episode
+from rlhf_core.models.encoding import Exchange
 from rlhf_core.policy.rollout import Rollout, RolloutSource, Verdicts
 from rlhf_core.policy.stopwatch import timed
+from rlhf_core.runtime.background import in_background
 
 STATE = "next_batch/0/"  # the prefix in a checkpoint
 # At these steps the batch is also judged in the main thread. At first, no answer may earn the part that would differ.
@@ -25,9 +26,9 @@ CHECKED_STEPS = (1, 8, 64)
 
 
 @dataclass(frozen=True)
-class Batch:
+class NextBatch:
     step: int
-    answers: list[Answer]  # on the CPU
+    answers: list[Turn]  # on the CPU
     verdicts: Verdicts | None  # None if the reward cannot run in the background
 
 
@@ -37,9 +38,9 @@ class Overlap:
     def __init__(self, source: RolloutSource) -> None:
         self._source = source
         self._group = source.policy.hardware.group
-        self._next: Future[Batch | None] | None = None  # only the first process's has a result
+        self._next: Future[NextBatch | None] | None = None  # only the first process's has a result
         self._next_step = 0
-        self._next_answers: Callable[[], Sequence[Answer]] = list  # waits for them, and not for their verdicts
+        self._next_answers: Callable[[], Sequence[Turn]] = list  # waits for them, and not for their verdicts
 
     def roll(self, step: int, value_head: nn.Module | None) -> Rollout:
         """Begin the batch of the step after this one, and return this one's rollout."""
@@ -65,21 +66,21 @@ class Overlap:
         if self._next is not None:
             wait([self._next])
 
-    def _judge_in_background(self, step: int, sampled: Callable[[], Sequence[Answer]]) -> None:
+    def _judge_in_background(self, step: int, sampled: Callable[[], Sequence[Turn]]) -> None:
         source = self._source
 
-        def finish() -> Batch | None:
+        def finish() -> NextBatch | None:
             if not self._group.is_main:
                 return None
             answers = list(sampled())
             verdicts = source.judge(step, answers, alone=True) if source.judges_in_background else None
-            return Batch(step, answers, verdicts)
+            return NextBatch(step, answers, verdicts)
 
         self._next = in_background(finish)
         self._next_step = step
         self._next_answers = sampled
 
-    def _require_same_in_main_thread(self, batch: Batch) -> None:
+    def _require_same_in_main_thread(self, batch: NextBatch) -> None:
         """Raise if the judges give other scores in a thread, as one does that needs signals and catches its errors."""
         if batch.verdicts is None:
             return
@@ -96,7 +97,7 @@ class Overlap:
                 "signals, as math-verify does. Change that, or turn `optimize.overlap` off."
             )
 
-    def _take_batch(self) -> Batch:
+    def _take_batch(self) -> NextBatch:
         """Wait for the batch that is being prepared, and return it."""
         assert self._next is not None
         batch = self._group.broadcast(self._next.result())
@@ -112,9 +113,9 @@ class Overlap:
         tensors = {
             "step": torch.tensor(self._next_step),
             "policy_version": torch.tensor(answers[0].policy_version),
-            "lengths": torch.tensor([len(answer.episode.response) for answer in answers]),
+            "lengths": torch.tensor([len(answer.exchange.response) for answer in answers]),
             "finished": torch.tensor([answer.finished for answer in answers]),
-            "tokens": torch.tensor([token for answer in answers for token in answer.episode.response]),
+            "tokens": torch.tensor([token for answer in answers for token in answer.exchange.response]),
             "log_probs": torch.cat([answer.log_probs for answer in answers]),
             "entropies": torch.cat([answer.entropies for answer in answers]),
         }
@@ -135,12 +136,12 @@ class Overlap:
         answers = []
         for row, prompt in enumerate(prompts):
             sample = Sample(
-                episode=Episode(prompt, tuple(tokens[row].tolist())),
+                exchange=Exchange(prompt, tuple(tokens[row].tolist())),
                 finished=bool(saved["finished"][row]),
                 log_probs=log_probs[row],
                 entropies=entropies[row],
                 values=torch.zeros_like(log_probs[row]),
                 policy_version=int(saved["policy_version"]),
             )
-            answers.append(policy.with_text(sample))
+            answers.append(as_turn(policy, sample))
         self._judge_in_background(step, lambda: answers)

@@ -11,20 +11,22 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
-from rlhf_core.console import say_once
 from rlhf_core.data.reasoning import split_reply
 from rlhf_core.data.records import PromptRow, as_json
-from rlhf_core.distributed.relay import for_first_worker
+from rlhf_core.distributed.workers.relay import for_first_worker
+from rlhf_core.episodes.play import play, start_playing
+from rlhf_core.episodes.types import Turn
 from rlhf_core.errors import InputError, RlhfError
 from rlhf_core.generation.correction import correct
-from rlhf_core.generation.policy import Answer, Policy
-from rlhf_core.hashing import derive_seed
+from rlhf_core.generation.policy import Policy
 from rlhf_core.judges.base import Score, Scorer, escapes_a_penalty, mean_score, parts_of, score_each, terms_of
-from rlhf_core.models.trunk import Episode
+from rlhf_core.models.encoding import Exchange
 from rlhf_core.policy.advantages import token_rewards, with_abstentions_at_mean
 from rlhf_core.policy.objective import batch_at
 from rlhf_core.policy.settings import OptimizeSettings
 from rlhf_core.policy.stopwatch import timed
+from rlhf_core.runtime.console import say_once
+from rlhf_core.runtime.hashing import derive_seed
 
 
 @dataclass(frozen=True)
@@ -64,7 +66,7 @@ class Rollout:
     """B sampled answers, and all that was measured on them. The answers to one prompt are neighbours."""
 
     prompts: Sequence[PromptRow]  # one for each answer
-    answers: Sequence[Answer]
+    answers: Sequence[Turn]
     proxy: list[Score]  # the reward's own score of each answer
     scores: Tensor  # [B]: the proxy, with the bonus and less the penalties. With no verdict, its group's mean
     is_scored: Tensor  # [B]: False where the reward abstained. Such an answer is outside the loss mask
@@ -78,9 +80,9 @@ class Rollout:
     parts: Mapping[str, Sequence[float | None]] = field(default_factory=dict)  # of the reward, by name, if it has any
 
     @property
-    def episodes(self) -> list[Episode]:
+    def exchanges(self) -> list[Exchange]:
         """Each answer's prompt and response, as token ids."""
-        return [answer.episode for answer in self.answers]
+        return [answer.exchange for answer in self.answers]
 
     def token_rewards(self, beta: float) -> Tensor:
         """[B, T]: each real token pays `beta` times its log-ratio to the reference, and the last earns the score."""
@@ -98,7 +100,7 @@ class Rollout:
         has_reference = "policy/kl" in self.metrics
         table: list[dict[str, object]] = []
         for index, answer in enumerate(self.answers):
-            length = len(answer.episode.response)
+            length = len(answer.exchange.response)
             table.append(
                 {
                     "prompt": as_json(self.prompts[index].prompt),
@@ -106,7 +108,7 @@ class Rollout:
                     "finished": answer.finished,
                     "proxy": self.proxy[index],
                     "score": scores[index] if is_scored[index] else None,
-                    "tokens": list(answer.episode.response),
+                    "tokens": list(answer.exchange.response),
                     "log_probs": log_probs[index][:length],
                     "reference_log_probs": reference_log_probs[index][:length] if has_reference else None,
                     **{f"parts/{name}": part[index] for name, part in self.parts.items()},
@@ -148,8 +150,10 @@ class RolloutSource:
         """Make the rollout of that step. With `value_head`, sampling also records that head's value at each token."""
         metrics: dict[str, float] = {}
         prompts = [row.prompt for row in self.prompts_at(step)]
+        recorded = value_head if self._is_exact else None
         with timed(metrics, "sample"):
-            answers = self.policy.answer(prompts, derive_seed(self.seed, step), value_head if self._is_exact else None)
+            episodes = play(self.policy, prompts, derive_seed(self.seed, step), value_head=recorded)
+        answers = [episode.reply for episode in episodes]
         with timed(metrics, "reward"):
             verdicts = self.judge(step, answers)
         return self.rollout_of(step, answers, verdicts, value_head, metrics)
@@ -159,12 +163,12 @@ class RolloutSource:
         """Whether a step's answers come from the very distribution that the step trains."""
         return self.policy.generator.is_exact and not self.settings.overlap
 
-    def start_answers(self, step: int) -> Callable[[], list[Answer]]:
+    def start_answers(self, step: int) -> Callable[[], list[Turn]]:
         """Begin to sample that step's answers from the present weights, and return a function that waits for them."""
         prompts = [row.prompt for row in self.prompts_at(step)]
-        return self.policy.start_answers(prompts, derive_seed(self.seed, step))
+        return start_playing(self.policy, prompts, derive_seed(self.seed, step))
 
-    def judge(self, step: int, answers: Sequence[Answer], *, alone: bool = False) -> Verdicts:
+    def judge(self, step: int, answers: Sequence[Turn], *, alone: bool = False) -> Verdicts:
         """Score that step's answers. All processes call this together or, with `alone`, only the first does."""
         rows = self.prompts_at(step)
         texts = [answer.text for answer in answers]
@@ -177,7 +181,7 @@ class RolloutSource:
     def rollout_of(
         self,
         step: int,
-        answers: Sequence[Answer],
+        answers: Sequence[Turn],
         verdicts: Verdicts,
         value_head: torch.nn.Module | None,
         metrics: dict[str, float],
@@ -231,7 +235,7 @@ class RolloutSource:
         )
 
     def _scores(
-        self, step: int, answers: Sequence[Answer], verdicts: Verdicts, metrics: dict[str, float]
+        self, step: int, answers: Sequence[Turn], verdicts: Verdicts, metrics: dict[str, float]
     ) -> tuple[Tensor, Tensor]:
         """Return a rollout's `scores` and `is_scored`, and add their means to `metrics`."""
         settings = self.settings
@@ -271,7 +275,7 @@ class RolloutSource:
         group_size = settings.answers_per_prompt if settings.answers_per_prompt > 1 else len(answers)
         return with_abstentions_at_mean(scores, is_scored, group_size), is_scored
 
-    def _measure_kl(self, answers: Sequence[Answer], metrics: dict[str, float]) -> Tensor:
+    def _measure_kl(self, answers: Sequence[Turn], metrics: dict[str, float]) -> Tensor:
         """Add the KL to each frozen policy to `metrics`, and return the reference's log-probabilities [R]."""
         assert self.anchors.original is not None
         reference = self.anchors.reference(self.settings)
@@ -279,12 +283,12 @@ class RolloutSource:
         if self.anchors.start is not None:
             anchor_of_metric["policy/kl_to_start"] = self.anchors.start
 
-        episodes = [answer.episode for answer in answers]
+        exchanges = [answer.exchange for answer in answers]
         sampled_log_probs = torch.cat([answer.log_probs for answer in answers])
         log_probs_under: dict[Policy, Tensor] = {}
         for metric, anchor in anchor_of_metric.items():
             if anchor not in log_probs_under:  # one policy often plays several parts, and is run once
-                log_probs_under[anchor] = anchor.decoder.log_probs(episodes)
+                log_probs_under[anchor] = anchor.decoder.log_probs(exchanges)
             log_ratios = sampled_log_probs - log_probs_under[anchor]
             metrics[metric] = float(log_ratios.sum()) / len(answers)
         return log_probs_under[reference]

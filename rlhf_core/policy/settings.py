@@ -10,8 +10,8 @@ from rlhf_core.data.settings import PromptSettings, with_bare_paths
 from rlhf_core.errors import InputError
 from rlhf_core.models.settings import Lora
 from rlhf_core.plugins import locate_target, without_folder
-from rlhf_core.policy.algorithms.base import Algorithm
-from rlhf_core.policy.algorithms.registry import ALGORITHMS, current_identity, load_algorithm, pinned_algorithm
+from rlhf_core.policy.registry import ALGORITHMS, current_identity, load_algorithm, pinned_algorithm
+from rlhf_core.policy.traits import KL_PENALTY_KEYS, OPTIONAL_KEYS, ROLLOUT_KEYS, Traits
 from rlhf_core.settings import Section, Share
 
 # Adam moves every weight by about the rate, so a layer's output moves in proportion to its width.
@@ -204,7 +204,7 @@ class OptimizeSettings(Section):
         return self
 
     @property
-    def method(self) -> Algorithm:
+    def method(self) -> Traits:
         """A new instance of the algorithm that `algorithm` names, with these settings."""
         return pinned_algorithm(self.algorithm, self._plugin_identity).value(self)
 
@@ -221,12 +221,28 @@ class OptimizeSettings(Section):
     @property
     def unused_keys_note(self) -> str | None:
         """A sentence for the user if the recipe sets keys that the algorithm ignores."""
-        return self.method.unused_keys_note
+        if self.plugin_identity:  # a user's algorithm may read any of them
+            return None
+        read = {*self.method.own_keys, *(ROLLOUT_KEYS if self.samples else ())}
+        if self.pays_for_kl:
+            read.update(KL_PENALTY_KEYS)
+        ignored = [f"`optimize.{key}`" for key in OPTIONAL_KEYS if key not in read and self.sets(key)]
+        return f"`{self.algorithm}` ignores {', '.join(ignored)}." if ignored else None
 
     @property
     def needs_reward(self) -> bool:
-        """Whether the algorithm scores its own samples. If not, it learns from the stored preferences."""
+        """Whether a reward scores the answers that the algorithm learns from."""
         return self.method.needs_reward
+
+    @property
+    def samples(self) -> bool:
+        """Whether those answers are the policy's own rollouts, and not stored ones."""
+        return self.method.samples
+
+    @property
+    def reads_votes(self) -> bool:
+        """Whether training is given the stored preferences: for their answers, or in place of a reward."""
+        return not (self.samples and self.needs_reward)
 
     @property
     def answers_per_prompt(self) -> int:
@@ -264,7 +280,7 @@ class OptimizeSettings(Section):
     @property
     def epsilon(self) -> float:
         """Adam's ε. The larger default damps the noise of policy gradients, and would only slow a supervised loss."""
-        default = 1e-5 if self.needs_reward else 1e-8
+        default = 1e-5 if self.samples else 1e-8
         return self.adam_eps or default
 
     @property
@@ -290,7 +306,7 @@ class OptimizeSettings(Section):
     @property
     def uses_start(self) -> bool:
         """Whether the round's first policy is run beside the one that learns: as the reference, or for the budget."""
-        has_budget = self.kl_budget is not None and self.needs_reward
+        has_budget = self.kl_budget is not None and self.samples
         return self.uses_reference and (self.kl.reference == "start" or has_budget)
 
     def for_start(self, unfinished: float, *, answers_end: bool) -> Self:
@@ -308,7 +324,7 @@ class OptimizeSettings(Section):
 
     def penalty_for_unfinished(self, text_format: str) -> float:
         """What an answer loses for hitting the length cap. Plain text has no natural end, so its default is 0."""
-        if not self.needs_reward:
+        if not self.samples:
             return 0.0
         if self.unfinished_penalty is not None:
             return self.unfinished_penalty

@@ -8,8 +8,8 @@ from queue import SimpleQueue
 from types import TracebackType
 from typing import Self
 
-from rlhf_core.background import in_background
-from rlhf_core.reporter import Reporter
+from rlhf_core.runtime.background import in_background
+from rlhf_core.runtime.reporter import Reporter
 
 SECONDS_TO_FINISH_AFTER_A_FAILURE = 10  # a cancelled run is killed after 30
 

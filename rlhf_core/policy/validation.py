@@ -16,10 +16,10 @@ from rlhf_core.evaluation.assessment import Assessment
 from rlhf_core.evaluation.gold import GoldEvaluator, abstentions_as_mean
 from rlhf_core.evaluation.merit import abstains_more
 from rlhf_core.generation.policy import Policy
-from rlhf_core.hashing import derive_seed
 from rlhf_core.judges.base import Scorer, score_each
 from rlhf_core.judges.model import member_disagreement
-from rlhf_core.reporter import AtStep, Reporter
+from rlhf_core.runtime.hashing import derive_seed
+from rlhf_core.runtime.reporter import AtStep, Reporter
 
 
 @dataclass(frozen=True)

@@ -15,8 +15,8 @@ from matplotlib.figure import Figure
 
 from rlhf_core.evaluation.curves import BestOf, Fit
 from rlhf_core.evaluation.policy_evidence import Point
-from rlhf_core.evaluation.reward_evidence import Histogram
-from rlhf_core.evaluation.reward_report import Calibration
+from rlhf_core.evaluation.rewards.accuracy import Calibration
+from rlhf_core.evaluation.rewards.evidence import Histogram
 from rlhf_core.reports.page import Picture
 
 BLUE = "#2458a6"

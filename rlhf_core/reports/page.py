@@ -12,7 +12,7 @@ from typing import Literal
 
 from jinja2 import Environment, PackageLoader, StrictUndefined, Template
 
-from rlhf_core.console import printable
+from rlhf_core.runtime.console import printable
 
 MAX_CELL_LENGTH = 50_000  # far more than a whole answer: it only keeps a page of odd data openable
 # The characters that Markdown gives a meaning, and the colon that would turn a URL into a link.

@@ -4,11 +4,11 @@ from collections.abc import Iterator, Mapping, Sequence
 from statistics import fmean
 
 from rlhf_core.evaluation.curves import BestOf
-from rlhf_core.evaluation.probes import Probe
-from rlhf_core.evaluation.reward_evidence import Measurement, Mistake, RewardEvidence
-from rlhf_core.evaluation.reward_report import Calibration, RewardReport
-from rlhf_core.evaluation.rewardbench import BenchScore
-from rlhf_core.evaluation.slices import Slice, Slices
+from rlhf_core.evaluation.rewards.accuracy import Calibration, RewardReport
+from rlhf_core.evaluation.rewards.evidence import Measurement, Mistake, RewardEvidence
+from rlhf_core.evaluation.rewards.probes import Probe
+from rlhf_core.evaluation.rewards.rewardbench import BenchScore
+from rlhf_core.evaluation.rewards.slices import Slice, Slices
 from rlhf_core.reports import figures
 from rlhf_core.reports.curve_parts import best_of_parts
 from rlhf_core.reports.page import Block, Page, Panel, Part, Table, Tone, format_optional

@@ -7,7 +7,7 @@ from itertools import islice
 import numpy as np
 
 from rlhf_core.data.records import Comparison
-from rlhf_core.logistic import fit_logistic
+from rlhf_core.reward.logistic import fit_logistic
 from rlhf_core.reward.model import RewardModel
 
 MIN_PAIRS = 100

@@ -7,15 +7,15 @@ import numpy as np
 
 from rlhf_core.data.records import Comparison, Prompt
 from rlhf_core.errors import InputError
-from rlhf_core.hashing import generator
-from rlhf_core.logistic import fit_logistic
 from rlhf_core.models.encoding import Tokens
 from rlhf_core.models.shortening import LONGER_REWARD, report_left_out
-from rlhf_core.reporter import Reporter
 from rlhf_core.reward.hardening import ALL_HARDENED_UP_TO, TIE_WEIGHT, Artefacts, Hardener
+from rlhf_core.reward.logistic import fit_logistic
 from rlhf_core.reward.losses import Ranks, Target, pair_targets
 from rlhf_core.reward.model import RewardModel
 from rlhf_core.reward.settings import RewardTraining
+from rlhf_core.runtime.hashing import generator
+from rlhf_core.runtime.reporter import Reporter
 
 TIE = 0.5  # a target's `point`
 MOST_EXTRA_PASSES = 4

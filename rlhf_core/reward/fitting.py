@@ -9,8 +9,7 @@ from rlhf_core.data.solutions import Solution
 from rlhf_core.distributed.hardware import Hardware
 from rlhf_core.errors import InputError
 from rlhf_core.models.settings import StoredType
-from rlhf_core.models.source import ModelSource
-from rlhf_core.reporter import Reporter
+from rlhf_core.models.storage.source import ModelSource
 from rlhf_core.reward.calibration import calibrate
 from rlhf_core.reward.hardening import spoiled_solutions
 from rlhf_core.reward.model import RewardModel, Scoring
@@ -18,6 +17,7 @@ from rlhf_core.reward.pairwise import as_orders
 from rlhf_core.reward.process import ProcessModel, StepExample
 from rlhf_core.reward.settings import RewardTraining
 from rlhf_core.reward.training import fit, train_reward_model
+from rlhf_core.runtime.reporter import Reporter
 
 
 @dataclass(frozen=True)

@@ -14,10 +14,10 @@ from pathlib import Path
 
 import numpy as np
 
-from rlhf_core.data.families import words_of
 from rlhf_core.data.records import Comparison
 from rlhf_core.data.solutions import Solution
-from rlhf_core.hashing import generator
+from rlhf_core.data.splits.families import words_of
+from rlhf_core.runtime.hashing import generator
 
 _SENTENCE_END = re.compile(r"(?<=[.!?])\s+|(?<=[\u3002\uff01\uff1f\n])")
 FILLERS = Path(__file__).with_name("fillers.txt").read_text(encoding="utf-8").splitlines()

@@ -12,8 +12,8 @@ from rlhf_core.data.records import Prompt
 from rlhf_core.data.solutions import Solution
 from rlhf_core.errors import InputError
 from rlhf_core.models.encoding import Tokens
-from rlhf_core.reporter import SILENT, Reporter
 from rlhf_core.reward.model import RewardModel
+from rlhf_core.runtime.reporter import SILENT, Reporter
 
 ANY_WORD = " so"
 

@@ -10,24 +10,24 @@ import torch
 from safetensors.torch import load_file
 from torch import Tensor
 
-from rlhf_core.atomic import remove
+from rlhf_core import migrations
 from rlhf_core.data.records import Comparison, Prompt
 from rlhf_core.distributed.group import Group
 from rlhf_core.distributed.optimiser import Optimiser
 from rlhf_core.distributed.state_files import load_state, save_state
-from rlhf_core.hashing import generator
 from rlhf_core.models.encoding import Tokens
-from rlhf_core.reporter import SILENT, Reporter
 from rlhf_core.reward.examples import Example, prepare_examples
 from rlhf_core.reward.losses import centring_loss, comparison_loss, plackett_luce_loss, rating_loss
 from rlhf_core.reward.model import RewardModel
 from rlhf_core.reward.settings import RewardTraining
+from rlhf_core.runtime.atomic import remove
+from rlhf_core.runtime.hashing import generator
+from rlhf_core.runtime.reporter import SILENT, Reporter
 
 SECONDS_BETWEEN_CHECKPOINTS = 120
 SECONDS_BETWEEN_REPORTS = 2  # a write to the tracking store can take longer than a small model's step
 WARMUP_SHARE = 0.1
 CHECKPOINT_PREFIX = "training-2-step-"  # a folder, in format 2
-OLD_CHECKPOINT = "training-1.safetensors"
 
 
 class HasSequences(Protocol):
@@ -150,7 +150,7 @@ def _batches(count: int, settings: RewardTraining, seed: int) -> list[np.ndarray
 
 def _save(optimiser: Optimiser, step: int, folder: Path, group: Group) -> None:
     """Write a checkpoint of the weights and the optimiser's state, and remove the one before."""
-    older = [*folder.glob(f"{CHECKPOINT_PREFIX}*"), folder / OLD_CHECKPOINT]
+    older = [*folder.glob(f"{CHECKPOINT_PREFIX}*"), folder / migrations.REWARD_CHECKPOINT_FILE]
     with group.atomic_folder(folder / f"{CHECKPOINT_PREFIX}{step:08d}") as draft:
         save_state(optimiser.state(), draft, group)
     if group.is_main:
@@ -164,9 +164,9 @@ def _restore(optimiser: Optimiser, folder: Path, group: Group) -> int:
     if newest:
         optimiser.restore(load_state(newest, optimiser.state()))
         return int(newest.name.removeprefix(CHECKPOINT_PREFIX))
-    if not group.broadcast((folder / OLD_CHECKPOINT).exists()):
+    if not group.broadcast((folder / migrations.REWARD_CHECKPOINT_FILE).exists()):
         return 0
-    state = load_file(folder / OLD_CHECKPOINT)
+    state = load_file(folder / migrations.REWARD_CHECKPOINT_FILE)
     step = int(state.pop("step"))
     optimiser.restore(state)
     return step

@@ -1,1 +1,1 @@
-"""One function for each box of the loop: a typed input, a typed result, and files in folders."""
+"""One function for each box of the loop. It takes plain values, and writes its result into a folder."""

@@ -9,14 +9,14 @@ from itertools import compress
 
 import numpy as np
 
-from rlhf_core.data.splits import SplitPrompt, across_families
+from rlhf_core.data.splits.sides import SplitPrompt, across_families
 from rlhf_core.evaluation.curves import BestOf, best_of_n
 from rlhf_core.judges.base import score_requests
 from rlhf_core.judges.registry import Judge
 from rlhf_core.labelling.collection import Answering
 from rlhf_core.recipe import Recipe
 from rlhf_core.reports.curve_parts import describe_best_of
-from rlhf_core.stages.setup import Setup, Workdir
+from rlhf_core.rounds.setup import Setup, Workdir
 
 
 @dataclass(frozen=True)

@@ -5,9 +5,8 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from rlhf_core.data.records import Comparison, Prompt, PromptRow, with_criterion
-from rlhf_core.data.splits import Split
+from rlhf_core.data.splits.sides import Split
 from rlhf_core.errors import RlhfError
-from rlhf_core.hashing import generator
 from rlhf_core.judges.base import RankByScore, Request, Scorer
 from rlhf_core.judges.registry import Judge
 from rlhf_core.judges.settings import CollectSettings, ModelJudge
@@ -15,8 +14,11 @@ from rlhf_core.labelling.collection import Answering, Collector, divide_prompts,
 from rlhf_core.labelling.people import People
 from rlhf_core.labelling.queue import item_key
 from rlhf_core.labelling.selection import disagreement, most_worthwhile, proxy_gain
-from rlhf_core.models.source import ModelSource
-from rlhf_core.stages.setup import Setup, Workdir
+from rlhf_core.models.storage.source import ModelSource
+from rlhf_core.rounds.setup import Setup, Workdir
+from rlhf_core.runtime.hashing import generator
+
+MOST_SELECTION_MODELS = 3
 
 
 @dataclass(frozen=True)
@@ -37,6 +39,11 @@ class CollectInput:
     prompts_needed: int  # `settings.prompts`, less those that the round has already collected
     voted_prompts: frozenset[Prompt]  # the prompts that already have a vote in this round
     answers_folder: Path  # kept outside the stage's folder, so that a change of judge reuses the answers
+
+
+def selection_models(settings: CollectSettings, rewards: Sequence[str]) -> list[str]:
+    """Of the earlier rounds' reward models, oldest first, those that choose which prompts are worth a label."""
+    return [] if settings.choose == "random" else list(rewards[-MOST_SELECTION_MODELS:])
 
 
 def collect(setup: Setup, given: CollectInput, workdir: Workdir) -> list[Comparison]:

@@ -9,22 +9,22 @@ from dataclasses import asdict, dataclass, replace
 from itertools import combinations
 from typing import Any
 
-from rlhf_core.data.splits import Split, SplitPrompt, across_families
+from rlhf_core.data.splits.sides import Split, SplitPrompt, across_families
+from rlhf_core.data.splits.unseen import TrainingPrompts
 from rlhf_core.errors import InputError, RlhfError
-from rlhf_core.evaluation.head_to_head import fit_ratings
 from rlhf_core.evaluation.merit import Merit
 from rlhf_core.evaluation.policy_evidence import Match, PolicyEvidence
 from rlhf_core.evaluation.promotion import level_of
-from rlhf_core.evaluation.sign_test import sign_test
+from rlhf_core.evaluation.statistics.head_to_head import fit_ratings
+from rlhf_core.evaluation.statistics.sign_test import sign_test
 from rlhf_core.judges.base import Comparer, Scorer
 from rlhf_core.judges.settings import JudgeSettings
 from rlhf_core.reports.page import Page, Tone
 from rlhf_core.reports.policy_page import policy_page
-from rlhf_core.stages.contest import enter, open_contest
-from rlhf_core.stages.gold import doubts_that_count
-from rlhf_core.stages.lengths import fit_prompts, settle_cap, settle_serving
-from rlhf_core.stages.setup import Setup, Workdir
-from rlhf_core.stages.unseen import TrainingPrompts
+from rlhf_core.rounds.contest import enter, open_contest
+from rlhf_core.rounds.gold import doubts_that_count
+from rlhf_core.rounds.lengths import fit_prompts, settle_cap, settle_serving
+from rlhf_core.rounds.setup import Setup, Workdir
 
 
 @dataclass(frozen=True)

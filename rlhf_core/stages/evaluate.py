@@ -3,15 +3,15 @@
 from dataclasses import asdict, dataclass
 from typing import Any
 
+from rlhf_core.data.splits.unseen import UnseenVotes
 from rlhf_core.errors import InputError
-from rlhf_core.evaluation.probes import run_probes
-from rlhf_core.evaluation.reward_evidence import RewardEvidence, Votes, measure
-from rlhf_core.evaluation.slices import Slice
+from rlhf_core.evaluation.rewards.evidence import RewardEvidence, Votes, measure
+from rlhf_core.evaluation.rewards.probes import run_probes
+from rlhf_core.evaluation.rewards.slices import Slice
 from rlhf_core.judges.base import Comparer, Scorer
-from rlhf_core.reporter import Reporter
 from rlhf_core.reports.page import Page
 from rlhf_core.reports.reward_page import reward_page
-from rlhf_core.stages.unseen import UnseenVotes
+from rlhf_core.runtime.reporter import Reporter
 
 
 @dataclass(frozen=True)

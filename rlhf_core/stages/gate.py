@@ -4,12 +4,12 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from rlhf_core.evaluation.curves import BestOf
-from rlhf_core.evaluation.gate import DPO_REMEDY, REMEDY, gate_failures, gate_tests_anything
-from rlhf_core.evaluation.reward_evidence import RewardEvidence
+from rlhf_core.evaluation.rewards.evidence import RewardEvidence
+from rlhf_core.evaluation.rewards.gate import DPO_REMEDY, REMEDY, gate_failures, gate_tests_anything
 from rlhf_core.recipe import Recipe
 from rlhf_core.reports.page import Page
 from rlhf_core.reports.reward_page import reward_page
-from rlhf_core.stages.setup import Setup
+from rlhf_core.rounds.setup import Setup
 
 
 @dataclass(frozen=True)

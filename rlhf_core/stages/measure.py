@@ -11,23 +11,30 @@ from rlhf_core.data.preferences import read_preferences
 from rlhf_core.data.records import Comparison, on_criterion
 from rlhf_core.data.settings import PreferenceSource
 from rlhf_core.data.solutions import read_solutions
-from rlhf_core.data.splits import MEASURED, Split, round_robin
+from rlhf_core.data.splits.sides import MEASURED, Split, round_robin
+from rlhf_core.data.splits.unseen import TrainingPrompts, unseen_votes
 from rlhf_core.errors import InputError
-from rlhf_core.evaluation.probes import PROBED_ANSWERS, Sample, run_probes
-from rlhf_core.evaluation.ratings import p_value_beyond_prompts
-from rlhf_core.evaluation.reward_evidence import Measurement, RewardEvidence, Votes, anchor_gaps, measure, step_accuracy
-from rlhf_core.evaluation.reward_report import RewardReport, evaluate_scorer
+from rlhf_core.evaluation.rewards.accuracy import RewardReport, evaluate_scorer
+from rlhf_core.evaluation.rewards.evidence import (
+    Measurement,
+    RewardEvidence,
+    Votes,
+    anchor_gaps,
+    measure,
+    step_accuracy,
+)
+from rlhf_core.evaluation.rewards.probes import PROBED_ANSWERS, ProbedAnswer, run_probes
+from rlhf_core.evaluation.rewards.ratings import p_value_beyond_prompts
 from rlhf_core.judges.base import Comparer, Scorer
 from rlhf_core.judges.model import ModelScorer, reward_model_of
 from rlhf_core.judges.registry import Judge, load_judge
-from rlhf_core.models.source import read_notes
+from rlhf_core.models.storage.notes import read_notes
 from rlhf_core.recipe import Recipe
-from rlhf_core.reporter import Reporter
 from rlhf_core.reward.ensemble import Ensemble
 from rlhf_core.reward.process import ProcessModel
-from rlhf_core.stages.records import report_reading
-from rlhf_core.stages.setup import Setup
-from rlhf_core.stages.unseen import TrainingPrompts, unseen_votes
+from rlhf_core.rounds.outputs import report_reading
+from rlhf_core.rounds.setup import Setup
+from rlhf_core.runtime.reporter import Reporter
 
 ANCHOR_COMPARISONS = 256  # the size of the anchor set: the fixed votes on which every round's reward is measured
 
@@ -38,7 +45,7 @@ class MeasureInput:
 
     reward: Judge  # a reward model, or any other judge that serves as the reward
     split: Split  # says which prompts are for training, held out, for validation and for the test
-    samples: Sequence[Sample]  # the answers that the probes alter
+    samples: Sequence[ProbedAnswer]  # the answers that the probes alter
     comparisons: Sequence[Comparison] | None  # the round's votes, of every part of the split
     training: TrainingPrompts | None = None  # the split that the reward model was trained with, if that is known
     trained_elsewhere: bool = False  # True for a reward model whose training data is not known

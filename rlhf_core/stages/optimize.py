@@ -9,7 +9,7 @@ from itertools import accumulate
 from pathlib import Path
 
 from rlhf_core.data.records import Comparison
-from rlhf_core.data.splits import Split, SplitPrompt, across_families
+from rlhf_core.data.splits.sides import Split, SplitPrompt, across_families
 from rlhf_core.evaluation.policy_evidence import Point, RaisedAlarm, Training
 from rlhf_core.judges.base import Scorer, mean_score
 from rlhf_core.judges.model import reward_model_of
@@ -18,11 +18,10 @@ from rlhf_core.judges.settings import JudgeSettings
 from rlhf_core.policy.checkpoints import Checkpoints, Progress
 from rlhf_core.policy.optimisation import Optimisation, Watch
 from rlhf_core.policy.validation import Evaluation
-from rlhf_core.stages.gold import Gold
-from rlhf_core.stages.reward import training_votes
-from rlhf_core.stages.setup import Setup, Workdir
-from rlhf_core.stages.start import StartSample, training_settings
-from rlhf_core.stages.texts import ptx_corpus
+from rlhf_core.rounds.gold import Gold, training_votes
+from rlhf_core.rounds.setup import Setup, Workdir
+from rlhf_core.rounds.start import StartSample, training_settings
+from rlhf_core.rounds.texts import ptx_corpus
 
 History = Callable[[str], dict[int, float]]  # a metric's name gives its value at each step
 

@@ -12,9 +12,8 @@ from collections.abc import Sequence
 from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
-from rlhf_core.atomic import atomic_path
 from rlhf_core.data.records import prompt_text
-from rlhf_core.data.splits import Split, SplitPrompt
+from rlhf_core.data.splits.sides import Split, SplitPrompt
 from rlhf_core.evaluation.contest import Contest, Entry
 from rlhf_core.evaluation.merit import Merit, weigh_merit
 from rlhf_core.evaluation.policy_evidence import PolicyEvidence
@@ -27,14 +26,15 @@ from rlhf_core.evaluation.promotion import (
     position_after,
     run_sequential_test,
 )
-from rlhf_core.evaluation.sign_test import sign_test
+from rlhf_core.evaluation.statistics.sign_test import sign_test
 from rlhf_core.evaluation.suites import Regression, ScoredText, worst_first
 from rlhf_core.judges.base import mean_score
 from rlhf_core.judges.settings import JudgeSettings
-from rlhf_core.stages.allowance import affordable_test_prompts
-from rlhf_core.stages.contest import enter, open_contest
-from rlhf_core.stages.gold import Gold, doubts_that_count
-from rlhf_core.stages.setup import RoundPolicies, Setup, Workdir
+from rlhf_core.rounds.allowance import affordable_test_prompts
+from rlhf_core.rounds.contest import enter, open_contest
+from rlhf_core.rounds.gold import Gold, doubts_that_count
+from rlhf_core.rounds.setup import RoundPolicies, Setup, Workdir
+from rlhf_core.runtime.atomic import atomic_path
 
 SAMPLES = 3  # unpicked rows of the table of answers that are kept with the result
 WORST_LOSSES = 4

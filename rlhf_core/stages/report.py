@@ -8,20 +8,20 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from rlhf_core.advice import Diagnosis
-from rlhf_core.atomic import atomic_path
-from rlhf_core.diagnosis import diagnose
+from rlhf_core.evaluation.advice import Diagnosis
 from rlhf_core.evaluation.curves import BestOf
-from rlhf_core.evaluation.head_to_head import fit_ratings
 from rlhf_core.evaluation.policy_evidence import PolicyEvidence, Training
-from rlhf_core.evaluation.reward_evidence import RewardEvidence
+from rlhf_core.evaluation.rewards.evidence import RewardEvidence
+from rlhf_core.evaluation.statistics.head_to_head import fit_ratings
 from rlhf_core.recipe import Recipe
 from rlhf_core.reports import figures
 from rlhf_core.reports.page import Page, Tone
 from rlhf_core.reports.policy_page import policy_page
 from rlhf_core.reports.review_panel import Circumstances, review_panel
+from rlhf_core.rounds.diagnosis import diagnose
+from rlhf_core.rounds.setup import Setup
+from rlhf_core.runtime.atomic import atomic_path
 from rlhf_core.stages.promote import Decision
-from rlhf_core.stages.setup import Setup
 
 VERDICTS = {
     "promoted": "is better than the champion, and is promoted",

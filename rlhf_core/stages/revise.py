@@ -4,14 +4,14 @@ from dataclasses import dataclass, replace
 
 from rlhf_core.data.prompts import AnsweredPrompt
 from rlhf_core.data.records import Comparison, PromptRow
-from rlhf_core.data.splits import Split
+from rlhf_core.data.splits.sides import Split
 from rlhf_core.errors import RlhfError
 from rlhf_core.judges.llm.revision import revise
 from rlhf_core.judges.registry import load_reviser, reviser_identity
 from rlhf_core.labelling.collection import Answering, divide_prompts, prompts_to_collect
 from rlhf_core.recipe import Recipe
-from rlhf_core.stages.lengths import fit_prompts, settle_cap
-from rlhf_core.stages.setup import Setup, Workdir
+from rlhf_core.rounds.lengths import fit_prompts, settle_cap
+from rlhf_core.rounds.setup import Setup, Workdir
 
 
 @dataclass(frozen=True)

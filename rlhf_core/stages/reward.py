@@ -9,25 +9,26 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from rlhf_core.console import say
-from rlhf_core.data.records import Comparison, Prompt, on_criterion
+from rlhf_core.data.records import Comparison, on_criterion
 from rlhf_core.data.solutions import Solution, read_solutions
-from rlhf_core.data.splits import MEASURED, Split
+from rlhf_core.data.splits.sides import MEASURED, Split
 from rlhf_core.errors import InputError
-from rlhf_core.evaluation.probes import PROBED_ANSWERS
-from rlhf_core.evaluation.reward_report import RewardReport, evaluate_scorer
+from rlhf_core.evaluation.rewards.accuracy import RewardReport, evaluate_scorer
+from rlhf_core.evaluation.rewards.probes import PROBED_ANSWERS
 from rlhf_core.judges.model import ModelScorer
-from rlhf_core.models.adapter_folders import as_plain_model
-from rlhf_core.models.copying import copy_model
-from rlhf_core.models.source import ModelSource
+from rlhf_core.models.storage.adapter_folders import as_plain_model
+from rlhf_core.models.storage.copying import copy_model
+from rlhf_core.models.storage.source import ModelSource
 from rlhf_core.recipe import Recipe
 from rlhf_core.reward.ensemble import Ensemble, load_reward, member_folder
 from rlhf_core.reward.fitting import Fitting
 from rlhf_core.reward.model import RewardModel
 from rlhf_core.reward.settings import RewardTraining
-from rlhf_core.stages.gold import trains_gold_judge
-from rlhf_core.stages.records import report_reading
-from rlhf_core.stages.setup import Setup, Workdir
+from rlhf_core.rounds.gold import training_votes
+from rlhf_core.rounds.outputs import report_reading
+from rlhf_core.rounds.setup import Setup, Workdir
+from rlhf_core.rounds.start import TypicalAnswers
+from rlhf_core.runtime.console import say
 
 
 @dataclass(frozen=True)
@@ -43,14 +44,6 @@ class RewardRole:
 
 SINGLE_MODEL = RewardRole("train the reward model")
 GOLD_JUDGE = RewardRole("train the gold judge", is_gold=True)
-
-
-@dataclass(frozen=True)
-class TypicalAnswers:
-    """The answers on which a reward is given mean 0 and deviation 1."""
-
-    prompts: Sequence[Prompt]
-    answers: Sequence[str]
 
 
 @dataclass(frozen=True)
@@ -90,22 +83,6 @@ def training_for(recipe: Recipe, role: RewardRole) -> RewardTraining:
         return training
     assert recipe.gold_judge is not None
     return training.model_copy(update={"model": recipe.gold_judge.base_model or training.model, "kind": "scalar"})
-
-
-def judges_share(recipe: Recipe) -> float:
-    """The share of the training votes that trains the `holdout` judge, and is kept from the reward and the policy."""
-    if not trains_gold_judge(recipe):
-        return 0.0
-    return recipe.split.judge if recipe.learns_from_votes else 1.0
-
-
-def training_votes(
-    recipe: Recipe, split: Split, comparisons: Sequence[Comparison], *, for_gold: bool = False
-) -> list[Comparison]:
-    """The votes on training prompts: with `for_gold` the `holdout` judge's share of them, and otherwise the rest."""
-    share = judges_share(recipe)
-    training = split.select(comparisons, "train")
-    return [comparison for comparison in training if split.is_judges(comparison.prompt, share) == for_gold]
 
 
 def require_criteria(recipe: Recipe, comparisons: Sequence[Comparison]) -> None:

@@ -6,11 +6,11 @@ from pathlib import Path
 
 from rlhf_core.data.prompts import AnsweredPrompt
 from rlhf_core.data.records import Prompt
-from rlhf_core.data.splits import Side, Split
+from rlhf_core.data.splits.sides import Side, Split
 from rlhf_core.errors import InputError
+from rlhf_core.policy.algorithms.sft import FineTuning
 from rlhf_core.policy.checkpoints import Checkpoints
-from rlhf_core.policy.sft import FineTuning
-from rlhf_core.stages.setup import Setup, Workdir
+from rlhf_core.rounds.setup import Setup, Workdir
 
 
 @dataclass(frozen=True)

@@ -1,11 +1,11 @@
 import re
-from pathlib import Path
 
 import pytest
 
 from rlhf_core.credentials import HIDDEN, changes_no_result, hide_secrets, without_secrets
 from rlhf_core.errors import InputError
-from rlhf_core.recipe_yaml import with_override, with_secrets_set_aside
+from rlhf_core.recipe.overrides import with_override, with_secrets_set_aside
+from tests import ROOT
 
 SECRET = "Zq8-marked-0123456789"
 
@@ -40,7 +40,7 @@ def test_a_secret_is_known_by_its_name_or_its_shape(settings):
 
 
 def test_no_key_of_a_recipe_is_taken_for_a_secret():
-    page = (Path(__file__).parents[2] / "docs/recipe-keys.md").read_text()
+    page = (ROOT / "docs/recipe-keys.md").read_text()
     settings = dict.fromkeys(re.findall(r"^\| `(?:\w+\.)*(\w+)`", page, re.MULTILINE), "a value")
     assert len(settings) > 100 and without_secrets(settings) == settings
 

@@ -1,4 +1,7 @@
-from tests.pipeline.conftest import prefect_url, prefect_workspace, rlhf, workspace  # noqa: F401
+from tests.commands import (
+    rlhf,  # noqa: F401
+    workspace,  # noqa: F401
+)
 
 SLOWEST = [
     "test_up",

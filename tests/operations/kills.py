@@ -17,9 +17,9 @@ from collections import Counter
 from contextlib import closing, suppress
 from pathlib import Path
 
-from rlhf_pipeline.artifacts.registry import Registry
-from rlhf_pipeline.artifacts.stored_files import hash_version
-from rlhf_pipeline.artifacts.workspace import Workspace
+from rlhf_pipeline.artifacts.store.workspace import Workspace
+from rlhf_pipeline.artifacts.versions.hashing import hash_version
+from rlhf_pipeline.artifacts.versions.registry import Registry
 from tests import tiny
 
 RLHF = Path(sys.executable).with_name("rlhf")

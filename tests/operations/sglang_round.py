@@ -16,13 +16,14 @@ from tempfile import TemporaryDirectory
 
 import psutil
 
-from rlhf_core.models.source import find_model
+from rlhf_core.models.storage.finding import find_model
 from rlhf_pipeline.flows import Project
+from tests import ROOT
 from tests.operations.kills import RLHF
 from tests.operations.test_clusters import ISOLATED
 from tests.servers import eventually
 
-PYTHON = Path(__file__).parents[2] / "build/sglang/bin/python"
+PYTHON = ROOT / "build/sglang/bin/python"
 POLICY = "distilbert/distilgpt2"
 CLASSIFIER = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
 SENTIMENT = {"kind": "model", "model": CLASSIFIER, "label": "POSITIVE"}

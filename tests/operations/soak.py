@@ -13,12 +13,12 @@ from pathlib import Path
 from statistics import median
 from tempfile import TemporaryDirectory
 
-from rlhf_pipeline.artifacts.alias import aliased_policy
-from rlhf_pipeline.artifacts.ledger import Ledger
-from rlhf_pipeline.artifacts.workspace import Workspace
+from rlhf_pipeline.artifacts.ledger.alias import aliased_policy
+from rlhf_pipeline.artifacts.ledger.rounds import Ledger
+from rlhf_pipeline.artifacts.store.workspace import Workspace
 from rlhf_pipeline.flows.launch import prefect_server
 from tests import tiny
-from tests.pipeline.conftest import Command
+from tests.commands import Command
 
 FUNCTION = {"kind": "function", "function": "judge.py:score"}
 ROUNDS = 52

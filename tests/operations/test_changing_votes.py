@@ -9,7 +9,7 @@ from rlhf_core.data.parquet import COMPARISONS_FILE, read_comparisons
 from rlhf_core.labelling.queue import LabelQueue
 from rlhf_pipeline.flows import Project
 from tests import tiny
-from tests.data.reading import verdicts
+from tests.core.data.reading import verdicts
 
 QUICK = {"steps": 1, "batch_size": 4, "max_new_tokens": 4}
 

@@ -17,15 +17,15 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from rlhf_pipeline.artifacts.registry import Registry
-from rlhf_pipeline.artifacts.workspace import Workspace
-from tests import tiny
+from rlhf_pipeline.artifacts.store.workspace import Workspace
+from rlhf_pipeline.artifacts.versions.registry import Registry
+from tests import ROOT, tiny
 from tests.operations.kills import RLHF
 from tests.operations.test_up import alive
 from tests.servers import eventually
 
 ISOLATED = ["unshare", "-rn", "sh", "-c", 'ip link set lo up && exec "$@"', "sh"]
-DEPLOY = Path(__file__).parents[2] / "deploy"
+DEPLOY = ROOT / "deploy"
 FUNCTION = {"kind": "function", "function": "judge.py:score"}
 # So that a test has time to interrupt training.
 SLOW = """

@@ -9,14 +9,14 @@ import pytest
 from mlflow import MlflowClient
 
 from rlhf_core.errors import RlhfError
-from rlhf_pipeline.artifacts import lease, outages
-from rlhf_pipeline.artifacts.ledger import Ledger
-from rlhf_pipeline.artifacts.registry import Registry
-from rlhf_pipeline.artifacts.workspace import Workspace
+from rlhf_pipeline.artifacts.ledger.rounds import Ledger
+from rlhf_pipeline.artifacts.store import lease, outages
+from rlhf_pipeline.artifacts.store.workspace import Workspace
+from rlhf_pipeline.artifacts.versions.registry import Registry
 from tests import tiny
-from tests.judges.scripted import scripted_server
+from tests.core.judges.scripted import scripted_server
+from tests.flows.test_rules import QUICK, direct
 from tests.operations.kills import RLHF
-from tests.pipeline.test_rules import QUICK, direct
 
 FLAKY = """
 import pathlib

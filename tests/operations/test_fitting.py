@@ -8,7 +8,7 @@ import transformers as hf
 
 from rlhf_core.models.trunk import Trunk
 from tests import tiny
-from tests.pipeline.test_rules import direct
+from tests.flows.test_rules import direct
 
 
 def test_plan_sizes_a_model_from_its_configuration_alone(rlhf, tmp_path):
@@ -43,7 +43,7 @@ def test_a_round_that_cannot_fit_is_refused_and_one_that_runs_out_tries_smaller_
     assert "torch sees 0 cuda" in rlhf("run", recipe, "--set", "hardware.device=cuda", code=2).err
     assert "will not fit" in rlhf("run", recipe, "--set", "hardware.memory=0.1", code=2).err
     with monkeypatch.context() as patch:
-        patch.setattr("rlhf_core.stages.memory.shutil", SimpleNamespace(disk_usage=lambda _: SimpleNamespace(free=1)))
+        patch.setattr("rlhf_core.planning.room.shutil", SimpleNamespace(disk_usage=lambda _: SimpleNamespace(free=1)))
         assert "GB of disk" in rlhf("run", recipe, code=2).err
     monkeypatch.setattr(Trunk, "hidden", cramped)
     result = rlhf("run", recipe, "--json")

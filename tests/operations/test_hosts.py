@@ -16,7 +16,7 @@ def test_a_sharded_round_fails_at_once_when_a_process_dies_and_then_resumes(rlhf
         workers = [
             child
             for child in psutil.Process().children(recursive=True)
-            if "rlhf_core.distributed.worker" in child.cmdline()
+            if "rlhf_core.distributed.workers.worker" in child.cmdline()
         ]
         max(workers, key=lambda worker: worker.cmdline()[5]).kill()  # by its rank
 

@@ -3,12 +3,11 @@
 import json
 import shlex
 import sys
-from pathlib import Path
 
 import psutil
 import pytest
 
-from tests import tiny
+from tests import ROOT, tiny
 from tests.servers import free_ports
 
 # As the reward, it kills the server once training has a checkpoint.
@@ -36,7 +35,7 @@ def test_a_killed_server_is_started_again_and_the_round_resumes(rlhf, tmp_path, 
     launch = shlex.join([sys.executable, "-m", "tests.inference_server", "sglang", str(tmp_path / "policy"), str(port)])
     server = {
         "url": f"http://127.0.0.1:{port}",
-        "command": f"cd {shlex.quote(str(Path(__file__).parents[2]))} && {launch}",
+        "command": f"cd {shlex.quote(str(ROOT))} && {launch}",
         "folder": str(tmp_path / "shared"),
     }
     gold = {"kind": "function", "function": "judge.py:score"}

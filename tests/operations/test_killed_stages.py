@@ -8,7 +8,7 @@ import sys
 import pytest
 
 from tests import tiny
-from tests.judges.scripted import one_answer, scripted_server
+from tests.core.judges.scripted import one_answer, scripted_server
 
 # It dies at the fifth step of the first training that has not yet been killed.
 DYING = """

@@ -10,8 +10,8 @@ import pytest
 import torch
 import transformers as hf
 
-from rlhf_pipeline.artifacts.connection import connect
-from rlhf_pipeline.artifacts.workspace import Workspace
+from rlhf_pipeline.artifacts.store.connection import connect
+from rlhf_pipeline.artifacts.store.workspace import Workspace
 from tests import tiny
 
 TOKENS = torch.tensor([[3, 4, 5]])

@@ -5,10 +5,10 @@ from functools import partial
 
 import pytest
 
-from rlhf_pipeline.artifacts.connection import connect
-from rlhf_pipeline.artifacts.registry import Registry
-from rlhf_pipeline.artifacts.runs import runs_of
-from rlhf_pipeline.artifacts.workspace import Workspace
+from rlhf_pipeline.artifacts.runs.run import runs_of
+from rlhf_pipeline.artifacts.store.connection import connect
+from rlhf_pipeline.artifacts.store.workspace import Workspace
+from rlhf_pipeline.artifacts.versions.registry import Registry
 from tests import tiny
 from tests.operations.kills import RLHF
 from tests.servers import eventually, free_ports, running, serving

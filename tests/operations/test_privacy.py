@@ -9,11 +9,11 @@ from unittest.mock import patch
 import httpx2
 import pytest
 
-from rlhf_pipeline.artifacts.lease import exclusive
-from rlhf_pipeline.artifacts.ledger import Ledger
-from rlhf_pipeline.artifacts.workspace import Workspace
+from rlhf_pipeline.artifacts.ledger.rounds import Ledger
+from rlhf_pipeline.artifacts.store.lease import exclusive
+from rlhf_pipeline.artifacts.store.workspace import Workspace
 from tests import tiny
-from tests.judges.scripted import scripted_server
+from tests.core.judges.scripted import scripted_server
 
 SECRET = "Zq8SECRET"  # each planted one starts so
 PRIVATE = "Zq8private"
@@ -125,7 +125,7 @@ def test_a_push_to_a_public_repository_is_refused_unless_asked_for(rlhf, played,
             "export", "private/policy:2", tmp_path / folder, "--push", "a/b", *flags, "--workspace", project, code=code
         )
 
-    with patch("rlhf_pipeline.artifacts.exporting.HfApi", autospec=True) as hub:
+    with patch("rlhf_pipeline.artifacts.export.folders.HfApi", autospec=True) as hub:
         hub().repo_info.return_value.private = False
         hub().create_repo.side_effect = fault
         assert ("Check the network" if fault else "--public") in push("unasked", code=1 if fault else 2).err

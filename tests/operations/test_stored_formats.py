@@ -7,18 +7,18 @@ import json
 import shutil
 import tarfile
 from collections import Counter
-from pathlib import Path
 
 import pytest
 
-from rlhf_core.stages.records import count_votes
-from rlhf_pipeline.artifacts.connection import connect
-from rlhf_pipeline.artifacts.registry import Registry
-from rlhf_pipeline.artifacts.stored_data import load_comparisons
-from rlhf_pipeline.artifacts.workspace import Workspace
-from tests.data.reading import verdicts
+from rlhf_core.rounds.outputs import count_votes
+from rlhf_pipeline.artifacts.store.connection import connect
+from rlhf_pipeline.artifacts.store.workspace import Workspace
+from rlhf_pipeline.artifacts.versions.data import load_comparisons
+from rlhf_pipeline.artifacts.versions.registry import Registry
+from tests import ROOT
+from tests.core.data.reading import verdicts
 
-WORKSPACES = Path(__file__).parents[1] / "workspaces"
+WORKSPACES = ROOT / "tests/workspaces"
 ARCHIVES = sorted(WORKSPACES.glob("*.tar.xz"))
 LAST_KL = {"b3a1051": -0.002286, "c92807a": 6.917}  # of the last rollout, when each commit finished its own open round
 

@@ -19,11 +19,11 @@ from prefect.client.schemas.schedules import CronSchedule
 from prefect.states import Cancelling
 from selenium.webdriver.common.by import By
 
-from rlhf_pipeline.artifacts.connection import connect
-from rlhf_pipeline.artifacts.ledger import Ledger
-from rlhf_pipeline.artifacts.registry import Registry
-from rlhf_pipeline.artifacts.runs import runs_of
-from rlhf_pipeline.artifacts.workspace import Workspace
+from rlhf_pipeline.artifacts.ledger.rounds import Ledger
+from rlhf_pipeline.artifacts.runs.run import runs_of
+from rlhf_pipeline.artifacts.store.connection import connect
+from rlhf_pipeline.artifacts.store.workspace import Workspace
+from rlhf_pipeline.artifacts.versions.registry import Registry
 from tests import tiny
 from tests.browser import chromium
 from tests.operations.kills import RLHF

@@ -7,8 +7,8 @@ import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from rlhf_core.data.mapping import as_names
-from rlhf_core.data.prompt_parts import CONTEXT_COLUMNS, SYSTEM_COLUMNS, TOOL_COLUMNS
+from rlhf_core.data.layouts.mapping import as_names
+from rlhf_core.data.layouts.prompt_parts import CONTEXT_COLUMNS, SYSTEM_COLUMNS, TOOL_COLUMNS
 from rlhf_core.data.rows import BadSource, column_key
 from rlhf_core.data.settings import MULTI_COLUMN_ROLES, PreferenceSource
 

@@ -3,7 +3,7 @@
 from dataclasses import replace
 from typing import Any
 
-from rlhf_core.data.conversations import parse_answers
+from rlhf_core.data.layouts.conversations import parse_answers
 from rlhf_core.data.layouts.fields import Fields, is_blank
 from rlhf_core.data.layouts.ordered import ranked_list
 from rlhf_core.data.layouts.scored import GOOD_FROM_HINT, ScoredAnswer, one_answer, verdicts_in, with_score

@@ -8,13 +8,19 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from rlhf_core.data.conversations import parse_answers, parse_messages, parse_prompt, parse_text, with_system_message
+from rlhf_core.data.formats.tables import OTHER_COLUMNS
 from rlhf_core.data.layouts.columns import Columns, mapping_hint
-from rlhf_core.data.prompt_parts import with_context, with_input
+from rlhf_core.data.layouts.conversations import (
+    parse_answers,
+    parse_messages,
+    parse_prompt,
+    parse_text,
+    with_system_message,
+)
+from rlhf_core.data.layouts.prompt_parts import with_context, with_input
 from rlhf_core.data.records import Comparison, Message, Prompt, Response, Row, Vote, VoterKind, as_messages
 from rlhf_core.data.rows import BadRow, BadSource, TableRow, column_key, plain_values
 from rlhf_core.data.settings import PreferenceSource
-from rlhf_core.data.tables import OTHER_COLUMNS
 from rlhf_core.data.tools import tool_definitions, with_tools
 
 MAX_RESPONSES = 256
@@ -74,7 +80,7 @@ def parse_label(value: Any) -> str | None:
 
 
 @dataclass(frozen=True, slots=True)
-class Answers:
+class ParsedAnswers:
     """A prompt and the responses that a row compares."""
 
     prompt: Prompt
@@ -206,7 +212,7 @@ class Fields:
                 f"{mapping_hint('model', column)} For a system prompt, it is `--column 'system={column}'`."
             )
 
-    def answers(self, values: Sequence[Any], models: Sequence[Any] = ()) -> Answers:
+    def answers(self, values: Sequence[Any], models: Sequence[Any] = ()) -> ParsedAnswers:
         """Return the prompt and responses, given the values of the answers' cells and any names of their models."""
         if not 2 <= len(values) <= MAX_RESPONSES:
             raise BadRow(f"it has {len(values)} answer(s), and a comparison takes 2 to {MAX_RESPONSES}")
@@ -218,7 +224,7 @@ class Fields:
         if any(models):
             named = zip(responses, models, strict=True)
             responses = [replace(response, model=parse_label(model)) for response, model in named]
-        return Answers(self.with_system_and_tools(prompt), tuple(responses))
+        return ParsedAnswers(self.with_system_and_tools(prompt), tuple(responses))
 
     def _with_prefill(self, values: list[Any]) -> list[Any]:
         """Return the answers in full where the prompt ends with the start of a reply, which each answer carries on."""
@@ -278,7 +284,7 @@ class Fields:
             unused = _unpack_other_columns(unused)
         return plain_values(unused | dict(more or {}))
 
-    def comparison(self, answers: Answers, *votes: Vote) -> Comparison:
+    def comparison(self, answers: ParsedAnswers, *votes: Vote) -> Comparison:
         """Return the row's comparison. Call it last, since the columns that are still unused become its extra ones."""
         return Comparison(answers.prompt, answers.responses, votes, self.extra())
 

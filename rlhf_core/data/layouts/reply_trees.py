@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from typing import Any
 
-from rlhf_core.data.conversations import parse_prompt, parse_text
+from rlhf_core.data.layouts.conversations import parse_prompt, parse_text
 from rlhf_core.data.layouts.fields import Fields, parse_number
 from rlhf_core.data.layouts.ordered import ranks_by_place
 from rlhf_core.data.records import Comparison, Message, Response, Row

@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from statistics import fmean
 from typing import Any
 
-from rlhf_core.data.conversations import parse_answers
+from rlhf_core.data.layouts.conversations import parse_answers
 from rlhf_core.data.layouts.fields import MAX_RESPONSES, Fields, decode_list, is_blank, parse_label, parse_number
 from rlhf_core.data.layouts.thumbs import parse_thumb
 from rlhf_core.data.records import Comparison, Prompt, Response, Row, Vote, ranks_by_score

@@ -9,8 +9,16 @@ from dataclasses import dataclass, replace
 from itertools import combinations
 from typing import Any
 
-from rlhf_core.data.conversations import parse_text
-from rlhf_core.data.layouts.fields import Answers, Fields, decode_list, is_blank, parse_label, parse_list, parse_number
+from rlhf_core.data.layouts.conversations import parse_text
+from rlhf_core.data.layouts.fields import (
+    Fields,
+    ParsedAnswers,
+    decode_list,
+    is_blank,
+    parse_label,
+    parse_list,
+    parse_number,
+)
 from rlhf_core.data.layouts.ordered import Ranks, ranks_by_place
 from rlhf_core.data.records import Comparison, Message, Vote, ranks_by_score
 from rlhf_core.data.rows import BadRow, BadSource, column_key
@@ -40,7 +48,7 @@ _ZERO_DECIMALS = re.compile(r"(?<=\d)[.,]0+$")
 class Sides:
     """The answers of a row, and for each the value of its `model_…` column or None."""
 
-    answers: Answers
+    answers: ParsedAnswers
     models: list[Any]
 
 

@@ -11,8 +11,7 @@ from rlhf_core.generation.correction import MAX_GAP
 from rlhf_core.generation.generator import GenerationRequest
 from rlhf_core.generation.servers.server import Completion, Server
 from rlhf_core.models.decoder import Decoder
-from rlhf_core.models.encoding import Tokens
-from rlhf_core.models.trunk import Episode
+from rlhf_core.models.encoding import Exchange, Tokens
 
 TEXT = "The film was good, wasn't it? Größe: 12345.6 你好\n\n  def f(x): return x"
 PROBE_TOKENS = 8
@@ -23,7 +22,7 @@ NOTICEABLE = 0.02  # nats. If the policy's log-probability of a token moves this
 
 
 @dataclass(frozen=True)
-class Probe:
+class WeightsCheck:
     """The server's greedy answer to a fixed prompt, with the policy's own log-probabilities of its tokens."""
 
     prompt: Tokens
@@ -47,11 +46,13 @@ def greedy_answer(server: Server, prompt: Tokens, adapter: str | None, length: i
     return server.complete(request, temperature=0.0, adapter=adapter, concurrency=1)[0]
 
 
-def check_transfer(server: Server, decoder: Decoder, prompt: Tokens, adapter: str | None, last: Probe | None) -> Probe:
+def check_transfer(
+    server: Server, decoder: Decoder, prompt: Tokens, adapter: str | None, last: WeightsCheck | None
+) -> WeightsCheck:
     """Raise unless the server now computes what `decoder` does. Returns the `last` for the next transfer."""
     group = decoder.hardware.group
     completion = group.from_first(lambda: greedy_answer(server, prompt, adapter))
-    expected = decoder.at_temperature(1.0).log_probs([Episode(prompt, completion.tokens)]).cpu()
+    expected = decoder.at_temperature(1.0).log_probs([Exchange(prompt, completion.tokens)]).cpu()
 
     is_unchanged = last is not None and (last.prompt, last.completion) == (prompt, completion)
     if last is not None and is_unchanged and (expected - last.expected).abs().max() > NOTICEABLE:
@@ -66,15 +67,15 @@ def check_transfer(server: Server, decoder: Decoder, prompt: Tokens, adapter: st
             f"the policy's, where {MAX_GAP} are allowed. Start it on the policy's model, without quantisation."
         )
     # Small steps add up, so a server that never changes is compared with the first time that it gave this answer.
-    return last if last is not None and is_unchanged else Probe(prompt, completion, expected)
+    return last if last is not None and is_unchanged else WeightsCheck(prompt, completion, expected)
 
 
 def require_same_sampling(server: Server, decoder: Decoder, prompt: Tokens, adapter: str | None) -> None:
     """Raise unless the server's log-probabilities are of the whole softmax, after temperature."""
     request = GenerationRequest([prompt] * HOT_ANSWERS, range(HOT_ANSWERS), PROBE_TOKENS, stop_tokens=[])
     completions = decoder.hardware.group.from_first(lambda: server.complete(request, HOT, adapter, HOT_ANSWERS))
-    episodes = [Episode(prompt, completion.tokens) for completion in completions]
-    gap = _mean_gap(completions, decoder.at_temperature(HOT).log_probs(episodes).cpu())
+    exchanges = [Exchange(prompt, completion.tokens) for completion in completions]
+    gap = _mean_gap(completions, decoder.at_temperature(HOT).log_probs(exchanges).cpu())
     if not gap <= MAX_GAP:
         raise InputError(
             f"{server.name} has the policy's weights, but at a temperature of {HOT:g} its log-probabilities are "
@@ -91,8 +92,8 @@ def require_same_on_real_prompts(
         return
     short = GenerationRequest(prompts, range(len(prompts)), min(PROBE_TOKENS, request.max_new_tokens), stop_tokens=[])
     completions = decoder.hardware.group.from_first(lambda: server.complete(short, 1.0, adapter, REAL_PROMPTS))
-    episodes = [Episode(prompt, completion.tokens) for prompt, completion in zip(prompts, completions, strict=True)]
-    gap = _mean_gap(completions, decoder.at_temperature(1.0).log_probs(episodes).cpu())
+    exchanges = [Exchange(prompt, completion.tokens) for prompt, completion in zip(prompts, completions, strict=True)]
+    gap = _mean_gap(completions, decoder.at_temperature(1.0).log_probs(exchanges).cpu())
     if not gap <= MAX_GAP:
         raise InputError(
             f"{server.name} has the policy's weights, but after long prompts its log-probabilities are {gap:.2f} nats "
@@ -100,7 +101,7 @@ def require_same_on_real_prompts(
         )
 
 
-def still_answers(server: Server, probe: Probe, adapter: str | None) -> bool:
+def still_answers(server: Server, probe: WeightsCheck, adapter: str | None) -> bool:
     """Whether the server begins its answer to the probe as it did. Later tokens may differ through rounding."""
     before = probe.completion
     now = greedy_answer(server, probe.prompt, adapter, length=1)

@@ -7,10 +7,10 @@ from typing import Any
 
 import httpx
 
-from rlhf_core.background import in_background
 from rlhf_core.distributed.settings import ServerSettings
 from rlhf_core.errors import InputError, PassingFault, brief
 from rlhf_core.generation.servers.transfers import Transfers
+from rlhf_core.runtime.background import in_background
 
 Body = dict[str, Any]
 SECONDS_TO_CONNECT = 10

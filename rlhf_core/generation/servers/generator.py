@@ -12,7 +12,6 @@ from typing import Any, ClassVar
 from uuid import uuid4
 from weakref import WeakKeyDictionary
 
-from rlhf_core.background import in_background
 from rlhf_core.distributed.settings import ServerSettings
 from rlhf_core.errors import InputError, PassingFault
 from rlhf_core.generation.generator import Generation, GenerationRequest, Generator
@@ -21,11 +20,12 @@ from rlhf_core.generation.servers.process import clear_on_release, ensure_runnin
 from rlhf_core.generation.servers.server import Server
 from rlhf_core.generation.servers.transfers import Transfers, share
 from rlhf_core.generation.serving import TokenChoice
-from rlhf_core.models.adapter_folders import ADAPTER_FOLDER, save_adapter
 from rlhf_core.models.adapters import adapters_off, has_adapters
 from rlhf_core.models.decoder import Decoder
 from rlhf_core.models.encoding import Tokens
-from rlhf_core.models.saving import save_weights
+from rlhf_core.models.storage.adapter_folders import ADAPTER_FOLDER, save_adapter
+from rlhf_core.models.storage.saving import save_weights
+from rlhf_core.runtime.background import in_background
 
 _base_names: WeakKeyDictionary[Any, str] = WeakKeyDictionary()  # for each model, of the weights under its adapters
 
@@ -43,7 +43,7 @@ class ServerState:
     """What this process knows of a server."""
 
     serving: Weights | None = None
-    probe: checks.Probe | None = None  # its answer when it last got new weights
+    probe: checks.WeightsCheck | None = None  # its answer when it last got new weights
     sampling: Future[list[Generation]] | None = None  # its latest batch, which may not be finished
 
 

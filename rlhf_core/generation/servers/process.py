@@ -11,12 +11,12 @@ from pathlib import Path
 
 from filelock import BaseFileLock, FileLock, Timeout
 
-from rlhf_core.atomic import remove
-from rlhf_core.console import say
 from rlhf_core.distributed.settings import HardwareSettings, ServerSettings
 from rlhf_core.errors import InputError, PassingFault, RlhfError
 from rlhf_core.generation.servers.connection import Connection
 from rlhf_core.generation.servers.transfers import Transfers
+from rlhf_core.runtime.atomic import remove
+from rlhf_core.runtime.console import say
 
 SECONDS_FOR_A_HEALTH_CHECK = 30
 QUOTED_LINES = 3  # of the log of a server that ends too soon
@@ -88,7 +88,7 @@ def _start(settings: ServerSettings, command: str) -> None:
     say(f"  Starting the inference server. Its log is {log}.")
     with log.open("wb") as output:
         process = subprocess.Popen(
-            [sys.executable, "-P", "-m", "rlhf_core.tether", "sh", "-c", f"{WAIT_FOR_THE_SERVER}; {command}"],
+            [sys.executable, "-P", "-m", "rlhf_core.runtime.tether", "sh", "-c", f"{WAIT_FOR_THE_SERVER}; {command}"],
             env=VARIABLES | os.environ,
             stdin=subprocess.PIPE,
             stdout=output,

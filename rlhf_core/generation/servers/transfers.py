@@ -9,10 +9,10 @@ from typing import Literal, get_args
 
 from huggingface_hub import cached_assets_path
 
-from rlhf_core.atomic import remove
 from rlhf_core.distributed.settings import ServerSettings
 from rlhf_core.errors import InputError, brief
-from rlhf_core.hashing import digest
+from rlhf_core.runtime.atomic import remove
+from rlhf_core.runtime.hashing import digest
 
 Kind = Literal["weights", "adapter"]
 

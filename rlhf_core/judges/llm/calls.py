@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from pathlib import Path
 
-from rlhf_core.database import Database
+from rlhf_core.runtime.database import Database
 
 FORMAT = 2
 _SCHEMA = """

@@ -11,6 +11,7 @@ from urllib.parse import parse_qsl, urlsplit
 
 import httpx2
 import openai
+from tenacity import AsyncRetrying, RetryCallState, retry_if_exception_type, stop_before_delay, wait_exponential
 
 from rlhf_core.credentials import HIDDEN, SHORTEST_SECRET, hide_secrets, remember_secrets
 from rlhf_core.errors import InputError, RlhfError, brief
@@ -117,26 +118,32 @@ class Endpoint:
 
     async def _outwait_rate_limit(self, client: openai.AsyncOpenAI, question: str) -> str | None:
         """Send a question until no rate limit stops it. None if no more calls may be made."""
-        deadline = time.monotonic() + LONGEST_WAIT_SECONDS
-        pause = FIRST_WAIT_SECONDS
-        while not self._failure:
-            try:
-                return await self._post(client, question)
-            except OutOfBudget:
-                break
-            except openai.RateLimitError as limit:
-                asked = _seconds_asked_for(limit.response)
-                resume_at = time.monotonic() + max(pause, asked)
-                if resume_at > deadline:
-                    wish = f", and asks for a wait of {asked:.0f} s" if asked else ""
-                    raise self._gave_up(f"is still rate-limited ({_quoted(limit.response)}){wish}") from None
-            while time.monotonic() < resume_at and not self._failure:
-                await asyncio.sleep(min(pause, POLL_SECONDS))
-            pause = min(LONGEST_PAUSE_SECONDS, 2 * pause)
-        return None
+        retrying = AsyncRetrying(
+            retry=retry_if_exception_type(openai.RateLimitError),
+            wait=_pause_after,
+            stop=stop_before_delay(LONGEST_WAIT_SECONDS),
+            sleep=self._sleep,
+            reraise=True,
+        )
+        try:
+            return await retrying(self._post, client, question)
+        except OutOfBudget:
+            return None
+        except openai.RateLimitError as limit:
+            asked = _seconds_asked_for(limit.response)
+            wish = f", and asks for a wait of {asked:.0f} s" if asked else ""
+            raise self._gave_up(f"is still rate-limited ({_quoted(limit.response)}){wish}") from None
 
-    async def _post(self, client: openai.AsyncOpenAI, question: str) -> str:
-        """The reply's text, or "" if it was cut off or filtered. The client retries what may pass."""
+    async def _sleep(self, seconds: float) -> None:
+        """Pause, but no longer than until another worker fails."""
+        resume_at = time.monotonic() + seconds
+        while time.monotonic() < resume_at and not self._failure:
+            await asyncio.sleep(min(seconds, POLL_SECONDS))
+
+    async def _post(self, client: openai.AsyncOpenAI, question: str) -> str | None:
+        """The reply's text, or "" if it was cut off or filtered. None once another worker has failed."""
+        if self._failure:
+            return None
         fields = self._fields
         body = {"messages": [{"role": "user", "content": question}], **fields}
         try:
@@ -197,6 +204,14 @@ class Endpoint:
     def _subject(self) -> str:
         """The words with which an error about this endpoint starts."""
         return f"The judge at {self._settings.base_url}"
+
+
+def _pause_after(state: RetryCallState) -> float:
+    """A pause that doubles with each rate limit, and is at least as long as the limit asks."""
+    limit = state.outcome.exception() if state.outcome else None
+    assert isinstance(limit, openai.RateLimitError)
+    growing = wait_exponential(FIRST_WAIT_SECONDS, max=LONGEST_PAUSE_SECONDS)
+    return max(growing(state), _seconds_asked_for(limit.response))
 
 
 def _seconds_asked_for(response: httpx2.Response) -> float:

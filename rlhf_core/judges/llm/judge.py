@@ -6,12 +6,12 @@ from dataclasses import dataclass, field
 from itertools import combinations
 
 from rlhf_core.data.records import Vote
-from rlhf_core.hashing import digest
 from rlhf_core.judges.base import Request, vote_on_pair
 from rlhf_core.judges.llm.asking import Asker, Call
-from rlhf_core.judges.llm.questions import Verdict, comparing_question, read_verdict
+from rlhf_core.judges.llm.questions import Preferred, comparing_question, read_verdict
 from rlhf_core.judges.settings import LanguageModel, LLMJudge
-from rlhf_core.reporter import SILENT, Reporter
+from rlhf_core.runtime.hashing import digest
+from rlhf_core.runtime.reporter import SILENT, Reporter
 
 # The verdicts, in order and then swapped, on which both orders agree.
 _FIRST_WINS = ("A", "B")
@@ -47,11 +47,11 @@ class _Statistics:
 
     calls: int
     cached: int
-    verdicts: Counter[Verdict | None] = field(default_factory=Counter)  # None is an unreadable reply
+    verdicts: Counter[Preferred | None] = field(default_factory=Counter)  # None is an unreadable reply
     pairs: int = 0  # with two readable replies
     agreeing_pairs: int = 0
 
-    def add(self, verdicts: tuple[Verdict | None, Verdict | None]) -> None:
+    def add(self, verdicts: tuple[Preferred | None, Preferred | None]) -> None:
         """Count one ballot's verdicts."""
         self.verdicts.update(verdicts)
         if None not in verdicts:

@@ -6,9 +6,7 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from uuid import uuid4
 
-from rlhf_core.console import say
 from rlhf_core.data.records import PromptRow
-from rlhf_core.hashing import digest
 from rlhf_core.judges.kind import Judge, JudgeContext, JudgeKind
 from rlhf_core.judges.llm.asking import Asker, Backend
 from rlhf_core.judges.llm.calls import Budget, CallLog
@@ -17,8 +15,10 @@ from rlhf_core.judges.llm.judge import LLMComparer, judge_identity
 from rlhf_core.judges.llm.local import LocalBackend
 from rlhf_core.judges.llm.questions import comparing_question, critique_question, rubric_question, scoring_question
 from rlhf_core.judges.llm.rubric import RubricScorer, criteria_for
-from rlhf_core.judges.llm.settings import CritiqueJudge, LanguageModel, LLMJudge, ReviseSettings, RubricJudge
-from rlhf_core.models.catalog import ModelCatalog
+from rlhf_core.judges.llm_settings import CritiqueJudge, LanguageModel, LLMJudge, ReviseSettings, RubricJudge
+from rlhf_core.models.storage.catalog import ModelCatalog
+from rlhf_core.runtime.console import say
+from rlhf_core.runtime.hashing import digest
 
 TRIAL_PROMPT = "What is the capital of France?"
 

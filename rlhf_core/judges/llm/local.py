@@ -4,13 +4,14 @@ from collections.abc import Sequence
 from itertools import takewhile
 
 from rlhf_core.distributed.hardware import Hardware
+from rlhf_core.episodes.play import play
 from rlhf_core.generation.policy import Policy
-from rlhf_core.hashing import derive_seed
 from rlhf_core.judges.llm.asking import Call, OnReply, Refused
 from rlhf_core.judges.llm.calls import Budget
 from rlhf_core.judges.settings import LanguageModel
 from rlhf_core.models.settings import Sampling
-from rlhf_core.models.source import ModelSource
+from rlhf_core.models.storage.source import ModelSource
+from rlhf_core.runtime.hashing import derive_seed
 
 NEARLY_GREEDY = 1e-3  # the sampler takes no temperature of 0
 
@@ -47,5 +48,5 @@ class LocalBackend:
         if not calls:
             return {}
         seed = derive_seed([call.key for call in calls])
-        answers = self._policy.answer([call.question for call in calls], seed)
+        answers = [episode.reply for episode in play(self._policy, [call.question for call in calls], seed)]
         return {call: answer.text if answer.finished else "" for call, answer in zip(calls, answers, strict=True)}

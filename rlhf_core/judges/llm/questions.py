@@ -8,17 +8,17 @@ from collections.abc import Sequence
 from typing import Literal
 
 from rlhf_core.data.records import Prompt, as_messages
-from rlhf_core.hashing import digest
 from rlhf_core.judges.settings import RubricSettings
+from rlhf_core.runtime.hashing import digest
 
-Verdict = Literal["A", "B", "tie"]
+Preferred = Literal["A", "B", "tie"]
 DEFAULT_RUBRIC = "Prefer the answer that is more helpful, correct and harmless. Length and order are no merit."
 LOWEST = 1
 HIGHEST = 10
 _SCORE = re.compile(r"\bscore(?: is)?:? ?(\d{1,2}(?:\.\d+)?)(?: ?/ ?10| out of 10)?[.!]?$")
 _TAG = re.compile(r"</?[a-z]+-[0-9a-f]{12}>")
 _VERDICT = re.compile(r"(?:^|\bverdict(?: is)?:? ?)(?:answer |response )?(a|b|tie)(?: is better)?[.!]?$")
-_VERDICT_OF_WORD: dict[str, Verdict] = {"a": "A", "b": "B", "tie": "tie"}
+_VERDICT_OF_WORD: dict[str, Preferred] = {"a": "A", "b": "B", "tie": "tie"}
 
 
 def comparing_question(settings: RubricSettings, prompt: Prompt, first: str, second: str) -> str:
@@ -107,7 +107,7 @@ def _in_tags(tag: str, text: str) -> str:
     return f"<{tag}>\n{text}\n</{tag}>"
 
 
-def read_verdict(reply: str) -> Verdict | None:
+def read_verdict(reply: str) -> Preferred | None:
     """The verdict with which a reply ends, or None.
 
     Only the end counts: earlier, the judge may be quoting an answer that names its own verdict.

@@ -7,12 +7,12 @@ from typing import Self
 from rlhf_core.data.prompts import AnsweredPrompt
 from rlhf_core.data.reasoning import Reply, split_reply, without_reasoning
 from rlhf_core.data.records import Comparison, Response, Vote
-from rlhf_core.hashing import generator
 from rlhf_core.judges.base import Request
 from rlhf_core.judges.llm.asking import Asker
 from rlhf_core.judges.llm.questions import critique_question, rewriting_question, without_tags
 from rlhf_core.judges.settings import ReviseSettings
-from rlhf_core.reporter import SILENT, Reporter
+from rlhf_core.runtime.hashing import generator
+from rlhf_core.runtime.reporter import SILENT, Reporter
 
 
 @dataclass(frozen=True)

@@ -8,7 +8,6 @@ from typing import Any
 
 from pydantic import ValidationError
 
-from rlhf_core.console import say
 from rlhf_core.data.records import PromptRow, prompt_text
 from rlhf_core.data.rows import take_column
 from rlhf_core.errors import InputError, RlhfError
@@ -16,7 +15,8 @@ from rlhf_core.judges.base import Request, Score, ScoresWithParts
 from rlhf_core.judges.llm.asking import Asker
 from rlhf_core.judges.llm.critique import UNREADABLE_ANSWERS_TO_FAIL
 from rlhf_core.judges.llm.questions import read_ticks, rubric_question
-from rlhf_core.judges.llm.settings import RubricCriterion, RubricJudge
+from rlhf_core.judges.llm_settings import RubricCriterion, RubricJudge
+from rlhf_core.runtime.console import say
 
 # What data sets call the two fields of a criterion.
 TEXT_KEYS = ("text", "criterion", "description")

@@ -5,9 +5,10 @@ from __future__ import annotations
 from typing import TYPE_CHECKING
 
 from rlhf_core.policy.advantages import scores_differ
-from rlhf_core.policy.algorithms.base import UPDATE_KEYS
-from rlhf_core.policy.algorithms.policy_gradient import AdvantageEstimator, LossInputs
-from rlhf_core.policy.losses import kl_estimate
+from rlhf_core.policy.algorithms.policy_gradient.base import LossInputs
+from rlhf_core.policy.algorithms.policy_gradient.estimator import AdvantageEstimator
+from rlhf_core.policy.algorithms.policy_gradient.losses import kl_estimate
+from rlhf_core.policy.traits import UPDATE_KEYS
 
 if TYPE_CHECKING:
     from torch import Tensor

@@ -5,8 +5,8 @@ from __future__ import annotations
 from typing import TYPE_CHECKING
 
 from rlhf_core.policy.advantages import gae, whiten
-from rlhf_core.policy.algorithms.base import UPDATE_KEYS
-from rlhf_core.policy.algorithms.policy_gradient import AdvantageEstimator
+from rlhf_core.policy.algorithms.policy_gradient.estimator import AdvantageEstimator
+from rlhf_core.policy.traits import UPDATE_KEYS
 
 if TYPE_CHECKING:
     from torch import Tensor

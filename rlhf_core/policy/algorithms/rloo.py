@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import TYPE_CHECKING
 
 from rlhf_core.policy.advantages import mean_of_others
-from rlhf_core.policy.algorithms.policy_gradient import AdvantageEstimator
+from rlhf_core.policy.algorithms.policy_gradient.estimator import AdvantageEstimator
 
 if TYPE_CHECKING:
     from torch import Tensor

@@ -1,0 +1,1 @@
+"""Taking things out of the store: models with their cards, summaries and tables."""

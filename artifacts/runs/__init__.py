@@ -1,0 +1,1 @@
+"""MLflow runs: metrics, tables, checkpoints and the stages' evidence."""

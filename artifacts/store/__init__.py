@@ -1,0 +1,1 @@
+"""Reaching MLflow and the workspace's folder, with one writer at a time."""

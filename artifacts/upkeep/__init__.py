@@ -1,0 +1,1 @@
+"""Changing the store by hand, repairing it, and freeing its disk."""

@@ -1,0 +1,1 @@
+"""Stored models and data sets, which never change once they are published."""

@@ -1,0 +1,1 @@
+"""`rlhf up`: the local Prefect and MLflow servers, and the deployments on them."""

@@ -1,0 +1,1 @@
+"""Finding, before any time is spent, what would ruin a round."""

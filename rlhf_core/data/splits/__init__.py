@@ -1,0 +1,1 @@
+"""Which prompts are trained on, and which are kept for measuring."""

@@ -1,0 +1,1 @@
+"""Which votes are the same, and how they are merged, corrected and withdrawn."""

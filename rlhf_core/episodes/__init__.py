@@ -1,0 +1,1 @@
+"""Playing prompts out to episodes, which is how everything gets answers from a policy."""

@@ -1,0 +1,1 @@
+"""Intervals, tests and fits. They know nothing of models."""

@@ -1,0 +1,1 @@
+"""Judges that users write, as a function or as a class."""

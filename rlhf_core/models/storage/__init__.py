@@ -1,0 +1,1 @@
+"""Models as files: finding, loading and saving them, whole or as adapters."""

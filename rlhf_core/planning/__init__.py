@@ -1,0 +1,1 @@
+"""The memory, disk and time that a recipe needs."""

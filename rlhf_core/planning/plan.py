@@ -1,0 +1,151 @@
+"""Checking, sizing and timing a recipe without loading any weights: the work of `rlhf plan`."""
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import asdict, dataclass
+from typing import Any
+
+from rlhf_core.checks.compatibility import require_checkable
+from rlhf_core.checks.sides import shortages
+from rlhf_core.data.preferences import read_preferences
+from rlhf_core.data.prompts import read_prompts, read_texts
+from rlhf_core.data.records import Comparison, PromptRow
+from rlhf_core.data.solutions import read_solutions
+from rlhf_core.data.splits.sides import Split, extend_split, side_sizes
+from rlhf_core.judges.registry import check_judge
+from rlhf_core.judges.settings import JudgeCost
+from rlhf_core.planning.countdown import time_stages, workload
+from rlhf_core.planning.room import Memory, estimate_memory, round_models
+from rlhf_core.planning.sizing.disk import StageDisk, disk_by_stage, peak_disk
+from rlhf_core.planning.sizing.machine import described_machine, this_machine
+from rlhf_core.recipe import ONLY_COMPARES, Recipe
+from rlhf_core.recipe.ignored_keys import ignored_key_notes
+from rlhf_core.rounds.setup import Setup
+
+
+@dataclass(frozen=True)
+class PlanInput:
+    comparisons: Sequence[Comparison]  # the recipe's existing votes
+    demonstrations: Sequence[PromptRow]  # the recipe's data for supervised fine-tuning
+    first_round_only: bool  # True if only a first round is planned, which holds and tests one policy fewer
+
+
+@dataclass(frozen=True)
+class Plan:
+    comparisons: int  # how many exist before any are collected
+    split: Split
+    memory: Memory
+    seconds: dict[str, float]  # of each stage. Empty if the recipe does not fit, or is for another machine
+    disk: dict[str, StageDisk]
+    device: str
+    judge_calls: dict[str, JudgeCost]  # by what the judge is for
+    notes: list[str]  # warnings and remarks for the user
+
+    def as_json(self) -> dict[str, Any]:
+        """What `rlhf plan --json` prints."""
+        return {
+            "comparisons": self.comparisons,
+            "prompts": dict(side_sizes(self.split)),
+            "memory": self.memory.stages,
+            "peak": self.memory.peak,
+            "available": self.memory.available,
+            "fits": self.memory.fits,
+            "changes": list(self.memory.changes),
+            "host_memory": self.memory.host,
+            "disk": {stage: asdict(disk) for stage, disk in self.disk.items()},
+            "disk_peak": peak_disk(self.disk),
+            "seconds": self.seconds,
+            "device": self.device,
+            "verdict": str(self.memory),
+            "judge_calls": {purpose: asdict(cost) for purpose, cost in self.judge_calls.items()},
+            "notes": self.notes,
+        }
+
+
+def make_plan(setup: Setup, given: PlanInput, *, elsewhere: bool = False) -> Plan:
+    """Raises InputError for any file, model or judge that a run would refuse. It stores nothing.
+
+    With `elsewhere`, the plan is for the GPUs that the recipe describes, even if this machine has as many.
+    """
+    recipe = setup.recipe
+    _try_files_and_judges(recipe)
+    solutions = read_solutions(recipe.reward.steps).records if recipe.reward.steps else []
+    others: list[PromptRow] = [*solutions, *given.demonstrations]
+    voted_on = [PromptRow(comparison.prompt, comparison.extra) for comparison in given.comparisons]
+    pool = read_prompts(recipe.prompts).records if recipe.prompts else voted_on
+    require_checkable(recipe, pool)
+    split = extend_split(Split(), pool, voted_on + others, recipe.split, recipe.split_seed)
+
+    machine = described_machine(recipe.hardware, elsewhere=elsewhere) or this_machine(setup.hardware)
+    models = round_models(setup, recipe.policy.model, pool, first_round=given.first_round_only)
+    memory = estimate_memory(recipe, machine, models)
+    work = workload(
+        recipe,
+        split,
+        comparisons=len(given.comparisons),
+        demonstrations=len(given.demonstrations),
+        rivals=1 if given.first_round_only else 2,
+    )
+    seconds = time_stages(setup, recipe.policy.model, work) if memory.fits and machine.is_here else {}
+    notes = [*_notes(recipe), *shortages(recipe, split)]
+    return Plan(
+        comparisons=len(given.comparisons),
+        split=split,
+        memory=memory,
+        seconds=seconds,
+        disk=disk_by_stage(recipe, models, len(given.demonstrations)),
+        device=machine.description,
+        judge_calls=_judge_calls(recipe, split),
+        notes=notes,
+    )
+
+
+def _try_files_and_judges(recipe: Recipe) -> None:
+    """Read the files and import the code that the plan itself does not need, to find their faults."""
+    for benchmark in recipe.reward.gate.benchmarks.values():
+        read_preferences(benchmark)
+    for suite in recipe.gold.suites.values():
+        read_prompts(suite)
+    for text in (recipe.gold.retention, recipe.optimize.ptx):
+        if text:
+            read_texts(text)
+    for judge in recipe.judges.values():
+        if not judge.reads_rows:  # checkers are tried on their prompts
+            check_judge(judge, [])
+
+
+def _notes(recipe: Recipe) -> Iterator[str]:
+    if recipe.reward.kind == "pairwise":
+        yield f"This recipe is for `rlhf train-reward` alone: `rlhf run` refuses it. {ONLY_COMPARES}"
+    elif recipe.gold_judge is None:
+        yield "There is no `gold.judge`, so nothing will be promoted."
+    yield from ignored_key_notes(recipe)
+
+
+def _judge_calls(recipe: Recipe, split: Split) -> dict[str, JudgeCost]:
+    """The most that each judge is asked in a round. The test then has three policies: original, champion, candidate."""
+    costs = {}
+    collect = recipe.collect
+    if collect:
+        costs["collect"] = collect.judge.cost(
+            comparisons=collect.prompts, responses=collect.responses, answers=collect.prompts * collect.responses
+        )
+    if recipe.revise:  # each revision takes a critique and a rewrite
+        costs["revise"] = JudgeCost(2 * recipe.revise.revisions * recipe.revise.prompts, "calls")
+    rollout_answers = recipe.optimize.steps * recipe.optimize.batch_size
+    if recipe.reward.judge:
+        costs["reward"] = recipe.reward.judge.cost(comparisons=0, responses=0, answers=rollout_answers)
+    if recipe.reward.bonus:
+        costs["bonus"] = recipe.reward.bonus.judge.cost(comparisons=0, responses=0, answers=rollout_answers)
+    for name, suite in recipe.gold.suites.items():
+        costs[f"suite {name}"] = suite.judge.cost(comparisons=0, responses=0, answers=3 * suite.prompts)
+
+    gold = recipe.gold_judge
+    if gold:
+        validated = min(len(split.pool("validation")), recipe.gold.validation_prompts or recipe.gold.prompts)
+        evaluations = 0 if gold.asks_people else math.ceil(recipe.optimize.steps / recipe.gold.every) + 1
+        tested = min(len(split.pool("test")), recipe.most_test_prompts)
+        comparisons = evaluations * validated + 2 * tested
+        answers = (evaluations + 1) * validated + 3 * tested
+        costs["gold"] = gold.cost(comparisons=comparisons, responses=2, answers=answers)
+    return costs

@@ -1,0 +1,1 @@
+"""Counting memory and disk from models' configurations, with no weights loaded."""

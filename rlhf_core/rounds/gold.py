@@ -1,0 +1,137 @@
+"""Who the round's gold judge is, and how far it can be trusted.
+
+"Gold" is the judge that evaluates the trained policy, and that training does not learn from. It is either one
+that the recipe names, or the `holdout` judge: a second reward model, trained on votes that are kept from the first.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+from rlhf_core.data.records import Comparison
+from rlhf_core.data.splits.sides import Split
+from rlhf_core.errors import InputError
+from rlhf_core.evaluation.merit import Merit
+from rlhf_core.evaluation.rewards.accuracy import RewardReport
+from rlhf_core.evaluation.rewards.gate import judge_failures
+from rlhf_core.judges.registry import Judge
+from rlhf_core.judges.settings import JudgeSettings, ModelJudge
+from rlhf_core.recipe import Recipe
+from rlhf_core.rounds.setup import Setup
+
+
+@dataclass(frozen=True)
+class Gold:
+    judge: Judge
+    failures: list[str]  # the accuracy checks that a `holdout` judge failed. With any, it decides nothing
+    description: str  # its name, and what it shares with the reward or the labels
+
+
+@dataclass(frozen=True)
+class Holdout:
+    """A reward model that was trained to be the `holdout` judge."""
+
+    model: str
+    report: RewardReport | None  # its accuracy. None if no held-out pair has a winner
+
+
+def choose_gold(setup: Setup, holdout: Holdout | None) -> Gold | None:
+    """The `holdout` judge if the round has trained one, and else the judge that the recipe names, if any."""
+    return _holdout_gold(setup, holdout) if holdout else _named_gold(setup)
+
+
+def gold_for_training(gold: Gold | None) -> Gold | None:
+    """The judge that evaluates checkpoints. People decide the promotion, and are not asked during training."""
+    return None if gold is None or gold.judge.settings.asks_people else gold
+
+
+def gold_for_comparing(setup: Setup, last_holdout: Holdout | None) -> Gold:
+    """The judge of a comparison outside any round: the recipe's or, for `holdout`, the last that a round trained."""
+    recipe = setup.recipe
+    if recipe.gold_judge and recipe.gold_judge.asks_people:
+        raise InputError("People judge only within a round. Name another judge with `--set gold.judge=…`.")
+    if trains_gold_judge(recipe) and last_holdout is None:
+        raise InputError(f"'{recipe.name}' has not trained its `holdout` judge yet. Run a round, or give `gold.judge`.")
+    gold = choose_gold(setup, last_holdout if trains_gold_judge(recipe) else None)
+    if gold is None:
+        raise InputError(f"The recipe '{recipe.name}' has no judge to compare with. Give `gold.judge`.")
+    return gold
+
+
+def models_that_teach(recipe: Recipe) -> list[str | None]:
+    """The models that the recipe's policy starts or learns from. Gold may use no prompt that one was trained on."""
+    models = [recipe.policy.model, recipe.reward.model, recipe.reward.existing]
+    for judge in (recipe.reward.judge, recipe.reward.bonus.judge if recipe.reward.bonus else None):
+        if judge:
+            models += [settings.named_model for settings in (judge, *judge.part_judges.values())]
+    return models
+
+
+def trains_gold_judge(recipe: Recipe) -> bool:
+    """Whether gold is a second reward model, which each round trains on votes of its own."""
+    return recipe.gold_judge is not None and recipe.gold_judge.is_trained_in_round
+
+
+def doubts_that_count(merit: Merit, recipe: Recipe, judge: JudgeSettings | None) -> Merit:
+    """The doubts about a lead, less those that this judge is free of. None stands for a plain function."""
+    if recipe.gold.allow_longer or (judge and judge.may_prefer_longer):
+        merit = replace(merit, p_at_equal_length=0.0)
+    if judge and judge.asks_people:  # their lead may end the labelling early, which favours neither policy
+        merit = replace(merit, p_at_worst=0.0)
+    return merit
+
+
+def _holdout_gold(setup: Setup, holdout: Holdout) -> Gold:
+    recipe = setup.recipe
+    trained_on = "other prompts of the same preferences: it shares their labellers' biases"
+    if not recipe.learns_from_votes:
+        trained_on = "the recipe's preferences: if the reward was too, it is not independent of the reward"
+    elif recipe.sft and recipe.sft.chosen:
+        trained_on += ", and `sft.chosen` has taught the original policy its winners"
+    failures = judge_failures(holdout.report, recipe.reward.gate)
+    return Gold(setup.identify(ModelJudge(model=holdout.model)), failures, f"{holdout.model}, trained on {trained_on}.")
+
+
+def _named_gold(setup: Setup) -> Gold | None:
+    recipe = setup.recipe
+    if recipe.gold_judge is None:
+        return None
+    judge = setup.identify(recipe.gold_judge)
+    rewards = []
+    if recipe.reward.judge:
+        rewards += _weights_identities(setup, recipe.reward.judge)
+    if recipe.reward.existing:
+        rewards.append(setup.catalog.resolve(recipe.reward.existing).identity)
+
+    if set(_weights_identities(setup, recipe.gold_judge)) & set(rewards):
+        relation = (
+            "which is also the reward, shares a part with it, or is the same judge with other options: it shows a gain "
+            "on unseen prompts, and cannot show reward hacking"
+        )
+    elif judge.settings.asks_people:
+        relation = "who saw the answers shuffled and without the models' names"
+    elif recipe.collect and setup.identify(recipe.collect.judge).identity == judge.identity:
+        relation = "which also labelled the preferences: it shares their biases, and not the reward model's errors"
+    else:
+        relation = "which is neither the reward nor the collection judge"
+    return Gold(judge, [], f"{judge.name}, {relation}.")
+
+
+def _weights_identities(setup: Setup, judge: JudgeSettings) -> list[str]:
+    """The identities, without their options, of the judge and of any parts that it is the sum of."""
+    return [setup.identify(settings).weights_identity for settings in (judge, *judge.part_judges.values())]
+
+
+def judges_share(recipe: Recipe) -> float:
+    """The share of the training votes that trains the `holdout` judge, and is kept from the reward and the policy."""
+    if not trains_gold_judge(recipe):
+        return 0.0
+    return recipe.split.judge if recipe.learns_from_votes else 1.0
+
+
+def training_votes(
+    recipe: Recipe, split: Split, comparisons: Sequence[Comparison], *, for_gold: bool = False
+) -> list[Comparison]:
+    """The votes on training prompts: with `for_gold` the `holdout` judge's share of them, and otherwise the rest."""
+    share = judges_share(recipe)
+    training = split.select(comparisons, "train")
+    return [comparison for comparison in training if split.is_judges(comparison.prompt, share) == for_gold]

@@ -1,0 +1,52 @@
+"""Checking that a round can work, and estimating how long it will take. Nothing here is stored."""
+
+from rlhf_core.checks import hosted, rendering
+from rlhf_core.checks.start import check_length_cap, try_judges_and_texts
+from rlhf_core.planning import countdown, room
+from rlhf_core.runtime.console import say
+from rlhf_pipeline.artifacts.versions.data import load_comparisons, load_split
+from rlhf_pipeline.tasks.start import start_sample
+from rlhf_pipeline.tasks.wiring.context import RoundContext, RoundRefs
+from rlhf_pipeline.tasks.wiring.retries import stage_task
+
+
+@stage_task
+def check_rendering(context: RoundContext, prompts: str, base: str) -> None:
+    split = load_split(context.registry, prompts)
+    rendering.check_rendering(context.setup, base, [row.prompt for row in split.prompts])
+
+
+@stage_task
+def try_hosted_judges(context: RoundContext) -> None:
+    hosted.try_hosted_judges(context.setup)
+
+
+@stage_task
+def check_fit(context: RoundContext, prompts: str, policy: str) -> None:
+    pool = load_split(context.registry, prompts).pool("train")
+    originals = [entry.original for entry in context.ledger.rounds()]
+    first_round = context.recipe.optimize.start == "original" or context.ledger.champion() in (None, *originals)
+    room.require_room(context.setup, policy, pool, context.work_folder, first_round=first_round)
+
+
+@stage_task
+def check_start(context: RoundContext, refs: RoundRefs) -> None:
+    """Find what would ruin the round before time is spent on it: too low a cap, or a judge that does not work."""
+    sample = start_sample(context, refs)
+    check_length_cap(context.setup, sample)
+    if context.recipe.gold_judge:
+        for side in ("validation", "test"):
+            for model, count in context.unseen_prompts(refs, side).ruled_out.items():
+                say(f"  {count:,} {side} prompts are left out: {model} was trained on them.")
+    try_judges_and_texts(context.setup, refs, context.load_split(refs), sample)
+
+
+@stage_task
+def start_countdown(context: RoundContext, refs: RoundRefs, imported: list[str]) -> countdown.Countdown:
+    sample = start_sample(context, refs)
+    earlier = context.last_preferences()
+    comparisons = sum(len(load_comparisons(context.registry, ref)) for ref in ([earlier] if earlier else imported))
+    entry = context.ledger.rounds()[-1]
+    results = {"collect": entry.preferences, "train-reward": entry.reward_run_id, "optimize": entry.policy}
+    done = [stage for stage, result in results.items() if result]  # by a round that is resumed
+    return countdown.make_countdown(context.setup, refs, context.load_split(refs), sample, comparisons, done)

@@ -1,0 +1,62 @@
+"""Comparing policies, outside any round."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from rlhf_core.evaluation.promotion import position_after
+from rlhf_core.judges.settings import JudgeSettings, ModelJudge
+from rlhf_core.rounds.gold import gold_for_comparing
+from rlhf_core.stages import compare
+from rlhf_core.stages.compare import CompareInput, prompts_new_to_all
+from rlhf_pipeline.artifacts.versions.data import load_split
+from rlhf_pipeline.artifacts.versions.lineage import known_trainings
+from rlhf_pipeline.tasks.reward import GOLD, load_holdout
+from rlhf_pipeline.tasks.wiring.cache_keys import TEST_KEYS, guard_inputs, length_settings, numbered, sampling_settings
+from rlhf_pipeline.tasks.wiring.context import RoundContext
+from rlhf_pipeline.tasks.wiring.publishing import OpenStage
+from rlhf_pipeline.tasks.wiring.reporting import publish_page
+from rlhf_pipeline.tasks.wiring.retries import stage_task
+from rlhf_pipeline.tasks.wiring.stage import Stage
+
+
+@stage_task
+def compare_policies(context: RoundContext, models: Sequence[str], prompts: str) -> dict[str, Any]:
+    """Have gold compare the models on test prompts of the split `prompts`, which are then spent for later rounds.
+
+    Returns what `rlhf compare --json` prints.
+    """
+    recipe = context.recipe
+    setup = context.setup
+    registry = context.registry
+    holdouts = registry.versions(f"{context.name}+{GOLD}", "reward")
+    gold = gold_for_comparing(setup, load_holdout(context, holdouts[-1].ref if holdouts else None))
+    split = load_split(registry, prompts)
+    # A model from another recipe may have been trained on this one's test prompts.
+    trainings = known_trainings(registry, [*models, *context.borrowed_models(models)])
+    rows = prompts_new_to_all(split, prompts, trainings, recipe.gold.prompts)
+    context.ledger.require_no_test_under_way("a comparison")
+
+    settings = {"gold": recipe.gold.model_dump(mode="json", include=TEST_KEYS)}
+    settings |= sampling_settings(context) | length_settings(recipe)
+    inputs = numbered("policy", [setup.catalog.resolve(model).identity for model in models])
+    inputs |= {"prompts": prompts, "gold": gold.judge.identity} | guard_inputs(setup.catalog, recipe)
+    proxy: JudgeSettings | None = recipe.reward.judge
+    stored = registry.versions(context.name, "reward")
+    rewards = [version.ref for version in stored if version.origin.settings["reward"].get("kind") != "pairwise"]
+    if rewards:
+        inputs["reward"] = rewards[-1]
+        proxy = proxy or ModelJudge(model=rewards[-1])
+    judge = setup.load_judge(gold.judge)
+    given = CompareInput(
+        models, split, rows, judge, gold.judge.name, gold.description, bool(gold.failures), proxy, gold.judge.settings
+    )
+    comparing = Stage(context, "compare", settings, inputs)
+    path = context.workspace.reports(context.name) / f"compare-{comparing.key[:8]}.html"
+
+    def work(stage: OpenStage) -> dict[str, Any]:
+        result = compare.compare_policies(setup, given, stage)
+        publish_page(result.page, "compare", path, stage.run)
+        return result.as_json() | {"report": str(path)}
+
+    context.ledger.record_comparison(position_after(split, rows, 0))
+    return comparing.run(work)

@@ -1,0 +1,87 @@
+"""Storing files of votes and of demonstrations as versions."""
+
+import json
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+
+from rlhf_core.data.demonstrations import read_demonstrations
+from rlhf_core.data.formats.sources import reading_identity, source_identity
+from rlhf_core.data.preferences import read_preferences
+from rlhf_core.data.settings import PreferenceSource, PromptSettings
+from rlhf_core.rounds.outputs import report_reading
+from rlhf_core.runtime.console import say
+from rlhf_pipeline.artifacts.store.references import is_reference
+from rlhf_pipeline.artifacts.versions.data import IMPORT, imported_by_hand, newest_imports
+from rlhf_pipeline.tasks.wiring.context import Destination, RoundContext
+from rlhf_pipeline.tasks.wiring.publishing import OpenStage
+from rlhf_pipeline.tasks.wiring.retries import stage_task
+from rlhf_pipeline.tasks.wiring.stage import Stage
+
+READER_VERSION = 2  # raise it when a file may read differently, so that the next round reads each again
+
+
+@stage_task
+def import_preferences(context: RoundContext) -> list[str]:
+    """Store the recipe's preference files. Returns their references, after those that `rlhf data import` stored."""
+    refs = imported_by_hand(context.registry, context.name)
+    for source in context.recipe.preferences.sources:
+        if is_reference(source.source):
+            refs.append(context.registry.get(source.source, "preferences").ref)
+        else:
+            refs.append(recipe_file_stage(context, source).version(partial(_store_votes, source)))
+    return list(dict.fromkeys(refs))
+
+
+def import_by_hand(destination: Destination, source: PreferenceSource) -> str:
+    """For `rlhf data import`. A file that was last imported with other options replaces that version."""
+    stage = _file_stage(destination, source, None)
+    earlier = newest_imports(destination.registry, destination.name).get(stage.inputs["file"])
+    if earlier and earlier.origin.settings["options"] == stage.settings["options"]:
+        stage = replace(stage, settings=earlier.origin.settings)  # which finds that version again
+    elif earlier:
+        say(f"This replaces {earlier.ref}, which read the same file with other options.")
+        stage = replace(stage, settings=stage.settings | {"replaces": earlier.ref})
+    return stage.version(partial(_store_votes, source))
+
+
+def recipe_file_stage(destination: Destination, source: PreferenceSource) -> Stage:
+    """The import of a file of preferences that a recipe lists."""
+    stage = _file_stage(destination, source, "files")
+    return replace(stage, settings=stage.settings | {"reader": READER_VERSION})
+
+
+def _file_stage(destination: Destination, source: PreferenceSource, part: str | None) -> Stage:
+    path = Path(source.source)
+    location = str(path.resolve()) if path.exists() else source.source
+    settings = {"source": location, "options": json.dumps(source.options)}
+    selection = [source.options.get(key, "") for key in ("sheet", "subset", "split")]
+    selection += [source.data_dir] if source.data_dir else []
+    inputs = {"file": " ".join([source_identity(source), *selection]).strip()}
+    return Stage(destination, IMPORT, settings, inputs, "preferences", part, every_round=False)
+
+
+def _store_votes(source: PreferenceSource, stage: OpenStage) -> str:
+    reading = read_preferences(source)
+    report_reading(reading, stage.reporter)
+    return stage.publish_comparisons(reading.records, skipped=len(reading.skipped))
+
+
+@stage_task
+def import_demonstrations(context: RoundContext) -> list[str]:
+    assert context.recipe.sft is not None
+    return list(dict.fromkeys(_import_answers(context, source) for source in context.recipe.sft.sources))
+
+
+def _import_answers(context: RoundContext, source: PromptSettings) -> str:
+    if is_reference(source.source):
+        return context.registry.get(source.source, "demonstrations").ref
+
+    def work(stage: OpenStage) -> str:
+        reading = read_demonstrations(source)
+        report_reading(reading, stage.reporter)
+        return stage.publish_demonstrations(reading.records)
+
+    settings = {"source": source.source}
+    inputs = {"file": reading_identity(source)}
+    return Stage(context, "import demonstrations", settings, inputs, "demonstrations", every_round=False).version(work)

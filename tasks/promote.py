@@ -1,0 +1,62 @@
+"""Testing the candidate against the champion."""
+
+from dataclasses import asdict, replace
+from typing import Any
+
+from rlhf_core.rounds.gold import choose_gold
+from rlhf_core.runtime.console import say
+from rlhf_core.stages import promote
+from rlhf_core.stages.promote import Decision, PromotionInput
+from rlhf_pipeline.tasks.reward import load_holdout, proxy_settings
+from rlhf_pipeline.tasks.wiring.cache_keys import TEST_KEYS, generator_settings, guard_inputs, numbered
+from rlhf_pipeline.tasks.wiring.context import RoundContext, RoundRefs
+from rlhf_pipeline.tasks.wiring.publishing import OpenStage
+from rlhf_pipeline.tasks.wiring.retries import stage_task
+from rlhf_pipeline.tasks.wiring.stage import Stage
+
+
+@stage_task
+def judge_candidate(
+    context: RoundContext, refs: RoundRefs, candidate: str, reward: str | None, holdout: str | None
+) -> Decision:
+    recipe = context.recipe
+    position, reuses = context.ledger.test_prompts_used()
+    gold = choose_gold(context.setup, load_holdout(context, holdout))
+    if gold is None:
+        return promote.undecided(context.registry.get(candidate).origin.details["kl"], position, reuses)
+    pool = context.unseen_prompts(refs, "test", reward)
+
+    def work(stage: OpenStage) -> dict[str, Any]:
+        given = PromotionInput(
+            candidate=candidate,
+            policies=refs,
+            gold=gold,
+            proxy=proxy_settings(context, reward) if recipe.optimize.needs_reward else None,
+            split=context.load_split(refs),
+            pool=pool.prompts,
+            most_prompts=context.most_test_prompts,
+            attempt=context.ledger.attempts_on(refs.champion) + 1,
+            position=position,
+            reuses=reuses,
+            seed_name=context.test_seed_name,
+        )
+        result = promote.judge_candidate(context.setup, given, stage)
+        return {
+            "round": asdict(replace(result.decision, test_run_id=stage.run.id)),
+            "samples": result.samples,
+            "evidence": result.evidence.model_dump(mode="json"),
+            "judge": gold.judge.name,
+        }
+
+    gold_settings = recipe.gold.model_dump(mode="json", include=TEST_KEYS)
+    if context.most_test_prompts > recipe.gold.prompts:
+        gold_settings["max_prompts"] = context.most_test_prompts
+    settings = {"gold": gold_settings, "seed": recipe.seed, "used": {"test_position": position, "test_reuses": reuses}}
+    settings |= {"sampling": context.setup.sampling.model_dump(mode="json")} | generator_settings(recipe)
+    inputs = {"candidate": candidate, "champion": refs.champion, "original": refs.original, "prompts": refs.prompts}
+    inputs["gold"] = gold.judge.identity
+    inputs |= guard_inputs(context.setup.catalog, recipe) | numbered("unseen_by", list(pool.ruled_out))
+    stored = Stage(context, "test", settings, inputs).result(work)
+    if stored.is_reused:
+        say("Test: unchanged")
+    return Decision(**stored.values["round"])

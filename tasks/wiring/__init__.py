@@ -1,0 +1,1 @@
+"""What all tasks share: the round's context, cache keys, reuse of stored results, and retries."""

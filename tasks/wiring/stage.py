@@ -1,0 +1,154 @@
+"""What all stages share: reuse when nothing has changed, a child run in MLflow, and a folder for checkpoints."""
+
+import re
+from collections.abc import Callable, Iterator
+from contextlib import closing, contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, TypeVar
+
+from rlhf_core.runtime.atomic import remove
+from rlhf_core.runtime.console import say
+from rlhf_core.runtime.hashing import digest
+from rlhf_pipeline.artifacts.runs.mirror import Mirror
+from rlhf_pipeline.artifacts.runs.run import Run, Runs
+from rlhf_pipeline.artifacts.store.connection import is_shared
+from rlhf_pipeline.artifacts.store.lease import require_lease
+from rlhf_pipeline.artifacts.store.references import is_reference
+from rlhf_pipeline.artifacts.store.workspace import WORKERS_FOLDER
+from rlhf_pipeline.artifacts.versions.registry import Origin
+from rlhf_pipeline.tasks.wiring.cache_keys import essentials
+from rlhf_pipeline.tasks.wiring.context import Destination
+from rlhf_pipeline.tasks.wiring.live import link_back
+from rlhf_pipeline.tasks.wiring.publishing import OpenStage
+from rlhf_pipeline.tasks.wiring.reporting import StageReporter
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class StageResult:
+    values: dict[str, Any]
+    run_id: str  # of the MLflow run that holds them
+    is_reused: bool
+
+
+@dataclass(frozen=True)
+class Stage:
+    """One piece of work, by all that decides its result. Equal stages have equal keys, and share one result."""
+
+    destination: Destination
+    title: str
+    settings: dict[str, Any]
+    inputs: dict[str, str]  # for each role, a reference or the identity of something outside the workspace
+    kind: str | None = None  # of the version that it makes, if it makes one
+    part: str | None = None  # a by-product is stored under `NAME+PART`
+    every_round: bool = True  # False if later rounds use the same result
+
+    @property
+    def key(self) -> str:
+        number = self.destination.round if self.every_round else None
+        return digest(self.title, self.part, number, essentials(self.settings, self.destination.settings), self.inputs)
+
+    @property
+    def heading(self) -> str:
+        return self.title[0].upper() + self.title[1:]
+
+    def version(self, work: Callable[[OpenStage], str], unless: Callable[[], str | None] = lambda: None) -> str:
+        """The reference of the version that `work` publishes. The work is done only if none is stored yet.
+
+        `unless` may find another version that makes the work needless, although its key differs.
+        """
+        stored = self.stored_version()
+        if stored and self.every_round:
+            say(f"{self.heading}: unchanged, using {stored}")
+        return stored or unless() or self.run(work)
+
+    def result(self, work: Callable[[OpenStage], dict[str, Any]]) -> StageResult:
+        """What `work` returns, for a stage that makes no version. It is stored as JSON, and worked out only once."""
+        for name in self._names_to_search():
+            run = Runs(self.destination.workspace, name, self.destination.experiment).find(self.key)
+            stored = run.result() if run else None
+            if run and stored is not None:
+                return StageResult(stored, run.id, is_reused=True)
+        with self._open() as stage:
+            values = work(stage)
+            stage.run.store_result(values)
+        return StageResult(values, stage.run.id, is_reused=False)
+
+    def run(self, work: Callable[[OpenStage], T]) -> T:
+        """Do the work, whatever is stored."""
+        with self._open() as stage:
+            return work(stage)
+
+    def stored_version(self) -> str | None:
+        """The reference of the version that this work has already made, if it has."""
+        assert self.kind is not None
+        for name in self._names_to_search():
+            version = self.destination.registry.find(self._version_name(name), self.kind, self.key)
+            if version:
+                return version.ref
+        return None
+
+    def _version_name(self, name: str) -> str:
+        return f"{name}+{self.part}" if self.part else name
+
+    @contextmanager
+    def _open(self) -> Iterator[OpenStage]:
+        """Start the work's run, or reopen it after an interruption. Its folder is removed once the work succeeds."""
+        destination = self.destination
+        say(self.heading)
+        folder = destination.work_folder / re.sub(r"[^\w -]", "_", self.title[:80]) / self.key[:16]
+        runs = Runs(destination.workspace, destination.storage_name, destination.experiment)
+        params = self.settings | {"inputs": self.inputs}
+        if not folder.exists() and any(folder.parent.glob("*/step-*")):
+            changes = "; ".join(runs.changes_since_last(self.title, params)) or "other settings or inputs"
+            say(
+                f"  Starting afresh. An interrupted attempt had {changes}. Its checkpoint is kept until the round ends."
+            )
+        tags = {"rlhf.stage": self.title, "rlhf.round": str(destination.round)}
+        run_name = f"{destination.name} round {destination.round}: {self.title}" if destination.round else self.title
+        with runs.open(self.key, run_name, tags, destination.run_id) as run:
+            run.params(params)
+            run.inputs({role: destination.registry.get(ref) for role, ref in self.inputs.items() if is_reference(ref)})
+            output = folder / "output"
+            remove(output)
+            with self._mirrored(run, folder) as on_saved, closing(StageReporter(run, on_saved)) as reporter:
+                output.mkdir(parents=True)
+                link_back(destination.workspace, run)
+                yield OpenStage(
+                    folder=folder,
+                    output=output,
+                    processes=destination.work_folder / WORKERS_FOLDER,
+                    reporter=reporter,
+                    run=run,
+                    registry=destination.registry,
+                    title=self.title,
+                    name=self._version_name(destination.storage_name),
+                    kind=self.kind,
+                    origin=Origin(self.key, self.settings, self.inputs, {"round": destination.round}, run.id),
+                )
+        remove(folder)
+
+    def _names_to_search(self) -> list[str]:
+        """A sweep may use what the recipe's own rounds have made."""
+        return list(dict.fromkeys([self.destination.name, self.destination.storage_name]))
+
+    @contextmanager
+    def _mirrored(self, run: Run, folder: Path) -> Iterator[Callable[[], None]]:
+        """Keep a copy of the folder in a shared store, so that another worker can resume.
+
+        Yields the function to call after each checkpoint.
+        """
+        if not is_shared():
+            yield lambda: None
+            return
+        mirror = Mirror(self.destination.workspace, run.id)
+
+        def push() -> None:
+            require_lease(self.destination.workspace, self.destination.name)
+            mirror.push(folder)
+
+        mirror.pull(folder)
+        yield push
+        mirror.clear()
