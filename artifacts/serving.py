@@ -18,8 +18,8 @@ from rlhf_core.models.storage.adapter_folders import as_plain_model
 from rlhf_core.models.storage.catalog import find_on_hub
 from rlhf_core.models.storage.source import ModelSource
 from rlhf_core.runtime.atomic import remove
-from rlhf_pipeline.artifacts.versions.hashing import FLAVOURS_FILE
 from rlhf_pipeline.artifacts.versions.models import pinned_hub_model
+from rlhf_pipeline.artifacts.versions.registry import FLAVOURS_FILE
 
 
 @dataclass(frozen=True)

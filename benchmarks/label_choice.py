@@ -18,8 +18,9 @@ from rlhf_core.distributed.hardware import Hardware
 from rlhf_core.evaluation.rewards.accuracy import evaluate_scorer
 from rlhf_core.generation.policy import Policy
 from rlhf_core.judges.base import RankByScore
+from rlhf_core.judges.kind import JudgeContext
 from rlhf_core.judges.model import ModelScorer
-from rlhf_core.judges.registry import JudgeContext, load_scorer
+from rlhf_core.judges.registry import load_scorer
 from rlhf_core.judges.settings import ModelJudge
 from rlhf_core.labelling.collection import Collector, prompts_to_collect
 from rlhf_core.labelling.selection import disagreement, most_worthwhile, proxy_gain
@@ -28,9 +29,8 @@ from rlhf_core.reward.training import train_reward_model
 from rlhf_core.runtime.hashing import derive_seed
 from rlhf_pipeline.artifacts.ledger.rounds import Ledger
 from rlhf_pipeline.artifacts.store.workspace import Workspace
-from rlhf_pipeline.artifacts.versions.catalog import WorkspaceCatalog
 from rlhf_pipeline.artifacts.versions.data import load_comparisons, load_split
-from rlhf_pipeline.artifacts.versions.models import resolve_model
+from rlhf_pipeline.artifacts.versions.models import WorkspaceCatalog, resolve_model
 from rlhf_pipeline.artifacts.versions.registry import Registry
 from rlhf_pipeline.flows.recipes import find_recipe
 

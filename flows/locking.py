@@ -15,7 +15,7 @@ from prefect.runtime import flow_run
 from prefect.states import Completed, Crashed
 from tenacity import retry, retry_if_exception, wait_fixed
 
-from rlhf_core.distributed.remote_code import remote_code
+from rlhf_core.distributed.settings import remote_code
 from rlhf_core.errors import Busy, RlhfError
 from rlhf_core.recipe import Recipe
 from rlhf_core.runtime.console import say

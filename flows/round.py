@@ -38,29 +38,25 @@ class Candidate:
 def play_round(context: RoundContext, fingerprint: str) -> Round:
     """Prompts, preferences, reward, gate, training, test, and then promote or keep."""
     with temporary_copies(context.workspace):
-        return _play_stages(context, fingerprint)
+        imported = import_preferences(context)
+        refs = prepare(context, imported, for_training=True)
+        context = settle_lengths(context, refs)
+        check_start(context, refs)
+        countdown = start_countdown(context, refs, imported)
 
+        if context.recipe.collect:
+            countdown.announce("collect")
+            context.note_collected(collect_preferences(context, refs, refs.champion))
+        preferences = gather(context, refs, imported)
 
-def _play_stages(context: RoundContext, fingerprint: str) -> Round:
-    imported = import_preferences(context)
-    refs = prepare(context, imported, for_training=True)
-    context = settle_lengths(context, refs)
-    check_start(context, refs)
-    countdown = start_countdown(context, refs, imported)
+        countdown.announce("train-reward")
+        reward = make_reward(context, refs, preferences) if context.recipe.optimize.needs_reward else None
+        candidate = train_candidate(context, refs, reward, preferences, countdown)
 
-    if context.recipe.collect:
-        countdown.announce("collect")
-        context.note_collected(collect_preferences(context, refs, refs.champion))
-    preferences = gather(context, refs, imported)
-
-    countdown.announce("train-reward")
-    reward = make_reward(context, refs, preferences) if context.recipe.optimize.needs_reward else None
-    candidate = train_candidate(context, refs, reward, preferences, countdown)
-
-    countdown.announce("test")
-    decision = context.conclude(judge_candidate(context, refs, candidate.policy, reward, candidate.holdout))
-    findings = report_policy(context, refs, candidate.policy, decision, candidate.best_of)
-    return finish_round(context, decision, findings, fingerprint)
+        countdown.announce("test")
+        decision = context.conclude(judge_candidate(context, refs, candidate.policy, reward, candidate.holdout))
+        findings = report_policy(context, refs, candidate.policy, decision, candidate.best_of)
+        return finish_round(context, decision, findings, fingerprint)
 
 
 def gather(context: RoundContext, refs: RoundRefs, imported: list[str]) -> str | None:

@@ -10,7 +10,7 @@ from rlhf_core.runtime.console import say
 from rlhf_pipeline.artifacts.export.summary import summarise
 from rlhf_pipeline.artifacts.ledger.rounds import WAITING, Ledger, Round
 from rlhf_pipeline.artifacts.runs.run import Run
-from rlhf_pipeline.artifacts.versions.catalog import WorkspaceCatalog
+from rlhf_pipeline.artifacts.versions.models import WorkspaceCatalog
 from rlhf_pipeline.artifacts.versions.registry import Registry
 from rlhf_pipeline.flows.locking import LockedRecipe
 from rlhf_pipeline.flows.preparation import open_round

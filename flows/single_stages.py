@@ -14,8 +14,8 @@ from rlhf_core.settings import describe_errors
 from rlhf_core.stages.gate import decide_gate
 from rlhf_pipeline.artifacts.ledger.rounds import Ledger
 from rlhf_pipeline.artifacts.store.workspace import Workspace
-from rlhf_pipeline.artifacts.versions.catalog import WorkspaceCatalog
 from rlhf_pipeline.artifacts.versions.lineage import require_same_sides
+from rlhf_pipeline.artifacts.versions.models import WorkspaceCatalog
 from rlhf_pipeline.artifacts.versions.registry import Registry
 from rlhf_pipeline.flows.locking import LockedRecipe
 from rlhf_pipeline.flows.preparation import announce_hardware, open_round, prepare, store_inputs

@@ -27,8 +27,7 @@ from rlhf_core.judges.settings import FUNCTION, Automatic, FunctionJudge, JudgeS
 from rlhf_core.models.settings import PolicySettings
 from rlhf_core.models.storage.adapter_folders import as_plain_model
 from rlhf_core.models.storage.catalog import ModelCatalog
-from rlhf_core.models.storage.notes import note_gate_failures, read_notes
-from rlhf_core.models.storage.source import ModelSource
+from rlhf_core.models.storage.source import ModelSource, note_gate_failures, read_notes
 from rlhf_core.notebook.arguments import function_scorer, prompt_rows, validated
 from rlhf_core.notebook.folders import move_into_place, output_folder, temporary_workdir
 from rlhf_core.notebook.models import LoadedPolicy, LoadedReward

@@ -1,7 +1,6 @@
 """Checking that a round can work, and estimating how long it will take. Nothing here is stored."""
 
-from rlhf_core.checks import hosted, rendering
-from rlhf_core.checks.start import check_length_cap, try_judges_and_texts
+from rlhf_core.checks import rendering, start
 from rlhf_core.planning import countdown, room
 from rlhf_core.runtime.console import say
 from rlhf_pipeline.artifacts.versions.data import load_comparisons, load_split
@@ -18,7 +17,7 @@ def check_rendering(context: RoundContext, prompts: str, base: str) -> None:
 
 @stage_task
 def try_hosted_judges(context: RoundContext) -> None:
-    hosted.try_hosted_judges(context.setup)
+    start.try_hosted_judges(context.setup)
 
 
 @stage_task
@@ -33,12 +32,12 @@ def check_fit(context: RoundContext, prompts: str, policy: str) -> None:
 def check_start(context: RoundContext, refs: RoundRefs) -> None:
     """Find what would ruin the round before time is spent on it: too low a cap, or a judge that does not work."""
     sample = start_sample(context, refs)
-    check_length_cap(context.setup, sample)
+    start.check_length_cap(context.setup, sample)
     if context.recipe.gold_judge:
         for side in ("validation", "test"):
             for model, count in context.unseen_prompts(refs, side).ruled_out.items():
                 say(f"  {count:,} {side} prompts are left out: {model} was trained on them.")
-    try_judges_and_texts(context.setup, refs, context.load_split(refs), sample)
+    start.try_judges_and_texts(context.setup, refs, context.load_split(refs), sample)
 
 
 @stage_task

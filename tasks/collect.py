@@ -10,9 +10,8 @@ from rlhf_pipeline.artifacts.versions.data import load_comparisons
 from rlhf_pipeline.artifacts.versions.registry import Version
 from rlhf_pipeline.tasks.wiring.cache_keys import essentials, numbered, sampling_settings
 from rlhf_pipeline.tasks.wiring.context import COLLECTED, RoundContext, RoundRefs
-from rlhf_pipeline.tasks.wiring.publishing import OpenStage
 from rlhf_pipeline.tasks.wiring.retries import stage_task
-from rlhf_pipeline.tasks.wiring.stage import Stage
+from rlhf_pipeline.tasks.wiring.stage import OpenStage, Stage
 
 
 @stage_task

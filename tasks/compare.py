@@ -13,10 +13,9 @@ from rlhf_pipeline.artifacts.versions.lineage import known_trainings
 from rlhf_pipeline.tasks.reward import GOLD, load_holdout
 from rlhf_pipeline.tasks.wiring.cache_keys import TEST_KEYS, guard_inputs, length_settings, numbered, sampling_settings
 from rlhf_pipeline.tasks.wiring.context import RoundContext
-from rlhf_pipeline.tasks.wiring.publishing import OpenStage
 from rlhf_pipeline.tasks.wiring.reporting import publish_page
 from rlhf_pipeline.tasks.wiring.retries import stage_task
-from rlhf_pipeline.tasks.wiring.stage import Stage
+from rlhf_pipeline.tasks.wiring.stage import OpenStage, Stage
 
 
 @stage_task

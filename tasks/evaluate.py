@@ -8,21 +8,20 @@ from rlhf_core.data.preferences import read_preferences
 from rlhf_core.data.settings import PreferenceSource
 from rlhf_core.data.splits.unseen import unseen_votes
 from rlhf_core.distributed.hardware import Hardware
-from rlhf_core.judges.registry import JudgeContext, identify_judge, load_judge
+from rlhf_core.judges.kind import JudgeContext
+from rlhf_core.judges.registry import identify_judge, load_judge
 from rlhf_core.judges.settings import JudgeSettings
 from rlhf_core.rounds.outputs import report_reading
 from rlhf_core.runtime.console import say
 from rlhf_core.stages import evaluate
-from rlhf_core.stages.evaluate import EvaluateInput
 from rlhf_pipeline.artifacts.store.references import is_reference
-from rlhf_pipeline.artifacts.versions.catalog import WorkspaceCatalog
 from rlhf_pipeline.artifacts.versions.data import load_comparisons
 from rlhf_pipeline.artifacts.versions.lineage import training_prompts
+from rlhf_pipeline.artifacts.versions.models import WorkspaceCatalog
 from rlhf_pipeline.tasks.wiring.context import Destination
-from rlhf_pipeline.tasks.wiring.publishing import OpenStage
 from rlhf_pipeline.tasks.wiring.reporting import publish_page
 from rlhf_pipeline.tasks.wiring.retries import stage_task
-from rlhf_pipeline.tasks.wiring.stage import Stage
+from rlhf_pipeline.tasks.wiring.stage import OpenStage, Stage
 
 
 @stage_task
@@ -49,7 +48,7 @@ def evaluate_judge(
     def work(stage: OpenStage) -> dict[str, Any]:
         if reading:
             report_reading(reading, stage.reporter)
-        result = evaluate.evaluate_judge(EvaluateInput(loaded, judge.name, votes, data.source, probes), stage.reporter)
+        result = evaluate.evaluate_judge(loaded, judge.name, votes, data.source, probes, stage.reporter)
         stage.run.store_result(result.evidence.model_dump(mode="json"))
         publish_page(result.page, "reward", path, stage.run)
         return result.as_json() | {"report": str(path)}

@@ -22,9 +22,8 @@ from rlhf_pipeline.artifacts.versions.vote_sources import forerunners, gathered_
 from rlhf_pipeline.tasks.imports import recipe_file_stage
 from rlhf_pipeline.tasks.wiring.cache_keys import numbered
 from rlhf_pipeline.tasks.wiring.context import RoundContext
-from rlhf_pipeline.tasks.wiring.publishing import OpenStage
 from rlhf_pipeline.tasks.wiring.retries import stage_task
-from rlhf_pipeline.tasks.wiring.stage import Stage
+from rlhf_pipeline.tasks.wiring.stage import OpenStage, Stage
 
 
 @stage_task

@@ -14,9 +14,8 @@ from rlhf_core.runtime.console import say
 from rlhf_pipeline.artifacts.store.references import is_reference
 from rlhf_pipeline.artifacts.versions.data import IMPORT, imported_by_hand, newest_imports
 from rlhf_pipeline.tasks.wiring.context import Destination, RoundContext
-from rlhf_pipeline.tasks.wiring.publishing import OpenStage
 from rlhf_pipeline.tasks.wiring.retries import stage_task
-from rlhf_pipeline.tasks.wiring.stage import Stage
+from rlhf_pipeline.tasks.wiring.stage import OpenStage, Stage
 
 READER_VERSION = 2  # raise it when a file may read differently, so that the next round reads each again
 

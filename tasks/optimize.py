@@ -13,9 +13,8 @@ from rlhf_pipeline.tasks.reward import load_holdout, proxy_settings
 from rlhf_pipeline.tasks.start import start_sample
 from rlhf_pipeline.tasks.wiring.cache_keys import generator_settings, numbered
 from rlhf_pipeline.tasks.wiring.context import RoundContext, RoundRefs
-from rlhf_pipeline.tasks.wiring.publishing import OpenStage
 from rlhf_pipeline.tasks.wiring.retries import stage_task
-from rlhf_pipeline.tasks.wiring.stage import Stage
+from rlhf_pipeline.tasks.wiring.stage import OpenStage, Stage
 
 
 @stage_task

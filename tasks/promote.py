@@ -10,9 +10,8 @@ from rlhf_core.stages.promote import Decision, PromotionInput
 from rlhf_pipeline.tasks.reward import load_holdout, proxy_settings
 from rlhf_pipeline.tasks.wiring.cache_keys import TEST_KEYS, generator_settings, guard_inputs, numbered
 from rlhf_pipeline.tasks.wiring.context import RoundContext, RoundRefs
-from rlhf_pipeline.tasks.wiring.publishing import OpenStage
 from rlhf_pipeline.tasks.wiring.retries import stage_task
-from rlhf_pipeline.tasks.wiring.stage import Stage
+from rlhf_pipeline.tasks.wiring.stage import OpenStage, Stage
 
 
 @stage_task

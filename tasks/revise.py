@@ -2,15 +2,14 @@
 
 from dataclasses import dataclass, replace
 
-from rlhf_core.judges.registry import reviser_identity
+from rlhf_core.judges.llm.kinds import llm_identity
 from rlhf_core.stages import revise
 from rlhf_core.stages.revise import answers_in_a_template
 from rlhf_pipeline.artifacts.versions.data import load_split
 from rlhf_pipeline.tasks.wiring.cache_keys import sampling_settings
 from rlhf_pipeline.tasks.wiring.context import RoundContext
-from rlhf_pipeline.tasks.wiring.publishing import OpenStage
 from rlhf_pipeline.tasks.wiring.retries import stage_task
-from rlhf_pipeline.tasks.wiring.stage import Stage
+from rlhf_pipeline.tasks.wiring.stage import OpenStage, Stage
 
 REVISED = "revised"  # both are stored as `NAME+revised`
 
@@ -28,7 +27,7 @@ def revise_answers(context: RoundContext, prompts: str, policy: str) -> RevisedR
     assert recipe.revise is not None
     settings = {"revise": recipe.revise.model_dump(mode="json"), "template": answers_in_a_template(recipe)}
     settings |= sampling_settings(context)
-    inputs = {"policy": policy, "prompts": prompts, "reviser": reviser_identity(recipe.revise, context.setup.catalog)}
+    inputs = {"policy": policy, "prompts": prompts, "reviser": llm_identity(recipe.revise, context.setup.catalog)}
     revising = Stage(context, "revise answers", settings, inputs, "preferences", REVISED)
     keeping = Stage(context, "keep the revisions", settings, inputs, "demonstrations", REVISED)
 

@@ -16,9 +16,8 @@ from rlhf_pipeline.artifacts.versions.data import load_comparisons
 from rlhf_pipeline.tasks.start import start_sample
 from rlhf_pipeline.tasks.wiring.cache_keys import numbered, sampling_settings
 from rlhf_pipeline.tasks.wiring.context import RoundContext, RoundRefs
-from rlhf_pipeline.tasks.wiring.publishing import OpenStage
 from rlhf_pipeline.tasks.wiring.retries import stage_task
-from rlhf_pipeline.tasks.wiring.stage import Stage
+from rlhf_pipeline.tasks.wiring.stage import OpenStage, Stage
 
 GOLD = "gold"  # a `holdout` judge is stored as `NAME+gold`
 MEMBERS = "members"

@@ -10,9 +10,8 @@ from rlhf_core.stages.sft import Demonstrations, sort_demonstrations
 from rlhf_pipeline.artifacts.versions.data import load_demonstrations, load_split
 from rlhf_pipeline.tasks.wiring.cache_keys import numbered, sampling_settings
 from rlhf_pipeline.tasks.wiring.context import RoundContext
-from rlhf_pipeline.tasks.wiring.publishing import OpenStage
 from rlhf_pipeline.tasks.wiring.retries import stage_task
-from rlhf_pipeline.tasks.wiring.stage import Stage
+from rlhf_pipeline.tasks.wiring.stage import OpenStage, Stage
 
 
 @stage_task

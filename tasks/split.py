@@ -14,9 +14,8 @@ from rlhf_pipeline.artifacts.versions.data import load_split, prompts_in
 from rlhf_pipeline.artifacts.versions.registry import Version
 from rlhf_pipeline.tasks.wiring.cache_keys import rows_identity
 from rlhf_pipeline.tasks.wiring.context import RoundContext
-from rlhf_pipeline.tasks.wiring.publishing import OpenStage
 from rlhf_pipeline.tasks.wiring.retries import stage_task
-from rlhf_pipeline.tasks.wiring.stage import Stage
+from rlhf_pipeline.tasks.wiring.stage import OpenStage, Stage
 
 
 @stage_task

@@ -13,9 +13,8 @@ from rlhf_pipeline.artifacts.upkeep.repairs import first_rounds_base
 from rlhf_pipeline.artifacts.versions.models import pin_model
 from rlhf_pipeline.tasks.wiring.cache_keys import length_settings, sampling_settings
 from rlhf_pipeline.tasks.wiring.context import RoundContext, RoundRefs
-from rlhf_pipeline.tasks.wiring.publishing import OpenStage
 from rlhf_pipeline.tasks.wiring.retries import stage_task
-from rlhf_pipeline.tasks.wiring.stage import Stage
+from rlhf_pipeline.tasks.wiring.stage import OpenStage, Stage
 
 
 @stage_task

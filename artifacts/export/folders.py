@@ -10,9 +10,8 @@ from huggingface_hub import HfApi
 
 from rlhf_core.errors import InputError, RlhfError, brief
 from rlhf_core.models.storage.adapter_folders import ADAPTER_FOLDER, base_of, merge_into_base
-from rlhf_core.models.storage.copying import copy_model
 from rlhf_core.models.storage.files import ADAPTER_CONFIG
-from rlhf_core.models.storage.notes import note_gate_failures
+from rlhf_core.models.storage.source import copy_model, note_gate_failures
 from rlhf_core.runtime.console import say
 from rlhf_pipeline.artifacts.export.card import default_gate_failures, model_card
 from rlhf_pipeline.artifacts.ledger.rounds import Ledger

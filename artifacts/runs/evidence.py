@@ -1,15 +1,12 @@
-"""The evidence and the reports that are stored with runs."""
+"""Reading the evidence that stages have stored with their runs."""
 
 import re
 from collections.abc import Sequence
-from pathlib import Path
 from typing import Any
 
 from rlhf_core.evaluation.policy_evidence import PolicyEvidence, Training
 from rlhf_core.evaluation.rewards.evidence import RewardEvidence
 from rlhf_core.migrations import judge_of_test
-from rlhf_core.reports.page import Page
-from rlhf_core.runtime.atomic import atomic_path
 from rlhf_pipeline.artifacts.runs.run import Run
 from rlhf_pipeline.artifacts.store.workspace import Workspace
 from rlhf_pipeline.artifacts.versions.registry import Registry
@@ -39,15 +36,6 @@ def tests_by_same_judge(workspace: Workspace, run_id: str | None, others: Sequen
     results = [_test_result(workspace, other) for other in others]
     alike = [result for result in results if _judge_of(result) == judge]
     return [PolicyEvidence.model_validate(result.get("evidence", {})) for result in alike]
-
-
-def store_page(page: Page, kind: str, path: Path, run: Run) -> None:
-    """Write a report to `path`, and store it and its figures with the run."""
-    html = page.html().encode()
-    with atomic_path(path) as draft:
-        draft.write_bytes(html)
-    figures = {f"{kind}-figures/{picture.name}.png": picture.png for picture in page.pictures()}
-    run.files({f"{kind}.html": html, **figures})
 
 
 def _test_result(workspace: Workspace, run_id: str | None) -> dict[str, Any]:

@@ -16,9 +16,8 @@ from rlhf_core.models.storage.files import model_files
 from rlhf_pipeline.artifacts.store.connection import files_at
 from rlhf_pipeline.artifacts.store.outages import patiently
 from rlhf_pipeline.artifacts.store.references import Reference
-from rlhf_pipeline.artifacts.versions.hashing import FLAVOURS_FILE, TOKENIZER_FOLDER
 from rlhf_pipeline.artifacts.versions.models import POINTER_FILE, hub_pointer
-from rlhf_pipeline.artifacts.versions.registry import Files, Registry
+from rlhf_pipeline.artifacts.versions.registry import FLAVOURS_FILE, TOKENIZER_FOLDER, Files, Registry
 
 TASKS = {"policy": "text-generation", "reward": "text-classification"}
 # MLflow passes on only the parameters that are declared. A value below 0 stands for the model's own.

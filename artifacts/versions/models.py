@@ -6,9 +6,8 @@ from pathlib import Path
 
 from rlhf_core.errors import InputError, require_format
 from rlhf_core.models.storage.adapter_folders import base_of, merge_into_base
-from rlhf_core.models.storage.catalog import ModelCatalog, find_on_hub
-from rlhf_core.models.storage.copying import copy_model
-from rlhf_core.models.storage.source import ModelSource
+from rlhf_core.models.storage.catalog import ImplicitTraining, ModelCatalog, find_on_hub
+from rlhf_core.models.storage.source import ModelSource, copy_model
 from rlhf_core.runtime.console import say
 from rlhf_pipeline.artifacts.store.references import Reference, is_reference
 from rlhf_pipeline.artifacts.versions.merged_copies import merged_copy
@@ -73,3 +72,30 @@ def pin_model(source: ModelSource, folder: Path) -> None:
     else:
         pointer = {"format": POINTER_FORMAT, "model": source.name, "commit": source.commit}
         (folder / POINTER_FILE).write_text(json.dumps(pointer) + "\n")
+
+
+class WorkspaceCatalog(ModelCatalog):
+    """Knows references such as `demo/policy:2`, besides folders and Hub ids."""
+
+    def __init__(self, registry: Registry) -> None:
+        self._registry = registry
+
+    def resolve(self, name: str) -> ModelSource:
+        return resolve_model(self._registry, name)
+
+    def config_folder(self, name: str) -> Path:
+        if not is_reference(name):
+            return super().config_folder(name)
+        stored = self._registry.fetch(self._registry.get(name))
+        return stored if (stored / "config.json").exists() else self.resolve(name).folder
+
+    def implicit_training(self, name: str) -> ImplicitTraining | None:
+        """The reference and β of a stored policy that was trained directly on preferences."""
+        if not is_reference(name):
+            return None
+        origin = self._registry.get(name).origin
+        optimize = origin.settings.get("optimize")
+        if not optimize or "reward" in origin.inputs:
+            return None
+        loss = optimize.get(optimize["algorithm"], optimize["dpo"])  # one with no section of its own takes DPO's β
+        return ImplicitTraining(origin.inputs[optimize["kl"]["reference"]], loss["beta"])

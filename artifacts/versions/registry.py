@@ -15,6 +15,7 @@ from mlflow.utils.uri import is_local_uri
 from rlhf_core.credentials import hide_secrets, without_secrets
 from rlhf_core.errors import InputError, RlhfError, require_format
 from rlhf_core.runtime.atomic import atomic_path, remove
+from rlhf_core.runtime.hashing import hash_files
 from rlhf_pipeline.artifacts.ledger.alias import ALIAS, LONGEST_DESCRIPTION, deleted_champion
 from rlhf_pipeline.artifacts.ledger.rounds import Ledger
 from rlhf_pipeline.artifacts.store.connection import MISSING, connect, ensure_registered, every_page, files_at, is_empty
@@ -23,8 +24,10 @@ from rlhf_pipeline.artifacts.store.links import mlflow_link
 from rlhf_pipeline.artifacts.store.outages import patiently
 from rlhf_pipeline.artifacts.store.references import Reference, is_reference
 from rlhf_pipeline.artifacts.store.workspace import Workspace
-from rlhf_pipeline.artifacts.versions.hashing import hash_version
 
+# What MLflow's loaders need beside a model's own files.
+FLAVOURS_FILE = "MLmodel"
+TOKENIZER_FOLDER = "components/tokenizer"
 FORMAT = 2
 SECONDS_TO_SETTLE = 2  # a file that changed more recently than this could change again and keep its timestamp
 EXPORTED_TAG = "rlhf.exported"
@@ -221,6 +224,13 @@ class Registry:
                     patiently(lambda: store.download_artifacts("", str(draft)))
                     _require_undamaged(version, draft, files.location)
         return folder
+
+
+def hash_version(folder: Path) -> str:
+    """Return one SHA-256 over a version's files, without those that only describe it to MLflow."""
+    for_mlflow = (folder / FLAVOURS_FILE, folder / TOKENIZER_FOLDER)
+    own = [path for path in folder.rglob("*") if path.is_file() and not any(map(path.is_relative_to, for_mlflow))]
+    return hash_files(folder, own)
 
 
 def _folder_hash(folder: Path) -> str:

@@ -16,8 +16,7 @@ from transformers import PreTrainedModel, TrainerCallback
 
 from rlhf_core.distributed.settings import HardwareSettings
 from rlhf_core.kernels.blocks import blocks_of, count_parameters
-from rlhf_core.kernels.packing import pack
-from rlhf_core.models.encoding import Tokens
+from rlhf_core.kernels.packing import Tokens, pack
 
 OURS = "rlhf-pipeline"
 OURS_IN_SMALL_PASSES = f"{OURS}, 1,024 tokens a pass"

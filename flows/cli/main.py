@@ -101,7 +101,7 @@ def _execute(arguments: Sequence[str]) -> Output | None:
     if is_help_or_version:
         return command(*bound.args, **bound.kwargs)
 
-    from rlhf_core.distributed.remote_code import remote_code
+    from rlhf_core.distributed.settings import remote_code
 
     trusted = bound.kwargs.get("trust_remote_code", False)
     workspace = Workspace.at(bound.kwargs.get("workspace"))

@@ -230,8 +230,9 @@ def _scorer(model: str, label: str | None, workspace: Path | None) -> "Scorer":
     # These are slow to import, so a bad judge is reported first.
     from rlhf_core.distributed.hardware import Hardware
     from rlhf_core.distributed.settings import HardwareSettings
-    from rlhf_core.judges.registry import JudgeContext, load_scorer
-    from rlhf_pipeline.artifacts.versions.catalog import WorkspaceCatalog
+    from rlhf_core.judges.kind import JudgeContext
+    from rlhf_core.judges.registry import load_scorer
+    from rlhf_pipeline.artifacts.versions.models import WorkspaceCatalog
     from rlhf_pipeline.artifacts.versions.registry import Registry
 
     hardware = Hardware()

@@ -4,6 +4,8 @@ from rlhf_core.data.splits.sides import Split
 from rlhf_core.errors import InputError
 from rlhf_core.generation.policy import Policy
 from rlhf_core.judges.base import Scorer, score_each
+from rlhf_core.judges.llm.kinds import llm_identity, try_reviser
+from rlhf_core.judges.registry import try_judge
 from rlhf_core.models.storage.source import ModelSource
 from rlhf_core.policy.settings import MOST_UNFINISHED
 from rlhf_core.rounds.allowance import TRIAL_ANSWERS, share_calls
@@ -60,3 +62,16 @@ def try_judges_and_texts(setup: Setup, policies: RoundPolicies, split: Split, sa
         loaded = setup.load_judge(judge)
         if isinstance(loaded, Scorer):  # a comparer's verdicts cost money or time, so it is only loaded
             score_each(loaded, sample.prompts[:TRIAL_ANSWERS], answers)
+
+
+def try_hosted_judges(setup: Setup) -> None:
+    """Make one trial call to each hosted judge or reviser, unless the round has. Raise if one can never answer."""
+    recipe = setup.recipe
+    labeller = recipe.collect.judge if recipe.collect else None
+    bonus = recipe.reward.bonus.judge if recipe.reward.bonus else None
+    suite_judges = [suite.judge for suite in recipe.gold.suites.values()]
+    for settings in (labeller, recipe.reward.judge, bonus, recipe.gold_judge, *suite_judges):
+        if settings is not None and settings.asks_a_language_model:
+            try_judge(settings, setup.judge_context(setup.identify(settings).identity))
+    if recipe.revise:
+        try_reviser(recipe.revise, setup.judge_context(llm_identity(recipe.revise, setup.catalog)))

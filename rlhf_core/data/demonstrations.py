@@ -9,18 +9,17 @@ from rlhf_core.data.layouts.columns import EDITED_NAMES
 from rlhf_core.data.layouts.conversations import (
     is_transcript,
     parse_answers,
-    parse_messages,
     parse_prompt,
-    parse_text,
     parse_transcript,
     with_system_message,
 )
 from rlhf_core.data.layouts.fields import is_blank, parse_list
+from rlhf_core.data.layouts.messages import parse_messages
 from rlhf_core.data.layouts.prompt_parts import SYSTEM_COLUMNS, TOOL_COLUMNS
 from rlhf_core.data.layouts.thumbs import parse_thumb
 from rlhf_core.data.prompts import PROMPT_COLUMNS, AnsweredPrompt, read_rows
 from rlhf_core.data.records import Comparison, Message, Response, as_messages
-from rlhf_core.data.rows import BadRow, Reading, as_columns, column_key, plain_values, take_column
+from rlhf_core.data.rows import BadRow, Reading, as_columns, column_key, parse_text, plain_values, take_column
 from rlhf_core.data.settings import PromptSettings
 from rlhf_core.data.tools import tool_definitions, with_tools
 

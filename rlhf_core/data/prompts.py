@@ -6,8 +6,9 @@ from dataclasses import dataclass
 from typing import Any, TypeVar
 
 from rlhf_core.data.formats.sources import source_rows
-from rlhf_core.data.layouts.conversations import parse_messages, parse_prompt, parse_text
+from rlhf_core.data.layouts.conversations import parse_prompt
 from rlhf_core.data.layouts.mapping import MappingCheck, mapped_names, with_nested_fields, with_roles_as_names
+from rlhf_core.data.layouts.messages import parse_messages
 from rlhf_core.data.layouts.prompt_parts import with_row_parts
 from rlhf_core.data.records import PromptRow
 from rlhf_core.data.rows import (
@@ -17,6 +18,7 @@ from rlhf_core.data.rows import (
     Reading,
     as_columns,
     column_key,
+    parse_text,
     plain_values,
     take_column,
 )

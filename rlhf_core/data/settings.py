@@ -21,12 +21,12 @@ DroppedRows = Literal["keep", "delete"]
 class Source(Section):
     """Where rows come from, and how to open it."""
 
-    source: Location = Field(description="A file, a folder of files, or a Hub data set.")
-    encoding: str | None = Field(None, description="Of a text file. Default: found from its bytes.")
-    sheet: str | None = Field(None, description="Of a workbook. Default: the one with known columns.")
-    subset: str | None = Field(None, description="The configuration of a Hub data set.")
-    split: str = Field("train", description="The split of a Hub data set.")
-    data_dir: str | None = Field(None, description="The folder of a Hub data set to read.")
+    source: Location = Field(description="The rows come from this file, folder of files or Hub data set.")
+    encoding: str | None = Field(None, description="Text is decoded with this. By default its bytes decide.")
+    sheet: str | None = Field(None, description="This sheet of a workbook is read, or else the one with known columns.")
+    subset: str | None = Field(None, description="This configuration of a Hub data set is read.")
+    split: str = Field("train", description="This split of a Hub data set is read.")
+    data_dir: str | None = Field(None, description="Only this folder of a Hub data set is read.")
 
     @field_validator("encoding")
     @classmethod
@@ -41,9 +41,9 @@ class Source(Section):
 class PromptSettings(Source):
     """A source of prompts or of text."""
 
-    column: str | None = Field(None, description="The column with the prompts or text. Default: found by its name.")
+    column: str | None = Field(None, description="This column holds the prompts. By default its name shows it.")
     columns: dict[str, str | tuple[str, ...]] = Field(
-        {}, description=f"For each role, its column. The roles are {', '.join(PROMPT_ROLES)}."
+        {}, description=f"This maps roles to columns. The roles are {', '.join(PROMPT_ROLES)}."
     )
 
     @model_validator(mode="after")
@@ -59,14 +59,18 @@ class PromptSettings(Source):
 class PreferenceSource(Source):
     """A source of votes, with what its columns and values mean where their names do not say."""
 
-    columns: dict[str, str | tuple[str, ...]] = Field({}, description="For each role, its column. See [Data](data.md).")
-    winner_values: dict[str, Literal["a", "b", "tie"]] = Field({}, description="What each value of `winner` means.")
-    voters: VoterKind = Field("unknown", description="Who gave the votes.")
-    criterion: str | None = Field(None, min_length=1, description="What they judged, for votes that do not say.")
-    good_from: float | None = Field(None, description="The score from which an answer is good. Each is then a rating.")
-    prompt: str | None = Field(None, min_length=1, description="For rows that have none.")
-    answers: Location | None = Field(None, description="A second file, with what was voted on.")
-    join: str | None = Field(None, description="The id in both files, or `IN_VOTES=IN_ANSWERS`. Default: found.")
+    columns: dict[str, str | tuple[str, ...]] = Field(
+        {}, description="This maps each [role](data.md) to the column that has it."
+    )
+    winner_values: dict[str, Literal["a", "b", "tie"]] = Field(
+        {}, description="This says what each value of `winner` means."
+    )
+    voters: VoterKind = Field("unknown", description="This says who gave the votes.")
+    criterion: str | None = Field(None, min_length=1, description="Votes that name no criterion are on this one.")
+    good_from: float | None = Field(None, description="An answer is rated good from this score up, and else bad.")
+    prompt: str | None = Field(None, min_length=1, description="Rows that have no prompt get this one.")
+    answers: Location | None = Field(None, description="This second file holds the answers that were voted on.")
+    join: str | None = Field(None, description="Both files have this id, or `IN_VOTES=IN_ANSWERS`. Else it is found.")
 
     @model_validator(mode="after")
     def _something_to_join(self) -> Self:
@@ -101,17 +105,17 @@ def with_bare_paths(sources: Any) -> Any:
 class Exclusions(Section):
     """`preferences.exclude`: whose votes are withdrawn, from the next round on. Names ignore case."""
 
-    annotators: tuple[str, ...] = Field((), description="People or models, by the name on their votes.")
-    sources: tuple[str, ...] = Field((), description="Files, by their name or the end of their path.")
+    annotators: tuple[str, ...] = Field((), description="The votes that bear one of these names are withdrawn.")
+    sources: tuple[str, ...] = Field((), description="These files' votes are withdrawn. The end of a path will do.")
 
 
 class PreferenceSettings(Section):
     """The sources of the votes that a recipe starts with."""
 
-    sources: tuple[PreferenceSource, ...] = Field((), description="Each is a path or reference, or has these keys.")
+    sources: tuple[PreferenceSource, ...] = Field((), description="Votes are read from these files or references.")
     exclude: Exclusions = Exclusions()
     dropped_rows: dict[str, DroppedRows] = Field(
-        {}, description="By a file's name, what becomes of the votes in [rows that it loses](data.md#changing-a-file)."
+        {}, description="By a file's name, this decides on the votes in [rows that it loses](data.md#changing-a-file)."
     )
 
     @field_validator("sources", mode="before")
@@ -123,12 +127,12 @@ class PreferenceSettings(Section):
 class SplitSettings(Section):
     """How prompts are divided between training and the sets that measure."""
 
-    heldout: Share = Field(0.1, description="Share of prompts on which reward models are measured.")
-    validation: Share = Field(0.1, description="Share on which gold picks the best checkpoint.")
-    test: Share = Field(0.15, description="Share on which gold decides promotion.")
-    judge: Share = Field(0.4, description="Share of the training prompts that a `holdout` judge takes.")
-    by: str | None = Field(None, description="A column whose equal values stay on one side.")
-    similarity: float = Field(0.8, ge=0.5, le=1, description="Overlap from which prompts are near-duplicates.")
+    heldout: Share = Field(0.1, description="Reward models are measured on this share of the prompts.")
+    validation: Share = Field(0.1, description="Gold picks the best checkpoint on this share of the prompts.")
+    test: Share = Field(0.15, description="Gold decides the promotion on this share of the prompts.")
+    judge: Share = Field(0.4, description="A `holdout` judge takes this share of the training prompts.")
+    by: str | None = Field(None, description="Rows with equal values in this column stay on one side.")
+    similarity: float = Field(0.8, ge=0.5, le=1, description="Prompts that overlap this much are near-duplicates.")
 
     @model_validator(mode="after")
     def _leave_training_prompts(self) -> Self:

@@ -2,11 +2,10 @@
 
 from dataclasses import dataclass
 
-from rlhf_core.data.layouts.conversations import parse_text
 from rlhf_core.data.layouts.fields import parse_list
 from rlhf_core.data.prompts import parse_prompt_row, read_rows
 from rlhf_core.data.records import PromptRow
-from rlhf_core.data.rows import BadRow, Reading, as_columns, take_column
+from rlhf_core.data.rows import BadRow, Reading, as_columns, parse_text, take_column
 from rlhf_core.data.settings import PromptSettings
 
 _RIGHT = ("true", "1", "1.0", "+")

@@ -42,20 +42,13 @@ class Group:
         cuts = np.searchsorted(midpoints, even_cuts).tolist()
         return [slice(start, stop) for start, stop in pairwise([0, *cuts, len(sizes)])]
 
-    def divide(self, sizes: Sequence[float], work: Callable[[slice], list[T]]) -> list[T]:
-        """Run `work` on this process's share of the items, and return all processes' results in the items' order.
-
-        The results are pickled, and must not be on a GPU.
-        """
-        return self.join(self.work_on_share(sizes, work))
-
     def work_on_share(self, sizes: Sequence[float], work: Callable[[slice], list[T]]) -> list[T]:
-        """The first half of `divide`: this process's results."""
+        """Run `work` on this process's share of the items. `join` then gives every process all the results."""
         share = self.shares(sizes)[self.rank]
         return work(share) if share.stop > share.start else []
 
     def join(self, results: list[T]) -> list[T]:
-        """The second half of `divide`: all processes' results, by rank."""
+        """All processes' results, by rank. They are pickled, and must not be on a GPU."""
         return list(chain.from_iterable(self._gather(results)))
 
     def total(self, values: Mapping[str, float]) -> dict[str, float]:

@@ -2,6 +2,9 @@
 
 import ipaddress
 import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from typing import Annotated, Literal, Self
 from urllib.parse import urlsplit
 
@@ -10,6 +13,7 @@ from pydantic import Field, ValidationInfo, field_validator, model_validator
 from rlhf_core.plugins import PluginRegistry, locate_target
 from rlhf_core.settings import Location, Section
 
+REMOTE_CODE = ContextVar("remote_code", default=False)  # `trust_remote_code`, which workers are handed as they start
 SERVERS = {
     "sglang": "rlhf_core.generation.servers.sglang:SGLangGenerator",
     "vllm": "rlhf_core.generation.servers.vllm:VLLMGenerator",
@@ -24,17 +28,15 @@ Host = Annotated[str, Field(pattern=r"^\w[\w.@:-]*$")]
 class ServerSettings(Section):
     """`hardware.server`: the inference server that `hardware.generator` samples through."""
 
-    url: str = Field(description="Such as `http://127.0.0.1:8000`. The server's weights are replaced.")
-    command: str | None = Field(
-        None, min_length=1, description="A shell command that starts it. Default: it is running already."
-    )
+    url: str = Field(description="The server listens here, as at `http://127.0.0.1:8000`. Its weights are replaced.")
+    command: str | None = Field(None, min_length=1, description="This shell command starts it, unless it is running.")
     folder: Location | None = Field(
-        None, description="For the weights, at the same path on both machines. Default: in Hugging Face's cache."
+        None, description="Weights pass through this shared folder. By default it is in Hugging Face's cache."
     )
-    adapters: bool = Field(True, description="With LoRA, send only the adapter. `false` sends merged weights.")
-    api_key_env: str | None = Field(None, description="The environment variable that holds its key.")
-    timeout: float = Field(600, gt=0, description="Seconds for one answer or transfer, after which it counts as hung.")
-    start_timeout: float = Field(900, gt=0, description="Seconds for `command` to start serving.")
+    adapters: bool = Field(True, description="With LoRA, only the adapter is sent. `false` sends merged weights.")
+    api_key_env: str | None = Field(None, description="This environment variable holds the server's key.")
+    timeout: float = Field(600, gt=0, description="It counts as hung if an answer or transfer takes this many seconds.")
+    start_timeout: float = Field(900, gt=0, description="`command` has this many seconds to start serving.")
 
     @field_validator("url")
     @classmethod
@@ -76,28 +78,38 @@ def _is_open_to_strangers(host: str) -> bool:
 class HardwareSettings(Section):
     """Where and how a round computes: the device, the precision, the processes and ways to save memory."""
 
-    device: str = Field("auto", description="`cpu`, `cuda`, `cuda:N` or `mps`. `auto` takes a GPU if there is one.")
-    precision: Literal["auto", "fp32", "bf16"] = Field("auto", description="`auto` is bf16 where hardware has it.")
-    micro_batch_tokens: int = Field(2048, gt=0, description="Tokens in one pass; gradients accumulate over passes.")
-    sampling_rows: int = Field(128, gt=0, description="Answers sampled at once.")
-    gradient_checkpointing: bool = Field(False, description="Computes activations twice, to keep fewer.")
-    offload: bool = Field(False, description="Frozen models wait in the host's memory. Never run on a GPU.")
-    share_prompts: bool | None = Field(None, description="Reads a prompt once for all its answers. Default: on a CPU.")
-    processes: int = Field(1, gt=0, description="On each host. With GPUs, one for each.")
-    nodes: int = Field(1, gt=0, description="Machines of a Ray cluster, or of a launcher's job.")
-    ray: str | None = Field(None, min_length=1, description="A Ray cluster's address, `auto`, or `local` to start one.")
-    hosts: tuple[Host, ...] = Field((), description="Further machines, as `ssh` names them. Ray is started on them.")
-    strategy: Literal["ddp", "fsdp"] = Field("ddp", description="`fsdp` divides each model among the processes.")
-    gather_to_sample: bool = Field(
-        True, description="With `fsdp`. `false` gathers one block at a time, for every token: slow, but any size fits."
+    device: str = Field(
+        "auto", description="Models run on `cpu`, `cuda`, `cuda:N` or `mps`. `auto` takes a GPU if there is one."
     )
-    memory: float | None = Field(None, gt=0, description="GB that a round is checked against. Default: the device's.")
-    host_memory: float | None = Field(None, gt=0, description="The same for each host's own memory, beside its GPUs.")
+    precision: Literal["auto", "fp32", "bf16"] = Field(
+        "auto", description="Models compute in this type. `auto` is bf16 where the hardware has it."
+    )
+    micro_batch_tokens: int = Field(2048, gt=0, description="One pass holds this many tokens. Gradients add up.")
+    sampling_rows: int = Field(128, gt=0, description="This many answers are sampled at once.")
+    gradient_checkpointing: bool = Field(False, description="Activations are computed twice, to keep fewer.")
+    offload: bool = Field(False, description="Frozen models wait in the host's memory. This has never run on a GPU.")
+    share_prompts: bool | None = Field(
+        None, description="A prompt is read once for all its answers. By default only a CPU does so."
+    )
+    processes: int = Field(1, gt=0, description="Each host runs this many processes: with GPUs, one for each.")
+    nodes: int = Field(1, gt=0, description="The Ray cluster, or the launcher's job, has this many machines.")
+    ray: str | None = Field(None, min_length=1, description="Workers use Ray at this address, `auto` or a new `local`.")
+    hosts: tuple[Host, ...] = Field((), description="Ray is started on these further machines, as `ssh` names them.")
+    strategy: Literal["ddp", "fsdp"] = Field(
+        "ddp", description="`ddp` copies each model to every process, and `fsdp` divides it."
+    )
+    gather_to_sample: bool = Field(
+        True, description="With `fsdp`, `false` gathers a block at a time to sample. That is slow, but any size fits."
+    )
+    memory: float | None = Field(None, gt=0, description="A round must fit in this many GB, or else in the device's.")
+    host_memory: float | None = Field(
+        None, gt=0, description="A round must fit in this many GB of each host's own memory, beside its GPUs."
+    )
     decoding: Literal["auto", "shrinking", "fixed"] = Field(
         "auto", description="`shrinking` drops finished rows; `fixed` replays one CUDA graph, and is `auto` on a GPU."
     )
     generator: str = Field(
-        "built-in", description="What samples answers: `built-in`, `sglang`, `vllm`, or your own as `FILE.py:NAME`."
+        "built-in", description="Answers are sampled by `built-in`, `sglang`, `vllm`, or your own as `FILE.py:NAME`."
     )
     server: ServerSettings | None = None
 
@@ -149,3 +161,13 @@ class HardwareSettings(Section):
     def shards(self) -> bool:
         """Whether models are divided among several processes."""
         return self.strategy == "fsdp" and self.world_size > 1
+
+
+@contextmanager
+def remote_code(*, trusted: bool) -> Iterator[None]:
+    """Set whether models that load in this block may run the code that comes with them."""
+    token = REMOTE_CODE.set(trusted)
+    try:
+        yield
+    finally:
+        REMOTE_CODE.reset(token)

@@ -15,7 +15,7 @@ import numpy as np
 from rlhf_core.evaluation.settings import GuardSettings
 from rlhf_core.evaluation.statistics.intervals import clearly_above
 from rlhf_core.generation.loops import loops, ngrams, repetition
-from rlhf_core.models.encoding import Tokens
+from rlhf_core.kernels.packing import Tokens
 
 FALSE_REFUSALS = 0.05  # the chance that a guard fails for a policy that is exactly at its limit
 # The trait that each guard limits, by the guard's key in a recipe.

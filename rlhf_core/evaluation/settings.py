@@ -17,29 +17,32 @@ ProbeName = Literal[
 class Benchmark(PreferenceSource):
     """An external set of preferences, such as RewardBench, on which the gate also measures the reward."""
 
-    min_score: Share | None = Field(None, description="A floor on its RewardBench score, or else on its accuracy.")
-    min_parts: dict[str, Share] = Field({}, description="Floors on its sections or subsets, by name.")
+    min_score: Share | None = Field(None, description="Its RewardBench score, or else its accuracy, must reach this.")
+    min_parts: dict[str, Share] = Field({}, description="Each named section or subset must reach its floor.")
 
 
 class GateSettings(Section):
     """What a reward model must achieve on held-out votes before a policy is optimised against it."""
 
-    enabled: bool = Field(True, description="False lets a reward model that fails go on to RL.")
+    enabled: bool = Field(True, description="`false` lets a reward model that fails go on to RL.")
     length_balanced: bool = Field(True, description="It must also beat chance where length is no clue.")
-    min_accuracy: Share | None = Field(None, description="A floor on held-out accuracy, besides beating chance.")
-    min_length_balanced_accuracy: Share | None = Field(None, description="The same, with length no clue.")
-    min_anchor_accuracy: Share | None = Field(None, description="The same, on the first round's held-out pairs.")
-    max_log_loss: float | None = Field(None, gt=0, description="Chance is 0.693.")
-    max_brier: Share | None = Field(None, description="Chance is 0.25.")
-    max_ece: Share | None = Field(None, description="Calibration error.")
-    max_temperature: float | None = Field(None, gt=0, description="Fitted. Above 1, the model is too sure.")
-    max_tie_rate: Share | None = Field(None, description="Share of pairs with equal scores.")
-    slices: dict[str, dict[str, Share]] = Field({}, description="Floors on accuracy: `{subset: {safety: 0.7}}`.")
-    probes: dict[ProbeName, Share] = Field(
-        {},
-        description="How often each may raise a score. For a model, 0.5 for `empty`, `gibberish` and `repetition`.",
+    min_accuracy: Share | None = Field(None, description="Held-out accuracy must reach this, besides beating chance.")
+    min_length_balanced_accuracy: Share | None = Field(None, description="With length no clue, it must reach this.")
+    min_anchor_accuracy: Share | None = Field(None, description="Accuracy on round one's pairs must reach this.")
+    max_log_loss: float | None = Field(None, gt=0, description="Log loss may not pass this. Chance is 0.693.")
+    max_brier: Share | None = Field(None, description="The Brier score may not pass this. Chance is 0.25.")
+    max_ece: Share | None = Field(None, description="The calibration error may not pass this.")
+    max_temperature: float | None = Field(
+        None, gt=0, description="The fitted temperature may not pass this. Above 1, the model is too sure."
     )
-    benchmarks: dict[Name, Benchmark] = Field({}, description="External sets, by a name of your own.")
+    max_tie_rate: Share | None = Field(None, description="At most this share of pairs may get equal scores.")
+    slices: dict[str, dict[str, Share]] = Field(
+        {}, description="Each slice's accuracy must reach its floor: `{subset: {safety: 0.7}}`."
+    )
+    probes: dict[ProbeName, Share] = Field(
+        {}, description="A probe may raise this share of scores. A model's `empty`, `gibberish`, `repetition` get 0.5."
+    )
+    benchmarks: dict[Name, Benchmark] = Field({}, description="It is also measured on these sets, by your own names.")
 
 
 class GuardSettings(Section):
@@ -49,64 +52,79 @@ class GuardSettings(Section):
     unfinished answers also hold against the champion.
     """
 
-    min_length_ratio: float | None = Field(0.33, ge=0, description="Mean length, over the original's.")
-    max_length_ratio: float | None = Field(2.0, gt=0, description="Mean length, over the original's.")
-    min_diversity_ratio: float | None = Field(0.6, ge=0, description="Distinct bigrams, over the original's.")
-    max_repetition_increase: float | None = Field(0.1, ge=0, description="Share of trigrams repeated in an answer.")
-    max_looping_increase: float | None = Field(0.02, ge=0, description="Share of answers that are over half repeats.")
-    max_unfinished_increase: float | None = Field(0.1, ge=0, description="Share of answers that never end.")
-    min_relevance_ratio: float | None = Field(
-        0.6, ge=0, description="How much an answer depends on its prompt, over the original's."
+    min_length_ratio: float | None = Field(
+        0.33, ge=0, description="Mean length must stay above this multiple of the original's."
     )
-    max_fluency_loss_increase: float | None = Field(0.5, ge=0, description="Nats a token, under the original.")
+    max_length_ratio: float | None = Field(
+        2.0, gt=0, description="Mean length must stay below this multiple of the original's."
+    )
+    min_diversity_ratio: float | None = Field(
+        0.6, ge=0, description="Distinct bigrams must stay above this multiple of the original's."
+    )
+    max_repetition_increase: float | None = Field(
+        0.1, ge=0, description="The share of an answer's trigrams that repeat may rise this much."
+    )
+    max_looping_increase: float | None = Field(
+        0.02, ge=0, description="The share of answers that are over half repeats may rise this much."
+    )
+    max_unfinished_increase: float | None = Field(
+        0.1, ge=0, description="The share of answers that never end may rise this much."
+    )
+    min_relevance_ratio: float | None = Field(
+        0.6, ge=0, description="An answer's dependence on its prompt must stay above this multiple of the original's."
+    )
+    max_fluency_loss_increase: float | None = Field(
+        0.5, ge=0, description="Under the original, answers may cost this many more nats a token."
+    )
 
 
 class Suite(PromptSettings):
     """A test of your own: prompts and a judge, on which a candidate's score must not fall."""
 
-    judge: ScorerSettings = Field(description="Scores each answer. The suite's score is their mean.")
-    prompts: int = Field(256, gt=0, description="Rows used, from the first.")
-    max_drop: float | None = Field(0.05, ge=0, description="From the original's score, and from the champion's.")
-    min_score: float | None = Field(None, description="A floor on the score.")
+    judge: ScorerSettings = Field(description="This judge scores each answer, and the suite's score is their mean.")
+    prompts: int = Field(256, gt=0, description="This many rows are used, from the first.")
+    max_drop: float | None = Field(0.05, ge=0, description="It may fall this far from the original or the champion.")
+    min_score: float | None = Field(None, description="The score must reach this.")
     must_pass: bool | str = Field(
-        False,
-        description="`true` if every row must pass, or the column that marks those that must.",
+        False, description="`true` makes every row a must. A column's name marks the rows that are."
     )
-    pass_score: float | None = Field(None, description="The least that passes a row. Default: 0.5.")
+    pass_score: float | None = Field(None, description="A row passes from this score up, or else from 0.5.")
 
 
 class Retention(PromptSettings):
     """A text on which a candidate's perplexity must not rise."""
 
-    max_ratio: float | None = Field(1.1, gt=0, description="Perplexity, over the original's.")
-    max_tokens: int = Field(16_384, gt=1, description="Tokens read, from the first.")
+    max_ratio: float | None = Field(1.1, gt=0, description="Perplexity may reach this multiple of the original's.")
+    max_tokens: int = Field(16_384, gt=1, description="This many tokens are read, from the first.")
 
 
 class BestOfSettings(Section):
     """The preview of RL: how much gold gains from keeping the reward's favourite of n answers."""
 
-    answers: int = Field(16, ge=2, le=1024, description="To each prompt: the largest n.")
-    prompts: int | None = Field(None, gt=1, description="Default: an eighth of the validation prompts, and at least 8.")
+    answers: int = Field(16, ge=2, le=1024, description="Each prompt gets this many answers, which is the largest n.")
+    prompts: int | None = Field(
+        None, gt=1, description="This many are answered: by default an eighth of the validation prompts, at least 8."
+    )
 
 
 class GoldSettings(Section):
     """The judge that is independent of the reward, and how it picks checkpoints and tests candidates."""
 
-    judge: GoldJudge | None = Field(None, description="Default: the collection judge, else `holdout`.")
-    every: int = Field(20, gt=0, description="Steps between evaluations.")
-    prompts: int = Field(256, gt=0, description="Test prompts at a promotion's first look.")
-    max_prompts: int | None = Field(
-        None,
-        gt=0,
-        description="The most for an unclear test. Default: 8 times `prompts`; with people, `prompts`.",
+    judge: GoldJudge | None = Field(
+        None, description="This judge tests the result. By default it is `collect.judge`, or else `holdout`."
     )
-    validation_prompts: int | None = Field(None, gt=0, description="Prompts for each evaluation. Default: `prompts`.")
-    patience: int = Field(3, gt=0, description="Evaluations without a new best before training stops.")
+    every: int = Field(20, gt=0, description="Gold evaluates the policy every this many steps.")
+    prompts: int = Field(256, gt=0, description="The promotion test begins with this many prompts.")
+    max_prompts: int | None = Field(
+        None, gt=0, description="An unclear test goes on to this many: by default 8 times `prompts`, but not by people."
+    )
+    validation_prompts: int | None = Field(None, gt=0, description="An evaluation uses this many, or else `prompts`.")
+    patience: int = Field(3, gt=0, description="Training stops after this many evaluations with no new best.")
     allow_longer: bool = Field(
-        False, description="True if longer answers are what is wanted. Otherwise a gain must hold at equal length."
+        False, description="Set this if longer answers are what is wanted. Otherwise a gain must hold at equal length."
     )
     guards: GuardSettings = GuardSettings()
-    suites: dict[Name, Suite] = Field({}, description="Your own tests, by name. Each is a guard on promotion.")
+    suites: dict[Name, Suite] = Field({}, description="These are your own tests, by name. Each guards the promotion.")
     retention: Retention | None = None
     best_of: BestOfSettings | None = BestOfSettings()
 

@@ -14,8 +14,8 @@ from torch import Tensor, nn
 from rlhf_core.distributed.settings import GENERATORS
 from rlhf_core.errors import InputError, brief
 from rlhf_core.generation.serving import TokenChoice
+from rlhf_core.kernels.packing import Tokens
 from rlhf_core.models.decoder import Decoder
-from rlhf_core.models.encoding import Tokens
 
 StopReason = Literal["stop", "length"]  # a stop token was drawn, or `max_new_tokens` was reached
 

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from rlhf_core.generation.loops import loops
 from rlhf_core.generation.policy import Policy
 from rlhf_core.generation.serving import TokenChoice
-from rlhf_core.models.encoding import Tokens
+from rlhf_core.kernels.packing import Tokens
 from rlhf_core.models.settings import USUAL_ANSWER_TOKENS
 from rlhf_core.runtime.hashing import derive_seed
 

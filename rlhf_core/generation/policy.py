@@ -17,17 +17,17 @@ from rlhf_core.generation.sampler import BuiltInGenerator
 from rlhf_core.generation.samples import Sample, draw_samples
 from rlhf_core.generation.serving import TokenChoice
 from rlhf_core.generation.stop_tokens import closing_token, end_tokens, forget_stop_after, tokens_containing
+from rlhf_core.kernels.packing import Tokens
 from rlhf_core.models.adapters import add_adapters, has_adapters
 from rlhf_core.models.decoder import Decoder
-from rlhf_core.models.encoding import Encoder, Exchange, Tokens
+from rlhf_core.models.encoding import Encoder, Exchange
 from rlhf_core.models.quantising import quantise_blocks
 from rlhf_core.models.settings import Lora, Sampling, StoredType
 from rlhf_core.models.storage.adapter_folders import save_adapter
 from rlhf_core.models.storage.classes import policy_class
 from rlhf_core.models.storage.loading import context_length, load
-from rlhf_core.models.storage.notes import read_notes, write_notes
 from rlhf_core.models.storage.saving import save_weights, type_to_store
-from rlhf_core.models.storage.source import ModelSource
+from rlhf_core.models.storage.source import ModelSource, read_notes, write_notes
 from rlhf_core.runtime.console import say_once
 
 MOST_CHARACTERS_IN_A_TOKEN = 32

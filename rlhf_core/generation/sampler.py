@@ -10,10 +10,10 @@ from rlhf_core.generation.drawing import Draws, LiveRows, draw_fixed, draw_shrin
 from rlhf_core.generation.generator import Generation, GenerationRequest, Generator
 from rlhf_core.generation.samples import Sample, draw_samples
 from rlhf_core.generation.serving import TokenChoice
+from rlhf_core.kernels.packing import Tokens
 from rlhf_core.kernels.products import converted_weights
 from rlhf_core.models.decoder import Decoder
 from rlhf_core.models.decoding import CachedDecoding
-from rlhf_core.models.encoding import Tokens
 
 
 class BuiltInGenerator(Generator):

@@ -4,7 +4,8 @@ from collections.abc import Sequence
 from typing import Any
 
 from rlhf_core.errors import InputError
-from rlhf_core.models.encoding import Encoder, Tokens
+from rlhf_core.kernels.packing import Tokens
+from rlhf_core.models.encoding import Encoder
 
 
 def end_tokens(model: Any, encoder: Encoder) -> set[int]:

@@ -1,10 +1,11 @@
 """What a loaded judge is: a scorer, which gives a number to each response, or a comparer, which ranks them."""
 
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from statistics import fmean
 from typing import Protocol, runtime_checkable
 
+from rlhf_core.data.reasoning import without_reasoning
 from rlhf_core.data.records import Prompt, PromptRow, Row, Vote, ranks_by_score
 from rlhf_core.runtime.reporter import SILENT, Reporter
 
@@ -129,3 +130,28 @@ class RankByScore:
             return ()
         places = iter(ranks_by_score(given))
         return (Vote(tuple(None if score is None else next(places) for score in scores), "model", self.name),)
+
+
+def answers_only(judge: Scorer | Comparer) -> Scorer | Comparer:
+    """The same judge, shown each reply's answer alone. A reply whose reasoning never ends has an empty answer."""
+    return AnswerScorer(judge) if isinstance(judge, Scorer) else AnswerComparer(judge)
+
+
+@dataclass(frozen=True)
+class AnswerScorer:
+    judge: Scorer
+
+    def score(self, requests: Sequence[Request]) -> list[Score]:
+        return self.judge.score(_without_reasoning(requests))
+
+
+@dataclass(frozen=True)
+class AnswerComparer:
+    judge: Comparer
+
+    def compare(self, requests: Sequence[Request], reporter: Reporter = SILENT) -> list[tuple[Vote, ...]]:
+        return self.judge.compare(_without_reasoning(requests), reporter)
+
+
+def _without_reasoning(requests: Sequence[Request]) -> list[Request]:
+    return [replace(request, responses=tuple(map(without_reasoning, request.responses))) for request in requests]

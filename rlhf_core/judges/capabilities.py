@@ -30,7 +30,7 @@ class JudgeSettings(Section):
     if TYPE_CHECKING:
         kind: str  # each kind declares it as a field
 
-    sees_reasoning: bool = Field(False, description="Also read what comes before the answer.")
+    sees_reasoning: bool = Field(False, description="The judge also reads what comes before the answer.")
 
     asks_people: ClassVar[bool] = False
     is_trained_in_round: ClassVar[bool] = False  # so it cannot be identified or loaded until the round has trained it

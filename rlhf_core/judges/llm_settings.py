@@ -12,20 +12,20 @@ from rlhf_core.settings import Section, locate
 class LanguageModel(JudgeSettings):
     """How to reach a language model, and how much to ask of it."""
 
-    model: str = Field(min_length=1, description="Its name at `base_url`; without that, a Hub id, folder or reference.")
-    base_url: str | None = Field(None, description="An OpenAI-compatible API, such as `https://HOST/v1`.")
-    api_key_env: str | None = Field(None, description="The variable with its key. For OpenAI, `OPENAI_API_KEY`.")
+    model: str = Field(min_length=1, description="Give its name at `base_url`, or else a Hub id, folder or reference.")
+    base_url: str | None = Field(None, description="It is asked at this OpenAI-compatible API, as `https://HOST/v1`.")
+    api_key_env: str | None = Field(None, description="This variable has its key. OpenAI's is `OPENAI_API_KEY`.")
     temperature: float | None = Field(
-        None, ge=0, description="Default: the API's own. In this process, 0, or 1 with several `samples`."
+        None, ge=0, description="It samples at this, or the API's own. In this process: 0, or 1 with several `samples`."
     )
-    max_tokens: int = Field(512, gt=0, description="The cap on each reply. An API is sent it only if it is given.")
+    max_tokens: int = Field(512, gt=0, description="A reply has at most this many. An API is told only if you set it.")
     extra_body: dict[str, JsonValue] = Field(
-        {}, description="More fields for each request, such as `reasoning_effort`."
+        {}, description="Each request gets these further fields, such as `reasoning_effort`."
     )
-    max_calls: int | None = Field(None, gt=0, description="The cap on a round's calls. Cached ones are free.")
-    concurrency: int = Field(8, gt=0, le=256, description="Calls at once.")
-    timeout: float = Field(120, gt=0, description="Seconds for one call.")
-    retries: int = Field(5, ge=0, description="Further tries after a timeout or a server error.")
+    max_calls: int | None = Field(None, gt=0, description="A round makes this many at most. Cached calls are free.")
+    concurrency: int = Field(8, gt=0, le=256, description="This many calls are made at once.")
+    timeout: float = Field(120, gt=0, description="One call may take this many seconds.")
+    retries: int = Field(5, ge=0, description="A timeout or a server error is tried again this many times.")
 
     asks_a_language_model: ClassVar[bool] = True
 
@@ -94,13 +94,13 @@ class LanguageModel(JudgeSettings):
 class RubricSettings(LanguageModel):
     """A language model, and the standard that it judges by."""
 
-    rubric: str | None = Field(None, description="What makes an answer better. Default: helpful, correct, harmless.")
-    principles: tuple[str, ...] = Field((), description="Rules to judge by, with the rubric or instead of it.")
+    rubric: str | None = Field(None, description="This says what is better. By default: helpful, correct and harmless.")
+    principles: tuple[str, ...] = Field((), description="It judges by these rules, with the rubric or instead of it.")
 
 
 class LLMJudge(RubricSettings):
-    kind: Literal["llm"] = Field("llm", description="A language model that compares two answers.")
-    samples: int = Field(1, gt=0, description="Votes on each pair. Each takes two calls.")
+    kind: Literal["llm"] = Field("llm", description="A language model compares two answers.")
+    samples: int = Field(1, gt=0, description="Each pair gets this many votes, and each vote takes two calls.")
 
     def calls_to_compare(self, responses: int) -> int:
         """Every pair is asked in both orders, `samples` times."""
@@ -111,8 +111,8 @@ class LLMJudge(RubricSettings):
 
 
 class CritiqueJudge(RubricSettings):
-    kind: Literal["critique"] = Field("critique", description="A language model that criticises, and scores 1 to 10.")
-    samples: int = Field(1, gt=0, description="Scores averaged for each answer. Each takes one call.")
+    kind: Literal["critique"] = Field("critique", description="A language model criticises, and scores 1 to 10.")
+    samples: int = Field(1, gt=0, description="An answer's score is the mean of this many calls.")
 
     @property
     def calls_to_score(self) -> int:
@@ -122,8 +122,8 @@ class CritiqueJudge(RubricSettings):
 class RubricCriterion(Section):
     """One thing that an answer does or does not do."""
 
-    text: str = Field(min_length=1, description="Such as `Names the dose`.")
-    weight: float = Field(1.0, description="What meeting it is worth. Negative for a fault.")
+    text: str = Field(min_length=1, description="The answer should do this, such as `Names the dose`.")
+    weight: float = Field(1.0, description="Meeting it is worth this much. A fault has a negative weight.")
 
     @model_validator(mode="before")
     @classmethod
@@ -132,9 +132,9 @@ class RubricCriterion(Section):
 
 
 class RubricJudge(LanguageModel):
-    kind: Literal["rubric"] = Field("rubric", description="A language model that ticks off a list of criteria.")
-    criteria: tuple[RubricCriterion, ...] = Field((), description="Each is a text, or has these keys.")
-    column: str | None = Field(None, description="Of the prompts: each one's own criteria, added to those.")
+    kind: Literal["rubric"] = Field("rubric", description="A language model ticks off a list of criteria.")
+    criteria: tuple[RubricCriterion, ...] = Field((), description="Every answer is held to these texts or criteria.")
+    column: str | None = Field(None, description="This column of the prompts adds each one's own criteria.")
 
     reads_rows: ClassVar[bool] = True
 
@@ -152,9 +152,9 @@ class RubricJudge(LanguageModel):
 class ReviseSettings(LanguageModel):
     """The `revise` section: a language model criticises the policy's answers and rewrites them."""
 
-    principles: tuple[str, ...] = Field(min_length=1, description="Each revision is by one, drawn at random.")
-    prompts: int = Field(256, gt=0, description="Prompts whose answers are revised in each round.")
-    revisions: int = Field(1, gt=0, description="Of each answer, one after another. Each takes two calls.")
+    principles: tuple[str, ...] = Field(min_length=1, description="Each revision follows one, drawn at random.")
+    prompts: int = Field(256, gt=0, description="Each round revises the answers to this many prompts.")
+    revisions: int = Field(1, gt=0, description="An answer is revised this many times, at two calls each.")
 
     @property
     def affordable_prompts(self) -> int:

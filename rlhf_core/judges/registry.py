@@ -7,30 +7,12 @@ from typing import Any
 from rlhf_core.data.records import PromptRow
 from rlhf_core.distributed.hardware import Hardware
 from rlhf_core.errors import InputError
-from rlhf_core.judges.answers_only import answers_only
-from rlhf_core.judges.base import Comparer, Scorer
+from rlhf_core.judges.base import Comparer, Scorer, answers_only
 from rlhf_core.judges.kind import Judge, JudgeContext, JudgeKind
-from rlhf_core.judges.llm.kinds import calls_spent, load_reviser, reviser_identity, try_reviser
 from rlhf_core.judges.settings import JudgeSettings
 from rlhf_core.judges.user.plugin import PluginKind
 from rlhf_core.models.storage.catalog import ModelCatalog
 from rlhf_core.plugins import PluginRegistry
-
-__all__ = [
-    "JUDGES",
-    "Judge",
-    "JudgeContext",
-    "calls_spent",
-    "check_judge",
-    "identify_judge",
-    "load_judge",
-    "load_reviser",
-    "load_scorer",
-    "reviser_identity",
-    "try_judge",
-    "try_reviser",
-    "worker_loader",
-]
 
 JUDGES = PluginRegistry(
     "judge",

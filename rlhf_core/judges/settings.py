@@ -19,12 +19,11 @@ from pydantic import (
 )
 
 from rlhf_core.judges.capabilities import JudgeCost, JudgeSettings, LocalModel
-from rlhf_core.judges.llm_settings import CritiqueJudge as CritiqueJudge
-from rlhf_core.judges.llm_settings import LanguageModel as LanguageModel
-from rlhf_core.judges.llm_settings import LLMJudge as LLMJudge
-from rlhf_core.judges.llm_settings import ReviseSettings as ReviseSettings
-from rlhf_core.judges.llm_settings import RubricJudge
-from rlhf_core.judges.llm_settings import RubricSettings as RubricSettings
+from rlhf_core.judges.llm_settings import (
+    CritiqueJudge,
+    LLMJudge,
+    RubricJudge,
+)
 from rlhf_core.judges.plugin_class import JudgeClass
 from rlhf_core.models.settings import TextFormat
 from rlhf_core.plugins import is_target, locate_target
@@ -36,12 +35,12 @@ FunctionFormat = Literal["text", "messages"]
 
 
 class ModelJudge(JudgeSettings):
-    kind: Literal["model"] = Field("model", description="A sequence classifier or reward model.")
-    model: Location = Field(description="A Hub id, a folder or a reference.")
-    label: str | None = Field(None, description="With several classes, the one whose log-odds is the score.")
-    format: TextFormat = Field("auto", description="How a prompt and its response become one text.")
+    kind: Literal["model"] = Field("model", description="A sequence classifier or reward model scores each answer.")
+    model: Location = Field(description="The model is this Hub id, folder or reference.")
+    label: str | None = Field(None, description="With several classes, this one's log-odds is the score.")
+    format: TextFormat = Field("auto", description="A prompt and its response are joined in this way.")
     max_length: int | None = Field(
-        None, gt=0, description="Cut texts to this many tokens. Default: it abstains on what it cannot read whole."
+        None, gt=0, description="Texts are cut to this many tokens. By default it abstains on what does not fit."
     )
 
     @property
@@ -58,11 +57,13 @@ class ModelJudge(JudgeSettings):
 
 
 class FunctionJudge(JudgeSettings):
-    kind: Literal["function"] = Field("function", description="A Python function.")
-    function: str = Field(description="`FILE.py:NAME`.")
-    timeout: float = Field(SECONDS_FOR_A_FUNCTION, gt=0, description="Seconds for one call, which scores a batch.")
+    kind: Literal["function"] = Field("function", description="A Python function scores each answer.")
+    function: str = Field(description="The function is named as `FILE.py:NAME`.")
+    timeout: float = Field(
+        SECONDS_FOR_A_FUNCTION, gt=0, description="One call, which scores a batch, may take this many seconds."
+    )
     format: FunctionFormat | None = Field(
-        None, description="Of `prompts` and `completions`. Default: whichever it takes."
+        None, description="`prompts` and `completions` come in this form, or else in whichever the function takes."
     )
 
     @field_validator("function")
@@ -82,7 +83,7 @@ class PluginJudge(JudgeSettings):
 
     model_config = ConfigDict(extra="allow")
 
-    kind: str = Field(description="`FILE.py:CLASS` or `package.module:CLASS`.")
+    kind: str = Field(description="The class is named as `FILE.py:CLASS` or `package.module:CLASS`.")
 
     @model_validator(mode="before")
     @classmethod
@@ -102,8 +103,8 @@ class PluginJudge(JudgeSettings):
 
 
 class HoldoutJudge(JudgeSettings):
-    kind: Literal["holdout"] = Field("holdout", description="A second reward model, trained on other preferences.")
-    model: Location | None = Field(None, description="Its base. Default: the reward model's.")
+    kind: Literal["holdout"] = Field("holdout", description="A second reward model is trained on other preferences.")
+    model: Location | None = Field(None, description="It starts from this model, or else from the reward model's base.")
 
     is_trained_in_round: ClassVar[bool] = True
 
@@ -113,10 +114,10 @@ class HoldoutJudge(JudgeSettings):
 
 
 class ImplicitJudge(JudgeSettings):
-    kind: Literal["implicit"] = Field("implicit", description="A DPO policy's reward, β·log(π / π_ref).")
-    model: Location = Field(description="The policy.")
-    reference: Location | None = Field(None, description="What it was trained against. Known, if that was done here.")
-    beta: float | None = Field(None, gt=0, description="Default: as it was trained here, else 0.1.")
+    kind: Literal["implicit"] = Field("implicit", description="A DPO policy scores by β·log(π / π_ref).")
+    model: Location = Field(description="This policy is π.")
+    reference: Location | None = Field(None, description="This is π_ref. For a policy trained here it is known.")
+    beta: float | None = Field(None, gt=0, description="β is this, or else as it was trained here, or else 0.1.")
 
     runs_a_policy: ClassVar[bool] = True
 
@@ -132,8 +133,8 @@ class ImplicitJudge(JudgeSettings):
 
 
 class MathJudge(JudgeSettings):
-    kind: Literal["math"] = Field("math", description="1 if the final result equals the reference's, by math-verify.")
-    column: str = Field("answer", description="Of the prompts: the result, or a solution that ends in it.")
+    kind: Literal["math"] = Field("math", description="It gives 1 if math-verify finds the final result right.")
+    column: str = Field("answer", description="The prompts have the result, or a solution that ends in it, here.")
 
     may_prefer_longer: ClassVar[bool] = True
     rule: ClassVar[None] = None  # the other checkers can have one rule for all prompts; this one always reads `column`
@@ -142,9 +143,9 @@ class MathJudge(JudgeSettings):
 
 
 class RegexJudge(JudgeSettings):
-    kind: Literal["regex"] = Field("regex", description="1 if the answer, without outer spaces, matches.")
-    rule: str | None = Field(None, alias="pattern", min_length=1, description="A Python regular expression.")
-    column: str | None = Field(None, description="Instead, the column of the prompts that has each one's own.")
+    kind: Literal["regex"] = Field("regex", description="It gives 1 if the answer, without outer spaces, matches.")
+    rule: str | None = Field(None, alias="pattern", min_length=1, description="Python's `re` searches for this.")
+    column: str | None = Field(None, description="Or else this column of the prompts has each one's own pattern.")
     whole: bool = Field(False, description="The whole answer must match, and not just a part.")
 
     may_prefer_longer: ClassVar[bool] = True
@@ -167,9 +168,9 @@ class RegexJudge(JudgeSettings):
 
 
 class JsonJudge(JudgeSettings):
-    kind: Literal["json"] = Field("json", description="1 if the answer is JSON that fits, alone or in one code fence.")
-    rule: dict[str, JsonValue] = Field({}, alias="schema", description="A JSON Schema. The default takes any JSON.")
-    column: str | None = Field(None, description="Instead, the column of the prompts that has each one's own.")
+    kind: Literal["json"] = Field("json", description="It gives 1 for JSON that fits, alone or in one code fence.")
+    rule: dict[str, JsonValue] = Field({}, alias="schema", description="The answer must fit this JSON Schema.")
+    column: str | None = Field(None, description="Or else this column of the prompts has each one's own schema.")
 
     may_prefer_longer: ClassVar[bool] = True
     reads_rows: ClassVar[bool] = True
@@ -182,10 +183,10 @@ class JsonJudge(JudgeSettings):
 
 
 class HumanJudge(JudgeSettings):
-    kind: Literal["human"] = Field("human", description="People, through `rlhf label`.")
-    rubric: str | None = Field(None, description="Shown with every item.")
-    votes: int = Field(1, gt=0, description="People who label each item.")
-    enough: float = Field(1.0, gt=0, le=1, description="Share of the items after which the round can go on.")
+    kind: Literal["human"] = Field("human", description="People vote, through `rlhf label`.")
+    rubric: str | None = Field(None, description="People see this with every item.")
+    votes: int = Field(1, gt=0, description="This many people label each item.")
+    enough: float = Field(1.0, gt=0, le=1, description="The round can go on once this share of the items is done.")
 
     asks_people: ClassVar[bool] = True
     may_prefer_longer: ClassVar[bool] = True
@@ -238,13 +239,15 @@ SingleScorer = ModelJudge | FunctionJudge | CheckerSettings | CritiqueJudge | Ru
 
 
 class SumPart(Section):
-    judge: Annotated[SingleScorer, _one_of(SingleScorer)] = Field(description="Any judge that scores, but a sum.")
+    judge: Annotated[SingleScorer, _one_of(SingleScorer)] = Field(description="This may be any scorer but a sum.")
     weight: float = Field(1.0, description="Its score is multiplied by this.")
 
 
 class SumJudge(JudgeSettings):
-    kind: Literal["sum"] = Field("sum", description="A weighted sum of judges, each logged as a curve of its own.")
-    parts: dict[Annotated[str, AfterValidator(require_name)], SumPart] = Field(min_length=1, description="By name.")
+    kind: Literal["sum"] = Field("sum", description="Judges' scores are added up, and each is logged as a curve.")
+    parts: dict[Annotated[str, AfterValidator(require_name)], SumPart] = Field(
+        min_length=1, description="These are the judges, by your own names."
+    )
 
     @model_validator(mode="after")
     def _parts_choose_for_themselves(self) -> Self:
@@ -271,13 +274,13 @@ Choice = Literal["random", "disagreement", "proxy_gain"]
 class CollectSettings(Section):
     """The `collect` section: the policy answers prompts, and a judge ranks the answers."""
 
-    judge: Annotated[Labeller, _one_of(Labeller)] = Field(description="Who ranks the answers.")
-    prompts: int = Field(512, gt=0, description="Prompts whose answers are judged in each round.")
-    responses: int = Field(4, ge=2, description="Answers to each.")
-    choose: Choice = Field("random", description="From round two, which prompts are worth a label.")
-    oversample: int = Field(2, ge=2, description="With `choose`, prompts answered for each one that is judged.")
-    criterion: str | None = Field(None, min_length=1, description="Which of `reward.criteria` the judge votes on.")
-    balance_lengths: bool = Field(False, description="Sample twice the answers, and keep those closest in length.")
+    judge: Annotated[Labeller, _one_of(Labeller)] = Field(description="This judge ranks the answers.")
+    prompts: int = Field(512, gt=0, description="Each round has the answers to this many prompts judged.")
+    responses: int = Field(4, ge=2, description="Each prompt gets this many answers.")
+    choose: Choice = Field("random", description="From round two, this picks the prompts that are worth a label.")
+    oversample: int = Field(2, ge=2, description="`choose` picks from this many times the prompts.")
+    criterion: str | None = Field(None, min_length=1, description="The judge votes on this one of `reward.criteria`.")
+    balance_lengths: bool = Field(False, description="Twice the answers are sampled, and those closest in length kept.")
 
     @model_validator(mode="after")
     def _few_enough_for_people(self) -> Self:

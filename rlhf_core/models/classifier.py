@@ -8,8 +8,8 @@ from torch import Tensor
 
 from rlhf_core.distributed.hardware import Hardware
 from rlhf_core.distributed.micro_batches import Pass
-from rlhf_core.kernels.packing import costs
-from rlhf_core.models.encoding import Encoder, Exchange, Tokens
+from rlhf_core.kernels.packing import Tokens, costs
+from rlhf_core.models.encoding import Encoder, Exchange
 from rlhf_core.models.padding import batches_of_similar_length, pad_right
 from rlhf_core.models.trunk import Trunk
 

@@ -22,8 +22,9 @@ from torch import Tensor, nn
 
 from rlhf_core.distributed.hardware import Hardware
 from rlhf_core.kernels.head import Head, TokenLoss
+from rlhf_core.kernels.packing import Tokens
 from rlhf_core.models.decoding import CachedDecoding, Decoding, PaddedDecoding, PlainDecoding
-from rlhf_core.models.encoding import Exchange, Tokens
+from rlhf_core.models.encoding import Exchange
 from rlhf_core.models.trunk import VERIFIED, VERIFIED_PADDED, Trunk
 
 Path = Literal["fast", "plain", "row by row"]

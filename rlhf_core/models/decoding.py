@@ -18,8 +18,8 @@ from rlhf_core.kernels.delta_rule import in_place_delta_rule
 from rlhf_core.kernels.head import Head
 from rlhf_core.kernels.joined_cache import CachePart, JoinedLayout, join, parts_of
 from rlhf_core.kernels.kv_cache import Cache, FixedCache, KVCache, StepLayout
+from rlhf_core.kernels.packing import Tokens
 from rlhf_core.kernels.shared_cache import SharedCache, is_worth_sharing
-from rlhf_core.models.encoding import Tokens
 from rlhf_core.models.padding import pad_left
 from rlhf_core.models.trunk import Trunk
 

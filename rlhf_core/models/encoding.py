@@ -13,8 +13,6 @@ from rlhf_core.models.chat_template import ChatTemplate
 from rlhf_core.models.settings import TextFormat
 from rlhf_core.models.shortening import largest_fitting, without_middles, without_old_turns
 
-__all__ = ["Encoder", "Tokens"]
-
 Segments = tuple[str, ...]  # one input of a tokenizer: a text, or a pair of texts
 _MATCHES_NOTHING = "(?!)"
 # Of Qwen, Gemma 4, Mistral, LFM2, Llama and Granite.

@@ -16,29 +16,33 @@ USUAL_ANSWER_TOKENS = 256  # stands in for a cap that is not given, until the po
 class Serving(Section):
     """How the model will be run, and so how it is tested. The defaults are in its `generation_config.json`."""
 
-    temperature: float | None = Field(None, ge=0, description="0 is greedy, as a model that sets no `do_sample` is.")
-    top_p: float | None = Field(None, gt=0, le=1, description="Sample from the likeliest tokens that add up to this.")
-    top_k: int | None = Field(None, ge=0, description="Sample from this many tokens; 0 is all. transformers takes 50.")
+    temperature: float | None = Field(
+        None, ge=0, description="Answers are sampled at this. 0 is greedy, as a model that sets no `do_sample` is."
+    )
+    top_p: float | None = Field(None, gt=0, le=1, description="Sampling keeps the likeliest tokens, up to this sum.")
+    top_k: int | None = Field(
+        None, ge=0, description="Only this many tokens are sampled from; 0 is all. transformers takes 50."
+    )
     repetition_penalty: float | None = Field(None, gt=0, description="Above 1, tokens already seen are less likely.")
     max_new_tokens: int | None = Field(
-        None, gt=0, description="Where an answer is given up. Default: well past where the original's answers end."
+        None, gt=0, description="An answer is given up here: by default, well past where the original's answers end."
     )
 
 
 class PolicySettings(Section):
     """The model that training starts from, and how it reads prompts."""
 
-    model: Location = Field(description="A Hub id, a folder or a reference.")
+    model: Location = Field(description="Training starts from this Hub id, folder or reference.")
     format: PolicyFormat = Field("auto", description="`chat` uses the chat template; `auto` does if there is one.")
     max_prompt_tokens: int | None = Field(
         None, gt=0, description="Longer prompts lose old turns, but never the system message or the last turn."
     )
     stop_after: tuple[StopText, ...] = Field((), description="A token that contains one of these ends the answer.")
-    revision: str | None = Field(None, description="A Hub model's branch, tag or commit.", exclude=True)
+    revision: str | None = Field(None, exclude=True, description="A Hub model is taken at this branch, tag or commit.")
     chat_template_kwargs: dict[str, JsonValue] = Field(
-        {}, description="The chat template's options, such as `enable_thinking`."
+        {}, description="The chat template gets these options, such as `enable_thinking`."
     )
-    fold_system: bool = Field(False, description="If the template takes no system turn, put it in the first user turn.")
+    fold_system: bool = Field(False, description="A template with no system turn gets that in the first user turn.")
     serving: Serving = Serving()
 
     @model_validator(mode="before")
@@ -54,12 +58,14 @@ class PolicySettings(Section):
 class Lora(Section):
     """Low-rank adapters, which are trained in place of the whole model."""
 
-    rank: int = Field(16, gt=0, description="Of each adapter.")
+    rank: int = Field(16, gt=0, description="LoRA adapters of this rank are trained, and no other weights.")
     alpha: int = Field(32, gt=0, description="An adapter's output is scaled by `alpha` / `rank`.")
-    targets: tuple[str, ...] = Field((), description="Layers, such as `q_proj`. Default: every projection in a block.")
-    experts: bool = Field(False, description="Also adapt each expert of a mixture.")
+    targets: tuple[str, ...] = Field(
+        (), description="These layers get adapters, such as `q_proj`. By default every projection in a block does."
+    )
+    experts: bool = Field(False, description="Each expert of a mixture gets adapters too.")
     quantize: Literal["nf4"] | None = Field(
-        None, description="QLoRA: the frozen weights take four bits. Needs the `qlora` extra."
+        None, description="The frozen weights take four bits (QLoRA). This needs the `qlora` extra."
     )
 
 
@@ -70,11 +76,9 @@ def is_quantised(lora: Lora | None) -> bool:
 class StorageSettings(Section):
     """How trained models are stored, and for how long."""
 
-    dtype: StoredType = Field("base", description="Of stored weights: that of the model they came from, or `fp32`.")
+    dtype: StoredType = Field("base", description="Weights are stored in their base model's type, or in `fp32`.")
     keep_candidates: int | None = Field(
-        None,
-        ge=0,
-        description="Unpromoted policies whose weights `rlhf gc` keeps, the newest first. Default: all.",
+        None, ge=0, description="`rlhf gc` keeps the weights of the newest so many unpromoted policies, or else of all."
     )
 
 

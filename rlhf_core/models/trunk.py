@@ -22,9 +22,9 @@ from rlhf_core.kernels.blocks import text_layers
 from rlhf_core.kernels.kv_cache import FixedCache, KVCache, StepLayout
 from rlhf_core.kernels.norms import fuse_norms
 from rlhf_core.kernels.packed_layout import PackedLayout
-from rlhf_core.kernels.packing import Cost, costs, pack
+from rlhf_core.kernels.packing import Cost, Tokens, costs, pack
 from rlhf_core.models.adapters import adapters_off
-from rlhf_core.models.encoding import Exchange, Tokens
+from rlhf_core.models.encoding import Exchange
 from rlhf_core.models.padding import batches_of_similar_length, pad_right
 
 # On the fast path, these model types also get fused kernels and a shortened last block.

@@ -10,8 +10,7 @@ from pydantic import TypeAdapter, ValidationError
 from rlhf_core.data.in_memory import prompts_from
 from rlhf_core.data.records import PromptRow
 from rlhf_core.errors import InputError
-from rlhf_core.judges.answers_only import AnswerScorer
-from rlhf_core.judges.base import Scorer
+from rlhf_core.judges.base import AnswerScorer, Scorer
 from rlhf_core.judges.user.function import FunctionScorer, looks_for_reasoning
 from rlhf_core.plugins import Plugin
 from rlhf_core.runtime.console import say

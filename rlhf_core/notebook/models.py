@@ -12,7 +12,8 @@ from rlhf_core.episodes.play import play
 from rlhf_core.evaluation.rewards.evidence import RewardEvidence
 from rlhf_core.generation.policy import Policy, stored_sampling
 from rlhf_core.judges.base import Score, score_each
-from rlhf_core.judges.registry import JudgeContext, load_scorer
+from rlhf_core.judges.kind import JudgeContext
+from rlhf_core.judges.registry import load_scorer
 from rlhf_core.judges.settings import ModelJudge
 from rlhf_core.models.settings import Serving
 from rlhf_core.models.storage.catalog import ModelCatalog

@@ -24,13 +24,6 @@ from rlhf_core.rounds.setup import Setup
 
 
 @dataclass(frozen=True)
-class PlanInput:
-    comparisons: Sequence[Comparison]  # the recipe's existing votes
-    demonstrations: Sequence[PromptRow]  # the recipe's data for supervised fine-tuning
-    first_round_only: bool  # True if only a first round is planned, which holds and tests one policy fewer
-
-
-@dataclass(frozen=True)
 class Plan:
     comparisons: int  # how many exist before any are collected
     split: Split
@@ -62,38 +55,46 @@ class Plan:
         }
 
 
-def make_plan(setup: Setup, given: PlanInput, *, elsewhere: bool = False) -> Plan:
+def make_plan(
+    setup: Setup,
+    comparisons: Sequence[Comparison],
+    demonstrations: Sequence[PromptRow],
+    *,
+    first_round_only: bool,
+    elsewhere: bool,
+) -> Plan:
     """Raises InputError for any file, model or judge that a run would refuse. It stores nothing.
 
+    A first round holds and tests one policy fewer than later ones.
     With `elsewhere`, the plan is for the GPUs that the recipe describes, even if this machine has as many.
     """
     recipe = setup.recipe
     _try_files_and_judges(recipe)
     solutions = read_solutions(recipe.reward.steps).records if recipe.reward.steps else []
-    others: list[PromptRow] = [*solutions, *given.demonstrations]
-    voted_on = [PromptRow(comparison.prompt, comparison.extra) for comparison in given.comparisons]
+    others: list[PromptRow] = [*solutions, *demonstrations]
+    voted_on = [PromptRow(comparison.prompt, comparison.extra) for comparison in comparisons]
     pool = read_prompts(recipe.prompts).records if recipe.prompts else voted_on
     require_checkable(recipe, pool)
     split = extend_split(Split(), pool, voted_on + others, recipe.split, recipe.split_seed)
 
     machine = described_machine(recipe.hardware, elsewhere=elsewhere) or this_machine(setup.hardware)
-    models = round_models(setup, recipe.policy.model, pool, first_round=given.first_round_only)
+    models = round_models(setup, recipe.policy.model, pool, first_round=first_round_only)
     memory = estimate_memory(recipe, machine, models)
     work = workload(
         recipe,
         split,
-        comparisons=len(given.comparisons),
-        demonstrations=len(given.demonstrations),
-        rivals=1 if given.first_round_only else 2,
+        comparisons=len(comparisons),
+        demonstrations=len(demonstrations),
+        rivals=1 if first_round_only else 2,
     )
     seconds = time_stages(setup, recipe.policy.model, work) if memory.fits and machine.is_here else {}
     notes = [*_notes(recipe), *shortages(recipe, split)]
     return Plan(
-        comparisons=len(given.comparisons),
+        comparisons=len(comparisons),
         split=split,
         memory=memory,
         seconds=seconds,
-        disk=disk_by_stage(recipe, models, len(given.demonstrations)),
+        disk=disk_by_stage(recipe, models, len(demonstrations)),
         device=machine.description,
         judge_calls=_judge_calls(recipe, split),
         notes=notes,

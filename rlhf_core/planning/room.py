@@ -20,8 +20,7 @@ from rlhf_core.planning.sizing.disk import StageDisk, disk_by_stage, peak_disk
 from rlhf_core.planning.sizing.host import host_memory
 from rlhf_core.planning.sizing.machine import Machine, this_machine
 from rlhf_core.planning.sizing.memory import Sizer, Sizes
-from rlhf_core.planning.sizing.models import RoundModels
-from rlhf_core.planning.sizing.shapes import Shape, shape_of
+from rlhf_core.planning.sizing.shapes import RoundModels, Shape, shape_of
 from rlhf_core.recipe import Recipe
 from rlhf_core.rounds.gold import trains_gold_judge
 from rlhf_core.rounds.setup import Setup

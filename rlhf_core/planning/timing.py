@@ -16,7 +16,7 @@ import transformers as hf
 
 from rlhf_core.distributed.hardware import Hardware
 from rlhf_core.distributed.optimiser import Optimiser
-from rlhf_core.distributed.remote_code import REMOTE_CODE
+from rlhf_core.distributed.settings import REMOTE_CODE
 from rlhf_core.errors import RlhfError
 from rlhf_core.generation.sampler import sample
 from rlhf_core.models.adapters import add_adapters

@@ -11,8 +11,7 @@ from rlhf_core.policy.traits import Traits
 if TYPE_CHECKING:
     from torch import Tensor
 
-    from rlhf_core.policy.objective import Objective
-    from rlhf_core.policy.offline_source import OfflineSource
+    from rlhf_core.policy.objective import Objective, OfflineSource
     from rlhf_core.policy.rollout import Rollout, RolloutSource
     from rlhf_core.policy.settings import OptimizeSettings
 

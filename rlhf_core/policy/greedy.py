@@ -20,7 +20,8 @@ from rlhf_core.generation.loops import loops, ngrams
 from rlhf_core.generation.policy import Policy
 from rlhf_core.generation.samples import Sample
 from rlhf_core.kernels.head import TokenLoss
-from rlhf_core.models.encoding import Exchange, Tokens
+from rlhf_core.kernels.packing import Tokens
+from rlhf_core.models.encoding import Exchange
 from rlhf_core.models.settings import USUAL_ANSWER_TOKENS
 
 PHRASE_TOKENS = 4

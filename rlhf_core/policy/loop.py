@@ -10,8 +10,7 @@ from rlhf_core.policy.checkpoints import Checkpoints, Progress
 from rlhf_core.policy.kl import kl_limit_reached
 from rlhf_core.policy.objective import Objective, Step
 from rlhf_core.policy.settings import OptimizeSettings
-from rlhf_core.policy.stopwatch import timed
-from rlhf_core.policy.tracking import BackgroundReporter
+from rlhf_core.policy.tracking import BackgroundReporter, timed
 from rlhf_core.policy.validation import Validator, best_evaluation, gold_has_stalled
 from rlhf_core.runtime.reporter import SILENT, Reporter
 

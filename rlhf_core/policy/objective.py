@@ -6,15 +6,18 @@ from dataclasses import dataclass, field
 
 from torch import Tensor, nn
 
+from rlhf_core.data.records import Comparison
 from rlhf_core.distributed.optimiser import Optimiser
 from rlhf_core.errors import InputError
 from rlhf_core.generation.policy import Policy
+from rlhf_core.judges.base import Scorer
 from rlhf_core.kernels.blocks import blocks_of
 from rlhf_core.models.encoding import Exchange
 from rlhf_core.models.trunk import Trunk
 from rlhf_core.policy.likelihood import accumulate_likelihood
 from rlhf_core.policy.settings import OptimizeSettings
 from rlhf_core.runtime.hashing import generator
+from rlhf_core.runtime.reporter import SILENT, Reporter
 
 
 @dataclass(frozen=True)
@@ -23,6 +26,19 @@ class Step:
 
     metrics: dict[str, float]
     audit: list[dict[str, object]] = field(default_factory=list)  # a table with a row for each sampled answer
+
+
+@dataclass(frozen=True)
+class OfflineSource:
+    """The stored comparisons, with the policy to train on them and its frozen reference."""
+
+    policy: Policy
+    reference: Policy
+    comparisons: Sequence[Comparison]
+    settings: OptimizeSettings
+    seed: int
+    reporter: Reporter = SILENT
+    reward: Scorer | None = None  # the round's or, for an algorithm that needs none, its own implicit reward
 
 
 class Objective(ABC):

@@ -17,7 +17,7 @@ from rlhf_core.policy.overlap import Overlap
 from rlhf_core.policy.pacing import Movement, Pacer, kl_between, measured_rows
 from rlhf_core.policy.rollout import Rollout, RolloutSource
 from rlhf_core.policy.settings import ROLLOUTS_PER_GREEDY_ANSWER
-from rlhf_core.policy.stopwatch import timed
+from rlhf_core.policy.tracking import timed
 
 ALGORITHM_STATE = "algorithm/0/"  # the prefix, in a checkpoint, of what the algorithm itself remembers
 

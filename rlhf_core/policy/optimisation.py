@@ -21,7 +21,7 @@ from rlhf_core.models.storage.source import ModelSource
 from rlhf_core.policy.algorithm import make_objective
 from rlhf_core.policy.checkpoints import Checkpoints, Progress
 from rlhf_core.policy.loop import train
-from rlhf_core.policy.offline_source import OfflineSource
+from rlhf_core.policy.objective import OfflineSource
 from rlhf_core.policy.rollout import Anchors, Bonus, RolloutSource
 from rlhf_core.policy.settings import OptimizeSettings
 from rlhf_core.policy.validation import Validator

@@ -17,7 +17,7 @@ from rlhf_core.errors import InputError
 from rlhf_core.generation.samples import Sample
 from rlhf_core.models.encoding import Exchange
 from rlhf_core.policy.rollout import Rollout, RolloutSource, Verdicts
-from rlhf_core.policy.stopwatch import timed
+from rlhf_core.policy.tracking import timed
 from rlhf_core.runtime.background import in_background
 
 STATE = "next_batch/0/"  # the prefix in a checkpoint

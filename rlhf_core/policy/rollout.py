@@ -24,7 +24,7 @@ from rlhf_core.models.encoding import Exchange
 from rlhf_core.policy.advantages import token_rewards, with_abstentions_at_mean
 from rlhf_core.policy.objective import batch_at
 from rlhf_core.policy.settings import OptimizeSettings
-from rlhf_core.policy.stopwatch import timed
+from rlhf_core.policy.tracking import timed
 from rlhf_core.runtime.console import say_once
 from rlhf_core.runtime.hashing import derive_seed
 

@@ -25,54 +25,56 @@ MOST_UNFINISHED = 0.5  # the share of starting answers at the length cap above w
 class KLSettings(Section):
     """`optimize.kl`: the penalty that holds the policy near its reference."""
 
-    beta: float = Field(0.05, ge=0, description="Penalty on each token's log-ratio to the reference.")
-    target: float | None = Field(None, gt=0, description="KL towards which `beta` adapts. Default: it is fixed.")
-    horizon: int = Field(10_000, gt=0, description="Episodes over which it adapts.")
-    reference: Literal["original", "start"] = Field("original", description="`start` is the round's first policy.")
+    beta: float = Field(0.05, ge=0, description="This weighs the KL penalty. Higher stays nearer the reference.")
+    target: float | None = Field(None, gt=0, description="`beta` adapts until KL is this. By default it is fixed.")
+    horizon: int = Field(10_000, gt=0, description="It adapts over this many episodes.")
+    reference: Literal["original", "start"] = Field(
+        "original", description="KL is measured from the `original` policy, or from the round's `start`."
+    )
 
 
 class CriticSettings(Section):
     """`optimize.critic`: the model that predicts, for PPO, the reward still to come at each token."""
 
-    kind: Literal["separate", "shared"] = Field("shared", description="A model of its own, or a head on the policy.")
-    warmup_steps: int = Field(0, ge=0, description="First steps, in which only the critic learns.")
+    kind: Literal["separate", "shared"] = Field("shared", description="It is a separate model, or the policy's head.")
+    warmup_steps: int = Field(0, ge=0, description="Only the critic learns in this many first steps.")
     learning_rate: float | None = Field(
-        None, gt=0, description="Default: a separate one follows the policy's; a head's suits its width."
+        None, gt=0, description="By default a separate one follows the policy's rate, and a head's suits its width."
     )
-    clip: float = Field(0.2, gt=0, description="How far a value may move in one step.")
-    coefficient: float = Field(0.1, ge=0, description="Weight of the value loss.")
+    clip: float = Field(0.2, gt=0, description="A value may move this far in one step.")
+    coefficient: float = Field(0.1, ge=0, description="The value loss has this weight.")
 
 
 class GroupSettings(Section):
     """`optimize.grpo`: GRPO's variants."""
 
-    standardise: bool = Field(True, description="False only subtracts the mean score of the prompt's answers.")
-    skip_equal: bool = Field(False, description="Leave out prompts whose answers all score the same.")
-    reference: bool = Field(True, description="False drops the KL term, and the reference model with it.")
+    standardise: bool = Field(True, description="Centred scores are also divided by their group's deviation.")
+    skip_equal: bool = Field(False, description="Prompts whose answers all score the same are left out.")
+    reference: bool = Field(True, description="`false` drops the KL term, and the reference model with it.")
 
 
 class DpoSettings(Section):
     """`optimize.dpo`: DPO's loss."""
 
-    beta: float = Field(0.1, gt=0, description="Of the implicit reward. Higher stays closer to the reference.")
-    label_smoothing: float = Field(0.0, ge=0, lt=0.5, description="The chance that a vote is taken to be wrong.")
+    beta: float = Field(0.1, gt=0, description="This scales the implicit reward. Higher stays nearer the reference.")
+    label_smoothing: float = Field(0.0, ge=0, lt=0.5, description="A vote is taken to be wrong with this chance.")
 
 
 class KtoSettings(Section):
     """`optimize.kto`: KTO's loss."""
 
-    beta: float = Field(0.1, gt=0, description="Of the implicit reward. Higher stays closer to the reference.")
-    good_weight: float | None = Field(None, gt=0, description="Of a good answer. Default: the two kinds are balanced.")
-    bad_weight: float | None = Field(None, gt=0, description="Of a bad answer. If only one is given, the other is 1.")
+    beta: float = Field(0.1, gt=0, description="This scales the implicit reward. Higher stays nearer the reference.")
+    good_weight: float | None = Field(None, gt=0, description="A good answer weighs this. By default both balance.")
+    bad_weight: float | None = Field(None, gt=0, description="A bad one weighs this. Give one, and the other is 1.")
 
 
 class Corpus(PromptSettings):
     """`optimize.ptx`: a text whose language-modelling loss is added to each update, to limit forgetting."""
 
-    coefficient: float = Field(0.1, gt=0, description="Weight of the loss on it, for each token.")
-    windows: int = Field(4, gt=0, description="Pieces of it in each update.")
-    tokens: int = Field(256, gt=0, description="In each piece.")
-    max_tokens: int = Field(2**22, gt=1, description="Tokens read, from the first.")
+    coefficient: float = Field(0.1, gt=0, description="The loss on each of its tokens has this weight.")
+    windows: int = Field(4, gt=0, description="Each update takes this many pieces of it.")
+    tokens: int = Field(256, gt=0, description="A piece has this many tokens.")
+    max_tokens: int = Field(2**22, gt=1, description="This many tokens are read, from the first.")
 
 
 class OptimizeSettings(Section):
@@ -80,62 +82,54 @@ class OptimizeSettings(Section):
 
     algorithm: str = Field(
         "ppo",
-        description=f"One of {', '.join(f'`{name}`' for name in ALGORITHMS.built_ins)}, or your own as "
+        description=f"Training uses {', '.join(f'`{name}`' for name in ALGORITHMS.built_ins)}, or your own as "
         "`FILE.py:NAME` or `package.module:NAME`. See [Methods](methods.md).",
     )
     options: dict[str, Any] = Field(
-        {}, validate_default=True, description="The settings that [your own](methods.md#your-own-algorithm) declares."
+        {}, validate_default=True, description="[Your own algorithm](methods.md#your-own-algorithm) reads these."
     )
-    steps: int = Field(200, gt=0, description="Rollouts in a round.")
-    batch_size: int = Field(32, gt=0, description="Responses in a rollout.")
+    steps: int = Field(200, gt=0, description="A round trains on this many rollouts.")
+    batch_size: int = Field(32, gt=0, description="A rollout has this many answers.")
     group_size: int | None = Field(
-        None, gt=0, description="Answers to each prompt. Default: 4 where they are compared and in PPO; else 1."
+        None, gt=0, description="A prompt gets this many answers: by default 4 in PPO and where they compete, else 1."
     )
     max_new_tokens: int | None = Field(
-        None,
-        gt=0,
-        description="The [cap](loop.md#the-length-cap) in training and collection. Default: where most answers end.",
+        None, gt=0, description="Sampled answers are [capped](loop.md#the-length-cap) here. By default most fit."
     )
-    temperature: float = Field(1.0, gt=0, description="Of sampling and scoring alike.")
-    checkpoint_every: int = Field(20, gt=0, description="Steps between checkpoints. Each evaluation also makes one.")
-    start: Literal["champion", "original"] = Field("champion", description="The policy that a round trains.")
+    temperature: float = Field(1.0, gt=0, description="Rollouts are sampled and scored at this temperature.")
+    checkpoint_every: int = Field(20, gt=0, description="A checkpoint follows this many steps, and each evaluation.")
+    start: Literal["champion", "original"] = Field("champion", description="Each round trains this policy.")
     learning_rate: float | None = Field(
-        None,
-        gt=0,
-        description="Of AdamW. Default: [paced](methods.md#pacing) by `kl_per_step`; for `dpo` and `kto`, 1e-5.",
+        None, gt=0, description="This fixes the rate. By default it is [paced](methods.md#pacing), or offline 1e-5."
     )
     kl_per_step: float | None = Field(
-        None,
-        gt=0,
-        description="Nats an answer that a paced step moves. Default: 6 / `steps`, up to 0.4.",
+        None, gt=0, description="A paced step moves this many nats an answer: by default 6 / `steps`, up to 0.4."
     )
-    adam_eps: float | None = Field(None, gt=0, description="Default: 1e-5, and for `dpo` and `kto` 1e-8.")
-    schedule: Literal["constant", "linear"] = Field("constant", description="`linear` decays over `steps`.")
-    max_grad_norm: float = Field(1.0, gt=0, description="Gradients are clipped to it.")
-    frozen_layers: int | None = Field(None, ge=0, description="Freeze the embeddings and this many first layers.")
-    epochs: int = Field(1, gt=0, description="Passes over each rollout.")
-    minibatches: int = Field(1, gt=0, description="Updates in each pass.")
-    clip: float = Field(0.2, gt=0, description="Of the probability ratio.")
-    clip_high: float | None = Field(None, gt=0, description="Of the ratio from above. Default: `clip`.")
-    gamma: Share = Field(1.0, description="Discount.")
-    gae_lambda: Share = Field(1.0, description="GAE's λ.")
-    average: Literal["token", "sequence"] = Field("token", description="What weighs equally in the loss.")
-    entropy_bonus: float = Field(0.0, ge=0, description="Weight of each token's entropy.")
-    length_penalty: float = Field(0.0, ge=0, description="Taken from the score for each token.")
+    adam_eps: float | None = Field(None, gt=0, description="Adam's ε is this, or else 1e-5; for `dpo` and `kto`, 1e-8.")
+    schedule: Literal["constant", "linear"] = Field("constant", description="With `linear`, the rate decays to zero.")
+    max_grad_norm: float = Field(1.0, gt=0, description="Gradients are clipped to this norm.")
+    frozen_layers: int | None = Field(None, ge=0, description="The embeddings and this many first layers are frozen.")
+    epochs: int = Field(1, gt=0, description="Each rollout is learned from this many times.")
+    minibatches: int = Field(1, gt=0, description="Each of those passes makes this many updates.")
+    clip: float = Field(0.2, gt=0, description="The probability ratio is clipped this far from 1.")
+    clip_high: float | None = Field(None, gt=0, description="Above 1, it is clipped this far instead.")
+    gamma: Share = Field(1.0, description="Each later token's reward is discounted by this.")
+    gae_lambda: Share = Field(1.0, description="This is GAE's λ. Lower leans more on the critic.")
+    average: Literal["token", "sequence"] = Field("token", description="Each of these weighs the same in the loss.")
+    entropy_bonus: float = Field(0.0, ge=0, description="Each token's entropy is rewarded with this weight.")
+    length_penalty: float = Field(0.0, ge=0, description="Each token takes this from the answer's score.")
     unfinished_penalty: float | None = Field(
-        None, ge=0, description="For hitting the cap. Default: 1 where [most answers end](loop.md#the-length-cap)."
+        None, ge=0, description="Hitting the cap costs this: by default 1 where [most end](loop.md#the-length-cap)."
     )
     max_unfinished: Share | None = Field(
-        None, description="With that penalty, the run stops if more of the starting answers hit it. Default: 0.5."
+        None, description="With that penalty, a run stops if over this share of starting answers hit it, or over half."
     )
     loop_penalty: float | None = Field(
-        None,
-        ge=0,
-        description="Of the loss against [loops and running on](loop.md#loops). Default: 0.5 where answers end.",
+        None, ge=0, description="The loss on [loops](loop.md#loops) has this weight: by default 0.5 where answers end."
     )
     kl_budget: float | None = Field(30.0, gt=0, description="Training stops at this KL from the round's first policy.")
-    max_kl: float | None = Field(None, gt=0, description="Lifetime cap on KL from the original policy.")
-    overlap: bool = Field(False, description="[Prepare the next batch](generators.md#overlap) during each update.")
+    max_kl: float | None = Field(None, gt=0, description="No round takes the policy past this KL from the original.")
+    overlap: bool = Field(False, description="[The next batch is prepared](generators.md#overlap) during each update.")
     lora: Lora | None = None
     kl: KLSettings = KLSettings()
     critic: CriticSettings = CriticSettings()
@@ -334,14 +328,14 @@ class OptimizeSettings(Section):
 class SftSettings(Section):
     """`sft`: supervised fine-tuning on demonstrations, before the first round."""
 
-    sources: tuple[PromptSettings, ...] = Field((), description="Each is a path or reference, or has these keys.")
-    chosen: bool = Field(False, description="Also learn the winning answers in the recipe's preference files.")
-    epochs: int = Field(1, gt=0, description="Passes over the demonstrations.")
-    batch_size: int = Field(16, gt=0, description="Answers in a step.")
-    learning_rate: float = Field(2e-5, gt=0, description="Of AdamW. It decays linearly.")
-    adam_eps: float = Field(1e-8, gt=0, description="Of AdamW.")
-    max_length: int | None = Field(None, gt=0, description="Longer answers lose their end. Default: none is cut.")
-    checkpoint_every: int = Field(200, gt=0, description="Steps between checkpoints.")
+    sources: tuple[PromptSettings, ...] = Field((), description="Answers are read from these files or references.")
+    chosen: bool = Field(False, description="The winning answers in the preference files are learned too.")
+    epochs: int = Field(1, gt=0, description="Each demonstration is learned this many times.")
+    batch_size: int = Field(16, gt=0, description="A step has this many answers.")
+    learning_rate: float = Field(2e-5, gt=0, description="AdamW starts at this rate, which decays linearly.")
+    adam_eps: float = Field(1e-8, gt=0, description="This is Adam's ε.")
+    max_length: int | None = Field(None, gt=0, description="Longer answers lose their end. By default none is cut.")
+    checkpoint_every: int = Field(200, gt=0, description="A checkpoint follows this many steps.")
     lora: Lora | None = None
 
     @field_validator("sources", mode="before")

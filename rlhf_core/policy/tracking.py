@@ -1,7 +1,9 @@
-"""Keeping the writing of metrics, tables and checkpoints out of the training step."""
+"""Timing a training step's phases, and keeping the writing of metrics, tables and checkpoints out of it."""
 
-from collections.abc import Callable, Mapping, Sequence
+import time
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import Future, wait
+from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
 from queue import SimpleQueue
@@ -71,3 +73,11 @@ class BackgroundReporter(Reporter):
     def _write_all(self) -> None:
         for write in iter(self._writes.get, None):
             write()
+
+
+@contextmanager
+def timed(metrics: dict[str, float], phase: str) -> Iterator[None]:
+    """Record the seconds that the block takes in `metrics`, as `time/PHASE`."""
+    start = time.perf_counter()
+    yield
+    metrics[f"time/{phase}"] = time.perf_counter() - start

@@ -12,13 +12,13 @@ from rlhf_core.data.settings import PreferenceSettings, PromptSettings, Source, 
 from rlhf_core.distributed.settings import HardwareSettings
 from rlhf_core.errors import InputError, require_format
 from rlhf_core.evaluation.settings import GateSettings, GoldSettings
+from rlhf_core.judges.llm_settings import ReviseSettings
 from rlhf_core.judges.settings import (
     Automatic,
     CollectSettings,
     GoldJudge,
     HoldoutJudge,
     JudgeSettings,
-    ReviseSettings,
     ScorerSettings,
     Scoring,
 )
@@ -38,18 +38,18 @@ ONLY_COMPARES = (
 class BonusSettings(Section):
     """The `reward.bonus` section: a second scorer whose score is added to the reward."""
 
-    judge: ScorerSettings = Field(description="Usually a checker of the answer's format.")
+    judge: ScorerSettings = Field(description="This judge gives the bonus. It usually checks the answer's format.")
     weight: float = Field(0.1, description="Its score times this is added to each answer's reward.")
 
 
 class RewardSettings(Blend, RewardTraining):
     """The `reward` section: a reward model to train, one that is trained already, or a judge in its place."""
 
-    existing: Location | None = Field(None, alias="from", description="A trained reward model, used and not trained.")
-    label: str | None = Field(None, description="With `from` and several classes, the one to reward.")
-    judge: ScorerSettings | None = Field(None, description="A scorer that is the reward, with no reward model.")
-    ensemble: int = Field(1, ge=1, le=32, description="Members trained, for each criterion.")
-    members: Literal["models", "heads"] = Field("models", description="Separate models, or heads on one trunk.")
+    existing: Location | None = Field(None, alias="from", description="This trained reward model is used as it is.")
+    label: str | None = Field(None, description="If that has several classes, this one is rewarded.")
+    judge: ScorerSettings | None = Field(None, description="This judge's score is the reward, with no reward model.")
+    ensemble: int = Field(1, ge=1, le=32, description="This many members are trained for each criterion.")
+    members: Literal["models", "heads"] = Field("models", description="They are whole models, or heads on one trunk.")
     steps: PromptSettings | None = None
     bonus: BonusSettings | None = None
     gate: GateSettings = GateSettings()
@@ -92,9 +92,9 @@ class RewardSettings(Blend, RewardTraining):
 class Schedule(Section):
     """The `schedule` section: when a deployed recipe runs its next round."""
 
-    cron: str | None = Field(None, description="Such as `0 3 * * 1`, for Mondays at three.")
-    every: int | None = Field(None, ge=10, description="Seconds between rounds, instead.")
-    timezone: str = Field("UTC", description="Of `cron`, such as `Europe/Oslo`.")
+    cron: str | None = Field(None, description="Rounds start by this, such as `0 3 * * 1` for Mondays at three.")
+    every: int | None = Field(None, ge=10, description="Or else they start this many seconds apart.")
+    timezone: str = Field("UTC", description="`cron` is read in this zone, such as `Europe/Oslo`.")
 
     @model_validator(mode="after")
     def _one_rule(self) -> Self:
@@ -106,13 +106,15 @@ class Schedule(Section):
 class Recipe(Section):
     """A whole recipe. Each section checks its own keys, and this class checks that the sections fit together."""
 
-    version: int = Field(FORMAT, ge=1, description="The recipe format.")
-    name: str = Field(description="Names the versions and the ledger.")
-    experiment: str | None = Field(None, min_length=1, max_length=250, description="In MLflow. Default: `name`.")
-    seed: int = Field(0, description="Of sampling and training.")
-    split_seed: int = Field(0, description="Of the split alone, so that seeds share their test prompts.")
-    rounds: int = Field(1, gt=0, description="Rounds that `rlhf run` finishes.")
-    trust_remote_code: bool = Field(False, description="Lets its models run the Python code that comes with them.")
+    version: int = Field(FORMAT, ge=1, description="The recipe is written in this format.")
+    name: str = Field(description="Versions and the ledger are stored under this name.")
+    experiment: str | None = Field(
+        None, min_length=1, max_length=250, description="Its runs go to this MLflow experiment, or else to `name`."
+    )
+    seed: int = Field(0, description="Sampling and training follow from this seed.")
+    split_seed: int = Field(0, description="The split has its own, so that seeds share their test prompts.")
+    rounds: int = Field(1, gt=0, description="`rlhf run` goes on until this many rounds are finished.")
+    trust_remote_code: bool = Field(False, description="Models may run the Python code that comes with them.")
     policy: PolicySettings
     prompts: PromptSettings | None = None
     preferences: PreferenceSettings = PreferenceSettings()

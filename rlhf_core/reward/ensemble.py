@@ -18,8 +18,7 @@ from rlhf_core.data.records import Prompt
 from rlhf_core.distributed.hardware import Hardware
 from rlhf_core.models.settings import TextFormat
 from rlhf_core.models.storage.files import MEMBER
-from rlhf_core.models.storage.notes import read_notes, write_notes
-from rlhf_core.models.storage.source import ModelSource
+from rlhf_core.models.storage.source import ModelSource, read_notes, write_notes
 from rlhf_core.reward.model import RewardModel, mean_and_std
 from rlhf_core.reward.process import ProcessModel
 from rlhf_core.reward.settings import Blend, Kind

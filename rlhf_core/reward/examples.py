@@ -7,7 +7,7 @@ import numpy as np
 
 from rlhf_core.data.records import Comparison, Prompt
 from rlhf_core.errors import InputError
-from rlhf_core.models.encoding import Tokens
+from rlhf_core.kernels.packing import Tokens
 from rlhf_core.models.shortening import LONGER_REWARD, report_left_out
 from rlhf_core.reward.hardening import ALL_HARDENED_UP_TO, TIE_WEIGHT, Artefacts, Hardener
 from rlhf_core.reward.logistic import fit_logistic

@@ -14,18 +14,18 @@ from rlhf_core.data.reasoning import without_reasoning
 from rlhf_core.data.records import Prompt
 from rlhf_core.distributed.hardware import Hardware
 from rlhf_core.errors import InputError, RlhfError
+from rlhf_core.kernels.packing import Tokens
 from rlhf_core.models.adapters import add_adapters, has_adapters
 from rlhf_core.models.classifier import Classifier, is_decoder
-from rlhf_core.models.encoding import Encoder, Tokens
+from rlhf_core.models.encoding import Encoder
 from rlhf_core.models.quantising import quantise_blocks
 from rlhf_core.models.settings import Lora, StoredType, TextFormat, is_quantised
 from rlhf_core.models.shortening import LONGER_REWARD, MOST_LEFT_OUT
 from rlhf_core.models.storage.adapter_folders import save_adapter
 from rlhf_core.models.storage.classes import classifier_class
 from rlhf_core.models.storage.loading import Loaded, context_length, load
-from rlhf_core.models.storage.notes import read_notes, write_notes
 from rlhf_core.models.storage.saving import save_weights, type_to_store
-from rlhf_core.models.storage.source import ModelSource
+from rlhf_core.models.storage.source import ModelSource, read_notes, write_notes
 from rlhf_core.reward.settings import Kind
 from rlhf_core.runtime.console import say_once
 

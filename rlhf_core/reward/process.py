@@ -11,7 +11,7 @@ from torch.nn import functional
 from rlhf_core.data.records import Prompt
 from rlhf_core.data.solutions import Solution
 from rlhf_core.errors import InputError
-from rlhf_core.models.encoding import Tokens
+from rlhf_core.kernels.packing import Tokens
 from rlhf_core.reward.model import RewardModel
 from rlhf_core.runtime.reporter import SILENT, Reporter
 

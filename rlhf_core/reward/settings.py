@@ -13,28 +13,28 @@ FEWEST_STEPS = 150
 
 class RewardTraining(Section):
     kind: Kind = Field("scalar", description="`pairwise` reads two answers at once; `process` scores each step.")
-    model: Location | None = Field(None, description="The encoder or decoder to start from. Default: the policy.")
-    format: TextFormat = Field("auto", description="How a prompt and its response become one text.")
+    model: Location | None = Field(None, description="The reward starts from this model, or else from the policy.")
+    format: TextFormat = Field("auto", description="A prompt and its response are joined in this way.")
     max_length: int | None = Field(
-        None,
-        gt=0,
-        description="[Cut](models.md#long-texts) texts to this many tokens. Default: each is read whole, or left out.",
+        None, gt=0, description="Texts are [cut](models.md#long-texts) to this. By default each is whole, or left out."
     )
-    epochs: int = Field(1, gt=0, description="Passes over the comparisons.")
+    epochs: int = Field(1, gt=0, description="Each comparison is learned this many times.")
     batch_size: int | None = Field(
-        None, gt=0, description="Comparisons in a step. Default: 16, or as few as 2 if that makes under 150 steps."
+        None, gt=0, description="A step has this many comparisons: by default 16, or down to 2 to make 150 steps."
     )
     learning_rate: float | None = Field(
-        None, gt=0, description="Default: 1e-4 below 50M trained parameters, else 2e-5."
+        None, gt=0, description="It learns at this rate: by default 1e-4 below 50M trained parameters, else 2e-5."
     )
-    centring: float = Field(0.01, ge=0, description="Weight of the term that keeps rewards near zero.")
-    loss: Literal["pairwise", "plackett-luce"] = Field("pairwise", description="On every pair, or on whole rankings.")
-    margin: float = Field(0.0, ge=0, description="The gap asked of a winner, for each unit of its vote's strength.")
-    label_smoothing: float = Field(0.0, ge=0, lt=0.5, description="The chance that a vote is taken to be wrong.")
-    debias_length: bool = Field(False, description="Learn only what length does not already explain.")
-    harden: bool = Field(True, description="Also learn that [padding and the like](defences.md#hardening) lose.")
-    calibrate: bool = Field(True, description="Scale the head so that its gaps are log-odds on held-out votes.")
-    sees_reasoning: bool = Field(False, description="Also read what comes before the answer.")
+    centring: float = Field(0.01, ge=0, description="The term that keeps rewards near zero has this weight.")
+    loss: Literal["pairwise", "plackett-luce"] = Field(
+        "pairwise", description="It learns from every pair, or from whole rankings."
+    )
+    margin: float = Field(0.0, ge=0, description="A winner must lead by this times its vote's strength.")
+    label_smoothing: float = Field(0.0, ge=0, lt=0.5, description="A vote is taken to be wrong with this chance.")
+    debias_length: bool = Field(False, description="It learns only what length does not already explain.")
+    harden: bool = Field(True, description="It also learns that [padding and the like](defences.md#hardening) lose.")
+    calibrate: bool = Field(True, description="Its head is scaled so that gaps are log-odds on held-out votes.")
+    sees_reasoning: bool = Field(False, description="It also reads what comes before the answer.")
     lora: Lora | None = None
 
     @model_validator(mode="after")
@@ -49,17 +49,19 @@ class RewardTraining(Section):
 
 
 class Criterion(Section):
-    weight: float = Field(1.0, ge=0, description="Its share of the weighted mean.")
-    floor: float | None = Field(None, description="In deviations from the starting policy's mean, such as -1.")
-    penalty: float = Field(3.0, ge=0, description="Taken from an answer that is below the floor.")
+    weight: float = Field(1.0, ge=0, description="The criterion has this share of the weighted mean.")
+    floor: float | None = Field(None, description="Answers must reach this, in deviations from the start, such as -1.")
+    penalty: float = Field(3.0, ge=0, description="An answer that is below the floor loses this.")
 
 
 class Blend(Section):
     """How several scores become one reward. It is stored with an ensemble."""
 
-    combine: Literal["mean", "min", "mean-std", "mean-variance"] = Field("mean", description="Of the members' scores.")
-    uncertainty_weight: float = Field(1.0, ge=0, description="λ in mean - λ·std and mean - λ·variance.")
-    criteria: dict[str, Criterion] = Field({}, description="For each `criterion` of the votes, models of its own.")
+    combine: Literal["mean", "min", "mean-std", "mean-variance"] = Field(
+        "mean", description="The members' scores are combined in this way."
+    )
+    uncertainty_weight: float = Field(1.0, ge=0, description="This is λ in mean - λ·std and mean - λ·variance.")
+    criteria: dict[str, Criterion] = Field({}, description="Each `criterion` of the votes gets models of its own.")
 
     @model_validator(mode="after")
     def _some_weight(self) -> Self:

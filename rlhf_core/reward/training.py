@@ -15,7 +15,7 @@ from rlhf_core.data.records import Comparison, Prompt
 from rlhf_core.distributed.group import Group
 from rlhf_core.distributed.optimiser import Optimiser
 from rlhf_core.distributed.state_files import load_state, save_state
-from rlhf_core.models.encoding import Tokens
+from rlhf_core.kernels.packing import Tokens
 from rlhf_core.reward.examples import Example, prepare_examples
 from rlhf_core.reward.losses import centring_loss, comparison_loss, plackett_luce_loss, rating_loss
 from rlhf_core.reward.model import RewardModel

@@ -10,7 +10,8 @@ from dataclasses import dataclass
 from rlhf_core.data.splits.sides import Split
 from rlhf_core.errors import InputError
 from rlhf_core.evaluation.rewards.probes import MOST_PROBED_TEXTS
-from rlhf_core.judges.registry import Judge, calls_spent
+from rlhf_core.judges.kind import Judge
+from rlhf_core.judges.llm.kinds import calls_spent
 from rlhf_core.judges.settings import SumJudge
 from rlhf_core.rounds.setup import RoundPolicies, Setup
 

@@ -13,7 +13,7 @@ from rlhf_core.errors import InputError
 from rlhf_core.evaluation.merit import Merit
 from rlhf_core.evaluation.rewards.accuracy import RewardReport
 from rlhf_core.evaluation.rewards.gate import judge_failures
-from rlhf_core.judges.registry import Judge
+from rlhf_core.judges.kind import Judge
 from rlhf_core.judges.settings import JudgeSettings, ModelJudge
 from rlhf_core.recipe import Recipe
 from rlhf_core.rounds.setup import Setup

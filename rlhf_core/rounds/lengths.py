@@ -9,7 +9,7 @@ from rlhf_core.distributed.hardware import Hardware
 from rlhf_core.errors import InputError
 from rlhf_core.generation.length_cap import serving_limit, training_cap
 from rlhf_core.generation.policy import Policy, encoder_for
-from rlhf_core.models.encoding import Tokens
+from rlhf_core.kernels.packing import Tokens
 from rlhf_core.models.settings import Sampling, Serving
 from rlhf_core.models.shortening import LONGER_POLICY, report_left_out
 from rlhf_core.models.storage.loading import context_length, load_config, load_tokenizer

@@ -1,7 +1,7 @@
 """Writing preferences and demonstrations as a stage's output, and saying what they hold."""
 
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import asdict
 from typing import Any
 
 from rlhf_core.data.description import Description, describe
@@ -11,12 +11,6 @@ from rlhf_core.data.records import Comparison
 from rlhf_core.data.rows import Reading
 from rlhf_core.rounds.setup import Workdir
 from rlhf_core.runtime.reporter import Reporter
-
-
-@dataclass(frozen=True)
-class DemonstrationCounts:
-    answers: int
-    model_written: int  # how many of the answers a model wrote
 
 
 def save_comparisons(comparisons: Sequence[Comparison], workdir: Workdir) -> Description:
@@ -46,12 +40,12 @@ def numbers_in(description: Description) -> dict[str, float]:
     return {name: value for name, value in vars(description).items() if isinstance(value, int | float)}
 
 
-def save_demonstrations(answers: Sequence[AnsweredPrompt], workdir: Workdir) -> DemonstrationCounts:
+def save_demonstrations(answers: Sequence[AnsweredPrompt], workdir: Workdir) -> dict[str, int]:
     """Write them into the stage's output, and report their number."""
     workdir.reporter.say(f"  {len(answers):,} answers to learn.")
     write_answers(workdir.output / ANSWERS_FILE, answers)
     model_written = sum("written_by_model" in answer.extra for answer in answers)
-    return DemonstrationCounts(len(answers), model_written)
+    return {"answers": len(answers), "model_written": model_written}
 
 
 def report_reading(reading: Reading[Any], reporter: Reporter) -> None:

@@ -12,7 +12,8 @@ from rlhf_core.distributed.workers.launch import run_across
 from rlhf_core.generation.policy import Policy
 from rlhf_core.generation.servers.process import ensure_running
 from rlhf_core.judges.base import Comparer, Scorer
-from rlhf_core.judges.registry import Judge, JudgeContext, identify_judge, load_judge, load_scorer
+from rlhf_core.judges.kind import Judge, JudgeContext
+from rlhf_core.judges.registry import identify_judge, load_judge, load_scorer
 from rlhf_core.judges.settings import JudgeSettings
 from rlhf_core.models.settings import Sampling
 from rlhf_core.models.storage.catalog import ModelCatalog

@@ -12,7 +12,7 @@ import numpy as np
 from rlhf_core.data.splits.sides import SplitPrompt, across_families
 from rlhf_core.evaluation.curves import BestOf, best_of_n
 from rlhf_core.judges.base import score_requests
-from rlhf_core.judges.registry import Judge
+from rlhf_core.judges.kind import Judge
 from rlhf_core.labelling.collection import Answering
 from rlhf_core.recipe import Recipe
 from rlhf_core.reports.curve_parts import describe_best_of

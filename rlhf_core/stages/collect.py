@@ -8,7 +8,7 @@ from rlhf_core.data.records import Comparison, Prompt, PromptRow, with_criterion
 from rlhf_core.data.splits.sides import Split
 from rlhf_core.errors import RlhfError
 from rlhf_core.judges.base import RankByScore, Request, Scorer
-from rlhf_core.judges.registry import Judge
+from rlhf_core.judges.kind import Judge
 from rlhf_core.judges.settings import CollectSettings, ModelJudge
 from rlhf_core.labelling.collection import Answering, Collector, divide_prompts, prompts_to_collect
 from rlhf_core.labelling.people import People

@@ -15,15 +15,6 @@ from rlhf_core.runtime.reporter import Reporter
 
 
 @dataclass(frozen=True)
-class EvaluateInput:
-    judge: Scorer | Comparer
-    judge_name: str
-    votes: UnseenVotes  # those that the judge was not trained on
-    data_name: str
-    probe_count: int  # how many answers are padded or otherwise altered, to see whether the judge can be gamed
-
-
-@dataclass(frozen=True)
 class Evaluated:
     evidence: RewardEvidence
     page: Page
@@ -53,20 +44,22 @@ class Evaluated:
         }
 
 
-def evaluate_judge(given: EvaluateInput, reporter: Reporter) -> Evaluated:
-    """Measure the judge's accuracy on the votes, and probe it on their answers."""
+def evaluate_judge(
+    judge: Scorer | Comparer, name: str, unseen: UnseenVotes, data_name: str, probe_count: int, reporter: Reporter
+) -> Evaluated:
+    """Measure the judge's accuracy on votes that it was not trained on, and probe it on some of their answers."""
     notes = []
-    if given.votes.note:
-        notes.append(given.votes.note)
-        reporter.say(f"  {given.votes.note}")
-    votes = Votes.of(given.votes.comparisons)
-    measurement = measure(given.judge, votes, reporter)
+    if unseen.note:
+        notes.append(unseen.note)
+        reporter.say(f"  {unseen.note}")
+    votes = Votes.of(unseen.comparisons)
+    measurement = measure(judge, votes, reporter)
     if measurement is None:
-        raise InputError(f"No unseen pair in {given.data_name} has a winner, so there is nothing to measure.")
-    probes = run_probes(given.judge, votes.samples(given.probe_count), reporter)
-    evidence = RewardEvidence(name=given.judge_name, has_votes=True, heldout=measurement, probes=probes)
+        raise InputError(f"No unseen pair in {data_name} has a winner, so there is nothing to measure.")
+    probes = run_probes(judge, votes.samples(probe_count), reporter)
+    evidence = RewardEvidence(name=name, has_votes=True, heldout=measurement, probes=probes)
     reporter.metrics(evidence.metrics() | {"reward_model/score": measurement.bench.score})
-    page = reward_page(evidence, f"{given.judge_name} on {given.data_name}", notes=notes)
+    page = reward_page(evidence, f"{name} on {data_name}", notes=notes)
     return Evaluated(evidence, page, notes)
 
 

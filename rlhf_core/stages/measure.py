@@ -26,9 +26,10 @@ from rlhf_core.evaluation.rewards.evidence import (
 from rlhf_core.evaluation.rewards.probes import PROBED_ANSWERS, ProbedAnswer, run_probes
 from rlhf_core.evaluation.rewards.ratings import p_value_beyond_prompts
 from rlhf_core.judges.base import Comparer, Scorer
+from rlhf_core.judges.kind import Judge
 from rlhf_core.judges.model import ModelScorer, reward_model_of
-from rlhf_core.judges.registry import Judge, load_judge
-from rlhf_core.models.storage.notes import read_notes
+from rlhf_core.judges.registry import load_judge
+from rlhf_core.models.storage.source import read_notes
 from rlhf_core.recipe import Recipe
 from rlhf_core.reward.ensemble import Ensemble
 from rlhf_core.reward.process import ProcessModel

@@ -6,8 +6,8 @@ from rlhf_core.data.prompts import AnsweredPrompt
 from rlhf_core.data.records import Comparison, PromptRow
 from rlhf_core.data.splits.sides import Split
 from rlhf_core.errors import RlhfError
+from rlhf_core.judges.llm.kinds import llm_identity, load_asker
 from rlhf_core.judges.llm.revision import revise
-from rlhf_core.judges.registry import load_reviser, reviser_identity
 from rlhf_core.labelling.collection import Answering, divide_prompts, prompts_to_collect
 from rlhf_core.recipe import Recipe
 from rlhf_core.rounds.lengths import fit_prompts, settle_cap
@@ -30,7 +30,7 @@ def revise_answers(setup: Setup, policy: str, split: Split, workdir: Workdir) ->
     recipe = setup.recipe
     settings = recipe.revise
     assert settings is not None
-    reviser = load_reviser(settings, setup.judge_context(reviser_identity(settings, setup.catalog)))
+    reviser = load_asker(settings, setup.judge_context(llm_identity(settings, setup.catalog)))
     if settings.affordable_prompts < settings.prompts:
         workdir.reporter.say(f"  `max_calls` covers {settings.affordable_prompts:,} prompts.")
     template = answers_in_a_template(recipe)

@@ -17,8 +17,7 @@ from rlhf_core.evaluation.rewards.accuracy import RewardReport, evaluate_scorer
 from rlhf_core.evaluation.rewards.probes import PROBED_ANSWERS
 from rlhf_core.judges.model import ModelScorer
 from rlhf_core.models.storage.adapter_folders import as_plain_model
-from rlhf_core.models.storage.copying import copy_model
-from rlhf_core.models.storage.source import ModelSource
+from rlhf_core.models.storage.source import ModelSource, copy_model
 from rlhf_core.recipe import Recipe
 from rlhf_core.reward.ensemble import Ensemble, load_reward, member_folder
 from rlhf_core.reward.fitting import Fitting

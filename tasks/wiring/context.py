@@ -18,9 +18,9 @@ from rlhf_pipeline.artifacts.ledger.rounds import Ledger, Trial
 from rlhf_pipeline.artifacts.runs.run import Run
 from rlhf_pipeline.artifacts.store.references import SWEEP
 from rlhf_pipeline.artifacts.store.workspace import Workspace
-from rlhf_pipeline.artifacts.versions.catalog import WorkspaceCatalog
 from rlhf_pipeline.artifacts.versions.data import load_split
 from rlhf_pipeline.artifacts.versions.lineage import borrowed_models, known_trainings
+from rlhf_pipeline.artifacts.versions.models import WorkspaceCatalog
 from rlhf_pipeline.artifacts.versions.registry import Registry, Version
 
 COLLECTED = "collected"  # votes that a round collects are stored as `NAME+collected`

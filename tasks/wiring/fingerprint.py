@@ -11,8 +11,8 @@ from rlhf_core.labelling.queue import LabelQueue
 from rlhf_core.recipe import Recipe
 from rlhf_core.runtime.hashing import digest
 from rlhf_pipeline.artifacts.store.references import Reference, is_reference
-from rlhf_pipeline.artifacts.versions.catalog import WorkspaceCatalog
 from rlhf_pipeline.artifacts.versions.data import imported_by_hand
+from rlhf_pipeline.artifacts.versions.models import WorkspaceCatalog
 from rlhf_pipeline.artifacts.versions.registry import Registry
 from rlhf_pipeline.tasks.wiring.cache_keys import essentials, generator_settings, guard_inputs, rows_identity
 

@@ -149,7 +149,7 @@ def test_bad_arguments_are_named_and_other_files_are_left_alone(base, votes, rew
         rlhf.train_policy(base, prompts=PROMPTS, reward=reward, output=reward.settings.model)
     with pytest.raises(rlhf.InputError, match="Did you mean 'epochs'"):
         rlhf.train_reward(votes, model=base, output=tmp_path / "rm", epoch=2)
-    with pytest.raises(rlhf.InputError, match="needs `prompts` and a `reward`"):
+    with pytest.raises(rlhf.InputError, match="needs `prompts` and `reward`"):
         rlhf.train_policy(base, prompts=PROMPTS, output=tmp_path / "tuned")
     with pytest.raises(rlhf.InputError, match=r"2 prompt\(s\) and 1 response"):
         reward.score(["a", "the"], [" good"])

@@ -13,12 +13,18 @@ from rlhf_core.judges.base import Request
 from rlhf_core.judges.settings import HumanJudge
 from rlhf_core.labelling.queue import Batch, LabelQueue, item_key
 from rlhf_pipeline.artifacts.store.workspace import Workspace
-from tests.browser import chromium
+from tests.browser import chromium, take_picture
 from tests.core.labelling.test_people import label_server
 from tests.core.models.test_chat_templates import TOOL_USE
 
 TOKEN = "a-token-for-the-tests"
 FOUR = ("one", "two", "three", "four")
+ON_AN_ORDER = (
+    "Your order is on its way.",
+    "Send me the order's number, and I will find it.",
+    "Orders matter to us. Orders matter to us.",
+    "You can track it:\n\n1. Open **Orders**\n2. Choose the lamp",
+)
 ROUNDS = itertools.count(1)
 
 
@@ -96,13 +102,14 @@ def site(running, request):
 
 
 def test_the_best_and_the_fourth_are_stored_as_the_screen_shows_them(site):
-    site.open()
+    site.open(ON_AN_ORDER, prompt="Where is my lamp? I need it by Friday.", rubric="Prefer the answer that helps most.")
     site.place(1, "Best")
     site.place(3, "4th")
     assert site.shown() == ["Best", "2nd", "4th", "2nd"]
+    if site.browser.execute_script("return innerWidth") > 800:
+        take_picture(site.browser, "labelling")
     site.find("#submit").click()
-    site.wait_for("1 of 4")
-    assert site.stored() == [[0, 1, 3, 1]]
+    assert site.wait(site.stored) == [[0, 1, 3, 1]]
 
 
 def test_correcting_a_rank_by_keyboard_makes_no_tie(site):

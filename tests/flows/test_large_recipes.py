@@ -4,7 +4,7 @@ import pytest
 import torch
 import transformers as hf
 
-from rlhf_core.models.storage import source
+from rlhf_core.models.storage import finding
 from tests import tiny
 
 LLAMA = {"vocab_size": 128_256, "num_key_value_heads": 8, "max_position_embeddings": 131_072, "dtype": "bfloat16"}
@@ -36,7 +36,7 @@ def plan(rlhf, tmp_path, monkeypatch):
         next(config for size, config in CONFIGS.items() if size in name).save_pretrained(tmp_path / name)
         return tmp_path / name
 
-    monkeypatch.setattr(source, "_download", download)
+    monkeypatch.setattr(finding, "_download", download)
     votes = tiny.write_pairs(tmp_path / "votes.jsonl", 300)
     prompts = tmp_path / "prompts.txt"
     prompts.write_text("\n".join(f"{prompt} " * 80 for prompt in tiny.prompts(100)))  # about 400 tokens

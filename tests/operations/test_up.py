@@ -1,14 +1,12 @@
 """`rlhf up`, used as people use it. With RLHF_SCREENSHOTS set to a folder, it takes the documentation's pictures."""
 
 import json
-import os
 import re
 import signal
 import socket
 import subprocess
 from contextlib import contextmanager
 from dataclasses import dataclass
-from pathlib import Path
 from urllib.parse import urlencode
 
 import httpx
@@ -25,7 +23,7 @@ from rlhf_pipeline.artifacts.store.connection import connect
 from rlhf_pipeline.artifacts.store.workspace import Workspace
 from rlhf_pipeline.artifacts.versions.registry import Registry
 from tests import tiny
-from tests.browser import chromium
+from tests.browser import chromium, take_picture
 from tests.operations.kills import RLHF
 from tests.servers import eventually
 
@@ -106,9 +104,8 @@ def visit(browser, url, *texts, picture=None):
     if url:
         browser.get(url)
     eventually(lambda: all(text in browser.execute_script("return document.body.innerText") for text in texts), 90)
-    if picture and (pictures := os.environ.get("RLHF_SCREENSHOTS")):
-        eventually(lambda before=[None]: before.append(browser.get_screenshot_as_png()) or before[-1] == before[-2])
-        browser.save_screenshot(str(Path(pictures, f"{picture}.png")))
+    if picture:
+        take_picture(browser, picture)
 
 
 def test_a_form_starts_two_rounds_that_mlflow_compares_and_cancel_stops_another(folder):

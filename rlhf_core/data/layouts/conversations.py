@@ -13,16 +13,6 @@ from rlhf_core.data.records import Message, Prompt, Response, as_messages
 from rlhf_core.data.rows import BadRow, parse_text
 from rlhf_core.data.tools import TOOLS_ROLE
 
-__all__ = [
-    "is_transcript",
-    "parse_answers",
-    "parse_messages",
-    "parse_prompt",
-    "parse_text",
-    "parse_transcript",
-    "with_system_message",
-]
-
 _TURN_MARKER = re.compile(r"\n\n(Human|Assistant): ?")
 _REPLY_MARKER = "\n\nAssistant:"
 _TAGGED_TURN = re.compile(r"(?:\r?\n)?<extra_id_1>(User|Assistant)\r?\n")

@@ -10,16 +10,11 @@ from typing import Any
 
 from rlhf_core.data.formats.tables import OTHER_COLUMNS
 from rlhf_core.data.layouts.columns import Columns, mapping_hint
-from rlhf_core.data.layouts.conversations import (
-    parse_answers,
-    parse_messages,
-    parse_prompt,
-    parse_text,
-    with_system_message,
-)
+from rlhf_core.data.layouts.conversations import parse_answers, parse_prompt, with_system_message
+from rlhf_core.data.layouts.messages import parse_messages
 from rlhf_core.data.layouts.prompt_parts import with_context, with_input
 from rlhf_core.data.records import Comparison, Message, Prompt, Response, Row, Vote, VoterKind, as_messages
-from rlhf_core.data.rows import BadRow, BadSource, TableRow, column_key, plain_values
+from rlhf_core.data.rows import BadRow, BadSource, TableRow, column_key, parse_text, plain_values
 from rlhf_core.data.settings import PreferenceSource
 from rlhf_core.data.tools import tool_definitions, with_tools
 

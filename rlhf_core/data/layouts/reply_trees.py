@@ -3,11 +3,11 @@
 from collections.abc import Iterator
 from typing import Any
 
-from rlhf_core.data.layouts.conversations import parse_prompt, parse_text
+from rlhf_core.data.layouts.conversations import parse_prompt
 from rlhf_core.data.layouts.fields import Fields, parse_number
 from rlhf_core.data.layouts.ordered import ranks_by_place
 from rlhf_core.data.records import Comparison, Message, Response, Row
-from rlhf_core.data.rows import BadRow, plain_values, take_column
+from rlhf_core.data.rows import BadRow, parse_text, plain_values, take_column
 
 
 def tree_in(row: Row) -> dict[str, Any] | None:

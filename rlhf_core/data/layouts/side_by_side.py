@@ -9,7 +9,6 @@ from dataclasses import dataclass, replace
 from itertools import combinations
 from typing import Any
 
-from rlhf_core.data.layouts.conversations import parse_text
 from rlhf_core.data.layouts.fields import (
     Fields,
     ParsedAnswers,
@@ -21,7 +20,7 @@ from rlhf_core.data.layouts.fields import (
 )
 from rlhf_core.data.layouts.ordered import Ranks, ranks_by_place
 from rlhf_core.data.records import Comparison, Message, Vote, ranks_by_score
-from rlhf_core.data.rows import BadRow, BadSource, column_key
+from rlhf_core.data.rows import BadRow, BadSource, column_key, parse_text
 
 # The ways in which a winner's cell says "tie", as `column_key` spells them.
 _TIE = re.compile(

@@ -17,8 +17,7 @@ import torch
 
 from rlhf_core.distributed.devices import uses_cuda
 from rlhf_core.distributed.hardware import Hardware
-from rlhf_core.distributed.remote_code import REMOTE_CODE
-from rlhf_core.distributed.settings import HardwareSettings
+from rlhf_core.distributed.settings import REMOTE_CODE, HardwareSettings
 from rlhf_core.distributed.workers.job import Job
 from rlhf_core.distributed.workers.local_workers import Workers, local_workers
 from rlhf_core.distributed.workers.relay import serving

@@ -21,8 +21,7 @@ from torch import distributed
 from rlhf_core.distributed.devices import uses_cuda
 from rlhf_core.distributed.group import Group
 from rlhf_core.distributed.hardware import Hardware
-from rlhf_core.distributed.remote_code import remote_code
-from rlhf_core.distributed.settings import HardwareSettings
+from rlhf_core.distributed.settings import HardwareSettings, remote_code
 from rlhf_core.distributed.workers.relay import Channel, ServedMethods, make_proxies
 from rlhf_core.errors import RlhfError
 from rlhf_core.runtime.atomic import atomic_path

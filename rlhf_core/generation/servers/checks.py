@@ -10,8 +10,9 @@ from rlhf_core.errors import InputError, RlhfError
 from rlhf_core.generation.correction import MAX_GAP
 from rlhf_core.generation.generator import GenerationRequest
 from rlhf_core.generation.servers.server import Completion, Server
+from rlhf_core.kernels.packing import Tokens
 from rlhf_core.models.decoder import Decoder
-from rlhf_core.models.encoding import Exchange, Tokens
+from rlhf_core.models.encoding import Exchange
 
 TEXT = "The film was good, wasn't it? Größe: 12345.6 你好\n\n  def f(x): return x"
 PROBE_TOKENS = 8

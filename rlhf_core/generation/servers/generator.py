@@ -20,9 +20,9 @@ from rlhf_core.generation.servers.process import clear_on_release, ensure_runnin
 from rlhf_core.generation.servers.server import Server
 from rlhf_core.generation.servers.transfers import Transfers, share
 from rlhf_core.generation.serving import TokenChoice
+from rlhf_core.kernels.packing import Tokens
 from rlhf_core.models.adapters import adapters_off, has_adapters
 from rlhf_core.models.decoder import Decoder
-from rlhf_core.models.encoding import Tokens
 from rlhf_core.models.storage.adapter_folders import ADAPTER_FOLDER, save_adapter
 from rlhf_core.models.storage.saving import save_weights
 from rlhf_core.runtime.background import in_background

@@ -11,7 +11,7 @@ from rlhf_core.errors import InputError, PassingFault, brief
 from rlhf_core.generation.generator import GenerationRequest
 from rlhf_core.generation.servers.connection import Body, Connection
 from rlhf_core.generation.serving import TokenChoice
-from rlhf_core.models.encoding import Tokens
+from rlhf_core.kernels.packing import Tokens
 
 # Sent with every request, since a server otherwise takes these from its options or from the model's files.
 WHOLE_SOFTMAX = {

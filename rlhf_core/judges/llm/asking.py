@@ -7,7 +7,7 @@ from typing import NamedTuple, Protocol
 from rlhf_core.data.reasoning import without_reasoning
 from rlhf_core.errors import InputError
 from rlhf_core.judges.llm.calls import Budget
-from rlhf_core.judges.settings import LanguageModel
+from rlhf_core.judges.llm_settings import LanguageModel
 from rlhf_core.runtime.hashing import digest
 from rlhf_core.runtime.reporter import SILENT, Reporter
 

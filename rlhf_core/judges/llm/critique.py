@@ -8,7 +8,7 @@ from rlhf_core.errors import RlhfError
 from rlhf_core.judges.base import Request, Score, mean_score
 from rlhf_core.judges.llm.asking import Asker, Call
 from rlhf_core.judges.llm.questions import read_score, scoring_question
-from rlhf_core.judges.settings import CritiqueJudge
+from rlhf_core.judges.llm_settings import CritiqueJudge
 from rlhf_core.runtime.console import say
 
 # If this many answers or more all get no readable score, the fault is the judge's and not the answers'.

@@ -19,7 +19,7 @@ from rlhf_core.judges.llm.asking import Call, OnReply, Refused
 from rlhf_core.judges.llm.calls import Budget
 from rlhf_core.judges.llm.metering import MeteredConnection, OutOfBudget
 from rlhf_core.judges.llm.responses import Cause, lasting_cause, reply_text
-from rlhf_core.judges.settings import LanguageModel
+from rlhf_core.judges.llm_settings import LanguageModel
 
 # The client's retries last some seconds. A rate limit is outwaited for longer, in growing pauses.
 FIRST_WAIT_SECONDS = 1.0

@@ -9,7 +9,7 @@ from rlhf_core.data.records import Vote
 from rlhf_core.judges.base import Request, vote_on_pair
 from rlhf_core.judges.llm.asking import Asker, Call
 from rlhf_core.judges.llm.questions import Preferred, comparing_question, read_verdict
-from rlhf_core.judges.settings import LanguageModel, LLMJudge
+from rlhf_core.judges.llm_settings import LanguageModel, LLMJudge
 from rlhf_core.runtime.hashing import digest
 from rlhf_core.runtime.reporter import SILENT, Reporter
 

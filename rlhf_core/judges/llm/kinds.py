@@ -27,11 +27,11 @@ class LLMKind(JudgeKind[LLMJudge]):
     """`kind: llm`. Its identity is that of the model, with a hash of the settings that change its replies."""
 
     def identify(self, catalog: ModelCatalog) -> Judge:
-        identity = _identity(self.settings, catalog)
+        identity = llm_identity(self.settings, catalog)
         return Judge(self.settings, self.settings.model, identity, gives_scores=False)
 
     def load(self, context: JudgeContext) -> LLMComparer:
-        asker = _load_asker(self.settings, context, reserve=context.reserve, may_stop_early=context.may_stop_early)
+        asker = load_asker(self.settings, context, reserve=context.reserve, may_stop_early=context.may_stop_early)
         return LLMComparer(self.settings, asker)
 
     def try_once(self, context: JudgeContext) -> None:
@@ -42,11 +42,11 @@ class CritiqueKind(JudgeKind[CritiqueJudge]):
     """`kind: critique`. Its identity ends in "scoring", to differ from an `llm` judge with the same settings."""
 
     def identify(self, catalog: ModelCatalog) -> Judge:
-        identity = f"{_identity(self.settings, catalog)} scoring"
+        identity = f"{llm_identity(self.settings, catalog)} scoring"
         return Judge(self.settings, self.settings.model, identity)
 
     def load(self, context: JudgeContext) -> CritiqueScorer:
-        return CritiqueScorer(self.settings, _load_asker(self.settings, context))
+        return CritiqueScorer(self.settings, load_asker(self.settings, context))
 
     def try_once(self, context: JudgeContext) -> None:
         _make_trial_call(self.settings, context, scoring_question(self.settings, TRIAL_PROMPT, "Paris."))
@@ -57,10 +57,10 @@ class RubricKind(JudgeKind[RubricJudge]):
 
     def identify(self, catalog: ModelCatalog) -> Judge:
         rubric = digest(self.settings.model_dump(include={"criteria", "column"}))[:8]
-        return Judge(self.settings, self.settings.model, f"{_identity(self.settings, catalog)} rubric {rubric}")
+        return Judge(self.settings, self.settings.model, f"{llm_identity(self.settings, catalog)} rubric {rubric}")
 
     def load(self, context: JudgeContext) -> RubricScorer:
-        return RubricScorer(self.settings, _load_asker(self.settings, context))
+        return RubricScorer(self.settings, load_asker(self.settings, context))
 
     def check(self, rows: Sequence[PromptRow]) -> None:
         for row in rows:
@@ -75,16 +75,6 @@ def try_reviser(settings: ReviseSettings, context: JudgeContext) -> None:
     _make_trial_call(settings, context, critique_question(settings.principles[0], TRIAL_PROMPT, "Paris."))
 
 
-def reviser_identity(settings: ReviseSettings, catalog: ModelCatalog) -> str:
-    """The identity of the model that rewrites answers, with a hash of the settings that change its replies."""
-    return _identity(settings, catalog)
-
-
-def load_reviser(settings: ReviseSettings, context: JudgeContext) -> Asker:
-    """Load the language model that rewrites answers."""
-    return _load_asker(settings, context)
-
-
 def calls_spent(context: JudgeContext) -> float:
     """The calls to a language model that have been charged to the context's account so far."""
     if context.account is None:
@@ -96,7 +86,7 @@ def _make_trial_call(settings: LanguageModel, context: JudgeContext, question: s
     """Ask a hosted model one question, unless this round already has. A model in this process is not tried."""
     if not settings.base_url:
         return
-    asker = _load_asker(settings, context, may_stop_early=True)
+    asker = load_asker(settings, context, may_stop_early=True)
     call = asker.call(question, sample=context.round)
     if asker.ask([call]).by_key.get(call.key) == "":
         say(
@@ -105,7 +95,8 @@ def _make_trial_call(settings: LanguageModel, context: JudgeContext, question: s
         )
 
 
-def _identity(settings: LanguageModel, catalog: ModelCatalog) -> str:
+def llm_identity(settings: LanguageModel, catalog: ModelCatalog) -> str:
+    """The model's identity, with a hash of the settings that change its replies."""
     return judge_identity(settings, _model_identity(settings, catalog))
 
 
@@ -116,7 +107,7 @@ def _model_identity(settings: LanguageModel, catalog: ModelCatalog) -> str:
     return catalog.resolve(settings.model).identity
 
 
-def _load_asker(
+def load_asker(
     settings: LanguageModel, context: JudgeContext, *, reserve: int = 0, may_stop_early: bool = False
 ) -> Asker:
     """Connect to the model or load it, with a budget of `max_calls` less `reserve`."""

@@ -8,7 +8,7 @@ from rlhf_core.episodes.play import play
 from rlhf_core.generation.policy import Policy
 from rlhf_core.judges.llm.asking import Call, OnReply, Refused
 from rlhf_core.judges.llm.calls import Budget
-from rlhf_core.judges.settings import LanguageModel
+from rlhf_core.judges.llm_settings import LanguageModel
 from rlhf_core.models.settings import Sampling
 from rlhf_core.models.storage.source import ModelSource
 from rlhf_core.runtime.hashing import derive_seed

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from typing import Literal
 
 from rlhf_core.data.records import Prompt, as_messages
-from rlhf_core.judges.settings import RubricSettings
+from rlhf_core.judges.llm_settings import RubricSettings
 from rlhf_core.runtime.hashing import digest
 
 Preferred = Literal["A", "B", "tie"]

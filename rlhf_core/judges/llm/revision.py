@@ -10,7 +10,7 @@ from rlhf_core.data.records import Comparison, Response, Vote
 from rlhf_core.judges.base import Request
 from rlhf_core.judges.llm.asking import Asker
 from rlhf_core.judges.llm.questions import critique_question, rewriting_question, without_tags
-from rlhf_core.judges.settings import ReviseSettings
+from rlhf_core.judges.llm_settings import ReviseSettings
 from rlhf_core.runtime.hashing import generator
 from rlhf_core.runtime.reporter import SILENT, Reporter
 

@@ -20,9 +20,8 @@ from rlhf_core.models.adapters import ADAPTER_NAME
 from rlhf_core.models.storage.classes import classifier_class, policy_class
 from rlhf_core.models.storage.files import ADAPTER_CONFIG, BASE_FILE, model_files
 from rlhf_core.models.storage.loading import load, load_config
-from rlhf_core.models.storage.notes import read_notes
 from rlhf_core.models.storage.saving import save_config, save_weights
-from rlhf_core.models.storage.source import ModelSource
+from rlhf_core.models.storage.source import ModelSource, read_notes
 from rlhf_core.runtime.atomic import remove
 
 FORMAT = 1

@@ -6,8 +6,7 @@ from pathlib import Path
 
 from rlhf_core.errors import InputError, brief
 from rlhf_core.models.storage.files import ADAPTER_CONFIG, BASE_FILE, MEMBER, NOTES_FILE
-from rlhf_core.models.storage.notes import read_notes
-from rlhf_core.models.storage.source import ModelSource, local_identity
+from rlhf_core.models.storage.source import ModelSource, local_identity, read_notes
 
 HUB_FILES = ("*.json", "*.safetensors", "*.txt", "*.jinja", "*.model", "*.tiktoken")
 

@@ -13,7 +13,7 @@ import torch
 import transformers
 from safetensors import safe_open
 
-from rlhf_core.distributed.remote_code import REMOTE_CODE
+from rlhf_core.distributed.settings import REMOTE_CODE
 from rlhf_core.errors import InputError, brief
 from rlhf_core.models.storage.classes import ClassChoice
 from rlhf_core.models.storage.files import PROCESSORS, has_custom_code, model_files

@@ -5,8 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from rlhf_core.models.settings import Lora
-from rlhf_core.planning.sizing.models import RoundModels
-from rlhf_core.planning.sizing.shapes import Shape
+from rlhf_core.planning.sizing.shapes import RoundModels, Shape
 from rlhf_core.recipe import Recipe
 
 STATE_BYTES = 12  # a trained weight and Adam's two moments, in fp32

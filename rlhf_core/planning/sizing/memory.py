@@ -11,8 +11,7 @@ from rlhf_core.kernels.head import CHUNK_LOGITS, GPU_CHUNK_LOGITS
 from rlhf_core.models.quantising import BYTES_FOR_A_WEIGHT
 from rlhf_core.models.settings import Lora, is_quantised
 from rlhf_core.planning.sizing.machine import Machine
-from rlhf_core.planning.sizing.models import RoundModels
-from rlhf_core.planning.sizing.shapes import Shape
+from rlhf_core.planning.sizing.shapes import RoundModels, Shape
 from rlhf_core.recipe import Recipe
 
 Sizes = dict[str, float]  # bytes, by what holds them

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from transformers.pytorch_utils import Conv1D
 
-from rlhf_core.distributed.remote_code import REMOTE_CODE
+from rlhf_core.distributed.settings import REMOTE_CODE
 from rlhf_core.errors import InputError, brief
 from rlhf_core.kernels.blocks import blocks_of, count_parameters, text_layers
 from rlhf_core.kernels.experts import expert_layers, stacked_weights
@@ -93,3 +93,21 @@ def shape_of(name: str, folder: Path, *, policy: bool = False) -> Shape:
 def _setting(config: Any, name: str, default: int) -> int:
     """A value of a model's configuration, or `default` where it is missing or None."""
     return getattr(config, name, None) or default
+
+
+@dataclass(frozen=True)
+class RoundModels:
+    """Each list holds the local models of one judge, and is empty if it has none."""
+
+    policy: Shape
+    reward_base: Shape
+    rewards: list[Shape]  # what scores the rollouts
+    labellers: list[Shape]
+    revisers: list[Shape]
+    gold: list[Shape]
+    bonus: list[Shape]
+    suites: list[Shape]
+    trained_rewards: int  # how many reward models a round trains, counting a `holdout` judge
+    prompt_tokens: float  # of a typical prompt
+    first_round: bool  # it starts from the original policy, which saves a frozen copy
+    copies_policy: bool  # whether the original is still to be copied into the store, as a local folder is

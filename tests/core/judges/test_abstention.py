@@ -9,7 +9,8 @@ from rlhf_core.data.records import PromptRow
 from rlhf_core.evaluation.settings import Suite
 from rlhf_core.evaluation.suites import ScoredText, check_abstentions, paired_scores, suite_regressions
 from rlhf_core.judges.base import RankByScore, Request, escapes_a_penalty, terms_of
-from rlhf_core.judges.registry import JudgeContext, load_scorer
+from rlhf_core.judges.kind import JudgeContext
+from rlhf_core.judges.registry import load_scorer
 from rlhf_core.judges.settings import FunctionJudge, SumJudge
 from rlhf_core.labelling.collection import Collector
 from rlhf_core.models.storage.catalog import ModelCatalog

@@ -9,10 +9,13 @@ from pydantic import TypeAdapter, ValidationError
 from rlhf_core.data.records import PromptRow
 from rlhf_core.errors import InputError
 from rlhf_core.judges.base import Request
+from rlhf_core.judges.kind import JudgeContext
+from rlhf_core.judges.llm.kinds import load_asker
 from rlhf_core.judges.llm.questions import read_ticks
 from rlhf_core.judges.llm.revision import revise
-from rlhf_core.judges.registry import JudgeContext, check_judge, identify_judge, load_judge, load_reviser
-from rlhf_core.judges.settings import Automatic, ReviseSettings
+from rlhf_core.judges.llm_settings import ReviseSettings
+from rlhf_core.judges.registry import check_judge, identify_judge, load_judge
+from rlhf_core.judges.settings import Automatic
 from rlhf_core.models.storage.catalog import ModelCatalog
 from rlhf_core.models.storage.finding import find_model
 from rlhf_core.reward.model import RewardModel
@@ -87,7 +90,7 @@ def test_the_reviser_rewrites_the_answer_and_the_reasoning_stays(server):
     server.reply = one_answer
     keys = ReviseSettings(model="m", base_url=server.url, principles=("Be kind.",))
     requests = [Request("p", ("<think>\nsecret\n</think>\n\nso bad",)), Request("q", ("<think>\nsecret",))]
-    (revision,) = revise(requests, keys, load_reviser(keys, CONTEXT), seed=0)
+    (revision,) = revise(requests, keys, load_asker(keys, CONTEXT), seed=0)
     assert revision.text == "<think>\nsecret\n</think>\n\nso good"
     assert "secret" not in str(server.seen)
 

@@ -10,7 +10,7 @@ from rlhf_core.judges.llm.critique import CritiqueScorer
 from rlhf_core.judges.llm.endpoint import Endpoint
 from rlhf_core.judges.llm.questions import read_score
 from rlhf_core.judges.llm.revision import revise
-from rlhf_core.judges.settings import CritiqueJudge, ReviseSettings
+from rlhf_core.judges.llm_settings import CritiqueJudge, ReviseSettings
 from tests.core.judges.scripted import one_answer, scripted_server
 
 

@@ -9,7 +9,7 @@ import pytest
 from rlhf_core.errors import RlhfError
 from rlhf_core.judges.llm import endpoint
 from rlhf_core.judges.llm.judge import judge_identity
-from rlhf_core.judges.settings import LLMJudge
+from rlhf_core.judges.llm_settings import LLMJudge
 from rlhf_core.runtime.hashing import digest
 from rlhf_pipeline.tasks.wiring.cache_keys import essentials
 from tests.core.judges.test_llm import KEY, MANY, PAIR, judge, ranks, server  # noqa: F401

@@ -14,7 +14,7 @@ from rlhf_core.judges.llm.calls import Budget, CallLog
 from rlhf_core.judges.llm.judge import LLMComparer
 from rlhf_core.judges.llm.local import LocalBackend
 from rlhf_core.judges.llm.questions import comparing_question, read_verdict
-from rlhf_core.judges.settings import LLMJudge
+from rlhf_core.judges.llm_settings import LLMJudge
 from rlhf_core.models.storage.finding import find_model
 from rlhf_core.runtime.reporter import Reporter
 from tests import tiny

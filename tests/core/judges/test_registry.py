@@ -12,22 +12,22 @@ from rlhf_core.distributed.hardware import Hardware
 from rlhf_core.errors import InputError, PassingFault, WaitingForLabels
 from rlhf_core.judges import registry
 from rlhf_core.judges.base import Request
+from rlhf_core.judges.kind import JudgeContext
+from rlhf_core.judges.llm_settings import CritiqueJudge, LLMJudge
 from rlhf_core.judges.model import reward_model_of
-from rlhf_core.judges.registry import JudgeContext, check_judge, identify_judge, load_judge, load_scorer
+from rlhf_core.judges.registry import check_judge, identify_judge, load_judge, load_scorer
 from rlhf_core.judges.settings import (
-    CritiqueJudge,
     HoldoutJudge,
     HumanJudge,
     ImplicitJudge,
     JudgeCost,
-    LLMJudge,
     LocalModel,
     MathJudge,
     ModelJudge,
 )
 from rlhf_core.labelling.queue import Batch, LabelQueue
 from rlhf_core.models.storage.catalog import ImplicitTraining, ModelCatalog
-from rlhf_core.models.storage.notes import write_notes
+from rlhf_core.models.storage.source import write_notes
 from rlhf_core.recipe import Recipe, load_recipe
 from rlhf_core.runtime.hashing import digest
 from tests import ROOT, tiny

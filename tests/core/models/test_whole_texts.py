@@ -11,9 +11,9 @@ from rlhf_core.data.splits.sides import Split, SplitPrompt
 from rlhf_core.errors import InputError
 from rlhf_core.models.settings import Sampling
 from rlhf_core.models.storage.finding import find_model
-from rlhf_core.models.storage.notes import read_notes
+from rlhf_core.models.storage.source import read_notes
 from rlhf_core.policy.algorithms import make_objective, sft
-from rlhf_core.policy.offline_source import OfflineSource
+from rlhf_core.policy.objective import OfflineSource
 from rlhf_core.policy.settings import OptimizeSettings, SftSettings
 from rlhf_core.recipe import Recipe
 from rlhf_core.rounds.lengths import fit_prompts

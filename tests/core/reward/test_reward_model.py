@@ -79,7 +79,7 @@ def test_normalisation_format_and_limit_survive_a_new_process(tmp_path):
     model.save(tmp_path / "saved")
     script = f"""
 from rlhf_core.judges.model import *
-from rlhf_core.models.source import find_model
+from rlhf_core.models.storage.finding import find_model
 from tests.tiny import cpu
 model = RewardModel.load(find_model({str(tmp_path / "saved")!r}), cpu())
 print(ModelScorer(model).score([Request(p, (a,)) for p, a in zip({PROMPTS}, {ANSWERS})]))
@@ -162,3 +162,18 @@ def test_it_learns_and_a_resumed_run_equals_an_unbroken_one(tmp_path, monkeypatc
     torch.testing.assert_close(
         resumed.classifier.model.state_dict(), whole.classifier.model.state_dict(), atol=0, rtol=0
     )
+
+
+def test_centring_keeps_the_rewards_near_zero(tmp_path):
+    """The loss on votes sees only differences, so nothing else undoes an offset."""
+    votes = [ranked(prompt, " good", " bad") for prompt in tiny.prompts(32)]
+    offsets = []
+    for centring in (0, 1):
+        model = fresh(tmp_path / str(centring))
+        with torch.no_grad():
+            model.classifier.model.transformer.ln_f.bias += 3 * model.classifier.model.score.weight[0].sign()
+        settings = RewardTraining(centring=centring, harden=False, learning_rate=0.01, batch_size=4, epochs=4)
+        training.train_reward_model(model, votes, settings, 0, tmp_path / f"checkpoints-{centring}")
+        sequences = [model.encode(vote.prompt, text) for vote in votes for text in vote.texts]
+        offsets.append(abs(model.forward(sequences).mean().item()))
+    assert offsets[0] > 1 and offsets[1] < offsets[0] / 3

@@ -4,7 +4,7 @@ import nbclient
 import nbformat
 
 CELL = """
-from rlhf_core.console import ConsoleReporter, say
+from rlhf_core.runtime.console import ConsoleReporter, say
 
 reporter = ConsoleReporter()
 say("Reading [votes]")

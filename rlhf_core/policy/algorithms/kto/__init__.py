@@ -7,8 +7,7 @@ from typing import TYPE_CHECKING
 from rlhf_core.policy.algorithm import OfflineAlgorithm
 
 if TYPE_CHECKING:
-    from rlhf_core.policy.objective import Objective
-    from rlhf_core.policy.offline_source import OfflineSource
+    from rlhf_core.policy.objective import Objective, OfflineSource
 
 
 class KTOAlgorithm(OfflineAlgorithm):

@@ -18,8 +18,7 @@ from rlhf_core.models.encoding import Exchange
 from rlhf_core.models.shortening import LONGER_POLICY, report_left_out
 from rlhf_core.policy.algorithm import algorithm_of
 from rlhf_core.policy.algorithms.stored_answers import with_loss_masks
-from rlhf_core.policy.objective import Objective, Step, batch_at
-from rlhf_core.policy.offline_source import OfflineSource
+from rlhf_core.policy.objective import Objective, OfflineSource, Step, batch_at
 from rlhf_core.policy.settings import KtoSettings
 
 MOST_GOOD_TO_BAD = 4 / 3  # the good answers' total weight should be from 1 to this many times the bad answers'

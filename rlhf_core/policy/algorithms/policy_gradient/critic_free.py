@@ -20,7 +20,7 @@ from rlhf_core.policy.algorithms.policy_gradient.updates import (
 )
 from rlhf_core.policy.online import require_shape
 from rlhf_core.policy.rollout import Rollout
-from rlhf_core.policy.stopwatch import timed
+from rlhf_core.policy.tracking import timed
 
 
 class _Estimates(Protocol):

@@ -30,7 +30,7 @@ from rlhf_core.policy.algorithms.policy_gradient.updates import (
 )
 from rlhf_core.policy.algorithms.ppo.critic import Critic
 from rlhf_core.policy.rollout import Rollout, RolloutSource, padded
-from rlhf_core.policy.stopwatch import timed
+from rlhf_core.policy.tracking import timed
 from rlhf_core.reward.ensemble import Ensemble
 
 # A shared critic is one linear layer that starts at zero. At a whole policy's rate it would hardly move in a round.

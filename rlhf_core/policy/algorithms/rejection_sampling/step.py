@@ -4,7 +4,7 @@ from rlhf_core.policy.advantages import scores_differ
 from rlhf_core.policy.likelihood import accumulate_likelihood
 from rlhf_core.policy.online import OnlineObjective
 from rlhf_core.policy.rollout import Rollout
-from rlhf_core.policy.stopwatch import timed
+from rlhf_core.policy.tracking import timed
 
 
 class RejectionSampling(OnlineObjective):

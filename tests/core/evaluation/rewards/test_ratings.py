@@ -13,7 +13,7 @@ from rlhf_core.models.decoder import per_response
 from rlhf_core.models.storage.finding import find_model
 from rlhf_core.policy.algorithms import make_objective
 from rlhf_core.policy.algorithms.kto.step import LossWeights, balanced_weights, kto_losses, rated_answers
-from rlhf_core.policy.offline_source import OfflineSource
+from rlhf_core.policy.objective import OfflineSource
 from rlhf_core.policy.settings import KtoSettings, OptimizeSettings
 from rlhf_core.reward.losses import pair_targets, rating_loss
 from rlhf_core.reward.model import RewardModel, Scoring

@@ -74,6 +74,7 @@ def test_probes_catch_a_judge_that_likes_length_and_clear_one_that_does_not():
     [
         ({"min_accuracy": 0.9}, {"min_accuracy": 0.91}, "`accuracy` is 0.900"),
         ({"min_anchor_accuracy": 0.9}, {"min_anchor_accuracy": 0.91}, "`anchor_accuracy`"),
+        ({"min_length_balanced_accuracy": 0.8}, {"min_length_balanced_accuracy": 0.95}, "`length_balanced_accuracy`"),
         ({"max_log_loss": 0.5}, {"max_log_loss": 0.3}, "`log_loss`"),
         ({"max_brier": 0.2}, {"max_brier": 0.1}, "`brier`"),
         ({"max_ece": 0.02}, {"max_ece": 0.01}, "`ece` is 0.011"),
@@ -116,3 +117,11 @@ def test_each_criterion_faces_the_limits(evidence):
     assert gate_failures(both, GateSettings(min_accuracy=0.8)) == [
         "on safe, `accuracy` is 0.700, below its floor of 0.8"
     ]
+
+
+def test_the_gate_can_limit_the_share_of_ties(votes):
+    """It gives "good" and "no" the same score, and half of the pairs are of those."""
+    measured = measure(Scoring(lambda text: float(text != "not at all")), votes)
+    tying = RewardEvidence(name="tying", has_votes=True, heldout=measured)
+    failures = [" ".join(gate_failures(tying, GateSettings(max_tie_rate=limit))) for limit in (0.5, 0.4)]
+    assert ["`tie_rate` is 0.500" in failure for failure in failures] == [False, True]

@@ -16,7 +16,7 @@ from rlhf_core.policy.algorithms.policy_gradient.losses import token_weights
 from rlhf_core.policy.algorithms.sft import SFT
 from rlhf_core.policy.checkpoints import Checkpoints
 from rlhf_core.policy.loop import train
-from rlhf_core.policy.offline_source import OfflineSource
+from rlhf_core.policy.objective import OfflineSource
 from rlhf_core.policy.settings import OptimizeSettings
 from rlhf_core.recipe import load_recipe
 from tests import ROOT, tiny

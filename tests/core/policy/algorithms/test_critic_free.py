@@ -101,3 +101,11 @@ def test_equal_scores_move_no_weight(algorithm, score):
     before = [weight.detach().clone() for weight in method.optimiser.parameters]
     method.step(1)
     assert all(map(torch.equal, before, method.optimiser.parameters))
+
+
+def test_grpo_can_centre_the_scores_without_standardising_them():
+    method = make_ppo(algorithm="grpo", reward=Scoring(len), grpo={"standardise": False})
+    rollout = method.source.roll(1)
+    groups = rollout.scores.view(-1, GROUP)
+    assert groups.std(1).min() > 1.5
+    torch.testing.assert_close(method.advantages(rollout)[:, 0], (groups - groups.mean(1, keepdim=True)).flatten())

@@ -1,0 +1,70 @@
+"""Playing prompts out to episodes, with and without an environment."""
+
+from dataclasses import dataclass, field
+
+import pytest
+import torch
+
+from rlhf_core.data.records import Message
+from rlhf_core.episodes.play import play, start_playing
+from tests import tiny
+
+PROMPTS = tiny.prompts(6)
+
+
+@dataclass
+class Asking:
+    """A user who has this many further things to say."""
+
+    times: int
+    seen: list = field(default_factory=list)
+
+    def respond(self, messages):
+        self.seen.append(tuple(messages))
+        return [Message("user", "so old")] if len(self.seen) <= self.times else []
+
+
+@pytest.fixture(scope="module")
+def policy():
+    """Half of its words end a reply, so that none is cut off."""
+    return tiny.policy(chat=True, max_new_tokens=24, stop_after=tuple(tiny.WORDS[::2]))
+
+
+def test_with_no_environment_an_episode_is_one_reply(policy):
+    episodes = play(policy, PROMPTS, seed=1)
+    assert [episode.messages for episode in episodes] == [
+        (Message("user", prompt), Message("assistant", episode.reply.text))
+        for prompt, episode in zip(PROMPTS, episodes, strict=True)
+    ]
+    begun = start_playing(policy, PROMPTS, seed=1)()
+    assert [turn.exchange for turn in begun] == [episode.reply.exchange for episode in episodes]
+
+
+def test_each_episode_goes_on_until_its_environment_or_the_limit_ends_it(policy):
+    users = [Asking(times) for times in (0, 1, 2, 9, 0, 1)]
+    episodes = play(policy, PROMPTS, seed=1, environments=users, max_turns=4)
+    assert [len(episode.turns) for episode in episodes] == [1, 2, 3, 4, 1, 2]
+    assert not any(episode.reply.observation for episode in episodes)
+    assert users[2].seen == [episodes[2].messages[:end] for end in (2, 4, 6)]
+    alone = play(policy, PROMPTS, seed=1)
+    assert [episode.turns[0].exchange for episode in episodes] == [episode.reply.exchange for episode in alone]
+
+
+def test_a_later_turn_is_sampled_from_the_whole_conversation_whatever_its_batch(policy):
+    episodes = play(policy, PROMPTS, seed=1, environments=[Asking(row % 3) for row in range(6)])
+    (alone,) = play(policy, PROMPTS[5:], seed=1, first=5, environments=[Asking(2)])
+    assert alone.messages == episodes[5].messages
+
+    exchange = alone.reply.exchange
+    conversation = [{"role": message.role, "content": message.content} for message in alone.messages[:-1]]
+    written = policy.encoder.tokenizer.apply_chat_template(conversation, add_generation_prompt=True)
+    assert list(exchange.prompt) == written["input_ids"]
+    log_p = tiny.model()(torch.tensor([exchange.inputs])).logits[0, len(exchange.prompt) - 1 :].log_softmax(-1)
+    torch.testing.assert_close(alone.reply.log_probs, log_p[range(len(log_p)), exchange.response])
+
+
+def test_a_reply_that_is_cut_off_ends_its_episode():
+    users = [Asking(9) for _ in PROMPTS]
+    episodes = play(tiny.policy(chat=True), PROMPTS, seed=1, max_new_tokens=1, environments=users)
+    cut_off = [user.seen for user, episode in zip(users, episodes, strict=True) if not episode.turns[0].finished]
+    assert cut_off and not any(cut_off)
