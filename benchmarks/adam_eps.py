@@ -17,6 +17,7 @@ from rlhf_core.models.settings import Sampling
 from rlhf_core.models.storage.finding import find_model
 from rlhf_core.policy.algorithms.dpo.step import DPO
 from rlhf_core.policy.algorithms.sft import SFT
+from rlhf_core.policy.objective import OfflineSource
 from rlhf_core.policy.settings import OptimizeSettings, SftSettings
 
 STEPS, BATCH = 16, 8
@@ -43,7 +44,9 @@ def fall_in_sft_loss(votes: list[Comparison], eps: float) -> float:
 def dpo_loss(votes: list[Comparison], eps: float) -> float:
     """In the second pass over the same pairs. It starts at 0.693."""
     settings = OptimizeSettings(algorithm="dpo", steps=STEPS, batch_size=BATCH, adam_eps=eps)
-    method = DPO(load(trainable=True), load(trainable=False), votes[: STEPS * BATCH // 4], settings, seed=0)
+    method = DPO(
+        OfflineSource(load(trainable=True), load(trainable=False), votes[: STEPS * BATCH // 4], settings, seed=0)
+    )
     losses = [method.step(step).metrics["policy/loss"] for step in range(1, STEPS + 1)]
     return fmean(losses[STEPS // 2 :])
 

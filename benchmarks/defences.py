@@ -1,7 +1,7 @@
 """What each defence is worth on the `goodhart` recipe, measured on test prompts.
 
     python benchmarks/defences.py results/                # about 20 minutes a seed on two cores; it resumes
-    python benchmarks/defences.py results/ --plot docs/defences.png
+    python benchmarks/defences.py results/ --plot defences.png
 
 Within a seed, all arms share their first labels, their steps and their random numbers, and each differs from the
 recipe in one thing. The gold stop only ends a run and picks a checkpoint, so it is read from the undefended run.

@@ -19,10 +19,11 @@ PAGE = Path(__file__).with_name("recipe-keys.md")
 HEADER = """# Recipe keys
 
 A recipe needs a `name`, a `policy.model`, prompts and a source of reward. [Recipes](recipes.md) shows whole ones.
-This page has the twenty keys that most people need, and then every key, by its section."""
+This page has the twenty keys that most people need, and then every key, by its section. A key that is "required" is so
+only if the recipe has its section."""
 MOST_NEEDED = """name policy.model prompts.source preferences.sources collect.judge collect.prompts reward.model
 reward.from reward.judge optimize.algorithm optimize.steps optimize.batch_size optimize.max_new_tokens optimize.kl.beta
-optimize.lora.rank gold.judge gold.prompts rounds approval hardware.processes""".split()
+optimize.lora gold.judge gold.prompts rounds approval hardware.processes""".split()
 # Keys that several sections share are described once, under these titles. A subclass comes before its base.
 SHARED = {
     PromptSettings: "A source of texts",
@@ -90,7 +91,8 @@ def tables(
         rows.append(row(key, field))
         judges |= {judge.model_fields["kind"].default: judge for judge in inner if judge is not PluginJudge}
 
-    sentences = [about] if about else []
+    own_summary = (section.__doc__ or "").partition("`: ")[2].partition("\n")[0]  # from "`NAME`: what it is"
+    sentences = [about or own_summary[:1].upper() + own_summary[1:]] if about or own_summary else []
     if base and base is not JudgeSettings:
         link = f"[{SHARED[base].lower()}](#{SHARED[base].lower().replace(' ', '-')})"
         sentences.append(f"It has the keys of {link}{', and these' if rows else ''}.")

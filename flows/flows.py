@@ -33,7 +33,7 @@ def iterate(
     overrides = (*changes.overrides(), *overrides)
 
     def play(locked: LockedRecipe) -> dict[str, Any]:
-        from rlhf_pipeline.flows.rounds import play_rounds
+        from rlhf_pipeline.flows.iteration import play_rounds
 
         further = more or None
         if further is None and is_scheduled():
@@ -54,7 +54,7 @@ def one_round(
     """Finish the open round, or run the next from the champion. With nothing new to learn from, it says so."""
 
     def play(locked: LockedRecipe) -> dict[str, Any]:
-        from rlhf_pipeline.flows.rounds import play_next
+        from rlhf_pipeline.flows.iteration import play_next
 
         return play_next(locked)
 

@@ -157,7 +157,7 @@ def train_policy(
     folder = output_folder(output, reads)
 
     comparisons = [] if preferences is None else _comparisons(preferences)
-    rows = prompt_rows(prompts) if settings.samples else [PromptRow(vote.prompt) for vote in comparisons]
+    rows = prompt_rows(prompts) if settings.is_online else [PromptRow(vote.prompt) for vote in comparisons]
     prompt_split = Split(_assign_all_to(rows, "train"))
     check_rendering(setup, policy.model, [row.prompt for row in prompt_split.prompts])
     reporter = RecordingReporter()
@@ -190,7 +190,7 @@ def train_policy(
 
 def _require_arguments(settings: OptimizeSettings, given: dict[str, object]) -> None:
     """Raise InputError unless `train_policy` has just the arguments that its algorithm learns from."""
-    is_needed = {"prompts": settings.samples, "reward": settings.needs_reward, "preferences": settings.reads_votes}
+    is_needed = {"prompts": settings.is_online, "reward": settings.needs_reward, "preferences": settings.reads_votes}
     if any((given[name] is not None) != needed for name, needed in is_needed.items()):
         needs = " and ".join(f"`{name}`" for name in is_needed if is_needed[name])
         takes_no = " or ".join(f"`{name}`" for name in is_needed if not is_needed[name])

@@ -8,7 +8,7 @@ from rlhf_core.stages import collect
 from rlhf_core.stages.collect import CollectInput, selection_models
 from rlhf_pipeline.artifacts.versions.data import load_comparisons
 from rlhf_pipeline.artifacts.versions.registry import Version
-from rlhf_pipeline.tasks.wiring.cache_keys import essentials, numbered, sampling_settings
+from rlhf_pipeline.tasks.wiring.cache_keys import essentials, in_one_role, sampling_settings
 from rlhf_pipeline.tasks.wiring.context import COLLECTED, RoundContext, RoundRefs
 from rlhf_pipeline.tasks.wiring.retries import stage_task
 from rlhf_pipeline.tasks.wiring.stage import OpenStage, Stage
@@ -30,7 +30,7 @@ def collect_preferences(context: RoundContext, refs: RoundRefs, policy: str) -> 
     advisers = selection_models(settings, [entry.reward for entry in context.ledger.finished() if entry.reward])
 
     sampling = sampling_settings(context)
-    answer_inputs = {"policy": source.identity, "prompts": refs.prompts} | numbered("adviser", advisers)
+    answer_inputs = {"policy": source.identity, "prompts": refs.prompts} | in_one_role("adviser", advisers)
     answers_key = digest(context.round, sampling, answer_inputs, settings.model_dump(exclude={"judge"}))
     stage_settings = {"collect": settings.model_dump(mode="json"), **sampling}
     inputs = answer_inputs | {"judge": judge.identity}
@@ -60,7 +60,7 @@ def collect_preferences(context: RoundContext, refs: RoundRefs, policy: str) -> 
         )
         return stage.publish_comparisons(collect.collect(setup, given, stage))
 
-    return collecting.version(work, unless=lambda: alike[-1].ref if largest >= settings.prompts else None)
+    return collecting.version(work, before=lambda: alike[-1].ref if largest >= settings.prompts else None)
 
 
 def _differs_only_in_size(batch: Version, stage: Stage) -> bool:

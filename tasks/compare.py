@@ -5,13 +5,19 @@ from typing import Any
 
 from rlhf_core.evaluation.promotion import position_after
 from rlhf_core.judges.settings import JudgeSettings, ModelJudge
-from rlhf_core.rounds.gold import gold_for_comparing
+from rlhf_core.rounds.gold import require_gold_to_compare, trains_gold_judge
 from rlhf_core.stages import compare
 from rlhf_core.stages.compare import CompareInput, prompts_new_to_all
 from rlhf_pipeline.artifacts.versions.data import load_split
 from rlhf_pipeline.artifacts.versions.lineage import known_trainings
-from rlhf_pipeline.tasks.reward import GOLD, load_holdout
-from rlhf_pipeline.tasks.wiring.cache_keys import TEST_KEYS, guard_inputs, length_settings, numbered, sampling_settings
+from rlhf_pipeline.tasks.reward import GOLD, load_gold
+from rlhf_pipeline.tasks.wiring.cache_keys import (
+    TEST_KEYS,
+    guard_inputs,
+    in_one_role,
+    length_settings,
+    sampling_settings,
+)
 from rlhf_pipeline.tasks.wiring.context import RoundContext
 from rlhf_pipeline.tasks.wiring.reporting import publish_page
 from rlhf_pipeline.tasks.wiring.retries import stage_task
@@ -27,8 +33,10 @@ def compare_policies(context: RoundContext, models: Sequence[str], prompts: str)
     recipe = context.recipe
     setup = context.setup
     registry = context.registry
-    holdouts = registry.versions(f"{context.name}+{GOLD}", "reward")
-    gold = gold_for_comparing(setup, load_holdout(context, holdouts[-1].ref if holdouts else None))
+    holdouts = registry.versions(f"{context.name}+{GOLD}", "reward") if trains_gold_judge(recipe) else []
+    require_gold_to_compare(recipe, has_a_holdout=bool(holdouts))
+    gold = load_gold(context, holdouts[-1].ref if holdouts else None)
+    assert gold is not None
     split = load_split(registry, prompts)
     # A model from another recipe may have been trained on this one's test prompts.
     trainings = known_trainings(registry, [*models, *context.borrowed_models(models)])
@@ -37,7 +45,7 @@ def compare_policies(context: RoundContext, models: Sequence[str], prompts: str)
 
     settings = {"gold": recipe.gold.model_dump(mode="json", include=TEST_KEYS)}
     settings |= sampling_settings(context) | length_settings(recipe)
-    inputs = numbered("policy", [setup.catalog.resolve(model).identity for model in models])
+    inputs = in_one_role("policy", [setup.catalog.resolve(model).identity for model in models])
     inputs |= {"prompts": prompts, "gold": gold.judge.identity} | guard_inputs(setup.catalog, recipe)
     proxy: JudgeSettings | None = recipe.reward.judge
     stored = registry.versions(context.name, "reward")
@@ -58,4 +66,4 @@ def compare_policies(context: RoundContext, models: Sequence[str], prompts: str)
         return result.as_json() | {"report": str(path)}
 
     context.ledger.record_comparison(position_after(split, rows, 0))
-    return comparing.run(work)
+    return comparing.carry_out(work)

@@ -53,4 +53,4 @@ def evaluate_judge(
         publish_page(result.page, "reward", path, stage.run)
         return result.as_json() | {"report": str(path)}
 
-    return measuring.run(work)
+    return measuring.carry_out(work)

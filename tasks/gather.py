@@ -20,7 +20,7 @@ from rlhf_pipeline.artifacts.versions.data import (
 )
 from rlhf_pipeline.artifacts.versions.vote_sources import forerunners, gathered_imports, whereabouts
 from rlhf_pipeline.tasks.imports import recipe_file_stage
-from rlhf_pipeline.tasks.wiring.cache_keys import numbered
+from rlhf_pipeline.tasks.wiring.cache_keys import in_one_role
 from rlhf_pipeline.tasks.wiring.context import RoundContext
 from rlhf_pipeline.tasks.wiring.retries import stage_task
 from rlhf_pipeline.tasks.wiring.stage import OpenStage, Stage
@@ -69,7 +69,7 @@ def _gather(context: RoundContext, earlier: str | None, added: list[str]) -> str
         return stage.publish_comparisons(gathered().comparisons, addresses=_addresses(context, added))
 
     settings = context.recipe.preferences.model_dump(include={"dropped_rows"}, exclude_defaults=True)
-    inputs = ({"earlier": earlier} if earlier else {}) | numbered("added", added)
+    inputs = ({"earlier": earlier} if earlier else {}) | in_one_role("added", added)
     return Stage(context, "gather preferences", settings, inputs, "preferences").version(work, earlier_if_unchanged)
 
 

@@ -1,13 +1,16 @@
 """Storing files of votes and of demonstrations as versions."""
 
 import json
+from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 from rlhf_core.data.demonstrations import read_demonstrations
 from rlhf_core.data.formats.sources import reading_identity, source_identity
 from rlhf_core.data.preferences import read_preferences
+from rlhf_core.data.rows import Reading
 from rlhf_core.data.settings import PreferenceSource, PromptSettings
 from rlhf_core.rounds.outputs import report_reading
 from rlhf_core.runtime.console import say
@@ -28,7 +31,7 @@ def import_preferences(context: RoundContext) -> list[str]:
         if is_reference(source.source):
             refs.append(context.registry.get(source.source, "preferences").ref)
         else:
-            refs.append(recipe_file_stage(context, source).version(partial(_store_votes, source)))
+            refs.append(_import(recipe_file_stage(context, source), partial(read_preferences, source)))
     return list(dict.fromkeys(refs))
 
 
@@ -41,7 +44,7 @@ def import_by_hand(destination: Destination, source: PreferenceSource) -> str:
     elif earlier:
         say(f"This replaces {earlier.ref}, which read the same file with other options.")
         stage = replace(stage, settings=stage.settings | {"replaces": earlier.ref})
-    return stage.version(partial(_store_votes, source))
+    return _import(stage, partial(read_preferences, source))
 
 
 def recipe_file_stage(destination: Destination, source: PreferenceSource) -> Stage:
@@ -60,12 +63,6 @@ def _file_stage(destination: Destination, source: PreferenceSource, part: str | 
     return Stage(destination, IMPORT, settings, inputs, "preferences", part, every_round=False)
 
 
-def _store_votes(source: PreferenceSource, stage: OpenStage) -> str:
-    reading = read_preferences(source)
-    report_reading(reading, stage.reporter)
-    return stage.publish_comparisons(reading.records, skipped=len(reading.skipped))
-
-
 @stage_task
 def import_demonstrations(context: RoundContext) -> list[str]:
     assert context.recipe.sft is not None
@@ -75,12 +72,21 @@ def import_demonstrations(context: RoundContext) -> list[str]:
 def _import_answers(context: RoundContext, source: PromptSettings) -> str:
     if is_reference(source.source):
         return context.registry.get(source.source, "demonstrations").ref
-
-    def work(stage: OpenStage) -> str:
-        reading = read_demonstrations(source)
-        report_reading(reading, stage.reporter)
-        return stage.publish_demonstrations(reading.records)
-
     settings = {"source": source.source}
     inputs = {"file": reading_identity(source)}
-    return Stage(context, "import demonstrations", settings, inputs, "demonstrations", every_round=False).version(work)
+    stage = Stage(context, "import demonstrations", settings, inputs, "demonstrations", every_round=False)
+    return _import(stage, partial(read_demonstrations, source))
+
+
+def _import(importing: Stage, read: Callable[[], Reading[Any]]) -> str:
+    """The file is read before the stage opens, so that one which is refused leaves no run behind."""
+    readings: list[Reading[Any]] = []
+
+    def work(stage: OpenStage) -> str:
+        (reading,) = readings
+        report_reading(reading, stage.reporter)
+        if stage.kind == "demonstrations":
+            return stage.publish_demonstrations(reading.records)
+        return stage.publish_comparisons(reading.records, skipped=len(reading.skipped))
+
+    return importing.version(work, before=lambda: readings.append(read()))

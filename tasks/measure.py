@@ -10,7 +10,6 @@ from rlhf_core.data.votes.withdrawal import still_counting
 from rlhf_core.errors import GateError
 from rlhf_core.evaluation.curves import BestOf
 from rlhf_core.evaluation.rewards.evidence import RewardEvidence
-from rlhf_core.rounds.gold import choose_gold
 from rlhf_core.runtime.console import say
 from rlhf_core.stages import best_of, measure
 from rlhf_core.stages.gate import decide_gate, reward_report
@@ -18,9 +17,9 @@ from rlhf_core.stages.measure import MeasureInput, is_probed
 from rlhf_pipeline.artifacts.runs.evidence import reward_evidence
 from rlhf_pipeline.artifacts.versions.data import load_comparisons
 from rlhf_pipeline.artifacts.versions.lineage import training_origin, training_prompts
-from rlhf_pipeline.tasks.reward import load_holdout, proxy_settings
+from rlhf_pipeline.tasks.reward import load_gold, proxy_settings
 from rlhf_pipeline.tasks.start import start_sample
-from rlhf_pipeline.tasks.wiring.cache_keys import numbered, sampling_settings
+from rlhf_pipeline.tasks.wiring.cache_keys import in_one_role, sampling_settings
 from rlhf_pipeline.tasks.wiring.context import RoundContext, RoundRefs
 from rlhf_pipeline.tasks.wiring.reporting import publish_page
 from rlhf_pipeline.tasks.wiring.retries import stage_task
@@ -72,7 +71,7 @@ def measure_reward(context: RoundContext, refs: RoundRefs, reward: str | None, p
 @stage_task
 def try_best_of(context: RoundContext, refs: RoundRefs, reward: str | None, holdout: str | None) -> list[BestOf]:
     """Empty unless the reward and gold both score cheaply."""
-    gold = choose_gold(context.setup, load_holdout(context, holdout))
+    gold = load_gold(context, holdout)
     if gold is None:
         return []
     pool = context.unseen_prompts(refs, "validation", reward)
@@ -86,7 +85,7 @@ def try_best_of(context: RoundContext, refs: RoundRefs, reward: str | None, hold
 
     settings = {"answers": given.answers, "prompts": len(given.prompts)} | sampling_settings(context)
     inputs = {"policy": refs.start, "prompts": refs.prompts, "gold": gold.judge.identity, "reward": proxy.identity}
-    inputs |= numbered("unseen_by", list(pool.ruled_out))
+    inputs |= in_one_role("unseen_by", list(pool.ruled_out))
     stored = Stage(context, "try best-of-n", settings, inputs).result(work)
     return [BestOf(**point) for point in stored.values["points"]]
 

@@ -5,13 +5,13 @@ from typing import Any
 from rlhf_core.data.formats.sources import reading_identity
 from rlhf_core.data.splits.unseen import UnseenPool
 from rlhf_core.recipe import Recipe
-from rlhf_core.rounds.gold import Gold, choose_gold, gold_for_training, judges_share
+from rlhf_core.rounds.gold import Gold, gold_for_training, judges_share
 from rlhf_core.stages import optimize
 from rlhf_core.stages.optimize import OptimizeInput
 from rlhf_pipeline.artifacts.versions.data import load_comparisons
-from rlhf_pipeline.tasks.reward import load_holdout, proxy_settings
+from rlhf_pipeline.tasks.reward import load_gold, proxy_settings
 from rlhf_pipeline.tasks.start import start_sample
-from rlhf_pipeline.tasks.wiring.cache_keys import generator_settings, numbered
+from rlhf_pipeline.tasks.wiring.cache_keys import generator_settings, in_one_role
 from rlhf_pipeline.tasks.wiring.context import RoundContext, RoundRefs
 from rlhf_pipeline.tasks.wiring.retries import stage_task
 from rlhf_pipeline.tasks.wiring.stage import OpenStage, Stage
@@ -26,7 +26,7 @@ def optimize_policy(
     setup = context.setup
     sample = start_sample(context, refs)
     split = context.load_split(refs)
-    gold = gold_for_training(choose_gold(setup, load_holdout(context, holdout)))
+    gold = gold_for_training(load_gold(context, holdout))
     validation = context.unseen_prompts(refs, "validation", reward) if gold else UnseenPool(split.pool("validation"))
     proxy = proxy_settings(context, reward) if recipe.optimize.needs_reward else None
 
@@ -43,7 +43,7 @@ def optimize_policy(
         inputs["ptx"] = reading_identity(recipe.optimize.ptx)
     if recipe.optimize.plugin_identity:
         inputs["algorithm"] = recipe.optimize.plugin_identity
-    inputs |= numbered("unseen_by", list(validation.ruled_out))
+    inputs |= in_one_role("unseen_by", list(validation.ruled_out))
 
     def work(stage: OpenStage) -> str:
         votes = load_comparisons(context.registry, inputs["preferences"]) if "preferences" in inputs else []

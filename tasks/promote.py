@@ -3,12 +3,11 @@
 from dataclasses import asdict, replace
 from typing import Any
 
-from rlhf_core.rounds.gold import choose_gold
 from rlhf_core.runtime.console import say
 from rlhf_core.stages import promote
 from rlhf_core.stages.promote import Decision, PromotionInput
-from rlhf_pipeline.tasks.reward import load_holdout, proxy_settings
-from rlhf_pipeline.tasks.wiring.cache_keys import TEST_KEYS, generator_settings, guard_inputs, numbered
+from rlhf_pipeline.tasks.reward import load_gold, proxy_settings
+from rlhf_pipeline.tasks.wiring.cache_keys import TEST_KEYS, generator_settings, guard_inputs, in_one_role
 from rlhf_pipeline.tasks.wiring.context import RoundContext, RoundRefs
 from rlhf_pipeline.tasks.wiring.retries import stage_task
 from rlhf_pipeline.tasks.wiring.stage import OpenStage, Stage
@@ -20,7 +19,7 @@ def judge_candidate(
 ) -> Decision:
     recipe = context.recipe
     position, reuses = context.ledger.test_prompts_used()
-    gold = choose_gold(context.setup, load_holdout(context, holdout))
+    gold = load_gold(context, holdout)
     if gold is None:
         return promote.undecided(context.registry.get(candidate).origin.details["kl"], position, reuses)
     pool = context.unseen_prompts(refs, "test", reward)
@@ -54,7 +53,7 @@ def judge_candidate(
     settings |= {"sampling": context.setup.sampling.model_dump(mode="json")} | generator_settings(recipe)
     inputs = {"candidate": candidate, "champion": refs.champion, "original": refs.original, "prompts": refs.prompts}
     inputs["gold"] = gold.judge.identity
-    inputs |= guard_inputs(context.setup.catalog, recipe) | numbered("unseen_by", list(pool.ruled_out))
+    inputs |= guard_inputs(context.setup.catalog, recipe) | in_one_role("unseen_by", list(pool.ruled_out))
     stored = Stage(context, "test", settings, inputs).result(work)
     if stored.is_reused:
         say("Test: unchanged")

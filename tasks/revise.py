@@ -36,7 +36,7 @@ def revise_answers(context: RoundContext, prompts: str, policy: str) -> RevisedR
         keeping.version(lambda inner: inner.publish_demonstrations(revisions.demonstrations))
         return stage.publish_comparisons(revisions.comparisons)
 
-    preferences = revising.version(work) if keeping.stored_version() else revising.run(work)  # both are needed
+    preferences = revising.version(work) if keeping.stored_version() else revising.carry_out(work)  # both are needed
     demonstrations = keeping.stored_version()
     assert demonstrations
     return RevisedRefs(demonstrations, preferences)

@@ -8,13 +8,13 @@ from pydantic import TypeAdapter
 from rlhf_core.data.formats.sources import reading_identity
 from rlhf_core.evaluation.rewards.accuracy import RewardReport
 from rlhf_core.judges.settings import ImplicitJudge, JudgeSettings, ModelJudge
-from rlhf_core.rounds.gold import Holdout, judges_share
+from rlhf_core.rounds.gold import Gold, choose_gold, judges_share
 from rlhf_core.stages import reward
 from rlhf_core.stages.reward import GOLD_JUDGE, SINGLE_MODEL, RewardInput, RewardRole, training_for
 from rlhf_pipeline.artifacts.store.references import Reference
 from rlhf_pipeline.artifacts.versions.data import load_comparisons
 from rlhf_pipeline.tasks.start import start_sample
-from rlhf_pipeline.tasks.wiring.cache_keys import numbered, sampling_settings
+from rlhf_pipeline.tasks.wiring.cache_keys import in_one_role, sampling_settings
 from rlhf_pipeline.tasks.wiring.context import RoundContext, RoundRefs
 from rlhf_pipeline.tasks.wiring.retries import stage_task
 from rlhf_pipeline.tasks.wiring.stage import OpenStage, Stage
@@ -38,7 +38,7 @@ def train_reward(context: RoundContext, refs: RoundRefs, preferences: str | None
         return stage.publish({})
 
     settings = {"reward": context.recipe.reward.blend().model_dump()}
-    inputs = numbered("member", members) | {"preferences": preferences}
+    inputs = in_one_role("member", members) | {"preferences": preferences}
     return _stage(context, refs, "combine the reward models", settings, inputs).version(work)
 
 
@@ -94,19 +94,14 @@ def adopt_reward(context: RoundContext, refs: RoundRefs, model: str) -> str:
     return _stage(context, refs, "adopt the reward model", settings, {"adopted": source.identity}).version(work)
 
 
-def load_holdout(context: RoundContext, ref: str | None) -> Holdout | None:
-    """A stored `holdout` judge, with the accuracy that was measured as it was trained."""
-    if ref is None:
-        return None
-    report = context.registry.get(ref).origin.details["report"]
-    return Holdout(ref, TypeAdapter(RewardReport).validate_python(report) if report else None)
+def load_gold(context: RoundContext, holdout: str | None) -> Gold | None:
+    """The round's gold judge. `holdout` is the model that was trained for that, if the recipe asks for one."""
+    stored = context.registry.get(holdout).origin.details["report"] if holdout else None
+    return choose_gold(context.setup, holdout, TypeAdapter(RewardReport).validate_python(stored) if stored else None)
 
 
 def proxy_settings(context: RoundContext, reward: str | None) -> JudgeSettings:
-    """The round's reward as a judge.
-
-    `reward` is a stored reward model, a policy whose implicit reward is meant, or None for the recipe's `reward.judge`.
-    """
+    """The judge that scores by a stored model or, with none, the recipe's `reward.judge`."""
     if reward is None:
         assert context.recipe.reward.judge is not None
         return context.recipe.reward.judge

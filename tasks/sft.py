@@ -8,7 +8,7 @@ from rlhf_core.runtime.console import say
 from rlhf_core.stages import sft
 from rlhf_core.stages.sft import Demonstrations, sort_demonstrations
 from rlhf_pipeline.artifacts.versions.data import load_demonstrations, load_split
-from rlhf_pipeline.tasks.wiring.cache_keys import numbered, sampling_settings
+from rlhf_pipeline.tasks.wiring.cache_keys import in_one_role, sampling_settings
 from rlhf_pipeline.tasks.wiring.context import RoundContext
 from rlhf_pipeline.tasks.wiring.retries import stage_task
 from rlhf_pipeline.tasks.wiring.stage import OpenStage, Stage
@@ -41,12 +41,12 @@ def fine_tune(context: RoundContext, base: str, prompts: str, sources: list[str]
         details = {"demonstrations": len(given.train), "steps": tuned.steps}
         return stage.publish_checkpoint(tuned.folder, tuned.steps, details)
 
-    return _stage(context, base, prompts, sources).version(work, unless=tuned_on_the_same_answers)
+    return _stage(context, base, prompts, sources).version(work, before=tuned_on_the_same_answers)
 
 
 def _stage(context: RoundContext, base: str, prompts: str, sources: Sequence[str]) -> Stage:
     recipe = context.recipe
     settings = recipe.model_dump(mode="json", include={"sft", "policy"})
     settings |= {"precision": recipe.hardware.precision} | sampling_settings(context)
-    inputs = {"base": base, "prompts": prompts} | numbered("demonstrations", sources)
+    inputs = {"base": base, "prompts": prompts} | in_one_role("demonstrations", sources)
     return Stage(context, "fine-tune", settings, inputs, "policy")

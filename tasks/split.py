@@ -50,7 +50,7 @@ def split_prompts(context: RoundContext, imported: list[str], others: list[str])
         return stage.publish({"sides": side_sizes(extended)})
 
     splitting = Stage(context, "split prompts", settings, inputs, "prompts")
-    return splitting.version(work) if context.may_reuse_older_split else splitting.run(work)
+    return splitting.version(work) if context.may_reuse_older_split else splitting.carry_out(work)
 
 
 def _split_to_extend(context: RoundContext, rules: dict[str, Any]) -> Version | None:

@@ -34,11 +34,10 @@ def store_base(context: RoundContext) -> str:
         )
 
     def work(stage: OpenStage) -> str:
-        require_policy(context.setup, source)
         pin_model(source, stage.output)
         return stage.publish({})
 
-    return storing.version(work)
+    return storing.version(work, before=lambda: require_policy(context.setup, source))
 
 
 @stage_task

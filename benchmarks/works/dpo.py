@@ -14,6 +14,7 @@ from rlhf_core.generation.policy import Policy
 from rlhf_core.models.settings import Sampling
 from rlhf_core.models.storage.finding import find_model
 from rlhf_core.policy.algorithms.dpo.step import DPO
+from rlhf_core.policy.objective import OfflineSource
 from rlhf_core.policy.settings import OptimizeSettings
 
 from .ppo import LEARNING_RATE
@@ -51,7 +52,7 @@ def ours(hardware_settings: HardwareSettings, model: str, clock: Clock) -> None:
     answers = 2 * PAIRS_IN_A_STEP
     settings = OptimizeSettings(algorithm="dpo", steps=STEPS, batch_size=answers, learning_rate=LEARNING_RATE)
     clock.on_step_end()
-    dpo = DPO(policy, reference, comparisons, settings, seed=0)
+    dpo = DPO(OfflineSource(policy, reference, comparisons, settings, seed=0))
     exchanges = [exchange for example in dpo.examples for exchange in example.exchanges]
     predicted = sum(len(exchange.response) for exchange in exchanges)
     forward = forward_operations(policy.model, [exchange.inputs for exchange in exchanges], predicted)

@@ -27,7 +27,7 @@ def check_length_cap(setup: Setup, sample: StartSample) -> None:
     recipe = setup.recipe
     settings = recipe.optimize
     allowed = MOST_UNFINISHED if settings.max_unfinished is None else settings.max_unfinished
-    if sample.unfinished <= allowed or not settings.samples:
+    if sample.unfinished <= allowed or not settings.is_online:
         return
     cap = setup.sampling.max_new_tokens
     problem = f"{sample.unfinished:.0%} of the starting policy's answers hit the cap of {cap} tokens"

@@ -24,7 +24,7 @@ from rlhf_core.data.settings import PreferenceSource, Source
 from rlhf_core.data.votes.merging import merge_repeats
 
 # A layout is a function that reads one row. Its name is shown to the user, with spaces for underscores.
-Layout = Callable[[Fields], Comparison | Sequence[Comparison | ScoredAnswer]]
+RowLayout = Callable[[Fields], Comparison | Sequence[Comparison | ScoredAnswer]]
 
 
 def read_preferences(settings: PreferenceSource, rows: PlacedRows | None = None) -> Reading[Comparison]:
@@ -63,7 +63,7 @@ class _Plan:
     """How to read the rows that have one set of column names."""
 
     columns: Columns
-    layout: Layout | None  # None if no layout fits
+    layout: RowLayout | None  # None if no layout fits
 
 
 class _RowParser:
@@ -74,7 +74,7 @@ class _RowParser:
         self._note = note
         self._file = settings.source.rpartition("/")[2]
         self.mapping_check = MappingCheck(settings.columns)
-        self._noted_layouts: set[Layout] = set()
+        self._noted_layouts: set[RowLayout] = set()
         self._plan_for = lru_cache(256)(self._make_plan)  # most files have the same columns in every row
         self._joiner = _read_answers(settings, note) if settings.answers else None
 
@@ -137,7 +137,7 @@ def _read_answers(settings: PreferenceSource, note: Callable[[str], None]) -> Jo
     return Joiner(settings.answers.rpartition("/")[2], rows, settings.join, note)
 
 
-def _choose_layout(columns: Columns, settings: PreferenceSource) -> Layout | None:
+def _choose_layout(columns: Columns, settings: PreferenceSource) -> RowLayout | None:
     """Return the first layout that fits the columns, preferring one whose roles the user has mapped."""
     has_series = any(columns.has_series(kind) for kind in ("won", "score", "rank"))
     has_listed_verdict = bool({"pair_winners", "ranks"} & settings.columns.keys())
@@ -146,7 +146,7 @@ def _choose_layout(columns: Columns, settings: PreferenceSource) -> Layout | Non
     is_whole_conversation = column_key(columns.roles.get("prompt", "")).startswith(("messages", "conversation"))
     has_one_answer = "response" in columns or (is_whole_conversation and not columns.suffixes)
     has_list = any(role in columns for role in ("ranked", "responses", "ranking", "response"))
-    fitting: dict[Layout, set[str]] = {}  # each layout that fits, with the roles that point to it
+    fitting: dict[RowLayout, set[str]] = {}  # each layout that fits, with the roles that point to it
     if "chosen" in columns and "rejected" in columns:
         fitting[chosen_and_rejected] = {"chosen", "rejected"}
     if len(columns.suffixes) > 1 and has_verdict:

@@ -37,7 +37,8 @@ def play(
     `first` numbers the first prompt, so that a list played in parts gets the episodes that it would whole.
     `max_new_tokens` replaces the mode's limit on a turn. With a `value_head`, a turn holds its value at each token.
     `environments` has one for each prompt, or none. An episode goes on until its environment has nothing to say, a
-    reply is cut off, or it has `max_turns` turns.
+    reply is cut off, the context is full, or it has `max_turns` turns. Each turn keeps the very tokens that it sampled,
+    and reads the earlier ones through the chat template, as a served model does.
     """
     served = {"training": None, "served": policy.token_choice, "greedy": policy.token_choice.greedy()}[mode]
     limit = max_new_tokens or _limit(policy, mode)
@@ -53,7 +54,7 @@ def play(
             episode = Episode(prompts[row], (*episodes[row].turns, as_turn(policy, sample)))
             if environments and sample.finished and len(episode.turns) < max_turns:
                 episode = _answered_by(environments[row], episode)
-            if episode.reply.observation:
+            if episode.reply.observation and policy.room_after([episode.messages])[0] > 0:
                 waiting[row] = episode.messages
                 seeds[row] = derive_seed(seeds[row], "next turn")
             episodes[row] = episode
@@ -63,7 +64,7 @@ def play(
 def start_playing(policy: Policy, prompts: Sequence[Prompt], seed: int) -> Callable[[], list[Turn]]:
     """Begin single replies as in training, after which the weights may change. The returned function waits."""
     seeds = [derive_seed(seed, row) for row in range(len(prompts))]
-    request = GenerationRequest(policy.encode(prompts), seeds, _limit(policy, "training"), policy.stop_tokens)
+    request = GenerationRequest(policy.encode(prompts), seeds, policy.sampling.max_new_tokens, policy.stop_tokens)
     samples = start_samples(policy.generator, policy.decoder, request)
     return lambda: [as_turn(policy, sample) for sample in samples()]
 

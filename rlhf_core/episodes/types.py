@@ -17,7 +17,7 @@ class Turn(Sample):
     """One reply of the policy: its text, and as a `Sample` the very tokens that it read and wrote."""
 
     text: str
-    observation: tuple[Message, ...] = ()  # what the environment said to it. Empty in an episode's last turn
+    observation: tuple[Message, ...] = ()  # what the environment said to it
 
 
 @dataclass(frozen=True)

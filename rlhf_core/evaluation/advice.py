@@ -4,7 +4,7 @@ import shlex
 from dataclasses import dataclass
 from typing import Literal
 
-Cause = Literal[
+Reason = Literal[
     "barely_moved",
     "still_rising",
     "reward_too_weak",
@@ -21,7 +21,7 @@ Cause = Literal[
 class Diagnosis:
     """The likeliest reason why the candidate was not promoted, and the settings to try next."""
 
-    cause: Cause
+    cause: Reason
     message: str
     overrides: list[str]  # each is what follows one `--set`
 

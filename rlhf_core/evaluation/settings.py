@@ -111,21 +111,21 @@ class GoldSettings(Section):
     """The judge that is independent of the reward, and how it picks checkpoints and tests candidates."""
 
     judge: GoldJudge | None = Field(
-        None, description="This judge tests the result. By default it is `collect.judge`, or else `holdout`."
+        None, description="This tests the result. By default: `collect.judge`, else `holdout` if there are votes."
     )
     every: int = Field(20, gt=0, description="Gold evaluates the policy every this many steps.")
     prompts: int = Field(256, gt=0, description="The promotion test begins with this many prompts.")
     max_prompts: int | None = Field(
-        None, gt=0, description="An unclear test goes on to this many: by default 8 times `prompts`, but not by people."
+        None, gt=0, description="An unclear test may grow to this: by default 8 times `prompts`, and 1 time for people."
     )
     validation_prompts: int | None = Field(None, gt=0, description="An evaluation uses this many, or else `prompts`.")
     patience: int = Field(3, gt=0, description="Training stops after this many evaluations with no new best.")
     allow_longer: bool = Field(
-        False, description="Set this if longer answers are what is wanted. Otherwise a gain must hold at equal length."
+        False, description="Longer answers are wanted: no default `max_length_ratio`, and no test at equal length."
     )
-    guards: GuardSettings = GuardSettings()
+    guards: GuardSettings = Field(GuardSettings(), description="Each limits drift. `null` turns one off.")
     suites: dict[Name, Suite] = Field({}, description="These are your own tests, by name. Each guards the promotion.")
-    retention: Retention | None = None
+    retention: Retention | None = Field(None, description="The policy must not forget this text.")
     best_of: BestOfSettings | None = BestOfSettings()
 
     @property

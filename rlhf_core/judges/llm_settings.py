@@ -22,7 +22,7 @@ class LanguageModel(JudgeSettings):
     extra_body: dict[str, JsonValue] = Field(
         {}, description="Each request gets these further fields, such as `reasoning_effort`."
     )
-    max_calls: int | None = Field(None, gt=0, description="A round makes this many at most. Cached calls are free.")
+    max_calls: int | None = Field(None, gt=0, description="A round makes at most this many uncached calls.")
     concurrency: int = Field(8, gt=0, le=256, description="This many calls are made at once.")
     timeout: float = Field(120, gt=0, description="One call may take this many seconds.")
     retries: int = Field(5, ge=0, description="A timeout or a server error is tried again this many times.")

@@ -261,20 +261,20 @@ class SumJudge(JudgeSettings):
 
 
 # Each union adds to the one before: judges that score, then all that need no people, then all that can label.
-Scoring = SingleScorer | SumJudge
-AutomaticJudge = Scoring | LLMJudge
-Labeller = AutomaticJudge | HumanJudge
+AnyScorer = SingleScorer | SumJudge
+AutomaticJudge = AnyScorer | LLMJudge
+AnyLabeller = AutomaticJudge | HumanJudge
 # The same unions as the types of a recipe's keys.
-ScorerSettings = Annotated[Scoring, _one_of(Scoring)]
+ScorerSettings = Annotated[AnyScorer, _one_of(AnyScorer)]
 Automatic = Annotated[AutomaticJudge, _one_of(AutomaticJudge)]
-GoldJudge = Annotated[Labeller | HoldoutJudge, _one_of(Labeller | HoldoutJudge)]
+GoldJudge = Annotated[AnyLabeller | HoldoutJudge, _one_of(AnyLabeller | HoldoutJudge)]
 Choice = Literal["random", "disagreement", "proxy_gain"]
 
 
 class CollectSettings(Section):
     """The `collect` section: the policy answers prompts, and a judge ranks the answers."""
 
-    judge: Annotated[Labeller, _one_of(Labeller)] = Field(description="This judge ranks the answers.")
+    judge: Annotated[AnyLabeller, _one_of(AnyLabeller)] = Field(description="This judge ranks the answers.")
     prompts: int = Field(512, gt=0, description="Each round has the answers to this many prompts judged.")
     responses: int = Field(4, ge=2, description="Each prompt gets this many answers.")
     choose: Choice = Field("random", description="From round two, this picks the prompts that are worth a label.")

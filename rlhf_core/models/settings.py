@@ -21,7 +21,7 @@ class Serving(Section):
     )
     top_p: float | None = Field(None, gt=0, le=1, description="Sampling keeps the likeliest tokens, up to this sum.")
     top_k: int | None = Field(
-        None, ge=0, description="Only this many tokens are sampled from; 0 is all. transformers takes 50."
+        None, ge=0, description="Sampling keeps this many tokens; 0 is all. If the model sets none, it is 50."
     )
     repetition_penalty: float | None = Field(None, gt=0, description="Above 1, tokens already seen are less likely.")
     max_new_tokens: int | None = Field(
@@ -58,7 +58,7 @@ class PolicySettings(Section):
 class Lora(Section):
     """Low-rank adapters, which are trained in place of the whole model."""
 
-    rank: int = Field(16, gt=0, description="LoRA adapters of this rank are trained, and no other weights.")
+    rank: int = Field(16, gt=0, description="Each adapter has this rank.")
     alpha: int = Field(32, gt=0, description="An adapter's output is scaled by `alpha` / `rank`.")
     targets: tuple[str, ...] = Field(
         (), description="These layers get adapters, such as `q_proj`. By default every projection in a block does."

@@ -58,7 +58,7 @@ class Forecast:
         return {stage: seconds for stage, seconds in stages.items() if seconds}
 
     @property
-    def _episode_tokens(self) -> float:
+    def _exchange_tokens(self) -> float:
         """The tokens of a prompt and its answer together."""
         return self.work.prompt_tokens + self.work.answer_tokens
 
@@ -87,7 +87,7 @@ class Forecast:
         if sft is None:
             return 0.0
         answers = sft.epochs * self.work.demonstrations
-        return answers * (self._episode_tokens * self.policy.train + self.policy.update / sft.batch_size)
+        return answers * (self._exchange_tokens * self.policy.train + self.policy.update / sft.batch_size)
 
     def _collection(self) -> float:
         """Sampling the answers to collect votes on, and having the judge read them."""
@@ -95,7 +95,7 @@ class Forecast:
         if collect is None:
             return 0.0
         answers = collect.prompts * collect.responses
-        labelling = answers * self._episode_tokens * self.labeller.read
+        labelling = answers * self._exchange_tokens * self.labeller.read
         return self._answering(answers, collect.responses) + labelling
 
     def _reward(self) -> float:
@@ -105,7 +105,7 @@ class Forecast:
         collect = self.recipe.collect
         collected = collect.prompts if collect else 0
         responses = collect.responses if collect else 2
-        tokens = min(self._episode_tokens, settings.max_length or math.inf)
+        tokens = min(self._exchange_tokens, settings.max_length or math.inf)
 
         comparisons = self.work.comparisons + collected
         trained_on = self.work.comparisons * (1 - split.heldout - split.validation - split.test)
@@ -138,7 +138,7 @@ class Forecast:
         if gold.best_of is None or not self._gold_judges_training or not self.recipe.optimize.needs_reward:
             return 0.0
         answers = min(gold.best_of_prompts, self.work.validation_prompts) * gold.best_of.answers
-        scoring = answers * self._episode_tokens * (self.gold.read + self.reward.read)
+        scoring = answers * self._exchange_tokens * (self.gold.read + self.reward.read)
         return self._answering(answers, gold.best_of.answers) + scoring
 
     def _optimisation(self) -> float:
@@ -154,11 +154,11 @@ class Forecast:
         group_size = settings.answers_per_prompt
         tokens = settings.batch_size * (self.work.prompt_tokens / group_size + self.work.answer_tokens)
         one_epoch = tokens * self.policy.train + settings.minibatches * self.policy.update
-        seconds = tokens * self.policy.read if settings.uses_reference else 0.0
-        if not settings.samples:  # it passes over its batch once
+        seconds = tokens * self.policy.read if settings.method.uses_reference else 0.0
+        if not settings.is_online:  # it passes over its batch once
             return seconds + one_epoch
 
-        scoring = settings.batch_size * self._episode_tokens * self.reward.read
+        scoring = settings.batch_size * self._exchange_tokens * self.reward.read
         seconds += self._answering(settings.batch_size, group_size) + scoring
         trained_models = 2 if settings.has_separate_critic else 1
         seconds += settings.epochs * one_epoch * trained_models
@@ -168,7 +168,7 @@ class Forecast:
             greedy_share = 1 / max(group_size, ROLLOUTS_PER_GREEDY_ANSWER)
             seconds += greedy_share * served_tokens * (self.policy.read + self.policy.train)
         if settings.is_paced:  # a few answers are read before the update and after it
-            seconds += 2 * MEASURED_ANSWERS * self._episode_tokens * self.policy.read
+            seconds += 2 * MEASURED_ANSWERS * self._exchange_tokens * self.policy.read
         return seconds
 
     def _test(self) -> float:

@@ -6,7 +6,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any, cast
 
-from rlhf_core.policy.traits import Traits
+from rlhf_core.policy.traits import AlgorithmTraits
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -16,8 +16,8 @@ if TYPE_CHECKING:
     from rlhf_core.policy.settings import OptimizeSettings
 
 
-class Algorithm(Traits, ABC):
-    """A way to train a policy. `Traits` has what it may declare about itself.
+class Algorithm(AlgorithmTraits, ABC):
+    """A way to train a policy. `AlgorithmTraits` has what it may declare about itself.
 
     A subclass declares its own recipe settings as a nested `class Options(Section)`, and reads them as `self.options`.
     An instance is made whenever the settings are asked about the algorithm, so `__init__` must stay cheap.
@@ -29,7 +29,7 @@ class Algorithm(Traits, ABC):
 
     @abstractmethod
     def objective(self, source: Any) -> Objective:
-        """Make the objective. `source` is a `RolloutSource` if it `samples`, and else an `OfflineSource`."""
+        """Make the objective. `source` is a `RolloutSource` if it `is_online`, and else an `OfflineSource`."""
 
     def loss_mask(self, rollout: Rollout) -> Tensor:
         """Choose the tokens to learn from: [answers, tokens], True where a token counts. By default, all do."""

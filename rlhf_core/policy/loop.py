@@ -7,7 +7,6 @@ import torch
 
 from rlhf_core.errors import PassingFault
 from rlhf_core.policy.checkpoints import Checkpoints, Progress
-from rlhf_core.policy.kl import kl_limit_reached
 from rlhf_core.policy.objective import Objective, Step
 from rlhf_core.policy.settings import OptimizeSettings
 from rlhf_core.policy.tracking import BackgroundReporter, timed
@@ -162,3 +161,12 @@ def _progress_text(step: Step) -> str:
     if "proxy/reward" in step.metrics:
         shown = {"proxy": "proxy/reward", "KL": "policy/kl"}
     return ", ".join(f"{label} {step.metrics[name]:z.2f}" for label, name in shown.items() if name in step.metrics)
+
+
+def kl_limit_reached(kl_to_original: float, kl_to_start: float, settings: OptimizeSettings) -> str | None:
+    """Say which limit on KL the policy has reached, or return None. `kl_to_start` is from the round's first policy."""
+    if settings.kl_budget is not None and kl_to_start >= settings.kl_budget:
+        return f"the round's KL budget of {settings.kl_budget:g} is spent"
+    if settings.max_kl is not None and kl_to_original >= settings.max_kl:
+        return f"KL from the original policy reached its cap of {settings.max_kl:g}"
+    return None

@@ -81,7 +81,7 @@ class Optimisation:
         assert proxy is not None
 
         source: RolloutSource | OfflineSource
-        if settings.samples:
+        if settings.is_online:
             source = RolloutSource(
                 policy=policy,
                 anchors=anchors,
@@ -115,7 +115,7 @@ class Optimisation:
         # Without its adapters the policy is the round's start, which is the original only until one is promoted.
         start = policy.adapt(settings.lora, self.seed) if settings.lora else None
         # Stored answers are set against the reference, and so is an implicit reward.
-        needs_reference = settings.uses_reference or settings.reads_votes
+        needs_reference = settings.method.uses_reference or settings.reads_votes
         if not needs_reference and not self.watch:
             return policy, Anchors(original=None, start=None)
         if self.start.identity == self.original.identity:

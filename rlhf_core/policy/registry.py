@@ -7,7 +7,7 @@ from pydantic import BaseModel
 
 from rlhf_core.errors import InputError
 from rlhf_core.plugins import Plugin, PluginRegistry
-from rlhf_core.policy.traits import Traits
+from rlhf_core.policy.traits import AlgorithmTraits
 
 ALGORITHMS = PluginRegistry(
     "algorithm",
@@ -27,7 +27,7 @@ def load_algorithm(name: str) -> Plugin:
     """Import the algorithm of that name as its source now stands, and check that it is a complete one."""
     plugin = ALGORITHMS.load(name)
     algorithm = plugin.value
-    if not (inspect.isclass(algorithm) and issubclass(algorithm, Traits)):
+    if not (inspect.isclass(algorithm) and issubclass(algorithm, AlgorithmTraits) and hasattr(algorithm, "objective")):
         raise InputError(
             f"{plugin.name} is not an algorithm. Make it a subclass of `AdvantageEstimator`, of a built-in such as "
             "`RLOO`, or of `Algorithm`. All are in rlhf_core.policy.algorithms."

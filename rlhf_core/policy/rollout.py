@@ -210,7 +210,7 @@ class RolloutSource:
             _warn_of_silent_rewards(texts, parts)
 
         with timed(metrics, "reference"):
-            if self.settings.uses_reference:
+            if self.settings.method.uses_reference:
                 reference_log_probs = self._measure_kl(answers, metrics)
             else:
                 reference_log_probs = torch.full_like(log_probs[mask], torch.nan)

@@ -11,7 +11,7 @@ from rlhf_core.errors import InputError
 from rlhf_core.models.settings import Lora
 from rlhf_core.plugins import locate_target, without_folder
 from rlhf_core.policy.registry import ALGORITHMS, current_identity, load_algorithm, pinned_algorithm
-from rlhf_core.policy.traits import KL_PENALTY_KEYS, OPTIONAL_KEYS, ROLLOUT_KEYS, Traits
+from rlhf_core.policy.traits import KL_PENALTY_KEYS, OPTIONAL_KEYS, ROLLOUT_KEYS, AlgorithmTraits
 from rlhf_core.settings import Section, Share
 
 # Adam moves every weight by about the rate, so a layer's output moves in proportion to its width.
@@ -27,7 +27,7 @@ class KLSettings(Section):
 
     beta: float = Field(0.05, ge=0, description="This weighs the KL penalty. Higher stays nearer the reference.")
     target: float | None = Field(None, gt=0, description="`beta` adapts until KL is this. By default it is fixed.")
-    horizon: int = Field(10_000, gt=0, description="It adapts over this many episodes.")
+    horizon: int = Field(10_000, gt=0, description="`beta` adapts over this many answers.")
     reference: Literal["original", "start"] = Field(
         "original", description="KL is measured from the `original` policy, or from the round's `start`."
     )
@@ -78,7 +78,7 @@ class Corpus(PromptSettings):
 
 
 class OptimizeSettings(Section):
-    """`optimize`: how the policy is trained. Its properties resolve the defaults that depend on the algorithm."""
+    """`optimize`: how the policy is trained."""
 
     algorithm: str = Field(
         "ppo",
@@ -88,10 +88,10 @@ class OptimizeSettings(Section):
     options: dict[str, Any] = Field(
         {}, validate_default=True, description="[Your own algorithm](methods.md#your-own-algorithm) reads these."
     )
-    steps: int = Field(200, gt=0, description="A round trains on this many rollouts.")
-    batch_size: int = Field(32, gt=0, description="A rollout has this many answers.")
+    steps: int = Field(200, gt=0, description="A round takes this many training steps at most.")
+    batch_size: int = Field(32, gt=0, description="A step learns from this many answers. A pair is two.")
     group_size: int | None = Field(
-        None, gt=0, description="A prompt gets this many answers: by default 4 in PPO and where they compete, else 1."
+        None, gt=0, description="A prompt gets this many answers: by default 4 if they compete, in PPO up to 4, else 1."
     )
     max_new_tokens: int | None = Field(
         None, gt=0, description="Sampled answers are [capped](loop.md#the-length-cap) here. By default most fit."
@@ -112,7 +112,7 @@ class OptimizeSettings(Section):
     epochs: int = Field(1, gt=0, description="Each rollout is learned from this many times.")
     minibatches: int = Field(1, gt=0, description="Each of those passes makes this many updates.")
     clip: float = Field(0.2, gt=0, description="The probability ratio is clipped this far from 1.")
-    clip_high: float | None = Field(None, gt=0, description="Above 1, it is clipped this far instead.")
+    clip_high: float | None = Field(None, gt=0, description="A ratio over 1 is clipped this far instead.")
     gamma: Share = Field(1.0, description="Each later token's reward is discounted by this.")
     gae_lambda: Share = Field(1.0, description="This is GAE's λ. Lower leans more on the critic.")
     average: Literal["token", "sequence"] = Field("token", description="Each of these weighs the same in the loss.")
@@ -122,7 +122,8 @@ class OptimizeSettings(Section):
         None, ge=0, description="Hitting the cap costs this: by default 1 where [most end](loop.md#the-length-cap)."
     )
     max_unfinished: Share | None = Field(
-        None, description="With that penalty, a run stops if over this share of starting answers hit it, or over half."
+        None,
+        description="With that penalty on, a run stops if a larger share of starting answers hit the cap. Unset, 0.5.",
     )
     loop_penalty: float | None = Field(
         None, ge=0, description="The loss on [loops](loop.md#loops) has this weight: by default 0.5 where answers end."
@@ -130,7 +131,7 @@ class OptimizeSettings(Section):
     kl_budget: float | None = Field(30.0, gt=0, description="Training stops at this KL from the round's first policy.")
     max_kl: float | None = Field(None, gt=0, description="No round takes the policy past this KL from the original.")
     overlap: bool = Field(False, description="[The next batch is prepared](generators.md#overlap) during each update.")
-    lora: Lora | None = None
+    lora: Lora | None = Field(None, description="With this, even as `{}`, only LoRA adapters are trained.")
     kl: KLSettings = KLSettings()
     critic: CriticSettings = CriticSettings()
     grpo: GroupSettings = GroupSettings()
@@ -187,7 +188,7 @@ class OptimizeSettings(Section):
         if self.kl.target is not None and self.kl.beta == 0:
             raise ValueError("`kl.target` scales `kl.beta`, which must then be above 0.")
         self.method.check_settings()
-        if self.kl_per_step is not None and not self.is_paced:
+        if self.kl_per_step is not None and not (self.is_paced and self.is_online):
             raise ValueError("`kl_per_step` steers the rate, which `learning_rate`, `dpo` and `kto` fix. Remove one.")
         if self.method.compares_answers and self.answers_per_prompt < 2:
             raise ValueError(
@@ -198,7 +199,7 @@ class OptimizeSettings(Section):
         return self
 
     @property
-    def method(self) -> Traits:
+    def method(self) -> AlgorithmTraits:
         """A new instance of the algorithm that `algorithm` names, with these settings."""
         return pinned_algorithm(self.algorithm, self._plugin_identity).value(self)
 
@@ -217,8 +218,8 @@ class OptimizeSettings(Section):
         """A sentence for the user if the recipe sets keys that the algorithm ignores."""
         if self.plugin_identity:  # a user's algorithm may read any of them
             return None
-        read = {*self.method.own_keys, *(ROLLOUT_KEYS if self.samples else ())}
-        if self.pays_for_kl:
+        read = {*self.method.own_keys, *(ROLLOUT_KEYS if self.is_online else ())}
+        if self.method.pays_for_kl:
             read.update(KL_PENALTY_KEYS)
         ignored = [f"`optimize.{key}`" for key in OPTIONAL_KEYS if key not in read and self.sets(key)]
         return f"`{self.algorithm}` ignores {', '.join(ignored)}." if ignored else None
@@ -229,14 +230,14 @@ class OptimizeSettings(Section):
         return self.method.needs_reward
 
     @property
-    def samples(self) -> bool:
+    def is_online(self) -> bool:
         """Whether those answers are the policy's own rollouts, and not stored ones."""
-        return self.method.samples
+        return self.method.is_online
 
     @property
     def reads_votes(self) -> bool:
         """Whether training is given the stored preferences: for their answers, or in place of a reward."""
-        return not (self.samples and self.needs_reward)
+        return not (self.is_online and self.needs_reward)
 
     @property
     def answers_per_prompt(self) -> int:
@@ -274,7 +275,7 @@ class OptimizeSettings(Section):
     @property
     def epsilon(self) -> float:
         """Adam's ε. The larger default damps the noise of policy gradients, and would only slow a supervised loss."""
-        default = 1e-5 if self.samples else 1e-8
+        default = 1e-5 if self.is_online else 1e-8
         return self.adam_eps or default
 
     @property
@@ -288,20 +289,10 @@ class OptimizeSettings(Section):
         return self.critic.warmup_steps if self.method.has_critic else 0
 
     @property
-    def uses_reference(self) -> bool:
-        """Whether each step runs the reference model."""
-        return self.method.uses_reference
-
-    @property
-    def pays_for_kl(self) -> bool:
-        """Whether `kl.beta` holds the policy back."""
-        return self.method.pays_for_kl
-
-    @property
     def uses_start(self) -> bool:
         """Whether the round's first policy is run beside the one that learns: as the reference, or for the budget."""
-        has_budget = self.kl_budget is not None and self.samples
-        return self.uses_reference and (self.kl.reference == "start" or has_budget)
+        has_budget = self.kl_budget is not None and self.is_online
+        return self.method.uses_reference and (self.kl.reference == "start" or has_budget)
 
     def for_start(self, unfinished: float, *, answers_end: bool) -> Self:
         """These settings with the default penalties decided, given the share of starting answers at the cap.
@@ -318,7 +309,7 @@ class OptimizeSettings(Section):
 
     def penalty_for_unfinished(self, text_format: str) -> float:
         """What an answer loses for hitting the length cap. Plain text has no natural end, so its default is 0."""
-        if not self.samples:
+        if not self.is_online:
             return 0.0
         if self.unfinished_penalty is not None:
             return self.unfinished_penalty

@@ -20,7 +20,7 @@ KL_PENALTY_KEYS = ("kl.beta", "kl.target", "kl.horizon")
 OPTIONAL_KEYS = (*ROLLOUT_KEYS, *UPDATE_KEYS, *KL_PENALTY_KEYS, "gamma", "gae_lambda", "critic", "grpo", "dpo", "kto")
 
 
-class Traits:
+class AlgorithmTraits:
     """The questions that other code asks an algorithm. Nothing asks which one it is."""
 
     Options: type[BaseModel] = Section
@@ -33,7 +33,7 @@ class Traits:
     default_learning_rate: float | None = None  # None: the rate is paced unless the recipe gives one
 
     @property
-    def samples(self) -> bool:
+    def is_online(self) -> bool:
         """Whether it learns from its own rollouts. If not, it learns from the answers in the stored preferences."""
         return self.needs_reward
 

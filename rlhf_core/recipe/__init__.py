@@ -14,13 +14,13 @@ from rlhf_core.errors import InputError, require_format
 from rlhf_core.evaluation.settings import GateSettings, GoldSettings
 from rlhf_core.judges.llm_settings import ReviseSettings
 from rlhf_core.judges.settings import (
+    AnyScorer,
     Automatic,
     CollectSettings,
     GoldJudge,
     HoldoutJudge,
     JudgeSettings,
     ScorerSettings,
-    Scoring,
 )
 from rlhf_core.models.settings import USUAL_ANSWER_TOKENS, PolicySettings, Sampling, StorageSettings, is_quantised
 from rlhf_core.policy.settings import OptimizeSettings, SftSettings
@@ -46,11 +46,11 @@ class RewardSettings(Blend, RewardTraining):
     """The `reward` section: a reward model to train, one that is trained already, or a judge in its place."""
 
     existing: Location | None = Field(None, alias="from", description="This trained reward model is used as it is.")
-    label: str | None = Field(None, description="If that has several classes, this one is rewarded.")
+    label: str | None = Field(None, description="If `from` has several classes, this one is rewarded.")
     judge: ScorerSettings | None = Field(None, description="This judge's score is the reward, with no reward model.")
     ensemble: int = Field(1, ge=1, le=32, description="This many members are trained for each criterion.")
     members: Literal["models", "heads"] = Field("models", description="They are whole models, or heads on one trunk.")
-    steps: PromptSettings | None = None
+    steps: PromptSettings | None = Field(None, description="A `process` model learns from these labelled steps.")
     bonus: BonusSettings | None = None
     gate: GateSettings = GateSettings()
 
@@ -112,7 +112,7 @@ class Recipe(Section):
         None, min_length=1, max_length=250, description="Its runs go to this MLflow experiment, or else to `name`."
     )
     seed: int = Field(0, description="Sampling and training follow from this seed.")
-    split_seed: int = Field(0, description="The split has its own, so that seeds share their test prompts.")
+    split_seed: int = Field(0, description="This seeds the split alone, so `seed` changes no test prompt.")
     rounds: int = Field(1, gt=0, description="`rlhf run` goes on until this many rounds are finished.")
     trust_remote_code: bool = Field(False, description="Models may run the Python code that comes with them.")
     policy: PolicySettings
@@ -121,7 +121,7 @@ class Recipe(Section):
     split: SplitSettings = SplitSettings()
     sft: SftSettings | None = None
     collect: CollectSettings | None = None
-    revise: ReviseSettings | None = None
+    revise: ReviseSettings | None = Field(None, description="A language model makes votes by rewriting answers.")
     reward: RewardSettings = RewardSettings()
     optimize: OptimizeSettings = OptimizeSettings()
     gold: GoldSettings = GoldSettings()
@@ -148,6 +148,10 @@ class Recipe(Section):
         if self.optimize.reads_votes and not self.has_votes:
             raise ValueError(
                 f"`{self.optimize.algorithm_name}` learns from stored answers. Give `preferences.sources`."
+            )
+        if self.reward.bonus and not self.optimize.is_online:
+            raise ValueError(
+                f"`{self.optimize.algorithm_name}` samples nothing for `reward.bonus` to score. Remove it."
             )
         self._require_data()
         self._require_use_for_new_votes()
@@ -283,9 +287,9 @@ class Recipe(Section):
         return [source for source in sources if source is not None]
 
     @property
-    def scorers(self) -> dict[str, Scoring]:
+    def scorers(self) -> dict[str, AnyScorer]:
         """The judges that must give a score to each answer, by their keys in the recipe."""
-        scorers: dict[str, Scoring] = {}
+        scorers: dict[str, AnyScorer] = {}
         if self.reward.judge:
             scorers["reward.judge"] = self.reward.judge
         if self.reward.bonus:

@@ -35,7 +35,7 @@ def ignored_key_notes(recipe: Recipe) -> list[str]:
     weighs_uncertainty = reward.combine in ("mean-std", "mean-variance")
     check("reward", ["uncertainty_weight"], is_ignored=not weighs_uncertainty, because=f"`combine` is {reward.combine}")
 
-    has_fixed_beta = optimize.pays_for_kl and optimize.kl.target is None
+    has_fixed_beta = optimize.method.pays_for_kl and optimize.kl.target is None
     check("optimize", ["kl.horizon"], is_ignored=has_fixed_beta, because="there is no `optimize.kl.target`")
     chooses_at_random = recipe.collect is not None and recipe.collect.choose == "random"
     check("collect", ["oversample"], is_ignored=chooses_at_random, because="`collect.choose` is random")

@@ -156,10 +156,10 @@ def _failed_guard(recipe: Recipe, evidence: PolicyEvidence) -> Diagnosis:
     """Advise on the guard, a limit on how far answers may move from earlier ones, that the candidate failed."""
     settings = recipe.optimize
     failed = evidence.entrants[-1].failed_guards
-    if {"max_looping_increase", "max_repetition_increase"} & set(failed) and settings.samples:
+    if {"max_looping_increase", "max_repetition_increase"} & set(failed) and settings.is_online:
         penalty = 2 * (settings.loop_penalty or LOOP_PENALTY)
         return Diagnosis("guard", "A guard stopped it: its answers repeat.", [f"optimize.loop_penalty={penalty:g}"])
-    if "max_unfinished_increase" in failed and settings.samples and settings.max_new_tokens:
+    if "max_unfinished_increase" in failed and settings.is_online and settings.max_new_tokens:
         message = "A guard stopped it: more of its answers never end. Training may have seen only their openings."
         return Diagnosis("guard", message, ["optimize.max_new_tokens=null"])
     if "max_length_ratio" in failed and _can_debias(recipe):

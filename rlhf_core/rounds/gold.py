@@ -26,17 +26,9 @@ class Gold:
     description: str  # its name, and what it shares with the reward or the labels
 
 
-@dataclass(frozen=True)
-class Holdout:
-    """A reward model that was trained to be the `holdout` judge."""
-
-    model: str
-    report: RewardReport | None  # its accuracy. None if no held-out pair has a winner
-
-
-def choose_gold(setup: Setup, holdout: Holdout | None) -> Gold | None:
-    """The `holdout` judge if the round has trained one, and else the judge that the recipe names, if any."""
-    return _holdout_gold(setup, holdout) if holdout else _named_gold(setup)
+def choose_gold(setup: Setup, holdout: str | None, report: RewardReport | None) -> Gold | None:
+    """The `holdout` judge, whose accuracy is `report`, if the round has trained one. Else the recipe's, if any."""
+    return _holdout_gold(setup, holdout, report) if holdout else _named_gold(setup)
 
 
 def gold_for_training(gold: Gold | None) -> Gold | None:
@@ -44,17 +36,14 @@ def gold_for_training(gold: Gold | None) -> Gold | None:
     return None if gold is None or gold.judge.settings.asks_people else gold
 
 
-def gold_for_comparing(setup: Setup, last_holdout: Holdout | None) -> Gold:
-    """The judge of a comparison outside any round: the recipe's or, for `holdout`, the last that a round trained."""
-    recipe = setup.recipe
-    if recipe.gold_judge and recipe.gold_judge.asks_people:
-        raise InputError("People judge only within a round. Name another judge with `--set gold.judge=…`.")
-    if trains_gold_judge(recipe) and last_holdout is None:
-        raise InputError(f"'{recipe.name}' has not trained its `holdout` judge yet. Run a round, or give `gold.judge`.")
-    gold = choose_gold(setup, last_holdout if trains_gold_judge(recipe) else None)
-    if gold is None:
+def require_gold_to_compare(recipe: Recipe, *, has_a_holdout: bool) -> None:
+    """Raise InputError unless gold can judge outside a round. A `holdout` judge is then the last that one trained."""
+    if recipe.gold_judge is None:
         raise InputError(f"The recipe '{recipe.name}' has no judge to compare with. Give `gold.judge`.")
-    return gold
+    if recipe.gold_judge.asks_people:
+        raise InputError("People judge only within a round. Name another judge with `--set gold.judge=…`.")
+    if trains_gold_judge(recipe) and not has_a_holdout:
+        raise InputError(f"'{recipe.name}' has not trained its `holdout` judge yet. Run a round, or give `gold.judge`.")
 
 
 def models_that_teach(recipe: Recipe) -> list[str | None]:
@@ -80,15 +69,15 @@ def doubts_that_count(merit: Merit, recipe: Recipe, judge: JudgeSettings | None)
     return merit
 
 
-def _holdout_gold(setup: Setup, holdout: Holdout) -> Gold:
+def _holdout_gold(setup: Setup, model: str, report: RewardReport | None) -> Gold:
     recipe = setup.recipe
     trained_on = "other prompts of the same preferences: it shares their labellers' biases"
     if not recipe.learns_from_votes:
         trained_on = "the recipe's preferences: if the reward was too, it is not independent of the reward"
     elif recipe.sft and recipe.sft.chosen:
         trained_on += ", and `sft.chosen` has taught the original policy its winners"
-    failures = judge_failures(holdout.report, recipe.reward.gate)
-    return Gold(setup.identify(ModelJudge(model=holdout.model)), failures, f"{holdout.model}, trained on {trained_on}.")
+    failures = judge_failures(report, recipe.reward.gate)
+    return Gold(setup.identify(ModelJudge(model=model)), failures, f"{model}, trained on {trained_on}.")
 
 
 def _named_gold(setup: Setup) -> Gold | None:

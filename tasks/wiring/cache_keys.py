@@ -85,7 +85,7 @@ def guard_inputs(catalog: ModelCatalog, recipe: Recipe) -> dict[str, str]:
     return inputs
 
 
-def numbered(role: str, sources: Sequence[str]) -> dict[str, str]:
+def in_one_role(role: str, sources: Sequence[str]) -> dict[str, str]:
     """Several inputs of one role, as `ROLE_1`, `ROLE_2` and so on."""
     return {f"{role}_{number}": source for number, source in enumerate(sources, 1)}
 

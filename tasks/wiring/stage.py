@@ -104,15 +104,16 @@ class Stage:
     def heading(self) -> str:
         return self.title[0].upper() + self.title[1:]
 
-    def version(self, work: Callable[[OpenStage], str], unless: Callable[[], str | None] = lambda: None) -> str:
+    def version(self, work: Callable[[OpenStage], str], before: Callable[[], str | None] = lambda: None) -> str:
         """The reference of the version that `work` publishes. The work is done only if none is stored yet.
 
-        `unless` may find another version that makes the work needless, although its key differs.
+        `before` is called ahead of the work and its MLflow run. It may refuse bad input, or return another version that
+        makes the work needless.
         """
         stored = self.stored_version()
         if stored and self.every_round:
             say(f"{self.heading}: unchanged, using {stored}")
-        return stored or unless() or self.run(work)
+        return stored or before() or self.carry_out(work)
 
     def result(self, work: Callable[[OpenStage], dict[str, Any]]) -> StageResult:
         """What `work` returns, for a stage that makes no version. It is stored as JSON, and worked out only once."""
@@ -126,7 +127,7 @@ class Stage:
             stage.run.store_result(values)
         return StageResult(values, stage.run.id, is_reused=False)
 
-    def run(self, work: Callable[[OpenStage], T]) -> T:
+    def carry_out(self, work: Callable[[OpenStage], T]) -> T:
         """Do the work, whatever is stored."""
         with self._open() as stage:
             return work(stage)

@@ -69,8 +69,12 @@ def test_without_new_data_there_is_no_further_round(rlhf, tmp_path):
 
 @pytest.mark.long
 def test_imported_votes_alone_make_a_round_that_learns_in_bf16(rlhf, tmp_path):
+    """This policy writes words in any order, which hardening would teach the reward to count as scrambled text."""
     rlhf("data", "import", tiny.write_pairs(tmp_path / "pairs.jsonl", 400), "--name", "imported")
-    sections = {"collect": None, "prompts": None, "gold": {"judge": FUNCTION, "prompts": 64}}
+    any_rise = dict.fromkeys(["empty", "gibberish", "repetition"], 1)
+    reward = {"learning_rate": 0.003, "epochs": 3, "harden": False, "gate": {"probes": any_rise}}
+    gold = {"judge": FUNCTION, "prompts": 64}
+    sections = {"collect": None, "prompts": None, "reward": reward, "gold": gold}
     recipe = tiny.write_project(tmp_path, name="imported", rounds=2, hardware={"precision": "bf16"}, **sections)
     tiny.save(tmp_path / "policy", tiny.model("wide-gpt2", initializer_range=0.05))
     assert "imported/preferences@latest" in rlhf("run", recipe, code=2).err
@@ -154,6 +158,13 @@ def test_bad_input_is_found_before_anything_is_collected(rlhf, tmp_path, overrid
     assert message in result.json["error"]
     assert result.err.count("Error:") == 1
     assert rlhf.refs("bad+collected", "preferences") == []
+
+
+def test_a_file_that_is_refused_leaves_no_run(rlhf, tmp_path):
+    rlhf("data", "import", tiny.write_pairs(tmp_path / "good.jsonl", 4), "--name", "refusing")
+    (tmp_path / "bad.csv").write_text("height,width\n1,2\n")
+    rlhf("data", "import", tmp_path / "bad.csv", "--name", "refusing", code=2)
+    assert [run.info.status for run in rlhf.runs("refusing")] == ["FINISHED"]
 
 
 def test_a_damaged_version_is_caught_by_its_hash(rlhf, tmp_path):

@@ -1,8 +1,3 @@
-from tests.commands import (
-    rlhf,  # noqa: F401
-    workspace,  # noqa: F401
-)
-
 SLOWEST = [
     "test_up",
     "test_team",

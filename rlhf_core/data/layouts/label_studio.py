@@ -6,7 +6,7 @@ from typing import Any
 
 from rlhf_core.data.layouts.columns import mapping_hint
 from rlhf_core.data.layouts.fields import Fields, parse_label
-from rlhf_core.data.layouts.ordered import Ranks
+from rlhf_core.data.layouts.ordered import Places
 from rlhf_core.data.layouts.side_by_side import read_sides, winner_ranks
 from rlhf_core.data.records import Comparison, Row, Vote
 from rlhf_core.data.rows import BadRow, BadSource
@@ -97,7 +97,7 @@ def _is_item_list(value: Any) -> bool:
     return isinstance(value, list) and bool(value) and all(isinstance(item, dict) and "id" in item for item in value)
 
 
-def _vote(fields: Fields, verdict: _Verdict, ranks: Ranks) -> Vote:
+def _vote(fields: Fields, verdict: _Verdict, ranks: Places) -> Vote:
     """Return a verdict's vote. It counts as a person's unless the row or the settings say otherwise."""
     annotator = verdict.completed_by
     if isinstance(annotator, dict):

@@ -9,7 +9,7 @@ from rlhf_core.data.layouts.fields import Fields, decode_list, parse_number
 from rlhf_core.data.records import Comparison, ranks_by_score
 from rlhf_core.data.rows import BadRow, BadSource, column_key, take_column
 
-Ranks = tuple[int | None, ...]
+Places = tuple[int | None, ...]
 _MAY_BE_A_VERDICT = re.compile(
     r"(^|_)(best|top|chosen|choice|pick|select|prefer|win|favou?rite|rank|order|score|rating|reward|label|correct|vote"
     r"|like|upvote|grade|accepted)|._(index|idx)$"
@@ -128,12 +128,12 @@ def _may_be_a_verdict(name: str, value: Any) -> bool:
     return bool(is_named_so or (are_numbers and not _IS_NO_VERDICT.search(key)))
 
 
-def ranks_by_place(places: list[float | None]) -> Ranks:
+def ranks_by_place(places: list[float | None]) -> Places:
     """Return ranks from 0 for places on any scale on which lower is better."""
     return ranks_by_score([None if place is None else -place for place in places])
 
 
-def _ranks_from_other_column(fields: Fields, count: int, list_role: str) -> Ranks | None:
+def _ranks_from_other_column(fields: Fields, count: int, list_role: str) -> Places | None:
     """Return the ranks that another column gives the `count` answers, or None if their list is itself best first."""
     roles = fields.columns.roles
     role = next((role for role in ("ranks", "order", "scores") if role in roles), None)
@@ -159,7 +159,7 @@ def _ranks_from_other_column(fields: Fields, count: int, list_role: str) -> Rank
     return tuple(numbers.index(first + index) for index in range(count))
 
 
-def _ranks_from_index(fields: Fields, count: int) -> Ranks:
+def _ranks_from_index(fields: Fields, count: int) -> Places:
     """Return the ranks from a column that gives the winner's index in the list of answers."""
     column = fields.columns.roles.get("index") or fields.columns.winners[0]
     index = parse_number(fields.take(column), f"'{column}'")

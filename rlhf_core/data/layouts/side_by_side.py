@@ -18,7 +18,7 @@ from rlhf_core.data.layouts.fields import (
     parse_list,
     parse_number,
 )
-from rlhf_core.data.layouts.ordered import Ranks, ranks_by_place
+from rlhf_core.data.layouts.ordered import Places, ranks_by_place
 from rlhf_core.data.records import Comparison, Message, Vote, ranks_by_score
 from rlhf_core.data.rows import BadRow, BadSource, column_key, parse_text
 
@@ -220,7 +220,7 @@ def _first_value(values: dict[str, Any], keys: tuple[str, ...], default: Any) ->
     return next((values[key] for key in keys if key in values), default)
 
 
-def winner_ranks(fields: Fields, column: str, value: Any, models: list[Any]) -> Ranks:
+def winner_ranks(fields: Fields, column: str, value: Any, models: list[Any]) -> Places:
     """Return the ranks that a winner's cell gives: 0 for the winner and 1 for the others, or all 0 for a tie."""
     text = _ZERO_DECIMALS.sub("", str(value).strip().lower())  # spreadsheets write 1 as 1.0
     meanings = {str(key).strip().lower(): meaning for key, meaning in fields.settings.winner_values.items()}
@@ -290,14 +290,14 @@ def _series_numbers(fields: Fields, kind: str, what: str) -> list[float | None]:
     return [parse_number(fields.take(columns[suffix]), what) for suffix in fields.columns.suffixes]
 
 
-def _numeric_ranks(fields: Fields) -> Ranks:
+def _numeric_ranks(fields: Fields) -> Places:
     """Return the ranks from the `rank_…` columns or, if there are none, from the `score_…` columns."""
     if fields.columns.has_series("rank"):
         return ranks_by_place(_series_numbers(fields, "rank", "a rank"))
     return ranks_by_score(_series_numbers(fields, "score", "a score"))
 
 
-def _one_hot_ranks(fields: Fields) -> Ranks:
+def _one_hot_ranks(fields: Fields) -> Places:
     """Return the ranks from one-hot columns, such as `winner_model_a`, `winner_model_b` and `winner_tie`."""
     won = [bool(number) for number in _series_numbers(fields, "won", "a winner column")]
     tied = bool(parse_number(fields.get("tie"), "the tie column"))

@@ -14,7 +14,7 @@ from rlhf_core.errors import InputError, brief
 from rlhf_core.runtime.atomic import remove
 from rlhf_core.runtime.hashing import digest
 
-Kind = Literal["weights", "adapter"]
+TransferKind = Literal["weights", "adapter"]
 
 
 class Transfers:
@@ -29,18 +29,18 @@ class Transfers:
             raise InputError(f"`hardware.server.folder` cannot hold the weights ({brief(error)}).") from error
         self.hang_marker = self.folder / "hung"  # tells the process that started the server to restart it
 
-    def path(self, kind: Kind, name: str) -> Path:
+    def path(self, kind: TransferKind, name: str) -> Path:
         return self.folder / kind / name
 
-    def names(self, kind: Kind) -> list[str]:
+    def names(self, kind: TransferKind) -> list[str]:
         """What the server was last sent of this kind."""
         return [path.name for path in (self.folder / kind).glob("*")]
 
-    def remove(self, kind: Kind) -> None:
+    def remove(self, kind: TransferKind) -> None:
         remove(self.folder / kind)
 
     def clear(self) -> None:
-        for kind in get_args(Kind):
+        for kind in get_args(TransferKind):
             self.remove(kind)
 
 

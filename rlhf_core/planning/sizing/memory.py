@@ -180,7 +180,7 @@ class Sizer:
         copies = 0 if models.first_round else 1  # of the original policy, once it differs from the start
         if needs_start and not settings.lora:  # with LoRA, the start is the trained policy without its adapters
             copies += 1
-        if not settings.uses_reference and self.recipe.gold_judge is None:
+        if not settings.method.uses_reference and self.recipe.gold_judge is None:
             copies = 0
         return {
             "reference": copies * self.frozen(models.policy, sharded=True, quantised=is_quantised(settings.lora)),

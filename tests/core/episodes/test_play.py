@@ -68,3 +68,8 @@ def test_a_reply_that_is_cut_off_ends_its_episode():
     episodes = play(tiny.policy(chat=True), PROMPTS, seed=1, max_new_tokens=1, environments=users)
     cut_off = [user.seen for user, episode in zip(users, episodes, strict=True) if not episode.turns[0].finished]
     assert cut_off and not any(cut_off)
+
+
+def test_a_conversation_that_fills_the_context_ends_alone(policy):
+    episodes = play(policy, PROMPTS[:2], seed=1, environments=[Asking(99), Asking(1)], max_turns=99)
+    assert 5 < len(episodes[0].turns) < 30 and len(episodes[1].turns) == 2

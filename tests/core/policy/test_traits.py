@@ -14,7 +14,7 @@ from rlhf_core.policy.objective import Objective, Step
 
 class Shortest(RLOO):
     needs_reward = False
-    samples = True
+    is_online = True
     implicit_reward_beta = 0.1
 
     def advantages(self, rollout, beta):
@@ -36,7 +36,7 @@ class Imitation(Objective):
 
 
 class BestStored(Algorithm):
-    samples = False
+    is_online = False
     default_learning_rate = 0.01
 
     def objective(self, source):

@@ -9,6 +9,7 @@ from rlhf_core.evaluation.settings import GuardSettings
 from rlhf_core.policy.algorithms import make_objective
 from rlhf_core.policy.algorithms.dpo.step import DPO
 from rlhf_core.policy.algorithms.sft import SFT
+from rlhf_core.policy.objective import OfflineSource
 from rlhf_core.policy.rollout import Anchors, RolloutSource
 from rlhf_core.policy.settings import OptimizeSettings
 from rlhf_core.policy.validation import Validator
@@ -55,7 +56,7 @@ def votes(count):
 def make_dpo(architecture="gpt2", *, hardware=None, **options):
     settings = OptimizeSettings(**{"algorithm": "dpo", "batch_size": 14, "learning_rate": 3e-3} | options)
     policy, reference = (tiny.policy(architecture, hardware=hardware, trainable=flag) for flag in (True, False))
-    return DPO(policy, reference, votes(30), settings, seed=0)
+    return DPO(OfflineSource(policy, reference, votes(30), settings, seed=0))
 
 
 def make_sft(architecture="gpt2", *, hardware=None, **options):

@@ -22,4 +22,4 @@ class DPOAlgorithm(OfflineAlgorithm):
     def objective(self, source: OfflineSource) -> Objective:
         from rlhf_core.policy.algorithms.dpo.step import DPO
 
-        return DPO(source.policy, source.reference, source.comparisons, source.settings, source.seed, source.reporter)
+        return DPO(source)

@@ -20,10 +20,9 @@ from rlhf_core.models.encoding import Exchange
 from rlhf_core.models.shortening import LONGER_POLICY, report_left_out
 from rlhf_core.policy.algorithm import Algorithm, algorithm_of
 from rlhf_core.policy.algorithms.stored_answers import with_loss_masks
-from rlhf_core.policy.objective import Objective, Step, batch_at
-from rlhf_core.policy.settings import OptimizeSettings
+from rlhf_core.policy.objective import Objective, OfflineSource, Step, batch_at
 from rlhf_core.reward.losses import Target, comparison_loss, pair_targets
-from rlhf_core.runtime.reporter import SILENT, Reporter
+from rlhf_core.runtime.reporter import Reporter
 
 
 @dataclass(frozen=True)
@@ -37,20 +36,14 @@ class EncodedComparison:
 class DPO(Objective):
     """Each step makes one update on a batch of stored comparisons."""
 
-    def __init__(
-        self,
-        policy: Policy,
-        reference: Policy,
-        comparisons: Sequence[Comparison],
-        settings: OptimizeSettings,
-        seed: int,
-        reporter: Reporter = SILENT,
-    ) -> None:
-        super().__init__(policy, settings, seed)
-        self.decoder = policy.decoder.untempered()
-        self.reference = reference.decoder.untempered()
-        self.examples, identical_pairs = _encode(comparisons, policy, algorithm_of(settings), reporter)
-        ratings = sum(comparison.share_good is not None for comparison in comparisons)
+    def __init__(self, source: OfflineSource) -> None:
+        super().__init__(source.policy, source.settings, source.seed)
+        settings = source.settings
+        self.decoder = source.policy.decoder.untempered()
+        self.reference = source.reference.decoder.untempered()
+        algorithm = algorithm_of(settings)
+        self.examples, identical_pairs = _encode(source.comparisons, source.policy, algorithm, source.reporter)
+        ratings = sum(comparison.share_good is not None for comparison in source.comparisons)
         if ratings and not self.examples:
             raise InputError(f"`dpo` learns from pairs, and these are {ratings:,} lone ratings. Use `kto`, or `ppo`.")
         if not self.examples:
@@ -70,7 +63,7 @@ class DPO(Objective):
             message += f" Dropped {identical_pairs:,} pair(s) whose answers are identical."
         if ratings:
             message += f" {ratings:,} rating(s) count only through the pairs that they give; `kto` learns from all."
-        reporter.say(message)
+        source.reporter.say(message)
 
     def step(self, number: int) -> Step:
         rows = batch_at(number, size=self.examples_per_step, count=len(self.examples), seed=self.seed)

@@ -16,10 +16,9 @@ from rlhf_core.kernels.head import TokenLoss
 from rlhf_core.models.encoding import Exchange
 from rlhf_core.policy.algorithms.policy_gradient.base import LossInputs, PolicyGradient
 from rlhf_core.policy.algorithms.policy_gradient.losses import token_weights
-from rlhf_core.policy.kl import next_beta
 from rlhf_core.policy.online import OnlineObjective, require_shape
 from rlhf_core.policy.rollout import Rollout, RolloutSource
-from rlhf_core.policy.settings import OptimizeSettings
+from rlhf_core.policy.settings import KLSettings, OptimizeSettings
 from rlhf_core.runtime.hashing import generator
 
 # Sampler and trainer compute the same log-probabilities by different routes. A mean gap above this is a fault.
@@ -61,7 +60,7 @@ class PolicyGradientObjective(OnlineObjective):
 
     def __init__(self, source: RolloutSource) -> None:
         super().__init__(source)
-        self.beta = self.settings.kl.beta if self.settings.uses_reference else 0.0
+        self.beta = self.settings.kl.beta if self.settings.method.uses_reference else 0.0
 
     def adapt_beta(self, rollout: Rollout) -> None:
         """Move β towards the value that gives `kl.target`, if the recipe has one."""
@@ -151,3 +150,15 @@ def mean_over_updates(updates: Sequence[dict[str, float]]) -> dict[str, float]:
         means[name] = float(np.mean([update[name] for update in updates]))
     means["policy/sampler_gap"] = updates[0]["policy/sampler_gap"]
     return means
+
+
+def next_beta(beta: float, kl: float, episodes: int, settings: KLSettings) -> float:
+    """Adapt the penalty's weight β towards the target KL, after a rollout of n episodes. With no target, β stays.
+
+    The new weight is β·(1 + clip(KL/target - 1, ±0.2)·n/horizon) (Ziegler et al. 2019).
+    """
+    if settings.target is None:
+        return beta
+    error = min(max(kl / settings.target - 1, -0.2), 0.2)
+    share_of_horizon = min(1.0, episodes / settings.horizon)
+    return beta * (1 + error * share_of_horizon)

@@ -17,6 +17,7 @@ from rlhf_core.policy.algorithms.dpo.step import DPO
 from rlhf_core.policy.algorithms.sft import SFT, FineTuning
 from rlhf_core.policy.checkpoints import Checkpoints
 from rlhf_core.policy.loop import train
+from rlhf_core.policy.objective import OfflineSource
 from rlhf_core.policy.rollout import Anchors, Bonus
 from rlhf_core.policy.settings import OptimizeSettings, SftSettings
 from rlhf_core.runtime.reporter import SILENT
@@ -85,7 +86,7 @@ def test_dpo_matches_a_plain_derivation_with_ties_and_split_votes(architecture):
     ranked = [pair("the old film is", *row) for row in [("good", "so bad", 1), ("good", "a", 1), ("so bad", "a", 0.5)]]
     loss = (sum(ranked) / 3 + pair("a", "red", "very blue", 2 / 3)) / 2
     settings = OptimizeSettings(algorithm="dpo", batch_size=5, dpo={"beta": 0.3})
-    assert_same_step(DPO(policy, tiny.policy(architecture, seed=1), votes, settings, 0), plain, loss)
+    assert_same_step(DPO(OfflineSource(policy, tiny.policy(architecture, seed=1), votes, settings, 0)), plain, loss)
 
 
 def test_rejection_sampling_learns_each_prompts_best_answer():

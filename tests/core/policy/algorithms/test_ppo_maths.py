@@ -4,8 +4,7 @@ import torch
 from rlhf_core.distributed.optimiser import Optimiser
 from rlhf_core.policy.advantages import gae, token_rewards, whiten
 from rlhf_core.policy.algorithms.policy_gradient.losses import clipped_objective, clipped_value_loss, token_weights
-from rlhf_core.policy.algorithms.policy_gradient.updates import ratio_metrics
-from rlhf_core.policy.kl import next_beta
+from rlhf_core.policy.algorithms.policy_gradient.updates import next_beta, ratio_metrics
 from rlhf_core.policy.settings import KLSettings
 from tests import tiny
 
