@@ -159,6 +159,10 @@ def prompts(count):
 
 
 NO_GUARDS = dict.fromkeys(GuardSettings.model_fields)
+# For a policy that must learn from `write_pairs`. Those answers have one or two words, and the policy's are words in
+# any order, so a hardened reward takes them all for scrambled text.
+ANY_RISE = dict.fromkeys(["empty", "gibberish", "repetition"], 1)
+UNHARDENED = {"learning_rate": 0.003, "epochs": 3, "harden": False, "gate": {"probes": ANY_RISE}}
 JUDGE = """
 def score(prompts, responses):
     return [text.split().count("good") - text.split().count("bad") for text in responses]

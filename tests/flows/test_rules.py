@@ -69,12 +69,9 @@ def test_without_new_data_there_is_no_further_round(rlhf, tmp_path):
 
 @pytest.mark.long
 def test_imported_votes_alone_make_a_round_that_learns_in_bf16(rlhf, tmp_path):
-    """This policy writes words in any order, which hardening would teach the reward to count as scrambled text."""
     rlhf("data", "import", tiny.write_pairs(tmp_path / "pairs.jsonl", 400), "--name", "imported")
-    any_rise = dict.fromkeys(["empty", "gibberish", "repetition"], 1)
-    reward = {"learning_rate": 0.003, "epochs": 3, "harden": False, "gate": {"probes": any_rise}}
     gold = {"judge": FUNCTION, "prompts": 64}
-    sections = {"collect": None, "prompts": None, "reward": reward, "gold": gold}
+    sections = {"collect": None, "prompts": None, "reward": tiny.UNHARDENED, "gold": gold}
     recipe = tiny.write_project(tmp_path, name="imported", rounds=2, hardware={"precision": "bf16"}, **sections)
     tiny.save(tmp_path / "policy", tiny.model("wide-gpt2", initializer_range=0.05))
     assert "imported/preferences@latest" in rlhf("run", recipe, code=2).err

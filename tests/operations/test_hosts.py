@@ -24,6 +24,7 @@ def test_a_sharded_round_fails_at_once_when_a_process_dies_and_then_resumes(rlhf
     sections = {
         "collect": None,
         "preferences": {"sources": ["pairs.jsonl"]},
+        "reward": tiny.UNHARDENED,
         "hardware": {"processes": 2, "strategy": "fsdp"},
     }
     gold = {"judge": {"kind": "function", "function": "judge.py:score"}, "every": 4, "prompts": 32, "patience": 9}

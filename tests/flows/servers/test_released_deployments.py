@@ -1,6 +1,6 @@
-"""Deployments that the first release registered stay on users' Prefect servers, and must still start their flows.
+"""Deployments that earlier commits registered stay on users' Prefect servers, and must still start their flows.
 
-`deployments-b3a1051.json` holds what that commit registered for each flow.
+`deployments-COMMIT.json` holds what that commit registered for each flow.
 """
 
 import json
@@ -9,12 +9,15 @@ from pathlib import Path
 import pytest
 from prefect.flows import load_flow_from_entrypoint
 
-RELEASED = json.loads(Path(__file__).with_name("deployments-b3a1051.json").read_text())
+RELEASED = {
+    commit: json.loads(Path(__file__).with_name(f"deployments-{commit}.json").read_text())
+    for commit in ("b3a1051", "c92807a")
+}
 
 
-@pytest.mark.parametrize("name", RELEASED)
-def test_its_entry_point_loads_the_flow_which_takes_the_same_parameters(name):
-    released = RELEASED[name]
+@pytest.mark.parametrize(("commit", "name"), [(commit, name) for commit in RELEASED for name in RELEASED[commit]])
+def test_its_entry_point_loads_the_flow_which_takes_the_same_parameters(commit, name):
+    released = RELEASED[commit][name]
     flow = load_flow_from_entrypoint(released["entrypoint"])
     assert flow.name == name
     assert flow.parameters.required == released["required"]
