@@ -13,6 +13,7 @@ from rlhf_core.errors import InputError, PassingFault, WaitingForLabels
 from rlhf_core.judges import registry
 from rlhf_core.judges.base import Request
 from rlhf_core.judges.kind import JudgeContext
+from rlhf_core.judges.llm.kinds import calls_spent
 from rlhf_core.judges.llm_settings import CritiqueJudge, LLMJudge
 from rlhf_core.judges.model import reward_model_of
 from rlhf_core.judges.registry import check_judge, identify_judge, load_judge, load_scorer
@@ -197,7 +198,7 @@ def test_the_reserve_holds_back_an_llm_judge_and_no_other(tmp_path, context):
     with scripted_server() as server:
         settings = LLMJudge(model="m", base_url=server.url, max_calls=4)
         assert sum(map(len, load_judge(settings, context).compare(REQUESTS))) == 1
-        assert registry.calls_spent(context) == 2
+        assert calls_spent(context) == 2
         server.reply = one_answer
         critique = CritiqueJudge(model="m", base_url=server.url, max_calls=4)
         assert load_scorer(critique, replace(context, call_log=None, account=None)).score(REQUESTS) == [3, 2, 2, 4]
