@@ -15,6 +15,12 @@ from tests import tiny
 STOPS = (2, 5, 9, 13, 17)
 
 
+def decoder_on(device, model, **settings):
+    hardware = tiny.on(device, **settings)
+    hardware.place(model, trainable=True)
+    return Decoder(model, hardware)
+
+
 def rows_of_each_step(decoder):
     rows, step = [], decoder.trunk.step
     decoder.trunk.step = lambda tokens, cache: rows.append(len(tokens)) or step(tokens, cache)
@@ -25,14 +31,14 @@ def rows_of_each_step(decoder):
 @pytest.mark.parametrize("architecture", ["llama", "gemma2"])
 def test_any_queue_gives_the_answers_of_one_row_at_a_time(architecture, decoding, device, monkeypatch):
     monkeypatch.setattr(drawing, "STEPS_BETWEEN_CHECKS", 2)
-    alone = Decoder(tiny.model(architecture).to(device), tiny.on(device, sampling_rows=1, decoding="shrinking"))
+    alone = decoder_on(device, tiny.model(architecture), sampling_rows=1, decoding="shrinking")
     for seed in range(4):
         draw = random.Random(seed)
         distinct = [tuple(draw.choices(range(3, 20), k=draw.randint(1, 9))) for _ in range(6)]
         prompts = [prompt for prompt in distinct for _ in range(draw.randint(1, 6))]
         request = (prompts, range(len(prompts)), draw.choice([1, 2, 7, 17]), STOPS)
-        hardware = tiny.on(device, sampling_rows=draw.randint(2, 12), decoding=decoding)
-        together = sample(Decoder(tiny.model(architecture).to(device), hardware), *request)
+        decoder = decoder_on(device, tiny.model(architecture), sampling_rows=draw.randint(2, 12), decoding=decoding)
+        together = sample(decoder, *request)
         for ours, expected in zip(together, sample(alone, *request), strict=True):
             assert ours.exchange == expected.exchange
             torch.testing.assert_close(ours.log_probs, expected.log_probs, atol=1e-4, rtol=0)
@@ -63,13 +69,13 @@ def test_a_shared_prompt_is_cached_once(monkeypatch):
 @pytest.mark.parametrize("architecture", [*sorted(TUNED), "mistral", "granite", "gemma3_text", "gpt_neox"])
 @torch.no_grad()
 def test_any_architecture_that_keeps_to_the_device_is_captured(architecture, device):
-    assert Decoder(tiny.model(architecture).to(device), tiny.on(device)).trunk.capturable
+    assert decoder_on(device, tiny.model(architecture)).trunk.capturable
 
 
 @pytest.mark.parametrize("waits", [lambda x: bool(x.sum() > 0), lambda x: x[x > 0], lambda x: x.nonzero()])
 @torch.no_grad()
 def test_a_step_that_waits_for_the_host_is_not_captured(waits, device):
-    decoder = Decoder(tiny.model("llama").to(device), tiny.on(device))
+    decoder = decoder_on(device, tiny.model("llama"))
     decoder.model.model.norm.register_forward_hook(lambda layer, inputs, output: (waits(output), None)[1])
     assert not decoder.trunk.capturable
 
@@ -77,4 +83,4 @@ def test_a_step_that_waits_for_the_host_is_not_captured(waits, device):
 @torch.no_grad()
 def test_positions_that_rescale_with_length_are_not_captured(device):
     rope = {"rope_type": "dynamic", "factor": 2.0, "rope_theta": 10_000.0}
-    assert not Decoder(tiny.model("llama", rope_parameters=rope).to(device), tiny.on(device)).trunk.capturable
+    assert not decoder_on(device, tiny.model("llama", rope_parameters=rope)).trunk.capturable
