@@ -25,12 +25,20 @@ gc.set_threshold(20_000)  # as the `rlhf` command does
 PREFECT_FOLDER = pytest.StashKey()
 
 
+def pytest_addoption(parser):
+    parser.addoption("--stand-in", action="store_true", help="With `-m gpu`, run on the CPU through tests/standin_gpu.")
+
+
 def pytest_configure(config):
-    config.addinivalue_line("markers", "gpu: needs a CUDA GPU, and runs only under `pytest -m gpu`")
+    config.addinivalue_line("markers", "gpu: needs a CUDA GPU or its stand-in, and runs only under `pytest -m gpu`")
     config.addinivalue_line("markers", "long: slow, and so runs in CI under `make test-long` and not under `make test`")
     if config.getoption("markexpr").strip() != "gpu":
         return
-    if USERS_GPUS is None:
+    if config.getoption("stand_in"):
+        from tests.standin_gpu.patches import install
+
+        install()
+    elif USERS_GPUS is None:
         del os.environ["CUDA_VISIBLE_DEVICES"]
     else:
         os.environ["CUDA_VISIBLE_DEVICES"] = USERS_GPUS
@@ -53,7 +61,7 @@ def pytest_configure_node(node):
 
 
 def pytest_collection_modifyitems(config, items):
-    """Leave out the tests that need what no checkout can install: a GPU, and the public reference data."""
+    """Leave out the GPU's tests unless they are asked for, and those on public reference data where that is missing."""
 
     def cannot_run(item):
         lacks_data = "reference_data" in item.fixturenames and not os.environ.get("RLHF_REFERENCE_DATA")

@@ -5,6 +5,7 @@ graph records the kernels once, and then launches them all with one call.
 """
 
 from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import cache
 from typing import Any
 
@@ -12,6 +13,8 @@ import torch
 from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
+
+FREE_SHARE_TO_RECORD = 0.15  # of the device's memory
 
 
 def can_be_recorded(step: Callable[[], object]) -> bool:
@@ -42,52 +45,56 @@ def _needs_host(operation: Any, tensors: list[Tensor]) -> bool:
         return True
     if operation.overloadpacket in (aten.index, aten.index_put, aten.index_put_):
         return any(tensor.dtype == torch.bool for tensor in tensors)
-    if operation.overloadpacket is aten._grouped_mm:
-        return True  # on many GPUs it reads the groups' sizes
     return bool({torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape} & set(operation.tags))
 
 
 class StepRepeater:
-    """Repeats steps on one device, and hands each CUDA graph's memory on to the next."""
+    """Repeats steps on one device. Its CUDA graphs, one after another, share their memory until it is closed."""
 
     def __init__(self, device: torch.device) -> None:
         self._device = device
-        self._last_graph: torch.cuda.CUDAGraph | None = None
+        self._pool: torch.cuda.MemPool | None = None
 
-    def repeat(self, step: Callable[[], None], *, capture: bool) -> Iterator[None]:
-        """An endless iterator, on which each `next` runs `step` once.
+    def close(self) -> None:
+        self._pool = None
+
+    @contextmanager
+    def repeating(self, step: Callable[[], None], *, capture: bool) -> Iterator[Callable[[], None]]:
+        """Run `step` once, and give a function that runs it again.
 
         With `capture`, a GPU records the step and replays that. The step must then use the same shapes and addresses
         each time, and never read a tensor's value on the host.
         """
-        if capture and self._device.type == "cuda":
-            graph = self._run_and_record(step)
-            yield
-            step = graph.replay
-        while True:
+        if not capture or self._device.type != "cuda":
             step()
-            yield
+            yield step
+            return
+        graph = torch.cuda.CUDAGraph()
+        try:
+            self._run_and_record(step, graph)
+            yield graph.replay
+            torch.cuda.current_stream().synchronize()
+        finally:
+            # Freeing a graph also frees cuBLAS's workspace for its stream, so it must go before the next is recorded.
+            graph.reset()
 
-    def _run_and_record(self, step: Callable[[], None]) -> torch.cuda.CUDAGraph:
-        """Run `step` once, and then record it as a graph. Recording runs nothing."""
+    def _run_and_record(self, step: Callable[[], None], graph: torch.cuda.CUDAGraph) -> None:
+        """Run `step` once, and then record it. Recording runs nothing."""
+        free, total = torch.cuda.mem_get_info(self._device)
+        if free < FREE_SHARE_TO_RECORD * total:  # while recording, the allocator cannot take back what it has cached
+            torch.cuda.empty_cache()
+        self._pool = self._pool or torch.cuda.MemPool()
         capture_stream = _capture_stream(self._device)
         main_stream = torch.cuda.current_stream()
         capture_stream.wait_stream(main_stream)
         with torch.cuda.stream(capture_stream):
             step()  # libraries set themselves up on a stream's first use, which cannot be recorded
-            graph = torch.cuda.CUDAGraph()
-            # The last graph is never replayed again. It is kept so that this one can take over its memory.
-            pool = self._last_graph.pool() if self._last_graph else None
-            if pool is None:  # while recording, the allocator cannot take back the blocks that it has cached
-                torch.cuda.empty_cache()
-            graph.capture_begin(pool=pool, capture_error_mode="thread_local")
+            graph.capture_begin(pool=self._pool.id, capture_error_mode="thread_local")
             try:
                 step()
             finally:
                 graph.capture_end()
         main_stream.wait_stream(capture_stream)
-        self._last_graph = graph
-        return graph
 
 
 @cache

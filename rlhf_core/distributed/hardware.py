@@ -1,7 +1,7 @@
 """The one object that tells models and training code where and how to compute.
 
-It applies the recipe's `hardware` settings. The work is done in `devices`, `micro_batches`, `cuda_graphs`, `placement`
-and `sharding`.
+It applies the recipe's `hardware` settings. The work is done in `devices`, `micro_batches`, `placement` and
+`sharding`.
 """
 
 from collections.abc import Iterator, Sequence
@@ -12,7 +12,6 @@ from accelerate import Accelerator
 from torch import nn
 
 from rlhf_core.distributed import placement, sharding
-from rlhf_core.distributed.cuda_graphs import StepRepeater
 from rlhf_core.distributed.devices import choose_precision, describe, uses_cuda
 from rlhf_core.distributed.group import ALONE, Group
 from rlhf_core.distributed.micro_batches import Pass, plan_passes, split_by_budget
@@ -40,13 +39,11 @@ class Hardware:
         self.gpu = self.precision.gpu
 
         self.sharded = settings.strategy == "fsdp" and group.size > 1
-        self.can_capture = not self.sharded or settings.gather_to_sample  # a CUDA graph cannot hold a gather
+        self.samples_whole = not self.sharded or settings.gather_to_sample  # else a block is gathered as it runs
         self.fixed_shapes = self.gpu if settings.decoding == "auto" else settings.decoding == "fixed"
-        self.shares_prompts = not self.gpu if settings.share_prompts is None else settings.share_prompts
+        self.shares_prompts = settings.share_prompts is not False
 
-        # These hold memory that all the models on the device reuse.
-        self.projector = OutputProjector(self.precision)
-        self.step_repeater = StepRepeater(self.device)
+        self.projector = OutputProjector(self.precision)  # it holds memory that all the models on the device reuse
 
     def __str__(self) -> str:
         """The device and the precision, for people to read."""

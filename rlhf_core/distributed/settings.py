@@ -89,7 +89,7 @@ class HardwareSettings(Section):
     gradient_checkpointing: bool = Field(False, description="Activations are computed twice, to keep fewer.")
     offload: bool = Field(False, description="Frozen models wait in the host's memory. This has never run on a GPU.")
     share_prompts: bool | None = Field(
-        None, description="A prompt is read once for all its answers. By default only a CPU does so."
+        None, description="Unless this is `false`, what prompts and answers share is read and cached once."
     )
     processes: int = Field(1, gt=0, description="Each host runs this many processes: with GPUs, one for each.")
     nodes: int = Field(1, gt=0, description="The Ray cluster, or the launcher's job, has this many machines.")

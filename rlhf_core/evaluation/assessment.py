@@ -13,6 +13,7 @@ from rlhf_core.judges.base import Score, Scorer, score_each
 from rlhf_core.models.encoding import Exchange
 from rlhf_core.runtime.reporter import Reporter
 
+BATCHES_IN_A_REQUEST = 8  # the generator refills its batch within a request, and progress is reported between them
 KL_ANSWERS = 64  # KL needs samples of its own, at the temperature of training
 RELEVANCE_TOKENS = 64  # after its opening, an answer follows from itself more than from its prompt
 
@@ -63,7 +64,7 @@ def _answers(
 ) -> Answers:
     parts = []
     other_prompts = [*prompts[1:], prompts[0]]
-    batch_size = policy.hardware.settings.sampling_rows
+    batch_size = BATCHES_IN_A_REQUEST * policy.hardware.settings.sampling_rows
     for start in range(0, len(prompts), batch_size):
         reporter.progress(label, start, len(prompts))
         rows = slice(start, start + batch_size)

@@ -5,18 +5,22 @@ There are two versions: `draw_shrinking` suits a CPU, and `draw_fixed` a GPU. Th
 Shapes: N rows, T new tokens, V vocabulary.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
 from rlhf_core.distributed.cuda_graphs import StepRepeater
 from rlhf_core.generation.serving import TokenChoice
-from rlhf_core.kernels.kv_cache import compact
+from rlhf_core.kernels.packing import to_device
 from rlhf_core.models.decoding import CachedDecoding, Decoding
 
 STEPS_BETWEEN_CHECKS = 16  # of how many rows have finished, which makes the host wait for the GPU
 FEWEST_STEPS_FOR_A_GRAPH = 5
+MOST_STEPS_FOR_A_GRAPH = 128  # every step reads the columns of them all, and works on rows that have finished
 
 
 @dataclass(frozen=True)
@@ -71,11 +75,14 @@ class LiveRows:
 
     def go_on(self, drawn: Tensor, unfinished: Tensor) -> None:
         """Drop the finished rows, and let the others read the tokens that they have just drawn."""
-        kept = compact(unfinished)
+        decoding = self.decoding
+        is_kept = unfinished.cpu().numpy()
+        order = decoding.cache.compact(is_kept) if isinstance(decoding, CachedDecoding) else np.flatnonzero(is_kept)
+        kept = to_device(order, drawn.device)
         self.rows = self.rows[kept]
         self.steps = self.steps[kept] + 1
         if len(kept):
-            self.decoding.advance(kept, drawn[kept])
+            decoding.advance(kept, drawn[kept])
 
 
 def draw_shrinking(batch: LiveRows, draws: Draws, until: int) -> None:
@@ -87,29 +94,31 @@ def draw_shrinking(batch: LiveRows, draws: Draws, until: int) -> None:
 
 
 def draw_fixed(batch: LiveRows, draws: Draws, until: int, repeater: StepRepeater) -> None:
-    """Draw until no more than `until` rows are left, or some reach the cap. Only then are finished rows dropped.
+    """Draw a stretch of tokens, which ends early if no more than `until` rows are left. Then drop the finished rows.
 
     Every step has the same shapes and addresses and asks nothing of the host, so a GPU can replay it as a graph.
     """
     decoding = batch.decoding
     assert isinstance(decoding, CachedDecoding)
     last_step = draws.tokens.shape[1] - 1
-    steps_to_cap = last_step - int(batch.steps.max())
+    steps = min(MOST_STEPS_FOR_A_GRAPH, last_step - int(batch.steps.max()))
     drawn = draws.draw(decoding, batch.rows, batch.steps)
     finished = draws.is_stop[drawn]
-    capture = steps_to_cap >= FEWEST_STEPS_FOR_A_GRAPH and decoding.capturable
 
-    with decoding.fixed_shapes() as advance_all:
+    def draw_next(advance_all: Callable[[Tensor], None]) -> None:
+        advance_all(drawn)
+        batch.steps.add_(1)
+        drawn.copy_(draws.draw(decoding, batch.rows, batch.steps))
+        finished.logical_or_(draws.is_stop[drawn])
 
-        def draw_next() -> None:
-            advance_all(drawn)
-            batch.steps.add_(1)
-            drawn.copy_(draws.draw(decoding, batch.rows, batch.steps))
-            finished.logical_or_(draws.is_stop[drawn])
-
-        steps = repeater.repeat(draw_next, capture=capture)
-        for number in range(1, steps_to_cap + 1):
-            if number % STEPS_BETWEEN_CHECKS == 0 and (~finished).sum() <= until:
-                break
-            next(steps)
+    if steps:
+        capture = steps >= FEWEST_STEPS_FOR_A_GRAPH and decoding.capturable
+        with (
+            decoding.fixed_shapes(steps) as advance_all,
+            repeater.repeating(partial(draw_next, advance_all), capture=capture) as draw_again,
+        ):
+            for taken in range(1, steps):
+                if taken % STEPS_BETWEEN_CHECKS == 0 and (~finished).sum() <= until:
+                    break
+                draw_again()
     batch.go_on(drawn, unfinished=~finished & (batch.steps < last_step))

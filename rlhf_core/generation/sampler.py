@@ -1,10 +1,12 @@
 """The built-in generator. For training it samples from exactly the distribution that is scored."""
 
 from collections.abc import Sequence
+from contextlib import closing
 
 import numpy as np
 import torch
 
+from rlhf_core.distributed.cuda_graphs import StepRepeater
 from rlhf_core.errors import RlhfError
 from rlhf_core.generation.drawing import Draws, LiveRows, draw_fixed, draw_shrinking
 from rlhf_core.generation.generator import Generation, GenerationRequest, Generator
@@ -30,17 +32,20 @@ class BuiltInGenerator(Generator):
         if not request.prompts:
             return []
         hardware = self.decoder.hardware
-        capacity = hardware.settings.sampling_rows
         draws = self._prepare_draws(request)
-        # Sharded blocks are gathered in the compute type, and a second copy would double what sampling holds.
-        to_convert = self.decoder.head.linear if hardware.sharded else self.decoder.model
-        with converted_weights(to_convert, hardware.precision, rows=min(capacity, len(request.prompts))):
-            self._fill(draws, request, capacity)
+        rows = min(hardware.settings.sampling_rows, len(request.prompts))
+        with (
+            converted_weights(self.decoder.head.linear, hardware.precision, rows),
+            self.decoder.trunk.sampling(rows),
+            closing(StepRepeater(hardware.device)) as repeater,
+        ):
+            self._fill(draws, request, repeater)
         return self._read_responses(draws, request.stop_tokens)
 
-    def _fill(self, draws: Draws, request: GenerationRequest, capacity: int) -> None:
+    def _fill(self, draws: Draws, request: GenerationRequest, repeater: StepRepeater) -> None:
         """Draw all the responses. On the fast path, a batch is refilled from the queue once half of it has finished."""
         hardware = self.decoder.hardware
+        capacity = hardware.settings.sampling_rows
         is_fast = self.decoder.trunk.fast
         queue = sorted(range(len(request.prompts)), key=lambda row: len(request.prompts[row]))
         refill_at = capacity // 2 if is_fast else 0
@@ -54,7 +59,7 @@ class BuiltInGenerator(Generator):
             assert batch
             until = refill_at if queue else 0
             if hardware.fixed_shapes and is_fast:
-                draw_fixed(batch, draws, until, hardware.step_repeater)
+                draw_fixed(batch, draws, until, repeater)
             else:
                 draw_shrinking(batch, draws, until)
             batch = batch or None  # an empty one would hold on to its cache

@@ -77,12 +77,15 @@ class TokenChoice:
         if self.is_greedy:
             return logits
         logits = logits / self.temperature
-        if 0 < self.top_k < logits.shape[1]:
-            lowest_kept = logits.topk(self.top_k).values[:, -1:]
-            logits = logits.masked_fill(logits < lowest_kept, -torch.inf)
+        has_top_k = 0 < self.top_k < logits.shape[1]
+        if not has_top_k and self.top_p == 1:
+            return logits
+        falling, order = logits.topk(self.top_k) if has_top_k else logits.sort(descending=True)
+        logits = logits.masked_fill(logits < falling[:, -1:], -torch.inf)
         if self.top_p < 1:
-            falling, order = logits.sort(descending=True)
-            p = falling.softmax(-1)
+            p = (falling - logits.logsumexp(-1, keepdim=True)).exp()
             is_past_top = p.cumsum(-1) - p >= self.top_p
-            logits = logits.masked_fill(is_past_top.scatter(1, order, is_past_top), -torch.inf)
+            # A token that ties with the last of the top k goes as that one does.
+            is_cut = is_past_top[:, -1:].expand_as(logits).scatter(1, order, is_past_top)
+            logits = logits.masked_fill(is_cut, -torch.inf)
         return logits

@@ -2,14 +2,14 @@
 
 A model whose attention implementation is `IMPLEMENTATION` is called with an extra keyword, `layout`. Its layers run
 unchanged, and hand their queries, keys and values to that layout, which knows where each sequence starts. The layouts
-are `PackedLayout` for whole sequences, and the caches of `kv_cache.py` for decoding.
+are `PackedLayout` for whole sequences, and `BatchCache` for decoding.
 
 Shapes: N rows, H query heads, G key/value heads, T tokens, D head size.
 """
 
 from dataclasses import dataclass
 from functools import cache
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import torch
 from torch import Tensor
@@ -17,6 +17,13 @@ from torch.nn import functional
 from transformers import AttentionInterface
 
 IMPLEMENTATION = "rlhf_layout"
+
+
+class KeysAndValues(NamedTuple):
+    """One layer's, each [N, G, T, D]."""
+
+    keys: Tensor
+    values: Tensor
 
 
 @dataclass(frozen=True)
@@ -43,18 +50,45 @@ class Attention:
         scores = scores.masked_fill(~visible, -torch.inf)
         return scores.softmax(-1, dtype=torch.float32).to(value.dtype) @ value
 
+    def attend_with_log_sum(
+        self, query: Tensor, key: Tensor, value: Tensor, bias: Tensor | None
+    ) -> tuple[Tensor, Tensor]:
+        """The output [N, H, T, D] with `bias` added to the scores, and the log [N, H, T] of the softmax's denominator.
+
+        It takes the kernels behind `scaled_dot_product_attention`, which does not pass the denominator on.
+        """
+        aten = torch.ops.aten
+        is_usual = self.softcap is None and key.shape[3] == value.shape[3]
+        if is_usual and query.is_cpu:
+            return aten._scaled_dot_product_flash_attention_for_cpu(query, key, value, attn_mask=bias, scale=self.scale)
+        if is_usual and query.is_cuda and query.shape[3] % 8 == 0 and _is_ampere_or_newer(query.device):
+            bias = None if bias is None else bias.expand(*query.shape[:3], -1)
+            efficient = aten._scaled_dot_product_efficient_attention
+            output, log_sum, *_ = efficient(query, key, value, bias, compute_log_sumexp=True, scale=self.scale)
+            return output, log_sum[:, :, : query.shape[2]]  # it comes padded
+        scores = (query @ key.mT).float() * self.scale
+        if self.softcap is not None:
+            scores = torch.tanh(scores / self.softcap) * self.softcap
+        if bias is not None:
+            scores += bias
+        return scores.softmax(-1).to(value.dtype) @ value, scores.logsumexp(-1)
+
     def can_use_flash(self, query: Tensor, value: Tensor) -> bool:
         """Whether a GPU's flash-attention kernel can compute this attention for these tensors."""
         if not value.is_cuda or value.dtype != torch.bfloat16 or self.softcap is not None:
             return False
         head_size = query.shape[3]
         size_is_supported = head_size == value.shape[3] and head_size % 8 == 0 and head_size <= 128
-        return size_is_supported and _has_flash(query.device)
+        return (
+            size_is_supported
+            and torch.backends.cuda.is_flash_attention_available()
+            and _is_ampere_or_newer(query.device)
+        )
 
 
 @cache
-def _has_flash(device: torch.device) -> bool:
-    return torch.backends.cuda.is_flash_attention_available() and torch.cuda.get_device_capability(device)[0] >= 8
+def _is_ampere_or_newer(device: torch.device) -> bool:
+    return torch.cuda.get_device_capability(device)[0] >= 8
 
 
 class Layout(Protocol):

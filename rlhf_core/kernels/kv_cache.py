@@ -1,189 +1,164 @@
-"""Key/value caches for decoding. Each is an attention layout in which every row has one new token.
+"""A key/value cache for decoding, and attention to it with one new token a row.
 
-A cache is a grid of rows and columns. Prompts are right-aligned to end at the same column, so that all rows write their
-next token to one column.
+A cache is a grid with a run of tokens in each row. The runs are right-aligned, so that all rows write their next token
+to one column.
 
-Shapes: N rows, H query heads, G key/value heads, T tokens, D head size.
+Shapes: N rows, G key/value heads, Q query heads for each of those, T tokens, D head size.
 """
 
 import math
 from collections.abc import Sequence
-from itertools import accumulate
-from typing import NamedTuple, Protocol
+from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from rlhf_core.kernels.attention import Attention, Layout
+from rlhf_core.kernels.attention import Attention, KeysAndValues
+from rlhf_core.kernels.packing import to_device
 
-WIDTH_MULTIPLE = 16  # a GPU's attention copies a mask of any other width
-
-
-class LayerCache(NamedTuple):
-    keys: Tensor  # [N, G, width, D]
-    values: Tensor
-
-    @classmethod
-    def zeros(cls, rows: int, width: int, key: Tensor, value: Tensor) -> "LayerCache":
-        """Room for keys and values like these, in the type of the values."""
-        keys = value.new_zeros(rows, key.shape[1], width, key.shape[3])
-        values = value.new_zeros(rows, value.shape[1], width, value.shape[3])
-        return cls(keys, values)
-
-    def first_rows(self, count: int) -> "LayerCache":
-        """The first rows, without the memory of the others."""
-        if count == len(self.keys):
-            return self
-        return LayerCache(self.keys[:count].clone(), self.values[:count].clone())
+WIDTH_MULTIPLE = 16  # a GPU's attention wants masks of such widths
+# Added to a score that is not seen. It is finite, since a row may see nothing of one cache, and all of another.
+HIDDEN = -1e8
 
 
-class StepLayout(Layout, Protocol):
-    """What a decoding step needs of a cache."""
+class Attended(NamedTuple):
+    """Attention over some of the tokens that a row sees."""
 
-    @property
-    def positions(self) -> Tensor:
-        """[N]: the position of each row's next token within its sequence."""
-
-    def advance(self) -> None:
-        """Move on by a token, once every layer has attended."""
+    output: Tensor  # [N, G, Q, D]
+    log_sum: Tensor  # [N, G, Q]: the log of the softmax's denominator
 
 
-class Cache(StepLayout, Protocol):
-    """A cache from which finished rows can be dropped."""
-
-    def keep(self, rows: Tensor) -> None:
-        """Make `rows` the live rows, in this order."""
-
-    def trim(self) -> None:
-        """Free the memory of the rows that were dropped."""
-
-
-def compact(unfinished: Tensor) -> Tensor:
-    """The indices of the unfinished rows. Those from the end move into the gaps, so most of a cache stays put."""
-    count = int(unfinished.sum())
-    kept = torch.arange(count, device=unfinished.device)
-    gaps = ~unfinished[:count]
-    kept[gaps] = unfinished[count:].nonzero()[:, 0] + count
-    return kept
+def merged(parts: Sequence[Attended]) -> Tensor:
+    """The attention over all the parts' tokens: exactly their outputs, weighted by their denominators."""
+    output, log_sum = parts[0]
+    for number, part in enumerate(parts[1:], 2):
+        share = torch.sigmoid(part.log_sum - log_sum)
+        output = torch.lerp(output, part.output, share.to(output.dtype)[..., None])
+        if number < len(parts):
+            log_sum = torch.logaddexp(log_sum, part.log_sum)
+    return output
 
 
 class KVCache:
-    """A cache that is allocated once, and from which finished rows can be dropped."""
+    """Keys and values [N, G, width, D] for each layer. It grows as it is written, and rows can be dropped."""
 
-    def __init__(self, rows_of_prompt: Sequence[Sequence[int]], lengths: Tensor, new_tokens: int) -> None:
-        """`rows_of_prompt` lists the rows that answer each distinct prompt. `lengths` [N] is of each row's prompt."""
-        self.rows_of_prompt = rows_of_prompt
-        self.column = int(lengths.max())  # where the next token goes
-        self.starts = self.column - lengths  # [N]: the column of each live row's first token
-        self.width = WIDTH_MULTIPLE * math.ceil((self.column + new_tokens) / WIDTH_MULTIPLE)
-        self.layers: dict[int, LayerCache] = {}
-        self._copy_indices: dict[int, Tensor] = {}  # by a pack's first prompt; they are the same in every layer
+    def __init__(self, lengths: Sequence[int], ends: Sequence[int], room: int, device: torch.device) -> None:
+        """Each row's run has `lengths` tokens, and `ends` at that position of its sequence. `room` more can follow."""
+        self.column = max(lengths)  # where the next token goes
+        self.width = _rounded_up(self.column + room)
+        self.layers: dict[int, KeysAndValues] = {}
+        self.starts = to_device(self.column - np.array(lengths), device)  # [N]: the column of a row's first token
+        self.origins = to_device(self.column - np.array(ends), device)  # [N]: the column that position 0 would have
+        self.is_padded = min(lengths) < self.column
+        self._cursor: Tensor | None = None  # `column` on the device, while shapes are fixed
 
-    @property
-    def positions(self) -> Tensor:
-        """[N]: the position of each live row's next token within its sequence."""
-        return self.column - self.starts
+    def __len__(self) -> int:
+        return len(self.starts)
 
-    def store_prompts(self, layer: int, first_prompt: int, lengths: Sequence[int], key: Tensor, value: Tensor) -> None:
-        """Copy one layer's keys and values [1, G, T, D] of a pack of prompts into every row that answers them."""
+    def store(self, cells: Tensor, layer: int, packed: KeysAndValues) -> None:
+        """Copy tokens from a pack. `cells` [3, T] has, for each, a row, a column, and its index in the pack."""
         if layer not in self.layers:
-            self.layers[layer] = LayerCache.zeros(len(self.starts), self.width, key, value)
-        if first_prompt not in self._copy_indices:
-            indices = self._indices_for_copying(first_prompt, lengths)
-            self._copy_indices[first_prompt] = torch.from_numpy(indices).to(key.device)
-        rows, columns, sources = self._copy_indices[first_prompt]
-        for cached, packed in zip(self.layers[layer], (key, value), strict=True):
-            cached[rows, :, columns] = packed[0].transpose(0, 1).to(cached.dtype)[sources]
+            self.layers[layer] = KeysAndValues(*(self._zeros_like(heads, packed.values.dtype) for heads in packed))
+        rows, columns, sources = cells
+        for cached, heads in zip(self.layers[layer], packed, strict=True):
+            cached[rows, :, columns] = heads[0].transpose(0, 1).to(cached.dtype)[sources]
 
-    def _indices_for_copying(self, first_prompt: int, lengths: Sequence[int]) -> np.ndarray:
-        """[3, cells]: for each cell that a pack of prompts fills, its row, its column and its token in the pack."""
-        indices = []
-        for rows, length, end in zip(self.rows_of_prompt[first_prompt:], lengths, accumulate(lengths), strict=False):
-            offsets = np.arange(length)
-            columns = self.column - length + offsets
-            sources = end - length + offsets
-            cells = np.broadcast_arrays(np.array(rows)[:, None], columns, sources)
-            indices.append(np.stack(cells).reshape(3, -1))
-        return np.hstack(indices)
+    def _zeros_like(self, heads: Tensor, dtype: torch.dtype) -> Tensor:
+        return heads.new_zeros(len(self), heads.shape[1], self.width, heads.shape[3], dtype=dtype)
 
-    def advance(self) -> None:
-        """Move on to the next column, once every layer has attended."""
-        self.column += 1
-
-    def keep(self, rows: Tensor) -> None:
-        """Make `rows` the live rows, in this order. Only those that change place are copied."""
-        moved = (rows != torch.arange(len(rows), device=rows.device)).nonzero()[:, 0]
-        if len(moved):
-            for layer_cache in self.layers.values():
-                for cached in layer_cache:
-                    cached[moved] = cached[rows[moved]]
-        self.starts = self.starts[rows]
-
-    def trim(self) -> None:
-        """Free the memory of the rows that were dropped."""
+    def keep(self, rows: np.ndarray) -> None:
+        """Go on with only these rows, in this order. Only those that change place are copied."""
+        moved = np.flatnonzero(rows != np.arange(len(rows)))
+        targets, sources = to_device(np.stack([moved, rows[moved]]), self.starts.device)
         for layer, layer_cache in self.layers.items():
-            self.layers[layer] = layer_cache.first_rows(len(self.starts))
+            if len(moved):
+                for cached in layer_cache:
+                    cached[targets, :, : self.column] = cached[sources, :, : self.column]
+            self.layers[layer] = KeysAndValues(*(cached[: len(rows)] for cached in layer_cache))
+        kept = to_device(rows, self.starts.device)
+        self.starts = self.starts[kept]
+        self.origins = self.origins[kept]
 
-    def attend(self, layer: int, query: Tensor, key: Tensor, value: Tensor, attention: Attention) -> Tensor:
-        """Store each live row's new key and value, and return its attention output [N, 1, H, D]."""
-        live_rows = len(self.starts)
-        end = self.column + 1
-        start = 0 if attention.window is None else max(0, end - attention.window)
-        keys = self.layers[layer].keys[:live_rows, :, start:end]
-        values = self.layers[layer].values[:live_rows, :, start:end]
-        keys[:, :, -1] = key[:, :, 0]
-        values[:, :, -1] = value[:, :, 0]
-        visible = torch.arange(start, end, device=query.device) >= self.starts[:, None, None, None]
-        return _attend_to_cache(query, keys, values, visible, attention)
+    def resize(self, room: int) -> None:
+        """Move, a layer at a time, to memory for just the live rows, with room for that many more tokens."""
+        self.width = _rounded_up(self.column + room)
+        for layer, layer_cache in self.layers.items():
+            resized = KeysAndValues(*(self._zeros_like(cached, cached.dtype) for cached in layer_cache))
+            for new, old in zip(resized, layer_cache, strict=True):
+                new[:, :, : self.column] = old[:, :, : self.column]
+            self.layers[layer] = resized
 
-
-class FixedCache:
-    """A cache whose steps all have the same shapes, so that a CUDA graph can replay them.
-
-    It takes over a `KVCache` that holds the prompts. No row is dropped, every column is read, and the current column
-    is a tensor on the device.
-    """
-
-    def __init__(self, filled: KVCache) -> None:
-        filled.trim()
-        self._filled = filled
-        self._layers = filled.layers
-        self._starts = filled.starts
-        self._column = filled.starts.new_full((1,), filled.column)
-        self._all_columns = torch.arange(filled.width, device=filled.starts.device)
-        self._visible: dict[int | None, Tensor] = {}  # this step's mask for each sliding window
-
-    @property
-    def positions(self) -> Tensor:
-        """[N]: the position of each row's next token within its sequence."""
-        return self._column - self._starts
+    def append(self, layer: int, key: Tensor, value: Tensor) -> None:
+        """Write each row's next key and value [N, G, 1, D]."""
+        if layer not in self.layers:
+            self.layers[layer] = KeysAndValues(*(self._zeros_like(heads, value.dtype) for heads in (key, value)))
+        for cached, heads in zip(self.layers[layer], (key, value), strict=True):
+            if self._cursor is None:
+                cached.narrow(2, self.column, 1).copy_(heads)
+            else:
+                cached.index_copy_(2, self._cursor, heads.to(cached.dtype))
 
     def advance(self) -> None:
-        """Move on to the next column, once every layer has attended."""
-        self._column += 1
-        self._visible.clear()
+        """Move on to the next column, once every layer has appended."""
+        if self._cursor is None:
+            self.column += 1
+        else:
+            self._cursor += 1
 
-    def hand_back(self) -> None:
-        """Let the `KVCache` go on from the steps that were taken here."""
-        self._filled.column = int(self._column)
+    def fix_shapes(self) -> None:
+        """Count columns on the device, and read the whole width, so that a CUDA graph can replay a step."""
+        self._cursor = self.starts.new_full((1,), self.column)
 
-    def attend(self, layer: int, query: Tensor, key: Tensor, value: Tensor, attention: Attention) -> Tensor:
-        """Store each row's new key and value, and return its attention output [N, 1, H, D]."""
-        keys, values = self._layers[layer]
-        keys.index_copy_(2, self._column, key.to(keys.dtype))
-        values.index_copy_(2, self._column, value.to(values.dtype))
-        if attention.window not in self._visible:
-            self._visible[attention.window] = self._visible_columns(attention.window)
-        return _attend_to_cache(query, keys, values, self._visible[attention.window], attention)
+    def free_shapes(self) -> None:
+        """Undo `fix_shapes`, and go on from the steps that were taken since."""
+        assert self._cursor is not None
+        self.column = int(self._cursor)
+        self._cursor = None
 
-    def _visible_columns(self, window: int | None) -> Tensor:
-        first = self._starts if window is None else self._starts.maximum(self._column + 1 - window)
-        return (self._all_columns >= first[:, None, None, None]) & (self._all_columns <= self._column)
+    def view(self, positions: Tensor, window: int | None) -> "View":
+        """What each row sees once it has appended the token at its position [N]."""
+        first = self.first_visible(slice(None), positions, window)[:, None, None, None]
+        if self._cursor is not None:
+            return View(slice(None), self.bias(first, self._cursor + 1))
+        end = self.column + 1
+        if window is None and not self.is_padded:
+            return View(slice(end), None)
+        start = 0 if window is None else max(0, end - window) // WIDTH_MULTIPLE * WIDTH_MULTIPLE
+        return View(slice(start, end), self.bias(first, end)[..., start:end])
+
+    def first_visible(self, rows: Tensor | slice, positions: Tensor, window: int | None) -> Tensor:
+        """The first column of these rows that a token at each position sees."""
+        if window is None:
+            return self.starts[rows]
+        return self.starts[rows].maximum(self.origins[rows] + positions + 1 - window)
+
+    def bias(self, first: Tensor, end: Tensor | int) -> Tensor:
+        """[…, width]: 0 from the column `first` […, 1] up to `end`, and `HIDDEN` elsewhere."""
+        columns = torch.arange(self.width, device=first.device)
+        dtype = next(iter(self.layers.values())).values.dtype
+        return torch.where((columns >= first) & (columns < end), 0.0, HIDDEN).to(dtype)
+
+    def attend(self, layer: int, query: Tensor, view: "View", attention: Attention) -> Attended:
+        """Attend with the queries [N, G, Q, D]. Heads that share a key are its queries, so no key is repeated."""
+        keys, values = (cached[:, :, view.columns] for cached in self.layers[layer])
+        return Attended(*attention.attend_with_log_sum(query, keys, values, view.bias))
 
 
-def _attend_to_cache(query: Tensor, keys: Tensor, values: Tensor, visible: Tensor, attention: Attention) -> Tensor:
-    """Attend with one token a row. Heads that share a key are passed as its queries, so the cache is not repeated."""
-    rows, query_heads, _, head_size = query.shape
-    grouped = query.reshape(rows, keys.shape[1], -1, head_size).to(keys.dtype)
-    return attention.attend(grouped, keys, values, visible).reshape(rows, 1, query_heads, -1)
+class View(NamedTuple):
+    """The part of a cache that one step reads. It is the same in all layers that have the same sliding window."""
+
+    columns: slice
+    bias: Tensor | None  # added to the scores
+
+
+def _rounded_up(columns: int) -> int:
+    return WIDTH_MULTIPLE * math.ceil(columns / WIDTH_MULTIPLE)
+
+
+def compact(is_kept: np.ndarray) -> np.ndarray:
+    """The indices of the rows to keep. Those from the end move into the gaps, so most of a cache stays put."""
+    count = int(is_kept.sum())
+    kept = np.arange(count)
+    kept[~is_kept[:count]] = np.flatnonzero(is_kept[count:]) + count
+    return kept

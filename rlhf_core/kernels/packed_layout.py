@@ -1,21 +1,21 @@
 """Attention over whole sequences that are packed into one row, for scoring, training and reading prompts.
 
-Shapes: H query heads, T tokens, D head size.
+Shapes: H query heads, G key/value heads, T tokens, D head size.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
-from functools import cached_property
 from itertools import accumulate
-from typing import cast
 
-import numpy as np
 import torch
 from torch import Tensor
-from torch.nn.attention.varlen import varlen_attn
 
-from rlhf_core.kernels.attention import Attention
-from rlhf_core.kernels.kv_cache import KVCache
-from rlhf_core.kernels.packing import Pack
+from rlhf_core.kernels.attention import Attention, KeysAndValues
+from rlhf_core.kernels.openings import Opening
+from rlhf_core.kernels.packing import Pack, to_device
+
+# Is given each layer's number, with the keys and values of the opening, if there is one, and then of the pack.
+Store = Callable[[int, KeysAndValues], None]
 
 
 @dataclass
@@ -23,26 +23,28 @@ class PackedLayout:
     """The layout of one pack. Each sequence attends only to itself, its shared prefix included."""
 
     pack: Pack
-    cache: KVCache | None = None  # if the sequences are prompts, their keys and values are stored here
-    first_prompt: int = 0  # which of the cache's prompts the first sequence is
+    opening: Opening | None = None  # that the pack leaves out
+    store: Store | None = None
     windows_seen: set[int | None] = field(default_factory=set)  # each layer adds its sliding window
     _token_indices: Tensor | None = None  # the pack's, once they are on the device
+    _bounds: Tensor | None = None  # where each sequence's queries, and its keys, begin
 
     def attend(self, layer: int, query: Tensor, key: Tensor, value: Tensor, attention: Attention) -> Tensor:
         """One layer's attention output [1, T, H, D] for the pack's tokens."""
         self.windows_seen.add(attention.window)
-        key = self._expand_prefixes(key)
-        value = self._expand_prefixes(value)
-        if self.cache is not None:
-            self.cache.store_prompts(layer, self.first_prompt, self.pack.lengths, key, value)
+        if self.opening:
+            earlier = self.opening.layers[layer]
+            key = torch.cat([earlier.keys.to(key.dtype), key], 2)
+            value = torch.cat([earlier.values.to(value.dtype), value], 2)
+        if self.store:
+            self.store(layer, KeysAndValues(key, value))
 
+        if attention.can_use_flash(query, value):
+            return self._attend_with_flash(query.to(value.dtype), key.to(value.dtype), value, attention)
         queries_per_key = query.shape[1] // key.shape[1]
         if queries_per_key > 1 and (value.is_cuda or attention.softcap is not None):
             key = key.repeat_interleave(queries_per_key, 1)
             value = value.repeat_interleave(queries_per_key, 1)
-
-        if attention.can_use_flash(query, value):
-            return self._attend_with_flash(self._expand_prefixes(query), key, value, attention)
         if value.is_cpu and value.dtype == torch.bfloat16:
             # On short sequences, fp32 takes a third of the time that bf16 takes.
             with torch.autocast("cpu", enabled=False):
@@ -50,44 +52,48 @@ class PackedLayout:
                 return output.to(value.dtype)
         return self._attend_one_by_one(query, key, value, attention)
 
-    def _expand_prefixes(self, heads: Tensor) -> Tensor:
-        """Repeat the shared tokens of [1, H, T, D], so that it has every token of every whole sequence."""
+    def _of_whole_sequences(self, heads: Tensor) -> Tensor:
+        """From [1, G, T, D] to [tokens of the whole sequences, G, D], in which shared tokens are repeated."""
+        by_token = heads.squeeze(0).transpose(0, 1)
         if not self.pack.shares_prefixes:
-            return heads
+            return by_token
         if self._token_indices is None:
-            self._token_indices = torch.from_numpy(self.pack.token_indices).to(heads.device)
-        by_token = heads[0].transpose(0, 1)
-        return by_token.index_select(0, self._token_indices).transpose(0, 1)[None]
+            self._token_indices = to_device(self.pack.token_indices, heads.device)
+        return by_token.index_select(0, self._token_indices)
 
     def _attend_one_by_one(self, query: Tensor, key: Tensor, value: Tensor, attention: Attention) -> Tensor:
         """Attend a sequence at a time. Keys and values cover whole sequences; queries leave out shared prefixes."""
-        lengths = self.pack.lengths
-        query_lengths = [length - prefix for length, prefix in zip(lengths, self.pack.prefix_lengths, strict=True)]
-        sequences = zip(query.split(query_lengths, 2), key.split(lengths, 2), value.split(lengths, 2), strict=True)
+        all_queries = query.squeeze(0).transpose(0, 1).split(self.pack.own_lengths)
+        all_keys, all_values = (self._of_whole_sequences(heads).split(self.pack.lengths) for heads in (key, value))
         outputs = []
-        for queries, keys, values in sequences:
+        for by_token in zip(all_queries, all_keys, all_values, strict=True):
+            queries, keys, values = (heads.transpose(0, 1).unsqueeze(0) for heads in by_token)
             visible = _visible_keys(queries.shape[2], keys.shape[2], attention.window, queries.device)
             outputs.append(attention.attend(queries, keys, values, visible).transpose(1, 2))
         return torch.cat(outputs, 1)
 
     def _attend_with_flash(self, query: Tensor, key: Tensor, value: Tensor, attention: Attention) -> Tensor:
-        """Attend over all whole sequences in one GPU kernel, and return the output of the pack's tokens."""
-        query, key, value = (heads.squeeze(0).transpose(0, 1).to(value.dtype) for heads in (query, key, value))
-        bounds = self._sequence_bounds
-        longest = max(self.pack.lengths)
-        tokens_back = -1 if attention.window is None else attention.window - 1  # -1 is no limit
-        output = varlen_attn(
-            query, key, value, bounds, bounds, longest, longest, scale=attention.scale, window_size=(tokens_back, 0)
+        """Attend over all the sequences in one GPU kernel, which takes a sequence's queries for its last tokens'."""
+        own_lengths = self.pack.own_lengths
+        if self._bounds is None:
+            bounds = [[0, *accumulate(lengths)] for lengths in (own_lengths, self.pack.lengths)]
+            self._bounds = to_device(bounds, query.device).int()
+        # The kernel behind torch's `varlen_attn`, whose arguments for grouped heads differ between versions.
+        output, *_ = torch.ops.aten._flash_attention_forward(
+            query.squeeze(0).transpose(0, 1),
+            self._of_whole_sequences(key),
+            self._of_whole_sequences(value),
+            *self._bounds,
+            max_q=max(own_lengths),
+            max_k=max(self.pack.lengths),
+            dropout_p=0.0,
+            is_causal=attention.window is None,
+            return_debug_mask=False,
+            scale=attention.scale,
+            window_size_left=-1 if attention.window is None else attention.window - 1,  # -1 is no limit
+            window_size_right=0,
         )
-        output = cast(Tensor, output)
-        if self.pack.shares_prefixes:
-            _, first_occurrences = np.unique(self.pack.token_indices, return_index=True)
-            output = output[first_occurrences]
-        return output[None]
-
-    @cached_property
-    def _sequence_bounds(self) -> Tensor:
-        return torch.tensor([0, *accumulate(self.pack.lengths)], dtype=torch.int32).cuda(non_blocking=True)
+        return output.unsqueeze(0)
 
 
 def _visible_keys(query_count: int, key_count: int, window: int | None, device: torch.device) -> Tensor | None:

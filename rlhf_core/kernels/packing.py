@@ -8,6 +8,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
+import torch
+from torch import Tensor
 
 Tokens = tuple[int, ...]
 
@@ -22,8 +24,14 @@ class Pack:
     tokens: list[int]
     positions: list[int]  # of each of `tokens`, within its sequence
     lengths: list[int]  # of each whole sequence
-    prefix_lengths: list[int]  # how many of each sequence's first tokens are shared with the sequence before
-    token_indices: np.ndarray  # for every token of every whole sequence, its index in `tokens`
+    prefix_lengths: list[int]  # how many of each sequence's first tokens are shared with what comes before
+    # For every token of every whole sequence, its index in `tokens`. Those of an opening that is left out count first.
+    token_indices: np.ndarray
+
+    @property
+    def own_lengths(self) -> list[int]:
+        """How many of `tokens` each sequence adds."""
+        return [length - prefix for length, prefix in zip(self.lengths, self.prefix_lengths, strict=True)]
 
     @property
     def shares_prefixes(self) -> bool:
@@ -51,20 +59,23 @@ def _prefix_lengths(previous: Tokens, sequences: Sequence[Tokens], *, share: boo
     return lengths
 
 
-def pack(sequences: Sequence[Tokens], *, share: bool) -> Pack:
-    """Join the sequences into one row. With `share`, leave out the prefix that each has in common with the last."""
-    prefix_lengths = _prefix_lengths((), sequences, share=share)
+def pack(sequences: Sequence[Tokens], *, share: bool, after: Tokens = ()) -> Pack:
+    """Join the sequences into one row. With `share`, leave out the prefix that each has in common with the last.
+
+    `after` is an opening of them all that has been read already, and is left out too.
+    """
+    prefix_lengths = _prefix_lengths(after, sequences, share=share)
     tokens: list[int] = []
     positions: list[int] = []
-    indices = [np.zeros(0, np.int64)]
+    indices = [np.arange(len(after))]
     for sequence, prefix_length in zip(sequences, prefix_lengths, strict=True):
         shared_indices = indices[-1][:prefix_length]
-        new_indices = len(tokens) + np.arange(len(sequence) - prefix_length)
+        new_indices = len(after) + len(tokens) + np.arange(len(sequence) - prefix_length)
         indices.append(np.concatenate([shared_indices, new_indices]))
         tokens += sequence[prefix_length:]
         positions += range(prefix_length, len(sequence))
     lengths = [len(sequence) for sequence in sequences]
-    return Pack(tokens, positions, lengths, prefix_lengths, np.concatenate(indices))
+    return Pack(tokens, positions, lengths, prefix_lengths, np.concatenate(indices[1:]))
 
 
 @dataclass(frozen=True)
@@ -75,14 +86,23 @@ class Cost:
     following: float  # after the item before it, with which it may share a prefix
 
 
-def costs(items: Sequence[Sequence[Tokens]], *, share: bool) -> list[Cost]:
-    """The cost of each item. An item is some sequences that must stay in one micro-batch, such as a pair."""
+def costs(items: Sequence[Sequence[Tokens]], *, share: bool, after: Tokens = ()) -> list[Cost]:
+    """The cost of each item. An item is some sequences that must stay in one micro-batch, such as a pair.
+
+    `after` is an opening of them all that has been read already.
+    """
     item_costs = []
-    previous: Tokens = ()
+    previous = after
     for sequences in items:
         prefix_lengths = _prefix_lengths(previous, sequences, share=share)
         savings = [(1 - SHARED_TOKEN_COST) * length for length in prefix_lengths]
         alone = sum(map(len, sequences)) - sum(savings[1:])
-        item_costs.append(Cost(alone, following=alone - savings[0]))
+        item_costs.append(Cost(alone - (1 - SHARED_TOKEN_COST) * len(after), following=alone - savings[0]))
         previous = sequences[-1]
     return item_costs
+
+
+def to_device(values: Sequence[int] | Sequence[Sequence[int]] | np.ndarray, device: torch.device) -> Tensor:
+    """The integers as a tensor on the device."""
+    # Through NumPy a long list converts several times as fast, and the copy need not wait for the device.
+    return torch.from_numpy(np.array(values, dtype=np.int64)).to(device, non_blocking=True)

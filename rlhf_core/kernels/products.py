@@ -68,35 +68,36 @@ def _project_into(out: Tensor, linear: nn.Linear, inputs: Tensor, dtype: torch.d
         out[:, rows] = nn.functional.linear(inputs, linear.weight[rows].to(dtype), bias)
 
 
+def is_worth_converting(weight: Tensor, precision: Precision, rows: int) -> bool:
+    """Whether products of this weight with about that many `rows` are faster on a copy from `converted_product`."""
+    if precision.gpu:
+        return rows > 0 and weight.dtype != precision.dtype
+    dtype_is_fast = precision.dtype == torch.float32 or has_fast_bf16(precision.device)
+    return precision.has_onednn and rows > 1 and dtype_is_fast
+
+
+def converted_product(weight: Tensor, bias: Tensor | None, precision: Precision, rows: int) -> Forward:
+    """A linear layer's function, on a copy of its weight in the compute type and, on a CPU, in oneDNN's layout."""
+    weight = weight.detach().to(precision.dtype)
+    bias = None if bias is None else bias.detach().to(precision.dtype)
+    if precision.gpu:
+        return partial(nn.functional.linear, weight=weight, bias=bias)
+    # This layout still serves when rows leave the batch as they finish.
+    packed_weight = torch.ops.mkldnn._reorder_linear_weight(weight, rows)
+    return partial(_onednn_linear, packed_weight, bias)
+
+
 @contextmanager
 def converted_weights(model: nn.Module, precision: Precision, rows: int) -> Iterator[None]:
-    """Run the model's linear layers, without gradient, on copies of their weights that are converted once.
-
-    The copies are in the compute type and, on a CPU, in oneDNN's layout for inputs of about this many `rows`. Where
-    neither would help, the model is left as it is.
-    """
-    dtype_is_fast = precision.dtype == torch.float32 or has_fast_bf16(precision.device)
-    use_onednn = precision.has_onednn and rows > 1 and dtype_is_fast
+    """Run the model's linear layers, without gradient, on copies of their weights wherever that is faster."""
     with ExitStack() as stack:
-        if use_onednn or (precision.gpu and precision.dtype == torch.bfloat16):
-            for layer in linear_layers(model):
-                forward = _converted_forward(layer, precision.dtype, rows if use_onednn else None)
-                stack.enter_context(forward_replaced(layer, forward))
+        for layer in linear_layers(model):
+            weight = layer.weight.T if isinstance(layer, Conv1D) else layer.weight  # GPT-2 stores [inputs, outputs]
+            if is_worth_converting(weight, precision, rows):
+                stack.enter_context(forward_replaced(layer, converted_product(weight, layer.bias, precision, rows)))
         for experts in expert_layers(model):
             stack.enter_context(converted_experts(experts, precision.dtype))
         yield
-
-
-def _converted_forward(layer: Any, dtype: torch.dtype, onednn_rows: int | None) -> Forward:
-    """The layer's function, on a copy of its weight in `dtype`. With `onednn_rows`, it is in oneDNN's layout."""
-    weight = layer.weight.T if isinstance(layer, Conv1D) else layer.weight  # GPT-2 stores [inputs, outputs]
-    weight = weight.detach().to(dtype)
-    bias = None if layer.bias is None else layer.bias.detach().to(dtype)
-    if onednn_rows is None:
-        return partial(nn.functional.linear, weight=weight, bias=bias)
-    # This layout still serves when rows leave the batch as they finish.
-    packed_weight = torch.ops.mkldnn._reorder_linear_weight(weight, onednn_rows)
-    return partial(_onednn_linear, packed_weight, bias)
 
 
 def _onednn_linear(weight: Tensor, bias: Tensor | None, inputs: Tensor) -> Tensor:

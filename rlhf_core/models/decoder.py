@@ -125,9 +125,11 @@ class Decoder:
                 output = self._plain_forward(exchange, instead)
                 yield output.log_probs, output.hidden
             return
-        for part in self.trunk.parts([exchange.inputs for exchange in exchanges]):
-            hidden = self.trunk.response_hidden(exchanges[part])
-            yield self.head.log_probs(hidden, self._response_tokens(exchanges[part], instead)), hidden
+        parts = list(self.trunk.parts([exchange.inputs for exchange in exchanges]))
+        with self.trunk.opening_read_once([exchange.prompt for exchange in exchanges] if len(parts) > 1 else []):
+            for part in parts:
+                hidden = self.trunk.response_hidden(exchanges[part])
+                yield self.head.log_probs(hidden, self._response_tokens(exchanges[part], instead)), hidden
 
     def loss(self, exchanges: Sequence[Exchange], loss: TokenLoss) -> Scored:
         """A loss that is a sum over the response tokens of one micro-batch."""

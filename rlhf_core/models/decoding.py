@@ -7,20 +7,20 @@ import inspect
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from itertools import accumulate
-from typing import Any, Protocol, cast
+from typing import Any, Protocol
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from rlhf_core.distributed.cuda_graphs import can_be_recorded
+from rlhf_core.kernels.batch_cache import ROOM, BatchCache
 from rlhf_core.kernels.delta_rule import in_place_delta_rule
+from rlhf_core.kernels.experts import expert_layers
 from rlhf_core.kernels.head import Head
-from rlhf_core.kernels.joined_cache import CachePart, JoinedLayout, join, parts_of
-from rlhf_core.kernels.kv_cache import Cache, FixedCache, KVCache, StepLayout
 from rlhf_core.kernels.packing import Tokens
-from rlhf_core.kernels.shared_cache import SharedCache, is_worth_sharing
 from rlhf_core.models.padding import pad_left
+from rlhf_core.models.prompt_reading import read_prompts
 from rlhf_core.models.trunk import Trunk
 
 # What different architectures call their cache, both in their output and as an argument.
@@ -45,68 +45,55 @@ class CachedDecoding:
     def __init__(self, trunk: Trunk, head: Head, prompts: Sequence[Tokens], new_tokens: int) -> None:
         self._trunk = trunk
         self._head = head
-        self._new_tokens = new_tokens
-        self._cache, self.hidden = self._read(prompts)
-
-    def _read(self, prompts: Sequence[Tokens]) -> tuple[Cache, Tensor]:
-        """A cache that holds the prompts, and the hidden state after each."""
-        trunk = self._trunk
-        rows_of_prompt: dict[Tokens, list[int]] = {}
-        for row, prompt in enumerate(prompts):
-            rows_of_prompt.setdefault(prompt, []).append(row)
-        distinct = list(rows_of_prompt)
-        number_of = {prompt: number for number, prompt in enumerate(distinct)}
-        prompt_of_row = trunk.tensor([number_of[prompt] for prompt in prompts])
-        lengths = trunk.tensor([len(prompt) for prompt in distinct])
-
-        cache: Cache
-        groups = list(rows_of_prompt.values())
-        if trunk.hardware.shares_prompts and not trunk.hardware.fixed_shapes and is_worth_sharing(groups):
-            cache = SharedCache(lengths, prompt_of_row, self._new_tokens)
-            to_fill = cache.prompts
-        else:
-            cache = to_fill = KVCache(groups, lengths[prompt_of_row], self._new_tokens)
-
-        hidden = []
-        for part in trunk.parts(distinct):
-            last_tokens = [end - 1 for end in accumulate(map(len, distinct[part]))]
-            hidden.append(trunk.hidden(distinct[part], last_tokens, to_fill, first_prompt=part.start))
-        return cache, torch.cat(hidden)[prompt_of_row]
+        self._room = min(new_tokens, ROOM)
+        cohort, self.hidden = read_prompts(trunk, prompts, self._room)
+        self.cache = BatchCache([cohort])
 
     def logits(self) -> Tensor:
         return self._head.logits(self.hidden)
 
     def advance(self, rows: Tensor, tokens: Tensor) -> None:
-        self._cache.keep(rows)
-        self.hidden = self._trunk.step(tokens, self._cache)
+        self.cache.keep(rows.cpu().numpy())
+        self.cache.make_room()
+        self.hidden = self._trunk.step(tokens, self.cache)
 
     def add(self, prompts: Sequence[Tokens]) -> None:
-        """Read further prompts. Their rows come after the live ones."""
-        self._cache.trim()
-        cache, hidden = self._read(prompts)
-        self._cache = join(self._cache, cache)
+        """Read further prompts. Their rows come after the live ones, and `advance` must leave them there."""
+        self.cache.trim()
+        cohort, hidden = read_prompts(self._trunk, prompts, self._room)
+        self.cache.cohorts.append(cohort)
         self.hidden = torch.cat([self.hidden, hidden])
 
     @property
     def capturable(self) -> bool:
-        """Whether a step with `fixed_shapes` can be recorded as a CUDA graph."""
-        return self._trunk.capturable
+        """Whether a step with `fixed_shapes` can be recorded as a CUDA graph, going by a trial step."""
+        trunk = self._trunk
+        # While a graph is recorded, a mixture may copy an expert for each token, which a trial would not show.
+        if not trunk.hardware.samples_whole or expert_layers(trunk.layers):
+            return False
+        if trunk.capturable is None:
+            token = trunk.tensor([0])
+            with CachedDecoding(trunk, self._head, [(0,)], new_tokens=1).fixed_shapes(steps=1) as advance_all:
+                trunk.capturable = can_be_recorded(lambda: advance_all(token))
+        return trunk.capturable
 
     @contextmanager
-    def fixed_shapes(self) -> Iterator[Callable[[Tensor], None]]:
+    def fixed_shapes(self, steps: int) -> Iterator[Callable[[Tensor], None]]:
         """Gives a function that appends a token to every row, finished or not, with the same shapes each time.
 
-        It needs `Hardware.fixed_shapes`, under which no prompt is shared. Call `advance` only outside this context.
+        It may run up to `steps` times. Call `advance` only outside this context.
         """
-        parts = [CachePart(FixedCache(cast(KVCache, part.cache)), part.places) for part in parts_of(self._cache)]
-        layout: StepLayout = parts[0].cache if isinstance(self._cache, KVCache) else JoinedLayout(parts)
+        caches = [cohort.own for cohort in self.cache.cohorts]
+        for cache in caches:
+            cache.resize(room=steps)
+            cache.fix_shapes()
 
         def advance_all(tokens: Tensor) -> None:
-            self.hidden = self._trunk.step(tokens, layout)
+            self.hidden = self._trunk.step(tokens, self.cache)
 
         yield advance_all
-        for part in parts:
-            part.cache.hand_back()
+        for cache in caches:
+            cache.free_shapes()
 
 
 class PaddedDecoding:

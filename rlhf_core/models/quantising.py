@@ -53,6 +53,7 @@ class QuantisedLinear(nn.Module):
         self.register_buffer("scales", state.absmax)
         self.bias = layer.bias
         self.shape = weight.shape
+        self.out_features, self.in_features = weight.shape
         self.compute_type = precision.dtype
 
     def matrix(self) -> Tensor:

@@ -5,24 +5,25 @@ Shapes: N rows, R tokens of all the responses end to end, d hidden size.
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
-from functools import cached_property
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
-from rlhf_core.distributed.cuda_graphs import can_be_recorded
 from rlhf_core.distributed.hardware import Hardware
 from rlhf_core.distributed.micro_batches import Pass
 from rlhf_core.distributed.placement import place_deferred
 from rlhf_core.errors import InputError
-from rlhf_core.kernels.attention import IMPLEMENTATION
+from rlhf_core.kernels.attention import IMPLEMENTATION, KeysAndValues
+from rlhf_core.kernels.batch_cache import BatchCache
 from rlhf_core.kernels.blocks import text_layers
-from rlhf_core.kernels.kv_cache import FixedCache, KVCache, StepLayout
+from rlhf_core.kernels.fused_trunk import FUSABLE_MODEL_TYPES, FusedTrunk
 from rlhf_core.kernels.norms import fuse_norms
-from rlhf_core.kernels.packed_layout import PackedLayout
-from rlhf_core.kernels.packing import Cost, Tokens, costs, pack
+from rlhf_core.kernels.openings import Opening, common_opening
+from rlhf_core.kernels.packed_layout import PackedLayout, Store
+from rlhf_core.kernels.packing import Cost, Pack, Tokens, costs, pack, to_device
+from rlhf_core.kernels.products import converted_weights
 from rlhf_core.models.adapters import adapters_off
 from rlhf_core.models.encoding import Exchange
 from rlhf_core.models.padding import batches_of_similar_length, pad_right
@@ -54,6 +55,9 @@ class Trunk:
         self.without_adapters = False
         # The sliding-window sizes that the layers have passed to the fast attention. None is full attention.
         self._windows_seen: set[int | None] = set()
+        self._opening: Opening | None = None  # of the batch whose passes are being made
+        self._fused: FusedTrunk | None = None  # while sampling
+        self.capturable: bool | None = None  # whether a decoding step can be a CUDA graph, once that has been tried
 
     @contextmanager
     def running(self) -> Iterator[None]:
@@ -67,16 +71,22 @@ class Trunk:
         """Whether the model is on the fast path."""
         return self.layers.config._attn_implementation == IMPLEMENTATION
 
-    @cached_property
-    def capturable(self) -> bool:
-        """Whether a decoding step can be recorded as a CUDA graph, going by a trial step. Ask while sampling."""
-        if not self.hardware.can_capture:
-            return False
-        token = self.tensor([0])
-        cache = KVCache([[0]], lengths=self.tensor([1]), new_tokens=2)
-        self.hidden([(0,)], [0], cache)
-        fixed = FixedCache(cache)
-        return can_be_recorded(lambda: self.step(token, fixed))
+    @contextmanager
+    def sampling(self, rows: int) -> Iterator[None]:
+        """Have the layers in the form that decodes about that many rows fastest. No weight may change meanwhile."""
+        hardware = self.hardware
+        # Sharded blocks are gathered in the compute type, and a second copy would double what sampling holds.
+        may_copy = not hardware.sharded
+        if not (self.fast and hardware.samples_whole and self.layers.config.model_type in FUSABLE_MODEL_TYPES):
+            with converted_weights(self.layers, hardware.precision, rows) if may_copy else nullcontext():
+                yield
+            return
+        with self.running():
+            self._fused = FusedTrunk(self.layers, hardware.precision, rows, may_copy=may_copy)
+        try:
+            yield
+        finally:
+            self._fused = None
 
     def require_shardable(self) -> None:
         """Raise InputError if the settings ask for sharding and the model is not on the fast path.
@@ -98,12 +108,39 @@ class Trunk:
         """Slice the sequences into micro-batches that fit the token budget. Unlike `passes`, it covers them all."""
         return self.hardware.micro_batches(self.costs([[sequence] for sequence in sequences]))
 
-    def passes(self, exchanges: Sequence[Exchange]) -> list[Pass]:
-        """Divide the exchanges among the processes for training, and return this process's micro-batches.
+    def passes(self, exchanges: Sequence[Exchange]) -> Iterator[Pass]:
+        """`passes_over`, for exchanges that need not stay together."""
+        return self.passes_over([[exchange] for exchange in exchanges])
+
+    def passes_over(self, items: Sequence[Sequence[Exchange]]) -> Iterator[Pass]:
+        """Divide the items among the processes for training, and yield this process's micro-batches.
 
         Multiply each one's loss by its `weight`, which is 0 for a filler that only keeps the processes in step.
+        The gradient is whole only once the loop has ended, since that of a shared opening is added last.
         """
-        return self.hardware.passes(self.costs([[exchange.inputs] for exchange in exchanges]))
+        passes = self.hardware.passes(self.costs([[exchange.inputs for exchange in item] for item in items]))
+        prompts = [exchange.prompt for part in passes for item in items[part.rows] for exchange in item]
+        with self.opening_read_once(prompts if len(passes) > 1 else []):
+            yield from passes
+
+    @contextmanager
+    def opening_read_once(self, prompts: Sequence[Tokens]) -> Iterator[None]:
+        """If the prompts have a common opening, read it now, and leave it out of the block's passes over them."""
+        hardware = self.hardware
+        # Under sharding, every process must run the layers equally often.
+        tokens = common_opening(prompts) if self.fast and hardware.shares_prompts and not hardware.sharded else ()
+        if not tokens:
+            yield
+            return
+        layers: dict[int, KeysAndValues] = {}
+        self.read(pack([tokens], share=False), [0], store=layers.__setitem__)
+        opening = Opening(tokens, dict(layers))  # gradient checkpointing stores each layer again
+        self._opening = detached = opening.detached()
+        try:
+            yield
+        finally:
+            self._opening = None
+        opening.backward(detached)
 
     def response_hidden(self, exchanges: Sequence[Exchange]) -> Tensor:
         """The hidden states [R, d] from which the response tokens were chosen."""
@@ -115,25 +152,35 @@ class Trunk:
             wanted += range(end - len(exchange.response), end)
         return self.hidden(inputs, wanted)
 
-    def hidden(
-        self, sequences: Sequence[Tokens], wanted: Sequence[int], cache: KVCache | None = None, first_prompt: int = 0
-    ) -> Tensor:
+    def hidden(self, sequences: Sequence[Tokens], wanted: Sequence[int]) -> Tensor:
         """The last layer's hidden states [len(wanted), d] at some tokens.
 
         `wanted` holds indices into the sequences laid end to end: with lengths 3 and 2, index 3 is the second's first
-        token. With a `cache`, the sequences are prompts, and their keys and values are stored in it. `first_prompt` is
-        then the index, among the cache's prompts, of the first sequence.
+        token.
         """
         if not self.fast:
             return self._padded_hidden(sequences)[self.tensor(wanted)]
-        packed = pack(sequences, share=self.hardware.shares_prompts)
-        wanted_in_pack = packed.token_indices[wanted]
-        layout = PackedLayout(packed, cache=cache, first_prompt=first_prompt, windows_seen=self._windows_seen)
+        opening = self._opening
+        if opening and all(map(opening.begins, sequences)):
+            packed = pack(sequences, share=True, after=opening.tokens)
+            if packed.token_indices[wanted].min() >= len(opening.tokens):
+                return self.read(packed, wanted, opening)
+        return self.read(pack(sequences, share=self.hardware.shares_prompts), wanted)
+
+    def read(
+        self, packed: Pack, wanted: Sequence[int], opening: Opening | None = None, store: Store | None = None
+    ) -> Tensor:
+        """`hidden` on the fast path, of a pack that may leave an `opening` out. `store` gets its keys and values."""
+        layout = PackedLayout(packed, opening, store, self._windows_seen)
+        wanted_in_pack = packed.token_indices[wanted] - (len(opening.tokens) if opening else 0)
+        tokens = self.tensor(packed.tokens)[None]
+        positions = self.tensor(packed.positions)[None]
+        if self._fused:
+            with self.hardware.autocast():
+                return self._fused(tokens, positions, layout, self.tensor(wanted_in_pack))[0]
         with self._last_mlp_only_at(np.unique(wanted_in_pack), len(packed.tokens)):
-            tokens = self.tensor(packed.tokens)[None]
-            positions = self.tensor(packed.positions)[None]
             hidden = self._run(tokens, position_ids=positions, layout=layout)
-        return hidden[0].index_select(0, self.tensor(wanted_in_pack))
+        return hidden.squeeze(0).index_select(0, self.tensor(wanted_in_pack))
 
     def _padded_hidden(self, sequences: Sequence[Tokens]) -> Tensor:
         """The hidden states of all the sequences' tokens, end to end, from batches that are padded on the right."""
@@ -163,16 +210,19 @@ class Trunk:
         with mlp.register_forward_pre_hook(select_wanted), mlp.register_forward_hook(fill_others_with_zeros):
             yield
 
-    def step(self, tokens: Tensor, cache: StepLayout) -> Tensor:
+    def step(self, tokens: Tensor, cache: BatchCache) -> Tensor:
         """Decode one step: read one token [N] for each row that is still in the cache. Returns hidden states [N, d]."""
-        hidden = self._run(tokens[:, None], position_ids=cache.positions[:, None], layout=cache)[:, 0]
+        if self._fused:
+            with self.hardware.autocast():
+                hidden = self._fused(tokens[:, None], cache.positions[:, None], cache)
+        else:
+            hidden = self._run(tokens[:, None], position_ids=cache.positions[:, None], layout=cache)
         cache.advance()
-        return hidden
+        return hidden[:, 0]
 
     def tensor(self, values: Sequence[int] | np.ndarray) -> Tensor:
         """The integers as a tensor on the device."""
-        # Through NumPy a long list converts several times as fast, and the copy need not wait for the device.
-        return torch.from_numpy(np.array(values, dtype=np.int64)).to(self.hardware.device, non_blocking=True)
+        return to_device(values, self.hardware.device)
 
     def _run(self, tokens: Tensor, **options: Any) -> Tensor:
         with self.running():

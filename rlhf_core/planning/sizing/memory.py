@@ -216,9 +216,7 @@ class Sizer:
 
     def _shared_prompt_tokens(self) -> float:
         """How many tokens a row saves, on average, where a prompt is read once for all its answers."""
-        hardware = self.recipe.hardware
-        shares = not self.machine.gpu if hardware.share_prompts is None else hardware.share_prompts
-        if not (shares and self.models.policy.is_packed):
+        if self.recipe.hardware.share_prompts is False or not self.models.policy.is_packed:
             return 0.0
         return self.models.prompt_tokens * (1 - 1 / self.recipe.optimize.answers_per_prompt)
 

@@ -1,11 +1,13 @@
 """Packed attention, the KV cache and the fused head, against the plain Hugging Face forward."""
 
 import copy
+from contextlib import contextmanager
 
 import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from rlhf_core.distributed.cuda_graphs import StepRepeater
 from rlhf_core.generation import drawing
 from rlhf_core.generation.policy import Policy
 from rlhf_core.kernels import head, products
@@ -34,6 +36,15 @@ EPISODES = [
 ]
 
 
+def uneven_model(architecture, **options):
+    """Norms and biases start at one and zero, which would hide their misuse. Here they do not."""
+    model = tiny.model(architecture, **options)
+    for parameter in model.parameters():
+        if parameter.ndim == 1:
+            parameter.data += 0.2 * torch.randn_like(parameter)
+    return model
+
+
 def plain_forward(model, exchange, temperature=1.0):
     tokens = torch.tensor([exchange.prompt + exchange.response], device=model.device)
     logits = model(tokens).logits[0, len(exchange.prompt) - 1 : -1]
@@ -45,12 +56,8 @@ def plain_forward(model, exchange, temperature=1.0):
 def test_values_and_gradients_equal_the_plain_forward(architecture, device, monkeypatch):
     monkeypatch.setattr(head, "CHUNK_LOGITS", 100)
     monkeypatch.setattr(head, "GPU_CHUNK_LOGITS", 100)
-    plain = tiny.model(architecture)
-    for parameter in plain.parameters():
-        if parameter.ndim == 1:  # norms and biases start at one and zero, which would hide their misuse
-            parameter.data += 0.2 * torch.randn_like(parameter)
-    plain.to(device)
-    decoder = Decoder(copy.deepcopy(plain), tiny.on(device, share_prompts=True), temperature=0.7)
+    plain = uneven_model(architecture).to(device)
+    decoder = Decoder(copy.deepcopy(plain), tiny.on(device), temperature=0.7)
     weights = torch.linspace(-1, 2, 27, device=device)
 
     log_probs, entropy = map(torch.cat, zip(*(plain_forward(plain, e, 0.7) for e in EPISODES), strict=True))
@@ -152,9 +159,11 @@ def test_a_ppo_step_starts_at_its_reference_and_moves_every_weight(device, preci
 def test_sampled_log_probs_equal_the_plain_forward(architecture, decoding, device, monkeypatch):
     """Prompts are shared, and the batch is refilled."""
     monkeypatch.setattr(drawing, "STEPS_BETWEEN_CHECKS", 2)
+    monkeypatch.setattr(drawing, "MOST_STEPS_FOR_A_GRAPH", 6)
     hardware = tiny.on(device, micro_batch_tokens=12, decoding=decoding, sampling_rows=10)
-    policy = tiny.policy(architecture, max_new_tokens=12, temperature=1.3, hardware=hardware)
-    plain = tiny.model(architecture).to(device)
+    sampling = Sampling(max_new_tokens=12, temperature=1.3)
+    policy = Policy(uneven_model(architecture), tiny.tokenizer(), sampling, hardware)
+    plain = uneven_model(architecture).to(device)
     answers = tiny.replies(
         policy, ["the film is very very old", "a", "a", "the book", "red blue red", "the film is very new"] * 4, seed=0
     )
@@ -187,21 +196,24 @@ def test_an_answer_does_not_depend_on_its_batch():
 
 
 @pytest.mark.parametrize("architecture", sorted(TUNED))
-def test_the_fixed_step_gives_the_same_answers_with_one_list_of_shapes_and_no_reading_by_the_host(architecture):
+def test_the_fixed_step_has_the_same_answers_one_list_of_shapes_and_no_reading_by_the_host(architecture, monkeypatch):
     class Recorder(TorchDispatchMode):
         def __torch_dispatch__(self, operation, types, args=(), kwargs=None):
             steps[-1].append((str(operation), [tuple(x.shape) for x in args if isinstance(x, torch.Tensor)]))
             return operation(*args, **kwargs or {})
 
-    def recorded(step, capture):
-        while True:
+    @contextmanager
+    def recorded(repeater, step, capture):
+        def record():
             steps.append([])
             with Recorder():
                 step()
-            yield
+
+        step()
+        yield record
 
     steps, fixed = [], tiny.policy(architecture, max_new_tokens=40, hardware=tiny.cpu(decoding="fixed"))
-    fixed.hardware.step_repeater.repeat = recorded
+    monkeypatch.setattr(StepRepeater, "repeating", recorded)
     answers, expected = (
         tiny.replies(p, tiny.prompts(9), 0) for p in (fixed, tiny.policy(architecture, max_new_tokens=40))
     )

@@ -78,12 +78,8 @@ class DPO(Objective):
         reference_log_probs = per_response(self.reference.log_probs(exchanges), exchanges)
         reference_by_example = _split_by_example(reference_log_probs, batch)
 
-        inputs_by_example = []
-        for example in batch:
-            inputs_by_example.append([exchange.inputs for exchange in example.exchanges])
-
         totals: Counter[str] = Counter()
-        for part in hardware.passes(self.decoder.trunk.costs(inputs_by_example)):
+        for part in self.decoder.trunk.passes_over([example.exchanges for example in batch]):
             examples = batch[part.rows]
             loss_of_log_probs = partial(
                 self._loss,
