@@ -3,7 +3,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/.installed
 
-.PHONY: demo test test-operations test-long kills soak sglang-check gpu-check check bench docs install lock
+.PHONY: demo test test-operations test-long test-stand-in kills soak sglang-check gpu-check check bench docs install lock
 
 demo: $(READY)
 	$(BIN)/rlhf run chat
@@ -17,6 +17,10 @@ test-operations: $(READY)
 
 test-long: $(READY)
 	$(BIN)/pytest --numprocesses 3 --dist loadfile -m long
+
+# The tests marked `gpu`, on the CPU through tests/standin_gpu.
+test-stand-in: $(READY)
+	$(BIN)/pytest --numprocesses 2 -m gpu --stand-in
 
 kills: $(READY)
 	$(BIN)/python -m tests.operations.kills

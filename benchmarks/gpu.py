@@ -29,7 +29,8 @@ LOGS = CHECKOUT / "build" / "gpu-logs"
 
 
 def run_gpu_tests() -> None:
-    subprocess.run([sys.executable, "-m", "pytest", "--quiet", "-m", "gpu", "tests/core"], cwd=CHECKOUT, check=True)
+    tests = ["-m", "gpu", "tests/core", "tests/flows/test_gpu_rounds.py"]
+    subprocess.run([sys.executable, "-m", "pytest", "--quiet", "--tb=short", *tests], cwd=CHECKOUT, check=True)
 
 
 def all_pieces(*, small: bool) -> dict[str, list[partial[None]]]:

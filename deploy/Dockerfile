@@ -14,6 +14,11 @@ ENV DO_NOT_TRACK=true \
     RLHF_PROJECT=/project \
     RLHF_WORKSPACE=/data/workspace
 
+# On a GPU, torch hands some operations to Triton, which compiles C on first use.
+RUN apt-get update \
+    && apt-get install --yes --no-install-recommends gcc libc6-dev \
+    && rm -rf /var/lib/apt/lists/*
+
 # On Linux, PyPI's torch brings CUDA with it, and also runs without a GPU.
 WORKDIR /opt/rlhf
 COPY requirements.lock .

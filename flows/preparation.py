@@ -90,16 +90,16 @@ def store_inputs(context: RoundContext, imported: list[str], others: Sequence[st
     return StoredInputs(prompts, base, fine_tunes, demonstrations)
 
 
-def prepare(
-    context: RoundContext, imported: list[str], others: Sequence[str] = (), *, for_training: bool = False
-) -> RoundRefs:
-    """Store the round's inputs, fine-tune if the recipe asks for that, and settle which policy plays which part."""
+def check_training(context: RoundContext, inputs: StoredInputs) -> RoundContext:
+    """Refuse a round that could not train. Returns it with the savings that it needs to fit this machine."""
+    require_prompts_for_training(context.recipe, load_split(context.registry, inputs.prompts))
+    try_hosted_judges(context)
+    return check_fit(context, inputs.prompts, inputs.base)
+
+
+def prepare(context: RoundContext, inputs: StoredInputs, imported: list[str]) -> RoundRefs:
+    """Fine-tune if the recipe asks for that, and settle which policy plays which part."""
     recipe = context.recipe
-    inputs = store_inputs(context, imported, others)
-    if for_training:
-        require_prompts_for_training(recipe, load_split(context.registry, inputs.prompts))
-        try_hosted_judges(context)
-        check_fit(context, inputs.prompts, inputs.base)
     original = _original_policy(context, inputs, imported)
     if not recipe.approval and any(entry.approval for entry in context.ledger.rounds()[-1:]):
         say("Warning: `approval` was on, and is now off.")

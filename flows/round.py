@@ -11,7 +11,7 @@ from rlhf_pipeline.artifacts.ledger.rounds import Round
 from rlhf_pipeline.artifacts.runs.evidence import reward_evidence
 from rlhf_pipeline.artifacts.store.references import Reference
 from rlhf_pipeline.artifacts.versions.merged_copies import temporary_copies
-from rlhf_pipeline.flows.preparation import prepare
+from rlhf_pipeline.flows.preparation import check_training, prepare, store_inputs
 from rlhf_pipeline.tasks.checks import check_start, start_countdown
 from rlhf_pipeline.tasks.collect import collect_preferences
 from rlhf_pipeline.tasks.gather import gather_preferences
@@ -39,7 +39,9 @@ def play_round(context: RoundContext, fingerprint: str) -> Round:
     """Prompts, preferences, reward, gate, training, test, and then promote or keep."""
     with temporary_copies(context.workspace):
         imported = import_preferences(context)
-        refs = prepare(context, imported, for_training=True)
+        inputs = store_inputs(context, imported)
+        context = check_training(context, inputs)
+        refs = prepare(context, inputs, imported)
         context = settle_lengths(context, refs)
         check_start(context, refs)
         countdown = start_countdown(context, refs, imported)

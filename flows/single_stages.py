@@ -18,7 +18,7 @@ from rlhf_pipeline.artifacts.versions.lineage import require_same_sides
 from rlhf_pipeline.artifacts.versions.models import WorkspaceCatalog
 from rlhf_pipeline.artifacts.versions.registry import Registry
 from rlhf_pipeline.flows.locking import LockedRecipe
-from rlhf_pipeline.flows.preparation import announce_hardware, open_round, prepare, store_inputs
+from rlhf_pipeline.flows.preparation import announce_hardware, check_training, open_round, prepare, store_inputs
 from rlhf_pipeline.flows.recipes import find_judge
 from rlhf_pipeline.flows.round import examine_reward, gather, make_reward, train_candidate
 from rlhf_pipeline.tasks.checks import check_start
@@ -44,7 +44,8 @@ def sft(locked: LockedRecipe) -> dict[str, Any]:
     if finished:
         raise InputError(f"A round has finished, so the original stays {finished[0].original}. Use a new `name`.")
     with open_round(recipe, locked.workspace) as context:
-        refs = prepare(context, import_preferences(context))
+        imported = import_preferences(context)
+        refs = prepare(context, store_inputs(context, imported), imported)
         return {"ref": refs.original}
 
 
@@ -67,7 +68,7 @@ def collect(locked: LockedRecipe, policy: str | None) -> dict[str, Any]:
         raise InputError(f"The recipe '{recipe.name}' has no `collect` section. Add one, with a `judge`.")
     with open_round(recipe, locked.workspace) as context:
         imported = import_preferences(context)
-        refs = prepare(context, imported)
+        refs = prepare(context, store_inputs(context, imported), imported)
         context = settle_lengths(context, refs)
         collect_preferences(context, refs, policy or refs.champion)
         return {"ref": gather(context, refs, imported)}
@@ -81,7 +82,7 @@ def train_reward(locked: LockedRecipe, preferences: str | None) -> dict[str, Any
     with open_round(recipe, locked.workspace) as context:
         named = [context.registry.get(preferences, "preferences").ref] if preferences else []
         imported = import_preferences(context)
-        refs = prepare(context, imported, named)
+        refs = prepare(context, store_inputs(context, imported, named), imported)
         context = settle_lengths(context, refs)
         votes = named[0] if named else gather(context, refs, imported)
         reward = make_reward(context, refs, votes)
@@ -114,7 +115,9 @@ def optimize(locked: LockedRecipe, reward: str | None, policy: str | None) -> di
         raise InputError(f"`{algorithm}` learns from preferences and from no reward model. Leave out `--reward`.")
     with open_round(recipe, locked.workspace) as context:
         imported = import_preferences(context)
-        refs = prepare(context, imported, for_training=True)
+        inputs = store_inputs(context, imported)
+        context = check_training(context, inputs)
+        refs = prepare(context, inputs, imported)
         if policy:
             refs = replace(refs, start=context.registry.get(policy, "policy").ref)
         context = settle_lengths(context, refs)

@@ -1,5 +1,7 @@
 """Checking that a round can work, and estimating how long it will take. Nothing here is stored."""
 
+from dataclasses import replace
+
 from rlhf_core.checks import rendering, start
 from rlhf_core.planning import countdown, room
 from rlhf_core.runtime.console import say
@@ -21,11 +23,13 @@ def try_hosted_judges(context: RoundContext) -> None:
 
 
 @stage_task
-def check_fit(context: RoundContext, prompts: str, policy: str) -> None:
+def check_fit(context: RoundContext, prompts: str, policy: str) -> RoundContext:
+    """The round, with the savings that it needs to fit this machine."""
     pool = load_split(context.registry, prompts).pool("train")
     originals = [entry.original for entry in context.ledger.rounds()]
     first_round = context.recipe.optimize.start == "original" or context.ledger.champion() in (None, *originals)
-    room.require_room(context.setup, policy, pool, context.work_folder, first_round=first_round)
+    recipe = room.fit_to_machine(context.setup, policy, pool, context.work_folder, first_round=first_round)
+    return replace(context, recipe=recipe)
 
 
 @stage_task

@@ -3,17 +3,22 @@
 import multiprocessing
 import tempfile
 import time
+from collections.abc import Iterator
 from concurrent.futures import ProcessPoolExecutor
-from contextlib import redirect_stderr
+from contextlib import contextmanager, redirect_stderr
 from pathlib import Path
 from typing import Any
+from unittest.mock import patch
 
 import torch
 import transformers as hf
 import yaml
 
+from rlhf_core.distributed.devices import free_gpu_memory
 from rlhf_core.distributed.hardware import Hardware
 from rlhf_core.evaluation.settings import GuardSettings
+from rlhf_core.planning.sizing.memory import LIBRARY_BYTES
+from rlhf_core.recipe import load_recipe
 
 from .models import SMALL_SPEAKER, make_speaker, make_tokenizer, random_texts
 
@@ -25,7 +30,7 @@ NO_GUARDS = dict.fromkeys(GuardSettings.model_fields)  # they are made for langu
 # Each is a small round: these keys, on top of `recipe_for`.
 METHODS: dict[str, dict[str, Any]] = {
     "ppo": {},
-    "ppo, separate critic": {"optimize": {"critic": {"kind": "separate"}}, "hardware": {"share_prompts": True}},
+    "ppo, separate critic": {"optimize": {"critic": {"kind": "separate"}}, "hardware": {"share_prompts": False}},
     "rloo, LoRA": {"optimize": {"algorithm": "rloo", "lora": {}}, "hardware": {"gradient_checkpointing": True}},
     "grpo, offloading": {"optimize": {"algorithm": "grpo"}, "hardware": {"offload": True}},
     "reinforce++, fp32": {"optimize": {"algorithm": "reinforce++"}, "hardware": {"precision": "fp32"}},
@@ -59,24 +64,55 @@ def write_project(folder: Path, config: hf.PreTrainedConfig, changes: dict[str, 
     return folder / "recipe.yaml"
 
 
+@contextmanager
+def measuring_stages() -> Iterator[dict[str, tuple[float, float]]]:
+    """Gives the seconds and the most bytes of the GPU that each stage takes, by its title."""
+    from rlhf_pipeline.tasks.wiring.stage import Stage
+
+    measured = {}
+    open_stage = Stage._open
+    gpu = torch.cuda.is_available()
+
+    @contextmanager
+    def measure(stage: Stage) -> Iterator[object]:
+        if gpu:
+            torch.cuda.reset_peak_memory_stats()
+        start = time.monotonic()
+        with open_stage(stage) as opened:
+            yield opened
+        measured[stage.title] = (time.monotonic() - start, torch.cuda.max_memory_allocated() if gpu else 0)
+
+    with patch.object(Stage, "_open", measure):
+        yield measured
+
+
 def run_round(config: hf.PreTrainedConfig, changes: dict[str, Any], log: Path) -> tuple[bool, str]:
-    """Run one round, with its progress in `log`. Returns whether it promoted its candidate, and its figures."""
+    """Run one round, with its progress and its stages in `log`. Returns whether it promoted, and its figures."""
     from rlhf_pipeline import flows
+    from rlhf_pipeline.artifacts.store.workspace import Workspace
+    from rlhf_pipeline.flows.plan import plan_recipe
 
     with tempfile.TemporaryDirectory() as folder, log.open("w", buffering=1) as progress, redirect_stderr(progress):
         recipe = write_project(Path(folder), config, changes)
         workspace = Path(folder) / "workspace"
-        if torch.cuda.is_available():
-            torch.cuda.empty_cache()
-            torch.cuda.reset_peak_memory_stats()
+        plan = plan_recipe(Workspace(workspace), load_recipe(recipe))
+        free_gpu_memory()
         start = time.monotonic()
-        (result,) = flows.run(recipe, workspace=workspace)["rounds"]
+        with measuring_stages() as stages:
+            (result,) = flows.run(recipe, workspace=workspace)["rounds"]
         seconds = time.monotonic() - start
         stored = sum(path.stat().st_size for path in workspace.rglob("*") if path.is_file())
-    peak = torch.cuda.max_memory_allocated() if torch.cuda.is_available() else 0
+        for title, (taken, size) in stages.items():
+            print(f"{title}: {taken:.1f} s, {size / 1e9:.2f} GB", file=progress)
+        for stage, sizes in plan.memory.stages.items():
+            parts = ", ".join(f"{holder} {size / 1e9:.2f}" for holder, size in sizes.items())
+            print(f"Planned for {stage}: {plan.seconds.get(stage, 0):.1f} s; GB: {parts}", file=progress)
+    peak = max(size for _, size in stages.values())
+    planned = plan.memory.peak - LIBRARY_BYTES  # torch counts only its tensors
     return result["promoted"], (
         f"{result['outcome']}; reward accuracy {result['reward_accuracy']:.1%}; wins {result['win_rate']:.1%} at "
-        f"KL {result['kl']:.1f}; {seconds:.0f} s; {peak / 1e9:.1f} GB of the GPU; {stored / 1e9:.1f} GB stored"
+        f"KL {result['kl']:.1f}; {seconds:.0f} s; {peak / 1e9:.1f} GB of the GPU, and {planned / 1e9:.1f} planned; "
+        f"{stored / 1e9:.1f} GB stored"
     )
 
 

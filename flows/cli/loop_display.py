@@ -15,11 +15,6 @@ from rlhf_core.runtime.console import in_words
 from rlhf_pipeline.artifacts.store.workspace import Workspace
 from rlhf_pipeline.flows.cli.display import excerpt, percent, percent_with_interval, print_line, print_table
 
-TIMES_ASSUME = (
-    "Times are from a short probe on this machine, for answers that reach the cap and a test that takes one look. "
-    "They leave out functions, language-model judges and people."
-)
-
 
 def show_plan(console: Console, plan: dict[str, Any]) -> None:
     """Print a recipe's amounts of data, each stage's memory and time, its judges' work, and whether it fits."""
@@ -46,10 +41,12 @@ def show_plan(console: Console, plan: dict[str, Any]) -> None:
         time_rows = [(stage, in_words(seconds)) for stage, seconds in seconds_by_stage.items()]
         time_rows.append(("a round", in_words(sum(seconds_by_stage.values()))))
         print_table(console, ["Stage", "Time"], time_rows)
-        print_line(console, TIMES_ASSUME)
 
     for purpose, calls in plan["judge_calls"].items():
-        print_line(console, f"The {purpose} judge, in a round: up to {calls['count']:,} {calls['unit']}.")
+        work = f"up to {calls['count']:,} {calls['unit']}"
+        if calls["tokens_read"]:
+            work += f", which read about {calls['tokens_read']:,} tokens and write up to {calls['tokens_written']:,}"
+        print_line(console, f"The {purpose} judge, in a round: {work}.")
     for note in plan["notes"]:
         print_line(console, note)
     print_line(console, plan["verdict"])

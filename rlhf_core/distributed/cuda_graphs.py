@@ -7,7 +7,7 @@ graph records the kernels once, and then launches them all with one call.
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import cache
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor
@@ -89,7 +89,7 @@ class StepRepeater:
         capture_stream.wait_stream(main_stream)
         with torch.cuda.stream(capture_stream):
             step()  # libraries set themselves up on a stream's first use, which cannot be recorded
-            graph.capture_begin(pool=self._pool.id, capture_error_mode="thread_local")
+            graph.capture_begin(pool=cast(Any, self._pool.id), capture_error_mode="thread_local")
             try:
                 step()
             finally:

@@ -1,9 +1,11 @@
 """Choosing the device and the precision from the `hardware` settings, and naming them for people."""
 
+import gc
+
 import torch
 
 from rlhf_core.distributed.settings import HardwareSettings
-from rlhf_core.errors import InputError
+from rlhf_core.errors import InputError, brief
 from rlhf_core.kernels.precision import Precision, has_fast_bf16
 
 
@@ -14,9 +16,24 @@ def uses_cuda(settings: HardwareSettings) -> bool:
 
 def choose_precision(settings: HardwareSettings, best_device: torch.device) -> Precision:
     """The device and compute type that the settings ask for. `auto` is `best_device`, in bf16 if that is fast."""
+    if settings.device in ("auto", "cuda") and best_device.type == "cpu":
+        _refuse_unusable_gpu()
     device = _choose_device(settings.device, best_device)
     use_bf16 = has_fast_bf16(device) if settings.precision == "auto" else settings.precision == "bf16"
     return Precision(device, torch.bfloat16 if use_bf16 else torch.float32)
+
+
+def _refuse_unusable_gpu() -> None:
+    """Raise InputError if the driver shows a GPU that torch cannot use. It would otherwise train on the CPU."""
+    if not torch.cuda.device_count():  # it asks the driver, and so counts a GPU that CUDA cannot start
+        return
+    try:
+        torch.cuda.init()
+    except RuntimeError as error:
+        raise InputError(
+            f"There is a GPU, and torch cannot use it ({brief(error)}). Update NVIDIA's driver, or install torch for "
+            f"an older CUDA than its {torch.version.cuda}. To train on the CPU, set `hardware.device` to cpu."
+        ) from error
 
 
 def _choose_device(wanted: str, best_device: torch.device) -> torch.device:
@@ -33,6 +50,13 @@ def _choose_device(wanted: str, best_device: torch.device) -> torch.device:
     if device.type == "cuda" and device.index is not None:
         torch.cuda.set_device(device)
     return device
+
+
+def free_gpu_memory() -> None:
+    """Free the models that nothing uses any more. One with a replaced `forward` refers to itself, and would stay."""
+    if torch.cuda.is_initialized():
+        gc.collect()
+        torch.cuda.empty_cache()
 
 
 def describe(precision: Precision, processes: int) -> str:

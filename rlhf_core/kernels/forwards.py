@@ -6,6 +6,7 @@ parameters' names and its hooks, so it saves, shards and takes adapters as befor
 | Replaced by | In | For how long |
 |---|---|---|
 | `norms.fuse_norms` | RMSNorm layers | the model's life |
+| `gated_mlp.fuse_mlps` | gated MLPs | the model's life |
 | `experts.autocast_experts` | a mixture's experts | the model's life |
 | `blocks.recomputing` | transformer blocks | one forward pass |
 | `products.converted_weights` | linear layers | one call of the sampler |

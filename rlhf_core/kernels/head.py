@@ -48,6 +48,7 @@ class Head:
     temperature: float
     projector: OutputProjector
     scale: float = 1.0  # by which the model multiplies its logits, before any soft cap
+    chunk_factor: int = 1  # its chunks are this many times the usual size
 
     def logits(self, hidden: Tensor, *, reuse_buffer: bool = False) -> Tensor:
         """The logits [C, V], in fp32, of the distribution that is both sampled and scored.
@@ -66,7 +67,7 @@ class Head:
     def chunks(self, token_count: int) -> list[slice]:
         """Divide the tokens into even chunks whose logits fit the budget."""
         budget = GPU_CHUNK_LOGITS if self.projector.precision.gpu else CHUNK_LOGITS
-        chunk_count = math.ceil(token_count * self.linear.out_features / budget)
+        chunk_count = math.ceil(token_count * self.linear.out_features / (self.chunk_factor * budget))
         size = math.ceil(token_count / chunk_count)
         return [slice(start, start + size) for start in range(0, token_count, size)]
 

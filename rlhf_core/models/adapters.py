@@ -42,8 +42,8 @@ def add_adapters(model: nn.Module, settings: Lora, seed: int) -> None:
             target_parameters=_target_experts(model) if settings.experts else None,
             fan_in_fan_out=any(isinstance(layer, Conv1D) for layer in linear_layers(blocks_of(model))),
         )
-        with torch.random.fork_rng():
-            torch.manual_seed(seed)
+        with torch.random.fork_rng(devices=[]):  # PEFT draws them on the CPU
+            torch.default_generator.manual_seed(seed)
             inject_adapter_in_model(config, model, ADAPTER_NAME)
         # PEFT rounds them to the type that the base has at present, which must not change the result.
         for layer in _adapted_layers(model).values():

@@ -153,9 +153,10 @@ class Decoder:
             return loss(per_response(self._plain_log_probs(exchanges), exchanges))
         hidden = self.trunk.response_hidden(exchanges)
         tokens = self._response_tokens(exchanges)
-        if len(self.head.chunks(len(tokens))) == 1:  # it holds every response whole, so the head need not run twice
+        roomy_head = replace(self.head, chunk_factor=2)
+        if len(roomy_head.chunks(len(tokens))) == 1:  # it holds every response whole, so the head need not run twice
             whole_loss = TokenLoss(lambda chunk, log_probs, entropies: loss(per_response(log_probs, exchanges)))
-            return self.head.loss(hidden, tokens, whole_loss)[0]
+            return roomy_head.loss(hidden, tokens, whole_loss)[0]
 
         response_log_probs = per_response(self.head.log_probs(hidden, tokens), exchanges).requires_grad_()
         value = loss(response_log_probs)

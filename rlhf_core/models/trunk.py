@@ -19,6 +19,7 @@ from rlhf_core.kernels.attention import IMPLEMENTATION, KeysAndValues
 from rlhf_core.kernels.batch_cache import BatchCache
 from rlhf_core.kernels.blocks import text_layers
 from rlhf_core.kernels.fused_trunk import FUSABLE_MODEL_TYPES, FusedTrunk
+from rlhf_core.kernels.gated_mlp import fuse_mlps
 from rlhf_core.kernels.norms import fuse_norms
 from rlhf_core.kernels.openings import Opening, common_opening
 from rlhf_core.kernels.packed_layout import PackedLayout, Store
@@ -244,6 +245,7 @@ class Trunk:
                 block.mlp.act = nn.GELU("tanh").eval()
         if self.hardware.device.type == "cpu":
             fuse_norms(self.layers, self.hardware.dtype)
+            fuse_mlps(self.layers)
 
     def _paths_agree(self, probe: Computation) -> bool:
         """Whether `probe` gives the same on the fast path as on the present one."""

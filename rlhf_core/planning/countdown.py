@@ -1,5 +1,6 @@
 """Timing a recipe's models, to say how long each stage will take and how much of a round is left."""
 
+import math
 from collections.abc import Collection
 from dataclasses import dataclass, replace
 from statistics import fmean
@@ -10,6 +11,8 @@ from rlhf_core.judges.settings import JudgeSettings
 from rlhf_core.models.settings import USUAL_ANSWER_TOKENS
 from rlhf_core.planning.forecast import UNTIMED, Forecast, Workload
 from rlhf_core.planning.room import CHARACTERS_IN_A_TOKEN, typical_prompt_tokens
+from rlhf_core.planning.rough_speed import rough_speed
+from rlhf_core.planning.sizing.machine import Machine
 from rlhf_core.planning.sizing.shapes import shape_of
 from rlhf_core.planning.timing import Speed, time_classifier, time_policy
 from rlhf_core.recipe import Recipe
@@ -73,35 +76,43 @@ def workload(recipe: Recipe, split: Split, comparisons: int, demonstrations: int
     )
 
 
-def time_stages(setup: Setup, policy: str, work: Workload) -> dict[str, float]:
-    """The seconds of each stage. Empty, with a warning, if a model cannot be timed: that must not stop a round."""
+def time_stages(setup: Setup, policy: str, work: Workload, elsewhere: Machine | None = None) -> dict[str, float]:
+    """The seconds of each stage, here or on a machine `elsewhere`.
+
+    It is empty, with a warning, if a model cannot be timed: that must not stop a round.
+    """
     try:
-        return _forecast(setup, policy, work).seconds()
+        return _forecast(setup, policy, work, elsewhere).seconds()
     except Exception as error:  # a stand-in for an unusual architecture may fail in any way
         say(f"Warning: the stages could not be timed ({brief(error)}).")
         return {}
 
 
-def _forecast(setup: Setup, policy: str, work: Workload) -> Forecast:
+def _forecast(setup: Setup, policy: str, work: Workload, elsewhere: Machine | None) -> Forecast:
     """Time each of the recipe's models once. Judges that are not classifiers are taken to need no time."""
     recipe = setup.recipe
     (folder,) = setup.catalog.config_folders(policy)
-    policy_speed = time_policy(folder, shape_of(policy, folder, policy=True), recipe.optimize, setup.hardware)
+    shape = shape_of(policy, folder, policy=True)
+    if elsewhere:
+        rows = min(recipe.hardware.sampling_rows, math.ceil(recipe.optimize.batch_size / recipe.hardware.world_size))
+        policy_speed = rough_speed(shape, elsewhere, recipe.hardware, rows=rows, lora=bool(recipe.optimize.lora))
+    else:
+        policy_speed = time_policy(folder, shape, recipe.optimize, setup.hardware)
     speeds: dict[str, Speed] = {}
 
     def judge_speed(judge: JudgeSettings | None) -> Speed:
         if judge is None or judge.classifier is None:
             return UNTIMED
         if judge.classifier not in speeds:
-            speeds[judge.classifier] = _classifier_speed(setup, judge.classifier)
+            speeds[judge.classifier] = _classifier_speed(setup, judge.classifier, elsewhere)
         return speeds[judge.classifier]
 
     if recipe.reward.judge:
         reward = judge_speed(recipe.reward.judge)
     elif recipe.reward.existing:
-        reward = _classifier_speed(setup, recipe.reward.existing)
+        reward = _classifier_speed(setup, recipe.reward.existing, elsewhere)
     elif recipe.optimize.needs_reward or trains_gold_judge(recipe):
-        reward = _classifier_speed(setup, recipe.reward.model or policy, trained=True)
+        reward = _classifier_speed(setup, recipe.reward.model or policy, elsewhere, trained=True)
     else:
         reward = Speed(read=2 * policy_speed.read, train=0.0, update=0.0)  # an implicit reward reads with two policies
     labeller = judge_speed(recipe.collect.judge if recipe.collect else None)
@@ -109,7 +120,9 @@ def _forecast(setup: Setup, policy: str, work: Workload) -> Forecast:
     return Forecast(recipe, work, policy=policy_speed, reward=reward, labeller=labeller, gold=gold)
 
 
-def _classifier_speed(setup: Setup, model: str, *, trained: bool = False) -> Speed:
+def _classifier_speed(setup: Setup, model: str, elsewhere: Machine | None, *, trained: bool = False) -> Speed:
     folder = setup.catalog.config_folders(model)[0]
     lora = setup.recipe.reward.lora if trained else None
+    if elsewhere:
+        return rough_speed(shape_of(model, folder), elsewhere, setup.recipe.hardware, lora=bool(lora))
     return time_classifier(folder, shape_of(model, folder), setup.hardware, trained=trained, lora=lora)

@@ -1,8 +1,7 @@
 """Checking, sizing and timing a recipe without loading any weights: the work of `rlhf plan`."""
 
-import math
 from collections.abc import Iterator, Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from typing import Any
 
 from rlhf_core.checks.compatibility import require_checkable
@@ -13,14 +12,21 @@ from rlhf_core.data.records import Comparison, PromptRow
 from rlhf_core.data.solutions import read_solutions
 from rlhf_core.data.splits.sides import Split, extend_split, side_sizes
 from rlhf_core.judges.registry import check_judge
-from rlhf_core.judges.settings import JudgeCost
 from rlhf_core.planning.countdown import time_stages, workload
+from rlhf_core.planning.judge_calls import JudgeCalls, judge_calls
 from rlhf_core.planning.room import Memory, estimate_memory, round_models
+from rlhf_core.planning.rough_speed import card_like
+from rlhf_core.planning.sizing.changes import changed
 from rlhf_core.planning.sizing.disk import StageDisk, disk_by_stage, peak_disk
 from rlhf_core.planning.sizing.machine import described_machine, this_machine
 from rlhf_core.recipe import ONLY_COMPARES, Recipe
 from rlhf_core.recipe.ignored_keys import ignored_key_notes
 from rlhf_core.rounds.setup import Setup
+
+TIMES_ASSUME = (
+    "Answers are taken to reach their cap, and the test to take one look. Functions, language-model judges and people "
+    "are left out."
+)
 
 
 @dataclass(frozen=True)
@@ -28,10 +34,10 @@ class Plan:
     comparisons: int  # how many exist before any are collected
     split: Split
     memory: Memory
-    seconds: dict[str, float]  # of each stage. Empty if the recipe does not fit, or is for another machine
+    seconds: dict[str, float]  # of each stage. Empty if the recipe does not fit
     disk: dict[str, StageDisk]
     device: str
-    judge_calls: dict[str, JudgeCost]  # by what the judge is for
+    judge_calls: dict[str, JudgeCalls]  # by what the judge is for
     notes: list[str]  # warnings and remarks for the user
 
     def as_json(self) -> dict[str, Any]:
@@ -44,6 +50,7 @@ class Plan:
             "available": self.memory.available,
             "fits": self.memory.fits,
             "changes": list(self.memory.changes),
+            "savings": list(map(str, self.memory.savings)),
             "host_memory": self.memory.host,
             "disk": {stage: asdict(disk) for stage, disk in self.disk.items()},
             "disk_peak": peak_disk(self.disk),
@@ -87,8 +94,15 @@ def make_plan(
         demonstrations=len(demonstrations),
         rivals=1 if first_round_only else 2,
     )
-    seconds = time_stages(setup, recipe.policy.model, work) if memory.fits and machine.is_here else {}
     notes = [*_notes(recipe), *shortages(recipe, split)]
+    seconds = {}
+    if memory.fits:
+        fitted = replace(setup, recipe=changed(recipe, memory.savings))
+        seconds = time_stages(fitted, recipe.policy.model, work, None if machine.is_here else machine)
+        rough = f"are rough: they follow from the models' sizes, for GPUs like {card_like(machine).name}"
+        notes.insert(
+            0, f"Times {'are from a short probe on this machine' if machine.is_here else rough}. {TIMES_ASSUME}"
+        )
     return Plan(
         comparisons=len(comparisons),
         split=split,
@@ -96,7 +110,7 @@ def make_plan(
         seconds=seconds,
         disk=disk_by_stage(recipe, models, len(demonstrations)),
         device=machine.description,
-        judge_calls=_judge_calls(recipe, split),
+        judge_calls=judge_calls(recipe, work),
         notes=notes,
     )
 
@@ -121,32 +135,3 @@ def _notes(recipe: Recipe) -> Iterator[str]:
     elif recipe.gold_judge is None:
         yield "There is no `gold.judge`, so nothing will be promoted."
     yield from ignored_key_notes(recipe)
-
-
-def _judge_calls(recipe: Recipe, split: Split) -> dict[str, JudgeCost]:
-    """The most that each judge is asked in a round. The test then has three policies: original, champion, candidate."""
-    costs = {}
-    collect = recipe.collect
-    if collect:
-        costs["collect"] = collect.judge.cost(
-            comparisons=collect.prompts, responses=collect.responses, answers=collect.prompts * collect.responses
-        )
-    if recipe.revise:  # each revision takes a critique and a rewrite
-        costs["revise"] = JudgeCost(2 * recipe.revise.revisions * recipe.revise.prompts, "calls")
-    rollout_answers = recipe.optimize.steps * recipe.optimize.batch_size
-    if recipe.reward.judge:
-        costs["reward"] = recipe.reward.judge.cost(comparisons=0, responses=0, answers=rollout_answers)
-    if recipe.reward.bonus:
-        costs["bonus"] = recipe.reward.bonus.judge.cost(comparisons=0, responses=0, answers=rollout_answers)
-    for name, suite in recipe.gold.suites.items():
-        costs[f"suite {name}"] = suite.judge.cost(comparisons=0, responses=0, answers=3 * suite.prompts)
-
-    gold = recipe.gold_judge
-    if gold:
-        validated = min(len(split.pool("validation")), recipe.gold.validation_prompts or recipe.gold.prompts)
-        evaluations = 0 if gold.asks_people else math.ceil(recipe.optimize.steps / recipe.gold.every) + 1
-        tested = min(len(split.pool("test")), recipe.most_test_prompts)
-        comparisons = evaluations * validated + 2 * tested
-        answers = (evaluations + 1) * validated + 3 * tested
-        costs["gold"] = gold.cost(comparisons=comparisons, responses=2, answers=answers)
-    return costs

@@ -15,7 +15,7 @@ from rlhf_core.distributed.workers.launch import require_devices
 from rlhf_core.errors import InputError
 from rlhf_core.judges.settings import JudgeSettings, ModelJudge
 from rlhf_core.models.quantising import require_bitsandbytes
-from rlhf_core.planning.sizing.changes import smallest_changes
+from rlhf_core.planning.sizing.changes import Change, changed, savings_that_fit, smallest_changes
 from rlhf_core.planning.sizing.disk import StageDisk, disk_by_stage, peak_disk
 from rlhf_core.planning.sizing.host import host_memory
 from rlhf_core.planning.sizing.machine import Machine, this_machine
@@ -38,6 +38,7 @@ class Memory:
     available: float  # the bytes that one process may use
     host_available: float | None  # None if there is no GPU, or it is not known
     sharers: int  # how many processes divide one device's memory
+    savings: Sequence[Change] = ()  # that the run takes by itself. The sizes above are with them
     changes: Sequence[str] = ()  # the smallest that would make it fit, as `--set` takes them
 
     @property
@@ -59,6 +60,8 @@ class Memory:
         size = f"It needs about {self.peak / 1e9:.1f} GB, and there are {self.available / 1e9:.1f}{shared}."
         if self.host_available:
             size += f" Of the host's {self.host_available / 1e9:.0f} GB, it needs {max(self.host.values()) / 1e9:.0f}."
+        if self.savings:
+            return f"{size} To fit, the run takes {', '.join(map(str, self.savings))}, which cost only time."
         if self.fits:
             return size
         if self.changes:
@@ -79,8 +82,13 @@ def typical_prompt_tokens(recipe: Recipe, prompts: Sequence[PromptRow]) -> float
     return min(recipe.policy.max_prompt_tokens or math.inf, characters / CHARACTERS_IN_A_TOKEN)
 
 
-def require_room(setup: Setup, policy: str, prompts: Sequence[PromptRow], folder: Path, *, first_round: bool) -> None:
-    """Refuse a round that cannot fit this machine, and warn of one that may not. It checkpoints in `folder`."""
+def fit_to_machine(
+    setup: Setup, policy: str, prompts: Sequence[PromptRow], folder: Path, *, first_round: bool
+) -> Recipe:
+    """The recipe, with any savings that it needs to fit this machine. It checkpoints in `folder`.
+
+    A round that cannot fit is refused, and one that may not gets a warning.
+    """
     models = round_models(setup, policy, prompts, first_round=first_round)
     memory = estimate_memory(setup.recipe, this_machine(setup.hardware), models)
     _warn_of_smaller_gpu(setup.hardware)
@@ -88,7 +96,10 @@ def require_room(setup: Setup, policy: str, prompts: Sequence[PromptRow], folder
         raise InputError(f"The round will not fit. {memory} To try it all the same, raise `hardware.memory`.")
     if not memory.fits:
         say(f"Warning: the round may not fit. {memory}")
+    if memory.savings:
+        say(str(memory))
     _require_disk(disk_by_stage(setup.recipe, models, demonstrations=0), folder)
+    return changed(setup.recipe, memory.savings)
 
 
 def _warn_of_smaller_gpu(hardware: Hardware) -> None:
@@ -118,7 +129,7 @@ def _require_disk(stages: dict[str, StageDisk], folder: Path) -> None:
 
 
 def estimate_memory(recipe: Recipe, machine: Machine, models: RoundModels) -> Memory:
-    """The memory of each stage and, if that is too much, the smallest change that would do."""
+    """The memory of each stage, with any savings that it needs. If it is still too much, the change that would do."""
     if machine.is_here:
         require_devices(recipe.hardware)
     if machine.is_here and recipe.is_quantised:
@@ -126,7 +137,13 @@ def estimate_memory(recipe: Recipe, machine: Machine, models: RoundModels) -> Me
     memory = _memory(recipe, machine, models)
     if memory.fits:
         return memory
-    changes = smallest_changes(recipe, lambda changed: _memory(changed, machine, models).fits, gpu=machine.gpu)
+
+    def fits(other: Recipe) -> bool:
+        return _memory(other, machine, models).fits
+
+    if savings := savings_that_fit(recipe, fits, gpu=machine.gpu):
+        return replace(_memory(changed(recipe, savings), machine, models), savings=savings)
+    changes = smallest_changes(recipe, fits, gpu=machine.gpu)
     return replace(memory, changes=list(map(str, changes or ())))
 
 

@@ -18,6 +18,7 @@ from rlhf_core.distributed.hardware import Hardware
 from rlhf_core.distributed.optimiser import Optimiser
 from rlhf_core.distributed.settings import REMOTE_CODE
 from rlhf_core.errors import RlhfError
+from rlhf_core.generation.drawing import FEWEST_STEPS_FOR_A_GRAPH
 from rlhf_core.generation.sampler import sample
 from rlhf_core.models.adapters import add_adapters
 from rlhf_core.models.decoder import Decoder
@@ -34,8 +35,8 @@ from rlhf_core.policy.settings import OptimizeSettings
 MOST_BLOCK_PARAMETERS = 120e6  # a stand-in gets only as many layers as fit in this
 MOST_PARAMETERS_WITHOUT_A_GPU = 450e6
 TOKENS_IN_A_ROW = 48
-DECODED_TOKENS = 4
-WARM_UP_TOKENS = 2
+DECODED_TOKENS = (2, 6)
+GPU_DECODED_TOKENS = (FEWEST_STEPS_FOR_A_GRAPH + 1, 64)
 ROWS_ON_A_CPU = 8
 
 
@@ -69,11 +70,13 @@ def time_policy(folder: Path, shape: Shape, settings: OptimizeSettings, hardware
     def seconds_to_sample(new_tokens: int) -> float:
         return _seconds(lambda: sample(decoder, prompts, range(len(prompts)), new_tokens, stop_tokens=[]))
 
-    seconds_to_sample(WARM_UP_TOKENS)  # a first call sets libraries up
-    # The difference between two lengths leaves out the time for reading the prompts.
-    longer = seconds_to_sample(WARM_UP_TOKENS + DECODED_TOKENS)
-    shorter = seconds_to_sample(WARM_UP_TOKENS)
-    writing = max(0.0, longer - shorter) / (DECODED_TOKENS * len(prompts))
+    # The difference between two lengths leaves out the reading of the prompts and, as both need one, a graph's capture.
+    fewer, more = GPU_DECODED_TOKENS if hardware.gpu else DECODED_TOKENS
+    more = min(more, shape.context - prompt_length)
+    seconds_to_sample(fewer)  # a first call sets libraries up
+    writing = max(0.0, seconds_to_sample(more) - seconds_to_sample(fewer)) / ((more - fewer) * len(prompts))
+    if hardware.gpu:
+        decoder.log_probs(exchanges)  # a first call loads its kernels
     reading = _seconds(lambda: decoder.log_probs(exchanges)) / tokens
     training, updating = _time_training(lambda: accumulate_likelihood(decoder, optimiser, exchanges), optimiser)
 

@@ -110,8 +110,8 @@ class RewardModel:
     ) -> Self:
         """Make a trainable model from a base model and a new head, initialised with deviation 1/√(width + 1)."""
         options = {"num_labels": scoring.heads, "ignore_mismatched_sizes": True}
-        with torch.random.fork_rng():
-            torch.manual_seed(seed)
+        with torch.random.fork_rng(devices=[]):  # the model is still on the CPU
+            torch.default_generator.manual_seed(seed)
             loaded = load(classifier_class, source, **options)
             head = _find_head(loaded.model).float()
             torch.nn.init.normal_(head.weight, std=(head.in_features + 1) ** -0.5)

@@ -1,6 +1,5 @@
 """Making a function into a Prefect task that survives passing faults and a lack of GPU memory."""
 
-import gc
 from collections.abc import Callable
 from dataclasses import replace
 from functools import wraps
@@ -11,6 +10,7 @@ from prefect import Task, task
 from prefect.cache_policies import NO_CACHE
 from prefect.client.schemas.objects import State, TaskRun
 
+from rlhf_core.distributed.devices import free_gpu_memory
 from rlhf_core.errors import PassingFault, RlhfError
 from rlhf_core.runtime.console import say
 from rlhf_pipeline.tasks.wiring.context import RoundContext
@@ -36,18 +36,23 @@ def stage_task(function: Callable[P, R]) -> Task[P, R]:
 
 
 def _within_memory(function: Callable[..., R]) -> Callable[..., R]:
-    """When a GPU runs out of memory, go on from the stage's checkpoint with passes of half the size."""
+    """When a GPU runs out of memory, go on from the stage's checkpoint with passes of half the size.
+
+    A stage that ends leaves the GPU empty for the next.
+    """
 
     @wraps(function)
     def attempt(context: Any, *arguments: Any, **options: Any) -> R:
         for halvings_left in reversed(range(HALVINGS + 1)):
             try:
-                return function(context, *arguments, **options)
+                result = function(context, *arguments, **options)
             except torch.OutOfMemoryError:
                 if not halvings_left or not isinstance(context, RoundContext):
                     break
-            gc.collect()  # outside the handler, whose traceback holds the models
-            torch.cuda.empty_cache()
+            else:
+                free_gpu_memory()
+                return result
+            free_gpu_memory()  # outside the handler, whose traceback holds the models
             tokens = max(1, context.recipe.hardware.micro_batch_tokens // 2)
             rows = max(1, context.recipe.hardware.sampling_rows // 2)
             hardware = context.recipe.hardware.model_copy(update={"micro_batch_tokens": tokens, "sampling_rows": rows})

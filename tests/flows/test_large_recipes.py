@@ -53,7 +53,7 @@ def plan(rlhf, tmp_path, monkeypatch):
 def test_each_recipe_fits_its_machine(plan, arguments):
     result = plan(*arguments.split())
     assert result["fits"], result["verdict"]
-    assert "as described" in result["device"] and result["seconds"] == {}
+    assert "as described" in result["device"] and 600 < result["seconds"]["optimize"] < 48 * 3600
 
 
 def test_a_recipe_that_does_not_fit_is_given_a_change_that_does_and_no_part_of_it_is_spare(plan):
@@ -88,3 +88,28 @@ def test_a_size_is_lowered_no_further_than_it_must_be(plan):
 def test_a_described_machine_is_not_taken_for_this_ones_gpu(plan, monkeypatch):
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)
     assert "as described" in plan("8b-lora", "--machine", "1x80")["device"]
+
+
+def test_an_8b_model_is_fitted_to_one_card_of_24_gb_by_several_changes_together(plan):
+    machine = ("8b-lora", "--machine", "1x24")
+    changes = plan(*machine)["changes"]
+    assert "optimize.lora.quantize=nf4" in changes
+    fitted = plan(*machine, *(f"--set={change}" for change in changes))
+    assert fitted["fits"]
+    assert "hardware.offload=true" in fitted["savings"]
+
+
+def test_savings_are_taken_only_where_needed_and_never_against_the_recipe(plan):
+    assert plan("8b-lora")["savings"] == []
+    crowded = ("8b-lora", "--set=optimize.max_new_tokens=4096")
+    assert "hardware.sampling_rows=" in plan(*crowded)["verdict"]
+    assert plan(*crowded)["fits"]
+    insisting = plan(*crowded, "--set=hardware.sampling_rows=128", "--set=hardware.offload=false")
+    assert (insisting["fits"], insisting["savings"]) == (False, [])
+
+
+def test_a_described_machine_is_slower_with_a_larger_model_and_with_smaller_cards(plan):
+    small, large = (plan(recipe, "--machine", "1x80")["seconds"]["optimize"] for recipe in ("1b", "8b-lora"))
+    on_a_small_card = plan("1b", "--machine", "1x70")
+    assert 2 * small < min(large, on_a_small_card["seconds"]["optimize"])
+    assert "rough" in on_a_small_card["notes"][0]

@@ -6,6 +6,8 @@ import pytest
 import torch
 import transformers as hf
 
+from rlhf_core.judges.llm.questions import comparing_question
+from rlhf_core.judges.llm_settings import LLMJudge
 from rlhf_core.models.trunk import Trunk
 from tests import tiny
 from tests.flows.test_rules import direct
@@ -22,6 +24,10 @@ def test_plan_sizes_a_model_from_its_configuration_alone(rlhf, tmp_path):
     four = sum(plan["memory"]["optimize"][role] for role in ("policy", "critic", "reference", "reward"))
     assert four == pytest.approx(468e9, rel=0.01)
     assert (plan["fits"], plan["judge_calls"]["collect"]["count"]) == (False, 100 * 12)
+    calls = plan["judge_calls"]["collect"]
+    question = comparing_question(LLMJudge(**judge), tiny.prompts(1)[0], *["word " * 6] * 2)
+    assert 1 < calls["tokens_read"] / (1200 * len(question) / 4) < 1.5
+    assert calls["tokens_written"] == 1200 * 512
     assert "optimize.lora" in plan["verdict"] and plan["prompts"]["test"] == 150
     advised = [f"--set={key}" for key in ("optimize.lora={}", "reward.lora={}", "optimize.critic.kind=shared")]
     assert rlhf("plan", recipe, *advised, "--machine", "1x100", "--json").json["fits"]

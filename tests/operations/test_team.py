@@ -178,3 +178,9 @@ def test_compose_is_valid_and_has_no_default_password(tmp_path):
     assert services["gpu-worker"]["deploy"]["resources"]["reservations"]["devices"][0]["capabilities"] == ["gpu"]
     for name in names:
         assert name in config(set(names) - {name}).stderr
+
+
+def test_the_image_has_the_c_compiler_that_torch_needs_on_a_gpu():
+    dockerfile = (ROOT / "deploy/Dockerfile").read_text().replace("\\\n", " ")
+    (installing,) = (line for line in dockerfile.splitlines() if "apt-get install" in line)
+    assert {"gcc", "libc6-dev"} <= set(installing.split())

@@ -5,6 +5,7 @@ import warnings
 import weakref
 from collections import Counter
 from contextlib import contextmanager
+from functools import partial
 from types import SimpleNamespace
 
 import torch
@@ -46,7 +47,7 @@ def on_gpu(tensor):
 def tag(tensor):
     storage = storage_of(tensor)
     if storage is not None and id(storage) not in _tagged:
-        _tagged[id(storage)] = weakref.ref(storage, lambda _, key=id(storage), table=_tagged: table.pop(key, None))
+        _tagged[id(storage)] = weakref.ref(storage, partial(_tagged.pop, id(storage)))
 
 
 def allocated():

@@ -92,6 +92,7 @@ def _replace_torch_cuda():
         "is_available": lambda: True,
         "is_initialized": lambda: True,
         "_lazy_init": lambda: None,
+        "init": lambda: None,
         "device_count": lambda: GPUS,
         "current_device": lambda: state.index,
         "set_device": set_device,

@@ -85,6 +85,7 @@ def _join_group(settings: HardwareSettings, folder: Path, rank: int, device_inde
         backend = "nccl"
         torch.cuda.set_device(device_index)
     store = distributed.FileStore(str(folder / "meeting"), group.size)
+    store.set_timeout(COLLECTIVE_TIMEOUT)  # NCCL meets through it at its first collective, however late that is
     distributed.init_process_group(
         backend, store=store, rank=group.rank, world_size=group.size, timeout=COLLECTIVE_TIMEOUT
     )

@@ -106,7 +106,7 @@ def merge_into_base(folder: Path, base: ModelSource, output: Path) -> None:
     heads = lora.modules_to_save or ()
     lora.modules_to_save = None  # they are overwritten where they are
     lora.task_type = None
-    with torch.random.fork_rng():
+    with torch.random.fork_rng(devices=[]):
         inject_adapter_in_model(lora, model, ADAPTER_NAME)
     for name, parameter in model.named_parameters():
         if ".lora_" in name or name.rpartition(".")[0] in heads:

@@ -13,6 +13,7 @@ from rlhf_core.models.adapters import merged_weights
 from rlhf_core.models.settings import StoredType
 from rlhf_core.models.storage.loading import quietly
 
+LARGEST_FILE = "2GB"  # each goes to a tracking server in one request, which is repeated whole if it fails
 NOISE_PERIOD = 1_000_003  # rounding repeats this many random numbers. It is a prime, so no two rows get the same
 
 
@@ -43,7 +44,7 @@ def save_weights(model: Any, folder: Path, group: Group, dtype: torch.dtype, com
         weights[name] = by_identity[id(weight)]
     if group.is_main:
         base_type = model.config.dtype
-        model.save_pretrained(folder, state_dict=weights)
+        model.save_pretrained(folder, state_dict=weights, max_shard_size=LARGEST_FILE)
         model.config.dtype = base_type  # transformers has noted the type in memory
         save_config(model, folder, dtype)
 

@@ -1,9 +1,11 @@
-"""Finding the smallest change to a recipe that makes it fit in memory."""
+"""Finding the savings, and failing those the smallest change, with which a recipe fits in memory."""
 
+import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import reduce
 from itertools import combinations
+from operator import attrgetter
 from typing import Any
 
 from rlhf_core.models.settings import Lora, is_quantised
@@ -13,7 +15,9 @@ from rlhf_core.recipe import Recipe
 SAME_RESULT = 1
 OTHER_TRAINING = 8
 LAST_RESORT = 40
-FLOORS = {"micro_batch_tokens": 512, "sampling_rows": 16}  # the lowest that is advised for these `hardware` keys
+FLOORS = {"hardware.micro_batch_tokens": 128, "hardware.sampling_rows": 4}
+# These cost only time, so a run takes them by itself, unless the recipe gives them a value.
+SAVINGS = (*FLOORS, "hardware.gradient_checkpointing", "hardware.offload")
 
 
 @dataclass(frozen=True)
@@ -27,44 +31,68 @@ class Change:
         return f"{self.key}={self.written}"
 
 
+def savings_that_fit(recipe: Recipe, fits: Callable[[Recipe], bool], *, gpu: bool) -> list[Change] | None:
+    """The mildest savings with which the recipe `fits`, of those that a run takes by itself. None if none will do."""
+    options = [change for change in _options(recipe, gpu=gpu) if _is_taken_unasked(change, recipe)]
+    fitting = [_milder(recipe, list(chosen), fits) for chosen in _sets_of(options) if fits(changed(recipe, chosen))]
+    return min(fitting, key=lambda changes: sum(_slowdown(change, recipe) for change in changes), default=None)
+
+
 def smallest_changes(recipe: Recipe, fits: Callable[[Recipe], bool], *, gpu: bool) -> list[Change] | None:
-    """The cheapest set of changes with which the recipe `fits`. None if there is none."""
+    """The cheapest changes that the user must make, after which the recipe `fits` with savings. None if none do."""
     options = list(_options(recipe, gpu=gpu))
-    sets = [chosen for count in range(1, len(options) + 1) for chosen in combinations(options, count)]
+    savings = [change for change in options if _is_taken_unasked(change, recipe)]
+
+    def fits_with_savings(other: Recipe) -> bool:
+        return fits(other) or fits(changed(other, savings))
+
+    sets = _sets_of([change for change in options if change not in savings])
     for chosen in sorted(sets, key=lambda changes: sum(change.cost for change in changes)):
-        if len({change.key for change in chosen}) < len(chosen):
-            continue
-        changed = _changed(recipe, chosen)
-        if not (changed.is_quantised and changed.hardware.shards) and fits(changed):
-            return _milder(recipe, list(chosen), fits)
+        other = changed(recipe, chosen)
+        is_possible = len({change.key for change in chosen}) == len(chosen)
+        if is_possible and not (other.is_quantised and other.hardware.shards) and fits_with_savings(other):
+            return _milder(recipe, list(chosen), fits_with_savings)
     return None
 
 
-def _milder(recipe: Recipe, changes: list[Change], fits: Callable[[Recipe], bool]) -> list[Change]:
-    """Double each size that was set to its floor, for as long as the recipe still fits."""
-    for index in range(len(changes)):
-        while changes[index].key.removeprefix("hardware.") in FLOORS:
-            size = 2 * changes[index].value
-            milder = changes.copy()
-            milder[index] = replace(changes[index], value=size, written=str(size))
-            present_size = getattr(recipe.hardware, changes[index].key.removeprefix("hardware."))
-            if size >= present_size or not fits(_changed(recipe, milder)):
-                break
-            changes = milder
-    return changes
-
-
-def _changed(recipe: Recipe, changes: Sequence[Change]) -> Recipe:
+def changed(recipe: Recipe, changes: Sequence[Change]) -> Recipe:
     return reduce(lambda section, change: _with_value(section, change.key, change.value), changes, recipe)
+
+
+def _is_taken_unasked(change: Change, recipe: Recipe) -> bool:
+    return change.key in SAVINGS and not recipe.sets(change.key)
+
+
+def _sets_of(options: Sequence[Change]) -> list[tuple[Change, ...]]:
+    return [chosen for count in range(len(options) + 1) for chosen in combinations(options, count)]
+
+
+def _slowdown(change: Change, recipe: Recipe) -> float:
+    """A rough measure of the time that a saving costs: 1 for each halving of a size, and 1.5 for any other."""
+    return math.log2(attrgetter(change.key)(recipe) / change.value) if change.key in FLOORS else 1.5
+
+
+def _milder(recipe: Recipe, changes: list[Change], fits: Callable[[Recipe], bool]) -> list[Change]:
+    """Double, in turns, each size that was set to its floor, for as long as the recipe still fits."""
+    growing = [index for index, change in enumerate(changes) if change.key in FLOORS]
+    while growing:
+        index = growing.pop(0)
+        size = 2 * changes[index].value
+        milder = changes.copy()
+        milder[index] = replace(changes[index], value=size, written=str(size))
+        if size < attrgetter(changes[index].key)(recipe) and fits(changed(recipe, milder)):
+            changes = milder
+            growing.append(index)
+    return changes
 
 
 def _options(recipe: Recipe, *, gpu: bool) -> Iterator[Change]:
     hardware = recipe.hardware
     if not hardware.gradient_checkpointing:
         yield Change("hardware.gradient_checkpointing", True, "true", SAME_RESULT)
-    for name, floor in FLOORS.items():
-        if getattr(hardware, name) > floor:
-            yield Change(f"hardware.{name}", floor, str(floor), SAME_RESULT)
+    for key, floor in FLOORS.items():
+        if attrgetter(key)(recipe) > floor:
+            yield Change(key, floor, str(floor), SAME_RESULT)
     if hardware.world_size > 1 and not hardware.shards:
         yield Change("hardware.strategy", "fsdp", "fsdp", SAME_RESULT)
     if gpu and not hardware.offload and not hardware.shards:

@@ -169,7 +169,14 @@ class Sizer:
             alike = [shape for shape in self.models.rewards if shape.vocabulary == self.models.policy.vocabulary]
             critics = [self._trained(shape, settings.lora, settings.frozen_layers) for shape in alike]
             sizes["critic"] = max([sizes["policy"], *critics])
-        return sizes | self._offloaded(self.frozen_in_training()) | self._working_memory()
+        frozen = self.frozen_in_training()
+        working = self._working_memory()
+        if not self.offloads:
+            return sizes | frozen | working
+        # The policy is not trained while a judge is on the device, and so their memories take turns.
+        judge = max(size for role, size in frozen.items() if role != "reference")
+        turns = [{"reference": frozen["reference"]} | working, {"one judge at a time": judge}]
+        return sizes | max(turns, key=lambda turn: sum(turn.values()))
 
     def frozen_in_training(self) -> Sizes:
         """The frozen policies, reward and judges that are held while the policy trains."""

@@ -63,7 +63,7 @@ class Everything:
         first, second, checkpoints = METHODS[name](hardware), METHODS[name](hardware), Checkpoints(self.folder / name)
         first.corpus = second.corpus = corpus_for(first)
         steps = [first.step(1)]
-        gradients = {key: 10 * whole(tensor) for key, tensor in first.state().items() if key.endswith("exp_avg")}
+        gradients = {key: 10 * whole(tensor).cpu() for key, tensor in first.state().items() if key.endswith("exp_avg")}
         checkpoints.save(first, Progress(step=1))
         checkpoints.restore(second)
         steps.append(second.step(2))
@@ -81,6 +81,10 @@ class Everything:
         base, typical = find_model(str(self.bases / name)), (tiny.prompts(3), [" good", " bad", " so so"])
         Fitting(base, settings, 1, 0, votes(22), [], [], typical, [], folder, folder / "output")(hardware, reporter)
         return hardware.group.is_main and load_file(folder / "output/model.safetensors")
+
+
+def timeout_of_the_meeting(hardware, reporter):
+    return torch.distributed.distributed_c10d._get_default_store().timeout
 
 
 def fail_in_the_second(hardware, reporter):

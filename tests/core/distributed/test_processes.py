@@ -1,5 +1,6 @@
 """Two processes, really started, against one."""
 
+import os
 from contextlib import suppress
 from functools import partial
 
@@ -11,6 +12,7 @@ import transformers as hf
 from rlhf_core.distributed.group import Group
 from rlhf_core.distributed.settings import HardwareSettings
 from rlhf_core.distributed.workers.launch import run_across
+from rlhf_core.distributed.workers.worker import COLLECTIVE_TIMEOUT
 from rlhf_core.errors import InputError
 from rlhf_core.policy.checkpoints import Checkpoints
 from rlhf_core.runtime.reporter import Reporter
@@ -60,7 +62,7 @@ def folder(tmp_path_factory):
     folder = tmp_path_factory.mktemp("spread")
     spread.write_bases(folder)
     with pytest.MonkeyPatch.context() as patch:
-        patch.setenv("PYTHONPATH", str(ROOT))
+        patch.setenv("PYTHONPATH", str(ROOT), prepend=os.pathsep)
         yield folder
 
 
@@ -88,6 +90,24 @@ def test_two_processes_give_the_gradients_answers_and_metrics_of_one(alone, toge
     torch.testing.assert_close(results["metrics"], expected["metrics"], atol=2e-3, rtol=2e-3)
     sharded = together["strategy"] != "ddp"
     assert (results["sharded"], results["held"]) == (sharded, pytest.approx(0.5 if sharded else 1, abs=0.02))
+
+
+@pytest.mark.gpu
+def test_two_gpus_that_shard_give_the_gradients_and_answers_of_one(folder):
+    if torch.cuda.device_count() < 2:
+        pytest.skip("needs two GPUs")
+    one = run(folder, "one GPU", device="cuda")
+    two = run(folder, "two GPUs", device="cuda", processes=2, strategy="fsdp")
+    for method in spread.METHODS:
+        assert two[method]["sharded"]
+        assert two[method]["answers"] == one[method]["answers"]
+        torch.testing.assert_close(two[method]["gradients"], one[method]["gradients"], atol=1e-4, rtol=1e-3)
+
+
+@pytest.mark.long
+def test_a_worker_waits_for_a_slow_one_at_their_first_meeting_as_at_any_other(folder):
+    settings = HardwareSettings(processes=2)
+    assert run_across(settings, folder / "processes", spread.timeout_of_the_meeting, Listening()) == COLLECTIVE_TIMEOUT
 
 
 @pytest.mark.parametrize("base", ["llama", "bert"])

@@ -5,11 +5,13 @@ import shutil
 import pytest
 import torch
 import transformers as hf
+from mlflow.environment_variables import MLFLOW_HTTP_REQUEST_TIMEOUT
 from safetensors.torch import load_file
 
 from rlhf_core.generation.policy import Policy
 from rlhf_core.models.encoding import Exchange
 from rlhf_core.models.settings import Lora, Sampling
+from rlhf_core.models.storage import saving
 from rlhf_core.models.storage.adapter_folders import as_plain_model, base_of
 from rlhf_core.models.storage.adapter_stacking import can_stack, stack_adapters
 from rlhf_core.models.storage.finding import find_model
@@ -30,6 +32,17 @@ def disturb(model):
     for weight in model.parameters():
         if weight.requires_grad:
             weight.data += 0.05 * torch.randn_like(weight)
+
+
+def test_a_large_model_is_stored_in_files_that_each_fit_one_request(tmp_path, monkeypatch):
+    monkeypatch.setattr(saving, "LARGEST_FILE", "20KB")
+    policy = tiny.policy("llama")
+    policy.save(tmp_path)
+    sizes = [path.stat().st_size for path in tmp_path.glob("*.safetensors")]
+    assert max(sizes) < 22_000 < sum(sizes) / 2
+    loaded = Policy.load(find_model(str(tmp_path)), SAMPLING, tiny.cpu())
+    assert torch.equal(loaded.decoder.log_probs(EPISODES), policy.decoder.log_probs(EPISODES))
+    assert MLFLOW_HTTP_REQUEST_TIMEOUT.get() > 16e9 / 20e6  # a checkpoint of 16 GB, passed on at 20 MB/s
 
 
 def test_changes_too_small_for_bf16_survive_rounding_on_average():
