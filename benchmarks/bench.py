@@ -21,9 +21,9 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import torch
-from works import commands, dpo, overlap, ppo, reward, rloo, sampling, tracking
+from works import commands, decoding, dpo, overlap, ppo, reward, rloo, sampling, stages, tracking
 from works.stand_ins import model_or_stand_in
-from works.turns import CURRENT_TRL, OURS, REPORT_PREFIX, SMOL, Clock, StepReport, Work
+from works.turns import BUILD, CURRENT_TRL, OURS, REPORT_PREFIX, SMOL, Clock, StepReport, Work
 
 from rlhf_core.distributed.hardware import Hardware
 
@@ -33,14 +33,15 @@ WORKS = {
     "reward": reward.WORK,
     "sampling": sampling.SHORT,
     "sampling-long": sampling.LONG,
+    "sampling-system": sampling.SYSTEM,
+    "decoding": decoding.WORK,
     "rloo": rloo.work("rloo"),
     "grpo": rloo.work("grpo"),
     "dpo": dpo.WORK,
 }
-WORKS_WITHOUT_A_PEER = {"commands": commands.main, "tracking": tracking.main}
+WORKS_WITHOUT_A_PEER = {"commands": commands.main, "tracking": tracking.main, "round": stages.main}
 # glibc otherwise returns each large tensor to the system and faults it in again, which costs TRL the most.
 ALLOCATOR = {"MALLOC_MMAP_THRESHOLD_": str(2**32), "MALLOC_TRIM_THRESHOLD_": str(2**33)}
-BUILD = Path(__file__).resolve().parent.parent / "build"
 
 
 @dataclass(frozen=True)

@@ -3,16 +3,15 @@
 import multiprocessing
 import tempfile
 import time
-from collections.abc import Iterator
 from concurrent.futures import ProcessPoolExecutor
-from contextlib import contextmanager, redirect_stderr
+from contextlib import redirect_stderr
 from pathlib import Path
 from typing import Any
-from unittest.mock import patch
 
 import torch
 import transformers as hf
 import yaml
+from works.stages import measuring_stages
 
 from rlhf_core.distributed.devices import free_gpu_memory
 from rlhf_core.distributed.hardware import Hardware
@@ -62,28 +61,6 @@ def write_project(folder: Path, config: hf.PreTrainedConfig, changes: dict[str, 
     (folder / "judge.py").write_text(JUDGE)
     (folder / "recipe.yaml").write_text(yaml.safe_dump(recipe_for(changes)))
     return folder / "recipe.yaml"
-
-
-@contextmanager
-def measuring_stages() -> Iterator[dict[str, tuple[float, float]]]:
-    """Gives the seconds and the most bytes of the GPU that each stage takes, by its title."""
-    from rlhf_pipeline.tasks.wiring.stage import Stage
-
-    measured = {}
-    open_stage = Stage._open
-    gpu = torch.cuda.is_available()
-
-    @contextmanager
-    def measure(stage: Stage) -> Iterator[object]:
-        if gpu:
-            torch.cuda.reset_peak_memory_stats()
-        start = time.monotonic()
-        with open_stage(stage) as opened:
-            yield opened
-        measured[stage.title] = (time.monotonic() - start, torch.cuda.max_memory_allocated() if gpu else 0)
-
-    with patch.object(Stage, "_open", measure):
-        yield measured
 
 
 def run_round(config: hf.PreTrainedConfig, changes: dict[str, Any], log: Path) -> tuple[bool, str]:

@@ -10,6 +10,7 @@ import time
 from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import asdict, dataclass
+from pathlib import Path
 
 import torch
 from transformers import PreTrainedModel, TrainerCallback
@@ -18,6 +19,7 @@ from rlhf_core.distributed.settings import HardwareSettings
 from rlhf_core.kernels.blocks import blocks_of, count_parameters
 from rlhf_core.kernels.packing import Tokens, pack
 
+BUILD = Path(__file__).resolve().parents[2] / "build"
 OURS = "rlhf-pipeline"
 OURS_IN_SMALL_PASSES = f"{OURS}, 1,024 tokens a pass"
 SMALL_PASSES = HardwareSettings(micro_batch_tokens=1024)
@@ -48,13 +50,14 @@ class Clock(TrainerCallback):
         self._steps = 0
         self._profiler = torch.profiler.profile() if profile else None
 
-    def on_step_end(self, *args: object, operations: float = 0.0, **options: object) -> None:
+    def on_step_end(self, *args: object, operations: float = 0.0, seconds: float = 0.0, **options: object) -> None:
+        """`seconds` is for a side that times only a part of its step."""
         peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1e6
         if torch.cuda.is_available():
             torch.cuda.synchronize()
             peak = torch.cuda.max_memory_allocated() / 1e9
             gc.freeze()  # TRL collects garbage several times an iteration, which would outweigh a GPU's real work
-        seconds = time.perf_counter() - self._started
+        seconds = seconds or time.perf_counter() - self._started
         self._steps += 1
         if self._profiler is None:
             report = StepReport(seconds, peak, operations)

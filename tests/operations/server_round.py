@@ -1,7 +1,10 @@
-"""A round on distilgpt2 through a real SGLang, which is killed in mid-run: `make sglang-check`.
+"""A round on distilgpt2 through a real inference server, which is killed in mid-run.
 
-One of SGLang's sockets listens on every interface, so all of it runs in a network namespace that has only loopback.
-Further arguments go to `rlhf run`.
+    make sglang-check
+    make vllm-check
+
+Some of their sockets listen on every interface, so all of it runs in a network namespace that has only loopback.
+Arguments after the server's name go to `rlhf run`.
 """
 
 import json
@@ -23,7 +26,6 @@ from tests.operations.kills import RLHF
 from tests.operations.test_clusters import ISOLATED
 from tests.servers import eventually
 
-PYTHON = ROOT / "build/sglang/bin/python"
 POLICY = "distilbert/distilgpt2"
 CLASSIFIER = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
 SENTIMENT = {"kind": "model", "model": CLASSIFIER, "label": "POSITIVE"}
@@ -45,25 +47,30 @@ ON_A_CPU = (
 KERNELS = Path(__file__).with_name("sglang_kernels")
 
 
-def server_settings(folder, model, options=""):
+def sglang_command(model):
     variables = f"PYTHONPATH={shlex.quote(str(KERNELS))} SGLANG_USE_CPU_ENGINE=1 SGLANG_HOST_IP=127.0.0.1"
     variables += " TORCHDYNAMO_DISABLE=1"  # it would compile its sampling, and cannot trace the stand-in kernel
-    launch = shlex.join([str(PYTHON), "-m", "sglang.launch_server", "--model-path", str(model)])
-    return {
-        "url": "http://127.0.0.1:30000",
-        "command": f'{variables} {launch} --host 127.0.0.1 --port 30000 --admin-api-key "$KEY" {ON_A_CPU} {options}',
-        "api_key_env": "KEY",
-        "folder": str(folder / "shared"),
-    }
+    python = ROOT / "build/sglang/bin/python"
+    launch = shlex.join([str(python), "-m", "sglang.launch_server", "--model-path", str(model)])
+    return f'{variables} {launch} --host 127.0.0.1 --port 30000 --admin-api-key "$KEY" {ON_A_CPU}'
 
 
-def sglang_processes(run):
-    return [child for child in run.children(recursive=True) if "sglang" in " ".join(child.cmdline()[:3])]
+def vllm_command(model):
+    variables = "VLLM_HOST_IP=127.0.0.1 VLLM_CPU_KVCACHE_SPACE=1 VLLM_CPU_OMP_THREADS_BIND=nobind TORCHDYNAMO_DISABLE=1"
+    launch = shlex.join([str(ROOT / "build/vllm/bin/vllm"), "serve", str(model)])
+    options = "--logprobs-mode processed_logprobs --generation-config vllm --dtype float32 --enforce-eager"
+    return f'{variables} {launch} --host 127.0.0.1 --port 30000 --api-key "$KEY" {options}'
 
 
-def play(folder, model, arguments):
+def server_processes(server, run):
+    return [child for child in run.children(recursive=True) if server in " ".join(child.cmdline()[:3]).lower()]
+
+
+def play(server, folder, model, arguments):
     workspace = folder / "workspace"
-    hardware = {"generator": "sglang", "server": server_settings(folder, model)}
+    command = {"sglang": sglang_command, "vllm": vllm_command}[server](model)
+    where = {"url": "http://127.0.0.1:30000", "api_key_env": "KEY", "folder": str(folder / "shared")}
+    hardware = {"generator": server, "server": where | {"command": command}}
     settings = [f"--set={key}={json.dumps(value)}" for key, value in (CHANGES | {"hardware": hardware}).items()]
     environment = os.environ | {"HF_HUB_OFFLINE": "1", "KEY": secrets.token_hex(16)}
     command = [*ISOLATED, RLHF, "run", "demo", *settings, *arguments, "--workspace", workspace, "--json"]
@@ -72,7 +79,7 @@ def play(folder, model, arguments):
     try:
         eventually(lambda: list(workspace.glob("work/*/optimize/*/step-*")) or run.poll() is not None, 3600)
         assert run.poll() is None, (folder / "err").read_text()
-        for process in sglang_processes(run):
+        for process in server_processes(server, run):
             process.kill()
         code = run.wait()
     finally:
@@ -101,5 +108,5 @@ if __name__ == "__main__":
     policy = find_model(POLICY).folder  # the namespace has no network to download through
     find_model(CLASSIFIER)
     with TemporaryDirectory() as temporary:
-        play(Path(temporary), policy, sys.argv[1:])
+        play(sys.argv[1], Path(temporary), policy, sys.argv[2:])
     print(f"Passed, in {(time.monotonic() - started) / 60:.0f} minutes.")
