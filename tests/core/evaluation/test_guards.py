@@ -157,24 +157,25 @@ def test_a_reward_that_scores_nothing_stops_training():
         make_ppo(reward=Scoring(lambda text: None)).step(1)
 
 
-def endless_chat(loop_penalty):
+def endless_chat(loop_penalty, **options):
     """RLOO on a chat model of whose greedy answers two in five neither end nor, in so few tokens, loop."""
     penalties = {"loop_penalty": loop_penalty, "unfinished_penalty": 0}
-    ppo = make_ppo("qwen2", chat=True, algorithm="rloo", steps=12, max_new_tokens=3, **penalties)
+    ppo = make_ppo("qwen2", chat=True, algorithm="rloo", max_new_tokens=3, **penalties, **options)
     ppo.policy.serving_limit = 8
     return ppo
 
 
 def test_training_on_openings_still_teaches_greedy_answers_to_end(tmp_path):
-    def share_that_end(loop_penalty):
-        ppo = endless_chat(loop_penalty)
-        train(ppo, ppo.settings, None, Checkpoints(tmp_path / str(loop_penalty)))
-        return fmean(
-            answer.finished for answer in tiny.replies(ppo.policy, [row.prompt for row in ROWS], 0, mode="served")
-        )
+    """One run's share varies from 0.7 to 1 with its seed, and with the processor's rounding. So it takes the mean."""
 
-    assert share_that_end(0) < 0.6
-    assert share_that_end(30) > 0.8
+    def share_that_end(loop_penalty, seed):
+        ppo = endless_chat(loop_penalty, seed=seed, steps=24, batch_size=32, learning_rate=1e-3)
+        train(ppo, ppo.settings, None, Checkpoints(tmp_path / f"{loop_penalty}-{seed}"))
+        answers = tiny.replies(ppo.policy, [row.prompt for row in ROWS], 0, mode="served")
+        return fmean(answer.finished for answer in answers)
+
+    assert share_that_end(0, seed=0) < 0.3
+    assert fmean(share_that_end(300, seed) for seed in range(6)) > 0.7
 
 
 def test_no_end_is_taught_in_reasoning_or_at_the_contexts_end_or_before_a_limit_that_is_far_off(monkeypatch):

@@ -29,13 +29,13 @@ class Scoring:
         return [self.function(text) for request in requests for text in request.responses]
 
 
-def make_ppo(architecture="gpt2", *, hardware=None, reward=None, chat=False, **options):
+def make_ppo(architecture="gpt2", *, hardware=None, reward=None, chat=False, seed=0, **options):
     settings = OptimizeSettings(**{"steps": 6, "batch_size": 16, "max_new_tokens": 8, "learning_rate": 3e-3} | options)
     shared = {"hardware": hardware, "chat": chat, "max_new_tokens": settings.max_new_tokens}
     policy = tiny.policy(architecture, trainable=not settings.lora, temperature=settings.temperature, **shared)
     original = settings.lora and policy.adapt(settings.lora, seed=0)
     original = original or tiny.policy(architecture, temperature=settings.temperature, **shared)
-    source = RolloutSource(policy, Anchors(original, original), reward or Scoring(), ROWS, settings, seed=0)
+    source = RolloutSource(policy, Anchors(original, original), reward or Scoring(), ROWS, settings, seed=seed)
     return make_objective(source)
 
 
