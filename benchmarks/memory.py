@@ -50,12 +50,18 @@ LLAMA_300M = hf.LlamaConfig(
     tie_word_embeddings=True,
 )
 MODELS = (
-    "distilbert/distilgpt2",
-    "openai-community/gpt2",
-    "random:SmolLM2-360M",
-    "random:SmolLM2-360M+lora",
-    "random:SmolLM2-135M+long",
+    "distilbert/distilgpt2+critic",
+    "openai-community/gpt2+long",
+    "HuggingFaceTB/SmolLM2-135M-Instruct+long",
+    "HuggingFaceTB/SmolLM2-135M-Instruct+lora",
+    "random:SmolLM2-360M+grpo",
 )
+VARIANTS = {
+    "long": {"max_new_tokens": 48},
+    "lora": {"lora": {}},
+    "grpo": {"algorithm": "grpo"},
+    "critic": {"critic": {"kind": "separate"}},
+}
 RLHF = Path(sys.executable).with_name("rlhf")
 
 
@@ -148,18 +154,20 @@ def size_of(folder: Path) -> int:
 
 
 def measure_plan(folder: Path, *models: str) -> None:
-    """A short round on each model. `+lora` trains adapters, and `+long` samples more."""
+    """A short round on each model. What follows a `+` is one of `VARIANTS`."""
     judge = {"kind": "function", "function": f"{BUNDLED['chat'].with_name('chat_judge.py')}:score"}
     for name in models or MODELS:
         model, *variants = name.split("+")
-        optimize = {"max_new_tokens": 64 if "long" in variants else 16, "lora": {} if "lora" in variants else None}
+        optimize = {"steps": 2, "checkpoint_every": 1, "max_new_tokens": 16, "loop_penalty": 0}
+        for variant in variants:
+            optimize |= VARIANTS[variant]
         recipe = {
             "name": "sized",
-            "policy": {"model": model_or_stand_in(model)},
+            "policy": {"model": model_or_stand_in(model), "serving": {"max_new_tokens": optimize["max_new_tokens"]}},
             "prompts": yaml.safe_load(BUNDLED["chat"].read_text())["prompts"],
             "reward": {"judge": judge},
-            "optimize": {"steps": 3, "checkpoint_every": 1} | optimize,
-            "gold": {"judge": judge, "prompts": 32, "max_prompts": 32, "best_of": None},
+            "optimize": optimize,
+            "gold": {"judge": judge, "prompts": 16, "max_prompts": 16, "best_of": None},
         }
         recipe["prompts"]["source"] = str(BUNDLED["chat"].parent / recipe["prompts"]["source"])
         (folder / "recipe.yaml").write_text(yaml.safe_dump(recipe))

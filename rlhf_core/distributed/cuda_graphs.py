@@ -7,7 +7,7 @@ graph records the kernels once, and then launches them all with one call.
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import cache
-from typing import Any, cast
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -48,55 +48,55 @@ def _needs_host(operation: Any, tensors: list[Tensor]) -> bool:
     return bool({torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape} & set(operation.tags))
 
 
-class StepRepeater:
-    """Repeats steps on one device. Its CUDA graphs, one after another, share their memory until it is closed."""
+@contextmanager
+def repeating(step: Callable[[], None], device: torch.device, *, capture: bool) -> Iterator[Callable[[], None]]:
+    """Run `step` once, and give a function that runs it again.
 
-    def __init__(self, device: torch.device) -> None:
-        self._device = device
-        self._pool: torch.cuda.MemPool | None = None
+    With `capture`, a GPU records the step and replays that. The step must then use the same shapes and addresses each
+    time, and never read a tensor's value on the host.
+    """
+    if not capture or device.type != "cuda":
+        step()
+        yield step
+        return
+    graph = torch.cuda.CUDAGraph()
+    try:
+        _run_and_record(step, graph, device)
+        yield graph.replay
+        torch.cuda.current_stream().synchronize()
+    finally:
+        # Freeing a graph also frees cuBLAS's workspace for its stream, so it must go before the next is recorded.
+        graph.reset()
 
-    def close(self) -> None:
-        self._pool = None
 
-    @contextmanager
-    def repeating(self, step: Callable[[], None], *, capture: bool) -> Iterator[Callable[[], None]]:
-        """Run `step` once, and give a function that runs it again.
-
-        With `capture`, a GPU records the step and replays that. The step must then use the same shapes and addresses
-        each time, and never read a tensor's value on the host.
-        """
-        if not capture or self._device.type != "cuda":
-            step()
-            yield step
-            return
-        graph = torch.cuda.CUDAGraph()
-        try:
-            self._run_and_record(step, graph)
-            yield graph.replay
-            torch.cuda.current_stream().synchronize()
-        finally:
-            # Freeing a graph also frees cuBLAS's workspace for its stream, so it must go before the next is recorded.
-            graph.reset()
-
-    def _run_and_record(self, step: Callable[[], None], graph: torch.cuda.CUDAGraph) -> None:
-        """Run `step` once, and then record it. Recording runs nothing."""
-        free, total = torch.cuda.mem_get_info(self._device)
+def _run_and_record(step: Callable[[], None], graph: torch.cuda.CUDAGraph, device: torch.device) -> None:
+    """Run `step` once, and then record it. Recording runs nothing."""
+    stream, keeper = _stream_and_keeper(torch.cuda.current_device())
+    main_stream = torch.cuda.current_stream()
+    stream.wait_stream(main_stream)
+    with torch.cuda.stream(stream):
+        step()  # libraries set themselves up on a stream's first use, which cannot be recorded
+        free, total = torch.cuda.mem_get_info(device)
         if free < FREE_SHARE_TO_RECORD * total:  # while recording, the allocator cannot take back what it has cached
             torch.cuda.empty_cache()
-        self._pool = self._pool or torch.cuda.MemPool()
-        capture_stream = _capture_stream(self._device)
-        main_stream = torch.cuda.current_stream()
-        capture_stream.wait_stream(main_stream)
-        with torch.cuda.stream(capture_stream):
-            step()  # libraries set themselves up on a stream's first use, which cannot be recorded
-            graph.capture_begin(pool=cast(Any, self._pool.id), capture_error_mode="thread_local")
-            try:
-                step()
-            finally:
-                graph.capture_end()
-        main_stream.wait_stream(capture_stream)
+        graph.capture_begin(pool=keeper.pool(), capture_error_mode="thread_local")
+        try:
+            step()
+        finally:
+            graph.capture_end()
+    main_stream.wait_stream(stream)
 
 
 @cache
-def _capture_stream(device: torch.device) -> torch.cuda.Stream:
-    return torch.cuda.Stream(device)
+def _stream_and_keeper(device: int) -> tuple[torch.cuda.Stream, torch.cuda.CUDAGraph]:
+    """The stream on which graphs are recorded, and a graph that is never replayed.
+
+    That one keeps open the pool of memory which the others use in turn. torch refuses a pool whose last graph is gone.
+    """
+    stream = torch.cuda.Stream(device)
+    keeper = torch.cuda.CUDAGraph()
+    with torch.cuda.stream(stream):
+        keeper.capture_begin(capture_error_mode="thread_local")
+        torch.ones(1, device=device)
+        keeper.capture_end()
+    return stream, keeper

@@ -13,7 +13,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from rlhf_core.distributed.cuda_graphs import StepRepeater
+from rlhf_core.distributed.cuda_graphs import repeating
 from rlhf_core.generation.serving import TokenChoice
 from rlhf_core.kernels.packing import to_device
 from rlhf_core.models.decoding import CachedDecoding, Decoding
@@ -93,7 +93,7 @@ def draw_shrinking(batch: LiveRows, draws: Draws, until: int) -> None:
         batch.go_on(drawn, unfinished=~draws.is_stop[drawn] & (batch.steps < last_step))
 
 
-def draw_fixed(batch: LiveRows, draws: Draws, until: int, repeater: StepRepeater) -> None:
+def draw_fixed(batch: LiveRows, draws: Draws, until: int) -> None:
     """Draw a stretch of tokens, which ends early if no more than `until` rows are left. Then drop the finished rows.
 
     Every step has the same shapes and addresses and asks nothing of the host, so a GPU can replay it as a graph.
@@ -115,7 +115,7 @@ def draw_fixed(batch: LiveRows, draws: Draws, until: int, repeater: StepRepeater
         capture = steps >= FEWEST_STEPS_FOR_A_GRAPH and decoding.capturable
         with (
             decoding.fixed_shapes(steps) as advance_all,
-            repeater.repeating(partial(draw_next, advance_all), capture=capture) as draw_again,
+            repeating(partial(draw_next, advance_all), drawn.device, capture=capture) as draw_again,
         ):
             for taken in range(1, steps):
                 if taken % STEPS_BETWEEN_CHECKS == 0 and (~finished).sum() <= until:

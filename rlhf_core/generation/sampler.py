@@ -1,12 +1,10 @@
 """The built-in generator. For training it samples from exactly the distribution that is scored."""
 
 from collections.abc import Sequence
-from contextlib import closing
 
 import numpy as np
 import torch
 
-from rlhf_core.distributed.cuda_graphs import StepRepeater
 from rlhf_core.errors import RlhfError
 from rlhf_core.generation.drawing import Draws, LiveRows, draw_fixed, draw_shrinking
 from rlhf_core.generation.generator import Generation, GenerationRequest, Generator
@@ -34,15 +32,11 @@ class BuiltInGenerator(Generator):
         hardware = self.decoder.hardware
         draws = self._prepare_draws(request)
         rows = min(hardware.settings.sampling_rows, len(request.prompts))
-        with (
-            converted_weights(self.decoder.head.linear, hardware.precision, rows),
-            self.decoder.trunk.sampling(rows),
-            closing(StepRepeater(hardware.device)) as repeater,
-        ):
-            self._fill(draws, request, repeater)
+        with converted_weights(self.decoder.head.linear, hardware.precision, rows), self.decoder.trunk.sampling(rows):
+            self._fill(draws, request)
         return self._read_responses(draws, request.stop_tokens)
 
-    def _fill(self, draws: Draws, request: GenerationRequest, repeater: StepRepeater) -> None:
+    def _fill(self, draws: Draws, request: GenerationRequest) -> None:
         """Draw all the responses. On the fast path, a batch is refilled from the queue once half of it has finished."""
         hardware = self.decoder.hardware
         capacity = hardware.settings.sampling_rows
@@ -59,7 +53,7 @@ class BuiltInGenerator(Generator):
             assert batch
             until = refill_at if queue else 0
             if hardware.fixed_shapes and is_fast:
-                draw_fixed(batch, draws, until, repeater)
+                draw_fixed(batch, draws, until)
             else:
                 draw_shrinking(batch, draws, until)
             batch = batch or None  # an empty one would hold on to its cache

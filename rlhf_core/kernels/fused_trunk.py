@@ -18,7 +18,7 @@ from rlhf_core.kernels.forwards import Forward
 from rlhf_core.kernels.precision import Precision
 from rlhf_core.kernels.products import converted_product, is_worth_converting
 
-FUSABLE_MODEL_TYPES = frozenset({"llama", "mistral", "qwen2", "qwen3"})
+LLAMA_LIKE = frozenset({"llama", "mistral", "qwen2", "qwen3"})
 
 
 class FusedTrunk:

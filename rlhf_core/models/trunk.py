@@ -18,7 +18,7 @@ from rlhf_core.errors import InputError
 from rlhf_core.kernels.attention import IMPLEMENTATION, KeysAndValues
 from rlhf_core.kernels.batch_cache import BatchCache
 from rlhf_core.kernels.blocks import text_layers
-from rlhf_core.kernels.fused_trunk import FUSABLE_MODEL_TYPES, FusedTrunk
+from rlhf_core.kernels.fused_trunk import LLAMA_LIKE, FusedTrunk
 from rlhf_core.kernels.gated_mlp import fuse_mlps
 from rlhf_core.kernels.norms import fuse_norms
 from rlhf_core.kernels.openings import Opening, common_opening
@@ -78,7 +78,7 @@ class Trunk:
         hardware = self.hardware
         # Sharded blocks are gathered in the compute type, and a second copy would double what sampling holds.
         may_copy = not hardware.sharded
-        if not (self.fast and hardware.samples_whole and self.layers.config.model_type in FUSABLE_MODEL_TYPES):
+        if not (self.fast and hardware.samples_whole and self.layers.config.model_type in LLAMA_LIKE):
             with converted_weights(self.layers, hardware.precision, rows) if may_copy else nullcontext():
                 yield
             return

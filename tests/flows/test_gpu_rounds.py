@@ -5,6 +5,7 @@ import gc
 import pytest
 import torch
 
+from rlhf_core.distributed import cuda_graphs
 from rlhf_core.models.trunk import Trunk
 from rlhf_core.planning.sizing import memory
 from rlhf_pipeline.tasks.wiring.stage import Stage
@@ -23,6 +24,7 @@ def bytes_on_the_device():
 def held_as_stages_open(monkeypatch):
     """The bytes that each stage finds on the device. Python's own collector is off, as it may be for hours."""
     held, open_stage = {}, Stage._open
+    cuda_graphs._stream_and_keeper(torch.cuda.current_device())  # a few bytes, which stay for the life of the process
     gc.collect()
     before = bytes_on_the_device()
 

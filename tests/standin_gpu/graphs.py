@@ -1,12 +1,15 @@
 """CUDA graphs. A wait while recording raises, and so does a replay on memory that has been freed."""
 
 import weakref
+from collections import Counter
 
 import torch
 from torch import Tensor
 from torch.utils._pytree import tree_map
 
 from tests.standin_gpu.memory import events, on_gpu, state, storage_of, tensors_in, unobserved
+
+_graphs_in_pool = Counter()
 
 
 class _Address:
@@ -32,8 +35,12 @@ class CUDAGraph:
         self._pool = {}  # the storages that it made, by id
         self._saved = {}  # those that it wrote to, with what they held before
         self._workspace = None
+        self._pool_handle = None
 
     def capture_begin(self, pool=None, capture_error_mode="global"):
+        assert pool is None or _graphs_in_pool[pool] > 0, "torch refuses a pool whose last graph is gone"
+        self._pool_handle = pool or object()
+        _graphs_in_pool[self._pool_handle] += 1
         state.graph = self
         events["captures"] += 1
         self._workspace = events["workspaces freed"]
@@ -81,8 +88,12 @@ class CUDAGraph:
                     if output:
                         output.read().copy_(value)
 
+    def pool(self):
+        return self._pool_handle
+
     def reset(self):
         if self._workspace is not None:
+            _graphs_in_pool[self._pool_handle] -= 1
             events["workspaces freed"] += 1
         self.__init__()
 

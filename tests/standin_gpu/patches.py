@@ -73,7 +73,7 @@ def _report_devices():
 
 
 class _Nothing:
-    """A stream, an event or a pool of memory. Everything here runs in order anyway."""
+    """A stream or an event. Everything here runs in order anyway."""
 
     device = torch.device("cuda", 0)
 
@@ -105,7 +105,6 @@ def _replace_torch_cuda():
         "empty_cache": lambda: None,
         "mem_get_info": lambda device=None: (PROPERTIES.total_memory - allocated(), PROPERTIES.total_memory),
         "set_sync_debug_mode": lambda mode: setattr(card, "warns_of_waits", mode == "warn"),
-        "MemPool": _Nothing,
         "memory_allocated": lambda device=None: allocated(),
         "get_rng_state": lambda device=0: torch.zeros(16, dtype=torch.uint8),
         "set_rng_state": lambda *args: None,

@@ -21,7 +21,9 @@ TRAINED_BYTES = 16
 LIBRARY_BYTES = 1.0e9  # Python, torch, MLflow and Prefect; on a GPU, CUDA's own
 NCCL_BYTES = 1.5e9
 LOGIT_COPIES = 3  # tensors of the logits' size that exist at once
-KEPT_FOR_BACKWARD = 1.35  # a block keeps this many times what passes through its projections and norms
+# A block keeps this many times what passes through its projections and norms, by the bytes of the compute type.
+KEPT_FOR_BACKWARD = {2: 1.35, 4: 1.05}
+SAVED_BY_FUSED_MLP = 0.25  # of that, on a CPU
 BLOCK_COPIES_IN_FLIGHT = 14  # bytes for each weight of a block, as FSDP gathers two and reduces one's gradient
 GPU_WASTE = 0.05  # the share of its memory that a GPU's allocator holds, but cannot use
 CPU_WASTE_BYTES = 0.5e9  # what the C library keeps of freed memory, such as that in which checkpoints are put together
@@ -101,8 +103,11 @@ class Sizer:
         compute_bytes = self.machine.compute_bytes
         layers = shape.layers - (frozen_layers or 0)
         widths = shape.layer_widths + shape.routed_widths
-        block = KEPT_FOR_BACKWARD * (compute_bytes * widths + FP32_BYTES * 2 * shape.width)
-        if lora:  # each adapter keeps its own copy of its input
+        factor = KEPT_FOR_BACKWARD[compute_bytes]
+        if shape.has_fused_mlp and not (lora or self.machine.gpu):
+            factor -= SAVED_BY_FUSED_MLP
+        block = factor * (compute_bytes * widths + FP32_BYTES * 2 * shape.width)
+        if lora and compute_bytes != FP32_BYTES:  # each adapter keeps its own rounded copy of its input
             block += compute_bytes * shape.layer_widths / 2
         if hardware.gradient_checkpointing:  # each block keeps only its input, and is run again
             kept = tokens * (2 * block + FP32_BYTES * shape.width * layers)

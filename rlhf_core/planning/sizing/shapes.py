@@ -11,6 +11,7 @@ from rlhf_core.distributed.settings import REMOTE_CODE
 from rlhf_core.errors import InputError, brief
 from rlhf_core.kernels.blocks import blocks_of, count_parameters, text_layers
 from rlhf_core.kernels.experts import expert_layers, stacked_weights
+from rlhf_core.kernels.norms import FUSABLE_MODEL_TYPES
 from rlhf_core.models.settings import Lora
 from rlhf_core.models.storage.classes import classifier_class, policy_class
 from rlhf_core.models.storage.loading import load_config, quietly
@@ -37,6 +38,7 @@ class Shape:
     routed_widths: int  # the same for one block, and only the experts that one token passes through
     is_verified: bool  # whether its family is one of those that are tested
     is_packed: bool  # whether its family is known to take the fast path, which reads a shared prompt once
+    has_fused_mlp: bool  # on a CPU
     plain_embeddings: bool  # whether they can stay in bf16 in a frozen model
 
     @property
@@ -86,6 +88,7 @@ def shape_of(name: str, folder: Path, *, policy: bool = False) -> Shape:
         routed_widths=one_expert_widths * _setting(text_config, "num_experts_per_tok", DEFAULT_ROUTED_EXPERTS),
         is_verified=text_config.model_type in VERIFIED | VERIFIED_PADDED,
         is_packed=text_config.model_type in VERIFIED,
+        has_fused_mlp=text_config.model_type in FUSABLE_MODEL_TYPES,
         plain_embeddings=type(text_layers(model).get_input_embeddings()) is torch.nn.Embedding,
     )
 

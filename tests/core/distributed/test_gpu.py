@@ -5,7 +5,7 @@ import warnings
 import pytest
 import torch
 
-from rlhf_core.distributed.cuda_graphs import StepRepeater
+from rlhf_core.distributed import cuda_graphs
 from rlhf_core.distributed.devices import choose_precision
 from rlhf_core.distributed.settings import HardwareSettings
 from rlhf_core.errors import InputError
@@ -54,11 +54,10 @@ def test_the_hosts_waits_do_not_grow_with_the_tokens_but_for_a_look_at_which_ans
 @pytest.mark.gpu
 def test_each_graph_is_freed_before_the_next_is_recorded():
     """Freeing it later would take away the workspace in which the next one multiplies."""
-    repeater = StepRepeater(torch.device("cuda"))
     turn = torch.tensor([[0.0, 1.0], [1.0, 0.0]], device="cuda")
     state = torch.tensor([[1.0, 2.0]], device="cuda")
     for _ in range(3):
-        with repeater.repeating(lambda: state.copy_(2 * state @ turn), capture=True) as again:
+        with cuda_graphs.repeating(lambda: state.copy_(2 * state @ turn), state.device, capture=True) as again:
             torch.cuda.empty_cache()
             again()
     assert state.tolist() == [[64.0, 128.0]]
@@ -66,13 +65,13 @@ def test_each_graph_is_freed_before_the_next_is_recorded():
 
 @pytest.mark.gpu
 def test_a_graphs_capture_is_not_timed_as_tokens(tmp_path, monkeypatch):
-    clock, record = [0.0], StepRepeater._run_and_record
+    clock, record = [0.0], cuda_graphs._run_and_record
 
     def slow_to_record(*arguments):
         clock[0] += 1
         record(*arguments)
 
-    monkeypatch.setattr(StepRepeater, "_run_and_record", slow_to_record)
+    monkeypatch.setattr(cuda_graphs, "_run_and_record", slow_to_record)
     monkeypatch.setattr(timing, "time", type("Clock", (), {"perf_counter": lambda: clock[0]}))
     tiny.model("llama").config.save_pretrained(tmp_path)
     shape = shape_of("tiny", tmp_path, policy=True)

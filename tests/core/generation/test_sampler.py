@@ -9,7 +9,7 @@ import torch
 from rlhf_core.generation import drawing
 from rlhf_core.generation.policy import Policy
 from rlhf_core.generation.sampler import sample
-from rlhf_core.kernels.fused_trunk import FUSABLE_MODEL_TYPES
+from rlhf_core.kernels.fused_trunk import LLAMA_LIKE
 from rlhf_core.models.decoder import Decoder
 from rlhf_core.models.settings import Lora, Sampling
 from rlhf_core.models.trunk import TUNED
@@ -85,7 +85,7 @@ def test_a_cache_grows_with_the_answers_and_not_with_their_cap(decoding, device,
 
 
 @pytest.mark.parametrize("targets", [(), ("k_proj", "down_proj")], ids=["all layers", "some"])
-@pytest.mark.parametrize("architecture", sorted(FUSABLE_MODEL_TYPES))
+@pytest.mark.parametrize("architecture", sorted(LLAMA_LIKE))
 def test_the_fused_trunk_applies_adapters_and_leaves_them_out_for_the_reference(architecture, targets, device):
     policy = Policy(uneven_model(architecture), tiny.tokenizer(), Sampling(max_new_tokens=8), tiny.on(device))
     reference = policy.adapt(Lora(rank=2, alpha=6, targets=targets), seed=0)

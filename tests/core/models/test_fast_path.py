@@ -7,7 +7,6 @@ import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from rlhf_core.distributed.cuda_graphs import StepRepeater
 from rlhf_core.generation import drawing
 from rlhf_core.generation.policy import Policy
 from rlhf_core.kernels import head, products
@@ -203,7 +202,7 @@ def test_the_fixed_step_has_the_same_answers_one_list_of_shapes_and_no_reading_b
             return operation(*args, **kwargs or {})
 
     @contextmanager
-    def recorded(repeater, step, capture):
+    def recorded(step, device, capture):
         def record():
             steps.append([])
             with Recorder():
@@ -213,7 +212,7 @@ def test_the_fixed_step_has_the_same_answers_one_list_of_shapes_and_no_reading_b
         yield record
 
     steps, fixed = [], tiny.policy(architecture, max_new_tokens=40, hardware=tiny.cpu(decoding="fixed"))
-    monkeypatch.setattr(StepRepeater, "repeating", recorded)
+    monkeypatch.setattr(drawing, "repeating", recorded)
     answers, expected = (
         tiny.replies(p, tiny.prompts(9), 0) for p in (fixed, tiny.policy(architecture, max_new_tokens=40))
     )
