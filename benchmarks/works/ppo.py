@@ -99,7 +99,7 @@ def trl(size: Size, micro_batch: int, model: str, clock: Clock) -> None:
         tokenizer = AutoTokenizer.from_pretrained(folder, padding_side="left")
         prompts = Dataset.from_dict({"input_ids": tokenizer(size.prompts)["input_ids"]})
         settings = PPOConfig(
-            total_exchanges=rows * 1000,
+            total_episodes=rows * 1000,
             per_device_train_batch_size=micro_batch,
             gradient_accumulation_steps=rows // micro_batch,
             local_rollout_forward_batch_size=rows,
