@@ -45,7 +45,9 @@ def show_plan(console: Console, plan: dict[str, Any]) -> None:
     for purpose, calls in plan["judge_calls"].items():
         work = f"up to {calls['count']:,} {calls['unit']}"
         if calls["tokens_read"]:
-            work += f", which read about {calls['tokens_read']:,} tokens and write up to {calls['tokens_written']:,}"
+            written = calls["tokens_written"]
+            work += f", which read about {round(calls['tokens_read'], -3) or calls['tokens_read']:,} tokens and write "
+            work += f"up to {written:,}" if written else "any number, unless you set its `max_tokens`"
         print_line(console, f"The {purpose} judge, in a round: {work}.")
     for note in plan["notes"]:
         print_line(console, note)

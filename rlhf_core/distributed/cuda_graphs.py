@@ -92,6 +92,7 @@ def _stream_and_keeper(device: int) -> tuple[torch.cuda.Stream, torch.cuda.CUDAG
     """The stream on which graphs are recorded, and a graph that is never replayed.
 
     That one keeps open the pool of memory which the others use in turn. torch refuses a pool whose last graph is gone.
+    So the pool, which holds the temporaries of one step, stays reserved until the process ends.
     """
     stream = torch.cuda.Stream(device)
     keeper = torch.cuda.CUDAGraph()

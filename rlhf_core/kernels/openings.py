@@ -16,6 +16,7 @@ from rlhf_core.kernels.attention import KeysAndValues
 from rlhf_core.kernels.packing import Tokens
 
 SHORTEST_OPENING = 64  # a shorter one saves less than its own pass and its own attention cost
+DEEPEST_NESTING = 16  # of openings within openings, among which the best are looked for
 RAREST_OPENING = 1 / 8  # of the rows of the most common. Attention to each takes as long as to that one
 
 
@@ -25,8 +26,12 @@ class Opening:
 
     tokens: Tokens
     layers: dict[int, KeysAndValues]  # each [1, heads, tokens, head size]
+    has_gradient: bool = False
 
-    def begins(self, sequence: Tokens) -> bool:
+    def can_begin(self, sequence: Tokens) -> bool:
+        """Whether a pass over the sequence may leave it out. One with gradient needs an opening that has one."""
+        if torch.is_grad_enabled() and not self.has_gradient:
+            return False
         return len(sequence) > len(self.tokens) and sequence[: len(self.tokens)] == self.tokens
 
     def detached(self) -> "Opening":
@@ -36,7 +41,7 @@ class Opening:
             return heads.detach().float().requires_grad_() if heads.requires_grad else heads
 
         layers = {layer: KeysAndValues(*map(detach, heads)) for layer, heads in self.layers.items()}
-        return Opening(self.tokens, layers)
+        return Opening(self.tokens, layers, self.has_gradient)
 
     def backward(self, detached: "Opening") -> None:
         """Pass the gradients that the `detached` copy has gathered on to the weights."""
@@ -67,7 +72,7 @@ def find_openings(prompts: Sequence[Tokens]) -> dict[Tokens, Tokens]:
     return {prompt: opening if rows[opening] >= fewest_rows else () for prompt, opening in opening_of.items()}
 
 
-def _best_openings(prompts: Sequence[Tokens], in_common: Sequence[int]) -> list[Tokens]:
+def _best_openings(prompts: Sequence[Tokens], in_common: Sequence[int], depth: int = 0) -> list[Tokens]:
     """An opening for each of the sorted prompts. `in_common` has the length of the one that each has with the next.
 
     They all get the same one, unless more tokens are saved by parting them where neighbours have least in common.
@@ -75,10 +80,12 @@ def _best_openings(prompts: Sequence[Tokens], in_common: Sequence[int]) -> list[
     if len(prompts) == 1:
         return [()]
     least = min(in_common)
+    if depth == DEEPEST_NESTING:
+        return [prompts[0][:least]] * len(prompts)
     cuts = [index + 1 for index, length in enumerate(in_common) if length == least]
     parted: list[Tokens] = []
     for start, stop in pairwise([0, *cuts, len(prompts)]):
-        parted += _best_openings(prompts[start:stop], in_common[start : stop - 1])
+        parted += _best_openings(prompts[start:stop], in_common[start : stop - 1], depth + 1)
     return max([prompts[0][:least]] * len(prompts), parted, key=_tokens_saved)
 
 

@@ -17,7 +17,7 @@ from rlhf_core.distributed.placement import place_deferred
 from rlhf_core.errors import InputError
 from rlhf_core.kernels.attention import IMPLEMENTATION, KeysAndValues
 from rlhf_core.kernels.batch_cache import BatchCache
-from rlhf_core.kernels.blocks import text_layers
+from rlhf_core.kernels.blocks import recomputing, text_layers
 from rlhf_core.kernels.fused_trunk import LLAMA_LIKE, FusedTrunk
 from rlhf_core.kernels.gated_mlp import fuse_mlps
 from rlhf_core.kernels.norms import fuse_norms
@@ -134,8 +134,12 @@ class Trunk:
             yield
             return
         layers: dict[int, KeysAndValues] = {}
-        self.read(pack([tokens], share=False), [0], store=layers.__setitem__)
-        opening = Opening(tokens, dict(layers))  # gradient checkpointing stores each layer again
+        # In bf16 its graph would hold a rounded copy of every weight, beside the copy that each pass makes.
+        recompute = torch.is_grad_enabled() and hardware.dtype != torch.float32
+        recompute &= not hardware.settings.gradient_checkpointing  # which does so already
+        with recomputing(self.layers, hardware.autocast) if recompute else nullcontext():
+            self.read(pack([tokens], share=False), [0], store=layers.__setitem__)
+        opening = Opening(tokens, dict(layers), torch.is_grad_enabled())  # recomputing stores each layer again
         self._opening = detached = opening.detached()
         try:
             yield
@@ -162,7 +166,7 @@ class Trunk:
         if not self.fast:
             return self._padded_hidden(sequences)[self.tensor(wanted)]
         opening = self._opening
-        if opening and all(map(opening.begins, sequences)):
+        if opening and all(map(opening.can_begin, sequences)):
             packed = pack(sequences, share=True, after=opening.tokens)
             if packed.token_indices[wanted].min() >= len(opening.tokens):
                 return self.read(packed, wanted, opening)

@@ -17,7 +17,7 @@ class JudgeCalls:
     count: int
     unit: str
     tokens_read: int = 0  # by a language model, if answers reach their limits
-    tokens_written: int = 0  # if its replies reach `max_tokens`
+    tokens_written: int | None = 0  # if its replies reach their cap. None if a hosted model is given none
 
 
 def judge_calls(recipe: Recipe, work: Workload) -> dict[str, JudgeCalls]:
@@ -38,7 +38,7 @@ def judge_calls(recipe: Recipe, work: Workload) -> dict[str, JudgeCalls]:
     if revise := recipe.revise:  # each revision takes a critique and a rewrite, which reads the critique too
         count = 2 * revise.revisions * revise.prompts
         read = _tokens_around(revise) + work.prompt_tokens + work.answer_tokens + revise.max_tokens / 2
-        by_purpose["revise"] = JudgeCalls(count, "calls", round(count * read), count * revise.max_tokens)
+        by_purpose["revise"] = JudgeCalls(count, "calls", round(count * read), _most_written([(revise, count)]))
     rollout_answers = recipe.optimize.steps * recipe.optimize.batch_size
     if recipe.reward.judge:
         by_purpose["reward"] = calls(recipe.reward.judge, answers=rollout_answers, whole=False)
@@ -59,14 +59,26 @@ def judge_calls(recipe: Recipe, work: Workload) -> dict[str, JudgeCalls]:
 def _with_tokens(judge: JudgeSettings, cost: JudgeCost, prompt_tokens: float, answer_tokens: float) -> JudgeCalls:
     """The cost with its tokens. A sum of judges divides its calls among those of its parts that make any."""
     read = 0.0
-    written = 0.0
+    counts: list[tuple[LanguageModel, float]] = []
     for model in _language_models(judge):
         is_scorer = bool(model.calls_to_score)
         count = cost.count * model.calls_to_score / judge.calls_to_score if is_scorer else cost.count
         answers_in_a_call = 1 if is_scorer else 2
         read += count * (_tokens_around(model) + prompt_tokens + answers_in_a_call * answer_tokens)
-        written += count * model.max_tokens
-    return JudgeCalls(cost.count, cost.unit, round(read), round(written))
+        counts.append((model, count))
+    return JudgeCalls(cost.count, cost.unit, round(read), _most_written(counts))
+
+
+def _most_written(counts: list[tuple[LanguageModel, float]]) -> int | None:
+    """The most tokens that these models write in that many calls each."""
+    total = 0.0
+    for model, count in counts:
+        sent = model.request_fields
+        cap = sent.get("max_completion_tokens", sent.get("max_tokens")) if model.base_url else model.max_tokens
+        if not isinstance(cap, int):
+            return None
+        total += count * cap
+    return round(total)
 
 
 def _language_models(judge: JudgeSettings) -> list[LanguageModel]:

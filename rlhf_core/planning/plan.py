@@ -24,8 +24,8 @@ from rlhf_core.recipe.ignored_keys import ignored_key_notes
 from rlhf_core.rounds.setup import Setup
 
 TIMES_ASSUME = (
-    "Answers are taken to reach their cap, and the test to take one look. Functions, language-model judges and people "
-    "are left out."
+    "Answers are taken to reach their cap, and the test to take one look. Functions, language-model judges, people "
+    "and offloading are left out."
 )
 
 
@@ -95,6 +95,8 @@ def make_plan(
         rivals=1 if first_round_only else 2,
     )
     notes = [*_notes(recipe), *shortages(recipe, split)]
+    if first_round_only:
+        notes.append("This is a first round. Later ones may hold one more policy: `--set rounds=2` sizes those.")
     seconds = {}
     if memory.fits:
         fitted = replace(setup, recipe=changed(recipe, memory.savings))

@@ -61,13 +61,15 @@ class Memory:
         if self.host_available:
             size += f" Of the host's {self.host_available / 1e9:.0f} GB, it needs {max(self.host.values()) / 1e9:.0f}."
         if self.savings:
-            return f"{size} To fit, the run takes {', '.join(map(str, self.savings))}, which cost only time."
+            host = f"The host needs {max(self.host.values()) / 1e9:.0f} GB."
+            return f"{size} To fit, the run takes {', '.join(map(str, self.savings))}, which slow it down. {host}"
         if self.fits:
             return size
         if self.changes:
-            return f"{size} It fits with {' '.join(f'--set {change}' for change in self.changes)}."
+            return f"{size} It fits with `{' '.join(f'--set {change}' for change in self.changes)}`."
         more = "fewer `hardware.processes`" if self.sharers > 1 else "more or larger GPUs"
-        advice = f"No setting saves enough, not even `optimize.lora`. Use smaller models, or {more}."
+        advice = f"No setting saves enough, not even `optimize.lora`. Use {more}, or smaller models."
+        advice += " The reward model is as large as the policy unless `reward.model` names another, and DPO needs none."
         return f"{size} {self._largest_holders()} {advice}"
 
     def _largest_holders(self) -> str:

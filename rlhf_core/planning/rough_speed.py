@@ -15,7 +15,7 @@ SECONDS_FOR_A_LAYER = 100e-6  # of a decoding step's small kernels
 
 @dataclass(frozen=True)
 class Card:
-    """The rates that whole passes reach, which are under half of what its data sheet gives."""
+    """The rates that whole passes reach, which are well under those of its data sheet."""
 
     name: str
     operations: float  # a second, in bf16

@@ -38,7 +38,7 @@ def stage_task(function: Callable[P, R]) -> Task[P, R]:
 def _within_memory(function: Callable[..., R]) -> Callable[..., R]:
     """When a GPU runs out of memory, go on from the stage's checkpoint with passes of half the size.
 
-    A stage that ends leaves the GPU empty for the next.
+    A stage that ends leaves none of its tensors on the GPU.
     """
 
     @wraps(function)

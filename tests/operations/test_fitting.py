@@ -27,7 +27,9 @@ def test_plan_sizes_a_model_from_its_configuration_alone(rlhf, tmp_path):
     calls = plan["judge_calls"]["collect"]
     question = comparing_question(LLMJudge(**judge), tiny.prompts(1)[0], *["word " * 6] * 2)
     assert 1 < calls["tokens_read"] / (1200 * len(question) / 4) < 1.5
-    assert calls["tokens_written"] == 1200 * 512
+    assert calls["tokens_written"] is None  # a hosted model is sent no cap unless the recipe sets one
+    capped = rlhf("plan", recipe, "--set=collect.judge.max_tokens=50", "--json").json
+    assert capped["judge_calls"]["collect"]["tokens_written"] == 1200 * 50
     assert "optimize.lora" in plan["verdict"] and plan["prompts"]["test"] == 150
     advised = [f"--set={key}" for key in ("optimize.lora={}", "reward.lora={}", "optimize.critic.kind=shared")]
     assert rlhf("plan", recipe, *advised, "--machine", "1x100", "--json").json["fits"]

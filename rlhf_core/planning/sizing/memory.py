@@ -180,7 +180,7 @@ class Sizer:
             return sizes | frozen | working
         # The policy is not trained while a judge is on the device, and so their memories take turns.
         judge = max(size for role, size in frozen.items() if role != "reference")
-        turns = [{"reference": frozen["reference"]} | working, {"one judge at a time": judge}]
+        turns = [{"reference": frozen["reference"]} | working, {"the reward or a judge, in turn": judge}]
         return sizes | max(turns, key=lambda turn: sum(turn.values()))
 
     def frozen_in_training(self) -> Sizes:
@@ -221,8 +221,8 @@ class Sizer:
             rows = max(rows, min(self.recipe.hardware.sampling_rows, gold.validation_prompts or gold.prompts))
         sampling = self._sampling(rows, self.recipe.hardware.world_size, in_fp32=not settings.lora)
 
-        # A GPU's allocator hands what one phase has freed to the next. The C library's mostly cannot.
-        if not self.machine.gpu:
+        # What one phase has freed serves the next. Only on a CPU in bf16 do the measured peaks add up.
+        if not self.machine.gpu and self.machine.compute_bytes != FP32_BYTES:
             return {"activations": update, "sampling": sampling}
         return {"activations": update} if update >= sampling else {"sampling": sampling}
 

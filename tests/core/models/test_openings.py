@@ -101,3 +101,22 @@ def test_in_bf16_an_opening_adds_no_error_to_the_gradient(device):
     exact = gradient()
     unshared = gradient(precision="bf16", share_prompts=False)
     assert 0 < (gradient(precision="bf16", micro_batch_tokens=112) - exact).norm() < 2 * (unshared - exact).norm()
+
+
+def test_an_opening_that_was_read_without_gradient_is_read_again_for_a_pass_with_one():
+    plain = uneven_model("llama")
+    decoder = decoder_on("cpu", copy.deepcopy(plain), micro_batch_tokens=112)
+    torch.cat([plain_forward(plain, exchange)[0] for exchange in EXCHANGES]).sum().backward()
+    with torch.no_grad():
+        for part in decoder.trunk.passes(EXCHANGES):
+            with torch.enable_grad():
+                decoder.loss(EXCHANGES[part.rows], TokenLoss(lambda at, log_probs, _: log_probs.sum())).loss.backward()
+    for ours, theirs in zip(decoder.model.parameters(), plain.parameters(), strict=True):
+        torch.testing.assert_close(ours.grad, theirs.grad, atol=5e-4, rtol=1e-3)
+
+
+def test_prompts_that_each_go_on_from_the_last_have_an_opening_however_many_they_are():
+    prompts = [SYSTEM + (3,) * turns for turns in range(1, 1100)]
+    openings = find_openings(prompts)
+    assert all(prompt[: len(opening)] == opening for prompt, opening in openings.items())
+    assert sum(map(bool, openings.values())) > 1000
