@@ -49,13 +49,7 @@ LLAMA_300M = hf.LlamaConfig(
     num_attention_heads=16,
     tie_word_embeddings=True,
 )
-MODELS = (
-    "distilbert/distilgpt2+critic",
-    "openai-community/gpt2+long",
-    "HuggingFaceTB/SmolLM2-135M-Instruct+long",
-    "HuggingFaceTB/SmolLM2-135M-Instruct+lora",
-    "random:SmolLM2-360M+grpo",
-)
+MODELS = ("random:SmolLM2-360M+grpo", "openai-community/gpt2+lora", "distilbert/distilgpt2+lora+long")
 VARIANTS = {
     "long": {"max_new_tokens": 48},
     "lora": {"lora": {}},

@@ -107,7 +107,7 @@ class Sizer:
         if shape.has_fused_mlp and not (lora or self.machine.gpu):
             factor -= SAVED_BY_FUSED_MLP
         block = factor * (compute_bytes * widths + FP32_BYTES * 2 * shape.width)
-        if lora and compute_bytes != FP32_BYTES:  # each adapter keeps its own rounded copy of its input
+        if lora:  # each adapter keeps its own copy of its input
             block += compute_bytes * shape.layer_widths / 2
         if hardware.gradient_checkpointing:  # each block keeps only its input, and is run again
             kept = tokens * (2 * block + FP32_BYTES * shape.width * layers)
@@ -221,8 +221,9 @@ class Sizer:
             rows = max(rows, min(self.recipe.hardware.sampling_rows, gold.validation_prompts or gold.prompts))
         sampling = self._sampling(rows, self.recipe.hardware.world_size, in_fp32=not settings.lora)
 
-        # What one phase has freed serves the next. Only on a CPU in bf16 do the measured peaks add up.
-        if not self.machine.gpu and self.machine.compute_bytes != FP32_BYTES:
+        # A GPU's allocator hands what one phase has freed to the next. The C library's mostly cannot, except that the
+        # fp32 copies for sampling fit where the gradients were.
+        if not self.machine.gpu and (settings.lora or self.machine.compute_bytes != FP32_BYTES):
             return {"activations": update, "sampling": sampling}
         return {"activations": update} if update >= sampling else {"sampling": sampling}
 
