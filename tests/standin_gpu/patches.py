@@ -120,6 +120,7 @@ def _replace_torch_cuda():
         setattr(torch.cuda, name, value)
     torch._C._cuda_clearCublasWorkspaces = lambda: None
     torch.accelerator.device_count = lambda: GPUS
+    torch.accelerator.current_stream = _Nothing
     # Only accelerate is told. torch's own callers would go on to ask C++ for streams.
     torch.accelerator.current_accelerator = lambda check_available=False: (
         torch.device("cuda") if sys._getframe(1).f_globals["__name__"].startswith("accelerate") else None
