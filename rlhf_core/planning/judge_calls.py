@@ -9,7 +9,7 @@ from rlhf_core.planning.forecast import Workload
 from rlhf_core.planning.room import CHARACTERS_IN_A_TOKEN
 from rlhf_core.recipe import Recipe
 
-QUESTION_TOKENS = 200  # of our own wording and tags, around the standard and the texts that are judged
+QUESTION_TOKENS = 180  # of our own wording and tags, around the standard and the texts that are judged
 
 
 @dataclass(frozen=True)

@@ -21,7 +21,7 @@ import psutil
 
 from rlhf_core.models.storage.finding import find_model
 from rlhf_pipeline.flows import Project
-from tests import ROOT
+from tests import ROOT, tiny
 from tests.operations.kills import RLHF
 from tests.operations.test_clusters import ISOLATED
 from tests.servers import eventually
@@ -33,7 +33,7 @@ SENTIMENT = {"kind": "model", "model": CLASSIFIER, "label": "POSITIVE"}
 CHANGES = {
     "rounds": 1,
     "collect": None,
-    "reward": {"judge": SENTIMENT},
+    "reward": {"judge": SENTIMENT, "gate": {"probes": tiny.ANY_RISE}},  # it finds an empty text positive
     "gold": {"judge": SENTIMENT, "every": 8, "prompts": 128, "validation_prompts": 48, "best_of": None},
     "optimize.steps": 16,
     "optimize.checkpoint_every": 4,
@@ -57,7 +57,8 @@ def sglang_command(model):
 
 def vllm_command(model):
     variables = "VLLM_HOST_IP=127.0.0.1 VLLM_CPU_KVCACHE_SPACE=1 VLLM_CPU_OMP_THREADS_BIND=nobind TORCHDYNAMO_DISABLE=1"
-    launch = shlex.join([str(ROOT / "build/vllm/bin/vllm"), "serve", str(model)])
+    python = ROOT / "build/vllm/bin/python"  # `vllm serve` looks its package up by a name that this build lacks
+    launch = shlex.join([str(python), "-m", "vllm.entrypoints.openai.api_server", "--model", str(model)])
     options = "--logprobs-mode processed_logprobs --generation-config vllm --dtype float32 --enforce-eager"
     return f'{variables} {launch} --host 127.0.0.1 --port 30000 --api-key "$KEY" {options}'
 
@@ -78,7 +79,7 @@ def play(server, folder, model, arguments):
         run = psutil.Popen(command, env=environment, stdout=out, stderr=err)
     try:
         eventually(lambda: list(workspace.glob("work/*/optimize/*/step-*")) or run.poll() is not None, 3600)
-        assert run.poll() is None, (folder / "err").read_text()
+        assert run.poll() is None, "\n".join(path.read_text() for path in [*folder.rglob("server.log"), folder / "err"])
         for process in server_processes(server, run):
             process.kill()
         code = run.wait()
