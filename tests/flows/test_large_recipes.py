@@ -112,4 +112,4 @@ def test_a_described_machine_is_slower_with_a_larger_model_and_with_smaller_card
     small, large = (plan(recipe, "--machine", "1x80")["seconds"]["optimize"] for recipe in ("1b", "8b-lora"))
     on_a_small_card = plan("1b", "--machine", "1x70")
     assert 2 * small < min(large, on_a_small_card["seconds"]["optimize"])
-    assert "rough" in on_a_small_card["notes"][0]
+    assert "rough" in on_a_small_card["notes"][-1]
