@@ -102,9 +102,7 @@ def make_plan(
         fitted = replace(setup, recipe=changed(recipe, memory.savings))
         seconds = time_stages(fitted, recipe.policy.model, work, None if machine.is_here else machine)
         rough = f"are rough: they follow from the models' sizes, for GPUs like {card_like(machine).name}"
-        notes.insert(
-            0, f"Times {'are from a short probe on this machine' if machine.is_here else rough}. {TIMES_ASSUME}"
-        )
+        notes.append(f"Times {'are from a short probe on this machine' if machine.is_here else rough}. {TIMES_ASSUME}")
     return Plan(
         comparisons=len(comparisons),
         split=split,
