@@ -28,7 +28,9 @@ from rlhf_core.rounds.texts import characters_in
 from rlhf_core.runtime.console import say
 
 CHARACTERS_IN_A_TOKEN = 4
-UNCERTAINTY = 1.25  # the factor by which the estimate may be too high
+# The factors by which the estimates may be too high. That of memory has been 1.37, with LoRA.
+MEMORY_UNCERTAINTY = 1.4
+DISK_UNCERTAINTY = 1.25
 
 
 @dataclass(frozen=True)
@@ -94,7 +96,7 @@ def fit_to_machine(
     models = round_models(setup, policy, prompts, first_round=first_round)
     memory = estimate_memory(setup.recipe, this_machine(setup.hardware), models)
     _warn_of_smaller_gpu(setup.hardware)
-    if memory.load > UNCERTAINTY:
+    if memory.load > MEMORY_UNCERTAINTY:
         raise InputError(f"The round will not fit. {memory} To try it all the same, raise `hardware.memory`.")
     if not memory.fits:
         say(f"Warning: the round may not fit. {memory}")
@@ -125,7 +127,7 @@ def _require_disk(stages: dict[str, StageDisk], folder: Path) -> None:
         "`rlhf gc` frees some. `optimize.lora`, or a higher `optimize.checkpoint_every` and `gold.every`, need less."
     )
     working = max(stage.temporary for name, stage in stages.items() if name != "train-reward")  # it may save none
-    if working > UNCERTAINTY * free:
+    if working > DISK_UNCERTAINTY * free:
         raise InputError(f"The round will not fit. {problem}")
     say(f"Warning: the round may not fit. {problem}")
 
