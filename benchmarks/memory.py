@@ -49,7 +49,12 @@ LLAMA_300M = hf.LlamaConfig(
     num_attention_heads=16,
     tie_word_embeddings=True,
 )
-MODELS = ("random:SmolLM2-360M+grpo", "openai-community/gpt2+lora", "distilbert/distilgpt2+lora+long")
+MODELS = (
+    "openai-community/gpt2+lora",
+    "distilbert/distilgpt2+grpo+long",
+    "HuggingFaceTB/SmolLM2-135M-Instruct+grpo",
+    "HuggingFaceTB/SmolLM2-135M-Instruct+lora+long",
+)
 VARIANTS = {
     "long": {"max_new_tokens": 48},
     "lora": {"lora": {}},

@@ -13,7 +13,7 @@ import transformers as hf
 import yaml
 from works.stages import measuring_stages
 
-from rlhf_core.distributed.devices import free_gpu_memory
+from rlhf_core.distributed.devices import free_unused_memory
 from rlhf_core.distributed.hardware import Hardware
 from rlhf_core.evaluation.settings import GuardSettings
 from rlhf_core.planning.sizing.memory import LIBRARY_BYTES
@@ -73,7 +73,7 @@ def run_round(config: hf.PreTrainedConfig, changes: dict[str, Any], log: Path) -
         recipe = write_project(Path(folder), config, changes)
         workspace = Path(folder) / "workspace"
         plan = plan_recipe(Workspace(workspace), load_recipe(recipe))
-        free_gpu_memory()
+        free_unused_memory()
         start = time.monotonic()
         with measuring_stages() as stages:
             (result,) = flows.run(recipe, workspace=workspace)["rounds"]

@@ -1,12 +1,17 @@
 """Choosing the device and the precision from the `hardware` settings, and naming them for people."""
 
+import ctypes
 import gc
+import platform
 
+import psutil
 import torch
 
 from rlhf_core.distributed.settings import HardwareSettings
 from rlhf_core.errors import InputError, brief
 from rlhf_core.kernels.precision import Precision, has_fast_bf16
+
+BYTES_WORTH_FREEING = 1.3e9  # below this a process holds little but its libraries
 
 
 def uses_cuda(settings: HardwareSettings) -> bool:
@@ -52,11 +57,19 @@ def _choose_device(wanted: str, best_device: torch.device) -> torch.device:
     return device
 
 
-def free_gpu_memory() -> None:
-    """Free the models that nothing uses any more. One with a replaced `forward` refers to itself, and would stay."""
+def free_unused_memory() -> None:
+    """Free the models that nothing uses any more, and hand their memory back, so that the next stage starts low.
+
+    A model with a replaced `forward` refers to itself, and would stay. glibc keeps what has been freed, in pieces that
+    the next stage mostly cannot use.
+    """
+    if not torch.cuda.is_initialized() and psutil.Process().memory_info().rss < BYTES_WORTH_FREEING:
+        return
+    gc.collect()
     if torch.cuda.is_initialized():
-        gc.collect()
         torch.cuda.empty_cache()
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).malloc_trim(0)
 
 
 def describe(precision: Precision, processes: int) -> str:

@@ -10,7 +10,7 @@ from prefect import Task, task
 from prefect.cache_policies import NO_CACHE
 from prefect.client.schemas.objects import State, TaskRun
 
-from rlhf_core.distributed.devices import free_gpu_memory
+from rlhf_core.distributed.devices import free_unused_memory
 from rlhf_core.errors import PassingFault, RlhfError
 from rlhf_core.runtime.console import say
 from rlhf_pipeline.tasks.wiring.context import RoundContext
@@ -38,7 +38,7 @@ def stage_task(function: Callable[P, R]) -> Task[P, R]:
 def _within_memory(function: Callable[..., R]) -> Callable[..., R]:
     """When a GPU runs out of memory, go on from the stage's checkpoint with passes of half the size.
 
-    A stage that ends leaves none of its tensors on the GPU.
+    A stage that ends leaves none of its tensors in memory.
     """
 
     @wraps(function)
@@ -50,9 +50,9 @@ def _within_memory(function: Callable[..., R]) -> Callable[..., R]:
                 if not halvings_left or not isinstance(context, RoundContext):
                     break
             else:
-                free_gpu_memory()
+                free_unused_memory()
                 return result
-            free_gpu_memory()  # outside the handler, whose traceback holds the models
+            free_unused_memory()  # outside the handler, whose traceback holds the models
             tokens = max(1, context.recipe.hardware.micro_batch_tokens // 2)
             rows = max(1, context.recipe.hardware.sampling_rows // 2)
             hardware = context.recipe.hardware.model_copy(update={"micro_batch_tokens": tokens, "sampling_rows": rows})

@@ -15,7 +15,7 @@ from typing import Any, TypeVar
 
 import torch
 
-from rlhf_core.distributed.devices import free_gpu_memory, uses_cuda
+from rlhf_core.distributed.devices import free_unused_memory, uses_cuda
 from rlhf_core.distributed.hardware import Hardware
 from rlhf_core.distributed.settings import REMOTE_CODE, HardwareSettings
 from rlhf_core.distributed.workers.job import Job
@@ -58,7 +58,7 @@ def run_across(
     require_devices(settings)
     if settings.world_size == 1:
         return work(Hardware(settings), reporter, **served)
-    free_gpu_memory()
+    free_unused_memory()
     where = f" on {settings.node_count} hosts" if settings.node_count > 1 else ""
     reporter.say(f"  In {settings.world_size} processes{where}.")
     remove(folder)

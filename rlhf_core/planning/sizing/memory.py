@@ -26,7 +26,8 @@ KEPT_FOR_BACKWARD = {2: 1.35, 4: 1.05}
 SAVED_BY_FUSED_MLP = 0.25  # of that, on a CPU
 BLOCK_COPIES_IN_FLIGHT = 14  # bytes for each weight of a block, as FSDP gathers two and reduces one's gradient
 GPU_WASTE = 0.05  # the share of its memory that a GPU's allocator holds, but cannot use
-CPU_WASTE_BYTES = 0.5e9  # what the C library keeps of freed memory, such as that in which checkpoints are put together
+CPU_WASTE = 0.1  # the same for the C library, which keeps freed memory until the stage ends
+MOST_CPU_WASTE_BYTES = 0.5e9
 
 
 @dataclass(frozen=True)
@@ -59,7 +60,8 @@ class Sizer:
         return {stage: self._with_overheads(sizes) for stage, sizes in stages.items()}
 
     def _with_overheads(self, sizes: Sizes) -> Sizes:
-        waste = GPU_WASTE * sum(sizes.values()) if self.machine.gpu else CPU_WASTE_BYTES
+        in_use = sum(sizes.values())
+        waste = GPU_WASTE * in_use if self.machine.gpu else min(CPU_WASTE * in_use, MOST_CPU_WASTE_BYTES)
         libraries = LIBRARY_BYTES
         hardware = self.recipe.hardware
         if hardware.world_size > 1 and self.machine.gpu:  # the `rlhf` process shares the first worker's GPU
@@ -107,7 +109,7 @@ class Sizer:
         if shape.has_fused_mlp and not (lora or self.machine.gpu):
             factor -= SAVED_BY_FUSED_MLP
         block = factor * (compute_bytes * widths + FP32_BYTES * 2 * shape.width)
-        if lora:  # each adapter keeps its own copy of its input
+        if lora and compute_bytes != FP32_BYTES:  # each adapter keeps its own converted copy of its input
             block += compute_bytes * shape.layer_widths / 2
         if hardware.gradient_checkpointing:  # each block keeps only its input, and is run again
             kept = tokens * (2 * block + FP32_BYTES * shape.width * layers)
