@@ -15,6 +15,7 @@ from rlhf_pipeline.artifacts.ledger.rounds import Ledger
 from rlhf_pipeline.artifacts.runs.run import Run
 from rlhf_pipeline.artifacts.store.references import Reference
 from rlhf_pipeline.artifacts.versions.flavours import add_flavours
+from rlhf_pipeline.artifacts.versions.registry import FORMAT as VERSION_FORMAT
 from rlhf_pipeline.artifacts.versions.registry import Registry
 
 FORMAT_TAG = "rlhf.defaults"  # on a round's run: the ledger format in which it opened. Format 1 set none
@@ -86,9 +87,10 @@ def _migrated(recipe: Recipe, ledger_format: int) -> RoundSettings:
 
 
 def upgrade_to_flavours(registry: Registry, ref: str) -> None:
-    """Add MLflow's files to a version of format 1. One that is damaged is left for whatever reads it to report."""
+    """Add MLflow's files to a model of an earlier format. A damaged one is left for whatever reads it to report."""
     with suppress(RlhfError):
         version = registry.get(ref)
-        if version.format == 1:
+        if version.format < VERSION_FORMAT:
             add_flavours(registry, Reference.parse(ref).kind, version.files, registry.fetch(version))
+            registry.show_how_to_load(version)
             registry.note_upgrade(ref)

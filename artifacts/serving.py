@@ -13,13 +13,15 @@ import yaml
 from mlflow.artifacts import download_artifacts
 
 import rlhf_core
+from rlhf_core.data.prompts import PROMPT_COLUMNS
+from rlhf_core.data.rows import column_key
 from rlhf_core.errors import InputError
 from rlhf_core.models.storage.adapter_folders import as_plain_model
 from rlhf_core.models.storage.catalog import find_on_hub
 from rlhf_core.models.storage.source import ModelSource
 from rlhf_core.runtime.atomic import remove
+from rlhf_pipeline.artifacts.versions.hashing import FLAVOURS_FILE
 from rlhf_pipeline.artifacts.versions.models import pinned_hub_model
-from rlhf_pipeline.artifacts.versions.registry import FLAVOURS_FILE
 
 
 @dataclass(frozen=True)
@@ -29,7 +31,7 @@ class ServedPolicy:
     def predict(self, model_input: Any, params: Mapping[str, Any] | None = None) -> list[str]:
         """One answer for each prompt, decoded as the model was tested."""
         options = {name: value for name, value in (params or {}).items() if value >= 0}
-        return self.policy.generate(_as_rows(model_input), **options)
+        return self.policy.generate([_as_prompt(row) for row in _as_rows(model_input)], **options)
 
 
 @dataclass(frozen=True)
@@ -45,18 +47,34 @@ class ServedReward:
         return self.reward.score(prompts, [row["response"] for row in rows])
 
 
+def _as_prompt(row: Any) -> Any:
+    """A row that has one text and nothing else is that text, whatever its column is called."""
+    if not isinstance(row, dict | list):
+        return row
+    cells = list(row.values() if isinstance(row, dict) else row)
+    if len(cells) == 1 and isinstance(cells[0], str):
+        return cells[0]
+    if isinstance(row, dict) and not any(column_key(str(name)) in PROMPT_COLUMNS for name in row):
+        raise InputError(f"Give one column of texts, or call one `prompt` or `messages`. These are {list(row)}.")
+    return row
+
+
 def _as_rows(model_input: Any) -> list[Any]:
     """A list with an entry for each prompt, from any of the forms in which MLflow passes input on."""
     if isinstance(model_input, pd.DataFrame):
         return model_input.to_dict("records")
     if isinstance(model_input, Mapping):
         columns = {name: _plain(value) for name, value in model_input.items()}
-        is_one_row = not isinstance(columns.get("prompt"), list)
-        return [columns] if is_one_row else pd.DataFrame(columns).to_dict("records")
+        has_several_rows = isinstance(columns.get("prompt"), list) or all(map(_is_column_of_texts, columns.values()))
+        return pd.DataFrame(columns).to_dict("records") if has_several_rows else [columns]
     rows = _plain(model_input)
     if isinstance(rows, str):
         return [rows]
     return [{name: _plain(value) for name, value in row.items()} if isinstance(row, dict) else row for row in rows]
+
+
+def _is_column_of_texts(value: Any) -> bool:
+    return isinstance(value, list) and all(isinstance(cell, str) for cell in value)
 
 
 def _plain(value: Any) -> Any:

@@ -49,12 +49,7 @@ LLAMA_300M = hf.LlamaConfig(
     num_attention_heads=16,
     tie_word_embeddings=True,
 )
-MODELS = (
-    "openai-community/gpt2+lora",
-    "distilbert/distilgpt2+grpo+long",
-    "HuggingFaceTB/SmolLM2-135M-Instruct+grpo",
-    "HuggingFaceTB/SmolLM2-135M-Instruct+lora+long",
-)
+MODELS = ("openai-community/gpt2+lora+long", "distilbert/distilgpt2+critic+long", "random:SmolLM2-360M+lora+grpo")
 VARIANTS = {
     "long": {"max_new_tokens": 48},
     "lora": {"lora": {}},

@@ -4,19 +4,34 @@ from collections.abc import Callable
 from typing import Annotated, Any, Literal
 
 from prefect import Flow, flow
-from prefect.runtime import deployment, flow_run
+from prefect.runtime import deployment
 from pydantic import Field
 
+from rlhf_core.credentials import hide_secrets
 from rlhf_core.errors import InputError
-from rlhf_core.runtime.console import say
 from rlhf_pipeline.artifacts.store.workspace import Workspace
-from rlhf_pipeline.flows.forms import NO_CHANGES, CommonChanges, Overrides, RecipeField, WorkspaceField, shown
+from rlhf_pipeline.flows.endings import naming_errors
+from rlhf_pipeline.flows.forms import (
+    NO_CANDIDATE,
+    NO_CHANGES,
+    CommonChanges,
+    Overrides,
+    RecipeField,
+    WorkspaceField,
+    shown,
+)
 from rlhf_pipeline.flows.locking import LockedRecipe, is_scheduled, lock_recipe, run_locked, tidy_up
+from rlhf_pipeline.tasks.wiring.live import name_flow_run
+
+
+def named_flow(name: str, **options: Any) -> Callable[[Callable[..., Any]], Flow[..., Any]]:
+    """The decorator of a flow whose runs end in named states, and store no result."""
+    return lambda function: flow(name=name, persist_result=False, **options)(naming_errors(function))
 
 
 def recipe_flow(name: str) -> Callable[[Callable[..., Any]], Flow[..., Any]]:
     """The decorator of a flow that locks a recipe, and so must tidy up if it is killed."""
-    return flow(name=name, persist_result=False, on_crashed=[tidy_up], on_cancellation=[tidy_up])
+    return named_flow(name, on_crashed=[tidy_up], on_cancellation=[tidy_up])
 
 
 @recipe_flow("rlhf")
@@ -30,9 +45,8 @@ def iterate(
     workspace: WorkspaceField = "",
 ) -> Any:
     """The whole loop: collect votes, train a reward model, run RL, test and promote. A schedule runs one round."""
-    overrides = (*changes.overrides(), *overrides)
 
-    def play(locked: LockedRecipe) -> dict[str, Any]:
+    def play(locked: LockedRecipe) -> Any:
         from rlhf_pipeline.flows.iteration import play_rounds
 
         further = more or None
@@ -41,7 +55,7 @@ def iterate(
         # A person who submits the form wants a round, even if the recipe's own are finished.
         return play_rounds(locked, further, at_least_one=deployment.id is not None)
 
-    return run_locked(recipe, overrides, workspace, play)
+    return run_locked(recipe, changes.after(overrides), workspace, play)
 
 
 @recipe_flow("rlhf-round")
@@ -53,12 +67,12 @@ def one_round(
 ) -> Any:
     """Finish the open round, or run the next from the champion. With nothing new to learn from, it says so."""
 
-    def play(locked: LockedRecipe) -> dict[str, Any]:
-        from rlhf_pipeline.flows.iteration import play_next
+    def play(locked: LockedRecipe) -> Any:
+        from rlhf_pipeline.flows.iteration import play_rounds
 
-        return play_next(locked)
+        return play_rounds(locked, more=1)
 
-    return run_locked(recipe, [*changes.overrides(), *overrides], workspace, play)
+    return run_locked(recipe, changes.after(overrides), workspace, play)
 
 
 @recipe_flow("rlhf-sft")
@@ -117,7 +131,7 @@ def optimize(
     workspace: WorkspaceField = "",
 ) -> dict[str, Any]:
     """Pass the gate and train a candidate. Only a whole round tests and promotes it."""
-    with lock_recipe(recipe, [*changes.overrides(), *overrides], workspace) as locked:
+    with lock_recipe(recipe, changes.after(overrides), workspace) as locked:
         from rlhf_pipeline.flows import single_stages
 
         return single_stages.optimize(locked, reward, policy)
@@ -153,7 +167,7 @@ def compare(
         return single_stages.compare(locked, models)
 
 
-@flow(name="rlhf-eval-reward", persist_result=False)
+@named_flow("rlhf-eval-reward")
 def eval_reward(
     model: Annotated[str, shown("Judge", "A reference, a folder, a Hub id, FILE.py:FUNCTION or JUDGE.yaml.")],
     data: Annotated[str, shown("Preferences", "A file, a Hub data set or a reference.")] = "allenai/reward-bench",
@@ -165,37 +179,35 @@ def eval_reward(
     """Measure a reward model or any judge against preferences, and write its report."""
     from rlhf_pipeline.flows import single_stages
 
+    name_flow_run(f"measure {hide_secrets(model)}")
     return single_stages.evaluate(
         Workspace.at(workspace), model, label or None, {**(reading or {}), "source": data}, probes
     )
 
 
-@flow(name="rlhf-promote", persist_result=False)
+@named_flow("rlhf-promote")
 def promote(
     policy: Annotated[str, shown("Policy", "Such as demo/policy:2. An earlier one rolls back.")],
     reason: Annotated[str, shown("Reason", "Kept in the ledger.")] = "",
     workspace: WorkspaceField = "",
     by: Annotated[str, shown("Your name", "Needed if the recipe has `approval`.")] = "",
-) -> dict[str, Any]:
+) -> Any:
     """Make a policy the champion by hand, with no test."""
-    from rlhf_pipeline.artifacts.upkeep import promotion
+    from rlhf_pipeline.flows import decisions
 
-    done = promotion.promote(Workspace.at(workspace), policy, f"The flow run {flow_run.name}", reason or None, by)
-    say(f"The champion is {done.policy}. It was {done.previous}.")
-    return done.model_dump()
+    return decisions.promote(Workspace.at(workspace), policy, reason, by)
 
 
-@flow(name="rlhf-review", persist_result=False)
+@named_flow("rlhf-review")
 def review(
     name: Annotated[str, shown("Recipe's name", "Such as demo.")],
-    decision: Annotated[Literal["approve", "reject"], shown("Decision", "On the candidate that awaits approval.")],
+    decision: Annotated[Literal["approve", "reject"], shown("Decision", "On the candidate.")],
     by: Annotated[str, shown("Your name", "Kept in the ledger.")],
     reason: Annotated[str, shown("Reason", "Kept in the ledger.")],
     workspace: WorkspaceField = "",
-) -> dict[str, Any]:
+    candidate: Annotated[str, shown("Candidate", NO_CANDIDATE)] = "",
+) -> Any:
     """Approve or reject the candidate that awaits approval."""
-    from rlhf_pipeline.artifacts.upkeep import promotion
+    from rlhf_pipeline.flows import decisions
 
-    entry = promotion.review(Workspace.at(workspace), name, by, reason, approved=decision == "approve")
-    say(f"{entry.policy} is {entry.outcome}.")
-    return entry.model_dump(include={"round", "policy", "outcome", "review"})
+    return decisions.review(Workspace.at(workspace), name, candidate, by, reason, approved=decision == "approve")

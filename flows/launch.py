@@ -11,13 +11,18 @@ from pathlib import Path
 from typing import Any
 
 from rlhf_core.credentials import hide_secrets, is_secret_name
-from rlhf_core.errors import InputError, RlhfError
+from rlhf_core.errors import InputError, RlhfError, WaitingForLabels
 from rlhf_core.recipe.overrides import with_secrets_set_aside
 from rlhf_core.runtime.console import say
 from rlhf_pipeline.artifacts.store.workspace import Workspace
 from rlhf_pipeline.flows.recipes import find_recipe
 
 SECONDS_TO_STOP = 15
+DECISIONS = ("review", "promote")
+
+
+class NoPrefectServer(RlhfError):
+    """The Prefect server does not answer, and so no flow has started."""
 
 
 def launch(flow: str, recipe: str | Path, overrides: Sequence[str], folder: str | Path | None, **options: Any) -> Any:
@@ -48,11 +53,27 @@ def run_flow(flow: str, workspace: Workspace, tags: Sequence[str] = (), **parame
     workspace.prepare()
     with prefect_server(workspace) as wait_for_address:
         flows = import_module("rlhf_pipeline.flows.flows")
-        import_module("rlhf_pipeline.flows.single_stages")
+        import_module("rlhf_pipeline.flows.decisions" if flow in DECISIONS else "rlhf_pipeline.flows.single_stages")
         prefect = import_module("prefect")
         with client_of(wait_for_address()), prefect.tags(*tags):
             given = {name: value for name, value in parameters.items() if value is not None}
-            return getattr(flows, flow)(workspace=str(workspace.root), **given)
+            result = getattr(flows, flow)(workspace=str(workspace.root), **given)
+    if isinstance(result, WaitingForLabels):
+        raise result
+    return result
+
+
+def run_decision(flow: str, workspace: Workspace, **parameters: str) -> Any:
+    """Run one of `DECISIONS`. A rollback cannot wait for Prefect, so without that server it is only not shown there."""
+    from rlhf_pipeline.artifacts.store.connection import is_empty
+
+    if not is_empty(workspace):  # otherwise the function says that there is nothing to decide on
+        try:
+            return run_flow(flow, workspace, (), **parameters)
+        except NoPrefectServer as error:
+            say(f"Warning: {error} Prefect's pages will show this decision after the recipe's next run.")
+    function = getattr(import_module("rlhf_pipeline.flows.flows"), flow).fn.__wrapped__
+    return function(workspace=str(workspace.root), **parameters).data
 
 
 @contextmanager
@@ -86,7 +107,7 @@ def prefect_server(workspace: Workspace) -> Iterator[Callable[[], str]]:
     def wait_for_address() -> str:
         line = output.readline().decode().strip()
         if not line.startswith("http"):
-            raise RlhfError(f"The embedded Prefect server did not start. Its log is {log_path}.")
+            raise NoPrefectServer(f"The embedded Prefect server did not start. Its log is {log_path}.")
         return line
 
     try:
@@ -137,4 +158,6 @@ def _require_answer(address: str) -> None:
     with get_client(sync_client=True) as client:
         error = client.api_healthcheck()
         if error:
-            raise RlhfError(f"No Prefect server answers at {address} ({error}). Start it, or unset PREFECT_API_URL.")
+            raise NoPrefectServer(
+                f"No Prefect server answers at {address} ({error}). Start it, or unset PREFECT_API_URL."
+            )

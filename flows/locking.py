@@ -12,16 +12,17 @@ from prefect import Flow, get_client, tags
 from prefect.client.schemas import filters
 from prefect.client.schemas.objects import FlowRun, State, StateType
 from prefect.runtime import flow_run
-from prefect.states import Completed, Crashed
+from prefect.states import Crashed
 from tenacity import retry, retry_if_exception, wait_fixed
 
 from rlhf_core.distributed.settings import remote_code
-from rlhf_core.errors import Busy, RlhfError
+from rlhf_core.errors import Busy, RlhfError, WaitingForLabels, cause_of
 from rlhf_core.recipe import Recipe
 from rlhf_core.runtime.console import say
 from rlhf_pipeline.artifacts.store.workspace import Workspace
+from rlhf_pipeline.flows.endings import ended
 from rlhf_pipeline.flows.recipes import find_recipe
-from rlhf_pipeline.tasks.wiring.live import try_in_prefect
+from rlhf_pipeline.tasks.wiring.live import name_flow_run, try_in_prefect
 
 SECONDS_BETWEEN_TRIES = 5
 _HELD = ContextVar("locked_recipe", default="")  # the tag of the recipe whose lock this flow holds
@@ -45,10 +46,11 @@ def lock_recipe(recipe: str, overrides: Sequence[str], folder: str | None) -> It
     if _HELD.get() == tag:
         yield LockedRecipe(settings, workspace)
         return
+    name_flow_run(f"{name}: {(flow_run.flow_name or '').partition('-')[2] or 'run'}")
     # The file lock comes before the slow imports, so that a run that must give way does so at once.
     with workspace.naming_a_full_disk(), workspace.exclusive(name):
         from rlhf_core.generation.servers.process import release_servers
-        from rlhf_pipeline.artifacts.runs.run import close_abandoned
+        from rlhf_pipeline.artifacts.runs.opening import close_abandoned
         from rlhf_pipeline.artifacts.store.lease import exclusive
         from rlhf_pipeline.artifacts.upkeep.repairs import check_store, with_stored_base
         from rlhf_pipeline.artifacts.upkeep.retention import note_retention
@@ -64,9 +66,21 @@ def lock_recipe(recipe: str, overrides: Sequence[str], folder: str | None) -> It
             token = _HELD.set(tag)
             try:
                 yield LockedRecipe(settings, workspace)
+            except Exception as error:
+                _show_failure(workspace, name, error)
+                raise
             finally:
                 _HELD.reset(token)
                 release_servers()
+
+
+def _show_failure(workspace: Workspace, name: str, error: Exception) -> None:
+    """Write the Summary of a run that ends in an error, which nothing that goes wrong here may hide."""
+    from rlhf_pipeline.flows.standing import show_standing
+
+    note = cause_of(error) if isinstance(error, WaitingForLabels) else f"The run failed. {cause_of(error)}"
+    with suppress(Exception):
+        try_in_prefect(lambda: show_standing(workspace, name, note))
 
 
 @retry(
@@ -87,7 +101,7 @@ def run_locked(recipe: str, overrides: Sequence[str], folder: str | None, play: 
             raise
     message = "Skipped: a round of this recipe is still running."
     say(message)
-    return Completed(name="Skipped", message=message)
+    return ended("skipped", message)
 
 
 def is_scheduled() -> bool:
@@ -141,14 +155,16 @@ def tidy_up(flow: Flow[..., Any], run: FlowRun, state: State[Any]) -> None:
 
 
 def _tidy(recipe: str, folder: str, *overrides: str) -> None:
-    from rlhf_pipeline.artifacts.runs.run import close_abandoned
+    from rlhf_pipeline.artifacts.runs.opening import close_abandoned
     from rlhf_pipeline.artifacts.store.lease import exclusive
+    from rlhf_pipeline.flows.standing import show_standing
 
     name = find_recipe(recipe, overrides).name
     workspace = Workspace.at(folder)
     with exclusive(workspace, name):
         close_abandoned(workspace, name)
         _crash_open_runs(workspace.tag(name))
+        show_standing(workspace, name, "The run was cancelled, or it crashed. The next continues from its checkpoint.")
 
 
 if __name__ == "__main__":

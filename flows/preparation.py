@@ -12,7 +12,8 @@ from rlhf_core.runtime.console import say
 from rlhf_core.runtime.hashing import digest
 from rlhf_pipeline.artifacts.ledger.rounds import WAITING, Ledger
 from rlhf_pipeline.artifacts.migrations import FORMAT_TAG, format_at_opening, settings_of_round
-from rlhf_pipeline.artifacts.runs.run import Runs
+from rlhf_pipeline.artifacts.runs.display import show_state
+from rlhf_pipeline.artifacts.runs.opening import Runs
 from rlhf_pipeline.artifacts.store.workspace import Workspace
 from rlhf_pipeline.artifacts.versions.data import load_split
 from rlhf_pipeline.tasks.checks import check_fit, check_rendering, try_hosted_judges
@@ -59,6 +60,8 @@ def open_round(recipe: Recipe, workspace: Workspace) -> Iterator[RoundContext]:
             raise
         if any(entry.outcome == WAITING for entry in ledger.rounds()):
             ledger.record(number, outcome="open", reason=None)
+        if len(ledger.finished()) < number:
+            show_state(workspace, run.id, "open", "Some of its stages are done. `rlhf run` does the rest.")
 
 
 def announce_hardware(context: RoundContext) -> None:
@@ -84,6 +87,8 @@ def store_inputs(context: RoundContext, imported: list[str], others: Sequence[st
     fine_tunes = context.recipe.sft is not None and not context.ledger.finished()
     demonstrations = import_demonstrations(context) if fine_tunes else []
     prompts = split_prompts(context, imported, [*context.collected_votes(), *others, *demonstrations])
+    if (under_test := context.under_test()) and under_test.prompts:
+        prompts = under_test.prompts
     describe_split(context.recipe, load_split(context.registry, prompts), prompts)
     base = store_base(context)
     check_rendering(context, prompts, base)
@@ -124,6 +129,8 @@ def prepare(context: RoundContext, inputs: StoredInputs, imported: list[str]) ->
 def _original_policy(context: RoundContext, inputs: StoredInputs, imported: list[str]) -> str:
     """The first round's original policy, which is the base model or its fine-tuned form."""
     recipe = context.recipe
+    if (under_test := context.under_test()) and under_test.original:
+        return under_test.original
     if recipe.sft and inputs.fine_tunes:
         sources = list(inputs.demonstrations)
         if recipe.sft.chosen:

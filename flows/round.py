@@ -6,6 +6,7 @@ from rlhf_core.evaluation.curves import BestOf
 from rlhf_core.evaluation.rewards.evidence import RewardEvidence
 from rlhf_core.planning.countdown import Countdown
 from rlhf_core.rounds.gold import trains_gold_judge
+from rlhf_core.runtime.console import say
 from rlhf_core.stages.gate import decide_gate
 from rlhf_pipeline.artifacts.ledger.rounds import Round
 from rlhf_pipeline.artifacts.runs.evidence import reward_evidence
@@ -63,6 +64,9 @@ def play_round(context: RoundContext, fingerprint: str) -> Round:
 
 def gather(context: RoundContext, refs: RoundRefs, imported: list[str]) -> str | None:
     """Join the imported, collected and revised votes to the earlier rounds'. None if the recipe has no votes."""
+    if under_test := context.under_test():
+        say("People are judging the final test, so new data and changes to who is excluded train from the next round.")
+        return under_test.preferences
     added = imported + context.collected_votes()
     if context.recipe.revise:
         added.append(revise_answers(context, refs.prompts, refs.revised).preferences)

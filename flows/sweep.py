@@ -18,7 +18,8 @@ from rlhf_core.runtime.hashing import digest
 from rlhf_core.stages.report import plot_sweep
 from rlhf_pipeline.artifacts.ledger.rounds import Ledger, Round, Trial
 from rlhf_pipeline.artifacts.runs.evidence import training_of
-from rlhf_pipeline.artifacts.runs.run import Run, Runs
+from rlhf_pipeline.artifacts.runs.opening import Runs
+from rlhf_pipeline.artifacts.runs.run import Run
 from rlhf_pipeline.artifacts.store.references import SWEEP
 from rlhf_pipeline.artifacts.store.workspace import Workspace
 from rlhf_pipeline.artifacts.versions.models import WorkspaceCatalog

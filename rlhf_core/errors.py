@@ -44,6 +44,11 @@ def brief(error: BaseException) -> str:
     return f"{type(error).__name__}: {lines[0][:300]}" if lines else type(error).__name__
 
 
+def cause_of(error: BaseException) -> str:
+    """Return any error in words that may be stored and shown."""
+    return str(error) if isinstance(error, RlhfError) else brief(error)
+
+
 def require_format(stored: int, known: int, what: str) -> None:
     """Raise `InputError` if `what` was stored in a later format than the latest that this release knows."""
     if stored > known:

@@ -1,7 +1,11 @@
 """Collecting votes on fresh answers."""
 
+from dataclasses import replace
 from typing import Any
 
+from rlhf_core.labelling.queue import LabelQueue
+from rlhf_core.labelling.records import votes_would_be_lost
+from rlhf_core.labelling.rubrics import same_words
 from rlhf_core.rounds.allowance import share_calls
 from rlhf_core.runtime.hashing import digest
 from rlhf_core.stages import collect
@@ -9,7 +13,7 @@ from rlhf_core.stages.collect import CollectInput, selection_models
 from rlhf_pipeline.artifacts.versions.data import load_comparisons
 from rlhf_pipeline.artifacts.versions.registry import Version
 from rlhf_pipeline.tasks.wiring.cache_keys import essentials, in_one_role, sampling_settings
-from rlhf_pipeline.tasks.wiring.context import COLLECTED, RoundContext, RoundRefs
+from rlhf_pipeline.tasks.wiring.context import COLLECTED, RoundContext, RoundRefs, rubric_of_batch
 from rlhf_pipeline.tasks.wiring.retries import stage_task
 from rlhf_pipeline.tasks.wiring.stage import OpenStage, Stage
 
@@ -44,7 +48,8 @@ def collect_preferences(context: RoundContext, refs: RoundRefs, policy: str) -> 
         in_use = context.collected_votes()
         dropped = [batch.ref for batch in batches if batch.ref not in in_use]
         if dropped:
-            stage.reporter.say(f"  The judge has changed, so this round no longer uses {', '.join(dropped)}.")
+            stage.reporter.say(f"  With another judge or rubric, this round no longer uses {', '.join(dropped)}.")
+        _note_earlier_rubrics(context, stage)
         voted = [comparison for batch in alike for comparison in load_comparisons(context.registry, batch.ref)]
         given = CollectInput(
             settings=settings,
@@ -60,7 +65,32 @@ def collect_preferences(context: RoundContext, refs: RoundRefs, policy: str) -> 
         )
         return stage.publish_comparisons(collect.collect(setup, given, stage))
 
-    return collecting.version(work, before=lambda: alike[-1].ref if largest >= settings.prompts else None)
+    def stand_in() -> str | None:
+        if largest >= settings.prompts:
+            return alike[-1].ref
+        return _batch_under_test(context) if context.under_test() else None
+
+    return collecting.version(work, before=stand_in)
+
+
+def _batch_under_test(context: RoundContext) -> str:
+    """The batch that people's candidate has learned from. Raises if the recipe now has another judge or rubric."""
+    assert context.recipe.collect is not None
+    judge = context.recipe.collect.judge
+    queue = LabelQueue(context.workspace.labels)
+    for batch in reversed(context.peoples_batches() if judge.asks_people else []):
+        if queue.is_rewording(context.name, rubric_of_batch(batch), judge.model_dump().get("rubric")):
+            return batch.ref
+    raise votes_would_be_lost(context.votes_on_test())
+
+
+def _note_earlier_rubrics(context: RoundContext, stage: OpenStage) -> None:
+    """Say so if the round before asked people under another rubric."""
+    assert context.recipe.collect is not None
+    judge = context.recipe.collect.judge
+    earlier = replace(context, round=context.round - 1).peoples_batches()
+    if earlier and judge.asks_people and not same_words(rubric_of_batch(earlier[-1]), judge.model_dump().get("rubric")):
+        stage.reporter.say("  The rubric has changed since the last round. Finished rounds' votes still count.")
 
 
 def _differs_only_in_size(batch: Version, stage: Stage) -> bool:

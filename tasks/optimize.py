@@ -4,6 +4,7 @@ from typing import Any
 
 from rlhf_core.data.formats.sources import reading_identity
 from rlhf_core.data.splits.unseen import UnseenPool
+from rlhf_core.labelling.records import votes_would_be_lost
 from rlhf_core.recipe import Recipe
 from rlhf_core.rounds.gold import Gold, gold_for_training, judges_share
 from rlhf_core.stages import optimize
@@ -60,7 +61,11 @@ def optimize_policy(
         details = {"step": progress.best_step, "steps": progress.step, "stopped": progress.stopped, "kl": kl}
         return stage.publish_checkpoint(result.folder, progress.best_step, details)
 
-    return Stage(context, "optimize", _settings(recipe, gold), inputs, "policy").version(work)
+    def spare_peoples_test() -> None:
+        if votes := context.votes_on_test():
+            raise votes_would_be_lost(votes)
+
+    return Stage(context, "optimize", _settings(recipe, gold), inputs, "policy").version(work, spare_peoples_test)
 
 
 def _settings(recipe: Recipe, gold: Gold | None) -> dict[str, Any]:

@@ -6,12 +6,16 @@ from dataclasses import asdict
 from datetime import UTC, datetime
 
 from rlhf_core.evaluation.curves import BestOf
+from rlhf_core.labelling.overview import Overview, overviews
+from rlhf_core.labelling.queue import LabelQueue
+from rlhf_core.labelling.records import Batch
 from rlhf_core.reports.review_panel import Circumstances
 from rlhf_core.runtime.console import say
 from rlhf_core.stages import report
 from rlhf_core.stages.promote import Decision
 from rlhf_core.stages.report import ReportInput, plot_rounds
 from rlhf_pipeline.artifacts.ledger.rounds import AWAITING_APPROVAL, Round
+from rlhf_pipeline.artifacts.runs.display import show_state
 from rlhf_pipeline.artifacts.runs.evidence import (
     reward_evidence,
     stored_test_evidence,
@@ -22,7 +26,6 @@ from rlhf_pipeline.artifacts.runs.run import Run
 from rlhf_pipeline.artifacts.store.workspace import clear_work
 from rlhf_pipeline.artifacts.versions.data import load_comparisons
 from rlhf_pipeline.tasks.wiring.context import RoundContext, RoundRefs
-from rlhf_pipeline.tasks.wiring.live import link_back
 from rlhf_pipeline.tasks.wiring.reporting import publish_page
 from rlhf_pipeline.tasks.wiring.retries import stage_task
 
@@ -77,7 +80,16 @@ def _circumstances(context: RoundContext, refs: RoundRefs, candidate: str, decis
     if context.round > 1:
         earlier = context.workspace.report(context.name, context.round - 1, "policy")
         links["The round before"] = f"../{earlier.parent.name}/{earlier.name}"
-    return Circumstances(f"{datetime.now(UTC):%Y-%m-%d %H:%M} UTC", models, most, links)
+    return Circumstances(f"{datetime.now(UTC):%Y-%m-%d %H:%M} UTC", models, most, links, _peoples_test(context))
+
+
+def _peoples_test(context: RoundContext) -> Overview | None:
+    """Who decided the round's test, and how, if people did."""
+    judge = context.recipe.gold_judge
+    if judge is None or not judge.asks_people or not context.workspace.labels.exists():
+        return None
+    batches = overviews(LabelQueue(context.workspace.labels), context.name)
+    return next((one for one in batches if one.batch == Batch(context.name, context.round, "gold")), None)
 
 
 @stage_task
@@ -85,7 +97,6 @@ def finish_round(context: RoundContext, decision: Decision, findings: report.Fin
     """Freeze the round. The ledger is written last: a run killed before that repeats only what is harmless."""
     fields = asdict(decision) | asdict(findings) | {"fingerprint": fingerprint}
     _log_round(context, Round(**context.ledger.rounds()[-1].model_dump() | fields))
-    link_back(context.workspace, context.run, decision.reason)
     entry = context.ledger.record(context.round, finished=True, **fields)
     clear_work(context.work_folder)
     context.close_labelling()
@@ -124,3 +135,4 @@ def _log_round(context: RoundContext, entry: Round) -> None:
     # The outcome comes last, so that a round which fails before this is not shown as promoted.
     shown = entry.model_dump(include={"outcome", "prompts", "preferences", "reward", "policy"}, exclude_none=True)
     run.tags({f"rlhf.{name}": value for name, value in shown.items()})
+    show_state(context.workspace, run.id, entry.outcome, *entry.explanation())

@@ -4,6 +4,8 @@ import json
 from dataclasses import dataclass
 
 import pytest
+from prefect.client.orchestration import SyncPrefectClient
+from prefect.client.schemas.filters import ArtifactFilter, FlowRunFilter
 
 from rlhf_pipeline.artifacts.store.connection import connect
 from rlhf_pipeline.artifacts.versions.registry import Registry
@@ -45,6 +47,17 @@ class Command:
     def runs(self, name):
         experiment = self.mlflow.get_experiment_by_name(name).experiment_id
         return self.mlflow.search_runs([experiment], order_by=["attributes.start_time"])
+
+    def flow_runs(self, name):
+        """The name and the state of each flow run whose name has this word, oldest first."""
+        with SyncPrefectClient(self.url) as client:
+            runs = client.read_flow_runs(flow_run_filter=FlowRunFilter(name={"like_": name}))
+        return [(run.name, run.state) for run in sorted(runs, key=lambda run: run.created)]
+
+    def summary(self, name):
+        with SyncPrefectClient(self.url) as client:
+            found = client.read_artifacts(artifact_filter=ArtifactFilter(key={"any_": [f"{name}-rounds"]}))
+        return max(found, key=lambda artifact: artifact.created).data
 
     def refs(self, name, kind):
         return [version.ref for version in self.registry.versions(name, kind)]

@@ -1,10 +1,13 @@
 import os
 import signal
 import socket
+import ssl
 import subprocess
 import sys
+import threading
 import time
 from contextlib import ExitStack, contextmanager, suppress
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 
 import httpx
@@ -56,3 +59,55 @@ def _answers(url):
         return httpx.get(url).is_success
     except httpx.TransportError:
         return False
+
+
+@contextmanager
+def tls_proxy(target, folder):
+    """Yields an HTTPS address with a path, at which `target` is served. Like nginx, it rewrites the Host header."""
+    target = httpx.URL(target)
+
+    class Forward(BaseHTTPRequestHandler):
+        def do_GET(self):
+            body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
+            headers = [(name, value) for name, value in self.headers.items() if name != "Host"]
+            url = target.join(self.path.removeprefix("/label"))
+            reply = httpx.request(self.command, url, headers=headers, content=body, trust_env=False)
+            self.send_response_only(reply.status_code)
+            for header in reply.headers.items():
+                self.send_header(*header)
+            self.end_headers()
+            self.wfile.write(reply.content)
+
+        def do_POST(self):
+            self.do_GET()
+
+    certificate = ["-subj", "/CN=127.0.0.1", "-keyout", folder / "key", "-out", folder / "certificate"]
+    subprocess.run(["openssl", "req", "-x509", "-newkey", "rsa:2048", "-nodes", *certificate], capture_output=True)
+    context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+    context.load_cert_chain(folder / "certificate", folder / "key")
+    with ThreadingHTTPServer(("127.0.0.1", 0), Forward) as server:
+        server.socket = context.wrap_socket(server.socket, server_side=True, do_handshake_on_connect=False)
+        threading.Thread(target=server.serve_forever).start()
+        try:
+            yield f"https://127.0.0.1:{server.server_port}/label"
+        finally:
+            server.shutdown()
+
+
+@contextmanager
+def webhook():
+    """Yields an address, and the list of the texts that have been posted to it."""
+    received = []
+
+    class Receive(BaseHTTPRequestHandler):
+        def do_POST(self):
+            received.append(self.rfile.read(int(self.headers["Content-Length"])).decode())
+            self.send_response_only(204)
+            self.end_headers()
+
+    with ThreadingHTTPServer(("127.0.0.1", 0), Receive) as server:
+        threading.Thread(target=server.serve_forever).start()
+        try:
+            yield f"http://127.0.0.1:{server.server_port}", received
+        finally:
+            server.shutdown()

@@ -31,8 +31,9 @@ def labelling(workspace: Workspace, name: str) -> list[dict[str, Any]]:
         return []
     batches = []
     for overview in overviews(LabelQueue(workspace.labels), name):
-        people = {person.name: person.votes for person in overview.people if not person.excluded}
-        batches.append(asdict(overview.batch) | asdict(overview.progress) | {"people": people})
+        if overview.is_open:
+            people = {person.name: person.habits.votes for person in overview.people if not person.excluded_by}
+            batches.append(asdict(overview.batch) | asdict(overview.progress) | {"people": people})
     return batches
 
 

@@ -12,7 +12,8 @@ from rlhf_core.data.records import Comparison
 from rlhf_core.data.votes.gathering import VoteSet, gather
 from rlhf_pipeline.artifacts.export.summary import INTERNAL_FIELDS, summarise
 from rlhf_pipeline.artifacts.ledger.rounds import Ledger, Round
-from rlhf_pipeline.artifacts.runs.run import ROLLOUTS_FOLDER, Run, runs_of
+from rlhf_pipeline.artifacts.runs.opening import runs_of
+from rlhf_pipeline.artifacts.runs.run import ROLLOUTS_FOLDER, Run
 from rlhf_pipeline.artifacts.store.connection import connect
 from rlhf_pipeline.artifacts.store.workspace import Workspace
 from rlhf_pipeline.artifacts.versions.data import import_address, imported_by_hand, load_comparisons, with_withdrawn

@@ -7,6 +7,7 @@ from rlhf_core.errors import InputError
 from rlhf_core.reports.page import escape_markdown
 from rlhf_pipeline.artifacts.store.connection import MISSING, connect
 from rlhf_pipeline.artifacts.store.lease import while_leased
+from rlhf_pipeline.artifacts.store.loading_code import loading_code
 from rlhf_pipeline.artifacts.store.references import Reference
 from rlhf_pipeline.artifacts.store.workspace import Workspace
 
@@ -26,14 +27,16 @@ def aliased_policy(workspace: Workspace, name: str) -> str | None:
 
 
 def move_alias(workspace: Workspace, champion: str, explanation: str) -> None:
-    """Give the alias to a policy, and put the explanation in its registered model's description."""
+    """Give the alias to a policy, and describe its registered model with the explanation and the loading code."""
     ref = Reference.parse(champion)
     model = f"{ref.name}.policy"
-    description = f"The champion is version {ref.number}. {escape_markdown(explanation)}"
+    code = loading_code(workspace, f"models:/{model}@{ALIAS}", "policy")
+    standing = f"The champion is version {ref.number}. {escape_markdown(explanation)}"
+    description = f"{standing[: LONGEST_DESCRIPTION - len(code) - 2]}\n\n{code}"
 
     def write(client: MlflowClient) -> None:
         client.set_registered_model_alias(model, ALIAS, str(ref.number))
-        client.update_registered_model(model, description[:LONGEST_DESCRIPTION])
+        client.update_registered_model(model, description)
 
     try:
         while_leased(workspace, ref.name, write)

@@ -61,6 +61,14 @@ class Round(BaseModel):
     test_position: int = 0  # with `test_reuses`, the `PromptUsage` after its test
     test_reuses: int = 0
 
+    def explanation(self) -> list[str]:
+        """Why it stands as it does, in paragraphs: a person's decision, the test's figures, and what to try."""
+        paragraphs = [self.reason or "", str(self.diagnosis or "")]
+        if self.review:
+            verb = "approved" if self.review.approved else "rejected"
+            paragraphs.insert(0, f"{self.review.by} {verb} {self.policy}: {self.review.reason}")
+        return [paragraph for paragraph in paragraphs if paragraph]
+
 
 class Promotion(BaseModel):
     """A change of champion that a person made by hand, with no test."""
@@ -115,6 +123,11 @@ class Ledger:
         """Return the reference of the policy that was promoted last or, before any was, of the original policy."""
         champion, _ = self._champion_and_explanation()
         return champion
+
+    def why_champion(self) -> str:
+        """Return a sentence or two on how the champion became it."""
+        _, explanation = self._champion_and_explanation()
+        return explanation
 
     def test_prompts_used(self) -> PromptUsage:
         """Return how far the test prompts have been used.

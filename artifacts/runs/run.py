@@ -1,11 +1,9 @@
-"""MLflow runs that survive being interrupted: reopened on resume, with nothing logged twice."""
+"""Writing to an MLflow run, so that a stage which resumes logs nothing twice."""
 
 import json
 import re
 import time
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
-from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
@@ -24,13 +22,12 @@ from mlflow.entities import (
 from mlflow.utils.file_utils import local_file_uri_to_path
 
 from rlhf_core.credentials import without_secrets
-from rlhf_core.errors import WaitingForLabels, require_format
+from rlhf_core.errors import require_format
 from rlhf_core.runtime.atomic import flush
 from rlhf_core.runtime.hashing import hash_folder
-from rlhf_pipeline.artifacts.store.connection import connect, every_page, experiment_id
+from rlhf_pipeline.artifacts.store.connection import connect
 from rlhf_pipeline.artifacts.store.links import mlflow_link
 from rlhf_pipeline.artifacts.store.outages import patiently
-from rlhf_pipeline.artifacts.store.references import SWEEP
 from rlhf_pipeline.artifacts.store.workspace import Workspace
 from rlhf_pipeline.artifacts.versions.registry import Files, Version
 
@@ -52,7 +49,9 @@ class Run:
         self.id = run_id
         self._stored = self._client.get_run(run_id)
         self._last_steps: dict[str, int] = {}  # for each metric, the highest step that has been logged
-        self.link = mlflow_link(workspace, f"experiments/{self._stored.info.experiment_id}/runs/{run_id}")
+        page = f"experiments/{self._stored.info.experiment_id}/runs/{run_id}"
+        self.link = mlflow_link(workspace, page)
+        self.report_link = mlflow_link(workspace, f"{page}/artifacts/policy.html")  # if it is a tested round's
 
     def params(self, settings: Mapping[str, Any]) -> None:
         """Log nested settings as parameters with dotted names. MLflow refuses changes, so those it has are skipped."""
@@ -191,97 +190,6 @@ class Run:
             stored = json.loads(Path(path).read_text())
         require_format(stored["format"], RESULT_FORMAT, f"The result of run {self.id}")
         return stored["result"]
-
-
-class Runs:
-    """The runs of one recipe name in one experiment. Each has a key, by which a resumed command finds it again."""
-
-    def __init__(self, workspace: Workspace, name: str, experiment: str) -> None:
-        self._workspace = workspace
-        self._name = name
-        self._client = connect(workspace)
-        self._experiment = experiment_id(workspace, experiment)
-
-    def find(self, key: str) -> Run | None:
-        """Return the run with this key, if there is one."""
-        condition = f"tags.`rlhf.name` = '{self._name}' AND tags.`rlhf.key` = '{key}'"
-        matches = self._client.search_runs([self._experiment], condition)
-        if not matches:
-            return None
-        return Run(self._workspace, matches[0].info.run_id)
-
-    def changes_since_last(self, stage: str, settings: Mapping[str, Any]) -> list[str]:
-        """Return `Run.changed_params` of the newest run of a stage."""
-        condition = f"tags.`rlhf.name` = '{self._name}' AND tags.`rlhf.stage` = {stage!r}"
-        newest = self._client.search_runs([self._experiment], condition, max_results=1)
-        return Run(self._workspace, newest[0].info.run_id).changed_params(settings) if newest else []
-
-    def _hand_over(self, old: Run, new: Run) -> None:
-        """Give a run's children to the run that replaces it, and then delete it."""
-        search = partial(self._client.search_runs, [self._experiment], f"tags.`mlflow.parentRunId` = '{old.id}'")
-        for child in every_page(search):
-            self._client.set_tag(child.info.run_id, "mlflow.parentRunId", new.id)
-        self._client.delete_run(old.id)
-
-    @contextmanager
-    def open(
-        self, key: str, title: str, tags: Mapping[str, str], parent: str | None = None, replacing: Run | None = None
-    ) -> Iterator[Run]:
-        """Reopen the run with this key, or create it. Its status afterwards says how the block ended.
-
-        With `replacing`, a new run takes that one's place.
-        """
-        all_tags = {**tags, "rlhf.name": self._name, "rlhf.key": key}
-        if parent:
-            all_tags["mlflow.parentRunId"] = parent
-
-        def create() -> Run:
-            created = self._client.create_run(self._experiment, tags=all_tags, run_name=title)
-            return Run(self._workspace, created.info.run_id)
-
-        def find_or_create() -> Run:
-            newest = self.find(key)
-            return create() if newest is None or (replacing and newest.id == replacing.id) else newest
-
-        run = patiently(find_or_create)
-        if replacing:
-            self._hand_over(replacing, run)
-        status = "KILLED"  # stays so on Ctrl-C or a cancellation, neither of which is an `Exception`
-        try:
-            self._client.update_run(run.id, "RUNNING")
-            run.tags(tags)
-            yield run
-            status = "FINISHED"
-        except WaitingForLabels:
-            status = "SCHEDULED"
-            raise
-        except Exception:
-            status = "FAILED"
-            raise
-        finally:
-            self._client.set_terminated(run.id, status)
-
-
-def runs_of(workspace: Workspace, name: str, condition: str = "") -> list[Any]:
-    """Return MLflow's records of the runs of a recipe name and of its sweeps that meet a search condition.
-
-    Every experiment is searched, since the recipe's `experiment` may have changed.
-    """
-    client = connect(workspace)
-    experiments = [experiment.experiment_id for experiment in every_page(client.search_experiments)]
-    runs = []
-    for run_name in (name, f"{name}+{SWEEP}"):
-        query = f"tags.`rlhf.name` = '{run_name}'"
-        if condition:
-            query += f" AND {condition}"
-        runs += every_page(partial(client.search_runs, experiments, query))
-    return runs
-
-
-def close_abandoned(workspace: Workspace, name: str) -> None:
-    """Mark a recipe's open runs as killed. The caller must hold `lease.exclusive`, so none of them can be alive."""
-    for run in runs_of(workspace, name, "attributes.status = 'RUNNING'"):
-        connect(workspace).set_terminated(run.info.run_id, "KILLED")
 
 
 def _flush(location: str) -> None:

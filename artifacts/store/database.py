@@ -7,6 +7,7 @@ from contextlib import closing
 from pathlib import Path
 
 import mlflow
+from mlflow.utils.file_utils import local_file_uri_to_path
 from packaging.version import Version
 
 from rlhf_core.errors import InputError, RlhfError, brief
@@ -21,6 +22,11 @@ _PATH_COLUMNS = {
     "logged_models": ["artifact_location"],
     "model_versions": ["source", "storage_location"],
     "datasets": ["dataset_source"],
+}
+_LOADING_CODE_COLUMNS = {
+    "registered_models": "description",
+    "model_versions": "description",
+    "logged_model_tags": "tag_value",
 }
 
 
@@ -102,6 +108,11 @@ def _relocate(workspace: Workspace) -> None:
         for table, columns in _PATH_COLUMNS.items():
             changes = ", ".join(f"{column} = replace({column}, :old, :new)" for column in columns)
             database.execute(f"UPDATE {table} SET {changes}", {"old": old, "new": new})
+        # The code that loads a model names the database.
+        moved = {"old": sqlite_uri(Path(local_file_uri_to_path(old)).with_name(workspace.database.name))}
+        for table, column in _LOADING_CODE_COLUMNS.items():
+            query = f"UPDATE {table} SET {column} = replace({column}, :old, :new) WHERE instr({column}, 'load_model')"
+            database.execute(query, moved | {"new": workspace.database_uri})
 
 
 if __name__ == "__main__":

@@ -29,7 +29,7 @@ def last_ports(workspace: Workspace) -> dict[str, int]:
     return {server: stored.get(server, port) for server, port in DEFAULT_PORTS.items()}
 
 
-def _site(workspace: Workspace, server: str) -> str:
+def site_of(workspace: Workspace, server: str) -> str:
     """Return the root address of a server's web interface, with no user name or password in it."""
     for variable in _ADDRESS_VARIABLES[server]:
         url = os.environ.get(variable, "")
@@ -41,7 +41,7 @@ def _site(workspace: Workspace, server: str) -> str:
 
 def prefect_link(workspace: Workspace, page: str) -> str:
     """Return the address of a page in Prefect's interface, such as `deployments`."""
-    site = _site(workspace, "prefect")
+    site = site_of(workspace, "prefect")
     in_the_cloud = re.fullmatch(r"https://\w+\.prefect\.cloud(?:/api)?/accounts?/(.+)/workspaces?/(.+)", site)
     if in_the_cloud:
         return f"https://app.prefect.cloud/account/{in_the_cloud[1]}/workspace/{in_the_cloud[2]}/{page}"
@@ -50,4 +50,4 @@ def prefect_link(workspace: Workspace, page: str) -> str:
 
 def mlflow_link(workspace: Workspace, page: str) -> str:
     """Return the address of a page in MLflow's interface, in its view for model training."""
-    return f"{_site(workspace, 'mlflow')}/#/{page}?workflowType=machine_learning"
+    return f"{site_of(workspace, 'mlflow')}/#/{page}?workflowType=machine_learning"

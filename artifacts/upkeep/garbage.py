@@ -12,7 +12,7 @@ from mlflow.store.artifact.artifact_repo import ArtifactRepository
 from rlhf_core.runtime.atomic import remove
 from rlhf_pipeline.artifacts.ledger.rounds import Ledger
 from rlhf_pipeline.artifacts.runs import mirror
-from rlhf_pipeline.artifacts.runs.run import runs_of
+from rlhf_pipeline.artifacts.runs.opening import runs_of
 from rlhf_pipeline.artifacts.store.connection import connect, every_page, files_at
 from rlhf_pipeline.artifacts.store.references import SWEEP
 from rlhf_pipeline.artifacts.store.workspace import Workspace, clear_work, stage_folders

@@ -8,6 +8,7 @@ from rlhf_core.errors import InputError
 from rlhf_core.runtime.hashing import digest
 from rlhf_pipeline.artifacts.ledger.rounds import Ledger, Promotion, Review, Round
 from rlhf_pipeline.artifacts.migrations import upgrade_to_flavours
+from rlhf_pipeline.artifacts.runs.display import show_state
 from rlhf_pipeline.artifacts.runs.run import Run
 from rlhf_pipeline.artifacts.store.lease import exclusive
 from rlhf_pipeline.artifacts.store.references import Reference
@@ -19,8 +20,11 @@ from rlhf_pipeline.artifacts.versions.registry import Registry, Version
 LONGEST_REASON = 500
 
 
-def review(workspace: Workspace, name: str, by: str, reason: str, *, approved: bool) -> Round:
-    """Approve or reject the candidate that awaits approval, and return its round."""
+def review(workspace: Workspace, name: str, by: str, reason: str, *, approved: bool, candidate: str = "") -> Round:
+    """Approve or reject the candidate that awaits approval, and return its round.
+
+    `candidate` is the policy that the reviewer has seen, if they say. Another one is not decided on.
+    """
     registry = Registry(workspace)
     registry.require_names(name)
     with exclusive(workspace, name):
@@ -29,17 +33,24 @@ def review(workspace: Workspace, name: str, by: str, reason: str, *, approved: b
         entry = ledger.awaiting_approval()
         if entry is None or entry.policy is None:
             raise InputError(f"No round of '{name}' awaits approval. `rlhf status {name}` shows its rounds.")
+        if candidate and candidate.strip() != entry.policy:
+            raise InputError(
+                f"This review is of {candidate}, but {entry.policy}, of round {entry.round}, now awaits approval. "
+                "Nothing was decided. Read that one's report, and review it by its name."
+            )
         _require_approver(entry, by, reason)
         if approved:
             registry.fetch(registry.get(entry.policy))  # checks its hash
         decision = Review(approved=approved, by=by.strip(), reason=reason.strip(), time=datetime.now(UTC).isoformat())
         ledger.record_review(entry.round, decision)
         ledger.sync_alias()
+        upgrade_to_flavours(registry, entry.policy)
         reviewed = ledger.rounds()[entry.round - 1]
         if reviewed.run_id:
             run = Run(workspace, reviewed.run_id)
             run.tags({"rlhf.outcome": reviewed.outcome, "rlhf.reviewed_by": decision.by})
             run.metrics({"gold/promoted": approved}, step=1)
+            show_state(workspace, run.id, reviewed.outcome, *reviewed.explanation())
     return reviewed
 
 

@@ -12,7 +12,7 @@ from rlhf_pipeline.artifacts.ledger.alias import aliased_policy
 from rlhf_pipeline.artifacts.ledger.events import LedgerStore
 from rlhf_pipeline.artifacts.ledger.rounds import Ledger
 from rlhf_pipeline.artifacts.migrations import upgrade_to_flavours
-from rlhf_pipeline.artifacts.runs.run import runs_of
+from rlhf_pipeline.artifacts.runs.opening import runs_of
 from rlhf_pipeline.artifacts.store.workspace import Workspace
 from rlhf_pipeline.artifacts.versions.registry import Registry, Version
 

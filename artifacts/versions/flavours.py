@@ -2,6 +2,7 @@
 
 import json
 import os
+import platform
 import shutil
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -16,8 +17,10 @@ from rlhf_core.models.storage.files import model_files
 from rlhf_pipeline.artifacts.store.connection import files_at
 from rlhf_pipeline.artifacts.store.outages import patiently
 from rlhf_pipeline.artifacts.store.references import Reference
+from rlhf_pipeline.artifacts.versions.environment import environment_files
+from rlhf_pipeline.artifacts.versions.hashing import FLAVOURS_FILE, TOKENIZER_FOLDER
 from rlhf_pipeline.artifacts.versions.models import POINTER_FILE, hub_pointer
-from rlhf_pipeline.artifacts.versions.registry import FLAVOURS_FILE, TOKENIZER_FOLDER, Files, Registry
+from rlhf_pipeline.artifacts.versions.registry import Files, Registry
 
 TASKS = {"policy": "text-generation", "reward": "text-classification"}
 # MLflow passes on only the parameters that are declared. A value below 0 stands for the model's own.
@@ -30,7 +33,12 @@ POLICY_PARAMETERS = [
 
 def add_flavours(registry: Registry, kind: str, files: Files, folder: Path) -> None:
     """Add MLflow's files to a stored model, of which `folder` is a local copy. They are no part of its hash."""
-    flavours: dict[str, Any] = {"python_function": {"loader_module": "rlhf_pipeline.artifacts.serving"}}
+    loader = {
+        "loader_module": "rlhf_pipeline.artifacts.serving",
+        "env": {"conda": "conda.yaml", "virtualenv": "python_env.yaml"},
+        "python_version": platform.python_version(),
+    }
+    flavours: dict[str, Any] = {"python_function": loader}
     description: dict[str, Any] = {"flavors": flavours, "metadata": {"kind": kind}}
     if kind == "policy":
         outputs = json.dumps([{"type": "string", "required": True}])
@@ -50,6 +58,9 @@ def add_flavours(registry: Registry, kind: str, files: Files, folder: Path) -> N
             common = {"task": TASKS[kind], "components": ["tokenizer"], "tokenizer_type": "AutoTokenizer"}
             flavours["transformers"] = common | flavour | {"transformers_version": transformers.__version__}
         Path(scratch, FLAVOURS_FILE).write_text(yaml.safe_dump(description))
+        for name, text in environment_files().items():
+            if not (folder / name).exists():
+                Path(scratch, name).write_bytes(text.encode())
         patiently(lambda: files_at(registry.workspace, files.location).log_artifacts(scratch))
 
 

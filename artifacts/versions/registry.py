@@ -1,9 +1,8 @@
 """Publishing and finding versions of models and data sets in the MLflow registry. A version never changes."""
 
 import json
-import time
 from dataclasses import dataclass
-from functools import cache, partial
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -15,23 +14,21 @@ from mlflow.utils.uri import is_local_uri
 from rlhf_core.credentials import hide_secrets, without_secrets
 from rlhf_core.errors import InputError, RlhfError, require_format
 from rlhf_core.runtime.atomic import atomic_path, remove
-from rlhf_core.runtime.hashing import hash_files
 from rlhf_pipeline.artifacts.ledger.alias import ALIAS, LONGEST_DESCRIPTION, deleted_champion
 from rlhf_pipeline.artifacts.ledger.rounds import Ledger
 from rlhf_pipeline.artifacts.store.connection import MISSING, connect, ensure_registered, every_page, files_at, is_empty
 from rlhf_pipeline.artifacts.store.lease import require_lease
 from rlhf_pipeline.artifacts.store.links import mlflow_link
+from rlhf_pipeline.artifacts.store.loading_code import loading_code
 from rlhf_pipeline.artifacts.store.outages import patiently
 from rlhf_pipeline.artifacts.store.references import Reference, is_reference
 from rlhf_pipeline.artifacts.store.workspace import Workspace
+from rlhf_pipeline.artifacts.versions.hashing import folder_hash
 
-# What MLflow's loaders need beside a model's own files.
-FLAVOURS_FILE = "MLmodel"
-TOKENIZER_FOLDER = "components/tokenizer"
-FORMAT = 2
-SECONDS_TO_SETTLE = 2  # a file that changed more recently than this could change again and keep its timestamp
+FORMAT = 3
 EXPORTED_TAG = "rlhf.exported"
 REMOVED_TAG = "rlhf.weights_removed"
+REGISTERED_TAG = "mlflow.modelVersions"  # on a logged model: where MLflow's page reads what it is registered as
 _JSON_TAGS = ("settings", "inputs", "details")  # the fields of `Origin` that are stored as JSON in a tag each
 
 
@@ -93,7 +90,28 @@ class Registry:
             )
             return Version(str(Reference(name, kind, int(created.version))), origin, files)
 
-        return patiently(create)
+        version = patiently(create)
+        self.show_how_to_load(version)
+        return version
+
+    def show_how_to_load(self, version: Version) -> None:
+        """Put the code that loads a model on its version's page and on its logged model's, and link the two."""
+        model_id = version.files.model_id
+        if model_id is None:
+            return
+        client = connect(self.workspace)
+        ref = Reference.parse(version.ref)
+        model, number = f"{ref.name}.{ref.kind}", str(ref.number)
+        code = loading_code(self.workspace, f"models:/{model}/{number}", ref.kind)
+        description = client.get_model_version(model, number).description or ""
+        if code not in description:
+            client.update_model_version(model, number, f"{code}\n\n{description}"[:LONGEST_DESCRIPTION])
+        tags = client.get_logged_model(model_id).tags
+        registered = json.loads(tags.get(REGISTERED_TAG, "[]"))
+        if (entry := {"name": model, "version": ref.number}) not in registered:
+            registered.append(entry)
+        note = tags.get("mlflow.note.content", code)
+        client.set_logged_model_tags(model_id, {REGISTERED_TAG: json.dumps(registered), "mlflow.note.content": note})
 
     def _linked(self, source: str) -> str:
         """Return an input in Markdown, as a link if it is a stored version."""
@@ -217,7 +235,7 @@ class Registry:
         folder = self.workspace.root / "cache" / files.sha256
         store = files_at(self.workspace, files.location)
         with self.workspace.lock("cache"):
-            if _folder_hash(folder) != files.sha256:
+            if folder_hash(folder) != files.sha256:
                 remove(folder)
                 with atomic_path(folder) as draft:
                     draft.mkdir()
@@ -226,30 +244,8 @@ class Registry:
         return folder
 
 
-def hash_version(folder: Path) -> str:
-    """Return one SHA-256 over a version's files, without those that only describe it to MLflow."""
-    for_mlflow = (folder / FLAVOURS_FILE, folder / TOKENIZER_FOLDER)
-    own = [path for path in folder.rglob("*") if path.is_file() and not any(map(path.is_relative_to, for_mlflow))]
-    return hash_files(folder, own)
-
-
-def _folder_hash(folder: Path) -> str:
-    """Return a folder's SHA-256. A process reads the files again only if one of them has been touched."""
-    stats = {path: path.stat() for path in sorted(folder.rglob("*"))}
-    if any(time.time() - stat.st_ctime < SECONDS_TO_SETTLE for stat in stats.values()):
-        return hash_version(folder)
-    file_states = tuple((path, stat.st_ino, stat.st_size, stat.st_ctime_ns) for path, stat in stats.items())
-    return _cached_folder_hash(folder, file_states)
-
-
-@cache
-def _cached_folder_hash(folder: Path, file_states: object) -> str:
-    """Hash a folder. `file_states` is here only to be part of the cache's key."""
-    return hash_version(folder)
-
-
 def _require_undamaged(version: Version, folder: Path, stored_at: Path | str) -> None:
-    if _folder_hash(folder) != version.files.sha256:
+    if folder_hash(folder) != version.files.sha256:
         raise RlhfError(
             f"{version.ref} is damaged: the files in {stored_at} are missing or do not match its SHA-256. "
             "Restore them from a backup."

@@ -1,5 +1,6 @@
 """The command `label`, which serves the page on which people vote."""
 
+import hmac
 import os
 import secrets
 import socket
@@ -29,6 +30,7 @@ def label(
     """Serve the page on which people label a round's answers, until Ctrl-C."""
     import uvicorn
 
+    from rlhf_core.labelling.lead import lead_secret
     from rlhf_core.labelling.queue import LabelQueue
     from rlhf_pipeline.flows.labelling.app import create_app
     from rlhf_pipeline.flows.recipes import find_recipe
@@ -49,7 +51,9 @@ def label(
         scope = f" under the name {name}" if name else ""
         say(f"Nothing is waiting for labels{scope} now.")
     port = listener.getsockname()[1]
-    lead_token = secrets.token_urlsafe(24) if token else None
+    # It outlasts a restart, and changes with RLHF_LABEL_TOKEN.
+    chosen_token = os.environ.get("RLHF_LABEL_TOKEN", "")
+    lead_token = hmac.new(lead_secret(queue).encode(), chosen_token.encode(), "sha256").hexdigest() if token else None
     terminal = plain_console(stderr=True)  # not `say`, which hides tokens because it also logs
     terminal.print(f"Label at {_page_url(host, port, token)}")
     terminal.print(f"The lead's view is at {_page_url(host, port, lead_token, 'lead.html')}")

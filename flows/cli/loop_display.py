@@ -122,7 +122,9 @@ def show_next_steps(
         "Compare runs": shlex.join(["rlhf", "up", recipe, *_set_flags(overrides), *workspace_flags]),
     }
     if awaits_approval:
-        steps["Approve it"] = shlex.join(["rlhf", "approve", name, "--by", "NAME", "--reason", "WHY", *workspace_flags])
+        steps["Approve it"] = shlex.join(
+            ["rlhf", "approve", policy, "--by", "NAME", "--reason", "WHY", *workspace_flags]
+        )
     for kind, path in last_round["reports"].items():
         steps[f"{kind.capitalize()} report"] = path
     if workspace.plot(name).exists():

@@ -1,12 +1,11 @@
 """The commands that set up and look after a project: `init`, `up`, `promote`, `approve`, `reject` and `gc`."""
 
-import getpass
 import json as json_text
 import os
 from contextlib import ExitStack
 from pathlib import Path
 from string import Template
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 from cyclopts import Parameter
 from rich.console import Console
@@ -96,19 +95,13 @@ def promote(
     json: JsonOption = False,
 ) -> Output:
     """Make a policy the champion by hand, with no test. It is recorded."""
-    from rlhf_pipeline.artifacts.upkeep import promotion
-
-    try:
-        user = getpass.getuser()
-    except (KeyError, OSError):
-        user = "Someone"
-    result = promotion.promote(Workspace.at(workspace), ref, user, reason, approver=by)
-    previous = "already" if result.previous == result.policy else result.previous
-    message = f"The champion is {result.policy}. It was {previous}."
-    return Output.with_message({"champion": result.policy, "previous": result.previous}, message)
+    done = _decide("promote", workspace, policy=ref, reason=reason or "", by=by)
+    previous = "already" if done["previous"] == done["policy"] else done["previous"]
+    message = f"The champion is {done['policy']}. It was {previous}."
+    return Output.with_message({"champion": done["policy"], "previous": done["previous"]}, message)
 
 
-NameArgument = Annotated[str, Parameter(help="The recipe's name.")]
+NameArgument = Annotated[str, Parameter(help="The candidate, such as `demo/policy:2`, or only its recipe's name.")]
 ByOption = Annotated[str, Parameter(help="The person who decides.")]
 ReasonOption = Annotated[str, Parameter(help="Kept in the ledger.")]
 
@@ -123,7 +116,7 @@ def approve(
     json: JsonOption = False,
 ) -> Output:
     """Make the candidate that awaits approval the champion."""
-    return _review(Workspace.at(workspace), name, by, reason, approved=True)
+    return _review(workspace, name, by, reason, "approve")
 
 
 def reject(
@@ -136,15 +129,22 @@ def reject(
     json: JsonOption = False,
 ) -> Output:
     """Turn down the candidate that awaits approval. The champion stays."""
-    return _review(Workspace.at(workspace), name, by, reason, approved=False)
+    return _review(workspace, name, by, reason, "reject")
 
 
-def _review(workspace: Workspace, name: str, by: str, reason: str, *, approved: bool) -> Output:
-    from rlhf_pipeline.artifacts.upkeep.promotion import review
+def _review(workspace: Path | None, named: str, by: str, reason: str, decision: str) -> Output:
+    name, is_a_reference, _ = named.partition("/")
+    candidate = named if is_a_reference else ""
+    done = _decide("review", workspace, name=name, candidate=candidate, decision=decision, by=by, reason=reason)
+    if decision == "approve":
+        return Output.with_message(done, f"The champion is {done['policy']}.")
+    return Output.with_message(done, f"{done['policy']} is rejected, and the champion stays.")
 
-    entry = review(workspace, name, by, reason, approved=approved)
-    message = f"The champion is {entry.policy}." if approved else f"{entry.policy} is rejected, and the champion stays."
-    return Output.with_message(entry.model_dump(include={"round", "policy", "outcome", "review"}), message)
+
+def _decide(flow: str, folder: Path | None, **parameters: str) -> dict[str, Any]:
+    from rlhf_pipeline.flows.launch import run_decision
+
+    return run_decision(flow, Workspace.at(folder), **parameters)
 
 
 def gc(

@@ -9,18 +9,29 @@ import secrets
 from collections.abc import Awaitable, Callable
 from dataclasses import asdict
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Any
 
-from fastapi import FastAPI, Request, Response
+from fastapi import APIRouter, FastAPI, Request, Response
 from fastapi.exceptions import RequestValidationError
 from fastapi.responses import JSONResponse
 from fastapi.staticfiles import StaticFiles
-from pydantic import BaseModel, Field, StringConstraints
 
 from rlhf_core.data.reasoning import split_reply
 from rlhf_core.errors import InputError, RlhfError
+from rlhf_core.labelling import lead
 from rlhf_core.labelling.overview import overviews
-from rlhf_core.labelling.queue import Closed, Item, LabelQueue
+from rlhf_core.labelling.queue import LabelQueue
+from rlhf_core.labelling.records import AlreadyVoted, Closed, Item
+from rlhf_pipeline.flows.labelling.bodies import (
+    Ballot,
+    Decision,
+    Exclusion,
+    ItemChoice,
+    Labeller,
+    Release,
+    Rewording,
+    Skip,
+)
 from rlhf_pipeline.flows.labelling.markdown import as_html
 
 MAX_BODY_BYTES = 2**16
@@ -31,33 +42,6 @@ _SECURITY_HEADERS = {
     "Referrer-Policy": "same-origin",
     "Cache-Control": "no-store",
 }
-
-
-class Labeller(BaseModel):
-    """The body of a request that says only who is labelling."""
-
-    labeller: Annotated[str, StringConstraints(strip_whitespace=True, min_length=1, max_length=80)]
-
-
-class ItemChoice(Labeller):
-    """The body of a request to skip an item, or to undo a vote on it."""
-
-    item: int = Field(gt=0, lt=2**62)
-
-
-class Ballot(ItemChoice):
-    """The body of a vote."""
-
-    ranks: list[Annotated[int, Field(ge=0, le=9)]] = Field(description="Each shown answer's place; lower is better.")
-    strength: int | None = Field(None, ge=1, le=3)
-    reason: str = Field("", max_length=10_000)
-
-
-class Exclusion(Labeller):
-    """The body of a lead's request to stop counting a person's votes on a recipe, or to count them again."""
-
-    name: str = Field(max_length=80)
-    excluded: bool
 
 
 def is_loopback(host: str | None) -> bool:
@@ -88,30 +72,22 @@ def create_app(
     @app.post("/api/vote")
     def vote(ballot: Ballot) -> dict[str, Any]:
         labeller = queue.known_name(ballot.labeller)
-        queue.mark(ballot.item, labeller, ballot.ranks, ballot.strength, ballot.reason)
+        seen = ballot.model_dump(include={"rubric_id", "replaces"})
+        queue.mark(ballot.item, labeller, ballot.ranks, ballot.strength, ballot.reason, **seen)
         return state(labeller)
 
     @app.post("/api/skip")
-    def skip(choice: ItemChoice) -> dict[str, Any]:
+    def skip(choice: Skip) -> dict[str, Any]:
         labeller = queue.known_name(choice.labeller)
-        queue.mark(choice.item, labeller, None)
+        queue.mark(choice.item, labeller, None, rubric_id=choice.rubric_id, replaces=choice.replaces)
         return state(labeller)
 
-    @app.post("/api/undo")
-    def undo(choice: ItemChoice) -> dict[str, Any]:
+    @app.post("/api/back")
+    def back(choice: ItemChoice) -> dict[str, Any]:
         labeller = queue.known_name(choice.labeller)
-        return state(labeller, queue.undo(choice.item, labeller))
+        return state(labeller, queue.revisit(choice.item, labeller))
 
-    @app.post(f"{LEAD_ROUTES}overview")
-    def overview() -> dict[str, Any]:
-        return {"batches": [asdict(batch) for batch in overviews(queue, name)]}
-
-    @app.post(f"{LEAD_ROUTES}exclude")
-    def exclude(change: Exclusion) -> dict[str, Any]:
-        if name not in (None, change.name):
-            raise InputError(f"This server is for {name} alone.")
-        queue.set_excluded(change.name, change.labeller, excluded=change.excluded)
-        return overview()
+    app.include_router(_lead_routes(queue, name))
 
     @app.exception_handler(RlhfError)
     def refuse(request: Request, error: RlhfError) -> Response:
@@ -135,10 +111,41 @@ def create_app(
     return app
 
 
+def _lead_routes(queue: LabelQueue, name: str | None) -> APIRouter:
+    routes = APIRouter(prefix=LEAD_ROUTES.rstrip("/"))
+
+    def recipe_of(decision: Decision) -> str:
+        if name not in (None, decision.name):
+            raise InputError(f"This server is for {name} alone.")
+        return decision.name
+
+    @routes.post("/overview")
+    def overview() -> dict[str, Any]:
+        return {"batches": [asdict(batch) for batch in overviews(queue, name)]}
+
+    @routes.post("/exclude")
+    def exclude(change: Exclusion) -> dict[str, Any]:
+        lead.set_excluded(queue, recipe_of(change), change.labeller, excluded=change.excluded)
+        return overview()
+
+    @routes.post("/keep")
+    def keep(change: Rewording) -> dict[str, Any]:
+        lead.set_kept(queue, recipe_of(change), change.old, change.new, kept=change.kept)
+        return overview()
+
+    @routes.post("/release")
+    def release(change: Release) -> dict[str, Any]:
+        lead.set_released(queue, recipe_of(change), change.round, released=change.released)
+        return overview()
+
+    return routes
+
+
 def _page_state(queue: LabelQueue, name: str | None, labeller: str, item: Item | None) -> dict[str, Any]:
     """What the page shows: the item to label, the progress of the open batches, and this person's part in it."""
     tallies = list(queue.waiting(name).values())
     history = queue.history(labeller, name)
+    earlier = history[: history.index(item.id)] if item and item.id in history else history
     return {
         "item": asdict(item) if item else None,
         "replies": [_reply_view(answer) for answer in item.answers] if item else [],
@@ -148,7 +155,7 @@ def _page_state(queue: LabelQueue, name: str | None, labeller: str, item: Item |
         "needed": sum(tally.needed for tally in tallies),
         "ready": bool(tallies) and all(tally.ready for tally in tallies),
         "yours": len(history),
-        "last": history[-1] if history else None,  # the item that Undo goes back to
+        "last": earlier[-1] if earlier else None,  # the item that Back goes to
     }
 
 
@@ -160,7 +167,7 @@ def _reply_view(text: str) -> dict[str, str | None]:
 
 def _status_of(error: RlhfError) -> int:
     """The HTTP status for one of the queue's errors."""
-    if isinstance(error, Closed):
+    if isinstance(error, Closed | AlreadyVoted):
         return 409
     if isinstance(error, InputError):
         return 422
@@ -190,13 +197,14 @@ def _refusal(request: Request, token: str | None) -> Response | None:
 
 
 def _is_from_another_site(request: Request) -> bool:
-    """Whether the browser says, by either of two headers, that another site's page sent the request."""
+    """Whether the browser says that another site's page sent the request.
+
+    Its own verdict comes first, since a proxy may have rewritten the host. It gives none over plain HTTP.
+    """
     headers = request.headers
-    if "origin" in headers:
-        origin_host = headers["origin"].partition("://")[2]
-        if origin_host != headers.get("host"):
-            return True
-    return headers.get("sec-fetch-site", "same-origin") != "same-origin"
+    if "sec-fetch-site" in headers:
+        return headers["sec-fetch-site"] != "same-origin"
+    return "origin" in headers and headers["origin"].partition("://")[2] != headers.get("host")
 
 
 def _error(status: int, message: str) -> Response:

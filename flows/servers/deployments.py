@@ -11,9 +11,13 @@ from typing import Any
 from uuid import UUID
 
 from prefect import Flow, get_client
+from prefect.client.orchestration import PrefectClient
 from prefect.client.schemas.actions import DeploymentScheduleCreate
+from prefect.client.schemas.filters import FlowRunFilter
 from prefect.client.schemas.objects import DeploymentSchedule
+from prefect.client.schemas.responses import DeploymentResponse
 from prefect.client.schemas.schedules import CronSchedule, IntervalSchedule
+from prefect.client.schemas.sorting import FlowRunSort
 from prefect.deployments.runner import RunnerDeployment
 from prefect.exceptions import ObjectNotFound
 from prefect.runner import Runner
@@ -27,6 +31,7 @@ from rlhf_core.runtime.atomic import atomic_path
 from rlhf_core.settings import describe_errors
 from rlhf_pipeline.artifacts.store.workspace import Workspace
 from rlhf_pipeline.flows import flows
+from rlhf_pipeline.flows.forms import with_overrides
 from rlhf_pipeline.flows.recipes import BUNDLED, find_recipe
 
 FORMAT = 2
@@ -40,6 +45,7 @@ class Served:
 
     recipes: dict[str, Recipe]  # by absolute path or bundled name
     overrides: Sequence[str]  # they apply to each
+    are_new: bool = False  # whether the overrides were given now, and not remembered from the last time
 
 
 def recipes_to_serve(workspace: Workspace, named: Sequence[str], overrides: Sequence[str] = ()) -> Served:
@@ -56,7 +62,7 @@ def recipes_to_serve(workspace: Workspace, named: Sequence[str], overrides: Sequ
         ]
         with atomic_path(record) as draft:
             draft.write_text(json.dumps({"format": FORMAT, "recipes": sources, "overrides": list(overrides)}) + "\n")
-        return Served(recipes, overrides)
+        return Served(recipes, overrides, are_new=True)
 
     if overrides:
         raise InputError("Name the recipes that `--set` applies to.")
@@ -104,18 +110,22 @@ async def deploy(runner: Runner, served: Served) -> dict[str, UUID]:
     """Deploy every flow for every recipe. Return, by recipe name, the id of the deployment that runs the whole loop."""
     loop_ids = {}
     for source, recipe in served.recipes.items():
-        given: dict[str, Any] = {"recipe": source}
-        if served.overrides:
-            given["overrides"] = list(served.overrides)
-        loop_ids[recipe.name] = await _deploy_recipe(runner, recipe, given)
+        loop_ids[recipe.name] = await _deploy_recipe(runner, recipe, source, served)
     return loop_ids
 
 
-async def _deploy_recipe(runner: Runner, recipe: Recipe, given: dict[str, Any]) -> UUID:
+async def _deploy_recipe(runner: Runner, recipe: Recipe, source: str, served: Served) -> UUID:
     """Deploy each flow that applies to a recipe, under the recipe's name. Return the whole loop's deployment id."""
     name = recipe.name
-    loop_id = await _deploy_flow(runner, flows.iterate, name, given)
-    round_id = await _deploy_flow(runner, flows.one_round, name, given)
+
+    async def deploy_with_recipe(flow: Flow[..., Any], **defaults: Any) -> UUID:
+        if served.overrides:
+            defaults["overrides"] = list(served.overrides)
+        new_overrides = served.overrides if served.are_new else ()
+        return await _deploy_flow(runner, flow, name, {"recipe": source}, defaults, new_overrides)
+
+    loop_id = await deploy_with_recipe(flows.iterate)
+    round_id = await deploy_with_recipe(flows.one_round)
 
     other_flows: list[Flow[..., Any]] = [flows.collect, flows.train_reward, flows.optimize, flows.sweep]
     if recipe.sft:
@@ -123,34 +133,60 @@ async def _deploy_recipe(runner: Runner, recipe: Recipe, given: dict[str, Any]) 
     if recipe.revise:
         other_flows.append(flows.revise)
     for flow in other_flows:
-        await _deploy_flow(runner, flow, name, given)
+        await deploy_with_recipe(flow)
 
-    original_and_newest = [f"{name}/policy:1", f"{name}/policy@latest"]
-    await _deploy_flow(runner, flows.compare, name, given, defaults={"models": original_and_newest})
+    await deploy_with_recipe(flows.compare, models=[f"{name}/policy:1", f"{name}/policy@latest"])
     await _deploy_flow(runner, flows.eval_reward, name, {}, defaults={"model": f"{name}/reward@latest"})
-    await _deploy_flow(runner, flows.promote, name, {})
+    await _deploy_flow(runner, flows.promote, name, {}, {})
     if recipe.approval:
-        await _deploy_flow(runner, flows.review, name, {"name": name})
+        await _deploy_flow(runner, flows.review, name, {"name": name}, {})
     await _set_recipe_schedule(round_id, _schedule_of(recipe))
     return loop_id
 
 
 async def _deploy_flow(
-    runner: Runner, flow: Flow[..., Any], name: str, given: dict[str, Any], defaults: dict[str, Any] | None = None
+    runner: Runner,
+    flow: Flow[..., Any],
+    name: str,
+    given: dict[str, Any],
+    defaults: dict[str, Any],
+    new_overrides: Sequence[str] = (),
 ) -> UUID:
-    """Create or update one deployment, and return its id. Parameters that were edited stay, unless they are `given`."""
-    options: dict[str, Any] = {"parameters": (defaults or {}) | given, "entrypoint_type": EntrypointType.MODULE_PATH}
+    """Create or update one deployment, and return its id.
+
+    Its saved parameters prevail over `defaults`, and stay unless they are `given` or `new_overrides` has their key.
+    """
+    options: dict[str, Any] = {"entrypoint_type": EntrypointType.MODULE_PATH}
+    parameters = defaults | given
     # An update that names no schedules deletes them, so the existing ones are read and passed back.
     async with get_client() as client:
         with suppress(ObjectNotFound):
             existing = await client.read_deployment_by_name(f"{flow.name}/{name}")
             options["schedules"] = [_copy_schedule(schedule) for schedule in existing.schedules] or None
             options["paused"] = existing.paused
-            options["parameters"] |= existing.parameters | given
-    deployment = RunnerDeployment.from_flow(flow, name, **options)
+            parameters = with_overrides(defaults | existing.parameters, new_overrides) | given
+            await _update_missed_firings(client, existing, parameters)
+    deployment = RunnerDeployment.from_flow(flow, name, parameters=parameters, **options)
     # The form does not ask for a workspace: runs always use the one that is being served.
     deployment._parameter_openapi_schema.properties.pop("workspace")
     return await runner.aadd_deployment(deployment)
+
+
+async def _update_missed_firings(
+    client: PrefectClient, deployment: DeploymentResponse, parameters: dict[str, Any]
+) -> None:
+    """Give the runs that its schedules have queued today's parameters. Each holds a copy from when it was queued."""
+    own_parameters = {schedule.id: schedule.parameters for schedule in deployment.schedules}
+    queued = {"deployment_id": {"any_": [deployment.id]}, "state": {"type": {"any_": ["SCHEDULED"]}}}
+    by_schedule = FlowRunFilter.model_validate(queued | {"tags": {"all_": ["auto-scheduled"]}})
+    offset = 0
+    while runs := await client.read_flow_runs(flow_run_filter=by_schedule, sort=FlowRunSort.ID_DESC, offset=offset):
+        offset += len(runs)
+        for run in runs:
+            schedule_id = run.created_by.id if run.created_by else None
+            current = parameters | (own_parameters.get(schedule_id, {}) if schedule_id else {})
+            if run.parameters != current:
+                await client.update_flow_run(run.id, parameters=current)
 
 
 def _copy_schedule(existing: DeploymentSchedule) -> DeploymentScheduleCreate:

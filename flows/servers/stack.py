@@ -76,6 +76,7 @@ def up(workspace: Workspace, recipes: Sequence[str], ports: dict[str, int], over
         # Flow runs are child processes, which inherit these.
         os.environ["RLHF_WORKSPACE"] = str(workspace.root)
         os.environ["PREFECT_API_URL"] = address
+        os.environ["PREFECT_RESULTS_LOCAL_STORAGE_PATH"] = str(workspace.prefect_home / "storage")
         # Their messages are in the UI, and would otherwise be on this terminal twice.
         os.environ["PREFECT_LOGGING_HANDLERS_CONSOLE_LEVEL"] = "CRITICAL"
         with client_of(address):
@@ -88,6 +89,9 @@ async def _serve(workspace: Workspace, served: Served, servers: Sequence[LocalSe
 
     runner = Runner("rlhf-up", SECONDS_BETWEEN_POLLS, prefetch_seconds=0, limit=RUNS_AT_ONCE, pause_on_shutdown=False)
     loop_deployments = await deploy(runner, served)
+    if reviewed := [recipe.name for recipe in served.recipes.values() if recipe.approval]:
+        fill_forms = [sys.executable, "-P", "-m", "rlhf_pipeline.flows.review_form", str(workspace.root), *reviewed]
+        await asyncio.to_thread(subprocess.run, fill_forms, check=False)
     stop = asyncio.Event()
     serving = asyncio.create_task(runner.start())
     while not (runner.started or serving.done()):

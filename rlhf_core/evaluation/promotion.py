@@ -168,6 +168,8 @@ def decide(
         return Verdict("gold_unreliable", reason)
     if guards:
         return Verdict("guard_failed", f"{evidence} A guard failed: {'; '.join(guards)}.")
+    if is_worse(over_champion):
+        return Verdict("not_better", f"{evidence} It is worse than the champion, by more than luck would explain.")
     # With several votes on a prompt, many narrow wins can stand against fewer heavy losses.
     if signs.wins <= signs.losses or over_champion.value <= 0.5:
         return Verdict("not_better", f"{evidence} That is no gain.")
@@ -184,6 +186,11 @@ def decide(
         return Verdict("not_better", f"{evidence} {shortage}, and there are {signs.leaning_families}.")
     needed = prompts_needed(test)
     return Verdict("not_better", f"{evidence} That may be luck: it would take about {needed:,} prompts to tell.")
+
+
+def is_worse(over_champion: Estimate) -> bool:
+    """Whether the whole 95% interval of the candidate's win rate over the champion is below one half."""
+    return over_champion.high < 0.5
 
 
 def prompts_needed(test: SequentialTest) -> int:

@@ -182,10 +182,13 @@ class JsonJudge(JudgeSettings):
         return self
 
 
+ITEMS_PER_SECOND_OPINION = 10  # where an item takes one vote, one in this many also goes to a second person
+
+
 class HumanJudge(JudgeSettings):
     kind: Literal["human"] = Field("human", description="People vote, through `rlhf label`.")
-    rubric: str | None = Field(None, description="People see this with every item.")
-    votes: int = Field(1, gt=0, description="This many people label each item.")
+    rubric: str | None = Field(None, description="People see this with every item. A new one has them vote again.")
+    votes: int = Field(1, gt=0, description="This many people label each item. With 1, a tenth get a second opinion.")
     enough: float = Field(1.0, gt=0, le=1, description="The round can go on once this share of the items is done.")
 
     asks_people: ClassVar[bool] = True
@@ -198,7 +201,8 @@ class HumanJudge(JudgeSettings):
         return self
 
     def cost(self, comparisons: int, responses: int, answers: int) -> JudgeCost:
-        return JudgeCost(comparisons * self.votes, "votes by people")
+        second_opinions = round(comparisons / ITEMS_PER_SECOND_OPINION) if self.votes == 1 else 0
+        return JudgeCost(comparisons * self.votes + second_opinions, "votes by people")
 
 
 def _one_of(union: Any) -> BeforeValidator:

@@ -1,31 +1,42 @@
-"""What a lead sees of the labelling: each person's count, pace and agreement, and the items that people dispute."""
+"""What a lead sees of a batch: who labels and how, the items that people dispute, and votes under other rubrics."""
 
 import json
 import sqlite3
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from itertools import pairwise, permutations
-from statistics import median
+from itertools import permutations
+from typing import Literal
 
 from rlhf_core.data.records import Vote, name_key
-from rlhf_core.labelling.queue import LEASE_SECONDS, Batch, BatchProgress, LabelQueue
+from rlhf_core.labelling.habits import Habits, habits_of
+from rlhf_core.labelling.queue import LabelQueue, batch_of, progress_of
+from rlhf_core.labelling.records import Batch, BatchProgress
 
 MOST_DISPUTES = 50
-_MARKS_OF_BATCH = """
-SELECT marks.*, prompt, responses FROM marks JOIN items ON items.id = item JOIN batches ON batches.id = batch
-WHERE (name, round, purpose) = (?, ?, ?) AND wanted AND NOT undone ORDER BY marks.id
+ROUNDS_SHOWN = 3
+_RECENT_BATCHES = """
+SELECT batches.*, text AS rubric FROM batches JOIN rubrics ON rubrics.id = rubric_id
+WHERE (?1 IS NULL OR name = ?1) AND round + ?2 > (SELECT max(round) FROM batches AS own WHERE own.name = batches.name)
+ORDER BY open DESC, name, round DESC, purpose DESC
 """
+_MARKS = """
+SELECT marks.*, prompt, responses FROM standing_marks AS marks JOIN items ON items.id = item
+WHERE batch = ? AND NOT superseded ORDER BY marks.id
+"""
+_OTHER_RUBRICS = """
+SELECT rubrics.id, text, count(ranks) AS votes, (:name, rubrics.id, :rubric_id) IN rewordings AS kept
+FROM marks JOIN items ON items.id = item JOIN rubrics ON rubrics.id = rubric_id
+WHERE batch = :id AND rubric_id != :rubric_id AND NOT (undone OR superseded) GROUP BY rubrics.id HAVING votes
+"""
+Excluder = Literal["lead", "recipe"]
 
 
 @dataclass(frozen=True)
 class Person:
     name: str
-    votes: int  # the items that they have voted on, however many answers each has
-    skips: int
-    seconds: float | None  # the median time from one of their marks to the next, without breaks
-    agreement: float | None  # with the others, on pairs of answers for which both name a winner
-    excluded: bool
+    habits: Habits
+    excluded_by: Excluder | None
 
 
 @dataclass(frozen=True)
@@ -39,29 +50,57 @@ class Dispute:
 
 
 @dataclass(frozen=True)
+class OtherRubric:
+    """A rubric that the batch used to have."""
+
+    id: int
+    text: str
+    votes: int  # that were given under it
+    kept: bool  # whether a lead has let those stand
+
+
+@dataclass(frozen=True)
 class Overview:
     batch: Batch
+    is_open: bool
+    is_released: bool  # whether a lead has allowed this final test to be replaced
+    rubric: str
+    rubric_id: int
+    other_rubrics: list[OtherRubric]
     progress: BatchProgress
     people: list[Person]
     disputes: list[Dispute]  # the most disputed first
 
 
 def overviews(queue: LabelQueue, name: str | None = None) -> list[Overview]:
-    """An overview of each open batch of one recipe, or of all."""
-    results = []
-    for batch, progress in queue.waiting(name).items():
-        with queue.transaction() as db:
-            marks = db.execute(_MARKS_OF_BATCH, (batch.name, batch.round, batch.purpose)).fetchall()
-            rows = db.execute("SELECT labeller FROM exclusions WHERE name = ?", (batch.name,))
-            excluded = {name_key(row["labeller"]): row["labeller"] for row in rows}
-        results.append(_overview(batch, progress, marks, excluded))
-    return results
+    """An overview of each batch of the last rounds of one recipe, or of all. Open batches come first."""
+    with queue.transaction() as db:
+        return [_overview(db, batch) for batch in db.execute(_RECENT_BATCHES, (name, ROUNDS_SHOWN)).fetchall()]
 
 
-def _overview(
-    batch: Batch, progress: BatchProgress, marks: Sequence[sqlite3.Row], excluded: dict[str, str]
-) -> Overview:
-    """`excluded` has the names of those people, by their `name_key`. Nobody's agreement is measured against them."""
+def _overview(db: sqlite3.Connection, batch: sqlite3.Row) -> Overview:
+    marks = db.execute(_MARKS, (batch["id"],)).fetchall()
+    # The recipe's exclusion comes last and prevails, since a lead cannot lift it.
+    rows = db.execute("SELECT * FROM exclusions WHERE name = ? ORDER BY by_lead DESC", (batch["name"],))
+    people, disputes = _people_and_disputes(marks, {name_key(row["labeller"]): row for row in rows})
+    others = db.execute(_OTHER_RUBRICS, dict(batch))
+    return Overview(
+        batch=batch_of(batch),
+        is_open=bool(batch["open"]),
+        is_released=bool(batch["released"]),
+        rubric=batch["rubric"],
+        rubric_id=batch["rubric_id"],
+        other_rubrics=[OtherRubric(row["id"], row["text"], row["votes"], bool(row["kept"])) for row in others],
+        progress=progress_of(db, batch["id"]),
+        people=people,
+        disputes=disputes[:MOST_DISPUTES],
+    )
+
+
+def _people_and_disputes(
+    marks: Sequence[sqlite3.Row], excluded: Mapping[str, sqlite3.Row]
+) -> tuple[list[Person], list[Dispute]]:
+    """`excluded` has each exclusion by its person's `name_key`. Nobody's agreement is measured against those."""
     marks_by_person: defaultdict[str, list[sqlite3.Row]] = defaultdict(list, {key: [] for key in excluded})
     votes_by_item: defaultdict[int, list[sqlite3.Row]] = defaultdict(list)
     for mark in marks:
@@ -84,11 +123,14 @@ def _overview(
 
     people = []
     for key, own_marks in marks_by_person.items():
-        name = own_marks[0]["labeller"] if own_marks else excluded[key]
-        people.append(_person(name, own_marks, agreed_by_person[key], excluded=key in excluded))
-    people.sort(key=lambda person: -person.votes)
+        excluded_by: Excluder | None = None
+        if key in excluded:
+            excluded_by = "lead" if excluded[key]["by_lead"] else "recipe"
+        name = (own_marks[0] if own_marks else excluded[key])["labeller"]
+        people.append(Person(name, habits_of(own_marks, agreed_by_person[key]), excluded_by))
+    people.sort(key=lambda person: -person.habits.votes)
     disputes.sort(key=lambda dispute: -dispute.disagreement)
-    return Overview(batch, progress, people, disputes[:MOST_DISPUTES])
+    return people, disputes
 
 
 def _agreed_pairs(one: sqlite3.Row, other: sqlite3.Row) -> list[bool]:
@@ -96,20 +138,6 @@ def _agreed_pairs(one: sqlite3.Row, other: sqlite3.Row) -> list[bool]:
     points, other_points = (Vote(tuple(json.loads(mark["ranks"]))).points() for mark in (one, other))
     both = [(point, other_point) for (_, _, point), (_, _, other_point) in zip(points, other_points, strict=True)]
     return [point == other_point for point, other_point in both if 0.5 not in (point, other_point)]
-
-
-def _person(name: str, marks: Sequence[sqlite3.Row], agreed: Sequence[bool], *, excluded: bool) -> Person:
-    votes = sum(mark["ranks"] is not None for mark in marks)
-    gaps = [later["time"] - earlier["time"] for earlier, later in pairwise(marks)]
-    at_work = [gap for gap in gaps if gap < LEASE_SECONDS]
-    return Person(
-        name=name,
-        votes=votes,
-        skips=len(marks) - votes,
-        seconds=median(at_work) if at_work else None,
-        agreement=sum(agreed) / len(agreed) if agreed else None,
-        excluded=excluded,
-    )
 
 
 def _dispute(votes: Sequence[sqlite3.Row], agreed: Sequence[bool]) -> Dispute:

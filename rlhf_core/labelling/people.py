@@ -8,7 +8,9 @@ from rlhf_core.errors import InputError, WaitingForLabels
 from rlhf_core.judges.base import Request
 from rlhf_core.judges.kind import Judge, JudgeContext, JudgeKind
 from rlhf_core.judges.settings import HumanJudge
-from rlhf_core.labelling.queue import Batch, BatchProgress, LabelQueue, item_key
+from rlhf_core.labelling.overview import overviews
+from rlhf_core.labelling.queue import LabelQueue
+from rlhf_core.labelling.records import Batch, BatchProgress, item_key
 from rlhf_core.models.storage.catalog import ModelCatalog
 from rlhf_core.runtime.reporter import SILENT, Reporter
 
@@ -35,10 +37,20 @@ class People:
                 worth_asking[key] = request
         progress = self.queue.post(self.batch, self.settings, worth_asking, self.excluded)
         if not progress.ready:
-            raise WaitingForLabels(_waiting_message(self.batch, progress))
+            raise WaitingForLabels(_waiting_message(self.batch, progress) + self._about_other_rubrics())
         labelled = self.queue.labelled(self.batch)
         # `pop`, because a request that came twice was asked once, and its votes must count once.
         return [labelled.pop(key).votes if key in labelled else () for key in keys]
+
+    def _about_other_rubrics(self) -> str:
+        (overview,) = [one for one in overviews(self.queue, self.batch.name) if one.batch == self.batch]
+        set_aside = sum(other.votes for other in overview.other_rubrics if not other.kept)
+        if not set_aside:
+            return ""
+        return (
+            f" The rubric has changed, so {set_aside:,} vote(s) are set aside, and people are asked again. If it was "
+            "only reworded, keep them in the lead's view of `rlhf label`."
+        )
 
 
 def _waiting_message(batch: Batch, progress: BatchProgress) -> str:
@@ -52,7 +64,7 @@ def _waiting_message(batch: Batch, progress: BatchProgress) -> str:
 
 
 class HumanKind(JudgeKind[HumanJudge]):
-    """`kind: human`. Its identity holds no settings, so that rewording the rubric does not discard people's votes."""
+    """`kind: human`. Its identity holds no settings: the queue knows the rubric of each vote, and which votes stand."""
 
     gets_whole_replies = True  # they are stored with the votes, and the page folds the reasoning away
 

@@ -1,8 +1,7 @@
 """The labelling queue: what people have been asked to label, and their votes, in one SQLite file.
 
-A batch is what one round asks for one purpose. An item is one prompt with its answers. A mark is one person's vote on
-an item, or their skip. A lease holds an item for one person while they look at it. No item or mark is ever deleted: an
-item stops being `wanted`, a mark is `undone`, and an excluded person's marks do not count.
+A lease holds an item for one person while they look at it. No item or mark is ever deleted: an item stops being
+`wanted`, a mark is `undone` or `set_aside`, and an excluded person's marks do not count.
 """
 
 import json
@@ -10,133 +9,81 @@ import math
 import sqlite3
 import time
 from collections.abc import Mapping, Sequence
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, replace
 from pathlib import Path
 
 from rlhf_core.data.layouts.messages import parse_messages
 from rlhf_core.data.records import Comparison, Response, Vote, as_json, name_key
 from rlhf_core.errors import InputError
 from rlhf_core.judges.base import Request
-from rlhf_core.judges.settings import HumanJudge
+from rlhf_core.judges.settings import ITEMS_PER_SECOND_OPINION, HumanJudge
+from rlhf_core.labelling import rubrics, schema
+from rlhf_core.labelling.records import (
+    RUBRIC_COLUMN,
+    AlreadyVoted,
+    Batch,
+    BatchProgress,
+    Closed,
+    Item,
+    Mark,
+    votes_would_be_lost,
+)
 from rlhf_core.runtime.database import Database
-from rlhf_core.runtime.hashing import digest, generator
+from rlhf_core.runtime.hashing import generator
 
-FORMAT = 2
 LEASE_SECONDS = 600
-# Column names are part of the stored format. In `batches`, `name` is the recipe's, `votes` is how many votes each item
-# requires, and `enough` is the share of items that must be done. The view `tallies` has a row for each wanted item:
-# `voted` counts its votes, and `marked` its votes and skips.
-_SCHEMA = """
-CREATE TABLE batches (id INTEGER PRIMARY KEY, name TEXT, round INTEGER, purpose TEXT, rubric TEXT, votes INTEGER,
-    enough REAL, open INTEGER, UNIQUE (name, round, purpose));
-CREATE TABLE items (id INTEGER PRIMARY KEY, batch INTEGER, key TEXT, prompt TEXT, responses TEXT, extra TEXT,
-    wanted INTEGER, UNIQUE (batch, key));
-CREATE TABLE marks (id INTEGER PRIMARY KEY, item INTEGER, labeller TEXT, ranks TEXT, strength REAL, reason TEXT,
-    shown TEXT, time REAL, undone INTEGER DEFAULT 0);
-CREATE UNIQUE INDEX one_each ON marks (item, labeller) WHERE NOT undone;
-CREATE TABLE leases (labeller TEXT PRIMARY KEY, item INTEGER, until REAL);
-CREATE INDEX leased ON leases (item);
-CREATE VIEW tallies AS SELECT items.*,
-    (SELECT count(ranks) FROM marks WHERE item = items.id AND NOT undone) AS voted,
-    (SELECT count(*) FROM marks WHERE item = items.id AND NOT undone) AS marked
-    FROM items WHERE wanted
-"""
-# An exclusion is the recipe's or a lead's. It has a row for each spelling of the name that some mark may have.
-_EXCLUSIONS = """
-CREATE TABLE exclusions (name TEXT, labeller TEXT, by_lead INTEGER, UNIQUE (name, labeller, by_lead));
-CREATE VIEW counted_marks AS SELECT marks.* FROM marks
-    WHERE NOT undone AND labeller NOT IN (
-        SELECT exclusions.labeller FROM exclusions JOIN batches USING (name) JOIN items ON batch = batches.id
-        WHERE items.id = marks.item);
-DROP VIEW tallies;
-CREATE VIEW tallies AS SELECT items.*,
-    (SELECT count(ranks) FROM counted_marks WHERE item = items.id) AS voted,
-    (SELECT count(*) FROM counted_marks WHERE item = items.id) AS marked
-    FROM items WHERE wanted;
-CREATE INDEX by_labeller ON marks (labeller)
-"""
-# An item is offered until its votes, plus other people's current leases, reach the number of votes that it requires.
+# An item is offered until its votes, plus other people's current leases, reach the number of votes that it asks for.
+# Some ask for a second opinion, which they are done without, so that one person alone can finish a batch.
 _NEXT_ITEM = """
-SELECT tallies.id FROM tallies JOIN batches ON batches.id = batch
+SELECT tallies.id, max(votes, 1 + second_opinion) AS asked FROM tallies JOIN batches ON batches.id = batch
 WHERE open AND (:name IS NULL OR name = :name)
   AND :who NOT IN (SELECT labeller FROM exclusions WHERE exclusions.name = batches.name)
-  AND NOT EXISTS (SELECT 1 FROM marks WHERE item = tallies.id AND labeller = :who AND NOT undone)
-  AND voted + (SELECT count(*) FROM leases WHERE item = tallies.id AND labeller != :who AND until > :now) < votes
+  AND NOT EXISTS (SELECT 1 FROM standing_marks WHERE item = tallies.id AND labeller = :who)
+  AND voted + (SELECT count(*) FROM leases WHERE item = tallies.id AND labeller != :who AND until > :now) < asked
 ORDER BY
   tallies.id IS (SELECT item FROM leases WHERE labeller = :who) DESC,  -- first, the item that this person already holds
-  marked < votes DESC,  -- then those that are not done, before those that only skips have completed
+  marked < asked DESC,  -- then those that lack marks, before those that only skips have completed
   batch,  -- then the oldest batch
   marked DESC,  -- then the item that is nearest to done
   key
 LIMIT 1
 """
 _UPSERT_BATCH = """
-INSERT INTO batches (name, round, purpose, rubric, votes, enough)
-VALUES (:name, :round, :purpose, :rubric, :votes, :enough)
-ON CONFLICT DO UPDATE SET rubric = :rubric, votes = :votes, enough = :enough RETURNING id
+INSERT INTO batches (name, round, purpose, rubric_id, votes, enough)
+VALUES (:name, :round, :purpose, :rubric_id, :votes, :enough)
+ON CONFLICT DO UPDATE SET rubric_id = :rubric_id, votes = :votes, enough = :enough RETURNING id
 """
 _UPSERT_ITEM = """
-INSERT INTO items (batch, key, prompt, responses, extra, wanted) VALUES (?, ?, ?, ?, ?, 1)
-ON CONFLICT DO UPDATE SET wanted = 1
+INSERT INTO items (batch, key, prompt, responses, extra, second_opinion, wanted) VALUES (?, ?, ?, ?, ?, ?, 1)
+ON CONFLICT DO UPDATE SET wanted = 1, superseded = 0, second_opinion = excluded.second_opinion
 """
-_INSERT_MARK = "INSERT INTO marks (item, labeller, ranks, strength, reason, shown, time) VALUES (?, ?, ?, ?, ?, ?, ?)"
+_SUPERSEDE = """
+UPDATE items SET superseded = 1
+WHERE batch = ?1 AND NOT wanted AND prompt IN (SELECT prompt FROM items WHERE batch = ?1 AND wanted)
+"""
+_INSERT_MARK = """
+INSERT INTO marks (item, labeller, rubric_id, ranks, strength, reason, shown, time) VALUES (?, ?, ?, ?, ?, ?, ?, ?)
+"""
 _VOTES_OF_BATCH = """
-SELECT key, prompt, responses, extra, labeller, ranks, strength, reason, shown FROM counted_marks AS marks
-JOIN items ON items.id = item JOIN batches ON batches.id = batch
+SELECT key, prompt, responses, extra, labeller, ranks, strength, reason, shown, text AS rubric FROM {marks} AS marks
+JOIN items ON items.id = item JOIN batches ON batches.id = batch JOIN rubrics ON rubrics.id = marks.rubric_id
 WHERE (name, round, purpose) = (:name, :round, :purpose) AND ranks IS NOT NULL ORDER BY item, marks.id
 """
-_UNDO_MARK = "UPDATE marks SET undone = 1 WHERE item = ? AND labeller = ? AND NOT undone"
-
-
-class Closed(InputError):
-    """The item can no longer be labelled: its round has gone on without it."""
-
-
-@dataclass(frozen=True)
-class Batch:
-    """All that one round of a recipe asks people for one purpose."""
-
-    name: str  # of the recipe
-    round: int
-    purpose: str  # "collect" or "gold"
-
-
-@dataclass(frozen=True)
-class BatchProgress:
-    """How far the labelling of a batch has come."""
-
-    items: int
-    done: int  # items with all their votes, a skip counting as one
-    needed: int  # items that must be done
-    votes: int  # received so far on all the items, without skips
-
-    @property
-    def ready(self) -> bool:
-        """Whether the round can go on: enough items are done, and not all by skipping."""
-        return self.done >= self.needed and (self.votes > 0 or not self.items)
-
-
-@dataclass(frozen=True)
-class Item:
-    """A prompt and its answers as one labeller sees them: shuffled, and with no model's name."""
-
-    id: int
-    batch: Batch
-    rubric: str | None
-    prompt: str | list[dict[str, str]]
-    answers: list[str]
-
-
-def item_key(request: Request) -> str:
-    """A hash of a prompt and its answers, by which a rerun finds the votes that they already have."""
-    return digest(as_json(request.prompt), request.responses)
+_RUBRICS_OF_TEST_VOTES = """
+SELECT marks.rubric_id FROM marks JOIN items ON items.id = item JOIN batches ON batches.id = batch
+WHERE (name, round, purpose) = (?, ?, 'gold') AND NOT (released OR superseded OR undone) AND ranks IS NOT NULL
+"""
+_OPEN_ITEM = """
+SELECT items.*, name, round, purpose, rubric_id, text AS rubric
+FROM items JOIN batches ON batches.id = batch JOIN rubrics ON rubrics.id = rubric_id WHERE items.id = ? AND open
+"""
 
 
 class LabelQueue(Database):
     """The queue that a round posts to and that the labelling page serves. `name` is always that of a recipe."""
 
     def __init__(self, path: Path) -> None:
-        super().__init__(path, _SCHEMA, FORMAT, upgrades=[_EXCLUSIONS])
+        super().__init__(path, schema.FIRST, schema.FORMAT, schema.UPGRADES)
 
     def post(
         self, batch: Batch, settings: HumanJudge, requests: Mapping[str, Request], excluded: Sequence[str] = ()
@@ -144,28 +91,29 @@ class LabelQueue(Database):
         """Make these requests, by their item keys, the batch's items, and close the recipe's other batches.
 
         If the batch has enough votes already, it closes in the same transaction, so that no vote is accepted after the
-        round has read its results. `excluded` are the people whom the recipe now excludes.
+        round has read its results. `excluded` are the people whom the recipe now excludes. Raises `InputError`, and
+        changes nothing, if a test's prompts that have votes would get other answers.
         """
-        rules = {"rubric": settings.rubric, "votes": settings.votes, "enough": settings.enough}
         with self.transaction() as db:
+            rules = {"rubric_id": rubrics.rubric_id(db, settings.rubric), **settings.model_dump()}
             (batch_id,) = db.execute(_UPSERT_BATCH, asdict(batch) | rules).fetchone()
+            rubrics.reconsider_batch(db, batch_id)
             db.execute("DELETE FROM exclusions WHERE name = ? AND NOT by_lead", (batch.name,))
             for labeller in excluded:
-                _exclude(db, batch.name, labeller, by_lead=False)
-            db.execute("UPDATE items SET wanted = 0 WHERE batch = ?", (batch_id,))
-            for key, request in requests.items():
-                prompt = json.dumps(as_json(request.prompt))
-                responses = json.dumps(request.responses)
-                db.execute(_UPSERT_ITEM, (batch_id, key, prompt, responses, json.dumps(request.row)))
-            progress = _progress(db, batch_id)
+                exclude(db, batch.name, labeller, by_lead=False)
+            _replace_items(db, batch_id, requests)
+            if batch.purpose == "gold":
+                _supersede(db, batch, batch_id, settings.rubric)
+            progress = progress_of(db, batch_id)
             db.execute("UPDATE batches SET open = 0 WHERE name = ?", (batch.name,))
             db.execute("UPDATE batches SET open = ? WHERE id = ?", (not progress.ready, batch_id))
         return progress
 
-    def labelled(self, batch: Batch) -> dict[str, Comparison]:
-        """Every item of the batch that has a vote, by its key, whether or not it is still wanted."""
+    def labelled(self, batch: Batch, *, with_excluded: bool = False) -> dict[str, Comparison]:
+        """Every item of the batch that has a vote under its rubric, by its key, whether or not it is still wanted."""
+        query = _VOTES_OF_BATCH.format(marks="standing_marks" if with_excluded else "counted_marks")
         with self.transaction() as db:
-            rows = db.execute(_VOTES_OF_BATCH, asdict(batch)).fetchall()
+            rows = db.execute(query, asdict(batch)).fetchall()
         comparisons: dict[str, Comparison] = {}
         for row in rows:
             key = row["key"]
@@ -180,7 +128,17 @@ class LabelQueue(Database):
         """The open batches of one recipe, or of all, with how far each has come."""
         with self.transaction() as db:
             rows = db.execute("SELECT * FROM batches WHERE open AND (?1 IS NULL OR name = ?1)", (name,)).fetchall()
-            return {_batch_of(row): _progress(db, row["id"]) for row in rows}
+            return {batch_of(row): progress_of(db, row["id"]) for row in rows}
+
+    def votes_on_test(self, name: str, round_number: int, rubric: str | None) -> int:
+        """How many votes on a round's final test another candidate would waste. 0 once a lead has allowed that."""
+        with self.transaction() as db:
+            return _votes_on_test(db, name, round_number, rubric)
+
+    def is_rewording(self, name: str, old: str | None, new: str | None) -> bool:
+        """Whether votes that were given under the rubric `old` stand under `new`."""
+        with self.transaction() as db:
+            return rubrics.rubric_id(db, old) in rubrics.rubrics_that_fit(db, name, new)
 
     def close(self, name: str) -> None:
         """Stop offering the items of a recipe."""
@@ -190,17 +148,7 @@ class LabelQueue(Database):
     def known_name(self, typed: str) -> str:
         """The spelling under which this person is already known, whatever the case and the form of what they typed."""
         with self.transaction() as db:
-            return next(iter(_spellings(db, typed)), typed)
-
-    def set_excluded(self, name: str, labeller: str, *, excluded: bool) -> None:
-        """As a lead, stop counting this person's marks on a recipe's items, or count them again."""
-        with self.transaction() as db:
-            if excluded:
-                _exclude(db, name, labeller, by_lead=True)
-                db.execute("DELETE FROM leases WHERE labeller = ?", (labeller,))
-                return
-            for spelling in _spellings(db, labeller):
-                db.execute("DELETE FROM exclusions WHERE name = ? AND labeller = ? AND by_lead", (name, spelling))
+            return next(iter(spellings(db, typed)), typed)
 
     def excluded_by_a_lead(self, name: str) -> list[str]:
         with self.transaction() as db:
@@ -220,59 +168,103 @@ class LabelQueue(Database):
             return _lease(db, row["id"], labeller) if row else None
 
     def mark(
-        self, item: int, labeller: str, ranks: Sequence[int] | None, strength: float | None = None, reason: str = ""
+        self,
+        item: int,
+        labeller: str,
+        ranks: Sequence[int] | None,
+        strength: float | None = None,
+        reason: str = "",
+        *,
+        rubric_id: int | None = None,
+        replaces: int | None = None,
     ) -> None:
-        """Record a vote, or a skip if `ranks` is None. It replaces this person's earlier mark on the item.
+        """Record a vote, or a skip if `ranks` is None.
 
         `ranks[i]` is the place of the i-th answer shown, where lower is better. `strength` is how much better.
+        `rubric_id` is that of the rubric that the person saw, by default the batch's. `replaces` is the id of their
+        earlier mark, if they saw it. A vote that they did not see is not replaced: that raises `AlreadyVoted`.
         """
         with self.transaction() as db:
-            shown = _shown_order(_open_item(db, item), labeller)
-            stored_ranks = None if ranks is None else json.dumps(_unshuffled(ranks, shown))
-            db.execute(_UNDO_MARK, (item, labeller))
-            values = (item, labeller, stored_ranks, strength, reason.strip() or None, json.dumps(shown), time.time())
-            db.execute(_INSERT_MARK, values)
+            row = _open_item(db, item)
+            rubric_id = rubric_id or row["rubric_id"]
+            if not db.execute("SELECT 1 FROM rubrics WHERE id = ?", (rubric_id,)).fetchone():
+                raise InputError("That rubric is not known here. Reload the page.")
+            shown = _shown_order(row, labeller)
+            given = (None if ranks is None else json.dumps(_unshuffled(ranks, shown)), strength, reason.strip() or None)
+            own = "item = ? AND labeller = ? AND NOT undone AND (rubric_id = ? OR NOT set_aside)"
+            for earlier in db.execute(f"SELECT * FROM marks WHERE {own}", (item, labeller, rubric_id)).fetchall():
+                is_sent_again = (earlier["ranks"], earlier["strength"], earlier["reason"]) == given
+                if earlier["ranks"] and earlier["id"] != replaces and not (is_sent_again or earlier["set_aside"]):
+                    raise AlreadyVoted("You have voted on this item already, perhaps in another tab. That vote stands.")
+                if rubric_id in (earlier["rubric_id"], row["rubric_id"]):
+                    db.execute("UPDATE marks SET undone = 1 WHERE id = ?", (earlier["id"],))
+            db.execute(_INSERT_MARK, (item, labeller, rubric_id, *given, json.dumps(shown), time.time()))
+            rubrics.reconsider_item(db, item)
             db.execute("DELETE FROM leases WHERE labeller = ? AND item = ?", (labeller, item))
 
-    def undo(self, item: int, labeller: str) -> Item:
-        """Withdraw this person's vote or skip, and lease the item to them again."""
+    def revisit(self, item: int, labeller: str) -> Item:
+        """An item with this person's mark on it, which stands until they replace it."""
         with self.transaction() as db:
-            db.execute(_UNDO_MARK, (item, labeller))
-            return _lease(db, item, labeller)
+            return _as_seen(db, item, labeller)
 
     def history(self, labeller: str, name: str | None = None) -> list[int]:
-        """The items that this person has marked and could still undo, oldest first."""
+        """The items that this person has marked and could still change, in the order in which they first did so."""
         with self.transaction() as db:
             rows = db.execute(
-                "SELECT item FROM marks JOIN items ON items.id = item JOIN batches ON batches.id = batch WHERE open "
-                "AND wanted AND labeller = ?1 AND NOT undone AND (?2 IS NULL OR name = ?2) ORDER BY marks.id",
+                "SELECT item FROM standing_marks AS mark JOIN items ON items.id = item JOIN batches ON batches.id = "
+                "batch WHERE open AND wanted AND labeller = ?1 AND (?2 IS NULL OR name = ?2) ORDER BY (SELECT min(id) "
+                "FROM marks WHERE (labeller, item, rubric_id) = (?1, mark.item, mark.rubric_id))",
                 (labeller, name),
             )
             return [row["item"] for row in rows]
 
 
-def _spellings(db: sqlite3.Connection, labeller: str) -> list[str]:
-    """The ways in which this name has been written, those on marks first. Earlier releases told them apart."""
-    spellings = []
+def _replace_items(db: sqlite3.Connection, batch_id: int, requests: Mapping[str, Request]) -> None:
+    db.execute("UPDATE items SET wanted = 0 WHERE batch = ?", (batch_id,))
+    # People get items in the order of their keys, so second opinions are spread evenly over their work.
+    second_opinions = set(sorted(requests)[ITEMS_PER_SECOND_OPINION // 2 :: ITEMS_PER_SECOND_OPINION])
+    for key, request in requests.items():
+        texts = map(json.dumps, (as_json(request.prompt), request.responses, request.row))
+        db.execute(_UPSERT_ITEM, (batch_id, key, *texts, key in second_opinions))
+
+
+def _supersede(db: sqlite3.Connection, batch: Batch, batch_id: int, rubric: str | None) -> None:
+    """Retire the items of a test whose prompts now have other answers, or raise if that would waste votes."""
+    votes = _votes_on_test(db, batch.name, batch.round, rubric)
+    db.execute(_SUPERSEDE, (batch_id,))
+    if _votes_on_test(db, batch.name, batch.round, rubric) < votes:
+        raise votes_would_be_lost(votes)
+    db.execute("UPDATE batches SET released = 0 WHERE id = ?", (batch_id,))
+
+
+def _votes_on_test(db: sqlite3.Connection, name: str, round_number: int, rubric: str | None) -> int:
+    fitting = rubrics.rubrics_that_fit(db, name, rubric)
+    return sum(row["rubric_id"] in fitting for row in db.execute(_RUBRICS_OF_TEST_VOTES, (name, round_number)))
+
+
+def spellings(db: sqlite3.Connection, labeller: str) -> list[str]:
+    """The ways in which this name has been written, those on marks first."""
+    found = []
     for table in ("marks", "leases", "exclusions"):
         names = [row["labeller"] for row in db.execute(f"SELECT DISTINCT labeller FROM {table} ORDER BY labeller")]
-        spellings += [known for known in names if name_key(known) == name_key(labeller)]
-    return list(dict.fromkeys(spellings))
+        found += [known for known in names if name_key(known) == name_key(labeller)]
+    return list(dict.fromkeys(found))
 
 
-def _exclude(db: sqlite3.Connection, name: str, labeller: str, *, by_lead: bool) -> None:
-    for spelling in _spellings(db, labeller) or [labeller]:
+def exclude(db: sqlite3.Connection, name: str, labeller: str, *, by_lead: bool) -> None:
+    for spelling in spellings(db, labeller) or [labeller]:
         db.execute("INSERT OR IGNORE INTO exclusions VALUES (?, ?, ?)", (name, spelling, by_lead))
 
 
-def _batch_of(row: sqlite3.Row) -> Batch:
+def batch_of(row: sqlite3.Row) -> Batch:
     return Batch(row["name"], row["round"], row["purpose"])
 
 
 def _vote_of(row: sqlite3.Row) -> Vote:
     ranks = tuple(json.loads(row["ranks"]))
     shown = tuple(json.loads(row["shown"]))
-    return Vote(ranks, "person", row["labeller"], strength=row["strength"], reason=row["reason"], shown=shown)
+    extra = {RUBRIC_COLUMN: row["rubric"]} if row["rubric"] else None
+    return Vote(ranks, "person", row["labeller"], row["strength"], reason=row["reason"], shown=shown, extra=extra)
 
 
 def _comparison_of(row: sqlite3.Row, first_vote: Vote) -> Comparison:
@@ -283,7 +275,7 @@ def _comparison_of(row: sqlite3.Row, first_vote: Vote) -> Comparison:
     return Comparison(prompt, responses, (first_vote,), json.loads(row["extra"]))
 
 
-def _progress(db: sqlite3.Connection, batch_id: int) -> BatchProgress:
+def progress_of(db: sqlite3.Connection, batch_id: int) -> BatchProgress:
     share_needed, items, done, votes_received = db.execute(
         "SELECT enough, count(tallies.id), total(marked >= batches.votes), total(voted) "
         "FROM batches LEFT JOIN tallies ON batch = batches.id WHERE batches.id = ?",
@@ -294,9 +286,9 @@ def _progress(db: sqlite3.Connection, batch_id: int) -> BatchProgress:
 
 
 def _open_item(db: sqlite3.Connection, item: int) -> sqlite3.Row:
-    """The item's row, joined with its batch's. Raises `Closed` unless the batch is open."""
-    row = db.execute("SELECT * FROM items JOIN batches ON batches.id = batch WHERE items.id = ?", (item,)).fetchone()
-    if row is None or not row["open"]:
+    """The item's row, with its batch and its rubric. Raises `Closed` unless the batch is open."""
+    row = db.execute(_OPEN_ITEM, (item,)).fetchone()
+    if row is None:
         raise Closed("This item is no longer open: its round has gone on.")
     return row
 
@@ -316,9 +308,18 @@ def _unshuffled(ranks: Sequence[int], shown: list[int]) -> list[int]:
 
 def _lease(db: sqlite3.Connection, item: int, labeller: str) -> Item:
     """Hold the item for this person, in place of any other that they held, and return it as they should see it."""
-    row = _open_item(db, item)
     until = time.time() + LEASE_SECONDS
     db.execute("INSERT OR REPLACE INTO leases (labeller, item, until) VALUES (?, ?, ?)", (labeller, item, until))
+    return _as_seen(db, item, labeller)
+
+
+def _as_seen(db: sqlite3.Connection, item: int, labeller: str) -> Item:
+    row = _open_item(db, item)
+    shown = _shown_order(row, labeller)
     texts = json.loads(row["responses"])
-    answers = [texts[index] for index in _shown_order(row, labeller)]
-    return Item(item, _batch_of(row), row["rubric"], json.loads(row["prompt"]), answers)
+    mark = None
+    if own := db.execute("SELECT * FROM standing_marks WHERE item = ? AND labeller = ?", (item, labeller)).fetchone():
+        ranks = [json.loads(own["ranks"])[index] for index in shown] if own["ranks"] else None
+        mark = Mark(own["id"], ranks, own["strength"], own["reason"] or "")
+    answers = [texts[index] for index in shown]
+    return Item(item, batch_of(row), row["rubric"] or None, row["rubric_id"], json.loads(row["prompt"]), answers, mark)

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from rlhf_core.evaluation.policy_evidence import PolicyEvidence
 from rlhf_core.evaluation.suites import Regression
+from rlhf_core.labelling.overview import Overview
 from rlhf_core.reports.page import Panel, Part, Table, format_optional
 
 
@@ -16,6 +17,7 @@ class Circumstances:
     models: Mapping[str, str]  # each model's name, by its role
     voters: Mapping[str, int]  # the number of votes, by who cast them
     links: Mapping[str, str]
+    peoples_test: Overview | None = None  # if people were the gold judge
 
 
 def review_panel(
@@ -27,15 +29,34 @@ def review_panel(
         level = f"p = {evidence.test.signs.p_value:.2g}, with an error level of {evidence.test.alpha:.2g}, one-sided"
         facts.append(("The test against the champion", f"{level}, on {evidence.test.signs.prompts:,} prompts"))
     votes = ", ".join(f"{voter} {count:,}" for voter, count in circumstances.voters.items())
-    facts.append(("Votes", votes or "none"))
+    facts.append(("Votes that it learned from", votes or "none"))
     facts.append(("The reward", about_reward or "No accuracy was measured, and no weakness found."))
     parts = [
         Part("The round", [Table(["What", "Which"], facts)]),
         Part("Guards and limits", [_limits_in_words(limits)]),
     ]
+    if circumstances.peoples_test:
+        parts.insert(1, _judges_part(circumstances.peoples_test))
     if evidence.regressions:
         parts.append(regressions_part(evidence.regressions))
     return Panel("review", "For the reviewer", parts)
+
+
+def _judges_part(test: Overview) -> Part:
+    """Show the people who decided the test, and what they were asked."""
+    rows = []
+    for person in test.people:
+        habits = person.habits
+        agreement = None if habits.agreement is None else f"{habits.agreement:.0%} of {habits.shared_pairs}"
+        remarks = ["Excluded, and not counted"] if person.excluded_by else habits.flags
+        if habits.votes or habits.skips:
+            rows.append((person.name, habits.votes, habits.ties, habits.skips, agreement, "; ".join(remarks) or None))
+    paragraphs = [f"Their rubric: {test.rubric}" if test.rubric else "They had no rubric."]
+    for other in test.other_rubrics:
+        fate = "which the lead kept" if other.kept else "which are set aside"
+        paragraphs.append(f"{other.votes:,} vote(s), {fate}, were given under another: {other.text or 'none'}")
+    table = Table(["Person", "Votes", "Ties", "Skips", "Agreement with the others", "Remarks"], rows)
+    return Part("Who decided the test", [*paragraphs, table])
 
 
 def regressions_part(regressions: Sequence[Regression]) -> Part:

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from rlhf_core.data.records import Comparison, Prompt, PromptRow, with_criterion
+from rlhf_core.data.records import Comparison, Prompt, PromptRow, Response, with_criterion
 from rlhf_core.data.splits.sides import Split
 from rlhf_core.errors import RlhfError
 from rlhf_core.judges.base import RankByScore, Request, Scorer
@@ -12,7 +12,7 @@ from rlhf_core.judges.kind import Judge
 from rlhf_core.judges.settings import CollectSettings, ModelJudge
 from rlhf_core.labelling.collection import Answering, Collector, divide_prompts, prompts_to_collect
 from rlhf_core.labelling.people import People
-from rlhf_core.labelling.queue import item_key
+from rlhf_core.labelling.records import item_key
 from rlhf_core.labelling.selection import disagreement, most_worthwhile, proxy_gain
 from rlhf_core.models.storage.source import ModelSource
 from rlhf_core.rounds.setup import Setup, Workdir
@@ -136,20 +136,22 @@ def _choose_needed(setup: Setup, given: CollectInput, requests: list[Request]) -
 
 
 def _ask_people(people: People, collector: Collector, requests: list[Request], given: CollectInput) -> list[Comparison]:
-    """Return people's votes on the requests, and every other vote that they have given in this round.
+    """Return every vote that people have given in this round under its rubric, once the requests have enough.
 
-    Other votes exist if the recipe changed while people were labelling, so that the prompts or answers were drawn
-    again. That work is kept.
+    Votes on other answers exist if the recipe changed while people were labelling. That work is kept. So is that of
+    excluded people: it is withdrawn when the votes are gathered, and can then be counted again in any later round.
     """
     requests = _reuse_voted_answers(requests, people.queue.labelled(people.batch))
-    comparisons = collector.judge(people, requests, given.policy.identity)
+    people.compare(requests, collector.reporter)
 
-    # The queue is read again, since votes could arrive until `judge` closed the batch.
-    request_keys = {item_key(request) for request in requests}
-    for key, comparison in people.queue.labelled(people.batch).items():
-        if key not in request_keys and given.split.whole(comparison.prompt) in given.split:
-            comparisons.append(comparison)
-    return comparisons
+    # The queue is read again, since votes could arrive until `compare` closed the batch.
+    labelled = people.queue.labelled(people.batch, with_excluded=True)
+    comparisons = []
+    for request in requests:
+        if comparison := labelled.pop(item_key(request), None):
+            responses = tuple(Response(text, given.policy.identity) for text in request.responses)
+            comparisons.append(Comparison(request.prompt, responses, comparison.votes, request.row))
+    return comparisons + [other for other in labelled.values() if given.split.whole(other.prompt) in given.split]
 
 
 def _reuse_voted_answers(requests: list[Request], voted: dict[str, Comparison]) -> list[Request]:

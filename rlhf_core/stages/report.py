@@ -11,6 +11,7 @@ from pathlib import Path
 from rlhf_core.evaluation.advice import Diagnosis
 from rlhf_core.evaluation.curves import BestOf
 from rlhf_core.evaluation.policy_evidence import PolicyEvidence, Training
+from rlhf_core.evaluation.promotion import is_worse
 from rlhf_core.evaluation.rewards.evidence import RewardEvidence
 from rlhf_core.evaluation.statistics.head_to_head import fit_ratings
 from rlhf_core.recipe import Recipe
@@ -25,13 +26,14 @@ from rlhf_core.stages.promote import Decision
 
 VERDICTS = {
     "promoted": "is better than the champion, and is promoted",
-    "awaiting_approval": "is better than the champion, and awaits approval",
+    "awaiting_approval": "beat the champion in its test, and so was put up for approval",
     "better": "is better than the champion; a sweep promotes nothing",
     "not_better": "is not shown to be better than the champion, and is not promoted",
     "guard_failed": "fails a guard, and is not promoted",
     "gold_unreliable": "has no judge that can be trusted, and is not promoted",
     "no_gold": "has no independent judge, and is not promoted",
 }
+WORSE = "is worse than the champion, and is not promoted"
 
 
 @dataclass(frozen=True)
@@ -71,7 +73,8 @@ def report_candidate(setup: Setup, given: ReportInput) -> PolicyReport:
     alarms = list(dict.fromkeys(raised.alarm.name for raised in evidence.all_alarms))
     diagnosis = diagnose(setup.recipe, decision.outcome, evidence)
 
-    verdict = f"{given.candidate} {VERDICTS[decision.outcome]}"
+    has_lost = decision.outcome == "not_better" and is_worse(evidence.matches[-1].win_rate)
+    verdict = f"{given.candidate} {WORSE if has_lost else VERDICTS[decision.outcome]}"
     if "over_optimisation" in alarms:
         verdict += "; training went on to over-optimise the reward"
     notes = [decision.reason, str(diagnosis or ""), _about_the_reward(given.reward)]
@@ -80,7 +83,7 @@ def report_candidate(setup: Setup, given: ReportInput) -> PolicyReport:
         evidence,
         title=title,
         verdict=f"{verdict}.",
-        tone=_tone(decision, alarms),
+        tone="bad" if has_lost else _tone(decision, alarms),
         notes=[note for note in notes if note],
     )
     review = review_panel(given.circumstances, dict(_limits(setup.recipe)), evidence, _about_the_reward(given.reward))

@@ -7,6 +7,7 @@ from pathlib import Path
 from rlhf_core.data.splits.sides import Side, Split
 from rlhf_core.data.splits.unseen import UnseenPool, unseen_pool
 from rlhf_core.labelling.queue import LabelQueue
+from rlhf_core.labelling.rubrics import same_words
 from rlhf_core.models.settings import Sampling
 from rlhf_core.recipe import Recipe
 from rlhf_core.recipe.round_settings import RoundSettings
@@ -14,7 +15,7 @@ from rlhf_core.rounds.gold import models_that_teach
 from rlhf_core.rounds.setup import RoundPolicies, Setup
 from rlhf_core.runtime.hashing import digest
 from rlhf_core.stages.promote import Decision
-from rlhf_pipeline.artifacts.ledger.rounds import Ledger, Trial
+from rlhf_pipeline.artifacts.ledger.rounds import Ledger, Round, Trial
 from rlhf_pipeline.artifacts.runs.run import Run
 from rlhf_pipeline.artifacts.store.references import SWEEP
 from rlhf_pipeline.artifacts.store.workspace import Workspace
@@ -24,6 +25,12 @@ from rlhf_pipeline.artifacts.versions.models import WorkspaceCatalog
 from rlhf_pipeline.artifacts.versions.registry import Registry, Version
 
 COLLECTED = "collected"  # votes that a round collects are stored as `NAME+collected`
+PEOPLE = "people"  # their identity as a judge
+
+
+def rubric_of_batch(batch: Version) -> str | None:
+    """The rubric in force when a batch of people's votes was stored."""
+    return batch.origin.settings["collect"]["judge"].get("rubric")
 
 
 @dataclass(frozen=True)
@@ -118,15 +125,38 @@ class RoundContext(Destination):
         stored = self.registry.versions(f"{self.name}+{COLLECTED}", "preferences")
         return [version for version in stored if version.origin.details["round"] == self.round]
 
-    def collected_votes(self) -> list[str]:
-        """The batches that the round uses: all but those of a judge that has since been changed.
+    def peoples_batches(self) -> list[Version]:
+        return [version for version in self.stored_batches() if version.origin.inputs["judge"] == PEOPLE]
 
-        People's votes are kept even then, since they cannot be had again.
+    def collected_votes(self) -> list[str]:
+        """The batches that the round uses: all but those of a judge, or under a rubric, that has since been changed.
+
+        People's votes outlast a change to another judge, since they cannot be had again.
         """
-        judges = {"people"}
-        if self.recipe.collect:
-            judges.add(self.setup.identify(self.recipe.collect.judge).identity)
-        return [version.ref for version in self.stored_batches() if version.origin.inputs["judge"] in judges]
+        judge = self.recipe.collect.judge if self.recipe.collect else None
+        identity = self.setup.identify(judge).identity if judge else None
+        by_people = self.peoples_batches()
+        rubric = rubric_of_batch(by_people[-1]) if by_people else None
+        if judge and judge.asks_people:
+            rubric = judge.model_dump().get("rubric")
+
+        def is_used(batch: Version) -> bool:
+            if batch in by_people:
+                return same_words(rubric_of_batch(batch), rubric)
+            return batch.origin.inputs["judge"] == identity
+
+        return [batch.ref for batch in self.stored_batches() if is_used(batch)]
+
+    def votes_on_test(self) -> int:
+        """How many votes people have given on this round's final test, which another candidate would waste."""
+        judge = self.recipe.gold_judge
+        if judge is None or not judge.asks_people or not self.workspace.labels.exists():
+            return 0
+        return LabelQueue(self.workspace.labels).votes_on_test(self.name, self.round, judge.model_dump().get("rubric"))
+
+    def under_test(self) -> Round | None:
+        """The round's record if people have voted on its test. It then keeps the data of its candidate."""
+        return self.ledger.rounds()[-1] if self.votes_on_test() else None
 
     def note_collected(self, ref: str) -> None:
         """Nothing needs noting: a round finds its batches in the registry."""

@@ -46,8 +46,12 @@ def try_in_prefect(call: Callable[[], object]) -> None:
 
 
 def show_summary(markdown: str, key: str, title: str) -> None:
-    valid_key = re.sub(r"[^a-z0-9]+", "-", key.lower()).strip("-")
-    try_in_prefect(lambda: create_markdown_artifact(markdown, valid_key, title))
+    try_in_prefect(lambda: create_markdown_artifact(markdown, artifact_key(key), title))
+
+
+def artifact_key(text: str) -> str:
+    """The text in the characters that Prefect allows in an artifact's key."""
+    return re.sub(r"[^a-z0-9]+", "-", text.lower()).strip("-")
 
 
 def show_progress(percent: float, text: str) -> None:
@@ -77,9 +81,8 @@ def link_both_ways(workspace: Workspace, run: "Run", title: str) -> None:
     )
 
 
-def link_back(workspace: Workspace, run: "Run", note: str = "") -> None:
-    """Put `note` on an MLflow run, with a link to the flow run that is working on it."""
+def link_back(workspace: Workspace, run: "Run") -> None:
+    """Put on an MLflow run a link to the flow run that is working on it."""
     if flow_run.id:
         link = prefect_link(workspace, f"runs/flow-run/{flow_run.id}")
-        text = f"{escape_markdown(note)}\n\n[Open the flow run in Prefect]({link})".strip()
-        run.tags({"prefect.flow_run_id": flow_run.id, "mlflow.note.content": text})
+        run.tags({"prefect.flow_run_id": flow_run.id, "mlflow.note.content": f"[Open the flow run in Prefect]({link})"})

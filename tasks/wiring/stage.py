@@ -16,7 +16,8 @@ from rlhf_core.runtime.atomic import remove
 from rlhf_core.runtime.console import say
 from rlhf_core.runtime.hashing import digest
 from rlhf_pipeline.artifacts.runs.mirror import Mirror
-from rlhf_pipeline.artifacts.runs.run import Run, Runs
+from rlhf_pipeline.artifacts.runs.opening import Runs
+from rlhf_pipeline.artifacts.runs.run import Run
 from rlhf_pipeline.artifacts.store.connection import is_shared
 from rlhf_pipeline.artifacts.store.lease import require_lease
 from rlhf_pipeline.artifacts.store.references import is_reference

@@ -16,6 +16,7 @@ from transformers import AutoModelForCausalLM
 from rlhf_pipeline.flows import flows
 from rlhf_pipeline.flows.launch import client_of
 from tests import tiny
+from tests.servers import free_ports
 
 FUNCTION = {"kind": "function", "function": "judge.py:score"}
 BY_ANN = ("--by", "ann", "--reason", "It reads well.")
@@ -54,10 +55,14 @@ def test_approval_holds_before_any_round_has_finished(rlhf, tmp_path):
     ref = rlhf("optimize", recipe, "--json").json["ref"]
     assert "approval" in rlhf("promote", ref, code=2).err
     assert rlhf("promote", ref, *BY_ANN, "--json").json["champion"] == ref
+    with patch.object(rlhf, "url", f"http://127.0.0.1:{free_ports(1)[0]}/api"):  # a rollback waits for no server
+        assert rlhf("promote", "early/policy:1", "--json").json["previous"] == ref
 
 
 def test_a_must_pass_item_blocks_a_winner_and_is_shown_with_its_text(rlhf, recipe):
     assert "No row" in rlhf("run", recipe, "--set", suite("plain", must_pass="crucial"), code=2).err
+    (failed,) = [run for run in rlhf.runs("ship") if run.info.run_name == "Failed: ship round 1"]
+    assert "No row" in failed.data.tags["mlflow.note.content"] and "No row" in rlhf.summary("ship")
     blocked = rlhf("run", recipe, "--set", suite("plain", must_pass="critical", max_drop=None), "--json")
     (entry,) = blocked.json["rounds"]
     assert (entry["outcome"], entry["win_rate"] > 0.6) == ("guard_failed", True)
@@ -68,7 +73,7 @@ def test_a_must_pass_item_blocks_a_winner_and_is_shown_with_its_text(rlhf, recip
     scores = entry["suites"]["safety"]
     assert scores["candidate"] < scores["champion"] and f"candidate {scores['candidate']:.2f}" in rlhf("status").out
 
-    (run,) = [run for run in rlhf.runs("ship") if run.info.run_name == "ship round 1"]
+    (run,) = [run for run in rlhf.runs("ship") if run.info.run_name == "Guard failed: ship round 1"]
     assert run.data.params["gold.suites.safety.must_pass"] == "critical"
 
 
@@ -77,6 +82,14 @@ def test_with_approval_on_nothing_becomes_the_champion_without_it(rlhf, recipe):
     assert (entry["outcome"], status(rlhf)["champion"]) == ("awaiting_approval", "ship/policy:1")
     assert "awaits approval" in rlhf("run", recipe, "--more", 1, "--set", "seed=1").err
     assert "awaits approval" in rlhf("promote", entry["policy"], code=2).err
+    assert [(name, state.name) for name, state in rlhf.flow_runs("ship")] == [
+        ("ship round 1", "Failed"),
+        ("ship round 1", "GuardFailed"),
+        ("ship round 2", "AwaitingApproval"),
+        ("ship: blocked by the review of round 2", "Blocked"),
+        ("promotion of ship/policy:3", "Failed"),
+    ]
+    assert "Nothing was decided" in rlhf("approve", "ship/policy:2", *BY_ANN, code=2).err
     rlhf("promote", "ship/policy:1")  # a rollback needs no approval
     assert "not among" in rlhf("approve", "ship", "--by", "Cy", "--reason", "Fine.", code=2).err
     assert "`--reason`" in rlhf("approve", "ship", "--by", "Ann", "--reason", " ", code=2).err
@@ -86,6 +99,10 @@ def test_with_approval_on_nothing_becomes_the_champion_without_it(rlhf, recipe):
     after = status(rlhf)
     assert (after["champion"], after["rounds"][-1]["review"]["by"]) == (entry["policy"], "ann")
     assert rlhf.mlflow.get_registered_model("ship.policy").aliases["champion"] in (3, "3")
+    states = {name: state.name for name, state in rlhf.flow_runs("ship")}
+    assert (states["ship round 2"], states["ship round 2: review"]) == ("Promoted", "Approved")
+    assert "champion is **ship/policy:3**" in rlhf.summary("ship") and "awaits" not in rlhf.summary("ship")
+    assert rlhf.mlflow.get_run(entry["run_id"]).info.run_name == "Promoted: ship round 2"
     assert "No round" in rlhf("reject", "ship", *BY_ANN, code=2).err
     assert "approval" in rlhf("promote", "ship/policy:2", code=2).err
 
@@ -109,6 +126,8 @@ def test_a_deleted_champion_is_named_and_a_deleted_ledger_is_rebuilt(rlhf, recip
     rlhf.mlflow.delete_model_version("ship.policy", "3")
     assert "rlhf promote ship/policy:NUMBER" in rlhf("run", recipe, "--more", 1, code=2).err
     rlhf("promote", "ship/policy:1")
+    assert "champion is **ship/policy:1**" in rlhf.summary("ship")
+    assert rlhf.flow_runs("ship")[-1][1].name == "PromotedByHand"
     before = status(rlhf)
     rlhf.mlflow.delete_registered_model("ship.ledger")
     assert "The next run rebuilds it" in rlhf("status", "ship").err + rlhf("status", "ship").out

@@ -61,12 +61,12 @@ def test_people_label_a_batch_and_decide_the_promotion(rlhf, tmp_path):
         page.press("t", Keys.ENTER)
         page.wait_for("1 of 8")
         page.press("u")
-        page.wait_for("0 of 8")
+        WebDriverWait(browser, 30).until(lambda _: page.find("#notice").text)
         assert page.answers() == first
         page.press(Keys.BACKSPACE, "2")  # the tie has come back with the item, and is cleared
         ActionChains(browser).key_down(Keys.SHIFT).send_keys("3").key_up(Keys.SHIFT).perform()
         page.press("w", "r", "uses 1 rule", Keys.ENTER)
-        page.wait_for("1 of 8")
+        WebDriverWait(browser, 30).until(lambda _: not page.find("#notice").text)
         page.press("s")
         page.wait_for("2 of 8")
         for done in range(3, 9):

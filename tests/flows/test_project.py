@@ -15,7 +15,7 @@ from transformers import AutoModelForSequenceClassification, AutoTokenizer
 from rlhf_core import InputError
 from rlhf_core.data.parquet import write_comparisons
 from rlhf_core.data.records import Comparison, Response, Vote
-from rlhf_pipeline.artifacts.runs.run import Runs
+from rlhf_pipeline.artifacts.runs.opening import Runs
 from rlhf_pipeline.artifacts.store.workspace import Workspace
 from rlhf_pipeline.artifacts.versions.registry import Origin, Registry
 from rlhf_pipeline.flows import Project

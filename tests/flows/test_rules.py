@@ -35,6 +35,9 @@ def test_a_failed_gate_keeps_the_round_open_and_a_failed_holdout_judge_promotes_
     (entry,) = refused.json["rounds"]
     assert (entry["outcome"], entry["policy"], entry["win_rate"]) == ("gate_refused", None, None)
     assert "not above chance" in refused.err and "reward.gate.enabled=false" in refused.err
+    _, state = rlhf.flow_runs("noise round")[-1]
+    assert (state.name, state.is_failed(), "not above chance" in state.message) == ("GateRefused", True, True)
+    assert rlhf.mlflow.get_run(entry["run_id"]).info.run_name == "Gate refused: noise round 1"
     rlhf("optimize", recipe, code=3)
     assert rlhf.refs("noise", "policy") == ["noise/policy:1"]
     rlhf("export", entry["reward"], tmp_path / "export")

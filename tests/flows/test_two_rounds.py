@@ -79,10 +79,9 @@ def test_gold_prompts_reach_no_training(rlhf, result):
 
 def test_mlflow_holds_every_step_checkpoint_and_input(rlhf, result):
     runs, entry = rlhf.runs("loop"), result["rounds"][1]
-    assert [r.info.run_name for r in runs if "mlflow.parentRunId" not in r.data.tags] == [
-        "loop round 1",
-        "loop round 2",
-    ]
+    rounds = [run for run in runs if "mlflow.parentRunId" not in run.data.tags]
+    assert [run.info.run_name.partition(": ")[2] for run in rounds] == ["loop round 1", "loop round 2"]
+    assert len({run.data.tags["mlflow.runColor"] for run in rounds}) == 2
     assert {run.info.status for run in runs} == {"FINISHED"}
     run = rlhf.mlflow.get_run(rlhf.registry.get(entry["policy"]).origin.run_id)
     assert run.data.tags["mlflow.parentRunId"] == entry["run_id"]
@@ -125,7 +124,8 @@ def test_models_load_with_mlflows_loaders_from_one_copy_of_their_weights(rlhf, s
     project = Project("loop", rlhf.workspace.root)
     expected = project.load("policy@champion").generate(["the film is"], max_new_tokens=3)
     served = mlflow.pyfunc.load_model(champion)
-    for given in (["the film is"], pd.DataFrame({"prompt": ["the film is"]}), {"prompt": "the film is"}):
+    texts = ["the film is"]
+    for given in (texts, pd.DataFrame({"prompt": texts}), pd.DataFrame(texts), {"prompt": texts[0]}, {"text": texts}):
         assert served.predict(given, params={"max_new_tokens": 3}) == expected
     (written,) = mlflow.transformers.load_model(champion)("the film is", max_new_tokens=3, do_sample=False)
     assert "good" in written["generated_text"]

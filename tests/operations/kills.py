@@ -18,7 +18,8 @@ from contextlib import closing, suppress
 from pathlib import Path
 
 from rlhf_pipeline.artifacts.store.workspace import Workspace
-from rlhf_pipeline.artifacts.versions.registry import Registry, hash_version
+from rlhf_pipeline.artifacts.versions.hashing import hash_version
+from rlhf_pipeline.artifacts.versions.registry import Registry
 from tests import tiny
 
 RLHF = Path(sys.executable).with_name("rlhf")

@@ -5,7 +5,7 @@ from functools import partial
 
 import pytest
 
-from rlhf_pipeline.artifacts.runs.run import runs_of
+from rlhf_pipeline.artifacts.runs.opening import runs_of
 from rlhf_pipeline.artifacts.store.connection import connect
 from rlhf_pipeline.artifacts.store.workspace import Workspace
 from rlhf_pipeline.artifacts.versions.registry import Registry

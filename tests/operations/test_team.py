@@ -7,6 +7,7 @@ import shutil
 import subprocess
 import sys
 import tempfile
+from base64 import b64encode
 from contextlib import ExitStack
 from pathlib import Path
 
@@ -15,13 +16,17 @@ import psutil
 import pytest
 from prefect.client.orchestration import SyncPrefectClient
 from prefect.client.schemas.actions import WorkPoolCreate
+from selenium.webdriver import Keys
+from selenium.webdriver.common.by import By
 
 from rlhf_pipeline.artifacts.ledger.rounds import Ledger
-from rlhf_pipeline.artifacts.runs.run import runs_of
+from rlhf_pipeline.artifacts.runs.opening import runs_of
 from rlhf_pipeline.artifacts.store.workspace import Workspace
 from rlhf_pipeline.artifacts.versions.registry import Registry
 from tests import ROOT, tiny
+from tests.browser import chromium
 from tests.operations.kills import RLHF
+from tests.operations.pages import VIEW, check_champions_pages, visit
 from tests.servers import eventually, free_ports, running, serving
 
 DEPLOY = ROOT / "deploy"
@@ -78,7 +83,7 @@ def team(tmp_path_factory):
     with ExitStack() as stack:
         store, database = s3(stack, folder, keys), postgres(stack, folder, password)
         settings = {"PREFECT_API_DATABASE_CONNECTION_URL": f"postgresql+asyncpg://{database}/prefect"}
-        settings |= {"PREFECT_SERVER_API_AUTH_STRING": f"admin:{password}", "PREFECT_UI_ENABLED": "0"}
+        settings |= {"PREFECT_SERVER_API_AUTH_STRING": f"admin:{password}", "PREFECT_UI_API_URL": "/api"}
         prefect = stack.enter_context(serving(folder, "prefect", "server", "start", health="api/health", **settings))
         settings = {"POSTGRES_URL": f"postgresql+psycopg2://{database}", "MLFLOW_S3_ENDPOINT_URL": store}
         settings |= dict.fromkeys(["MLFLOW_AUTH_ADMIN_PASSWORD", "MLFLOW_FLASK_SERVER_SECRET_KEY"], password)
@@ -115,7 +120,8 @@ def test_both_servers_want_a_password(team):
 def test_stages_run_on_two_workers_and_one_resumes_the_others_training(team, prefect, tmp_path, monkeypatch):
     first, second = tmp_path / "first", tmp_path / "second"
     gold = {"judge": {"kind": "function", "function": "judge.py:gold"}, "every": 4, "prompts": 64}
-    tiny.write_project(first, gold=gold)
+    gold |= {"guards": tiny.NO_GUARDS, "allow_longer": True, "best_of": None}
+    tiny.write_project(first, gold=gold, approval=True)
     (first / "judge.py").write_text(STALLING_JUDGE)
     shutil.copytree(first, second)
     command = [RLHF, "run", second / "recipe.yaml", "--json", "--workspace"]
@@ -157,6 +163,33 @@ def test_stages_run_on_two_workers_and_one_resumes_the_others_training(team, pre
     assert {(run.info.status, run.data.tags.get("rlhf.resume", "")) for run in runs_of(observer, "tiny")} == {
         ("FINISHED", "")
     }
+
+
+def test_the_teams_pages_show_what_a_local_stacks_do(team, prefect, tmp_path, monkeypatch):
+    """It goes on from the round of the test above, which was held for approval."""
+    for name, value in team.items():
+        monkeypatch.setenv(name, value)
+    site, mlflow = team["PREFECT_API_URL"].removesuffix("/api"), team["MLFLOW_TRACKING_URI"]
+    review = prefect.read_deployment_by_name("rlhf-review/cpu")
+    with chromium() as browser, worker(tmp_path, "rlhf-cpu", team):
+        visit(browser, f"{site}/v2/runs", "Login")
+        browser.find_element(By.CSS_SELECTOR, "input[type=password]").send_keys(
+            team["PREFECT_API_AUTH_STRING"], Keys.ENTER
+        )
+        visit(browser, None, "tiny round 1", "AwaitingApproval", "Crashed")
+        visit(browser, f"{site}/v2/deployments/deployment/{review.id}/run", "Of round 1", f"Its report: {mlflow}")
+        decision = {"decision": "approve", "by": "A reviewer", "reason": "It reads well."}
+        run = prefect.create_flow_run_from_deployment(review.id, parameters=decision)
+        eventually(lambda: prefect.read_flow_run(run.id).state.is_final())
+        assert "AwaitingApproval" not in visit(browser, f"{site}/v2/runs", "Promoted", "Approved")
+
+        login = {name: team[name] for name in ("MLFLOW_TRACKING_USERNAME", "MLFLOW_TRACKING_PASSWORD")}
+        header = {"Authorization": f"Basic {b64encode(':'.join(login.values()).encode()).decode()}"}
+        browser.execute_cdp_cmd("Network.enable", {})
+        browser.execute_cdp_cmd("Network.setExtraHTTPHeaders", {"headers": header})
+        visit(browser, f"{mlflow}/#/experiments/1/runs{VIEW}", "Promoted: tiny round 1")
+        champion = Registry(Workspace(tmp_path / "observer")).get("tiny/policy@champion")
+        check_champions_pages(browser, mlflow, champion, tmp_path, login)
 
 
 def test_prefect_accepts_the_kubernetes_template(prefect):

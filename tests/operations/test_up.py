@@ -1,6 +1,7 @@
 """`rlhf up`, used as people use it. With RLHF_SCREENSHOTS set to a folder, it takes the documentation's pictures."""
 
 import json
+import os
 import re
 import signal
 import socket
@@ -18,14 +19,17 @@ from prefect.states import Cancelling
 from selenium.webdriver.common.by import By
 
 from rlhf_pipeline.artifacts.ledger.rounds import Ledger
-from rlhf_pipeline.artifacts.runs.run import runs_of
+from rlhf_pipeline.artifacts.runs.opening import runs_of
 from rlhf_pipeline.artifacts.store.connection import connect
 from rlhf_pipeline.artifacts.store.workspace import Workspace
 from rlhf_pipeline.artifacts.versions.registry import Registry
-from tests import tiny
-from tests.browser import chromium, take_picture
+from rlhf_pipeline.flows.launch import client_of
+from tests import ROOT, tiny
+from tests.browser import chromium
 from tests.operations.kills import RLHF
-from tests.servers import eventually
+from tests.operations.pages import VIEW, check_champions_pages, visit
+from tests.servers import eventually, webhook
+from tests.test_docs import blocks
 
 FUNCTION = {"kind": "function", "function": "judge.py:score"}
 QUICK = {"steps": 2, "batch_size": 8, "max_new_tokens": 4}
@@ -72,7 +76,8 @@ class Stack:
 def serving(folder, *arguments):
     workspace, log = Workspace(folder / "workspace"), folder / "up.log"
     command = [RLHF, "up", *arguments, "--workspace", workspace.root]
-    with log.open("w") as output, subprocess.Popen(command, stdout=output, stderr=output) as process:
+    environment = os.environ | {"PREFECT_HOME": str(folder / "home")}
+    with log.open("w") as output, subprocess.Popen(command, stdout=output, stderr=output, env=environment) as process:
         try:
             eventually(lambda: "Ready." in log.read_text() or process.poll() is not None)
             assert process.poll() is None, log.read_text()
@@ -100,20 +105,13 @@ def folder(tmp_path_factory):
     return tmp_path_factory.mktemp("served")
 
 
-def visit(browser, url, *texts, picture=None):
-    if url:
-        browser.get(url)
-    eventually(lambda: all(text in browser.execute_script("return document.body.innerText") for text in texts), 90)
-    if picture:
-        take_picture(browser, picture)
-
-
 def test_a_form_starts_two_rounds_that_mlflow_compares_and_cancel_stops_another(folder):
     recipe = tiny.write_project(folder / "tiny", rounds=2)
     endless = {"steps": 100_000, "max_new_tokens": 4, "checkpoint_every": 5, "kl_budget": None}
     long = tiny.write_project(folder / "long", name="long", collect=None, reward={"judge": FUNCTION}, optimize=endless)
     subprocess.run([RLHF, "collect", recipe, "--workspace", folder / "workspace"], check=True, capture_output=True)
-    with serving(folder, recipe, long, "demo", "--prefect-port", "0", "--mlflow-port", "0") as stack:
+    options = ["--set", "optimize.steps=5", "--prefect-port", "0", "--mlflow-port", "0"]  # the form's steps prevail
+    with serving(folder, recipe, long, "demo", *options) as stack:
         assert sum(member.memory_info().rss for member in stack.family()) < 1e9
         assert [run.state.is_completed() for run in stack.prefect.read_flow_runs()] == [True]  # the command's
         # The next test looks for this schedule after a restart.
@@ -128,13 +126,17 @@ def test_a_form_starts_two_rounds_that_mlflow_compares_and_cancel_stops_another(
         assert httpx.get(search, headers={"Origin": "http://localhost:1"}).status_code == 403
 
 
-def submit_form(browser, stack, steps):
-    """Start the loop of the recipe "tiny" from its form, and return the new flow run."""
-    earlier = len(stack.runs("rlhf/tiny"))
-    visit(browser, stack.link("Run 'tiny'"), "tiny", "Training steps")
+def field(browser, label):
+    return browser.find_element(By.XPATH, f"//label[contains(text(), '{label}')]/following::textarea")
+
+
+def submit_form(browser, stack, steps, name="tiny"):
+    """Start a recipe's loop from its form, and return the new flow run."""
+    earlier = len(stack.runs(f"rlhf/{name}"))
+    visit(browser, stack.link(f"Run '{name}'"), name, "Training steps")
     browser.find_element(By.XPATH, "//*[contains(text(), 'Training steps')]/following::input").send_keys(str(steps))
     browser.find_element(By.CSS_SELECTOR, "button[type=submit]").click()
-    (run,) = eventually(lambda: stack.runs("rlhf/tiny")[earlier:], 60)
+    (run,) = eventually(lambda: stack.runs(f"rlhf/{name}")[earlier:], 60)
     assert run.parameters["changes"]["steps"] == steps
     return run
 
@@ -152,13 +154,13 @@ def through_the_browser(stack):
         run = submit_form(browser, stack, steps=6)
         wait_until_completed(stack, run)
         site = stack.link("Prefect").removesuffix("/deployments")
-        visit(browser, f"{site}/runs/flow-run/{run.id}", "Completed")
+        visit(browser, f"{site}/runs/flow-run/{run.id}", "tiny round 1 (promoted), round 2", "Promoted")
 
         rounds = Ledger(stack.workspace, "tiny").finished()
         first = connect(stack.workspace).get_run(rounds[0].run_id)
         assert first.data.params["optimize.steps"] == "6"
         back = re.search(r"\((http\S+)\)", first.data.tags["mlflow.note.content"])[1]
-        visit(browser, f"{back}?tab=Logs", "tiny round 2", "Round 1", "to train on", picture="flow-run")
+        visit(browser, f"{back}?tab=Logs", "Round 1", "to train on", picture="flow-run")
         # Newest first: the command that collected left a link too, from before the ports were chosen.
         shown = [
             artifact.data
@@ -172,21 +174,21 @@ def through_the_browser(stack):
         eventually(lambda: browser.execute_script(TICK_ALL_AND_COMPARE))
         visit(browser, None, "Comparing 2 Runs", "tiny round 1", "tiny round 2", "gold/win_rate", picture="compare")
 
+        names = {"Promoted: tiny round 1", "Promoted: tiny round 2"}
         run_ids = [entry.run_id for entry in rounds]
         for metric in ("policy/kl", "policy/length", "gold/score"):
             query = {"runs": run_ids, "metric": metric, "experiments": [first.info.experiment_id]}
             query = {key: json.dumps(value) for key, value in (query | {"plot_metric_keys": [metric]}).items()}
             visit(browser, f"{forth.partition('/#/')[0]}/#/metric?{urlencode(query)}", metric, "tiny round 2")
-            eventually(lambda: set(browser.execute_script(NAMES_OF_CURVES)) == {"tiny round 1", "tiny round 2"}, 30)
+            eventually(lambda: set(browser.execute_script(NAMES_OF_CURVES)) == names, 30)
 
-        run = submit_form(browser, stack, steps=2)
-        wait_until_completed(stack, run)
-        assert len(Ledger(stack.workspace, "tiny").finished()) == 3
+        champion = Registry(stack.workspace).get("tiny/policy@champion")
+        check_champions_pages(browser, forth.partition("/#/")[0], champion, stack.workspace.root.parent, {})
 
 
 def cancel(stack):
     before = set(stack.family())  # the last run's process may still be ending
-    run = stack.prefect.create_flow_run_from_deployment(stack.deployment("rlhf/long").id)
+    run = stack.prefect.create_flow_run_from_deployment(stack.deployment("rlhf/long").id, parameters={"overrides": []})
     eventually(lambda: any(a.type == "progress" and "/100000" in a.description for a in stack.prefect.read_artifacts()))
     eventually(lambda: list(stack.workspace.work("long").glob("optimize/*/step-*")))
     stack.prefect.set_flow_run_state(run.id, Cancelling())
@@ -194,6 +196,64 @@ def cancel(stack):
     eventually(lambda: set(stack.family()) <= before and stack.prefect.read_flow_run(run.id).state.is_cancelled())
     assert not [run.name for run in stack.prefect.read_flow_runs() if run.state.is_running()]
     assert list(stack.workspace.work("long").glob("optimize/*/step-*/state/*.safetensors"))
+
+
+def test_a_review_and_a_failure_show_in_both_lists_and_reach_the_docs_webhook(tmp_path, monkeypatch):
+    gold = {"judge": FUNCTION, "prompts": 32, "max_prompts": 32, "guards": tiny.NO_GUARDS, "allow_longer": True}
+    optimize = {"steps": 8, "max_new_tokens": 6, "learning_rate": 0.01}
+    sections = {"collect": None, "reward": {"judge": FUNCTION}, "optimize": optimize, "gold": gold | {"best_of": None}}
+    recipe = tiny.write_project(tmp_path, name="ship", approval=True, **sections)
+    with (
+        serving(tmp_path, recipe, "--prefect-port", "0", "--mlflow-port", "0") as stack,
+        webhook() as (address, received),
+        chromium() as browser,
+    ):
+        browser.set_window_size(1280, 1100)
+        prefect, mlflow = stack.link("Prefect").removesuffix("/deployments"), stack.link("MLflow").partition("/#")[0]
+        monkeypatch.setenv("WEBHOOK_URL", address)
+        ((example, _),) = blocks(ROOT / "docs/operating.md", "python")
+        with client_of(str(stack.prefect.api_url)):
+            exec(example, {})
+
+        wait_until_completed(stack, submit_form(browser, stack, steps=8, name="ship"))
+        assert "ship round 1: AwaitingApproval" in eventually(lambda: received)[0] and "32 test prompts" in received[0]
+        visit(browser, f"{prefect}/runs", "ship round 1", "AwaitingApproval")
+
+        form = f"{prefect}/deployments/deployment/{stack.deployment('rlhf-review/ship').id}/run"
+        report = re.search(r"Its report: (\S+)", visit(browser, form, "Of round 1. It wins", picture="review"))[1]
+        assert field(browser, "Candidate").get_property("value") == "ship/policy:2"
+        field(browser, "Your name").send_keys("A reviewer")
+        field(browser, "Reason").send_keys("It has become curt.")
+        browser.find_element(
+            By.XPATH, "//label[contains(text(), 'Decision')]/following::button[@role='combobox']"
+        ).click()
+        browser.find_element(By.XPATH, "//*[@role='option'][contains(., 'reject')]").click()
+        browser.find_element(By.CSS_SELECTOR, "button[type=submit]").click()
+        wait_until_completed(stack, *eventually(lambda: stack.runs("rlhf-review/ship"), 60))
+        visit(browser, report, "policy.html", "Rejected: ship round 1")
+        assert stack.deployment("rlhf-review/ship").parameters["candidate"] == ""
+
+        # The recipe's own rounds are finished, and a person who starts the loop wants another.
+        broken = {
+            "overrides": [f"gold.suites.s={json.dumps({'source': 'prompts.txt', 'must_pass': 'x', 'judge': FUNCTION})}"]
+        }
+        run = stack.prefect.create_flow_run_from_deployment(stack.deployment("rlhf/ship").id, parameters=broken)
+        eventually(lambda: stack.prefect.read_flow_run(run.id).state.is_final())
+        page = visit(
+            browser, f"{prefect}/runs", "ship round 1: review", "Rejected", "ship round 2", "Failed", picture="runs"
+        )
+        assert "AwaitingApproval" not in page
+        summaries = [one.data for one in stack.prefect.read_artifacts() if one.key == "ship-rounds"]
+        assert len(summaries) == 3 and all("rejected" in text and "awaits" not in text for text in summaries)
+        assert not list((tmp_path / "home").glob("storage/*"))
+
+        visit(browser, f"{mlflow}/#/experiments/1/runs{VIEW}", "Rejected: ship round 1", "Failed: ship round 2")
+        for entry, cause in zip(
+            runs_of(stack.workspace, "ship", "tags.`mlflow.runColor` LIKE '%'"),
+            ("No row", "It has become curt."),
+            strict=True,
+        ):
+            visit(browser, f"{mlflow}/#/experiments/1/runs/{entry.info.run_id}{VIEW}", cause)
 
 
 def test_a_schedule_fires_rounds_that_build_on_each_other_and_one_from_the_ui_survives(folder):
@@ -211,9 +271,14 @@ def test_a_schedule_fires_rounds_that_build_on_each_other_and_one_from_the_ui_su
         assert (gathered.inputs["earlier"], gathered.details["votes"]) == (first.preferences, 340)
         started_from = Registry(stack.workspace).get(second.policy).origin.inputs["start"]
         assert started_from == (first.policy if first.promoted else first.original)
-        eventually(lambda: any("nothing to learn" in str(artifact.data) for artifact in stack.prefect.read_artifacts()))
+        eventually(
+            lambda: any(
+                run.name == "weekly: no new data since round 2" and run.state.is_final()
+                for run in stack.runs("rlhf-round/weekly")
+            )
+        )
         ended = {run.state.name for run in stack.runs("rlhf-round/weekly") if run.state.is_final()}
-        assert ended <= {"Completed", "Skipped"} and len(ledger.rounds()) == 2
+        assert "NothingNew" in ended and "Completed" not in ended and len(ledger.rounds()) == 2
         if others:
             assert [entry.schedule.cron for entry in stack.deployment("rlhf-round/tiny").schedules] == [LEAP_DAYS]
 

@@ -1,13 +1,15 @@
-// A vote that has not been sent yet. It is kept in the browser, so that a reload or an undo brings it back.
+// A vote that has not been sent yet. It is kept in the browser, so that a reload brings it back.
 
 const MOST_KEPT = 50;
 
 export class Draft {
   constructor(labeller, item) {
     // An item's number alone could be another workspace's, served from the same address.
-    this.key = JSON.stringify([labeller.toLowerCase(), item.id, item.answers.map((text) => text.slice(-200))]);
-    const empty = { ranks: item.answers.map(() => null), strength: null, reason: "" };
-    const { ranks, strength, reason } = stored().find((draft) => draft.key === this.key) ?? empty;
+    const endings = item.answers.map((text) => text.slice(-200));
+    this.key = JSON.stringify([labeller.toLowerCase(), item.id, item.rubric_id, item.mark?.id, endings]);
+    const unranked = { ranks: item.answers.map(() => null), strength: null, reason: "" };
+    const given = item.mark?.ranks ? structuredClone(item.mark) : unranked;
+    const { ranks, strength, reason } = stored().find((draft) => draft.key === this.key) ?? given;
     this.ranks = ranks; // each shown answer's place, or null
     this.strength = strength;
     this.reason = reason;

@@ -4,6 +4,7 @@ import { $, PLACES, POLL_MS, batchTitle, conversationViews, element, keepToken }
 import { onSingleClick, post, report } from "./common.js";
 import { Draft } from "./draft.js";
 
+const main = document.querySelector("main");
 let labeller = localStorage.getItem("labeller");
 let state = { item: null, last: null };
 let draft = null;
@@ -27,25 +28,30 @@ async function send(action, body = {}) {
   }
   if (closed) {
     await send("next");
-    report(`Not saved. ${closed}`);
+    if (action !== "back") report(`Not saved. ${closed}`);
   }
 }
 
 function show(next) {
+  const before = state.item;
   state = next;
   const { item, items, done, needed, yours, ready } = state;
   $("welcome").hidden = true;
-  for (const id of ["task", "details", "skip", "tie", "submit", "raw"]) $(id).hidden = !item;
+  for (const id of ["task", "details", "tie", "submit", "raw"]) $(id).hidden = !item;
+  $("skip").hidden = !item || Boolean(item.mark);
+  $("onward").hidden = !item?.mark;
+  $("withdraw").hidden = !item?.mark?.ranks;
   $("finished").hidden = Boolean(item);
   $("controls").hidden = !item && !state.last;
-  $("undo").disabled = !state.last;
+  $("back").disabled = !state.last;
   $("who").hidden = false;
   $("who").textContent = labeller;
   $("bar").hidden = !items;
   $("bar").value = items ? done / items : 0;
   const enough = ready ? " · enough to go on" : needed < items ? ` · ${needed} needed` : "";
   $("progress").textContent = items ? `${done} of ${items} done · ${yours} by you${enough}` : "";
-  if (item) return showItem(item);
+  if (item) return showItem(item, before);
+  sessionStorage.removeItem("place");
   [$("finished-title").textContent, $("finished-text").textContent] = whyNothingIsShown();
 }
 
@@ -58,8 +64,27 @@ function whyNothingIsShown() {
   return ["Nothing is waiting for labels.", "Items appear here when a round with a human judge asks for them."];
 }
 
-function showItem(item) {
+function noticeFor(item, before) {
+  if (item.mark?.ranks) return "You have voted on this item. That vote stands, unless you submit another or withdraw it.";
+  if (item.mark) return "You skipped this item. You can still vote on it.";
+  const isSameBatch = before && batchTitle(before.batch) === batchTitle(item.batch);
+  if (!isSameBatch || before.rubric_id === item.rubric_id) return "";
+  return "The rubric has changed, so please read it again. Your earlier votes are saved, but their items may come back.";
+}
+
+// Where this tab is: on which item, whether it has gone back to it, and how far down.
+const place = () => JSON.parse(sessionStorage.getItem("place") ?? "{}");
+
+function notePlace() {
+  if (!state.item) return;
+  const { id, mark } = state.item;
+  sessionStorage.setItem("place", JSON.stringify({ id, hasGoneBack: Boolean(mark), top: main.scrollTop }));
+}
+
+function showItem(item, before) {
   draft = new Draft(labeller, item);
+  $("notice").textContent = noticeFor(item, before);
+  $("notice").hidden = !$("notice").textContent;
   $("batch").textContent = batchTitle(item.batch);
   $("final-test").hidden = item.batch.purpose !== "gold";
   $("rubric").textContent = item.rubric ?? "Rank the answers: which would you rather get?";
@@ -68,16 +93,15 @@ function showItem(item) {
   $("answers").dataset.count = item.answers.length;
   $("task").dataset.item = item.id;
   $("reason").value = draft.reason;
-  // The last turn is the one that was answered. With focus on the page, the arrow keys scroll it.
-  const last = $("conversation").lastElementChild;
-  $("conversation").scrollTop = last.offsetTop - $("conversation").firstElementChild.offsetTop;
   leaveControls();
-  document.querySelector("main").scrollTop = 0;
   draw();
+  main.scrollTop = place().id === item.id ? place().top : 0;
+  notePlace();
 }
 
+// With focus on the page, the arrow keys scroll it.
 function leaveControls() {
-  Object.assign(document.querySelector("main"), { tabIndex: -1 }).focus({ preventScroll: true });
+  Object.assign(main, { tabIndex: -1 }).focus({ preventScroll: true });
 }
 
 function answerView({ answer, html, reasoning }, index, all) {
@@ -128,11 +152,15 @@ function submit() {
   const ranks = draft.finalRanks;
   if (!ranks) return;
   const strength = new Set(ranks).size > 1 ? draft.strength : null;
-  send("vote", { item: state.item.id, ranks, strength, reason: draft.reason });
+  send("vote", { ...asSeen(), ranks, strength, reason: draft.reason });
 }
 
-const skip = () => send("skip", { item: state.item.id });
-const undo = () => state.last && send("undo", { item: state.last });
+// The server is told what the page showed, so that a tab that is out of date changes nothing unseen.
+const asSeen = () => ({ item: state.item.id, rubric_id: state.item.rubric_id, replaces: state.item.mark?.id });
+const skip = () => !state.item.mark && send("skip", asSeen());
+const withdraw = () => confirm("Your vote on this item will no longer count. Withdraw it?") && send("skip", asSeen());
+const back = () => state.last && send("back", { item: state.last });
+const onward = () => state.item.mark && send("next");
 const allEqual = () => change(() => draft.ranks.fill(0));
 const setStrength = (value) => change(() => (draft.strength = draft.strength === value ? null : value));
 
@@ -161,6 +189,7 @@ const KEYS = {
   backspace: clear,
   t: allEqual,
   s: skip,
+  n: onward,
   v: toggleRaw,
   q: () => setStrength(1),
   w: () => setStrength(2),
@@ -172,7 +201,7 @@ function actionFor(event) {
   const key = event.key.toLowerCase();
   if (event.target === $("reason")) return { enter: submit, escape: leaveControls }[key];
   if (key === "enter" && event.target.matches("button, summary")) return null; // reached by Tab, Enter presses it
-  if (key === "u") return undo;
+  if (key === "u") return back;
   if (!state.item) return null;
   const digit = /^(?:Digit|Numpad)([1-9])$/.exec(event.code);
   return digit ? () => change(() => draft.press(digit[1] - 1, event.shiftKey)) : KEYS[key];
@@ -201,12 +230,13 @@ for (const button of $("strength").querySelectorAll("button")) {
   onSingleClick(button, () => setStrength(Number(button.dataset.strength)));
 }
 $("reason").oninput = () => change(() => (draft.reason = $("reason").value));
-for (const [id, action] of Object.entries({ submit, tie: allEqual, skip, undo, who: askName, raw: toggleRaw })) {
-  onSingleClick($(id), action);
-}
+const BUTTONS = { submit, tie: allEqual, skip, back, onward, withdraw, who: askName, raw: toggleRaw };
+for (const [id, action] of Object.entries(BUTTONS)) onSingleClick($(id), action);
+main.onscroll = notePlace;
 setInterval(() => labeller && $("welcome").hidden && !state.item && send("next"), POLL_MS);
 
 keepToken("token");
 showRaw(localStorage.getItem("raw") === "true");
-if (labeller) send("next");
-else askName();
+if (!labeller) askName();
+else if (place().hasGoneBack) send("back", { item: place().id });
+else send("next");

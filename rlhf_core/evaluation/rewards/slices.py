@@ -91,10 +91,26 @@ def _columns_of(pair: ScoredPair, vote: Vote) -> Iterator[tuple[str, Value]]:
         yield "policy", str(model)
 
     if pair.has_winner:
-        # One is added so that an empty answer has a ratio too.
-        winner_length = len(pair.responses[pair.winner].text) + 1
-        loser_length = len(pair.responses[pair.loser].text) + 1
-        yield "length", LENGTH_SLICES[np.searchsorted(LENGTH_RATIO_EDGES, winner_length / loser_length)]
+        yield "length", _length_slice(pair.responses[pair.winner].text, pair.responses[pair.loser].text)
+
+
+def _length_slice(winner: str, loser: str) -> str:
+    ratio = (len(winner) + 1) / (len(loser) + 1)  # one is added so that an empty answer has a ratio too
+    return LENGTH_SLICES[np.searchsorted(LENGTH_RATIO_EDGES, ratio)]
+
+
+def _agreement_by_length(pairs: Sequence[ScoredPair], name: str) -> float | None:
+    """The agreement of the votes whose own winner falls in this slice of length.
+
+    The slice's pairs would not do: one on which the voters are split has no winner, and so is in no slice.
+    """
+    votes_by_pair = []
+    for pair in pairs:
+        first, second = (response.text for response in pair.responses)
+        slice_by_side = {1: _length_slice(first, second), -1: _length_slice(second, first)}
+        votes = [(vote, point) for vote, point in pair.votes if slice_by_side.get(int(sign(point - 0.5))) == name]
+        votes_by_pair.append((pair, votes))
+    return agreement(votes_by_pair)
 
 
 def _can_name_a_slice(value: object) -> bool:
@@ -119,6 +135,8 @@ def _slice_column(pairs: Sequence[ScoredPair], column: str, cells: Sequence[_Cel
     slices = {}
     for name in names:
         measured = _measure_slice(pairs, groups[name])
+        if measured and column == "length":
+            measured = replace(measured, agreement=_agreement_by_length(pairs, name))
         if measured:
             slices[name] = measured
     return slices

@@ -27,7 +27,8 @@ SAVED_BY_FUSED_MLP = 0.25  # of that, on a CPU
 BLOCK_COPIES_IN_FLIGHT = 14  # bytes for each weight of a block, as FSDP gathers two and reduces one's gradient
 GPU_WASTE = 0.05  # the share of its memory that a GPU's allocator holds, but cannot use
 CPU_WASTE = 0.1  # the same for the C library, which keeps freed memory until the stage ends
-MOST_CPU_WASTE_BYTES = 0.5e9
+CPU_WASTE_OF_ACTIVATIONS = 0.3  # where that is more: they are many small blocks, whose gaps the next pass cannot fill
+MOST_CPU_WASTE_BYTES = 1e9
 
 
 @dataclass(frozen=True)
@@ -61,7 +62,8 @@ class Sizer:
 
     def _with_overheads(self, sizes: Sizes) -> Sizes:
         in_use = sum(sizes.values())
-        waste = GPU_WASTE * in_use if self.machine.gpu else min(CPU_WASTE * in_use, MOST_CPU_WASTE_BYTES)
+        on_a_cpu = max(CPU_WASTE * in_use, CPU_WASTE_OF_ACTIVATIONS * sizes.get("activations", 0))
+        waste = GPU_WASTE * in_use if self.machine.gpu else min(on_a_cpu, MOST_CPU_WASTE_BYTES)
         libraries = LIBRARY_BYTES
         hardware = self.recipe.hardware
         if hardware.world_size > 1 and self.machine.gpu:  # the `rlhf` process shares the first worker's GPU

@@ -26,7 +26,8 @@ from rlhf_core.judges.settings import (
     MathJudge,
     ModelJudge,
 )
-from rlhf_core.labelling.queue import Batch, LabelQueue
+from rlhf_core.labelling.queue import LabelQueue
+from rlhf_core.labelling.records import Batch
 from rlhf_core.models.storage.catalog import ImplicitTraining, ModelCatalog
 from rlhf_core.models.storage.source import write_notes
 from rlhf_core.recipe import Recipe, load_recipe

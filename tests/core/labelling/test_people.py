@@ -18,8 +18,10 @@ from rlhf_core.errors import WaitingForLabels
 from rlhf_core.judges.base import Request
 from rlhf_core.judges.settings import HumanJudge
 from rlhf_core.labelling import queue as queue_module
+from rlhf_core.labelling import schema
 from rlhf_core.labelling.people import People
-from rlhf_core.labelling.queue import Batch, Closed, LabelQueue
+from rlhf_core.labelling.queue import LabelQueue
+from rlhf_core.labelling.records import AlreadyVoted, Batch, Closed
 from rlhf_core.runtime.database import Database
 from rlhf_pipeline.flows.cli.label import token_for
 from rlhf_pipeline.flows.labelling.app import create_app
@@ -74,13 +76,17 @@ def test_an_item_is_held_for_one_person_until_their_time_is_up(tmp_path, monkeyp
     assert queue.next("r1").id == queue.next("r2").id
 
 
-def test_skip_undo_and_enough(tmp_path):
+def test_only_a_vote_that_was_seen_is_replaced_and_skips_count_towards_enough(tmp_path):
     people, requests = queued(tmp_path, 4, enough=0.5)
     queue = people.queue
     first = queue.next("r1")
     queue.mark(first.id, "r1", [0, 1, 2])
-    assert queue.undo(first.id, "r1") == first
-    queue.mark(first.id, "r1", None)
+    for unseen in (None, [2, 1, 0]):
+        with pytest.raises(AlreadyVoted):
+            queue.mark(first.id, "r1", unseen)
+    mark = queue.revisit(first.id, "r1").mark
+    assert mark.ranks == [0, 1, 2]
+    queue.mark(first.id, "r1", None, replaces=mark.id)
     with pytest.raises(WaitingForLabels, match="1 of the 2"):
         people.compare(requests)
     second = queue.next("r1")
@@ -96,6 +102,8 @@ def test_skip_undo_and_enough(tmp_path):
         ({"Origin": "http://127.0.0.1"}, {}, 200),
         ({"Origin": "http://elsewhere.invalid"}, {}, 403),
         ({"Origin": "null"}, {}, 403),
+        ({"Origin": "https://proxy.invalid", "Sec-Fetch-Site": "same-origin"}, {}, 200),
+        ({}, {"rubric_id": 99}, 422),
         ({"Sec-Fetch-Site": "cross-site"}, {}, 403),
         ({"Host": "elsewhere.invalid"}, {}, 403),
         ({"Content-Type": "text/plain"}, {}, 415),
@@ -172,11 +180,13 @@ def test_a_person_whom_the_recipe_excludes_is_replaced_by_another(tmp_path):
     assert [vote.voter for vote in people.compare(requests)[0]] == ["Ann"]
 
 
-def test_a_queue_of_the_first_release_keeps_its_votes(tmp_path):
-    old = Database(tmp_path / "labels.db", queue_module._SCHEMA, 1)
+@pytest.mark.parametrize("version", [1, 2])
+def test_a_queue_of_an_earlier_format_keeps_its_votes_under_its_rubric(tmp_path, version):
+    old = Database(tmp_path / "labels.db", schema.FIRST, version, schema.UPGRADES[: version - 1])
     with old.transaction() as db:
-        db.execute("INSERT INTO batches VALUES (1, 'bot', 1, 'collect', NULL, 1, 1.0, 1)")
+        db.execute("INSERT INTO batches VALUES (1, 'bot', 1, 'collect', 'Be brief.', 1, 1.0, 1)")
         db.execute("""INSERT INTO items VALUES (1, 1, 'key', '"p"', '["a", "b"]', '{}', 1)""")
         db.execute("INSERT INTO marks VALUES (1, 1, 'Ann', '[0, 1]', NULL, NULL, '[1, 0]', 0, 0)")
     queue = LabelQueue(tmp_path / "labels.db")
-    assert (queue.waiting()[BATCH].done, queue.labelled(BATCH)["key"].votes[0].voter) == (1, "Ann")
+    (vote,) = queue.labelled(BATCH)["key"].votes
+    assert (queue.waiting()[BATCH].done, vote.voter, vote.extra) == (1, "Ann", {"labelling_rubric": "Be brief."})

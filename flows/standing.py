@@ -1,0 +1,97 @@
+"""Bringing Prefect's pages into line with a recipe's ledger: the Summary, runs that were waiting, the review form."""
+
+from collections.abc import Sequence
+from datetime import UTC, datetime
+
+from prefect import get_client
+from prefect.client.orchestration import SyncPrefectClient
+from prefect.client.schemas import actions, filters
+from prefect.client.schemas.objects import FlowRun
+from prefect.runtime import flow_run
+
+from rlhf_core.reports.page import Table, escape_markdown, format_optional, markdown_table
+from rlhf_pipeline.artifacts.ledger.rounds import AWAITING_APPROVAL, WAITING, Ledger, Round
+from rlhf_pipeline.artifacts.runs.display import FLOW_RUN_TAG
+from rlhf_pipeline.artifacts.runs.run import Run
+from rlhf_pipeline.artifacts.store.workspace import Workspace
+from rlhf_pipeline.flows.endings import ended, state_name
+from rlhf_pipeline.flows.review_form import fill_review_forms
+from rlhf_pipeline.tasks.wiring.live import artifact_key
+
+
+def show_standing(workspace: Workspace, name: str, note: str = "") -> None:
+    """Write a new Summary that starts with `note`, and correct whatever the ledger has overtaken."""
+    ledger = Ledger(workspace, name)
+    key = artifact_key(f"{name}-rounds")
+    with get_client(sync_client=True) as client:
+        form_link = fill_review_forms(client, workspace, name, ledger.awaiting_approval())
+        summary = _summary(workspace, ledger, note, form_link)
+        for run in _restate_waiting_runs(client, workspace, name, ledger.rounds()):
+            own = filters.ArtifactFilter.model_validate({"key": {"any_": [key]}, "flow_run_id": {"any_": [run.id]}})
+            for outdated in client.read_artifacts(artifact_filter=own):
+                client.update_artifact(outdated.id, actions.ArtifactUpdate(data=summary))
+        client.create_artifact(
+            actions.ArtifactCreate(
+                key=key, type="markdown", description="Summary", data=summary, flow_run_id=flow_run.id
+            )
+        )
+
+
+def verdict(entry: Round) -> str:
+    """One round's outcome and its reasons, as the message of a state."""
+    subject = f"Round {entry.round}, {entry.policy}" if entry.policy else f"Round {entry.round}"
+    return " ".join([f"{subject}: {entry.outcome.replace('_', ' ')}.", *entry.explanation()])
+
+
+def _summary(workspace: Workspace, ledger: Ledger, note: str, form_link: str | None) -> str:
+    rounds = ledger.rounds()
+    champion = ledger.champion()
+    paragraphs = [escape_markdown(note)]
+    if champion:
+        now = f"{datetime.now(UTC):%Y-%m-%d %H:%M} UTC"
+        why = escape_markdown(ledger.why_champion())
+        paragraphs.append(f"The champion is **{escape_markdown(champion)}**, as of {now}. {why}")
+    if rounds and rounds[-1].outcome == WAITING:
+        paragraphs.append("Serve the labelling page with `rlhf label`.")
+    if pending := ledger.awaiting_approval():
+        how = f"[review it]({form_link})" if form_link else "use `rlhf approve` or `rlhf reject`"
+        paragraphs.append(f"{escape_markdown(pending.policy)} awaits approval. Read its report, and {how}.")
+    if rounds and rounds[-1].run_id:
+        link = Run(workspace, rounds[-1].run_id).link
+        paragraphs.append(f"[Round {rounds[-1].round} in MLflow, with its reports]({link})")
+    columns = ["Round", "Policy", "Wins over the original", "KL", "Outcome", "Why"]
+    paragraphs.append(markdown_table(Table(columns, [_row(entry) for entry in rounds])))
+    return "\n\n".join(filter(None, paragraphs))
+
+
+def _row(entry: Round) -> tuple[object, ...]:
+    figures = format_optional(entry.win_rate, ".1%"), format_optional(entry.kl, "z.1f")
+    return entry.round, entry.policy, *figures, entry.outcome, " ".join(entry.explanation()) or None
+
+
+def _restate_waiting_runs(
+    client: SyncPrefectClient, workspace: Workspace, name: str, rounds: Sequence[Round]
+) -> list[FlowRun]:
+    """Give another state to each flow run that ended waiting and waits no longer. Returns those runs.
+
+    So a filter on the two waiting states lists what needs a person now.
+    """
+    states = {"name": {"any_": [state_name(WAITING), state_name(AWAITING_APPROVAL)]}}
+    waiting = filters.FlowRunFilter.model_validate({"tags": {"all_": [workspace.tag(name)]}, "state": states})
+    runs = client.read_flow_runs(flow_run_filter=waiting)
+    if not runs:
+        return []
+    recent = [entry for entry in rounds[-2:] if entry.run_id]
+    played_by = {Run(workspace, entry.run_id or "").tag(FLOW_RUN_TAG): entry for entry in recent}
+    restated = []
+    for run in runs:
+        entry = played_by.get(str(run.id))
+        if entry is None:
+            state = ended("continued", "It waited for people. A later run has taken its round up.")
+        elif entry.review:
+            state = ended(entry.outcome, verdict(entry))
+        else:
+            continue
+        client.set_flow_run_state(run.id, state, force=True)
+        restated.append(run)
+    return restated

@@ -1,0 +1,87 @@
+"""Putting a mistake in the labelling right, in one round. Each test goes on from where the last left it."""
+
+from collections import Counter
+from pathlib import Path
+
+import pytest
+
+from rlhf_core.labelling import lead
+from rlhf_core.labelling.overview import overviews
+from rlhf_core.labelling.queue import LabelQueue
+from rlhf_pipeline.artifacts.versions.data import load_comparisons
+from tests import tiny
+
+pytestmark = pytest.mark.long
+NAME = "mended"
+RIGHT = "collect.judge.rubric=Prefer the first."
+REWORDED = "collect.judge.rubric=The first is better."
+
+
+@pytest.fixture(scope="module")
+def recipe(tmp_path_factory):
+    collect = {"prompts": 12, "responses": 2, "judge": {"kind": "human", "rubric": "Prefer the last."}}
+    reward = {"gate": {"enabled": False}, "harden": False, "epochs": 1}
+    optimize = {"steps": 1, "batch_size": 8, "max_new_tokens": 4}
+    sections = {"collect": collect, "reward": reward, "optimize": optimize, "gold": {"prompts": 6, "best_of": None}}
+    return tiny.write_project(tmp_path_factory.mktemp(NAME), name=NAME, **sections)
+
+
+@pytest.fixture
+def queue(rlhf):
+    return LabelQueue(rlhf.workspace.labels)
+
+
+def vote(queue, who, most=100, sign=1):
+    for _ in range(most):
+        if item := queue.next(who, NAME):
+            queue.mark(item.id, who, [0, 1][:: sign if item.answers[0] < item.answers[1] else -sign])
+
+
+def learned_from(rlhf, ref):
+    votes = [vote for comparison in load_comparisons(rlhf.registry, ref) for vote in comparison.votes]
+    return Counter((vote.voter, vote.extra["labelling_rubric"]) for vote in votes)
+
+
+def test_votes_under_a_wrong_rubric_train_nothing_even_once_they_are_stored(rlhf, recipe, queue):
+    rlhf("collect", recipe, code=4)
+    assert [(name, state.name) for name, state in rlhf.flow_runs(NAME)] == [("mended: collect", "WaitingForLabels")]
+    assert rlhf.runs(NAME)[0].info.run_name == "Waiting for labels: mended round 1"
+    vote(queue, "Ann", sign=-1)
+    rlhf("collect", recipe)
+    assert "12 vote(s) are set aside" in rlhf("run", recipe, "--set", RIGHT, code=4).err
+    vote(queue, "Bo", 3)
+    lead.set_excluded(queue, NAME, "Bo", excluded=True)
+    vote(queue, "Ann")
+    (entry,) = rlhf("run", recipe, "--set", RIGHT, "--json", code=4).json["rounds"]
+    assert learned_from(rlhf, entry["preferences"]) == {("Ann", "Prefer the first."): 12}
+
+
+def test_nothing_wastes_the_votes_on_a_final_test(rlhf, recipe, queue):
+    vote(queue, "Cy", 4)
+    lead.set_excluded(queue, NAME, "Bo", excluded=False)
+    assert "4 of the 6" in rlhf("run", recipe, "--set", RIGHT, code=4).err
+    assert (
+        "4 vote(s) on this round's final test"
+        in rlhf("run", recipe, "--set", RIGHT, "--set=optimize.steps=2", code=2).err
+    )
+
+    rlhf("run", recipe, "--set", REWORDED, code=4)
+    collection = overviews(queue, NAME)[0]
+    lead.set_kept(queue, NAME, collection.other_rubrics[-1].id, collection.rubric_id, kept=True)
+    assert "4 of the 6" in rlhf("run", recipe, "--set", REWORDED, code=4).err
+    assert rlhf.refs(NAME, "policy") == [f"{NAME}/policy:1", f"{NAME}/policy:2"]
+
+
+def test_the_report_names_who_decided_and_votes_that_count_again_train_the_next_round(rlhf, recipe, queue):
+    queue.mark(queue.next("Di", NAME).id, "Di", None)
+    vote(queue, "Cy")
+    (entry,) = rlhf("run", recipe, "--set", REWORDED, "--json").json["rounds"]
+    part = Path(entry["reports"]["policy"]).read_text().partition("Who decided the test")[2].partition("</table>")[0]
+    assert all(text in part for text in ("The first is better.", "which the lead kept", "Cy", "Di", "Skips"))
+    assert "Ann" not in part
+    states = [state.name for _, state in rlhf.flow_runs(NAME)]
+    assert (states[0], states[-1], "WaitingForLabels" in states) == ("Continued", "NotBetter", False)
+
+    ref = rlhf("train-reward", recipe, "--set", REWORDED, "--json").json["ref"]
+    preferences = rlhf.registry.get(ref).origin.inputs["preferences"]
+    assert learned_from(rlhf, preferences) == {("Ann", "Prefer the first."): 12, ("Bo", "Prefer the first."): 3}
