@@ -1,5 +1,6 @@
 """Putting a mistake in the labelling right, in one round. Each test goes on from where the last left it."""
 
+import json
 from collections import Counter
 from pathlib import Path
 
@@ -10,6 +11,7 @@ from rlhf_core.labelling.overview import overviews
 from rlhf_core.labelling.queue import LabelQueue
 from rlhf_pipeline.artifacts.versions.data import load_comparisons
 from tests import tiny
+from tests.browser import chromium
 
 pytestmark = pytest.mark.long
 NAME = "mended"
@@ -22,7 +24,7 @@ def recipe(tmp_path_factory):
     collect = {"prompts": 12, "responses": 2, "judge": {"kind": "human", "rubric": "Prefer the last."}}
     reward = {"gate": {"enabled": False}, "harden": False, "epochs": 1}
     optimize = {"steps": 1, "batch_size": 8, "max_new_tokens": 4}
-    sections = {"collect": collect, "reward": reward, "optimize": optimize, "gold": {"prompts": 6, "best_of": None}}
+    sections = {"collect": collect, "reward": reward, "optimize": optimize, "gold": {"prompts": 8, "best_of": None}}
     return tiny.write_project(tmp_path_factory.mktemp(NAME), name=NAME, **sections)
 
 
@@ -31,10 +33,13 @@ def queue(rlhf):
     return LabelQueue(rlhf.workspace.labels)
 
 
-def vote(queue, who, most=100, sign=1):
+def vote(queue, who, most=100, winner=1):
+    """`winner` is an index among the answers as they are stored. In a test, the candidate's is 0."""
     for _ in range(most):
         if item := queue.next(who, NAME):
-            queue.mark(item.id, who, [0, 1][:: sign if item.answers[0] < item.answers[1] else -sign])
+            with queue.transaction() as db:
+                (stored,) = db.execute("SELECT responses FROM items WHERE id = ?", (item.id,)).fetchone()
+            queue.mark(item.id, who, [int(text != json.loads(stored)[winner]) for text in item.answers])
 
 
 def learned_from(rlhf, ref):
@@ -46,7 +51,7 @@ def test_votes_under_a_wrong_rubric_train_nothing_even_once_they_are_stored(rlhf
     rlhf("collect", recipe, code=4)
     assert [(name, state.name) for name, state in rlhf.flow_runs(NAME)] == [("mended: collect", "WaitingForLabels")]
     assert rlhf.runs(NAME)[0].info.run_name == "Waiting for labels: mended round 1"
-    vote(queue, "Ann", sign=-1)
+    vote(queue, "Ann", winner=0)
     rlhf("collect", recipe)
     assert "12 vote(s) are set aside" in rlhf("run", recipe, "--set", RIGHT, code=4).err
     vote(queue, "Bo", 3)
@@ -59,7 +64,7 @@ def test_votes_under_a_wrong_rubric_train_nothing_even_once_they_are_stored(rlhf
 def test_nothing_wastes_the_votes_on_a_final_test(rlhf, recipe, queue):
     vote(queue, "Cy", 4)
     lead.set_excluded(queue, NAME, "Bo", excluded=False)
-    assert "4 of the 6" in rlhf("run", recipe, "--set", RIGHT, code=4).err
+    assert "4 of the 8" in rlhf("run", recipe, "--set", RIGHT, code=4).err
     assert (
         "4 vote(s) on this round's final test"
         in rlhf("run", recipe, "--set", RIGHT, "--set=optimize.steps=2", code=2).err
@@ -68,7 +73,7 @@ def test_nothing_wastes_the_votes_on_a_final_test(rlhf, recipe, queue):
     rlhf("run", recipe, "--set", REWORDED, code=4)
     collection = overviews(queue, NAME)[0]
     lead.set_kept(queue, NAME, collection.other_rubrics[-1].id, collection.rubric_id, kept=True)
-    assert "4 of the 6" in rlhf("run", recipe, "--set", REWORDED, code=4).err
+    assert "4 of the 8" in rlhf("run", recipe, "--set", REWORDED, code=4).err
     assert rlhf.refs(NAME, "policy") == [f"{NAME}/policy:1", f"{NAME}/policy:2"]
 
 
@@ -76,7 +81,11 @@ def test_the_report_names_who_decided_and_votes_that_count_again_train_the_next_
     queue.mark(queue.next("Di", NAME).id, "Di", None)
     vote(queue, "Cy")
     (entry,) = rlhf("run", recipe, "--set", REWORDED, "--json").json["rounds"]
-    part = Path(entry["reports"]["policy"]).read_text().partition("Who decided the test")[2].partition("</table>")[0]
+    with chromium() as browser:
+        browser.get(Path(entry["reports"]["policy"]).as_uri())
+        page = browser.execute_script("return document.body.innerText")
+    part = page.partition("Who decided the test")[2].partition("Guards and limits")[0]
+    assert f"{NAME}/policy:2 is worse than the champion" in page
     assert all(text in part for text in ("The first is better.", "which the lead kept", "Cy", "Di", "Skips"))
     assert "Ann" not in part
     states = [state.name for _, state in rlhf.flow_runs(NAME)]

@@ -2,6 +2,7 @@ SLOWEST = [
     "test_up",
     "test_team",
     "test_clusters",
+    "test_review",
     "test_stored_formats",
     "test_housekeeping",
     "test_kills",

@@ -1,35 +1,26 @@
 """`rlhf up`, used as people use it. With RLHF_SCREENSHOTS set to a folder, it takes the documentation's pictures."""
 
 import json
-import os
 import re
-import signal
 import socket
 import subprocess
-from contextlib import contextmanager
-from dataclasses import dataclass
 from urllib.parse import urlencode
 
 import httpx
-import psutil
 import pytest
-from prefect.client.orchestration import SyncPrefectClient
 from prefect.client.schemas.schedules import CronSchedule
 from prefect.states import Cancelling
-from selenium.webdriver.common.by import By
 
 from rlhf_pipeline.artifacts.ledger.rounds import Ledger
 from rlhf_pipeline.artifacts.runs.opening import runs_of
 from rlhf_pipeline.artifacts.store.connection import connect
-from rlhf_pipeline.artifacts.store.workspace import Workspace
 from rlhf_pipeline.artifacts.versions.registry import Registry
-from rlhf_pipeline.flows.launch import client_of
-from tests import ROOT, tiny
+from tests import tiny
 from tests.browser import chromium
 from tests.operations.kills import RLHF
-from tests.operations.pages import VIEW, check_champions_pages, visit
-from tests.servers import eventually, webhook
-from tests.test_docs import blocks
+from tests.operations.pages import check_champions_pages, visit
+from tests.operations.stack import serving, submit_form, wait_until_completed
+from tests.servers import eventually
 
 FUNCTION = {"kind": "function", "function": "judge.py:score"}
 QUICK = {"steps": 2, "batch_size": 8, "max_new_tokens": 4}
@@ -46,58 +37,6 @@ const compare = buttons.find(button => button.textContent === "Compare" && !butt
 (boxes.find(box => box.offsetParent && !box.checked) ?? compare)?.click();
 return location.hash.includes("compare-runs");
 """
-
-
-@dataclass
-class Stack:
-    process: subprocess.Popen
-    workspace: Workspace
-    said: str
-    prefect: SyncPrefectClient
-
-    def link(self, label):
-        return re.search(rf"{label}: (\S+)", self.said)[1]
-
-    def deployment(self, name):
-        return self.prefect.read_deployment_by_name(name)
-
-    def runs(self, name):
-        deployment_id = self.deployment(name).id
-        return sorted(
-            (r for r in self.prefect.read_flow_runs() if r.deployment_id == deployment_id), key=lambda r: r.created
-        )
-
-    def family(self):
-        parent = psutil.Process(self.process.pid)
-        return [parent, *parent.children(recursive=True)]
-
-
-@contextmanager
-def serving(folder, *arguments):
-    workspace, log = Workspace(folder / "workspace"), folder / "up.log"
-    command = [RLHF, "up", *arguments, "--workspace", workspace.root]
-    environment = os.environ | {"PREFECT_HOME": str(folder / "home")}
-    with log.open("w") as output, subprocess.Popen(command, stdout=output, stderr=output, env=environment) as process:
-        try:
-            eventually(lambda: "Ready." in log.read_text() or process.poll() is not None)
-            assert process.poll() is None, log.read_text()
-            port = json.loads((workspace.root / "ports.json").read_text())["prefect"]
-            with SyncPrefectClient(f"http://127.0.0.1:{port}/api") as client:
-                stack = Stack(process, workspace, log.read_text(), client)
-                yield stack
-            family = stack.family()
-            process.send_signal(signal.SIGINT)
-            assert (process.wait(60), "Traceback" in log.read_text()) == (0, False), log.read_text()
-            eventually(lambda: not [member for member in family if alive(member)], 15)
-        finally:
-            process.kill()
-
-
-def alive(process):
-    try:
-        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
-    except psutil.NoSuchProcess:
-        return False
 
 
 @pytest.fixture(scope="module")
@@ -124,27 +63,6 @@ def test_a_form_starts_two_rounds_that_mlflow_compares_and_cancel_stops_another(
         search = stack.link("MLflow").partition("/#")[0].rstrip("/") + "/api/2.0/mlflow/registered-models/search"
         assert httpx.get(search).status_code == 200
         assert httpx.get(search, headers={"Origin": "http://localhost:1"}).status_code == 403
-
-
-def field(browser, label):
-    return browser.find_element(By.XPATH, f"//label[contains(text(), '{label}')]/following::textarea")
-
-
-def submit_form(browser, stack, steps, name="tiny"):
-    """Start a recipe's loop from its form, and return the new flow run."""
-    earlier = len(stack.runs(f"rlhf/{name}"))
-    visit(browser, stack.link(f"Run '{name}'"), name, "Training steps")
-    browser.find_element(By.XPATH, "//*[contains(text(), 'Training steps')]/following::input").send_keys(str(steps))
-    browser.find_element(By.CSS_SELECTOR, "button[type=submit]").click()
-    (run,) = eventually(lambda: stack.runs(f"rlhf/{name}")[earlier:], 60)
-    assert run.parameters["changes"]["steps"] == steps
-    return run
-
-
-def wait_until_completed(stack, run):
-    eventually(lambda: stack.prefect.read_flow_run(run.id).state.is_final(), 400)
-    state = stack.prefect.read_flow_run(run.id).state
-    assert state.is_completed(), state.message
 
 
 def through_the_browser(stack):
@@ -196,64 +114,6 @@ def cancel(stack):
     eventually(lambda: set(stack.family()) <= before and stack.prefect.read_flow_run(run.id).state.is_cancelled())
     assert not [run.name for run in stack.prefect.read_flow_runs() if run.state.is_running()]
     assert list(stack.workspace.work("long").glob("optimize/*/step-*/state/*.safetensors"))
-
-
-def test_a_review_and_a_failure_show_in_both_lists_and_reach_the_docs_webhook(tmp_path, monkeypatch):
-    gold = {"judge": FUNCTION, "prompts": 32, "max_prompts": 32, "guards": tiny.NO_GUARDS, "allow_longer": True}
-    optimize = {"steps": 8, "max_new_tokens": 6, "learning_rate": 0.01}
-    sections = {"collect": None, "reward": {"judge": FUNCTION}, "optimize": optimize, "gold": gold | {"best_of": None}}
-    recipe = tiny.write_project(tmp_path, name="ship", approval=True, **sections)
-    with (
-        serving(tmp_path, recipe, "--prefect-port", "0", "--mlflow-port", "0") as stack,
-        webhook() as (address, received),
-        chromium() as browser,
-    ):
-        browser.set_window_size(1280, 1100)
-        prefect, mlflow = stack.link("Prefect").removesuffix("/deployments"), stack.link("MLflow").partition("/#")[0]
-        monkeypatch.setenv("WEBHOOK_URL", address)
-        ((example, _),) = blocks(ROOT / "docs/operating.md", "python")
-        with client_of(str(stack.prefect.api_url)):
-            exec(example, {})
-
-        wait_until_completed(stack, submit_form(browser, stack, steps=8, name="ship"))
-        assert "ship round 1: AwaitingApproval" in eventually(lambda: received)[0] and "32 test prompts" in received[0]
-        visit(browser, f"{prefect}/runs", "ship round 1", "AwaitingApproval")
-
-        form = f"{prefect}/deployments/deployment/{stack.deployment('rlhf-review/ship').id}/run"
-        report = re.search(r"Its report: (\S+)", visit(browser, form, "Of round 1. It wins", picture="review"))[1]
-        assert field(browser, "Candidate").get_property("value") == "ship/policy:2"
-        field(browser, "Your name").send_keys("A reviewer")
-        field(browser, "Reason").send_keys("It has become curt.")
-        browser.find_element(
-            By.XPATH, "//label[contains(text(), 'Decision')]/following::button[@role='combobox']"
-        ).click()
-        browser.find_element(By.XPATH, "//*[@role='option'][contains(., 'reject')]").click()
-        browser.find_element(By.CSS_SELECTOR, "button[type=submit]").click()
-        wait_until_completed(stack, *eventually(lambda: stack.runs("rlhf-review/ship"), 60))
-        visit(browser, report, "policy.html", "Rejected: ship round 1")
-        assert stack.deployment("rlhf-review/ship").parameters["candidate"] == ""
-
-        # The recipe's own rounds are finished, and a person who starts the loop wants another.
-        broken = {
-            "overrides": [f"gold.suites.s={json.dumps({'source': 'prompts.txt', 'must_pass': 'x', 'judge': FUNCTION})}"]
-        }
-        run = stack.prefect.create_flow_run_from_deployment(stack.deployment("rlhf/ship").id, parameters=broken)
-        eventually(lambda: stack.prefect.read_flow_run(run.id).state.is_final())
-        page = visit(
-            browser, f"{prefect}/runs", "ship round 1: review", "Rejected", "ship round 2", "Failed", picture="runs"
-        )
-        assert "AwaitingApproval" not in page
-        summaries = [one.data for one in stack.prefect.read_artifacts() if one.key == "ship-rounds"]
-        assert len(summaries) == 3 and all("rejected" in text and "awaits" not in text for text in summaries)
-        assert not list((tmp_path / "home").glob("storage/*"))
-
-        visit(browser, f"{mlflow}/#/experiments/1/runs{VIEW}", "Rejected: ship round 1", "Failed: ship round 2")
-        for entry, cause in zip(
-            runs_of(stack.workspace, "ship", "tags.`mlflow.runColor` LIKE '%'"),
-            ("No row", "It has become curt."),
-            strict=True,
-        ):
-            visit(browser, f"{mlflow}/#/experiments/1/runs/{entry.info.run_id}{VIEW}", cause)
 
 
 def test_a_schedule_fires_rounds_that_build_on_each_other_and_one_from_the_ui_survives(folder):

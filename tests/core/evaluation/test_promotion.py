@@ -63,6 +63,7 @@ def test_verdicts():
     assert verdict_on(clear, judge_failures=["at chance"]).outcome == "gold_unreliable"
     assert "may be luck" in verdict_on([1] * 55 + [0] * 45).reason
     assert "no gain" in verdict_on([1] * 45 + [0] * 55).reason
+    assert "worse than the champion" in verdict_on([1] * 7 + [0] * 25).reason
     assert "6 prompt families" in verdict_on([1] * 40, families=list("0123" * 10)).reason
     assert verdict_on([None] * 8).outcome == verdict_on([0.6] * 40 + [0] * 12).outcome == "not_better"
 

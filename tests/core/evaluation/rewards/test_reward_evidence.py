@@ -55,6 +55,15 @@ def test_slices_by_hand(evidence):
     assert "id" not in slices
 
 
+def test_pairs_on_which_voters_are_split_count_in_the_agreement_by_length():
+    def row(n):
+        votes = Vote((0, 1), voter="Ann"), Vote((0, 1) if n < 8 else (1, 0), voter="Bo")
+        return Comparison(f"p{n}", (Response("good"), Response("fair")), votes)
+
+    measured = measure(LIKES_GOOD, Votes([row(n) for n in range(10)], range(10)))
+    assert measured.slices["length"]["similar"].agreement == measured.agreement == 0.8
+
+
 def test_mistakes_histogram_and_anchors(evidence):
     measured = evidence.heldout
     assert {(mistake.loser, mistake.gap) for mistake in measured.mistakes} == {("good", -2)}
