@@ -10,7 +10,7 @@ from rlhf_core.checks.compatibility import require_workable
 from rlhf_core.errors import WaitingForLabels
 from rlhf_core.runtime.console import say
 from rlhf_pipeline.artifacts.export.summary import summarise
-from rlhf_pipeline.artifacts.ledger.rounds import Ledger, Round
+from rlhf_pipeline.artifacts.ledger.rounds import WAITING, Ledger, Round
 from rlhf_pipeline.artifacts.versions.models import WorkspaceCatalog
 from rlhf_pipeline.artifacts.versions.registry import Registry
 from rlhf_pipeline.flows.endings import ended
@@ -102,7 +102,8 @@ def _end(locked: LockedRecipe, played: Sequence[Round], obstacle: Obstacle | Non
     note = obstacle.note if obstacle else None
     if note:
         say(note)
-    try_in_prefect(lambda: show_standing(locked.workspace, name, note or ""))
+    waits = any(entry.outcome == WAITING for entry in played)
+    try_in_prefect(lambda: show_standing(locked.workspace, name, note or "", ends_waiting=waits))
     result = summarise(locked.workspace, name) | {"note": note}
     if obstacle and not played:
         name_flow_run(f"{name}: {obstacle.title}")

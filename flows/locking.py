@@ -78,9 +78,10 @@ def _show_failure(workspace: Workspace, name: str, error: Exception) -> None:
     """Write the Summary of a run that ends in an error, which nothing that goes wrong here may hide."""
     from rlhf_pipeline.flows.standing import show_standing
 
-    note = cause_of(error) if isinstance(error, WaitingForLabels) else f"The run failed. {cause_of(error)}"
+    waits = isinstance(error, WaitingForLabels)
+    note = cause_of(error) if waits else f"The run failed. {cause_of(error)}"
     with suppress(Exception):
-        try_in_prefect(lambda: show_standing(workspace, name, note))
+        try_in_prefect(lambda: show_standing(workspace, name, note, ends_waiting=waits))
 
 
 @retry(

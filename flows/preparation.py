@@ -16,6 +16,7 @@ from rlhf_pipeline.artifacts.runs.display import show_state
 from rlhf_pipeline.artifacts.runs.opening import Runs
 from rlhf_pipeline.artifacts.store.workspace import Workspace
 from rlhf_pipeline.artifacts.versions.data import load_split
+from rlhf_pipeline.flows.standing import show_standing
 from rlhf_pipeline.tasks.checks import check_fit, check_rendering, try_hosted_judges
 from rlhf_pipeline.tasks.gather import votes_to_imitate
 from rlhf_pipeline.tasks.imports import import_demonstrations
@@ -24,7 +25,7 @@ from rlhf_pipeline.tasks.sft import fine_tune
 from rlhf_pipeline.tasks.split import split_prompts
 from rlhf_pipeline.tasks.start import store_base
 from rlhf_pipeline.tasks.wiring.context import RoundContext, RoundRefs
-from rlhf_pipeline.tasks.wiring.live import link_both_ways
+from rlhf_pipeline.tasks.wiring.live import link_both_ways, try_in_prefect
 
 
 @contextmanager
@@ -53,15 +54,23 @@ def open_round(recipe: Recipe, workspace: Workspace) -> Iterator[RoundContext]:
         for note in ignored_key_notes(recipe):
             say(f"Warning: {note}")
         link_both_ways(workspace, run, f"Round {number}")
+        context = RoundContext(workspace, recipe.name, experiment, number, run.id, settings, recipe=resolved)
         try:
-            yield RoundContext(workspace, recipe.name, experiment, number, run.id, settings, recipe=resolved)
+            yield context
         except WaitingForLabels as wait:
             ledger.record(number, outcome=WAITING, reason=str(wait))
             raise
-        if any(entry.outcome == WAITING for entry in ledger.rounds()):
-            ledger.record(number, outcome="open", reason=None)
         if len(ledger.finished()) < number:
-            show_state(workspace, run.id, "open", "Some of its stages are done. `rlhf run` does the rest.")
+            _leave_open(context)
+
+
+def _leave_open(context: RoundContext) -> None:
+    """Show a round of which a command has done one stage."""
+    if any(entry.outcome == WAITING for entry in context.ledger.rounds()):
+        context.note_going_on()
+    state = WAITING if context.under_test() else "open"
+    show_state(context.workspace, context.run.id, state, "Some of its stages are done. `rlhf run` does the rest.")
+    try_in_prefect(lambda: show_standing(context.workspace, context.name))
 
 
 def announce_hardware(context: RoundContext) -> None:

@@ -1,7 +1,9 @@
 """Keeping the form of `rlhf-review` filled in with the candidate that awaits approval, and a link to its report."""
 
+import json
 import sys
 from pathlib import Path
+from urllib.parse import quote, urlencode
 
 from prefect import get_client
 from prefect.client.orchestration import SyncPrefectClient
@@ -29,8 +31,11 @@ def fill_review_forms(client: SyncPrefectClient, workspace: Workspace, name: str
             continue
         if pending and pending.policy and pending.run_id:
             report = Run(workspace, pending.run_id).report_link
-            _fill(client, deployment, {"name": name, "candidate": pending.policy}, pending, report)
-            link = prefect_link(workspace, f"deployments/deployment/{deployment.id}/run")
+            values = {"name": name, "candidate": pending.policy}
+            _fill(client, deployment, values, pending, report)
+            # A shared form may since have been filled in for another recipe, so the link brings its own values.
+            query = urlencode({"parameters": json.dumps(values)}, quote_via=quote)
+            link = prefect_link(workspace, f"deployments/deployment/{deployment.id}/run?{query}")
         elif deployment.parameters.get("candidate", "").startswith(f"{name}/"):
             _fill(client, deployment, {"candidate": ""}, None, "")
     return link
@@ -41,9 +46,9 @@ def _fill(
 ) -> None:
     """The form shows only plain text, so the link that can be clicked is on the deployment's own page."""
     in_the_form = NO_CANDIDATE
-    on_the_page = "No candidate awaits approval."
+    on_the_page = "Approve or reject a candidate. A recipe's Summary says whether one awaits approval."
     if entry:
-        in_the_form = f"Of round {entry.round}. {entry.reason} Its report: {report}"
+        in_the_form = f"{entry.policy} is of round {entry.round}. {entry.reason} Its report: {report}"
         about = escape_markdown(f"{entry.policy}, of round {entry.round}, awaits approval. {entry.reason}")
         on_the_page = f"{about} [Read its report]({report})"
     schema = deployment.parameter_openapi_schema or {}

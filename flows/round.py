@@ -50,6 +50,7 @@ def play_round(context: RoundContext, fingerprint: str) -> Round:
         if context.recipe.collect:
             countdown.announce("collect")
             context.note_collected(collect_preferences(context, refs, refs.champion))
+            context.note_going_on()
         preferences = gather(context, refs, imported)
 
         countdown.announce("train-reward")

@@ -19,14 +19,17 @@ from rlhf_pipeline.flows.review_form import fill_review_forms
 from rlhf_pipeline.tasks.wiring.live import artifact_key
 
 
-def show_standing(workspace: Workspace, name: str, note: str = "") -> None:
-    """Write a new Summary that starts with `note`, and correct whatever the ledger has overtaken."""
+def show_standing(workspace: Workspace, name: str, note: str = "", *, ends_waiting: bool = False) -> None:
+    """Write a new Summary that starts with `note`, and correct whatever the ledger has overtaken.
+
+    `ends_waiting` says that this flow run will end waiting for labels, and so takes over from any that did before.
+    """
     ledger = Ledger(workspace, name)
     key = artifact_key(f"{name}-rounds")
     with get_client(sync_client=True) as client:
         form_link = fill_review_forms(client, workspace, name, ledger.awaiting_approval())
         summary = _summary(workspace, ledger, note, form_link)
-        for run in _restate_waiting_runs(client, workspace, name, ledger.rounds()):
+        for run in _restate_waiting_runs(client, workspace, name, ledger.rounds(), ends_waiting):
             own = filters.ArtifactFilter.model_validate({"key": {"any_": [key]}, "flow_run_id": {"any_": [run.id]}})
             for outdated in client.read_artifacts(artifact_filter=own):
                 client.update_artifact(outdated.id, actions.ArtifactUpdate(data=summary))
@@ -70,28 +73,33 @@ def _row(entry: Round) -> tuple[object, ...]:
 
 
 def _restate_waiting_runs(
-    client: SyncPrefectClient, workspace: Workspace, name: str, rounds: Sequence[Round]
+    client: SyncPrefectClient, workspace: Workspace, name: str, rounds: Sequence[Round], ends_waiting: bool
 ) -> list[FlowRun]:
     """Give another state to each flow run that ended waiting and waits no longer. Returns those runs.
 
-    So a filter on the two waiting states lists what needs a person now.
+    So the waiting states list what needs a person now.
     """
-    states = {"name": {"any_": [state_name(WAITING), state_name(AWAITING_APPROVAL)]}}
-    waiting = filters.FlowRunFilter.model_validate({"tags": {"all_": [workspace.tag(name)]}, "state": states})
-    runs = client.read_flow_runs(flow_run_filter=waiting)
-    if not runs:
-        return []
-    recent = [entry for entry in rounds[-2:] if entry.run_id]
-    played_by = {Run(workspace, entry.run_id or "").tag(FLOW_RUN_TAG): entry for entry in recent}
-    restated = []
+    outcome = rounds[-1].outcome if rounds else None
+    over = [] if outcome == AWAITING_APPROVAL else [AWAITING_APPROVAL, "blocked"]
+    if outcome != WAITING or ends_waiting:
+        over.append(WAITING)
+    states = {"name": {"any_": list(map(state_name, over))}}
+    wanted = filters.FlowRunFilter.model_validate({"tags": {"all_": [workspace.tag(name)]}, "state": states})
+    runs = client.read_flow_runs(flow_run_filter=wanted)
     for run in runs:
-        entry = played_by.get(str(run.id))
-        if entry is None:
-            state = ended("continued", "It waited for people. A later run has taken its round up.")
-        elif entry.review:
+        if run.state_name == state_name(AWAITING_APPROVAL) and (entry := _round_played_by(workspace, run, rounds)):
             state = ended(entry.outcome, verdict(entry))
+        elif run.state_name == state_name("blocked"):
+            state = ended("skipped", "It played no round, since a review was due. That review is done.")
         else:
-            continue
+            state = ended("continued", "It waited for people. A later run has taken its round up.")
         client.set_flow_run_state(run.id, state, force=True)
-        restated.append(run)
-    return restated
+    return runs
+
+
+def _round_played_by(workspace: Workspace, run: FlowRun, rounds: Sequence[Round]) -> Round | None:
+    """The last round that this flow run worked on."""
+    played = (entry for entry in reversed(rounds) if entry.run_id)
+    return next(
+        (entry for entry in played if Run(workspace, entry.run_id or "").tag(FLOW_RUN_TAG) == str(run.id)), None
+    )

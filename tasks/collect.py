@@ -4,7 +4,7 @@ from dataclasses import replace
 from typing import Any
 
 from rlhf_core.labelling.queue import LabelQueue
-from rlhf_core.labelling.records import votes_would_be_lost
+from rlhf_core.labelling.records import Batch, votes_would_be_lost
 from rlhf_core.labelling.rubrics import same_words
 from rlhf_core.rounds.allowance import share_calls
 from rlhf_core.runtime.hashing import digest
@@ -70,7 +70,11 @@ def collect_preferences(context: RoundContext, refs: RoundRefs, policy: str) -> 
             return alike[-1].ref
         return _batch_under_test(context) if context.under_test() else None
 
-    return collecting.version(work, before=stand_in)
+    ref = collecting.version(work, before=stand_in)
+    if settings.judge.asks_people and context.workspace.labels.exists():
+        batch = Batch(context.name, context.round, "collect")
+        LabelQueue(context.workspace.labels).settle(batch, settings.judge.model_dump().get("rubric"))
+    return ref
 
 
 def _batch_under_test(context: RoundContext) -> str:

@@ -105,5 +105,5 @@ def gate(context: RoundContext, evidence: RewardEvidence) -> None:
     if decision.refused:
         context.ledger.record(context.round, outcome="gate_refused", reason=decision.message)
         raise GateError(f"{decision.message} {decision.remedy}")
-    context.ledger.record(context.round, outcome="open", reason=None)
+    context.note_going_on()
     say(decision.message)

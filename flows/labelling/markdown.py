@@ -12,7 +12,7 @@ from typing import Any
 from markdown_it import MarkdownIt
 
 # Two stars round whole words. In `2**3**4` and `src/**/*.py` they are something else.
-_BOLD = re.compile(r"(?<![\w*/])\*\*(?=[\w&(])([^*\n]*[^\s*/])\*\*(?![\w*/])")
+_BOLD = re.compile(r"(?<![\w*/])\*\*(?=[\w&(])([^*\n]*[^\s*/,(])\*\*(?![\w*/({\[])")
 # What may go when a text is set: white space, the marks round code and bold words, and a table's frame.
 _TABLE_RULE = re.compile(r"^(?=.*\|)[\s|:-]+$", re.MULTILINE)
 _FRAME = re.compile(r"[\s`|]|\*\*|~~~+")
@@ -60,7 +60,15 @@ def as_html(text: str) -> str:
     """Where Markdown would drop something, such as the cells of a row that is too long, the text is shown as it is."""
     html = _PARSER.render(text)
     shown = unescape(re.sub(r"<[^>]*>", "", html))
-    return html if _meaning(shown) == _meaning(text) else f"<p>{escape(text)}</p>"
+    is_faithful = _meaning(shown) == _meaning(text) and not _loses_indentation(text)
+    return html if is_faithful else f"<p>{escape(text)}</p>"
+
+
+def _loses_indentation(text: str) -> bool:
+    """Whether a paragraph or a heading starts indented, as in code without a fence. Markdown would move it left."""
+    lines = re.split(r"\r\n?|\n", text.removeprefix(" "))
+    blocks = [token for token in _PARSER.parse(text) if token.type in ("paragraph_open", "heading_open")]
+    return any(lines[token.map[0]][:1].isspace() for token in blocks if token.map and token.level == 0)
 
 
 def _meaning(text: str) -> str:

@@ -11,7 +11,8 @@ from rlhf_core.distributed.settings import HardwareSettings
 from rlhf_core.errors import InputError, brief
 from rlhf_core.kernels.precision import Precision, has_fast_bf16
 
-BYTES_WORTH_FREEING = 1.3e9  # below this a process holds little but its libraries
+BYTES_WORTH_FREEING = 0.25e9  # looking for garbage takes up to a second, which less does not repay
+_held_after_freeing = 0  # bytes, the last time
 
 
 def uses_cuda(settings: HardwareSettings) -> bool:
@@ -63,13 +64,16 @@ def free_unused_memory() -> None:
     A model with a replaced `forward` refers to itself, and would stay. glibc keeps what has been freed, in pieces that
     the next stage mostly cannot use.
     """
-    if not torch.cuda.is_initialized() and psutil.Process().memory_info().rss < BYTES_WORTH_FREEING:
+    global _held_after_freeing
+    growth = psutil.Process().memory_info().rss - _held_after_freeing
+    if not torch.cuda.is_initialized() and growth < BYTES_WORTH_FREEING:
         return
     gc.collect()
     if torch.cuda.is_initialized():
         torch.cuda.empty_cache()
     if platform.libc_ver()[0] == "glibc":
         ctypes.CDLL(None).malloc_trim(0)
+    _held_after_freeing = psutil.Process().memory_info().rss
 
 
 def describe(precision: Precision, processes: int) -> str:

@@ -1,4 +1,4 @@
-"""What the person who leads the labelling may decide. Each decision can be taken back, and deletes no vote."""
+"""What the person who leads the labelling may decide. No decision deletes a vote."""
 
 import secrets
 

@@ -24,6 +24,9 @@ _MARKS = """
 SELECT marks.*, prompt, responses FROM standing_marks AS marks JOIN items ON items.id = item
 WHERE batch = ? AND NOT superseded ORDER BY marks.id
 """
+_ALL_VOTES = """
+SELECT count(ranks) FROM marks JOIN items ON items.id = item WHERE batch = ? AND NOT (undone OR superseded)
+"""
 _OTHER_RUBRICS = """
 SELECT rubrics.id, text, count(ranks) AS votes, (:name, rubrics.id, :rubric_id) IN rewordings AS kept
 FROM marks JOIN items ON items.id = item JOIN rubrics ON rubrics.id = rubric_id
@@ -63,6 +66,8 @@ class OtherRubric:
 class Overview:
     batch: Batch
     is_open: bool
+    is_finished: bool  # whether its round is
+    all_votes: int  # in every look of a test, by anyone, and under any rubric
     is_released: bool  # whether a lead has allowed this final test to be replaced
     rubric: str
     rubric_id: int
@@ -87,6 +92,8 @@ def _overview(db: sqlite3.Connection, batch: sqlite3.Row) -> Overview:
     return Overview(
         batch=batch_of(batch),
         is_open=bool(batch["open"]),
+        is_finished=bool(batch["finished"]),
+        all_votes=db.execute(_ALL_VOTES, (batch["id"],)).fetchone()[0],
         is_released=bool(batch["released"]),
         rubric=batch["rubric"],
         rubric_id=batch["rubric_id"],

@@ -43,14 +43,16 @@ class People:
         return [labelled.pop(key).votes if key in labelled else () for key in keys]
 
     def _about_other_rubrics(self) -> str:
-        (overview,) = [one for one in overviews(self.queue, self.batch.name) if one.batch == self.batch]
+        of_round = [one for one in overviews(self.queue, self.batch.name) if one.batch.round == self.batch.round]
+        (overview,) = [one for one in of_round if one.batch == self.batch]
+        on_test = sum(one.all_votes for one in of_round if one is not overview and one.batch.purpose == "gold")
         set_aside = sum(other.votes for other in overview.other_rubrics if not other.kept)
         if not set_aside:
             return ""
-        return (
-            f" The rubric has changed, so {set_aside:,} vote(s) are set aside, and people are asked again. If it was "
-            "only reworded, keep them in the lead's view of `rlhf label`."
-        )
+        text = f" The rubric has changed, so {set_aside:,} vote(s) are set aside, and people are asked again."
+        if on_test:
+            text += f" New votes will train a new candidate, and the {on_test:,} on the final test will be of no use."
+        return f"{text} If it was only reworded, keep the votes in the lead's view of `rlhf label`."
 
 
 def _waiting_message(batch: Batch, progress: BatchProgress) -> str:

@@ -9,7 +9,7 @@ import math
 import sqlite3
 import time
 from collections.abc import Mapping, Sequence
-from dataclasses import asdict, replace
+from dataclasses import asdict, astuple, replace
 from pathlib import Path
 
 from rlhf_core.data.layouts.messages import parse_messages
@@ -17,7 +17,7 @@ from rlhf_core.data.records import Comparison, Response, Vote, as_json, name_key
 from rlhf_core.errors import InputError
 from rlhf_core.judges.base import Request
 from rlhf_core.judges.settings import ITEMS_PER_SECOND_OPINION, HumanJudge
-from rlhf_core.labelling import rubrics, schema
+from rlhf_core.labelling import final_test, rubrics, schema
 from rlhf_core.labelling.records import (
     RUBRIC_COLUMN,
     AlreadyVoted,
@@ -26,7 +26,6 @@ from rlhf_core.labelling.records import (
     Closed,
     Item,
     Mark,
-    votes_would_be_lost,
 )
 from rlhf_core.runtime.database import Database
 from rlhf_core.runtime.hashing import generator
@@ -51,15 +50,11 @@ LIMIT 1
 _UPSERT_BATCH = """
 INSERT INTO batches (name, round, purpose, rubric_id, votes, enough)
 VALUES (:name, :round, :purpose, :rubric_id, :votes, :enough)
-ON CONFLICT DO UPDATE SET rubric_id = :rubric_id, votes = :votes, enough = :enough RETURNING id
+ON CONFLICT DO UPDATE SET rubric_id = :rubric_id, votes = :votes, enough = :enough, finished = 0 RETURNING id
 """
 _UPSERT_ITEM = """
 INSERT INTO items (batch, key, prompt, responses, extra, second_opinion, wanted) VALUES (?, ?, ?, ?, ?, ?, 1)
 ON CONFLICT DO UPDATE SET wanted = 1, superseded = 0, second_opinion = excluded.second_opinion
-"""
-_SUPERSEDE = """
-UPDATE items SET superseded = 1
-WHERE batch = ?1 AND NOT wanted AND prompt IN (SELECT prompt FROM items WHERE batch = ?1 AND wanted)
 """
 _INSERT_MARK = """
 INSERT INTO marks (item, labeller, rubric_id, ranks, strength, reason, shown, time) VALUES (?, ?, ?, ?, ?, ?, ?, ?)
@@ -68,10 +63,6 @@ _VOTES_OF_BATCH = """
 SELECT key, prompt, responses, extra, labeller, ranks, strength, reason, shown, text AS rubric FROM {marks} AS marks
 JOIN items ON items.id = item JOIN batches ON batches.id = batch JOIN rubrics ON rubrics.id = marks.rubric_id
 WHERE (name, round, purpose) = (:name, :round, :purpose) AND ranks IS NOT NULL ORDER BY item, marks.id
-"""
-_RUBRICS_OF_TEST_VOTES = """
-SELECT marks.rubric_id FROM marks JOIN items ON items.id = item JOIN batches ON batches.id = batch
-WHERE (name, round, purpose) = (?, ?, 'gold') AND NOT (released OR superseded OR undone) AND ranks IS NOT NULL
 """
 _OPEN_ITEM = """
 SELECT items.*, name, round, purpose, rubric_id, text AS rubric
@@ -101,9 +92,10 @@ class LabelQueue(Database):
             db.execute("DELETE FROM exclusions WHERE name = ? AND NOT by_lead", (batch.name,))
             for labeller in excluded:
                 exclude(db, batch.name, labeller, by_lead=False)
+            known = {row["key"] for row in db.execute("SELECT key FROM items WHERE batch = ?", (batch_id,))}
             _replace_items(db, batch_id, requests)
             if batch.purpose == "gold":
-                _supersede(db, batch, batch_id, settings.rubric)
+                final_test.supersede(db, batch, batch_id, settings.rubric, has_new_items=not known.issuperset(requests))
             progress = progress_of(db, batch_id)
             db.execute("UPDATE batches SET open = 0 WHERE name = ?", (batch.name,))
             db.execute("UPDATE batches SET open = ? WHERE id = ?", (not progress.ready, batch_id))
@@ -130,10 +122,22 @@ class LabelQueue(Database):
             rows = db.execute("SELECT * FROM batches WHERE open AND (?1 IS NULL OR name = ?1)", (name,)).fetchall()
             return {batch_of(row): progress_of(db, row["id"]) for row in rows}
 
-    def votes_on_test(self, name: str, round_number: int, rubric: str | None) -> int:
+    def votes_on_test(self, name: str, round_number: int) -> int:
         """How many votes on a round's final test another candidate would waste. 0 once a lead has allowed that."""
         with self.transaction() as db:
-            return _votes_on_test(db, name, round_number, rubric)
+            return final_test.all_votes(db, name, round_number)
+
+    def votes_on_test_under(self, name: str, round_number: int, rubric: str | None) -> int:
+        """The same, of the votes that stand under this rubric."""
+        with self.transaction() as db:
+            return final_test.votes_under(db, name, round_number, rubric)
+
+    def settle(self, batch: Batch, rubric: str | None) -> None:
+        """Close a batch under the rubric of the votes that its round has stored, whatever was asked for since."""
+        with self.transaction() as db:
+            query = "UPDATE batches SET open = 0, rubric_id = ? WHERE (name, round, purpose) = (?, ?, ?) RETURNING id"
+            for row in db.execute(query, (rubrics.rubric_id(db, rubric), *astuple(batch))).fetchall():
+                rubrics.reconsider_batch(db, row["id"])
 
     def is_rewording(self, name: str, old: str | None, new: str | None) -> bool:
         """Whether votes that were given under the rubric `old` stand under `new`."""
@@ -141,9 +145,9 @@ class LabelQueue(Database):
             return rubrics.rubric_id(db, old) in rubrics.rubrics_that_fit(db, name, new)
 
     def close(self, name: str) -> None:
-        """Stop offering the items of a recipe."""
+        """Stop offering the items of a recipe, whose round has finished."""
         with self.transaction() as db:
-            db.execute("UPDATE batches SET open = 0 WHERE name = ?", (name,))
+            db.execute("UPDATE batches SET open = 0, finished = 1 WHERE name = ?", (name,))
 
     def known_name(self, typed: str) -> str:
         """The spelling under which this person is already known, whatever the case and the form of what they typed."""
@@ -196,7 +200,9 @@ class LabelQueue(Database):
                 is_sent_again = (earlier["ranks"], earlier["strength"], earlier["reason"]) == given
                 if earlier["ranks"] and earlier["id"] != replaces and not (is_sent_again or earlier["set_aside"]):
                     raise AlreadyVoted("You have voted on this item already, perhaps in another tab. That vote stands.")
-                if rubric_id in (earlier["rubric_id"], row["rubric_id"]):
+                if earlier["ranks"] and earlier["id"] == replaces and ranks is None:  # no older vote takes its place
+                    db.execute("UPDATE marks SET undone = 1 WHERE item = ? AND labeller = ?", (item, labeller))
+                elif rubric_id in (earlier["rubric_id"], row["rubric_id"]):
                     db.execute("UPDATE marks SET undone = 1 WHERE id = ?", (earlier["id"],))
             db.execute(_INSERT_MARK, (item, labeller, rubric_id, *given, json.dumps(shown), time.time()))
             rubrics.reconsider_item(db, item)
@@ -226,20 +232,6 @@ def _replace_items(db: sqlite3.Connection, batch_id: int, requests: Mapping[str,
     for key, request in requests.items():
         texts = map(json.dumps, (as_json(request.prompt), request.responses, request.row))
         db.execute(_UPSERT_ITEM, (batch_id, key, *texts, key in second_opinions))
-
-
-def _supersede(db: sqlite3.Connection, batch: Batch, batch_id: int, rubric: str | None) -> None:
-    """Retire the items of a test whose prompts now have other answers, or raise if that would waste votes."""
-    votes = _votes_on_test(db, batch.name, batch.round, rubric)
-    db.execute(_SUPERSEDE, (batch_id,))
-    if _votes_on_test(db, batch.name, batch.round, rubric) < votes:
-        raise votes_would_be_lost(votes)
-    db.execute("UPDATE batches SET released = 0 WHERE id = ?", (batch_id,))
-
-
-def _votes_on_test(db: sqlite3.Connection, name: str, round_number: int, rubric: str | None) -> int:
-    fitting = rubrics.rubrics_that_fit(db, name, rubric)
-    return sum(row["rubric_id"] in fitting for row in db.execute(_RUBRICS_OF_TEST_VOTES, (name, round_number)))
 
 
 def spellings(db: sqlite3.Connection, labeller: str) -> list[str]:

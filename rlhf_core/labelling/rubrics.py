@@ -15,7 +15,7 @@ WHERE item IN ({items})
 
 def rubric_id(db: sqlite3.Connection, text: str | None) -> int:
     """The number of a rubric, which is stored if it is new. A change of white space alone makes no new rubric."""
-    for row in db.execute("SELECT * FROM rubrics ORDER BY id").fetchall():
+    for row in db.execute("SELECT * FROM rubrics ORDER BY text = ? DESC, id", (text or "",)).fetchall():
         if same_words(row["text"], text):
             return row["id"]
     return db.execute("INSERT INTO rubrics (text) VALUES (?) RETURNING id", (text or "",)).fetchone()["id"]

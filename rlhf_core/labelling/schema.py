@@ -36,8 +36,8 @@ CREATE VIEW tallies AS SELECT items.*,
 CREATE INDEX by_labeller ON marks (labeller)
 """
 # Each mark has the rubric that its person saw, where the empty text stands for none. It is `set_aside` unless that is
-# its batch's rubric, or a lead has called the batch's a rewording of it. An item of a test is `superseded` once its
-# prompt has other answers, and a test is `released` while a lead allows that.
+# its batch's rubric, or a lead has called the batch's a rewording of it. An item of a test is `superseded` once
+# another test has replaced it, and a test is `released` while a lead allows that. A batch is `finished` with its round.
 _RUBRICS = """
 DROP VIEW tallies;
 DROP VIEW counted_marks;
@@ -47,6 +47,8 @@ CREATE TABLE rewordings (name TEXT, old INTEGER, new INTEGER, UNIQUE (name, old,
 CREATE TABLE secrets (purpose TEXT PRIMARY KEY, value TEXT);
 ALTER TABLE batches ADD rubric_id INTEGER;
 ALTER TABLE batches ADD released INTEGER DEFAULT 0;
+ALTER TABLE batches ADD finished INTEGER DEFAULT 0;
+UPDATE batches SET finished = NOT open;
 ALTER TABLE items ADD second_opinion INTEGER DEFAULT 0;
 ALTER TABLE items ADD superseded INTEGER DEFAULT 0;
 ALTER TABLE marks ADD rubric_id INTEGER;

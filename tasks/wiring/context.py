@@ -152,11 +152,20 @@ class RoundContext(Destination):
         judge = self.recipe.gold_judge
         if judge is None or not judge.asks_people or not self.workspace.labels.exists():
             return 0
-        return LabelQueue(self.workspace.labels).votes_on_test(self.name, self.round, judge.model_dump().get("rubric"))
+        queue = LabelQueue(self.workspace.labels)
+        if self.recipe.gold.judge:
+            return queue.votes_on_test(self.name, self.round)
+        # It shares the collection's rubric. Unless a lead keeps the votes, a new one takes the round back to there.
+        return queue.votes_on_test_under(self.name, self.round, judge.model_dump().get("rubric"))
 
     def under_test(self) -> Round | None:
         """The round's record if people have voted on its test. It then keeps the data of its candidate."""
         return self.ledger.rounds()[-1] if self.votes_on_test() else None
+
+    def note_going_on(self) -> None:
+        """Record that nothing holds the round up any more, unless people are still judging its test."""
+        if not self.under_test():
+            self.ledger.record(self.round, outcome="open", reason=None)
 
     def note_collected(self, ref: str) -> None:
         """Nothing needs noting: a round finds its batches in the registry."""

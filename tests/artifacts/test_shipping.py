@@ -101,6 +101,7 @@ def test_with_approval_on_nothing_becomes_the_champion_without_it(rlhf, recipe):
     assert rlhf.mlflow.get_registered_model("ship.policy").aliases["champion"] in (3, "3")
     states = {name: state.name for name, state in rlhf.flow_runs("ship")}
     assert (states["ship round 2"], states["ship round 2: review"]) == ("Promoted", "Approved")
+    assert "Blocked" not in states.values()
     assert "champion is **ship/policy:3**" in rlhf.summary("ship") and "awaits" not in rlhf.summary("ship")
     assert rlhf.mlflow.get_run(entry["run_id"]).info.run_name == "Promoted: ship round 2"
     assert "No round" in rlhf("reject", "ship", *BY_ANN, code=2).err

@@ -24,6 +24,11 @@ def test_code_and_arithmetic_keep_every_character(text):
     assert "".join(shown(text).split()) == "".join(text.split())
 
 
+@pytest.mark.parametrize("text", ["if x:\n  # note\n  y = 1\nz = 2", "a:\n  b: 1\n\n  c: 2", "f(**a,**{})"])
+def test_code_without_a_fence_is_shown_exactly(text):
+    assert shown(text) == text
+
+
 def test_markdown_is_still_set():
     html = as_html("## Steps\n\n1. Open **Orders**\n2. Run `a*b`\n\n| x | y |\n|:--|--:|\n| 1 | -2 |\n\n```py\nz\n```")
     assert all(part in html for part in ("<h2>", "<li>", "<strong>Orders<", "<code>a*b<", ">-2</td>", "<code>z"))

@@ -53,6 +53,10 @@ def test_votes_under_a_wrong_rubric_train_nothing_even_once_they_are_stored(rlhf
     assert rlhf.runs(NAME)[0].info.run_name == "Waiting for labels: mended round 1"
     vote(queue, "Ann", winner=0)
     rlhf("collect", recipe)
+    assert rlhf.flow_runs(NAME)[0][1].name == "Continued" and "rlhf label" not in rlhf.summary(NAME)
+    rlhf("collect", recipe, "--set", RIGHT, code=4)
+    rlhf("collect", recipe)
+    assert (queue.waiting(NAME), overviews(queue, NAME)[0].progress.votes) == ({}, 12)
     assert "12 vote(s) are set aside" in rlhf("run", recipe, "--set", RIGHT, code=4).err
     vote(queue, "Bo", 3)
     lead.set_excluded(queue, NAME, "Bo", excluded=True)
@@ -70,7 +74,11 @@ def test_nothing_wastes_the_votes_on_a_final_test(rlhf, recipe, queue):
         in rlhf("run", recipe, "--set", RIGHT, "--set=optimize.steps=2", code=2).err
     )
 
-    rlhf("run", recipe, "--set", REWORDED, code=4)
+    assert [state.name for _, state in rlhf.flow_runs(NAME)[-2:]] == ["WaitingForLabels", "Failed"]
+    own_rubric = "gold.judge={kind: human, rubric: Prefer the first!}"
+    assert "4 vote(s) are set aside" in rlhf("run", recipe, "--set", RIGHT, "--set", own_rubric, code=4).err
+
+    assert "the 4 on the final test" in rlhf("run", recipe, "--set", REWORDED, code=4).err
     collection = overviews(queue, NAME)[0]
     lead.set_kept(queue, NAME, collection.other_rubrics[-1].id, collection.rubric_id, kept=True)
     assert "4 of the 8" in rlhf("run", recipe, "--set", REWORDED, code=4).err

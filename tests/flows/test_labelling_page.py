@@ -326,7 +326,7 @@ def test_a_closed_batch_still_shows_who_tied_everything_and_a_test_says_what_a_d
     cost = site.decide(".person button", agree=False)
     assert all(text in cost for text in ("test: 4 vote(s)", "learn from: 14 vote(s)", "is not trained again"))
     assert "4 vote(s) on this test are then of no use" in site.decide(".release button")
-    site.wait(lambda: site.queue.votes_on_test("bot", site.batch.round, None) == 0)
+    site.wait(lambda: site.queue.votes_on_test("bot", site.batch.round) == 0)
 
 
 def test_both_pages_work_behind_a_tls_proxy_and_the_leads_link_outlasts_a_restart(running, tmp_path):

@@ -159,7 +159,7 @@ def test_prefect_holds_the_flows_and_their_stages(rlhf, result):
     flow_run_id = rlhf.mlflow.get_run(result["rounds"][0]["run_id"]).data.tags["prefect.flow_run_id"]
     with SyncPrefectClient(rlhf.url) as client:
         run = client.read_flow_run(flow_run_id)
-        assert (run.state.is_completed(), run.name) == (True, "loop round 2")
+        assert (run.state.is_completed(), run.name) == (True, "loop round 1 (promoted), round 2")
         names = {task.name for task in client.read_task_runs(flow_run_filter=FlowRunFilter(id={"any_": [run.id]}))}
     assert names >= {"collect-preferences", "train-reward", "gate", "optimize-policy", "judge-candidate"}
 

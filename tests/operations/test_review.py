@@ -38,8 +38,11 @@ def test_a_review_and_a_failure_show_in_both_lists_and_reach_the_docs_webhook(tm
         assert "ship round 1: AwaitingApproval" in eventually(lambda: received)[0] and "32 test prompts" in received[0]
         visit(browser, f"{prefect}/runs", "ship round 1", "AwaitingApproval")
 
-        form = f"{prefect}/deployments/deployment/{stack.deployment('rlhf-review/ship').id}/run"
-        report = re.search(r"Its report: (\S+)", visit(browser, form, "Of round 1. It wins", picture="review"))[1]
+        (summary,) = [one.data for one in stack.prefect.read_artifacts() if one.key == "ship-rounds"]
+        form = re.search(r"\[review it\]\((\S+)\)", summary)[1]
+        report = re.search(
+            r"Its report: (\S+)", visit(browser, form, "ship/policy:2 is of round 1. It wins", picture="review")
+        )[1]
         assert field(browser, "Candidate").get_property("value") == "ship/policy:2"
         field(browser, "Your name").send_keys("A reviewer")
         field(browser, "Reason").send_keys("It has become curt.")

@@ -177,7 +177,12 @@ def test_the_teams_pages_show_what_a_local_stacks_do(team, prefect, tmp_path, mo
             team["PREFECT_API_AUTH_STRING"], Keys.ENTER
         )
         visit(browser, None, "tiny round 1", "AwaitingApproval", "Crashed")
-        visit(browser, f"{site}/v2/deployments/deployment/{review.id}/run", "Of round 1", f"Its report: {mlflow}")
+        visit(
+            browser,
+            f"{site}/v2/deployments/deployment/{review.id}/run",
+            "tiny/policy:2 is of round 1",
+            f"Its report: {mlflow}",
+        )
         decision = {"decision": "approve", "by": "A reviewer", "reason": "It reads well."}
         run = prefect.create_flow_run_from_deployment(review.id, parameters=decision)
         eventually(lambda: prefect.read_flow_run(run.id).state.is_final())

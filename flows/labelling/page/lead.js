@@ -2,7 +2,7 @@
 
 import { $, PLACES, POLL_MS, batchTitle, conversationViews, element, keepToken } from "./common.js";
 import { onSingleClick, post, report } from "./common.js";
-import { costOfExcluding, costOfKeeping, costOfReleasing } from "./costs.js";
+import { costOfExcluding, costOfKeeping, costOfReleasing, isTestUnderWay } from "./costs.js";
 
 const FIGURES = ["Items", "Ties", "Skips", "Seconds an item", "Agreement"];
 let shown = null; // as JSON, so that the page is left alone while nothing changes
@@ -41,7 +41,7 @@ function batchView(overview, all) {
     peopleView(overview, all.filter((other) => other.batch.name === batch.name)),
     element("p", "faint", "Agreement is with the others, on pairs of answers for which both name a winner."),
   );
-  if (is_open && batch.purpose === "gold" && progress.votes) view.append(releaseView(overview));
+  if (isTestUnderWay(overview)) view.append(releaseView(overview));
   const folded = element("details", "");
   folded.append(element("summary", "", `Disputed items: ${disputes.length}`), ...disputes.map(disputeView));
   folded.open = unfolded.get(batchTitle(batch)) ?? is_open;

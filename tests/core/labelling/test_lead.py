@@ -56,8 +56,11 @@ def test_kept_votes_count_once_and_give_way_to_the_same_persons_newer_vote(tmp_p
     people.queue.mark(people.queue.next("Ann").id, "Ann", [0, 0, 0])
     (overview,) = overviews(people.queue)
     lead.set_kept(people.queue, "bot", overview.other_rubrics[0].id, overview.rubric_id, kept=True)
+    (changed,) = [one for one in people.queue.history("Ann") if people.queue.revisit(one, "Ann").mark.ranks == [0] * 3]
+    assert sorted(len(one.votes) for one in people.queue.labelled(people.batch).values()) == [1] * 4
+    people.queue.mark(changed, "Ann", None, replaces=people.queue.revisit(changed, "Ann").mark.id)
     ranks = sorted([vote.ranks for vote in votes] for votes in reworded.compare(requests))
-    assert ranks == [[(0, 0, 0)], *[[(2, 1, 0)]] * 3]
+    assert ranks == [[], *[[(2, 1, 0)]] * 3]  # withdrawing it does not bring the older one back
 
 
 def test_a_tenth_of_the_items_get_a_second_opinion_for_which_no_round_waits(tmp_path):
@@ -107,7 +110,12 @@ def test_a_test_with_votes_takes_more_prompts_but_other_answers_only_once_a_lead
     with pytest.raises(InputError, match=r"1 vote\(s\) on this round's final test"):
         people.compare(other_answers)
     assert people.queue.next("Ann").prompt == "q"
+    people.queue.mark(people.queue.next("Ann").id, "Ann", [0, 1])
+    assert overviews(people.queue)[0].all_votes == 2
     lead.set_released(people.queue, "bot", 1, released=True)
     with pytest.raises(WaitingForLabels):
         people.compare(other_answers)
-    assert people.queue.votes_on_test("bot", 1, None) == 0
+    assert (people.queue.votes_on_test("bot", 1), overviews(people.queue)[0].people) == (0, [])
+    label_all(people.queue, "Ann", lambda answers: [0, 1])
+    with pytest.raises(WaitingForLabels):  # the old test's second look is gone too
+        people.compare([Request("q", "ac")])
