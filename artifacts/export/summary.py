@@ -32,7 +32,7 @@ def labelling(workspace: Workspace, name: str) -> list[dict[str, Any]]:
     batches = []
     for overview in overviews(LabelQueue(workspace.labels), name):
         if overview.is_open:
-            people = {person.name: person.habits.votes for person in overview.people if not person.excluded_by}
+            people = {person.name: person.current_votes for person in overview.people if not person.excluded_by}
             batches.append(asdict(overview.batch) | asdict(overview.progress) | {"people": people})
     return batches
 

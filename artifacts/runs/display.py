@@ -11,6 +11,7 @@ from rlhf_pipeline.artifacts.store.links import prefect_link
 from rlhf_pipeline.artifacts.store.workspace import Workspace
 
 STATE_TAG = "rlhf.state"
+TITLE_TAG = "rlhf.title"  # the run's name without its state
 FLOW_RUN_TAG = "prefect.flow_run_id"
 COLOUR_TAG = "mlflow.runColor"
 RUNNING = "running"
@@ -29,9 +30,10 @@ def show_state(workspace: Workspace, run_id: str, state: str, *reasons: str) -> 
     if FLOW_RUN_TAG in tags:
         link = prefect_link(workspace, f"runs/flow-run/{tags[FLOW_RUN_TAG]}")
         paragraphs.append(f"[Open the flow run in Prefect]({link})")
-    client.log_batch(run_id, tags=[RunTag(STATE_TAG, state), RunTag("mlflow.note.content", "\n\n".join(paragraphs))])
+    title = tags.get(TITLE_TAG) or run.info.run_name or ""
+    shown = {STATE_TAG: state, TITLE_TAG: title, "mlflow.note.content": "\n\n".join(paragraphs)}
+    client.log_batch(run_id, tags=[RunTag(key, value) for key, value in shown.items()])
     if "mlflow.parentRunId" not in tags:
-        title = (run.info.run_name or "").removeprefix(_prefix(tags.get(STATE_TAG, RUNNING)))
         client.update_run(run_id, name=_prefix(state) + title)
 
 

@@ -113,4 +113,7 @@ def runs_of(workspace: Workspace, name: str, condition: str = "") -> list[Any]:
 def close_abandoned(workspace: Workspace, name: str) -> None:
     """Mark a recipe's open runs as killed. The caller must hold `lease.exclusive`, so none of them can be alive."""
     for run in runs_of(workspace, name, "attributes.status = 'RUNNING'"):
-        _close(workspace, run.info.run_id, None)
+        if "rlhf.outcome" in run.data.tags:  # its round had reached a verdict, which the run goes on showing
+            connect(workspace).set_terminated(run.info.run_id, "KILLED")
+        else:
+            _close(workspace, run.info.run_id, None)

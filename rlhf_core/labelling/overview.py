@@ -21,7 +21,7 @@ WHERE (?1 IS NULL OR name = ?1) AND round + ?2 > (SELECT max(round) FROM batches
 ORDER BY open DESC, name, round DESC, purpose DESC
 """
 _MARKS = """
-SELECT marks.*, prompt, responses FROM standing_marks AS marks JOIN items ON items.id = item
+SELECT marks.*, prompt, responses, wanted FROM standing_marks AS marks JOIN items ON items.id = item
 WHERE batch = ? AND NOT superseded ORDER BY marks.id
 """
 _ALL_VOTES = """
@@ -38,7 +38,8 @@ Excluder = Literal["lead", "recipe"]
 @dataclass(frozen=True)
 class Person:
     name: str
-    habits: Habits
+    habits: Habits  # over all that the batch has ever asked
+    current_votes: int  # on the items that it asks for now
     excluded_by: Excluder | None
 
 
@@ -134,7 +135,8 @@ def _people_and_disputes(
         if key in excluded:
             excluded_by = "lead" if excluded[key]["by_lead"] else "recipe"
         name = (own_marks[0] if own_marks else excluded[key])["labeller"]
-        people.append(Person(name, habits_of(own_marks, agreed_by_person[key]), excluded_by))
+        current_votes = sum(bool(mark["ranks"] and mark["wanted"]) for mark in own_marks)
+        people.append(Person(name, habits_of(own_marks, agreed_by_person[key]), current_votes, excluded_by))
     people.sort(key=lambda person: -person.habits.votes)
     disputes.sort(key=lambda dispute: -dispute.disagreement)
     return people, disputes
