@@ -21,7 +21,7 @@ from rlhf_pipeline.artifacts.store.workspace import Workspace
 from rlhf_pipeline.artifacts.versions.registry import Registry
 from tests import ROOT, tiny
 from tests.operations.kills import RLHF
-from tests.operations.test_up import alive
+from tests.operations.stack import alive
 from tests.servers import eventually
 
 ISOLATED = ["unshare", "-rn", "sh", "-c", 'ip link set lo up && exec "$@"', "sh"]
