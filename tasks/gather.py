@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from functools import cache
 
+from rlhf_core.data.records import Comparison
 from rlhf_core.data.settings import DroppedRows, Exclusions, PreferenceSource
 from rlhf_core.data.votes import gathering, withdrawal
 from rlhf_core.data.votes.gathering import VoteSet
@@ -110,8 +111,16 @@ def _parts(context: RoundContext, added: Sequence[str], earlier: str | None) -> 
     content = {ref: registry.get(ref).origin.inputs.get("file", "") for ref in added}
     newest = {address: content[ref] for ref, address in at.items()}
     gathered = {ref for sources in gathered_imports(registry, earlier) for ref in sources}
+    by_people = [batch.ref for batch in context.peoples_batches() if batch.ref in at]
+
+    def comparisons(ref: str) -> list[Comparison]:
+        stored = load_comparisons(registry, ref)
+        if ref not in by_people[:-1]:
+            return stored
+        return gathering.without_changed_items(stored, load_comparisons(registry, by_people[-1]))
+
     return [
-        VoteSet(load_comparisons(registry, ref), address, content[ref], _dropped_rows(context, address))
+        VoteSet(comparisons(ref), address, content[ref], _dropped_rows(context, address))
         for ref, address in at.items()
         if address is None or ref not in gathered or content[ref] == newest[address]
     ]

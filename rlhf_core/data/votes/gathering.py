@@ -50,6 +50,19 @@ def gather(earlier: Sequence[Comparison], parts: Sequence[VoteSet], whereabouts:
     return Gathered(merge_repeats(singles), known.changed, known.notes)
 
 
+def without_changed_items(batch: Sequence[Comparison], later: Sequence[Comparison]) -> list[Comparison]:
+    """Return a batch of people's votes without the items whose votes differ in a later batch of the same round.
+
+    Each batch has all the votes so far, and people can change theirs while the next one is open.
+    """
+
+    def verdicts(comparison: Comparison) -> set[Hashable]:
+        return {(vote.voter, vote.ranks) for vote in comparison.votes}
+
+    newer = {(comparison.prompt, comparison.texts): verdicts(comparison) for comparison in later}
+    return [one for one in batch if newer.get((one.prompt, one.texts), verdicts(one)) == verdicts(one)]
+
+
 class _KnownVotes(VoteIndex):
     def __init__(self, listed: set[str], whereabouts: Whereabouts) -> None:
         """`listed` has the addresses of all the parts that will be added."""
