@@ -6,12 +6,13 @@ from pathlib import Path
 
 import pytest
 
-from rlhf_core.labelling import lead
 from rlhf_core.labelling.overview import overviews
 from rlhf_core.labelling.queue import LabelQueue
 from rlhf_pipeline.artifacts.versions.data import load_comparisons
 from tests import tiny
 from tests.browser import chromium
+from tests.core.labelling.test_people import label_server
+from tests.flows.test_labelling_page import Site
 
 pytestmark = pytest.mark.long
 NAME = "mended"
@@ -42,12 +43,27 @@ def vote(queue, who, most=100, winner=1):
             queue.mark(item.id, who, [int(text != json.loads(stored)[winner]) for text in item.answers])
 
 
+@pytest.fixture(scope="module")
+def site(rlhf):
+    queue = LabelQueue(rlhf.workspace.labels)
+    with label_server(rlhf.workspace.root, NAME) as server, chromium() as browser:
+        yield Site(rlhf.workspace, queue, server, browser)
+
+
+def decide_as_lead(site, selector, done):
+    """Press a button of the lead's view, wait until `done()`, and return what the page said that it would cost."""
+    site.open_as_lead()
+    cost = site.decide(selector)
+    site.wait(done)
+    return cost
+
+
 def learned_from(rlhf, ref):
     votes = [vote for comparison in load_comparisons(rlhf.registry, ref) for vote in comparison.votes]
     return Counter((vote.voter, vote.extra["labelling_rubric"]) for vote in votes)
 
 
-def test_votes_under_a_wrong_rubric_train_nothing_even_once_they_are_stored(rlhf, recipe, queue):
+def test_votes_under_a_wrong_rubric_train_nothing_even_once_they_are_stored(rlhf, recipe, queue, site):
     rlhf("collect", recipe, code=4)
     assert [(name, state.name) for name, state in rlhf.flow_runs(NAME)] == [("mended: collect", "WaitingForLabels")]
     assert rlhf.runs(NAME)[0].info.run_name == "Waiting for labels: mended round 1"
@@ -59,15 +75,15 @@ def test_votes_under_a_wrong_rubric_train_nothing_even_once_they_are_stored(rlhf
     assert (queue.waiting(NAME), overviews(queue, NAME)[0].progress.votes) == ({}, 12)
     assert "12 vote(s) are set aside" in rlhf("run", recipe, "--set", RIGHT, code=4).err
     vote(queue, "Bo", 3)
-    lead.set_excluded(queue, NAME, "Bo", excluded=True)
+    assert "Exclude Bo?" in decide_as_lead(site, ".person button", lambda: queue.is_excluded("Bo"))
     vote(queue, "Ann")
     (entry,) = rlhf("run", recipe, "--set", RIGHT, "--json", code=4).json["rounds"]
     assert learned_from(rlhf, entry["preferences"]) == {("Ann", "Prefer the first."): 12}
 
 
-def test_nothing_wastes_the_votes_on_a_final_test(rlhf, recipe, queue):
+def test_nothing_wastes_the_votes_on_a_final_test(rlhf, recipe, queue, site):
     vote(queue, "Cy", 4)
-    lead.set_excluded(queue, NAME, "Bo", excluded=False)
+    assert "from the next round" in decide_as_lead(site, ".excluded button", lambda: not queue.is_excluded("Bo"))
     assert "4 of the 8" in rlhf("run", recipe, "--set", RIGHT, code=4).err
     assert (
         "4 vote(s) on this round's final test"
@@ -79,19 +95,18 @@ def test_nothing_wastes_the_votes_on_a_final_test(rlhf, recipe, queue):
     assert "4 vote(s) are set aside" in rlhf("run", recipe, "--set", RIGHT, "--set", own_rubric, code=4).err
 
     assert "the 4 on the final test" in rlhf("run", recipe, "--set", REWORDED, code=4).err
-    collection = overviews(queue, NAME)[0]
-    lead.set_kept(queue, NAME, collection.other_rubrics[-1].id, collection.rubric_id, kept=True)
+    newest_other = "section:first-child .other-rubric:not(:has(~ .other-rubric)) button"
+    decide_as_lead(site, newest_other, lambda: overviews(queue, NAME)[0].other_rubrics[-1].kept)
     assert "4 of the 8" in rlhf("run", recipe, "--set", REWORDED, code=4).err
     assert rlhf.refs(NAME, "policy") == [f"{NAME}/policy:1", f"{NAME}/policy:2"]
 
 
-def test_the_report_names_who_decided_and_votes_that_count_again_train_the_next_round(rlhf, recipe, queue):
+def test_the_report_names_who_decided_and_votes_that_count_again_train_the_next_round(rlhf, recipe, queue, site):
     queue.mark(queue.next("Di", NAME).id, "Di", None)
     vote(queue, "Cy")
     (entry,) = rlhf("run", recipe, "--set", REWORDED, "--json").json["rounds"]
-    with chromium() as browser:
-        browser.get(Path(entry["reports"]["policy"]).as_uri())
-        page = browser.execute_script("return document.body.innerText")
+    site.browser.get(Path(entry["reports"]["policy"]).as_uri())
+    page = site.find("body").text
     part = page.partition("Who decided the test")[2].partition("Guards and limits")[0]
     assert f"{NAME}/policy:2 is worse than the champion" in page
     assert all(text in part for text in ("The first is better.", "which the lead kept", "Cy", "Di", "Skips"))
@@ -102,3 +117,20 @@ def test_the_report_names_who_decided_and_votes_that_count_again_train_the_next_
     ref = rlhf("train-reward", recipe, "--set", REWORDED, "--json").json["ref"]
     preferences = rlhf.registry.get(ref).origin.inputs["preferences"]
     assert learned_from(rlhf, preferences) == {("Ann", "Prefer the first."): 12, ("Bo", "Prefer the first."): 3}
+
+
+def test_a_vote_that_is_changed_after_its_batch_was_stored_counts_once(rlhf, recipe, queue):
+    collect = ("collect", recipe, "--set", REWORDED, "--json")
+    rlhf(*collect, code=4)
+    first = queue.next("Eve", NAME)
+    queue.mark(first.id, "Eve", [0, 1])
+    vote(queue, "Eve")
+    rlhf(*collect)
+    rlhf(*collect, "--set=collect.prompts=14", code=4)
+    queue.mark(
+        first.id, "Eve", [1, 0], replaces=queue.revisit(first.id, "Eve").mark.id
+    )  # from a tab that was left open
+    vote(queue, "Eve")
+    ref = rlhf(*collect, "--set=collect.prompts=14").json["ref"]
+    (changed,) = [one for one in load_comparisons(rlhf.registry, ref) if set(one.texts) == set(first.answers)]
+    assert [changed.texts[vote.ranks.index(0)] for vote in changed.votes] == [first.answers[1]]

@@ -81,6 +81,11 @@ def test_pages_in_a_browser(rlhf, recipe, entry, tmp_path):
     (tmp_path / "hostile.json").write_text(json.dumps(rows))
     judge = f"{recipe.parent}/judge.py:score"
     hostile = rlhf("eval-reward", judge, "--data", tmp_path / "hostile.json", "--json").json["report"]
+    pair = {"response_a": "good", "response_b": "fair"}
+    rows = [pair | {"prompt": f"p{n}", "annotator": "Ann", "winner": "a"} for n in range(10)]
+    rows += [pair | {"prompt": f"p{n}", "annotator": "Bo", "winner": "a" if n < 8 else "b"} for n in range(10)]
+    (tmp_path / "disputed.json").write_text(json.dumps(rows))
+    disputed = rlhf("eval-reward", judge, "--data", tmp_path / "disputed.json", "--probes", 0, "--json").json["report"]
     with chromium() as browser:
         for kind, verdict in {"policy": "fails a guard", "reward": "passes the gate"}.items():
             browser.get(Path(entry["reports"][kind]).as_uri())
@@ -89,6 +94,9 @@ def test_pages_in_a_browser(rlhf, recipe, entry, tmp_path):
                 pictures = browser.find_elements(By.CSS_SELECTOR, f"section.{panel} img")
                 assert pictures and all(picture.get_property("naturalWidth") for picture in pictures)
             assert browser.execute_script("return performance.getEntriesByType('resource')") == []
+        browser.get(Path(disputed).as_uri())
+        table = browser.find_element(By.XPATH, "//table[.//th[.='length']]")
+        assert table.find_elements(By.TAG_NAME, "td")[-1].get_property("textContent") == "80.0%"
         browser.get(Path(hostile).as_uri())
         assert HOSTILE in browser.find_element(By.TAG_NAME, "main").text
         assert not browser.find_elements(By.CSS_SELECTOR, "script, b, img[src=x]")

@@ -3,6 +3,7 @@
 import json
 import re
 
+from selenium.webdriver import Keys
 from selenium.webdriver.common.by import By
 
 from rlhf_pipeline.artifacts.runs.opening import runs_of
@@ -15,6 +16,16 @@ from tests.servers import eventually, webhook
 from tests.test_docs import blocks
 
 FUNCTION = {"kind": "function", "function": "judge.py:score"}
+
+
+def submit_review(browser, stack, decision):
+    earlier = len(stack.runs("rlhf-review/ship"))
+    field(browser, "Your name").send_keys("A reviewer")
+    field(browser, "Reason").send_keys("It has become curt.")
+    browser.find_element(By.CSS_SELECTOR, "[aria-label='Select Decision']").click()
+    browser.find_element(By.XPATH, f"//*[@role='option'][contains(., '{decision}')]").click()
+    browser.find_element(By.CSS_SELECTOR, "button[type=submit]").click()
+    return eventually(lambda: stack.runs("rlhf-review/ship")[earlier:], 60)[0]
 
 
 def test_a_review_and_a_failure_show_in_both_lists_and_reach_the_docs_webhook(tmp_path, monkeypatch):
@@ -44,12 +55,11 @@ def test_a_review_and_a_failure_show_in_both_lists_and_reach_the_docs_webhook(tm
             r"Its report: (\S+)", visit(browser, form, "ship/policy:2 is of round 1. It wins", picture="review")
         )[1]
         assert field(browser, "Candidate").get_property("value") == "ship/policy:2"
-        field(browser, "Your name").send_keys("A reviewer")
-        field(browser, "Reason").send_keys("It has become curt.")
-        browser.find_element(By.CSS_SELECTOR, "[aria-label='Select Decision']").click()
-        browser.find_element(By.XPATH, "//*[@role='option'][contains(., 'reject')]").click()
-        browser.find_element(By.CSS_SELECTOR, "button[type=submit]").click()
-        wait_until_completed(stack, *eventually(lambda: stack.runs("rlhf-review/ship"), 60))
+        field(browser, "Candidate").send_keys(Keys.BACKSPACE, "1")  # as a form from an earlier round would have it
+        stale = submit_review(browser, stack, "approve")
+        visit(browser, f"{prefect}/runs/flow-run/{stale.id}?tab=Logs", "This review is of ship/policy:1", "Nothing was")
+        visit(browser, form, "ship/policy:2 is of round 1")
+        wait_until_completed(stack, submit_review(browser, stack, "reject"))
         visit(browser, report, "policy.html", "Rejected: ship round 1")
         assert stack.deployment("rlhf-review/ship").parameters["candidate"] == ""
 

@@ -4,12 +4,14 @@ import json
 import re
 import socket
 import subprocess
+from datetime import UTC, datetime, timedelta
 from urllib.parse import urlencode
 
 import httpx
 import pytest
+from prefect.client.schemas.actions import DeploymentUpdate
 from prefect.client.schemas.schedules import CronSchedule
-from prefect.states import Cancelling
+from prefect.states import Cancelling, Scheduled
 
 from rlhf_pipeline.artifacts.ledger.rounds import Ledger
 from rlhf_pipeline.artifacts.runs.opening import runs_of
@@ -30,6 +32,7 @@ NAMES_OF_CURVES = """
 const lines = document.querySelector(".js-plotly-plot")?.data ?? [];
 return lines.filter((line) => new Set(line.x).size > 1).map((line) => line.name);
 """
+COLOURS_IN_ROWS = 'return [...document.querySelectorAll(".ag-row *")].map(one => getComputedStyle(one).backgroundColor)'
 TICK_ALL_AND_COMPARE = """
 const boxes = [...document.querySelectorAll(".ag-row input[type=checkbox]")];
 const buttons = [...document.querySelectorAll("button")];
@@ -55,7 +58,12 @@ def test_a_form_starts_two_rounds_that_mlflow_compares_and_cancel_stops_another(
         assert [run.state.is_completed() for run in stack.prefect.read_flow_runs()] == [True]  # the command's
         # The next test looks for this schedule after a restart.
         added = [(CronSchedule(cron=LEAP_DAYS), True)]
-        stack.prefect.create_deployment_schedules(stack.deployment("rlhf-round/tiny").id, added)
+        scheduled = stack.deployment("rlhf-round/tiny")
+        stack.prefect.create_deployment_schedules(scheduled.id, added)
+        saved = scheduled.parameters | {"overrides": ["gold.patience=7", "seed=11"]}
+        stack.prefect.update_deployment(scheduled.id, DeploymentUpdate(parameters=saved))
+        later = Scheduled(scheduled_time=datetime.now(UTC) + timedelta(days=1))
+        stack.prefect.create_flow_run_from_deployment(scheduled.id, state=later, tags=["auto-scheduled"], name="queued")
         through_the_browser(stack)
         cancel(stack)
         api = str(stack.prefect.api_url)
@@ -89,6 +97,9 @@ def through_the_browser(stack):
         visit(browser, forth, "tiny round 1", "Open the flow run in Prefect")
 
         visit(browser, f"{forth.partition('/runs/')[0]}/runs?workflowType=machine_learning", "tiny round 2")
+        colours = [connect(stack.workspace).get_run(entry.run_id).data.tags["mlflow.runColor"] for entry in rounds]
+        shown_as = {"rgb({}, {}, {})".format(*bytes.fromhex(colour[1:])) for colour in colours}
+        eventually(lambda: len(shown_as & set(browser.execute_script(COLOURS_IN_ROWS))) == 2, 30)
         eventually(lambda: browser.execute_script(TICK_ALL_AND_COMPARE))
         visit(browser, None, "Comparing 2 Runs", "tiny round 1", "tiny round 2", "gold/win_rate", picture="compare")
 
@@ -122,7 +133,9 @@ def test_a_schedule_fires_rounds_that_build_on_each_other_and_one_from_the_ui_su
     sections = {"collect": None, "prompts": None, "preferences": {"sources": ["votes"]}, "gold": {"judge": FUNCTION}}
     recipe = tiny.write_project(votes.parent, name="weekly", schedule={"every": 20}, optimize=QUICK, **sections)
     others = [path for path in [folder / "tiny/recipe.yaml"] if path.exists()]
-    with serving(folder, recipe, *others, "--prefect-port", "0", "--mlflow-port", "0") as stack:
+    with serving(folder, recipe, *others, "--set", "seed=12", "--prefect-port", "0", "--mlflow-port", "0") as stack:
+        if others:
+            check_saved_changes(stack)
         ledger = Ledger(stack.workspace, "weekly")
         eventually(ledger.finished, 400)
         tiny.write_pairs(folder / "second.jsonl", 40, chosen="new").rename(votes / "second.jsonl")
@@ -141,6 +154,15 @@ def test_a_schedule_fires_rounds_that_build_on_each_other_and_one_from_the_ui_su
         assert "NothingNew" in ended and "Completed" not in ended and len(ledger.rounds()) == 2
         if others:
             assert [entry.schedule.cron for entry in stack.deployment("rlhf-round/tiny").schedules] == [LEAP_DAYS]
+
+
+def check_saved_changes(stack):
+    """The deployment and a firing that was queued before the restart both show `--set` beside the saved changes."""
+    site = stack.link("Prefect").removesuffix("/deployments")
+    (queued,) = [run for run in stack.runs("rlhf-round/tiny") if run.name == "queued"]
+    with chromium() as browser:
+        for page in (f"deployments/deployment/{queued.deployment_id}", f"runs/flow-run/{queued.id}"):
+            assert "seed=11" not in visit(browser, f"{site}/{page}?tab=Parameters", "gold.patience=7", "seed=12")
 
 
 def test_a_busy_port_and_a_bad_schedule_are_named(tmp_path):
