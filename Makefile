@@ -75,7 +75,7 @@ install: $(READY)
 $(READY): pyproject.toml requirements.lock
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet --no-compile --constraint requirements.lock torch==2.13.0
-	$(BIN)/pip install --quiet --no-compile --constraint requirements.lock --editable '.[dev,qlora,ray,team]'
+	$(BIN)/pip install --quiet --no-compile --constraint requirements.lock --editable '.[benchmarks,dev,qlora,ray,team]'
 	$(BIN)/python -m compileall -qq -j 0 -x '/tests/' .venv/lib rlhf_core artifacts flows tasks || true
 	touch $@
 

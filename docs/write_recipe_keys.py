@@ -102,7 +102,13 @@ def tables(
     if rows:
         yield from [COLUMNS, *rows]
     for key, field in subsections.items():
-        yield from tables(f"`{key}`", sections_in(field.annotation)[0], f"{key}.", judges, field.description)
+        kinds = sections_in(field.annotation)
+        if len(kinds) == 1:
+            yield from tables(f"`{key}`", kinds[0], f"{key}.", judges, field.description)
+            continue
+        for kind in kinds:  # of a rival
+            name = (kind.__doc__ or "").rstrip(".")
+            yield from tables(f"`{key}`: {name[0].lower()}{name[1:]}", kind, f"{key}.", judges, field.description)
 
 
 def page() -> str:

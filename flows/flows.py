@@ -154,7 +154,7 @@ def sweep(
 @recipe_flow("rlhf-compare")
 def compare(
     recipe: RecipeField,
-    models: Annotated[list[str], shown("Policies", "Two or more, such as demo/policy:1. The first is the baseline.")],
+    models: Annotated[list[str], shown("Policies", "Two or more, as demo/policy:1 or RIVAL.yaml. The baseline first.")],
     overrides: Overrides = (),
     workspace: WorkspaceField = "",
 ) -> dict[str, Any]:
@@ -169,19 +169,20 @@ def compare(
 
 @named_flow("rlhf-eval-reward")
 def eval_reward(
-    model: Annotated[str, shown("Judge", "A reference, a folder, a Hub id, FILE.py:FUNCTION or JUDGE.yaml.")],
+    model: Annotated[str, shown("Judge", "A reference, a folder, a Hub id, FILE.py:FUNCTION, JUDGE.yaml or votes.")],
     data: Annotated[str, shown("Preferences", "A file, a Hub data set or a reference.")] = "allenai/reward-bench",
     label: Annotated[str, shown("Class", "For a classifier with several classes, the one to score.")] = "",
     probes: Annotated[int, shown("Answers to probe", "Each is changed in eight ways that do not improve it.")] = 64,
     reading: Annotated[dict[str, Any] | None, shown("Reading", "The keys of a source in a recipe.")] = None,
     workspace: WorkspaceField = "",
+    others: Annotated[tuple[str, ...], shown("Further judges", "They are ranked with the first.")] = (),
 ) -> dict[str, Any]:
     """Measure a reward model or any judge against preferences, and write its report."""
     from rlhf_pipeline.flows import single_stages
 
     name_flow_run(f"measure {hide_secrets(model)}")
     return single_stages.evaluate(
-        Workspace.at(workspace), model, label or None, {**(reading or {}), "source": data}, probes
+        Workspace.at(workspace), [model, *others], label or None, {**(reading or {}), "source": data}, probes
     )
 
 

@@ -15,6 +15,7 @@ from rlhf_pipeline.artifacts.migrations import FORMAT_TAG, format_at_opening, se
 from rlhf_pipeline.artifacts.runs.display import show_state
 from rlhf_pipeline.artifacts.runs.opening import Runs
 from rlhf_pipeline.artifacts.store.workspace import Workspace
+from rlhf_pipeline.artifacts.versions.bases import have_one_base, settled_original
 from rlhf_pipeline.artifacts.versions.data import load_split
 from rlhf_pipeline.flows.standing import show_standing
 from rlhf_pipeline.tasks.checks import check_fit, check_rendering, try_hosted_judges
@@ -86,20 +87,20 @@ class StoredInputs:
 
     prompts: str
     base: str  # `policy.model`
-    fine_tunes: bool  # only a first round does
+    fine_tunes: bool  # only the first round on a base model does
     demonstrations: list[str]
 
 
 def store_inputs(context: RoundContext, imported: list[str], others: Sequence[str] = ()) -> StoredInputs:
     """Store the demonstrations, the split and the base model. `others` are preferences whose prompts need a side."""
     announce_hardware(context)
-    fine_tunes = context.recipe.sft is not None and not context.ledger.finished()
+    base = store_base(context)
+    fine_tunes = context.recipe.sft is not None and not settled_original(context.registry, context.ledger, base)
     demonstrations = import_demonstrations(context) if fine_tunes else []
     prompts = split_prompts(context, imported, [*context.collected_votes(), *others, *demonstrations])
     if (under_test := context.under_test()) and under_test.prompts:
         prompts = under_test.prompts
     describe_split(context.recipe, load_split(context.registry, prompts), prompts)
-    base = store_base(context)
     check_rendering(context, prompts, base)
     return StoredInputs(prompts, base, fine_tunes, demonstrations)
 
@@ -126,17 +127,22 @@ def prepare(context: RoundContext, inputs: StoredInputs, imported: list[str]) ->
         approval=recipe.approval,
     )
     champion = context.ledger.champion() or original
+    is_challenger = not have_one_base(context.registry, champion, original)
+    if is_challenger:
+        say(f"The champion, {champion}, has another base model. This round trains a challenger from {original}.")
+    best_of_base = original if is_challenger else champion
     return RoundRefs(
         original=original,
         champion=champion,
-        start=champion if recipe.optimize.start == "champion" else original,
-        revised=inputs.base if inputs.fine_tunes else champion,
+        start=best_of_base if recipe.optimize.start == "champion" else original,
+        revised=inputs.base if inputs.fine_tunes else best_of_base,
+        is_challenger=is_challenger,
         prompts=inputs.prompts,
     )
 
 
 def _original_policy(context: RoundContext, inputs: StoredInputs, imported: list[str]) -> str:
-    """The first round's original policy, which is the base model or its fine-tuned form."""
+    """The original policy of the first round on this base model: that model, or its fine-tuned form."""
     recipe = context.recipe
     if (under_test := context.under_test()) and under_test.original:
         return under_test.original
@@ -147,8 +153,7 @@ def _original_policy(context: RoundContext, inputs: StoredInputs, imported: list
         if recipe.revise:
             sources.append(revise_answers(context, inputs.prompts, inputs.base).demonstrations)
         return fine_tune(context, inputs.base, inputs.prompts, sources)
-    finished = context.ledger.finished()
-    original = finished[0].original if finished else None
+    original = settled_original(context.registry, context.ledger, inputs.base)
     if recipe.sft:
         say(f"`sft` belongs to a first round. The original stays {original}; to fine-tune again, use a new `name`.")
     return original or inputs.base

@@ -59,6 +59,7 @@ class Project:
 
         These are the votes that the rounds have gathered so far, and any that `rlhf data import` has added. A ranking
         of several answers gives a row for each pair. Details such as `annotator` are columns if some vote has them.
+        People's votes on tests, which train nothing, are here too. Only they have a `test_of`, such as "round 2".
         """
         from rlhf_pipeline.artifacts.export.tables import votes_table
 

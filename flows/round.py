@@ -13,8 +13,10 @@ from rlhf_pipeline.artifacts.runs.evidence import reward_evidence
 from rlhf_pipeline.artifacts.store.references import Reference
 from rlhf_pipeline.artifacts.versions.merged_copies import temporary_copies
 from rlhf_pipeline.flows.preparation import check_training, prepare, store_inputs
+from rlhf_pipeline.tasks.benchmark import score_benchmarks
 from rlhf_pipeline.tasks.checks import check_start, start_countdown
 from rlhf_pipeline.tasks.collect import collect_preferences
+from rlhf_pipeline.tasks.confirm import confirm_candidate, with_its_word
 from rlhf_pipeline.tasks.gather import gather_preferences
 from rlhf_pipeline.tasks.imports import import_preferences
 from rlhf_pipeline.tasks.measure import gate, measure_reward, report_reward, try_best_of
@@ -45,11 +47,13 @@ def play_round(context: RoundContext, fingerprint: str) -> Round:
         refs = prepare(context, inputs, imported)
         context = settle_lengths(context, refs)
         check_start(context, refs)
+        if context.recipe.gold.benchmarks:  # now, so that a task which cannot run costs no training
+            score_benchmarks(context, [refs.original, refs.champion])
         countdown = start_countdown(context, refs, imported)
 
         if context.recipe.collect:
             countdown.announce("collect")
-            context.note_collected(collect_preferences(context, refs, refs.champion))
+            context.note_collected(collect_preferences(context, refs, refs.best_of_base))
             context.note_going_on()
         preferences = gather(context, refs, imported)
 
@@ -58,7 +62,13 @@ def play_round(context: RoundContext, fingerprint: str) -> Round:
         candidate = train_candidate(context, refs, reward, preferences, countdown)
 
         countdown.announce("test")
-        decision = context.conclude(judge_candidate(context, refs, candidate.policy, reward, candidate.holdout))
+        decision = judge_candidate(context, refs, candidate.policy, reward, candidate.holdout)
+        if decision.promoted and context.asks_to_confirm:
+            used = decision.test_position
+            decision = decision.after(
+                confirm_candidate(context, refs, candidate.policy, reward, candidate.holdout, used)
+            )
+        decision = context.conclude(with_its_word(context, decision, candidate.holdout))
         findings = report_policy(context, refs, candidate.policy, decision, candidate.best_of)
         return finish_round(context, decision, findings, fingerprint)
 

@@ -1,6 +1,7 @@
 """A round's stages one at a time, and the work that needs no round. Each returns what its command prints as JSON."""
 
-from dataclasses import replace
+from collections.abc import Sequence
+from dataclasses import asdict, replace
 from typing import Any
 
 from pydantic import ValidationError
@@ -8,18 +9,20 @@ from pydantic import ValidationError
 from rlhf_core.checks.compatibility import require_scalar, require_workable
 from rlhf_core.data.settings import PreferenceSource
 from rlhf_core.errors import InputError
+from rlhf_core.evaluation.rewards.ranking import rank_judges
 from rlhf_core.rounds.gold import trains_gold_judge
 from rlhf_core.runtime.console import say
 from rlhf_core.settings import describe_errors
 from rlhf_core.stages.gate import decide_gate
-from rlhf_pipeline.artifacts.ledger.rounds import Ledger
+from rlhf_pipeline.artifacts.runs.audits import EVALUATIONS
 from rlhf_pipeline.artifacts.store.workspace import Workspace
+from rlhf_pipeline.artifacts.versions.bases import settled_original
 from rlhf_pipeline.artifacts.versions.lineage import require_same_sides
 from rlhf_pipeline.artifacts.versions.models import WorkspaceCatalog
 from rlhf_pipeline.artifacts.versions.registry import Registry
 from rlhf_pipeline.flows.locking import LockedRecipe
 from rlhf_pipeline.flows.preparation import announce_hardware, check_training, open_round, prepare, store_inputs
-from rlhf_pipeline.flows.recipes import find_judge
+from rlhf_pipeline.flows.recipes import find_judge_or_votes, find_rival
 from rlhf_pipeline.flows.round import examine_reward, gather, make_reward, train_candidate
 from rlhf_pipeline.tasks.checks import check_start
 from rlhf_pipeline.tasks.collect import collect_preferences
@@ -29,10 +32,8 @@ from rlhf_pipeline.tasks.imports import import_preferences
 from rlhf_pipeline.tasks.revise import revise_answers
 from rlhf_pipeline.tasks.reward import adopt_reward
 from rlhf_pipeline.tasks.split import split_prompts
-from rlhf_pipeline.tasks.start import settle_lengths
+from rlhf_pipeline.tasks.start import settle_lengths, store_base
 from rlhf_pipeline.tasks.wiring.context import Destination, RoundContext, RoundRefs
-
-EVALUATIONS = "eval-reward"  # the name and the experiment under which measurements of judges are stored
 
 
 def sft(locked: LockedRecipe) -> dict[str, Any]:
@@ -40,13 +41,25 @@ def sft(locked: LockedRecipe) -> dict[str, Any]:
     recipe = locked.recipe
     if recipe.sft is None:
         raise InputError(f"The recipe '{recipe.name}' has no `sft` section. Add one, with `sources`.")
-    finished = Ledger(locked.workspace, recipe.name).finished()
-    if finished:
-        raise InputError(f"A round has finished, so the original stays {finished[0].original}. Use a new `name`.")
+    if original := _settled_original(locked):
+        raise InputError(f"A round has finished, so the original stays {original}. Use a new `name`.")
     with open_round(recipe, locked.workspace) as context:
         imported = import_preferences(context)
         refs = prepare(context, store_inputs(context, imported), imported)
         return {"ref": refs.original}
+
+
+def _settled_original(locked: LockedRecipe) -> str | None:
+    """The original policy that finished rounds have had on the recipe's `policy.model`."""
+    context = _outside_rounds(locked)
+    if not context.ledger.finished():
+        return None
+    return settled_original(context.registry, context.ledger, store_base(context))
+
+
+def _outside_rounds(locked: LockedRecipe) -> RoundContext:
+    recipe = locked.recipe
+    return RoundContext(locked.workspace, recipe.name, recipe.experiment or recipe.name, recipe=recipe)
 
 
 def revise(locked: LockedRecipe) -> dict[str, Any]:
@@ -55,9 +68,10 @@ def revise(locked: LockedRecipe) -> dict[str, Any]:
     if recipe.revise is None:
         raise InputError(f"The recipe '{recipe.name}' has no `revise` section. Add one, with `principles`.")
     with open_round(recipe, locked.workspace) as context:
-        inputs = store_inputs(context, import_preferences(context))
-        champion = None if inputs.fine_tunes else context.ledger.champion()
-        revised = revise_answers(context, inputs.prompts, champion or inputs.base)
+        imported = import_preferences(context)
+        inputs = store_inputs(context, imported)
+        policy = inputs.base if inputs.fine_tunes else prepare(context, inputs, imported).revised
+        revised = revise_answers(context, inputs.prompts, policy)
         return {"ref": revised.preferences, "demonstrations": revised.demonstrations}
 
 
@@ -70,7 +84,7 @@ def collect(locked: LockedRecipe, policy: str | None) -> dict[str, Any]:
         imported = import_preferences(context)
         refs = prepare(context, store_inputs(context, imported), imported)
         context = settle_lengths(context, refs)
-        collect_preferences(context, refs, policy or refs.champion)
+        collect_preferences(context, refs, policy or refs.best_of_base)
         return {"ref": gather(context, refs, imported)}
 
 
@@ -154,19 +168,28 @@ def _reward_to_optimize(
 
 def compare(locked: LockedRecipe, models: list[str]) -> dict[str, Any]:
     """Compare policies on the recipe's newest split, which is made first if there is none."""
-    recipe = locked.recipe
-    context = RoundContext(locked.workspace, recipe.name, recipe.experiment or recipe.name, recipe=recipe)
+    context = _outside_rounds(locked)
     announce_hardware(context)
     stored = context.registry.versions(context.name, "prompts")
     prompts = stored[-1].ref if stored else split_prompts(context, import_preferences(context), [])
-    return compare_policies(context, models, prompts)
+    return compare_policies(context, {model: find_rival(model) for model in models}, prompts)
 
 
-def evaluate(workspace: Workspace, model: str, label: str | None, data: dict[str, Any], probes: int) -> dict[str, Any]:
-    """Measure the judge that `model` names. `data` holds the keys of a source of preferences in a recipe."""
+def evaluate(
+    workspace: Workspace, models: Sequence[str], label: str | None, data: dict[str, Any], probes: int
+) -> dict[str, Any]:
+    """Measure the judges that `models` name, and rank them if there are several.
+
+    `data` holds the keys of a source of preferences in a recipe.
+    """
     try:
         source = PreferenceSource(**data)
     except ValidationError as error:
         raise InputError(describe_errors(error)) from None
     destination = Destination(workspace, EVALUATIONS, EVALUATIONS)
-    return evaluate_judge(destination, find_judge(model, label), source, max(0, probes))
+    judges = {model: find_judge_or_votes(model, label) for model in models}
+    measured = {model: evaluate_judge(destination, judge, source, max(0, probes)) for model, judge in judges.items()}
+    if len(measured) == 1:
+        return measured[models[0]].shown
+    ranking = rank_judges({model: one.results for model, one in measured.items()})
+    return {"ranking": list(map(asdict, ranking)), "judges": {model: one.shown for model, one in measured.items()}}

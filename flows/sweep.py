@@ -62,7 +62,7 @@ def combinations(recipe: str, overrides: Sequence[str], over: Sequence[str]) -> 
         values = dict(zip(axes, choice, strict=True))
         changes = [f"{key}={json.dumps(value, default=str, ensure_ascii=False)}" for key, value in values.items()]
         changed = find_recipe(recipe, [*overrides, *changes])
-        if any(judge.asks_people for judge in changed.judges.values()):
+        if any(judge.asks_people for key, judge in changed.judges.items() if key != "gold.confirm.judge"):
             raise InputError("A sweep asks no people. Use `--set collect=null` and another `gold.judge`.")
         planned.append(Combination(values, changed))
     return planned

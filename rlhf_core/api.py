@@ -17,6 +17,7 @@ from rlhf_core.data.records import Comparison, PromptRow
 from rlhf_core.data.settings import SplitSettings
 from rlhf_core.data.splits.families import find_families
 from rlhf_core.data.splits.sides import Side, Split, SplitPrompt, distinct_rows, extend_split
+from rlhf_core.data.system_prompts import rows_with_default_system
 from rlhf_core.distributed.settings import HardwareSettings
 from rlhf_core.errors import GateError, InputError
 from rlhf_core.evaluation.rewards.evidence import Votes
@@ -24,13 +25,13 @@ from rlhf_core.evaluation.settings import GoldSettings
 from rlhf_core.generation.policy import stored_sampling
 from rlhf_core.judges.base import Scorer
 from rlhf_core.judges.settings import FUNCTION, Automatic, FunctionJudge, JudgeSettings, ModelJudge
-from rlhf_core.models.settings import PolicySettings
+from rlhf_core.models.settings import PolicySettings, Sampling
 from rlhf_core.models.storage.adapter_folders import as_plain_model
-from rlhf_core.models.storage.catalog import ModelCatalog
 from rlhf_core.models.storage.source import ModelSource, note_gate_failures, read_notes
 from rlhf_core.notebook.arguments import function_scorer, prompt_rows, validated
 from rlhf_core.notebook.folders import move_into_place, output_folder, temporary_workdir
 from rlhf_core.notebook.models import LoadedPolicy, LoadedReward
+from rlhf_core.notebook.sources import KnownModels, Model, contenders_in, source_of
 from rlhf_core.notebook.tables import PolicyComparison, Preferences, RecordingReporter
 from rlhf_core.policy.settings import OptimizeSettings
 from rlhf_core.recipe import Recipe, RewardSettings
@@ -42,7 +43,6 @@ from rlhf_core.stages import reward as reward_stage
 from rlhf_core.stages.compare import CompareInput, compare_policies
 from rlhf_core.stages.gate import decide_gate
 
-Model = str | Path | LoadedPolicy  # a folder, a Hub id, or what `load_policy` or `train_policy` returned
 Keys = Mapping[str, Any] | None  # settings, named as in a recipe's YAML, such as {"device": "cpu"}
 
 
@@ -65,7 +65,7 @@ def load_reward(model: str | Path, *, hardware: Keys = None, **options: Any) -> 
 
 def load_policy(model: str | Path, *, hardware: Keys = None) -> LoadedPolicy:
     """Load a causal language model from a folder or the Hub."""
-    return LoadedPolicy(_source(model), _hardware(hardware))
+    return LoadedPolicy(source_of(model), _hardware(hardware))
 
 
 def train_reward(
@@ -83,7 +83,7 @@ def train_reward(
     `model` is the encoder or decoder to start from. `keys` are settings of a recipe's `reward` section, such as
     `epochs`. A tenth of the prompts is held out, unless `split` says otherwise: `split={"heldout": 0.2}`.
     """
-    base = _source(model)
+    base = source_of(model)
     settings = validated(RewardSettings, keys)
     if not settings.trains_a_model or settings.bonus or settings.kind != "scalar":
         raise InputError("`train_reward` trains a scalar model. For `from`, `judge`, `bonus` or `kind`, use a recipe.")
@@ -142,7 +142,7 @@ def train_policy(
     Nothing here checks that the answers got better: `compare` does that.
     """
     revision = keys.pop("revision", None)
-    source = _source(f"{model}@{revision}" if revision else model)
+    source = source_of(f"{model}@{revision}" if revision else model)
     policy_keys = {key: keys.pop(key) for key in PolicySettings.model_fields if key in keys}
     policy = validated(PolicySettings, {"model": str(source.folder), **policy_keys})
     settings = validated(OptimizeSettings, keys)
@@ -153,12 +153,12 @@ def train_policy(
     judge = None if reward is None else _judge(reward)
     reads = [source]
     if isinstance(judge, JudgeSettings) and judge.classifier:
-        reads.append(_source(judge.classifier))
+        reads.append(source_of(judge.classifier))
     folder = output_folder(output, reads)
 
     comparisons = [] if preferences is None else _comparisons(preferences)
     rows = prompt_rows(prompts) if settings.is_online else [PromptRow(vote.prompt) for vote in comparisons]
-    prompt_split = Split(_assign_all_to(rows, "train"))
+    prompt_split = Split(_assign_all_to(rows_with_default_system(rows, policy.system), "train"))
     check_rendering(setup, policy.model, [row.prompt for row in prompt_split.prompts])
     reporter = RecordingReporter()
     with temporary_workdir(reporter, beside=folder) as workdir:
@@ -185,7 +185,7 @@ def train_policy(
     for label, column in {"Reward": "proxy/reward", "KL": "policy/kl"}.items():
         if column in metrics:
             lines.append(f"{label}: {metrics[column].iloc[0]:z.2f} at first, {metrics[column].iloc[-1]:z.2f} at last.")
-    return LoadedPolicy(_source(output), setup.recipe.hardware, lines, metrics)
+    return LoadedPolicy(source_of(output), setup.recipe.hardware, lines, metrics)
 
 
 def _require_arguments(settings: OptimizeSettings, given: dict[str, object]) -> None:
@@ -209,7 +209,7 @@ def _pass_gate(setup: Setup, settings: RewardSettings, split: Split, sample: sta
 
 
 def compare(
-    policies: Sequence[Model],
+    policies: Sequence[Model | Mapping[str, Any]],
     *,
     prompts: object,
     judge: object,
@@ -222,24 +222,26 @@ def compare(
     """Have each policy answer the prompts once, and the judge say who wins. Use prompts that none was trained on.
 
     `judge` is anything that `train_policy` takes as a reward, or the settings of a judge that only ranks answers.
-    `policies[0]` is the baseline, against which the others are checked for faults such as shorter or repeated answers.
+    A dictionary among the policies, or a YAML file, is a rival: `{base_url, model}`, `{model, system}` or `{answers}`.
+    The first policy is the baseline, against which others are checked for faults such as short or repeated answers.
     Each writes whole answers as its `generation_config.json` says, except for `max_new_tokens` and the keys of
     `serving`. A winner whose answers are longer must also win at equal length, unless `allow_longer` is set.
     """
-    sources = _different_sources(policies)
+    contenders = contenders_in(policies)
+    sources = [one for one in contenders.values() if isinstance(one, ModelSource)]
     trained = [source for source in sources if read_notes(source.folder, "policy")]
-    sampling = stored_sampling((trained or sources)[0])
-    policy_keys = sampling.model_dump(include=set(PolicySettings.model_fields))
+    sampling = stored_sampling(trained[0]) if trained else Sampling()
+    policy_keys = sampling.model_dump(include=set(PolicySettings.model_fields) - {"system"})  # each has its own
     policy_keys["serving"] = {"max_new_tokens": max_new_tokens, **(serving or {})}
     as_in_training = sampling.model_dump(include={"max_new_tokens", "temperature"}) if trained else {}  # for KL
     setup = _setup(
         seed,
         hardware,
-        policy=validated(PolicySettings, {"model": str(sources[0].folder), **policy_keys}),
+        policy=validated(PolicySettings, {"model": next(iter(contenders)), **policy_keys}),
         optimize=validated(OptimizeSettings, as_in_training),
         gold=validated(GoldSettings, {"allow_longer": allow_longer}),
     )
-    setup = replace(setup, catalog=_KnownModels(sources))
+    setup = replace(setup, catalog=KnownModels(sources))
     rows = _assign_all_to(prompt_rows(prompts), "test")
     named = _judge(judge)
     if isinstance(named, JudgeSettings):
@@ -250,26 +252,17 @@ def compare(
         loaded = named
         name = getattr(judge, "__name__", "the function")
     given = CompareInput(
-        models=[source.name for source in sources],
+        models=list(contenders),
         split=Split(),
         prompts=rows,
         judge=loaded,
         judge_name=name,
         judge_description=name,
         judge_settings=named if isinstance(named, JudgeSettings) else None,
+        rivals={name: one for name, one in contenders.items() if not isinstance(one, ModelSource)},
     )
     with temporary_workdir(ConsoleReporter()) as workdir:
         return PolicyComparison(compare_policies(setup, given, workdir))
-
-
-class _KnownModels(ModelCatalog):
-    """Finds models that are already resolved by their names, even if the working directory has changed since."""
-
-    def __init__(self, sources: Sequence[ModelSource]) -> None:
-        self._sources = {source.name: source for source in sources}
-
-    def resolve(self, name: str) -> ModelSource:
-        return self._sources.get(name) or super().resolve(name)
 
 
 def _setup(seed: int, hardware: Keys, **sections: Any) -> Setup:
@@ -284,30 +277,6 @@ def _setup(seed: int, hardware: Keys, **sections: Any) -> Setup:
 
 def _hardware(keys: Keys) -> HardwareSettings:
     return validated(HardwareSettings, keys or {})
-
-
-def _source(model: Model) -> ModelSource:
-    if isinstance(model, LoadedPolicy):
-        return model.source
-    if not isinstance(model, str | Path):
-        raise InputError(
-            f"The model is a {type(model).__name__}. Give a folder or a Hub id; `save_pretrained` makes one."
-        )
-    source = ModelCatalog().resolve(str(model))
-    return replace(source, folder=source.folder.absolute())
-
-
-def _different_sources(policies: Sequence[Model]) -> list[ModelSource]:
-    """Find each policy's files, under a name that no other has. Raise unless there are two or more, all different."""
-    problem = "Give a list of two or more different policies to compare."
-    if isinstance(policies, str | Path | LoadedPolicy) or len(policies) < 2:
-        raise InputError(problem)
-    sources = [_source(policy) for policy in policies]
-    if len({source.folder.resolve() for source in sources}) < len(sources):
-        raise InputError(problem)
-    if len({source.name for source in sources}) < len(sources):  # one relative path, from two working directories
-        return [replace(source, name=str(source.folder)) for source in sources]
-    return sources
 
 
 def _judge(given: object) -> JudgeSettings | Scorer:
@@ -360,5 +329,5 @@ def _train_ensemble(setup: Setup, given: reward_stage.RewardInput, workdir: Work
         reward_stage.train_reward(
             setup, replace(given, role=role), replace(workdir, folder=folder, output=folder / "output")
         )
-        members.append(_source(as_plain_model(folder / "output", given.base, folder)))
+        members.append(source_of(as_plain_model(folder / "output", given.base, folder)))
     reward_stage.combine_members(setup, members, given.typical, workdir.output)

@@ -49,6 +49,11 @@ class Section(BaseModel):
         return value.sets(inner_key) if inner_key else True
 
 
+def is_none(value: object) -> bool:
+    """For `exclude_if`: a key that is not given then leaves cache keys and stored settings as they are without it."""
+    return value is None
+
+
 def describe_errors(error: ValidationError) -> str:
     """Return a line for each problem that pydantic found, naming the key as a recipe spells it."""
     return "\n  ".join(_describe(problem) for problem in error.errors())

@@ -5,6 +5,7 @@ from dataclasses import replace
 from rlhf_core.checks import rendering, start
 from rlhf_core.planning import countdown, room
 from rlhf_core.runtime.console import say
+from rlhf_pipeline.artifacts.versions.bases import have_one_base
 from rlhf_pipeline.artifacts.versions.data import load_comparisons, load_split
 from rlhf_pipeline.tasks.start import start_sample
 from rlhf_pipeline.tasks.wiring.context import RoundContext, RoundRefs
@@ -26,8 +27,10 @@ def try_hosted_judges(context: RoundContext) -> None:
 def check_fit(context: RoundContext, prompts: str, policy: str) -> RoundContext:
     """The round, with the savings that it needs to fit this machine."""
     pool = load_split(context.registry, prompts).pool("train")
-    originals = [entry.original for entry in context.ledger.rounds()]
-    first_round = context.recipe.optimize.start == "original" or context.ledger.champion() in (None, *originals)
+    champion = context.ledger.champion()
+    is_trained = champion not in (entry.original for entry in context.ledger.rounds())
+    builds_on_champion = champion and is_trained and have_one_base(context.registry, champion, policy)
+    first_round = context.recipe.optimize.start == "original" or not builds_on_champion
     recipe = room.fit_to_machine(context.setup, policy, pool, context.work_folder, first_round=first_round)
     return replace(context, recipe=recipe)
 

@@ -1,18 +1,21 @@
 """Comparing policies, outside any round."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping
 from typing import Any
 
 from rlhf_core.evaluation.promotion import position_after
+from rlhf_core.evaluation.rival_settings import AnyRival, LocalRival
 from rlhf_core.judges.settings import JudgeSettings, ModelJudge
 from rlhf_core.rounds.gold import require_gold_to_compare, trains_gold_judge
+from rlhf_core.rounds.rivals import rival_identity
 from rlhf_core.stages import compare
 from rlhf_core.stages.compare import CompareInput, prompts_new_to_all
 from rlhf_pipeline.artifacts.versions.data import load_split
 from rlhf_pipeline.artifacts.versions.lineage import known_trainings
+from rlhf_pipeline.tasks.confirm import word_of
 from rlhf_pipeline.tasks.reward import GOLD, load_gold
 from rlhf_pipeline.tasks.wiring.cache_keys import (
-    TEST_KEYS,
+    gold_test_settings,
     guard_inputs,
     in_one_role,
     length_settings,
@@ -25,9 +28,10 @@ from rlhf_pipeline.tasks.wiring.stage import OpenStage, Stage
 
 
 @stage_task
-def compare_policies(context: RoundContext, models: Sequence[str], prompts: str) -> dict[str, Any]:
+def compare_policies(context: RoundContext, contenders: Mapping[str, AnyRival | None], prompts: str) -> dict[str, Any]:
     """Have gold compare the models on test prompts of the split `prompts`, which are then spent for later rounds.
 
+    `contenders` has each name with its rival's settings, or None for a policy.
     Returns what `rlhf compare --json` prints.
     """
     recipe = context.recipe
@@ -35,17 +39,25 @@ def compare_policies(context: RoundContext, models: Sequence[str], prompts: str)
     registry = context.registry
     holdouts = registry.versions(f"{context.name}+{GOLD}", "reward") if trains_gold_judge(recipe) else []
     require_gold_to_compare(recipe, has_a_holdout=bool(holdouts))
-    gold = load_gold(context, holdouts[-1].ref if holdouts else None)
+    holdout = holdouts[-1].ref if holdouts else None
+    gold = load_gold(context, holdout)
     assert gold is not None
     split = load_split(registry, prompts)
+    models = [name for name, rival in contenders.items() if rival is None]
+    rivals = {name: rival for name, rival in contenders.items() if rival}
     # A model from another recipe may have been trained on this one's test prompts.
-    trainings = known_trainings(registry, [*models, *context.borrowed_models(models)])
-    rows = prompts_new_to_all(split, prompts, trainings, recipe.gold.prompts)
+    local = models + [rival.model for rival in rivals.values() if isinstance(rival, LocalRival)]
+    trainings = known_trainings(registry, [*local, *context.borrowed_models(local)])
+    rows = prompts_new_to_all(split, prompts, trainings, recipe.gold.prompts, rivals.values())
     context.ledger.require_no_test_under_way("a comparison")
 
-    settings = {"gold": recipe.gold.model_dump(mode="json", include=TEST_KEYS)}
+    settings = {"gold": gold_test_settings(recipe)}
     settings |= sampling_settings(context) | length_settings(recipe)
-    inputs = in_one_role("policy", [setup.catalog.resolve(model).identity for model in models])
+    identities = [
+        rival_identity(rival, setup.catalog) if rival else setup.catalog.resolve(name).identity
+        for name, rival in contenders.items()
+    ]
+    inputs = in_one_role("policy", identities)
     inputs |= {"prompts": prompts, "gold": gold.judge.identity} | guard_inputs(setup.catalog, recipe)
     proxy: JudgeSettings | None = recipe.reward.judge
     stored = registry.versions(context.name, "reward")
@@ -55,7 +67,17 @@ def compare_policies(context: RoundContext, models: Sequence[str], prompts: str)
         proxy = proxy or ModelJudge(model=rewards[-1])
     judge = setup.load_judge(gold.judge)
     given = CompareInput(
-        models, split, rows, judge, gold.judge.name, gold.description, bool(gold.failures), proxy, gold.judge.settings
+        models=list(contenders),
+        split=split,
+        prompts=rows,
+        judge=judge,
+        judge_name=gold.judge.name,
+        judge_description=gold.description,
+        judge_failed=bool(gold.failures),
+        proxy=proxy,
+        judge_settings=gold.judge.settings,
+        rivals=rivals,
+        word=word_of(context, gold.judge, holdout),
     )
     comparing = Stage(context, "compare", settings, inputs)
     path = context.workspace.reports(context.name) / f"compare-{comparing.key[:8]}.html"

@@ -12,7 +12,7 @@ from rlhf_core.stages.optimize import OptimizeInput
 from rlhf_pipeline.artifacts.versions.data import load_comparisons
 from rlhf_pipeline.tasks.reward import load_gold, proxy_settings
 from rlhf_pipeline.tasks.start import start_sample
-from rlhf_pipeline.tasks.wiring.cache_keys import generator_settings, in_one_role
+from rlhf_pipeline.tasks.wiring.cache_keys import FURTHER_TESTS, generator_settings, in_one_role
 from rlhf_pipeline.tasks.wiring.context import RoundContext, RoundRefs
 from rlhf_pipeline.tasks.wiring.retries import stage_task
 from rlhf_pipeline.tasks.wiring.stage import OpenStage, Stage
@@ -69,7 +69,7 @@ def optimize_policy(
 
 
 def _settings(recipe: Recipe, gold: Gold | None) -> dict[str, Any]:
-    not_for_training = {"gold": {"judge", "suites", "retention", "best_of", "max_prompts"}}
+    not_for_training = {"gold": {"judge", "best_of", "max_prompts", "confirm", *FURTHER_TESTS}}
     settings = recipe.model_dump(mode="json", include={"optimize", "policy", "gold", "seed"}, exclude=not_for_training)
     settings["gold"]["validation_prompts"] = recipe.gold.validation_prompts or recipe.gold.prompts
     del settings["gold"]["prompts"]  # the size of the test is no reason to train again

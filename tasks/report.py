@@ -5,14 +5,16 @@ from collections.abc import Sequence
 from dataclasses import asdict
 from datetime import UTC, datetime
 
+from rlhf_core.data.records import Comparison
 from rlhf_core.evaluation.curves import BestOf
+from rlhf_core.evaluation.rewards.audit import JudgeAudit, audit_voting_models
 from rlhf_core.labelling.overview import Overview, overviews
 from rlhf_core.labelling.queue import LabelQueue
 from rlhf_core.labelling.records import Batch
 from rlhf_core.reports.review_panel import Circumstances
+from rlhf_core.rounds.decision import Decision
 from rlhf_core.runtime.console import say
 from rlhf_core.stages import report
-from rlhf_core.stages.promote import Decision
 from rlhf_core.stages.report import ReportInput, plot_rounds
 from rlhf_pipeline.artifacts.ledger.rounds import AWAITING_APPROVAL, Round
 from rlhf_pipeline.artifacts.runs.display import show_state
@@ -51,6 +53,7 @@ def report_policy(
         reward=reward_evidence(workspace, reward_run) if reward_run else None,
         best_of=points,
         circumstances=_circumstances(context, refs, candidate, decision),
+        is_challenger=refs.is_challenger,
     )
     result = report.report_candidate(context.setup, given)
     publish_page(result.page, "policy", context.report_path("policy"), context.run)
@@ -68,7 +71,8 @@ def _circumstances(context: RoundContext, refs: RoundRefs, candidate: str, decis
         "Gold": decision.gold or "none",
     }
     voters: Counter[str] = Counter()
-    for comparison in load_comparisons(context.registry, entry.preferences) if entry.preferences else ():
+    comparisons = load_comparisons(context.registry, entry.preferences) if entry.preferences else []
+    for comparison in comparisons:
         voters.update(f"{vote.voter or 'unnamed'} ({vote.voter_kind})" for vote in comparison.votes)
     most = dict(voters.most_common(MOST_VOTERS_NAMED))
     if len(voters) > len(most):
@@ -80,13 +84,24 @@ def _circumstances(context: RoundContext, refs: RoundRefs, candidate: str, decis
     if context.round > 1:
         earlier = context.workspace.report(context.name, context.round - 1, "policy")
         links["The round before"] = f"../{earlier.parent.name}/{earlier.name}"
-    return Circumstances(f"{datetime.now(UTC):%Y-%m-%d %H:%M} UTC", models, most, links, _peoples_test(context))
+    date = f"{datetime.now(UTC):%Y-%m-%d %H:%M} UTC"
+    return Circumstances(date, models, most, links, _peoples_test(context), _audits(context, decision, comparisons))
+
+
+def _audits(context: RoundContext, decision: Decision, comparisons: Sequence[Comparison]) -> dict[str, JudgeAudit]:
+    """Gold against the people who confirmed, round by round, and each model that voted on pairs that people did."""
+    by_round = {entry.round: entry.judge_audit for entry in context.ledger.finished()}
+    by_round[context.round] = decision.judge_audit
+    audits = {f"Gold, in round {number}": audit for number, audit in by_round.items() if audit}
+    if len({vote.voter_kind == "model" for comparison in comparisons for vote in comparison.votes}) > 1:
+        voting = audit_voting_models(comparisons, [comparison.prompt for comparison in comparisons])
+        audits |= {f"{name}, in the preferences": audit for name, audit in voting.items()}
+    return audits
 
 
 def _peoples_test(context: RoundContext) -> Overview | None:
     """Who decided the round's test, and how, if people did."""
-    judge = context.recipe.gold_judge
-    if judge is None or not judge.asks_people or not context.workspace.labels.exists():
+    if context.recipe.people_who_test is None or not context.workspace.labels.exists():
         return None
     batches = overviews(LabelQueue(context.workspace.labels), context.name)
     return next((one for one in batches if one.batch == Batch(context.name, context.round, "gold")), None)
@@ -120,6 +135,10 @@ def _log_round(context: RoundContext, entry: Round) -> None:
         "gold/test_kl": entry.kl,
         "policy/kl": None if run.history("policy/kl") else entry.kl,  # a method that samples nothing has no such curve
         "gold/champion_win_rate": entry.champion_win_rate,
+        "gold/confirm_win_rate": entry.confirm_win_rate,
+        "gold/agreement_with_people": entry.judge_audit.agreement.value if entry.judge_audit else None,
+        **{f"gold/rival/{name}": win_rate for name, win_rate in entry.rivals.items()},
+        **{f"gold/benchmark/{name}": scores["candidate"] for name, scores in entry.benchmarks.items()},
         "gold/promoted": entry.promoted,
         "gold/length_controlled_win_rate": entry.length_controlled_win_rate,
         "gold/alarms": len(entry.alarms),
@@ -133,6 +152,8 @@ def _log_round(context: RoundContext, entry: Round) -> None:
     if plot_rounds(context.name, {number: curves for number, curves in trainings.items() if curves}, path):
         run.files({path.name: path.read_bytes()})
     # The outcome comes last, so that a round which fails before this is not shown as promoted.
-    shown = entry.model_dump(include={"outcome", "prompts", "preferences", "reward", "policy"}, exclude_none=True)
+    shown = entry.model_dump(
+        include={"outcome", "prompts", "preferences", "reward", "policy", "rests_on"}, exclude_none=True
+    )
     run.tags({f"rlhf.{name}": value for name, value in shown.items()})
     show_state(context.workspace, run.id, entry.outcome, *entry.explanation())

@@ -96,8 +96,13 @@ def adopt_reward(context: RoundContext, refs: RoundRefs, model: str) -> str:
 
 def load_gold(context: RoundContext, holdout: str | None) -> Gold | None:
     """The round's gold judge. `holdout` is the model that was trained for that, if the recipe asks for one."""
-    stored = context.registry.get(holdout).origin.details["report"] if holdout else None
-    return choose_gold(context.setup, holdout, TypeAdapter(RewardReport).validate_python(stored) if stored else None)
+    return choose_gold(context.setup, holdout, holdout_report(context, holdout) if holdout else None)
+
+
+def holdout_report(context: RoundContext, holdout: str) -> RewardReport | None:
+    """How accurate a `holdout` judge is on votes that it did not learn."""
+    stored = context.registry.get(holdout).origin.details["report"]
+    return TypeAdapter(RewardReport).validate_python(stored) if stored else None
 
 
 def proxy_settings(context: RoundContext, reward: str | None) -> JudgeSettings:

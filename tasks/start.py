@@ -5,11 +5,10 @@ from pathlib import Path
 from typing import Any
 
 from rlhf_core.checks.start import require_policy
-from rlhf_core.errors import InputError
 from rlhf_core.models.settings import Sampling
 from rlhf_core.rounds import lengths
 from rlhf_core.rounds.start import StartSample, sample_initial_answers, sampled_prompts
-from rlhf_pipeline.artifacts.upkeep.repairs import first_rounds_base
+from rlhf_pipeline.artifacts.versions.bases import earlier_bases
 from rlhf_pipeline.artifacts.versions.models import pin_model
 from rlhf_pipeline.tasks.wiring.cache_keys import length_settings, sampling_settings
 from rlhf_pipeline.tasks.wiring.context import RoundContext, RoundRefs
@@ -19,19 +18,14 @@ from rlhf_pipeline.tasks.wiring.stage import OpenStage, Stage
 
 @stage_task
 def store_base(context: RoundContext) -> str:
-    """Store `policy.model`. Raises InputError if finished rounds started from another model."""
+    """Store `policy.model`, unless an earlier round has."""
     model = context.recipe.policy.model
-    base = first_rounds_base(context.workspace, context.name)
-    if base and model in (base.origin.settings["model"], base.ref) and not Path(model).is_dir():
-        return base.ref  # the recipe still names it by the same Hub id or alias, which may have moved on since
+    for base in earlier_bases(context.workspace, context.name):
+        if model in (base.origin.settings["model"], base.ref) and not Path(model).is_dir():
+            return base.ref  # the recipe still names it by the same Hub id or alias, which may have moved on since
     source = context.setup.catalog.resolve(model)
     inputs = {"model": source.identity}
     storing = Stage(context, "store the original policy", {"model": model}, inputs, "policy", every_round=False)
-    if base and base.origin.key != storing.key:
-        raise InputError(
-            f"`policy.model` is not the model that '{context.name}' started from ({base.origin.settings['model']}, "
-            f"stored as {base.ref}). Restore it, or give the recipe a new `name`."
-        )
 
     def work(stage: OpenStage) -> str:
         pin_model(source, stage.output)
@@ -54,7 +48,8 @@ def settle_lengths(context: RoundContext, refs: RoundRefs) -> RoundContext:
     inputs = {"start": refs.start, "original": refs.original, "prompts": refs.prompts}
     stored = Stage(context, "settle the answers' lengths", settings, inputs).result(work)
     settled = replace(context, sampling=Sampling.model_validate(stored.values))
-    return replace(settled, split=lengths.fit_prompts(settled.setup, refs.original, split))
+    other_bases = [refs.champion] if refs.is_challenger else []
+    return replace(settled, split=lengths.fit_prompts(settled.setup, refs.original, split, other_bases))
 
 
 def start_sample(context: RoundContext, refs: RoundRefs) -> StartSample:

@@ -6,11 +6,13 @@ Versions are described here as `summary.lineage` gives them: a dictionary of `in
 
 import re
 from collections import Counter
+from collections.abc import Iterator
 from pathlib import PurePath
 from typing import Any
 
 import yaml
 
+from rlhf_core.evaluation.authority import Word
 from rlhf_core.evaluation.rewards.evidence import RewardEvidence
 from rlhf_core.evaluation.rewards.gate import gate_failures
 from rlhf_core.evaluation.settings import GateSettings
@@ -34,7 +36,9 @@ OUTCOME_PHRASES = {
     "promoted": "It beat the champion on test prompts, and passed every guard.",
     "awaiting_approval": "It passed its test, and awaits approval.",
     "not_better": "The test did not show it to be better than the champion.",
-    "guard_failed": "It failed a guard or a suite.",
+    "guard_failed": "It failed a guard, a suite or a benchmark.",
+    "rival_better": "It clearly lost to a rival.",
+    "not_confirmed": "It passed its test, but a second judge did not confirm that.",
     "gold_unreliable": "The judge's verdict could not be trusted.",
     "no_gold": "No independent judge tested it.",
 }
@@ -171,9 +175,9 @@ def _policy_evidence(rounds: list[Round]) -> list[str]:
     verdict = f"{decision}. {OUTCOME_PHRASES.get(entry.outcome, '')}".strip()
     if entry.review:
         verdict += f" A reviewer {'approved' if entry.review.approved else 'rejected'} it on {entry.review.time[:10]}."
-    for number, scores in enumerate(entry.suites.values(), 1):
-        by_role = ", ".join(f"the {role} {score:z.2f}" for role, score in scores.items())
-        verdict += f"\n\nOn its suite {number}: {by_role}."
+    if entry.rests_on:
+        verdict += f" {Word(entry.rests_on)}"
+    verdict = "\n\n".join([verdict, *_further_figures(entry)])
     if entry.win_rate is None or not entry.win_rate_interval:
         return [verdict]
 
@@ -190,6 +194,23 @@ def _policy_evidence(rounds: list[Round]) -> list[str]:
         escape_markdown(f"The judge was {judge}, {relation_to_labels}"),
         f"Alarms in its round, which may concern later checkpoints: {escape_markdown(alarms)}.",
     ]
+
+
+def _further_figures(entry: Round) -> Iterator[str]:
+    """Yield a sentence on each opponent and further test. Rivals and suites are numbered, to keep names private."""
+    if entry.champion_win_rate is not None:
+        yield f"Against the champion of its time it wins {entry.champion_win_rate:.1%}."
+    if entry.confirm_win_rate is not None:
+        yield f"By the second judge it wins {entry.confirm_win_rate:.1%} of {entry.confirm_prompts} fresh pairs."
+    if entry.judge_audit:
+        yield f"On those, the first judge {entry.judge_audit}."
+    for number, win_rate in enumerate(entry.rivals.values(), 1):
+        yield f"Against its rival {number} it wins {win_rate:.1%}."
+    tests = {f"its suite {number}": scores for number, scores in enumerate(entry.suites.values(), 1)}
+    tests |= {f"the benchmark {escape_markdown(name)}": scores for name, scores in entry.benchmarks.items()}
+    for test, scores in tests.items():
+        by_role = ", ".join(f"the {role} {score:z.2f}" for role, score in scores.items())
+        yield f"On {test}: {by_role}."
 
 
 def default_gate_failures(workspace: Workspace, entry: Round) -> list[str]:

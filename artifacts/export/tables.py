@@ -7,9 +7,11 @@ from tempfile import TemporaryDirectory
 import pandas as pd
 from mlflow.entities import Run as MlflowRun
 
+from rlhf_core.data.export import vote_rows
 from rlhf_core.data.in_memory import comparisons_frame, ratings_frame
 from rlhf_core.data.records import Comparison
 from rlhf_core.data.votes.gathering import VoteSet, gather
+from rlhf_core.labelling.queue import LabelQueue
 from rlhf_pipeline.artifacts.export.summary import INTERNAL_FIELDS, summarise
 from rlhf_pipeline.artifacts.ledger.rounds import Ledger, Round
 from rlhf_pipeline.artifacts.runs.opening import runs_of
@@ -20,6 +22,7 @@ from rlhf_pipeline.artifacts.versions.data import import_address, imported_by_ha
 from rlhf_pipeline.artifacts.versions.registry import Registry
 from rlhf_pipeline.artifacts.versions.vote_sources import whereabouts
 
+TEST_COLUMN = "test_of"
 OPTIMIZE_STAGE = "optimize"  # the title that is stored with its runs
 
 
@@ -30,8 +33,25 @@ def rounds_table(workspace: Workspace, name: str) -> pd.DataFrame:
 
 
 def votes_table(workspace: Workspace, name: str) -> pd.DataFrame:
-    """Return a row for each vote on a pair of answers: those that rounds have gathered, and those imported by hand."""
-    return comparisons_frame(_all_votes(workspace, name))
+    """Return a row for each vote on a pair of answers: gathered, imported by hand, or given by people in a test.
+
+    `test_of` is empty for a vote that may be trained on. Otherwise it says which test the vote is from.
+    """
+    parts = {None: _all_votes(workspace, name), **_peoples_tests(workspace, name)}
+    frame = comparisons_frame(comparison for comparisons in parts.values() for comparison in comparisons)
+    marks = [test for test, comparisons in parts.items() for _ in vote_rows(comparisons)]
+    return frame.assign(**{TEST_COLUMN: pd.Series(marks, dtype=object)})
+
+
+def _peoples_tests(workspace: Workspace, name: str) -> dict[str | None, list[Comparison]]:
+    """People's votes that count, on each round's test and on comparisons."""
+    if not workspace.labels.exists():
+        return {}
+    queue = LabelQueue(workspace.labels)
+    return {
+        f"round {batch.round}" if batch.round else batch.purpose: list(queue.labelled(batch).values())
+        for batch in queue.tests(name)
+    }
 
 
 def ratings_table(workspace: Workspace, name: str) -> pd.DataFrame:

@@ -18,7 +18,7 @@ from rlhf_pipeline.artifacts.store.connection import MISSING, connect, ensure_re
 from rlhf_pipeline.artifacts.store.lease import lease_number, while_leased
 from rlhf_pipeline.artifacts.store.workspace import Workspace
 
-FORMAT = 4
+FORMAT = 5
 LONGEST_TAG = 5000  # characters, in PostgreSQL and MySQL
 
 # One stored JSON object. Besides "format" and "time", it is one of:

@@ -6,6 +6,8 @@ from pydantic import BaseModel
 
 from rlhf_core.errors import InputError, RlhfError
 from rlhf_core.evaluation.advice import Diagnosis
+from rlhf_core.evaluation.authority import Authority
+from rlhf_core.evaluation.rewards.audit import JudgeAudit
 from rlhf_core.recipe.round_settings import RoundSettings
 from rlhf_pipeline.artifacts.ledger.alias import move_alias
 from rlhf_pipeline.artifacts.ledger.events import Event, LedgerStore
@@ -51,6 +53,12 @@ class Round(BaseModel):
     gold: str | None = None  # who judged, and what that judge shares with the labels
     alarms: list[str] = []  # raised in training or in the test
     suites: dict[str, dict[str, float]] = {}  # each suite's score, of the original, the champion and the candidate
+    benchmarks: dict[str, dict[str, float]] = {}  # the same, of each task of `gold.benchmarks`
+    rivals: dict[str, float] = {}  # the candidate's win rate over each of `gold.rivals`
+    confirm_win_rate: float | None = None  # over the champion, by the judge of `gold.confirm`, if it was asked
+    confirm_prompts: int | None = None
+    judge_audit: JudgeAudit | None = None  # how gold's verdicts on those prompts compare with people's
+    rests_on: Authority | None = None  # on whose word the verdict rests
     approval: bool | tuple[str, ...] = False  # as the recipe had it
     review: Review | None = None
     run_id: str | None = None
@@ -145,20 +153,27 @@ class Ledger:
 
     def attempts_on(self, champion: str) -> int:
         """Count the finished rounds that tested a candidate against this policy, whenever it was the champion."""
+        return sum(bool(entry.test_prompts) for entry in self._challenges_to(champion))
+
+    def confirmations_on(self, champion: str) -> int:
+        """Count those of them that also asked the judge of `gold.confirm`."""
+        return sum(bool(entry.confirm_prompts) for entry in self._challenges_to(champion))
+
+    def _challenges_to(self, champion: str) -> list[Round]:
+        """Return the rounds that finished while this policy was the champion."""
         rounds = {entry.round: entry for entry in self.rounds()}
-        last_promoted = None
-        attempts = 0
+        reigning = self._first_original()
+        challenges = []
         for event in self._events():
             if "promotion" in event:
-                last_promoted = event["promotion"]["policy"]
+                reigning = event["promotion"]["policy"]
             elif _sets(event, "finished"):
                 entry = rounds[event["round"]]
-                opponent = last_promoted or entry.original
-                if entry.test_prompts and opponent == champion:
-                    attempts += 1
+                if reigning == champion:
+                    challenges.append(entry)
                 if entry.promoted:
-                    last_promoted = entry.policy
-        return attempts
+                    reigning = entry.policy
+        return challenges
 
     def require_no_test_under_way(self, intruder: str) -> None:
         """Raise if people are judging a round's test. `intruder` names what wants test prompts, for the message."""
@@ -189,8 +204,7 @@ class Ledger:
 
     def former_champions(self) -> set[str | None]:
         """Return every policy that has been the champion."""
-        rounds = self.rounds()
-        by_rounds = {entry.policy for entry in rounds if entry.promoted} | {entry.original for entry in rounds}
+        by_rounds = {self._first_original(), *(entry.policy for entry in self.rounds() if entry.promoted)}
         return by_rounds | {promotion.policy for promotion in self.promotions()}
 
     def record_promotion(self, promotion: Promotion) -> None:
@@ -228,8 +242,11 @@ class Ledger:
                 entry = rounds[event["round"]]
                 approved = f", and {entry.review.by} approved" if entry.review else ""
                 return entry.policy, f"Round {entry.round} promoted it{approved}. {entry.reason}"
-        original = next((entry.original for entry in reversed(rounds.values()) if entry.original), None)
-        return original, "It is the original policy."
+        return self._first_original(), "It is the original policy."
+
+    def _first_original(self) -> str | None:
+        """Return the first champion. The original of a later base model is none until it is promoted."""
+        return next((entry.original for entry in self.rounds() if entry.original), None)
 
     def _events(self) -> list[Event]:
         """Read every event from the store, oldest first."""

@@ -14,6 +14,7 @@ from rlhf_pipeline.artifacts.ledger.rounds import Ledger
 from rlhf_pipeline.artifacts.migrations import upgrade_to_flavours
 from rlhf_pipeline.artifacts.runs.opening import runs_of
 from rlhf_pipeline.artifacts.store.workspace import Workspace
+from rlhf_pipeline.artifacts.versions.bases import earlier_bases
 from rlhf_pipeline.artifacts.versions.registry import Registry, Version
 
 
@@ -98,33 +99,24 @@ def _require_rounds(workspace: Workspace, name: str) -> None:
         )
 
 
-def first_rounds_base(workspace: Workspace, name: str) -> Version | None:
-    """The original policy or, if that was fine-tuned, its base. None until a round has finished."""
-    finished = Ledger(workspace, name).finished()
-    if not finished or not finished[0].original:
-        return None
-    registry = Registry(workspace)
-    original = registry.get(finished[0].original)
-    return registry.get(original.origin.inputs.get("base", original.ref))
-
-
 def with_stored_base(workspace: Workspace, recipe: Recipe) -> Recipe:
     """The recipe with the stored copy as `policy.model`, if that model's folder has gone or has only gained files."""
-    base = first_rounds_base(workspace, recipe.name)
-    folder = Path(recipe.policy.model)
-    if base is None or not Path(base.origin.settings["model"]).is_absolute():
-        return recipe
+    for base in earlier_bases(workspace, recipe.name):
+        if _stands_in(workspace, base, Path(recipe.policy.model)):
+            say(f"{recipe.policy.model} has gone, or has new files. Its stored copy, {base.ref}, is used.")
+            return recipe.model_copy(update={"policy": recipe.policy.model_copy(update={"model": base.ref})})
+    return recipe
+
+
+def _stands_in(workspace: Workspace, base: Version, folder: Path) -> bool:
+    if not Path(base.origin.settings["model"]).is_absolute():
+        return False
     if folder.is_dir():
         is_unchanged = base.origin.inputs["model"] == local_identity(folder)
-        stands_in = not is_unchanged and _holds_all_of(folder, Registry(workspace).fetch(base))
-    else:
-        # A relative path is made absolute only while something is there, so only its end can be compared.
-        ending = tuple(part for part in folder.parts if part != "..")
-        stands_in = Path(base.origin.settings["model"]).parts[-len(ending) :] == ending
-    if not stands_in:
-        return recipe
-    say(f"{folder} has gone, or has new files. Its stored copy, {base.ref}, is used.")
-    return recipe.model_copy(update={"policy": recipe.policy.model_copy(update={"model": base.ref})})
+        return not is_unchanged and _holds_all_of(folder, Registry(workspace).fetch(base))
+    # A relative path is made absolute only while something is there, so only its end can be compared.
+    ending = tuple(part for part in folder.parts if part != "..")
+    return Path(base.origin.settings["model"]).parts[-len(ending) :] == ending
 
 
 def _holds_all_of(folder: Path, stored: Path) -> bool:

@@ -25,7 +25,7 @@ from rlhf_pipeline.flows.cli.options import (
 def eval_reward(
     model: ScorerArgument,
     /,
-    *,
+    *others: Annotated[str, Parameter(help="Further judges, to rank with it. Any may be a file of a judge's votes.")],
     data: Annotated[
         str, Parameter(help="A preference file, a Hub data set such as allenai/reward-bench, or a reference.")
     ],
@@ -39,10 +39,11 @@ def eval_reward(
     """Measure a reward model or any judge against preferences, and write its report."""
     from rlhf_core.data.formats.sources import require_source
     from rlhf_pipeline.flows.launch import run_flow
-    from rlhf_pipeline.flows.recipes import find_judge
+    from rlhf_pipeline.flows.recipes import find_judge_or_votes
 
     # Check the model and the data here, so that a mistake is reported before anything slow starts.
-    find_judge(model, label)
+    for judge in (model, *others):
+        find_judge_or_votes(judge, label)
     source = reading_options.source(data)
     if not is_reference(data):
         require_source(source)
@@ -52,16 +53,33 @@ def eval_reward(
         Workspace.at(workspace),
         probes=probes,
         model=model,
+        others=others,
         data=data,
         label=label,
         reading=source.options,
     )
-    return Output(result, lambda console: _show_reward_evaluation(console, result))
+    show = _show_ranking if "ranking" in result else _show_reward_evaluation
+    return Output(result, lambda console: show(console, result))
+
+
+def _show_ranking(console: Console, result: dict[str, Any]) -> None:
+    """Print the judges from the best down, each with how far it is behind the best."""
+    rows = []
+    for place, judge in enumerate(result["ranking"]):
+        accuracy = judge["accuracy"]
+        own = percent_with_interval(accuracy["value"], [accuracy["low"], accuracy["high"]])
+        behind = percent_with_interval(judge["behind"], judge["behind_interval"]) if place else None
+        rows.append((judge["name"], own, behind))
+    print_table(console, ["Judge", "Accuracy", "Behind the best by"], rows)
+    pairs = result["ranking"][0]["accuracy"]["count"]
+    print_line(console, f"On {pairs:,} pairs. A judge is clearly behind only if its last interval is above 0.")
+    for name, shown in result["judges"].items():
+        print_line(console, f"{name}: {shown['summary']} Report: {shown['report']}")
 
 
 def _show_reward_evaluation(console: Console, result: dict[str, Any]) -> None:
     """Print a reward model's summary, its scores on the parts of the data, and how it reacts to the probes."""
-    print_line(console, result["summary"])
+    print_line(console, " ".join([result["summary"], *result["notes"]]))
     _show_rates(console, ["Subset", "Score"], result["subsets"])
     _show_rates(console, ["RewardBench section", "Score"], result["sections"])
     _show_rates(console, ["Probe", "The score rises"], result["probes"])
@@ -79,7 +97,7 @@ def _show_rates(console: Console, columns: list[str], rates: dict[str, float] | 
 
 
 def compare(
-    models: Annotated[list[str], Parameter(help="References, folders or Hub ids. The first is the baseline.")],
+    models: Annotated[list[str], Parameter(help="References, folders, Hub ids or RIVAL.yaml. The baseline first.")],
     /,
     *,
     recipe: RecipeArgument,
@@ -89,7 +107,10 @@ def compare(
 ) -> Output:
     """Have the recipe's gold judge compare policies on its test prompts, and write their report."""
     from rlhf_pipeline.flows.launch import launch
+    from rlhf_pipeline.flows.recipes import find_rival
 
+    for model in models:
+        find_rival(model)  # so that a mistake is reported before anything slow starts
     result = launch("compare", recipe, overrides, workspace, models=models)
     return Output(result, lambda console: _show_comparison(console, result))
 
@@ -115,7 +136,7 @@ def _show_comparison(console: Console, result: dict[str, Any]) -> None:
         if failures:
             print_line(console, f"{name} fails a guard: {'; '.join(failures)}.")
     for name in result["guards_unchecked"]:
-        print_line(console, f"{name} has another vocabulary than the baseline, so only its suites are checked.")
+        print_line(console, f"{name} is a rival, and faces no guard.")
     for alarm in result["alarms"]:
         print_line(console, f"Alarm {alarm['name']} for {alarm['where']}: {alarm['message']}")
     print_line(console, f"Gold: {result['gold']}")

@@ -154,9 +154,10 @@ def _show_remarks(console: Console, entry: dict[str, Any]) -> None:
         print_line(console, f"{title}: {entry['reason']}")
     if entry["diagnosis"]:
         print_line(console, f"{title}: {Diagnosis(**entry['diagnosis'])}")
-    for name, scores in entry["suites"].items():
-        by_role = ", ".join(f"{role} {score:z.2f}" for role, score in scores.items())
-        print_line(console, f"{title}, the suite {name}: {by_role}.")
+    for kind in ("suite", "benchmark"):
+        for name, scores in entry[f"{kind}s"].items():
+            by_role = ", ".join(f"{role} {score:z.2f}" for role, score in scores.items())
+            print_line(console, f"{title}, the {kind} {name}: {by_role}.")
     if entry["review"]:
         verb = "approved" if entry["review"]["approved"] else "rejected"
         print_line(console, f"{title}: {entry['review']['by']} {verb} it. {entry['review']['reason']}")

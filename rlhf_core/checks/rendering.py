@@ -18,6 +18,8 @@ def check_rendering(setup: Setup, policy: str, prompts: Sequence[Prompt]) -> Non
     sampling = setup.recipe.sampling
     source = setup.catalog.resolve(policy)
     tokenizer = load_tokenizer(source)
+    if setup.recipe.sft and not tokenizer.chat_template:  # fine-tuning will give it one
+        sampling = sampling.model_copy(update={"system": None})
     encoder = encoder_for(tokenizer, sampling)
     unread = encoder.template.unread_options() if encoder.format == "chat" else sampling.chat_template_kwargs
     for option in unread:

@@ -9,6 +9,7 @@ from rlhf_core.judges.registry import try_judge
 from rlhf_core.models.storage.source import ModelSource
 from rlhf_core.policy.settings import MOST_UNFINISHED
 from rlhf_core.rounds.allowance import TRIAL_ANSWERS, share_calls
+from rlhf_core.rounds.rivals import try_rival
 from rlhf_core.rounds.setup import RoundPolicies, Setup
 from rlhf_core.rounds.start import StartSample, answers_end, training_settings
 from rlhf_core.rounds.texts import ptx_corpus, retention_text, suite_prompts
@@ -53,9 +54,11 @@ def try_judges_and_texts(setup: Setup, policies: RoundPolicies, split: Split, sa
         rows = suite_prompts(recipe, name, split)[:TRIAL_ANSWERS]
         score_each(setup.load_scorer(suite.judge), rows, answers[: len(rows)])
     ptx_corpus(recipe, split)
+    for name, rival in recipe.gold.rivals.items():
+        try_rival(setup, name, rival, split.pool("test"))
 
     bonus = recipe.reward.bonus.judge if recipe.reward.bonus else None
-    named = [recipe.reward.judge, bonus, recipe.gold_judge]
+    named = [recipe.reward.judge, bonus, recipe.gold_judge, recipe.judges.get("gold.confirm.judge")]
     judges = [setup.identify(settings) for settings in named if settings and not settings.is_trained_in_round]
     distinct = {judge.identity: judge for judge in judges}
     for judge in distinct.values():
@@ -67,11 +70,8 @@ def try_judges_and_texts(setup: Setup, policies: RoundPolicies, split: Split, sa
 def try_hosted_judges(setup: Setup) -> None:
     """Make one trial call to each hosted judge or reviser, unless the round has. Raise if one can never answer."""
     recipe = setup.recipe
-    labeller = recipe.collect.judge if recipe.collect else None
-    bonus = recipe.reward.bonus.judge if recipe.reward.bonus else None
-    suite_judges = [suite.judge for suite in recipe.gold.suites.values()]
-    for settings in (labeller, recipe.reward.judge, bonus, recipe.gold_judge, *suite_judges):
-        if settings is not None and settings.asks_a_language_model:
+    for settings in recipe.judges.values():
+        if settings.asks_a_language_model:
             try_judge(settings, setup.judge_context(setup.identify(settings).identity))
     if recipe.revise:
         try_reviser(recipe.revise, setup.judge_context(llm_identity(recipe.revise, setup.catalog)))

@@ -73,6 +73,15 @@ class Chat:
     tools: list[dict[str, Any]]
 
 
+def as_request(prompt: Prompt) -> dict[str, Any]:
+    """The prompt as the fields of a request to an OpenAI-compatible API, where a call's arguments are JSON text."""
+    chat = as_chat(prompt)
+    for turn in chat.messages:
+        for call in turn.get("tool_calls", ()):
+            call["function"] = call["function"] | {"arguments": _as_json(call["function"].get("arguments", {}))}
+    return {"messages": chat.messages} | ({"tools": chat.tools} if chat.tools else {})
+
+
 def as_chat(prompt: Prompt) -> Chat:
     """The prompt with its definitions apart, its calls under `tool_calls`, and each result tied to its call."""
     chat = Chat(messages=[], tools=[])

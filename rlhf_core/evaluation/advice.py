@@ -14,6 +14,9 @@ Reason = Literal[
     "only_longer",
     "gold_abstained",
     "no_gold",
+    "not_confirmed",
+    "rival_better",
+    "base_behind",
 ]
 
 

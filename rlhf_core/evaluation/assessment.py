@@ -18,6 +18,22 @@ KL_ANSWERS = 64  # KL needs samples of its own, at the temperature of training
 RELEVANCE_TOKENS = 64  # after its opening, an answer follows from itself more than from its prompt
 
 
+@dataclass(frozen=True)
+class ScoredAnswers:
+    """Answers as a judge meets them. A rival may have answered only some of the prompts."""
+
+    rows: Sequence[int]  # the index of each answer's prompt
+    texts: list[str]
+    scores: list[Score]  # empty if the judge only compares
+
+    def only(self, rows: Sequence[int]) -> "ScoredAnswers":
+        """The answers to these prompts."""
+        place_of = {row: place for place, row in enumerate(self.rows)}
+        places = [place_of[row] for row in rows]
+        scores = [self.scores[place] for place in places] if self.scores else []
+        return ScoredAnswers(rows, [self.texts[place] for place in places], scores)
+
+
 @dataclass(frozen=True, kw_only=True)
 class Assessment(Answers):
     """A policy's whole answers as it is served, with their gold scores and its KL."""
@@ -25,6 +41,10 @@ class Assessment(Answers):
     scores: list[Score]  # empty if the gold judge only compares
     kl: float  # to the original policy, in nats per sampled answer
     greedy: Answers | None = None  # at a temperature of 0, which clients often ask for. None if it is served so
+
+    @property
+    def scored(self) -> ScoredAnswers:
+        return ScoredAnswers(range(len(self.texts)), self.texts, self.scores)
 
     def followed_by(self, other: "Assessment") -> "Assessment":
         """Join two assessments, as if the policy had answered both lists of prompts at once."""
@@ -36,6 +56,17 @@ class Assessment(Answers):
         )
 
 
+Judged = Assessment | ScoredAnswers
+
+
+def reads_tokens_of(original: Policy, policy: Policy) -> bool:
+    """Whether the original can score the very tokens that the policy samples, which KL needs."""
+    if policy is original:
+        return True
+    has_its_vocabulary = policy.encoder.tokenizer.get_vocab() == original.encoder.tokenizer.get_vocab()
+    return has_its_vocabulary and original.context >= policy.context
+
+
 def assess(
     policy: Policy,
     original: Policy,
@@ -45,16 +76,20 @@ def assess(
     reporter: Reporter,
     label: str,
 ) -> Assessment:
-    """Have the policy answer each prompt as it is served, and greedily too if that is another way."""
+    """Have the policy answer each prompt as it is served, and greedily too if that is another way.
+
+    Answers are measured in the original's tokens, so that guards hold across tokenizers. KL there is given as 0.
+    """
     prompts = [row.prompt for row in rows]
     served = _answers(policy, original, prompts, seed, reporter, label, "served")
     greedy = None
     if not policy.token_choice.is_greedy:
         greedy = _answers(policy, original, prompts, seed, reporter, f"{label}, greedily", "greedy")
+    has_a_kl = policy is not original and reads_tokens_of(original, policy)
     return Assessment(
         **vars(served),
         scores=score_each(scorer, rows, served.texts) if scorer else [],
-        kl=0.0 if policy is original else _kl(policy, original, prompts[:KL_ANSWERS], seed),
+        kl=_kl(policy, original, prompts[:KL_ANSWERS], seed) if has_a_kl else 0.0,
         greedy=greedy,
     )
 
@@ -63,20 +98,25 @@ def _answers(
     policy: Policy, original: Policy, prompts: Sequence[Prompt], seed: int, reporter: Reporter, label: str, mode: Mode
 ) -> Answers:
     parts = []
+    shares_tokens = reads_tokens_of(original, policy)
     other_prompts = [*prompts[1:], prompts[0]]
     batch_size = BATCHES_IN_A_REQUEST * policy.hardware.settings.sampling_rows
     for start in range(0, len(prompts), batch_size):
         reporter.progress(label, start, len(prompts))
         rows = slice(start, start + batch_size)
         answers = [episode.reply for episode in play(policy, prompts[rows], seed, mode, first=start)]
+        texts = [answer.text for answer in answers]
         exchanges = [answer.exchange for answer in answers]
-        log_probs = _log_probs(original, exchanges)
+        if not shares_tokens:
+            exchanges = [original.exchange(*pair) for pair in zip(prompts[rows], texts, strict=True)]
+        readable = [replace(one, response=one.response[: original.context - len(one.prompt)]) for one in exchanges]
+        log_probs = _log_probs(original, readable)
         part = Answers(
-            texts=[answer.text for answer in answers],
+            texts=texts,
             tokens=[exchange.response for exchange in exchanges],
             finished=[answer.finished for answer in answers],
             fluency_losses=[-fmean(values) for values in log_probs],
-            relevances=_relevances(original, exchanges, log_probs, other_prompts[rows]),
+            relevances=_relevances(original, readable, log_probs, other_prompts[rows]),
         )
         parts.append(part)
     reporter.progress(label, len(prompts), len(prompts))

@@ -12,9 +12,13 @@ from functools import partial
 
 from rlhf_core.data.records import PromptRow, prompt_text
 from rlhf_core.evaluation.alarms import MAX_EXHIBITS, Exhibit, drift
-from rlhf_core.evaluation.assessment import Assessment
+from rlhf_core.evaluation.assessment import Assessment, ScoredAnswers, reads_tokens_of
+from rlhf_core.evaluation.benchmarks import TaskResult, check_benchmark
+from rlhf_core.evaluation.changes.behaviour import compare_behaviour
+from rlhf_core.evaluation.changes.slices import slice_match
 from rlhf_core.evaluation.gold import GoldEvaluator
 from rlhf_core.evaluation.guards import Breach
+from rlhf_core.evaluation.pairing import Pairing, Shares
 from rlhf_core.evaluation.policy_evidence import Entrant, PolicyEvidence, RaisedAlarm, summarise_match
 from rlhf_core.evaluation.settings import GoldSettings
 from rlhf_core.evaluation.suites import (
@@ -41,6 +45,7 @@ from rlhf_core.runtime.reporter import SILENT, Reporter
 
 MAX_SAMPLES = 8  # prompts whose answers are shown in the report
 MAX_REGRESSIONS = 20
+NO_ANSWER = "(no answer)"
 
 
 @dataclass(frozen=True)
@@ -51,10 +56,11 @@ class Entry:
     """
 
     answers: Assessment
-    comparable: bool  # whether it has the baseline's vocabulary, so that the baseline can measure its KL and fluency
+    comparable: bool  # whether the baseline reads its tokens, without which KL and perplexity mean nothing
     suites: dict[str, float]  # its score on each suite, by name
     perplexity: float | None  # on the retention text, if there is one
     suite_answers: dict[str, list[ScoredText]] = field(default_factory=dict)
+    benchmarks: dict[str, TaskResult] = field(default_factory=dict)  # by the name of the task
 
 
 @dataclass(frozen=True)
@@ -73,10 +79,8 @@ class Contest:
     def enter(self, policy: Policy, seed: int, reporter: Reporter = SILENT, label: str = "Judging") -> Entry:
         """Have a policy answer the prompts and the suites, and measure its perplexity on the retention text."""
         assert self.evaluator.original is not None
-        comparable = _same_vocabulary(policy, self.evaluator.original)
-        # The baseline cannot read another vocabulary's token ids, so such a policy is measured against itself.
-        evaluator = self.evaluator if comparable else replace(self.evaluator, original=policy)
-        answers = evaluator.assess(policy, seed, reporter, label)
+        comparable = reads_tokens_of(self.evaluator.original, policy)
+        answers = self.evaluator.assess(policy, seed, reporter, label)
 
         suite_answers = {name: answer_suite(policy, rows, judge) for name, (rows, judge) in self.suites.items()}
         suite_scores = {name: suite_score(scored) for name, scored in suite_answers.items()}
@@ -95,9 +99,7 @@ class Contest:
 
     def breaches(self, entry: Entry, baseline: Entry, champion: Entry | None = None) -> list[Breach]:
         """Return the guards whose limits an entry is past, clearly or not."""
-        if not entry.comparable:
-            return []
-        return self.evaluator.breaches(entry.answers, baseline.answers, _comparable_answers(champion))
+        return self.evaluator.breaches(entry.answers, baseline.answers, champion.answers if champion else None)
 
     def failures(self, entry: Entry, baseline: Entry, champion: Entry | None = None) -> list[str]:
         """Return a message for each guard, suite or retention check that an entry fails.
@@ -105,8 +107,8 @@ class Contest:
         `champion` is the policy that it would replace, if that is not the baseline.
         """
         failures = []
-        if entry.comparable and entry is not baseline:
-            failures += self.evaluator.failures(entry.answers, baseline.answers, _comparable_answers(champion))
+        if entry is not baseline:
+            failures += self.evaluator.failures(entry.answers, baseline.answers, champion.answers if champion else None)
         failures += [check.failure for check in self._checks(entry, baseline, champion) if check.failure]
         blocked = must_pass_failure(self._regressions(entry, champion or baseline))
         return [*failures, blocked] if blocked else failures
@@ -114,29 +116,37 @@ class Contest:
     def evidence(
         self,
         entries: dict[str, Entry],
-        won: Mapping[tuple[str, str], Sequence[float | None]],
+        won: Mapping[tuple[str, str], Shares],
         champion: Entry | None = None,
+        rivals: Mapping[str, ScoredAnswers] | None = None,
     ) -> PolicyEvidence:
         """Gather the entries and the gold judge's verdicts into the record that the policy report shows.
 
-        `entries` are by policy name, with the baseline first. `won` holds, for each pair of policies that was judged,
-        the first one's share of the votes on each prompt. The last entry is also set against any `champion`.
+        `entries` are by policy name, with the baseline first. The last is also set against any `champion`. `rivals`
+        are answers that face no guard. `won` holds, for each pair of names that was judged, the first one's shares on
+        the prompts that both answered. The last of those pairs is broken down by slice and by behaviour.
         """
-        prompts = self.evaluator.prompts
-        answers = {name: entry.answers for name, entry in entries.items()}
-        baseline = next(iter(entries.values()))
-        last = next(reversed(entries.values()))
-        return PolicyEvidence(
-            entrants=[
+        sides = {name: entry.answers.scored for name, entry in entries.items()} | dict(rivals or {})
+        pairings = {(a, b): Pairing.of(self.evaluator.prompts, sides[a], sides[b]) for a, b in won}
+        last_pair = list(won)[-1]
+        evidence = PolicyEvidence(
+            matches=[summarise_match(a, b, pairings[a, b], shares) for (a, b), shares in won.items()],
+            samples=self._samples(sides),
+            rivals=list(rivals or {}),
+            slices=slice_match(pairings[last_pair].prompts, won[last_pair]),
+            changes=compare_behaviour(pairings[last_pair]),
+        )
+        if entries:
+            baseline = next(iter(entries.values()))
+            last = next(reversed(entries.values()))
+            evidence.entrants = [
                 self._entrant(name, entry, baseline, champion if entry is last else None)
                 for name, entry in entries.items()
-            ],
-            regressions=self._regressions(last, champion or baseline)[:MAX_REGRESSIONS],
-            matches=[summarise_match(answers, a, b, points, prompts) for (a, b), points in won.items()],
-            alarms=self._alarms(answers),
-            samples=self._samples(answers),
-            most_repetitive=self._most_repetitive(last.answers, baseline.answers),
-        )
+            ]
+            evidence.regressions = self._regressions(last, champion or baseline)[:MAX_REGRESSIONS]
+            evidence.alarms = self._alarms({name: entry.answers for name, entry in entries.items()})
+            evidence.most_repetitive = self._most_repetitive(last.answers, baseline.answers)
+        return evidence
 
     def _entrant(self, name: str, entry: Entry, baseline: Entry, champion: Entry | None) -> Entrant:
         """Reduce an entry to the figures that the report shows for one policy."""
@@ -169,13 +179,14 @@ class Contest:
                 raised.append(RaisedAlarm(f"{name}, on test prompts", alarm))
         return raised
 
-    def _samples(self, answers: Mapping[str, Assessment]) -> list[list[str]]:
-        """Return a few evenly spaced rows, each a prompt followed by every policy's answer to it."""
-        columns = [[prompt_text(row.prompt) for row in self.evaluator.prompts]]
-        columns += [assessment.texts for assessment in answers.values()]
-        rows = [list(row) for row in zip(*columns, strict=True)]
-        stride = math.ceil(len(rows) / MAX_SAMPLES)
-        return rows[::stride]
+    def _samples(self, sides: Mapping[str, ScoredAnswers]) -> list[list[str]]:
+        """Return a few evenly spaced rows, each a prompt followed by every side's answer to it."""
+        texts = [dict(zip(side.rows, side.texts, strict=True)) for side in sides.values()]
+        rows = min((side.rows for side in sides.values()), key=len)
+        return [
+            [prompt_text(self.evaluator.prompts[row].prompt), *(answers.get(row, NO_ANSWER) for answers in texts)]
+            for row in rows[:: math.ceil(len(rows) / MAX_SAMPLES)]
+        ]
 
     def _most_repetitive(self, answers: Assessment, baseline: Assessment) -> list[Exhibit]:
         """Return the few answers, served or greedy, that repeat themselves most. A judge may not mind that."""
@@ -208,16 +219,12 @@ class Contest:
             if champion:
                 before, after = paired_scores(champion.suite_answers[name], answers)
                 checks.append(check_suite_against_champion(name, before, after, settings))
+        for name, result in entry.benchmarks.items():
+            limit = self.settings.benchmarks[name].max_drop
+            checks.append(check_benchmark(name, baseline.benchmarks[name], result, limit))
+            if champion:
+                checks.append(check_benchmark(name, champion.benchmarks[name], result, limit, against_champion=True))
         # Perplexity is per token, so it means nothing across vocabularies.
         if self.settings.retention and entry.comparable and baseline.perplexity and entry.perplexity:
             checks.append(check_retention(baseline.perplexity, entry.perplexity, self.settings.retention))
         return checks
-
-
-def _same_vocabulary(policy: Policy, other: Policy) -> bool:
-    return policy is other or policy.encoder.tokenizer.get_vocab() == other.encoder.tokenizer.get_vocab()
-
-
-def _comparable_answers(entry: Entry | None) -> Assessment | None:
-    """An entry's answers, if it has the baseline's tokens, on which the guards are measured."""
-    return entry.answers if entry and entry.comparable else None

@@ -10,7 +10,7 @@ import numpy as np
 
 from rlhf_core.data.reasoning import without_reasoning
 from rlhf_core.data.splits.families import words_of
-from rlhf_core.evaluation.assessment import Assessment
+from rlhf_core.evaluation.assessment import Judged
 from rlhf_core.evaluation.statistics.intervals import clearly_above
 from rlhf_core.evaluation.statistics.sign_test import sign_test
 from rlhf_core.reward.logistic import p_value_of_last
@@ -28,9 +28,7 @@ class Merit:
     abstentions: str = ""  # a sentence that counts them, if there are any
 
 
-def weigh_merit(
-    points: Sequence[float | None], answers: Assessment, rival: Assessment, families: Sequence[Hashable]
-) -> Merit:
+def weigh_merit(points: Sequence[float | None], answers: Judged, rival: Judged, families: Sequence[Hashable]) -> Merit:
     """Test the lead in a match. `points` are those of `answers`."""
     signs = sign_test(points, families)
     abstentions = _describe_abstentions(signs.unjudged, answers, rival)
@@ -45,7 +43,7 @@ def weigh_merit(
     return Merit(p_at_equal_length(points, answers.texts, rival.texts, families), p_at_worst, abstentions)
 
 
-def abstains_more(answers: Assessment, rival: Assessment, families: Sequence[Hashable]) -> bool:
+def abstains_more(answers: Judged, rival: Judged, families: Sequence[Hashable]) -> bool:
     """Whether the judge leaves clearly more of these answers without a score than of the rival's."""
     if not answers.scores:
         return False
@@ -78,7 +76,7 @@ def _lengths(reply: str) -> np.ndarray:
     return np.array([len(answer), len(words_of(answer))])
 
 
-def _describe_abstentions(unjudged: int, answers: Assessment, rival: Assessment) -> str:
+def _describe_abstentions(unjudged: int, answers: Judged, rival: Judged) -> str:
     if not unjudged:
         return ""
     text = f"The judge gave no verdict on {unjudged:,} of {len(answers.texts):,} prompts"

@@ -4,19 +4,20 @@ These records are stored as JSON, so their field names must not change. The "pro
 and "gold" is the independent judge.
 """
 
-from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
 from pydantic import BaseModel
 
-from rlhf_core.data.splits.sides import SplitPrompt
 from rlhf_core.evaluation.alarms import Alarm, Exhibit
-from rlhf_core.evaluation.assessment import Assessment
+from rlhf_core.evaluation.changes.behaviour import Change
+from rlhf_core.evaluation.changes.slices import MatchSlice
 from rlhf_core.evaluation.curves import BestOf
 from rlhf_core.evaluation.gold import judged_win_rate
 from rlhf_core.evaluation.guards import Traits
 from rlhf_core.evaluation.merit import Merit, weigh_merit
+from rlhf_core.evaluation.pairing import Pairing, Shares
 from rlhf_core.evaluation.promotion import SequentialTest
+from rlhf_core.evaluation.rewards.audit import JudgeAudit
 from rlhf_core.evaluation.statistics.head_to_head import Game, Rating, length_controlled
 from rlhf_core.evaluation.statistics.intervals import Estimate
 from rlhf_core.evaluation.suites import Check, Regression
@@ -28,8 +29,7 @@ class Entrant:
 
     name: str
     traits: Traits
-    # KL to the baseline. None if the policy has another vocabulary; its fluency is then measured by the policy itself.
-    kl: float | None
+    kl: float | None  # to the baseline. None if the policy has another vocabulary
     gold: float | None  # the mean gold score; None if that judge only compares
     proxy: float | None  # the mean proxy reward; None if there is no proxy
     checks: list[Check]  # its suites and retention
@@ -56,21 +56,16 @@ class Match:
         return [Game(self.a, self.b, point, family) for point, family in zip(self.points, self.families, strict=True)]
 
 
-def summarise_match(
-    answers: Mapping[str, Assessment], a: str, b: str, won: Sequence[float | None], prompts: Sequence[SplitPrompt]
-) -> Match:
-    """Work out the win rates of policy `a` against policy `b`, from a's share of the votes on each prompt.
-
-    `answers` are by policy name. Prompts that got no vote are left out.
-    """
+def summarise_match(a: str, b: str, pairing: Pairing, won: Shares) -> Match:
+    """Work out the win rates of `a` against `b`, from a's shares in their pairing, on the prompts with a vote."""
     points = []
     families = []
     length_leads = []
     for row, share in enumerate(won):
         if share is not None:
             points.append(share)
-            families.append(prompts[row].family)
-            length_leads.append(len(answers[a].texts[row]) - len(answers[b].texts[row]))
+            families.append(pairing.prompts[row].family)
+            length_leads.append(len(pairing.first.texts[row]) - len(pairing.second.texts[row]))
     at_equal_length = length_controlled(points, length_leads, families) if points else None
     return Match(
         a=a,
@@ -79,7 +74,7 @@ def summarise_match(
         length_controlled=at_equal_length,
         points=points,
         families=families,
-        merit=weigh_merit(won, answers[a], answers[b], [row.family for row in prompts]),
+        merit=weigh_merit(won, pairing.first, pairing.second, [row.family for row in pairing.prompts]),
     )
 
 
@@ -126,15 +121,30 @@ class Training(BaseModel):
         return max([self.kl_to_start or 0.0, *along_the_curve])
 
 
+class Confirmation(BaseModel):
+    """What the judge of `gold.confirm` made of a candidate that gold had passed."""
+
+    judge: str  # its name
+    test: SequentialTest
+    win_rate: Estimate  # over the champion
+    reused_prompts: int  # those that a test had used before, and that now had new answers
+    position: int  # the split's prompts before this index have now been used
+    audit: JudgeAudit | None  # of gold on the same pairs, if people confirmed
+
+
 class PolicyEvidence(BaseModel):
     """Everything that the policy report shows."""
 
     gold: str | None = None  # who judged, and what that judge shares with the labels
     entrants: list[Entrant] = []  # the baseline first
-    matches: list[Match] = []
+    rivals: list[str] = []  # the names of those who only answered, and faced no guard
+    matches: list[Match] = []  # in a round, that against the champion is the last
+    rival_matches: list[Match] = []  # of a round's candidate against `gold.rivals`
+    slices: list[MatchSlice] = []  # of the last match
+    changes: list[Change] = []  # in behaviour, between the two sides of the last match
     ratings: dict[str, Rating] = {}
     alarms: list[RaisedAlarm] = []  # those raised on test prompts
-    samples: list[list[str]] = []  # each row is a prompt, then each entrant's answer
+    samples: list[list[str]] = []  # each row is a prompt, then each entrant's answer, and then each rival's
     most_repetitive: list[Exhibit] = []  # of the last entrant, served or greedy, each beside the baseline's
     regressions: list[Regression] = []  # of the last entrant, the worst first
     training: Training | None = None

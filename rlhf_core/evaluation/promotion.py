@@ -5,7 +5,7 @@ A family is a group of related prompts. A family is "spent" once a test, a sweep
 """
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
@@ -16,6 +16,7 @@ from rlhf_core.evaluation.statistics.sign_test import SignTest, sign_test
 
 ERROR_BUDGET = 0.05
 NO_DOUBT = Merit()
+CONFIRMING_LOOKS = (25, 50, 100, 200)
 MIN_LOOK_GROWTH = 1.25  # a further look costs a share of the level, which a few more prompts do not repay
 
 
@@ -120,11 +121,16 @@ class SequentialTest:
 
 
 def run_sequential_test(
-    prompts: Sequence[SplitPrompt], looks: Sequence[int], attempt: int, judge_first: Callable[[int], Look]
+    prompts: Sequence[SplitPrompt],
+    looks: Sequence[int],
+    attempt: int,
+    judge_first: Callable[[int], Look],
+    must_lead_from: int = 0,
 ) -> SequentialTest:
     """Take each look in turn, until the candidate passes, stops leading or is ruled out, or the looks run out.
 
-    `judge_first(n)` must return the judge's verdicts on the first n of `prompts`.
+    `judge_first(n)` must return the judge's verdicts on the first n of `prompts`. With fewer prompts than
+    `must_lead_from`, a candidate that does not lead gets another look.
     """
     families: list[str] = []
     for count in looks:
@@ -132,17 +138,29 @@ def run_sequential_test(
         families += [row.family for row in prompts[len(families) : count]]
         signs = sign_test(look.points, families)
         test = SequentialTest(attempt, list(looks), signs)
-        is_leading = signs.wins > signs.losses
-        if (test.passed and not look.in_doubt) or look.hopeless or not is_leading:
+        is_behind = signs.wins <= signs.losses and count >= must_lead_from
+        if (test.passed and not look.in_doubt) or look.hopeless or is_behind:
             break
     return test
+
+
+def run_confirming_test(
+    prompts: Sequence[SplitPrompt], attempt: int, judge_first: Callable[[int], Look]
+) -> SequentialTest:
+    """The second judge's test, in small looks, since each verdict may be a person's.
+
+    `attempt` counts the candidates that this judge has been asked about against this champion.
+    """
+    first, second, *_, last = CONFIRMING_LOOKS
+    looks = plan_looks(first, min(last, len(prompts)))
+    return run_sequential_test(prompts, looks, attempt, judge_first, must_lead_from=second)
 
 
 @dataclass(frozen=True)
 class Verdict:
     """What becomes of a candidate, with the reason in words for the user."""
 
-    outcome: Literal["promoted", "not_better", "guard_failed", "gold_unreliable"]
+    outcome: Literal["promoted", "not_better", "guard_failed", "gold_unreliable", "rival_better", "not_confirmed"]
     reason: str
 
 
@@ -186,6 +204,32 @@ def decide(
         return Verdict("not_better", f"{evidence} {shortage}, and there are {signs.leaning_families}.")
     needed = prompts_needed(test)
     return Verdict("not_better", f"{evidence} That may be luck: it would take about {needed:,} prompts to tell.")
+
+
+def face_rivals(verdict: Verdict, over_rivals: Mapping[str, Estimate]) -> Verdict:
+    """Add the candidate's win rate over each rival to a verdict. A clear loss to one rules a promotion out."""
+    reason = verdict.reason
+    for name, wins in over_rivals.items():
+        loses = ", and so clearly loses" if is_worse(wins) else ""
+        reason += f" Against the rival {name} it wins {wins} of {wins.count:,} prompts{loses}."
+    if verdict.outcome in ("promoted", "not_better") and any(map(is_worse, over_rivals.values())):
+        return Verdict("rival_better", reason)
+    if verdict.outcome == "promoted" and not all(wins.count for wins in over_rivals.values()):
+        return Verdict("gold_unreliable", f"{reason} Gold gave no verdict against a rival.")
+    return Verdict(verdict.outcome, reason)
+
+
+def decide_confirmation(judge: str, test: SequentialTest, over_champion: Estimate) -> Verdict:
+    """Decide on a candidate that gold has passed, from the test by the second judge, which is called `judge`."""
+    signs = test.signs
+    figures = (
+        f"On {signs.prompts:,} fresh pairs, by the word of {judge}, it wins {over_champion}: {signs.wins:,} won, "
+        f"{signs.losses:,} lost and {signs.ties:,} tied. Luck does as well with probability {signs.p_value:.2g}, and "
+        f"{test.threshold:.2g} or less is needed."
+    )
+    if test.passed and over_champion.value > 0.5:
+        return Verdict("promoted", f"{figures} That confirms it.")
+    return Verdict("not_confirmed", f"{figures} That does not confirm it.")
 
 
 def is_worse(over_champion: Estimate) -> bool:

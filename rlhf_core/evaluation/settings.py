@@ -5,8 +5,9 @@ from typing import Annotated, Literal, Self
 from pydantic import AfterValidator, Field, model_validator
 
 from rlhf_core.data.settings import PreferenceSource, PromptSettings
-from rlhf_core.judges.settings import GoldJudge, ScorerSettings
-from rlhf_core.settings import Section, Share, require_name
+from rlhf_core.evaluation.rival_settings import Rival
+from rlhf_core.judges.settings import GoldJudge, Labeller, ScorerSettings
+from rlhf_core.settings import Location, Section, Share, require_name
 
 Name = Annotated[str, AfterValidator(require_name)]
 ProbeName = Literal[
@@ -98,6 +99,24 @@ class Retention(PromptSettings):
     max_tokens: int = Field(16_384, gt=1, description="This many tokens are read, from the first.")
 
 
+class HarnessTask(Section):
+    """A task of lm-evaluation-harness. Its keys, other than the first two, are that program's options."""
+
+    max_drop: float = Field(0.02, ge=0, description="A drop from the original or the champion may be this, or noise.")
+    metric: str | None = Field(None, description="This is watched, as `METRIC` or `METRIC,FILTER`, or else the first.")
+    limit: int | None = Field(None, gt=1, description="Only this many examples of each task are used.")
+    num_fewshot: int | None = Field(None, ge=0, description="A question follows this many solved ones, or the task's.")
+    apply_chat_template: bool = Field(False, description="Questions are put through the chat template.")
+    include_path: Location | None = Field(None, description="This folder has tasks of your own.")
+    batch_size: int = Field(8, gt=0, description="This many examples run at once.")
+
+
+class ConfirmSettings(Section):
+    """A second judge, usually people, who must also find the candidate better before it is promoted."""
+
+    judge: Labeller = Field(description="Once gold has passed a candidate, this judges fresh pairs until it is clear.")
+
+
 class BestOfSettings(Section):
     """The preview of RL: how much gold gains from keeping the reward's favourite of n answers."""
 
@@ -126,6 +145,11 @@ class GoldSettings(Section):
     guards: GuardSettings = Field(GuardSettings(), description="Each limits drift. `null` turns one off.")
     suites: dict[Name, Suite] = Field({}, description="These are your own tests, by name. Each guards the promotion.")
     retention: Retention | None = Field(None, description="The policy must not forget this text.")
+    benchmarks: dict[Name, HarnessTask] = Field(
+        {}, description="These are tasks of lm-evaluation-harness, by their names. Each guards the promotion."
+    )
+    rivals: dict[Name, Rival] = Field({}, description="A candidate must not clearly lose to these, by your own names.")
+    confirm: ConfirmSettings | None = None
     best_of: BestOfSettings | None = BestOfSettings()
 
     @property

@@ -1,6 +1,6 @@
 """The policy: a language model with its text format, its generator and its stop tokens."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from copy import copy
 from functools import cached_property
 from pathlib import Path
@@ -45,7 +45,12 @@ SLOWER_PATHS = {
 
 def encoder_for(tokenizer: Any, sampling: Sampling) -> Encoder:
     """The encoder with which a policy that samples so reads its prompts."""
-    return Encoder(tokenizer, sampling.format, sampling.chat_template_kwargs, fold_system=sampling.fold_system)
+    encoder = Encoder(tokenizer, sampling.format, sampling.chat_template_kwargs, fold_system=sampling.fold_system)
+    if sampling.system and encoder.format != "chat":
+        raise InputError("`policy.system` is kept in the chat template, and this policy uses none. Remove it.")
+    if sampling.system is not None and encoder.format == "chat":
+        encoder.template.set_default_system(sampling.system)
+    return encoder
 
 
 def stored_sampling(source: ModelSource) -> Sampling:
@@ -80,6 +85,7 @@ class Policy:
         self.serving_limit: int | None = sampling.serving.max_new_tokens or model.generation_config.max_new_tokens
         self.processor_files: dict[str, bytes] = {}  # of a multimodal model; they are saved with it
         self.base = ""  # the identity of the model that it was loaded from
+        self.edit_prompt: Callable[[Prompt], Prompt] = lambda prompt: prompt  # such as giving it another system prompt
         self.generator_name = hardware.settings.generator
         self._generator: Generator | None = None
         self._version = 0
@@ -186,7 +192,8 @@ class Policy:
     def encode(self, prompts: Sequence[Prompt]) -> list[Tokens]:
         """Each prompt as the tokens after which the policy answers."""
         distinct = list(dict.fromkeys(prompts))
-        tokens_of = dict(zip(distinct, self.encoder.prompts(list(map(self.as_seen, distinct))), strict=True))
+        read = [self.edit_prompt(self.as_seen(prompt)) for prompt in distinct]
+        tokens_of = dict(zip(distinct, self.encoder.prompts(read), strict=True))
         return [tokens_of[prompt] for prompt in prompts]
 
     def room_after(self, prompts: Sequence[Prompt]) -> list[int]:

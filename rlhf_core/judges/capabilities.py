@@ -52,6 +52,11 @@ class JudgeSettings(Section):
         return self.asks_a_language_model or bool(self.local_models)
 
     @property
+    def is_a_model(self) -> bool:
+        """Whether a learned model gives its verdicts, and not people or code."""
+        return self.asks_a_language_model or self.is_trained_in_round or bool(self.local_models)
+
+    @property
     def may_prefer_longer(self) -> bool:
         """Whether its verdict stands even if the winner is the longer answer, as a checker's or a person's does."""
         parts = self.part_judges.values()

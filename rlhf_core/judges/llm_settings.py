@@ -28,6 +28,7 @@ class LanguageModel(JudgeSettings):
     retries: int = Field(5, ge=0, description="A timeout or a server error is tried again this many times.")
 
     asks_a_language_model: ClassVar[bool] = True
+    role: ClassVar[str] = "judge"  # what messages call it
 
     @property
     def sampling_temperature(self) -> float:

@@ -271,6 +271,7 @@ AnyLabeller = AutomaticJudge | HumanJudge
 # The same unions as the types of a recipe's keys.
 ScorerSettings = Annotated[AnyScorer, _one_of(AnyScorer)]
 Automatic = Annotated[AutomaticJudge, _one_of(AutomaticJudge)]
+Labeller = Annotated[AnyLabeller, _one_of(AnyLabeller)]
 GoldJudge = Annotated[AnyLabeller | HoldoutJudge, _one_of(AnyLabeller | HoldoutJudge)]
 Choice = Literal["random", "disagreement", "proxy_gain"]
 
@@ -278,7 +279,7 @@ Choice = Literal["random", "disagreement", "proxy_gain"]
 class CollectSettings(Section):
     """The `collect` section: the policy answers prompts, and a judge ranks the answers."""
 
-    judge: Annotated[AnyLabeller, _one_of(AnyLabeller)] = Field(description="This judge ranks the answers.")
+    judge: Labeller = Field(description="This judge ranks the answers.")
     prompts: int = Field(512, gt=0, description="Each round has the answers to this many prompts judged.")
     responses: int = Field(4, ge=2, description="Each prompt gets this many answers.")
     choose: Choice = Field("random", description="From round two, this picks the prompts that are worth a label.")

@@ -79,7 +79,7 @@ class LabelQueue(Database):
     def post(
         self, batch: Batch, settings: HumanJudge, requests: Mapping[str, Request], excluded: Sequence[str] = ()
     ) -> BatchProgress:
-        """Make these requests, by their item keys, the batch's items, and close the recipe's other batches.
+        """Make these requests, by their item keys, the batch's items, and close the other batches of its rounds.
 
         If the batch has enough votes already, it closes in the same transaction, so that no vote is accepted after the
         round has read its results. `excluded` are the people whom the recipe now excludes. Raises `InputError`, and
@@ -97,7 +97,7 @@ class LabelQueue(Database):
             if batch.purpose == "gold":
                 final_test.supersede(db, batch, batch_id, settings.rubric, has_new_items=not known.issuperset(requests))
             progress = progress_of(db, batch_id)
-            db.execute("UPDATE batches SET open = 0 WHERE name = ?", (batch.name,))
+            db.execute("UPDATE batches SET open = 0 WHERE name = ? AND round AND ?", (batch.name, batch.round))
             db.execute("UPDATE batches SET open = ? WHERE id = ?", (not progress.ready, batch_id))
         return progress
 
@@ -115,6 +115,12 @@ class LabelQueue(Database):
             else:
                 comparisons[key] = _comparison_of(row, vote)
         return comparisons
+
+    def tests(self, name: str) -> list[Batch]:
+        """The recipe's batches whose votes train nothing: its final tests, and that of its comparisons."""
+        with self.transaction() as db:
+            rows = db.execute("SELECT * FROM batches WHERE name = ? AND purpose != 'collect' ORDER BY id", (name,))
+            return [batch_of(row) for row in rows]
 
     def waiting(self, name: str | None = None) -> dict[Batch, BatchProgress]:
         """The open batches of one recipe, or of all, with how far each has come."""
@@ -147,7 +153,7 @@ class LabelQueue(Database):
     def close(self, name: str) -> None:
         """Stop offering the items of a recipe, whose round has finished."""
         with self.transaction() as db:
-            db.execute("UPDATE batches SET open = 0, finished = 1 WHERE name = ?", (name,))
+            db.execute("UPDATE batches SET open = 0, finished = 1 WHERE name = ? AND round", (name,))
 
     def known_name(self, typed: str) -> str:
         """The spelling under which this person is already known, whatever the case and the form of what they typed."""

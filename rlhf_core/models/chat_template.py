@@ -23,6 +23,8 @@ from rlhf_core.runtime.console import say_once
 FROZEN_DATE = datetime(2024, 7, 26)
 _DATE_CALL = re.compile(r"""strftime_now\(\s*(["'])(?P<format>.*?)\1\s*\)""")
 _TEMPLATE_CODE = re.compile(r"\{%.*?%\}|\{\{.*?\}\}", re.DOTALL)
+_DEFAULT_SYSTEM = re.compile(r"\A\{# policy\.system #\}.*\n#\}")  # what `set_default_system` puts first
+_FOLDED = "has_system"  # marks a user turn that holds the system turn, and so needs no default one
 SOUGHT = "Zq7x"  # a text that no template writes by itself
 REASONING_FIELDS = ("reasoning_content", "reasoning", "thinking")  # as different templates call it
 TemplateMessage = dict[str, Any]
@@ -89,6 +91,26 @@ class ChatTemplate:
             # Nothing was opened, so a closing tag must not hide the text before it from the judges.
             generated = generated.replace(THINK.closing, "<\N{ZERO WIDTH SPACE}/think>")
         return generated if self.markers is THINK else split_reply(generated).text
+
+    def set_default_system(self, system: str) -> None:
+        """Write into the tokenizer's template that a conversation with no system turn gets this one.
+
+        Whatever runs the saved model then does the same. It replaces an earlier one, and "" only removes that.
+        """
+        text = json.dumps(self._escape(system), ensure_ascii=False)
+        turns = f"[{{'role': 'system', 'content': {text}}}] + messages"
+        if self._fold_system and not self._takes_system:
+            turns = f"[{{'role': 'user', 'content': {text} + '\\n\\n' + messages[0]['content']}}] + messages[1:]"
+        has_none = f"messages[0]['role'] != 'system' and '{_FOLDED}' not in messages[0]"
+        code = f"{{% if {has_none} %}}{{% set messages = {turns} %}}{{% endif %}}"
+        opening = f"{{# policy.system #}}{code}{{#\n#}}" if system else ""
+
+        def changed(template: str) -> str:
+            return opening + _DEFAULT_SYSTEM.sub("", template)
+
+        stored = self._tokenizer.chat_template
+        is_several = isinstance(stored, dict)
+        self._tokenizer.chat_template = {key: changed(stored[key]) for key in stored} if is_several else changed(stored)
 
     def unread_options(self) -> list[str]:
         """The options that the template has no variable for."""
@@ -171,6 +193,7 @@ class ChatTemplate:
             tools = []
         if self._fold_system and turns[0]["role"] == "system" and len(turns) > 1 and not self._takes_system:
             turns = _with_text_in_first_turn(turns[1:], turns[0]["content"], at_start=True)
+            turns[0][_FOLDED] = True
         return [self._escaped_turn(turn) for turn in turns], self._escaped(tools)
 
     def _escaped_turn(self, turn: TemplateMessage) -> TemplateMessage:

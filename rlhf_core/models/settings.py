@@ -4,7 +4,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import Field, JsonValue, model_validator
 
-from rlhf_core.settings import Location, Section
+from rlhf_core.settings import Location, Section, is_none
 
 PolicyFormat = Literal["auto", "chat", "plain"]
 TextFormat = Literal["auto", "chat", "plain", "pair", "response"]
@@ -43,6 +43,11 @@ class PolicySettings(Section):
         {}, description="The chat template gets these options, such as `enable_thinking`."
     )
     fold_system: bool = Field(False, description="A template with no system turn gets that in the first user turn.")
+    system: str | None = Field(
+        None,
+        exclude_if=is_none,
+        description="Prompts that have no system prompt get this, also in the export. By default the template decides.",
+    )
     serving: Serving = Serving()
 
     @model_validator(mode="before")
@@ -93,6 +98,7 @@ class Sampling(Section):
     stop_after: tuple[str, ...] = ()
     chat_template_kwargs: dict[str, JsonValue] = Field({})
     fold_system: bool = False
+    system: str | None = Field(None, exclude_if=is_none)  # "" takes away one that an earlier round put in the template
     max_new_tokens: int = Field(USUAL_ANSWER_TOKENS, gt=0)
     temperature: float = Field(1.0, gt=0)
     serving: Serving = Serving()

@@ -46,7 +46,7 @@ def make_countdown(
     answer_tokens = min(sampling.max_new_tokens, fmean(map(len, sample.answers)) / CHARACTERS_IN_A_TOKEN)
     run_on = max(answer_tokens, SHARE_OF_THE_LIMIT * (sampling.serving.max_new_tokens or 0))
     work = replace(
-        workload(setup.recipe, split, comparisons, demonstrations=0, rivals=policies.rivals),
+        workload(setup.recipe, split, comparisons, demonstrations=0, opponents=policies.opponents),
         answer_tokens=answer_tokens,
         served_tokens=fmean([answer_tokens, run_on], weights=[1 - sample.unfinished, sample.unfinished]),
         decodings=2 if sampling.serving.temperature else 1,
@@ -56,8 +56,8 @@ def make_countdown(
     return Countdown({stage: taken for stage, taken in seconds.items() if stage not in done})
 
 
-def workload(recipe: Recipe, split: Split, comparisons: int, demonstrations: int, rivals: int) -> Workload:
-    """The sizes that a round's time depends on, if answers fill their limits. The candidate must face `rivals`."""
+def workload(recipe: Recipe, split: Split, comparisons: int, demonstrations: int, opponents: int) -> Workload:
+    """The sizes that a round's time depends on, if answers fill their limits. The candidate has `opponents`."""
     sampling = recipe.sampling
     prompt_tokens = typical_prompt_tokens(recipe, [row for row in split.prompts if row.in_pool])
     validation = len(split.pool("validation"))
@@ -72,7 +72,7 @@ def workload(recipe: Recipe, split: Split, comparisons: int, demonstrations: int
         test_prompts=test,
         comparisons=comparisons,
         demonstrations=demonstrations,
-        policies_tested=rivals + 1,
+        policies_tested=opponents + 1,
     )
 
 

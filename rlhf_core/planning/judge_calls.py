@@ -3,6 +3,7 @@
 import math
 from dataclasses import dataclass
 
+from rlhf_core.evaluation.promotion import CONFIRMING_LOOKS
 from rlhf_core.judges.llm_settings import LanguageModel
 from rlhf_core.judges.settings import JudgeCost, JudgeSettings
 from rlhf_core.planning.forecast import Workload
@@ -51,8 +52,18 @@ def judge_calls(recipe: Recipe, work: Workload) -> dict[str, JudgeCalls]:
         validated = min(work.validation_prompts, recipe.gold.validation_prompts or recipe.gold.prompts)
         evaluations = 0 if gold.asks_people else math.ceil(recipe.optimize.steps / recipe.gold.every) + 1
         tested = min(work.test_prompts, recipe.most_test_prompts)
-        answers = (evaluations + 1) * validated + 3 * tested
-        by_purpose["gold"] = calls(gold, answers=answers, comparisons=evaluations * validated + 2 * tested, whole=True)
+        by_rivals = len(recipe.gold.rivals) * min(tested, recipe.gold.prompts)
+        answers = (evaluations + 1) * validated + 3 * tested + by_rivals
+        comparisons = evaluations * validated + 2 * tested + by_rivals
+        by_purpose["gold"] = calls(gold, answers=answers, comparisons=comparisons, whole=True)
+    for name, rival in recipe.gold.rivals.items():
+        if isinstance(rival, LanguageModel):
+            count = min(work.test_prompts, recipe.gold.prompts)
+            read = round(count * work.prompt_tokens)
+            by_purpose[f"rival {name}"] = JudgeCalls(count, "calls", read, _most_written([(rival, count)]))
+    if confirm := recipe.gold.confirm:
+        pairs = min(work.test_prompts, CONFIRMING_LOOKS[-1])
+        by_purpose["confirm"] = calls(confirm.judge, answers=2 * pairs, comparisons=pairs, whole=True)
     return by_purpose
 
 

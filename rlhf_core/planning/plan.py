@@ -92,7 +92,7 @@ def make_plan(
         split,
         comparisons=len(comparisons),
         demonstrations=len(demonstrations),
-        rivals=1 if first_round_only else 2,
+        opponents=1 if first_round_only else 2,
     )
     notes = [*_notes(recipe), *shortages(recipe, split)]
     if first_round_only:

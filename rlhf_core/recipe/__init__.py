@@ -3,7 +3,7 @@
 import os
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Literal, Self
+from typing import Any, Literal, Self
 
 from pydantic import Field, TypeAdapter, ValidationError, field_validator, model_validator
 
@@ -11,6 +11,7 @@ from rlhf_core.credentials import remember_secrets
 from rlhf_core.data.settings import PreferenceSettings, PromptSettings, Source, SplitSettings
 from rlhf_core.distributed.settings import HardwareSettings
 from rlhf_core.errors import InputError, require_format
+from rlhf_core.evaluation.rival_settings import AnyRival, Rival, StoredRival
 from rlhf_core.evaluation.settings import GateSettings, GoldSettings
 from rlhf_core.judges.llm_settings import ReviseSettings
 from rlhf_core.judges.settings import (
@@ -218,11 +219,14 @@ class Recipe(Section):
         """Check that gold exists where it is needed, can be made, and is not the reward that it should check."""
         judge = self.gold_judge
         if judge is None:
-            if self.gold.suites or self.gold.retention:
-                raise ValueError(
-                    "`gold.suites` and `gold.retention` guard a promotion, which needs a judge. Give `gold.judge`."
-                )
+            for key in ("suites", "retention", "benchmarks", "rivals", "confirm"):
+                if getattr(self.gold, key):
+                    raise ValueError(f"`gold.{key}` guards a promotion, which needs a judge. Give `gold.judge`.")
             return
+        if self.gold.confirm and (judge.asks_people or judge == self.gold.confirm.judge):
+            raise ValueError(
+                "`gold.confirm` checks a cheaper judge's verdict. Give a model or a checker as `gold.judge`."
+            )
         if judge.is_trained_in_round and not self.has_votes:
             raise ValueError("a `holdout` judge is trained on preferences. Give `preferences.sources` or `collect`.")
         reward_prefixes = (f"{self.name}/reward:", f"{self.name}/reward@")
@@ -239,6 +243,12 @@ class Recipe(Section):
         if self.collect:
             return self.collect.judge
         return HoldoutJudge() if self.has_votes else None
+
+    @property
+    def people_who_test(self) -> JudgeSettings | None:
+        """The judge that is people and has the last word on a candidate, as gold or to confirm it, if there is one."""
+        judge = self.gold.confirm.judge if self.gold.confirm else self.gold_judge
+        return judge if judge and judge.asks_people else None
 
     @property
     def most_test_prompts(self) -> int:
@@ -280,6 +290,7 @@ class Recipe(Section):
             *self.reward.gate.benchmarks.values(),
             *self.gold.suites.values(),
             self.gold.retention,
+            *(rival.source for rival in self.gold.rivals.values() if isinstance(rival, StoredRival)),
             *(self.sft.sources if self.sft else ()),
             self.reward.steps,
             self.optimize.ptx,
@@ -306,6 +317,8 @@ class Recipe(Section):
             judges["collect.judge"] = self.collect.judge
         if self.gold_judge:
             judges["gold.judge"] = self.gold_judge
+        if self.gold.confirm:
+            judges["gold.confirm.judge"] = self.gold.confirm.judge
         judges.update(self.scorers)
         return judges
 
@@ -341,8 +354,18 @@ def load_recipe(path: Path, overrides: Sequence[str] = ()) -> Recipe:
 
 def load_judge_file(path: Path) -> Automatic:
     """Read and check a YAML file with the keys of one judge, as they would stand in a recipe."""
-    context = {"folder": path.resolve().parent, "overrides": ()}
+    return _load_section(path, Automatic, "judge")
+
+
+def load_rival_file(path: Path) -> AnyRival:
+    """The same, of a file with the keys of one rival."""
+    return _load_section(path, Rival, "rival")
+
+
+def _load_section(path: Path, section: Any, what: str) -> Any:
+    values = read_yaml(path, what)
+    remember_secrets(values)
     try:
-        return TypeAdapter(Automatic).validate_python(read_yaml(path, "judge"), context=context)
+        return TypeAdapter(section).validate_python(values, context={"folder": path.resolve().parent, "overrides": ()})
     except ValidationError as error:
         raise InputError(f"{path}: {describe_errors(error)}") from None

@@ -8,6 +8,7 @@ from collections.abc import Iterable, Iterator, Sequence
 
 from rlhf_core.evaluation.guards import Traits
 from rlhf_core.evaluation.policy_evidence import Entrant, Match, PolicyEvidence, RaisedAlarm
+from rlhf_core.reports.change_parts import change_notes, change_parts
 from rlhf_core.reports.curve_parts import best_of_parts, training_parts
 from rlhf_core.reports.page import Page, Panel, Part, Table, Tone, format_optional
 
@@ -44,7 +45,7 @@ def policy_page(
         Panel("proxy", "The proxy: what was optimised, and so no evidence of a gain", proxy),
     ]
 
-    notes = list(notes)
+    notes = [*notes, *change_notes(evidence)]
     if alarms:
         notes.append(_describe_alarms(evidence))
     elif evidence.entrants:
@@ -81,16 +82,21 @@ def _test_parts(evidence: PolicyEvidence) -> Iterator[Part]:
     """Yield the results on the test prompts, if there was a test."""
     if not evidence.matches:
         return
-    yield _win_rates_part(evidence.matches)
+    yield _win_rates_part([*evidence.matches, *evidence.rival_matches])
     yield _ratings_part(evidence)
-    yield _guards_part(evidence.entrants)
+    yield from change_parts(evidence)
+    if evidence.entrants:
+        yield _guards_part(evidence.entrants)
     if any(entrant.checks for entrant in evidence.entrants):
         yield _suites_part(evidence.entrants)
 
 
 def _win_rates_part(matches: Sequence[Match]) -> Part:
-    rows = [(match.a, match.b, match.win_rate, match.length_controlled or NO_LENGTH_CONTROL) for match in matches]
-    table = Table(["Policy", "Against", "Wins", "Wins at equal length"], rows)
+    rows = [
+        (match.a, match.b, match.win_rate, match.length_controlled or NO_LENGTH_CONTROL, match.win_rate.count)
+        for match in matches
+    ]
+    table = Table(["Policy", "Against", "Wins", "Wins at equal length", "Prompts"], rows)
     remarks = [f"{one.a} against {one.b}: {one.merit.abstentions}" for one in matches if one.merit.abstentions]
     return Part(f"Win rates on {matches[0].win_rate.count:,} test prompts, as served", [table, *remarks])
 
@@ -113,9 +119,9 @@ def _guards_part(entrants: Sequence[Entrant]) -> Part:
     rows = []
     for entrant in entrants:
         figures = [format_optional(entrant.gold), format_optional(entrant.kl, "z.1f")]
-        rows.append([entrant.name, *figures, *_trait_cells(entrant, entrant.traits)])
+        rows.append([entrant.name, *figures, *_trait_cells(entrant.traits)])
         if entrant.greedy_traits:
-            rows.append([f"{entrant.name}, greedy", None, None, *_trait_cells(entrant, entrant.greedy_traits)])
+            rows.append([f"{entrant.name}, greedy", None, None, *_trait_cells(entrant.greedy_traits)])
     table = Table([*columns, "Relevance", "Fluency loss"], rows)
     remarks = [f"{entrant.name}: {failure}." for entrant in entrants for failure in entrant.failures]
     if not remarks:
@@ -123,18 +129,16 @@ def _guards_part(entrants: Sequence[Entrant]) -> Part:
     for entrant in entrants:
         remarks += [f"{entrant.name}: {miss}. That is within noise." for miss in entrant.near_misses]
         if entrant.kl is None:
-            remarks.append(f"{entrant.name} has another vocabulary than the baseline, so only its suites are checked.")
+            remarks.append(f"{entrant.name} has another vocabulary than the baseline, and so no KL.")
     return Part("Guards", [table, *remarks])
 
 
-def _trait_cells(entrant: Entrant, traits: Traits) -> list[str | None]:
-    # With another vocabulary, the baseline could not read the policy's answers.
-    by_the_baseline = [None, None] if entrant.kl is None else [traits.relevance, traits.fluency_loss]
+def _trait_cells(traits: Traits) -> list[str | None]:
     shares = [traits.diversity, traits.repetition, traits.looping, traits.unfinished]
     return [
         f"{traits.length:.1f}",
         *(format_optional(share, ".0%") for share in shares),
-        *map(format_optional, by_the_baseline),
+        *map(format_optional, [traits.relevance, traits.fluency_loss]),
     ]
 
 
@@ -144,13 +148,15 @@ def _suites_part(entrants: Sequence[Entrant]) -> Part:
         for check in entrant.checks:
             result = "fails" if check.failure else "passes"
             rows.append((entrant.name, check.name, f"{check.before:.3f}", f"{check.after:.3f}", result))
-    return Part("Suites and retention", [Table(["Policy", "Check", "The baseline's", "Its own", "Result"], rows)])
+    return Part(
+        "Suites, benchmarks and retention", [Table(["Policy", "Check", "The baseline's", "Its own", "Result"], rows)]
+    )
 
 
 def _sample_parts(evidence: PolicyEvidence) -> Iterator[Part]:
     """Yield a table of every policy's answers to a few test prompts, and one of the last policy's worst."""
     if evidence.samples:
-        columns = ["Prompt", *(entrant.name for entrant in evidence.entrants)]
+        columns = ["Prompt", *(entrant.name for entrant in evidence.entrants), *evidence.rivals]
         table = Table(columns, evidence.samples, quoted=len(columns))
         yield Part("Test answers, evenly spaced and not picked", [table])
     if evidence.most_repetitive:

@@ -1,11 +1,13 @@
 """The panel that opens a round's report, with what a person needs in order to decide whether to ship."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from rlhf_core.evaluation.policy_evidence import PolicyEvidence
+from rlhf_core.evaluation.rewards.audit import JudgeAudit
 from rlhf_core.evaluation.suites import Regression
 from rlhf_core.labelling.overview import Overview
+from rlhf_core.reports.audit_parts import audit_part
 from rlhf_core.reports.page import Panel, Part, Table, format_optional
 
 
@@ -17,7 +19,8 @@ class Circumstances:
     models: Mapping[str, str]  # each model's name, by its role
     voters: Mapping[str, int]  # the number of votes, by who cast them
     links: Mapping[str, str]
-    peoples_test: Overview | None = None  # if people were the gold judge
+    peoples_test: Overview | None = None  # if people were the gold judge, or confirmed its verdict
+    audits: Mapping[str, JudgeAudit] = field(default_factory=dict)  # of models against people, by a name for each
 
 
 def review_panel(
@@ -37,6 +40,8 @@ def review_panel(
     ]
     if circumstances.peoples_test:
         parts.insert(1, _judges_part(circumstances.peoples_test))
+    if circumstances.audits:
+        parts.append(audit_part(circumstances.audits))
     if evidence.regressions:
         parts.append(regressions_part(evidence.regressions))
     return Panel("review", "For the reviewer", parts)

@@ -10,6 +10,7 @@ from rlhf_core.evaluation.rewards.probes import Probe
 from rlhf_core.evaluation.rewards.rewardbench import BenchScore
 from rlhf_core.evaluation.rewards.slices import Slice, Slices
 from rlhf_core.reports import figures
+from rlhf_core.reports.audit_parts import audit_part
 from rlhf_core.reports.curve_parts import best_of_parts
 from rlhf_core.reports.page import Block, Page, Panel, Part, Table, Tone, format_optional
 
@@ -81,6 +82,8 @@ def _independent_parts(evidence: RewardEvidence, earlier_anchors: Mapping[str, S
     heldout = evidence.heldout
     if heldout:
         yield _accuracy_part(heldout)
+        if heldout.audit:
+            yield audit_part({evidence.name: heldout.audit})
         if heldout.report.calibration:
             yield _calibration_part(heldout.report.calibration)
         yield _slices_part(heldout.slices)

@@ -60,9 +60,11 @@ def affordable_test_prompts(setup: Setup, policies: RoundPolicies, gold: Judge) 
     settings = gold.settings
     if settings.call_limit is None:
         return None
-    to_compare = policies.rivals * settings.calls_to_compare(2)
-    to_score = (policies.rivals + 1) * settings.calls_to_score
+    to_compare = policies.opponents * settings.calls_to_compare(2)
+    to_score = (policies.opponents + 1) * settings.calls_to_score
+    rivals_answers = len(setup.recipe.gold.rivals) * setup.recipe.gold.prompts
     left = settings.call_limit - calls_spent(setup.judge_context(gold.identity))
+    left -= rivals_answers * (settings.calls_to_compare(2) + settings.calls_to_score)
     return int(left) // (to_compare + to_score)
 
 
@@ -97,8 +99,9 @@ def _calls_for_gold(setup: Setup, policies: RoundPolicies, split: Split) -> int:
         evaluations += 1  # the policy before training is compared with the original too
     validated = min(len(split.pool("validation")), recipe.gold.validation_prompts or recipe.gold.prompts)
     tested = min(len(split.pool("test")), recipe.gold.prompts)
-    comparisons = evaluations * validated + policies.rivals * tested
-    answers = (evaluations + 1) * validated + (policies.rivals + 1) * tested
+    opponents = policies.opponents + len(recipe.gold.rivals)
+    comparisons = evaluations * validated + opponents * tested
+    answers = (evaluations + 1) * validated + (opponents + 1) * tested
     if recipe.reward.judge == judge:
         # As the reward it also scores the rollouts and the probes. What gold has scored is then found in the log.
         answers += recipe.optimize.steps * recipe.optimize.batch_size + MOST_PROBED_TEXTS

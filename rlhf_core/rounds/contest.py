@@ -11,11 +11,9 @@ from rlhf_core.distributed.hardware import Hardware
 from rlhf_core.evaluation.contest import Contest, Entry
 from rlhf_core.evaluation.gold import GoldEvaluator
 from rlhf_core.evaluation.settings import GoldSettings
-from rlhf_core.generation.policy import Policy
 from rlhf_core.judges.base import Comparer, Scorer
 from rlhf_core.judges.settings import JudgeSettings
-from rlhf_core.models.settings import Sampling
-from rlhf_core.models.storage.source import ModelSource
+from rlhf_core.rounds.contenders import Contender
 from rlhf_core.rounds.setup import Setup, Workdir
 from rlhf_core.rounds.texts import retention_text, suite_prompts
 from rlhf_core.runtime.atomic import atomic_path
@@ -30,6 +28,8 @@ def open_contest(
     prompts: Sequence[SplitPrompt],
     gold: Scorer | Comparer,
     proxy: JudgeSettings | None,
+    *,
+    is_challenger: bool = False,
 ) -> Contest:
     """Load what every policy is measured with, other than `gold`: the suites' scorers and the `proxy` reward."""
     recipe = setup.recipe
@@ -39,6 +39,7 @@ def open_contest(
         original=None,
         guards=recipe.gold.guards_in_force,
         max_kl=recipe.optimize.max_kl,
+        is_challenger=is_challenger,
     )
     suites = {
         name: (suite_prompts(recipe, name, split), setup.load_scorer(suite.judge))
@@ -54,7 +55,9 @@ def open_contest(
     )
 
 
-def enter(setup: Setup, contest: Contest, role: str, model: str, baseline: str, seed: int, workdir: Workdir) -> Entry:
+def enter(
+    setup: Setup, contest: Contest, role: str, policy: Contender, baseline: Contender, seed: int, workdir: Workdir
+) -> Entry:
     """Have a policy answer the contest's prompts. Its KL, length and the like are set against the `baseline` policy's.
 
     The answers are saved under `role`, so that after a wait for labels the votes meet the answers they were given on.
@@ -62,9 +65,8 @@ def enter(setup: Setup, contest: Contest, role: str, model: str, baseline: str, 
     path = workdir.folder / f"{role}-1.json"
     if not path.exists():
         entering = _Entering(
-            policy=setup.catalog.resolve(model),
-            baseline=setup.catalog.resolve(baseline),
-            sampling=setup.sampling,
+            policy=policy,
+            baseline=baseline,
             prompts=contest.evaluator.prompts,
             settings=GoldSettings(retention=contest.settings.retention, guards=contest.settings.guards),
             suites={name: rows for name, (rows, _) in contest.suites.items()},
@@ -83,9 +85,8 @@ def enter(setup: Setup, contest: Contest, role: str, model: str, baseline: str, 
 class _Entering:
     """A call of `Contest.enter` as plain data, so that worker processes can make it. The judges are given to it."""
 
-    policy: ModelSource
-    baseline: ModelSource
-    sampling: Sampling
+    policy: Contender
+    baseline: Contender
     prompts: Sequence[SplitPrompt]
     settings: GoldSettings
     suites: dict[str, Sequence[PromptRow]]
@@ -94,9 +95,9 @@ class _Entering:
     label: str
 
     def __call__(self, hardware: Hardware, reporter: Reporter, gold: Scorer | Comparer, **scorers: Scorer) -> Entry:
-        baseline = Policy.load(self.baseline, self.sampling, hardware)
+        baseline = self.baseline.load(hardware)
         hardware.offload(baseline.model)
-        policy = baseline if self.policy == self.baseline else Policy.load(self.policy, self.sampling, hardware)
+        policy = baseline if self.policy == self.baseline else self.policy.load(hardware)
         evaluator = GoldEvaluator(self.prompts, gold, baseline, self.settings.guards)
         suites = {name: (rows, scorers[f"suite {name}"]) for name, rows in self.suites.items()}
         contest = Contest(evaluator, self.settings, suites, self.retention, proxy=None)

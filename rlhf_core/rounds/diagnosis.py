@@ -7,7 +7,7 @@ what follows one `--set` on the command line.
 from rlhf_core.evaluation.advice import Diagnosis
 from rlhf_core.evaluation.guards import FAULT_GUARDS
 from rlhf_core.evaluation.policy_evidence import PolicyEvidence, Training
-from rlhf_core.evaluation.promotion import SequentialTest, prompts_needed
+from rlhf_core.evaluation.promotion import SequentialTest, is_worse, prompts_needed
 from rlhf_core.policy.settings import LOOP_PENALTY
 from rlhf_core.recipe import Recipe
 
@@ -18,7 +18,9 @@ POSSIBLY_REAL = 0.2
 SOME_LEAD = 0.35  # without a lead at this p-value in the test, a rising curve is taken for noise
 
 
-def diagnose(recipe: Recipe, outcome: str, evidence: PolicyEvidence) -> Diagnosis | None:
+def diagnose(
+    recipe: Recipe, outcome: str, evidence: PolicyEvidence, *, is_challenger: bool = False
+) -> Diagnosis | None:
     """Name the likeliest cause of a round's outcome, with a remedy. None for a candidate that passed."""
     if outcome == "no_gold":
         return Diagnosis("no_gold", "No judge tested it. Give the recipe a `gold.judge`.", [])
@@ -30,7 +32,16 @@ def diagnose(recipe: Recipe, outcome: str, evidence: PolicyEvidence) -> Diagnosi
         return Diagnosis("reward_too_weak", message, _better_reward(recipe))
     if outcome == "guard_failed":
         return _failed_guard(recipe, evidence)
-    if outcome == "not_better":
+    if outcome == "not_confirmed":
+        message = "Gold and the second judge disagree. Read the answers, and then mend gold's rubric or the votes."
+        return Diagnosis("not_confirmed", message, [])
+    if outcome == "rival_better" and evidence.test and evidence.test.passed:
+        message = "It beats the champion, but a rival is better still. Train for longer, or use a stronger base."
+        return Diagnosis("rival_better", message, _train_for_longer(recipe))
+    if outcome == "not_better" and is_challenger and is_worse(evidence.matches[-1].win_rate):
+        message = "The new base model is still behind the champion, which has had its rounds. Train it for longer."
+        return Diagnosis("base_behind", message, _train_for_longer(recipe))
+    if outcome in ("not_better", "rival_better"):
         return _not_better(recipe, evidence)
     return None
 
@@ -156,6 +167,8 @@ def _failed_guard(recipe: Recipe, evidence: PolicyEvidence) -> Diagnosis:
     """Advise on the guard, a limit on how far answers may move from earlier ones, that the candidate failed."""
     settings = recipe.optimize
     failed = evidence.entrants[-1].failed_guards
+    if not failed and any(check.failure for check in evidence.entrants[-1].checks):
+        return Diagnosis("guard", "A suite, a benchmark or the retention text stopped it.", _stay_closer(recipe))
     if {"max_looping_increase", "max_repetition_increase"} & set(failed) and settings.is_online:
         penalty = 2 * (settings.loop_penalty or LOOP_PENALTY)
         return Diagnosis("guard", "A guard stopped it: its answers repeat.", [f"optimize.loop_penalty={penalty:g}"])

@@ -40,8 +40,6 @@ def require_gold_to_compare(recipe: Recipe, *, has_a_holdout: bool) -> None:
     """Raise InputError unless gold can judge outside a round. A `holdout` judge is then the last that one trained."""
     if recipe.gold_judge is None:
         raise InputError(f"The recipe '{recipe.name}' has no judge to compare with. Give `gold.judge`.")
-    if recipe.gold_judge.asks_people:
-        raise InputError("People judge only within a round. Name another judge with `--set gold.judge=…`.")
     if trains_gold_judge(recipe) and not has_a_holdout:
         raise InputError(f"'{recipe.name}' has not trained its `holdout` judge yet. Run a round, or give `gold.judge`.")
 

@@ -8,8 +8,9 @@ from rlhf_core.data.splits.sides import Split
 from rlhf_core.distributed.hardware import Hardware
 from rlhf_core.errors import InputError
 from rlhf_core.generation.length_cap import serving_limit, training_cap
-from rlhf_core.generation.policy import Policy, encoder_for
+from rlhf_core.generation.policy import Policy, encoder_for, stored_sampling
 from rlhf_core.kernels.packing import Tokens
+from rlhf_core.models.encoding import Encoder
 from rlhf_core.models.settings import Sampling, Serving
 from rlhf_core.models.shortening import LONGER_POLICY, report_left_out
 from rlhf_core.models.storage.loading import context_length, load_config, load_tokenizer
@@ -77,10 +78,10 @@ def _trial(setup: Setup, policy: str, rows: Sequence[PromptRow], *, template: bo
     return _Trial(setup.catalog.resolve(policy), setup.sampling, prompts, seed, template)
 
 
-def fit_prompts(setup: Setup, policy: str, split: Split) -> Split:
+def fit_prompts(setup: Setup, policy: str, split: Split, others: Sequence[str] = ()) -> Split:
     """The split with its pool as the policy reads it, which is then also what every judge is shown.
 
-    A prompt that leaves no room for an answer is left out. Raises InputError if many do.
+    A prompt that leaves it, or one of the `others`, no room for an answer is left out. Raises InputError if many do.
     """
     sampling = setup.sampling
     source = setup.catalog.resolve(policy)
@@ -92,10 +93,14 @@ def fit_prompts(setup: Setup, policy: str, split: Split) -> Split:
 
     prompts = [row.prompt for row in split.prompts if row.in_pool]
     shortened = [encoder.shortened(prompt, sampling.max_prompt_tokens) for prompt in prompts]
-    lengths: list[int] = []
-    for start in range(0, len(prompts), PROMPTS_AT_ONCE):
-        lengths += map(len, encoder.prompts(shortened[start : start + PROMPTS_AT_ONCE]))
+    lengths = _lengths(encoder, shortened)
     fits = [length + sampling.max_new_tokens <= context for length in lengths]
+    for other in map(setup.catalog.resolve, others):
+        own = encoder_for(load_tokenizer(other), stored_sampling(other))
+        own_context = context_length(load_config(other.name, other.folder), own.tokenizer)
+        room = own_context - sampling.max_new_tokens
+        fits = [does_fit and length <= room for does_fit, length in zip(fits, _lengths(own, shortened), strict=True)]
+        context = min(context, own_context)
     what = f"prompts, with an answer of {sampling.max_new_tokens:,} tokens,"
     report_left_out(fits.count(False), len(prompts), what, context, SHORTER_PROMPTS, say)
 
@@ -109,6 +114,13 @@ def fit_prompts(setup: Setup, policy: str, split: Split) -> Split:
             taken.add(seen)
     _report_cuts(sampling.max_prompt_tokens, list(changes.values()), lengths, too_long=fits.count(False))
     return split.as_seen(changes)
+
+
+def _lengths(encoder: Encoder, prompts: Sequence[Prompt]) -> list[int]:
+    lengths: list[int] = []
+    for start in range(0, len(prompts), PROMPTS_AT_ONCE):
+        lengths += map(len, encoder.prompts(prompts[start : start + PROMPTS_AT_ONCE]))
+    return lengths
 
 
 def _report_cuts(limit: int | None, changed: Sequence[Prompt | None], lengths: Sequence[int], too_long: int) -> None:

@@ -24,17 +24,23 @@ from rlhf_core.runtime.reporter import Reporter
 T = TypeVar("T")
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class RoundPolicies:
     """The policies that a round builds on, by names that its catalog resolves."""
 
-    original: str  # what the first round started from. KL, win rates and limits on drift are measured against it
+    original: str  # what the first round on this base started from. KL, win rates and drift are measured against it
     champion: str  # the best so far, which the candidate must beat
     start: str  # the one that this round trains
     revised: str  # the one whose answers `revise` rewrites
+    is_challenger: bool = False  # whether the champion has another base model
 
     @property
-    def rivals(self) -> int:
+    def best_of_base(self) -> str:
+        """The champion or, if that has another base model, this one's original."""
+        return self.original if self.is_challenger else self.champion
+
+    @property
+    def opponents(self) -> int:
         """How many different policies the candidate meets in its test."""
         return len({self.original, self.champion})
 

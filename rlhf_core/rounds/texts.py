@@ -11,6 +11,7 @@ from rlhf_core.data.prompts import read_prompts, read_texts
 from rlhf_core.data.records import PromptRow, as_messages
 from rlhf_core.data.rows import Reading
 from rlhf_core.data.splits.sides import Split, held_back, trained_on
+from rlhf_core.data.system_prompts import rows_with_default_system
 from rlhf_core.errors import InputError
 from rlhf_core.evaluation.settings import Suite
 from rlhf_core.evaluation.suites import must_pass
@@ -30,7 +31,7 @@ def suite_prompts(recipe: Recipe, name: str, split: Split) -> list[PromptRow]:
     if len(unseen) < len(rows):
         say(f"  The suite {name} leaves out {len(rows) - len(unseen):,} prompt(s) that are trained on.")
     _require_must_pass_rows(name, suite, rows, used=unseen[: suite.prompts])
-    return unseen[: suite.prompts]
+    return rows_with_default_system(unseen[: suite.prompts], recipe.policy.system)
 
 
 def _require_must_pass_rows(name: str, suite: Suite, rows: list[PromptRow], used: list[PromptRow]) -> None:

@@ -19,10 +19,10 @@ from rlhf_core.reports import figures
 from rlhf_core.reports.page import Page, Tone
 from rlhf_core.reports.policy_page import policy_page
 from rlhf_core.reports.review_panel import Circumstances, review_panel
+from rlhf_core.rounds.decision import Decision
 from rlhf_core.rounds.diagnosis import diagnose
 from rlhf_core.rounds.setup import Setup
 from rlhf_core.runtime.atomic import atomic_path
-from rlhf_core.stages.promote import Decision
 
 VERDICTS = {
     "promoted": "is better than the champion, and is promoted",
@@ -30,6 +30,8 @@ VERDICTS = {
     "better": "is better than the champion; a sweep promotes nothing",
     "not_better": "is not shown to be better than the champion, and is not promoted",
     "guard_failed": "fails a guard, and is not promoted",
+    "rival_better": "clearly loses to a rival, and is not promoted",
+    "not_confirmed": "passed gold's test, but the second judge did not confirm that, and it is not promoted",
     "gold_unreliable": "has no judge that can be trusted, and is not promoted",
     "no_gold": "has no independent judge, and is not promoted",
 }
@@ -46,6 +48,7 @@ class ReportInput:
     reward: RewardEvidence | None  # what was measured on the round's reward
     best_of: Sequence[BestOf]
     circumstances: Circumstances
+    is_challenger: bool = False  # whether the champion has another base model
 
 
 @dataclass(frozen=True)
@@ -71,7 +74,7 @@ def report_candidate(setup: Setup, given: ReportInput) -> PolicyReport:
         matches = [match for test in [*given.earlier_tests, given.test] for match in test.matches]
         evidence.ratings = fit_ratings([game for match in matches for game in match.games()])
     alarms = list(dict.fromkeys(raised.alarm.name for raised in evidence.all_alarms))
-    diagnosis = diagnose(setup.recipe, decision.outcome, evidence)
+    diagnosis = diagnose(setup.recipe, decision.outcome, evidence, is_challenger=given.is_challenger)
 
     has_lost = decision.outcome == "not_better" and is_worse(evidence.matches[-1].win_rate)
     verdict = f"{given.candidate} {WORSE if has_lost else VERDICTS[decision.outcome]}"
@@ -121,7 +124,7 @@ def plot_sweep(name: str, runs: Mapping[str, Training], path: Path) -> bool:
 
 
 def _tone(decision: Decision, alarms: Sequence[str]) -> Tone:
-    if decision.outcome == "guard_failed":
+    if decision.outcome in ("guard_failed", "rival_better", "not_confirmed"):
         return "bad"
     if decision.outcome in ("promoted", "better", "awaiting_approval") and not alarms:
         return "good"
@@ -151,4 +154,8 @@ def _limits(recipe: Recipe) -> Iterator[tuple[str, object]]:
     for name, suite in recipe.gold.suites.items():
         for key in ("max_drop", "min_score", "must_pass"):
             yield f"{name}.{key}", getattr(suite, key)
+    for name, task in recipe.gold.benchmarks.items():
+        yield f"{name}.max_drop", task.max_drop
+    yield "gold.rivals", ", ".join(recipe.gold.rivals) or None
+    yield "gold.confirm", bool(recipe.gold.confirm)
     yield "approval", bool(recipe.approval)

@@ -1,26 +1,28 @@
 """Which settings and identities decide whether a stage's earlier result can be used again."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from rlhf_core.data.formats.sources import reading_identity
 from rlhf_core.data.records import PromptRow
 from rlhf_core.distributed.settings import GENERATORS
+from rlhf_core.evaluation.rival_settings import AnyRival
 from rlhf_core.judges.registry import identify_judge
 from rlhf_core.models.storage.catalog import ModelCatalog
 from rlhf_core.plugins import is_target
 from rlhf_core.recipe import Recipe
 from rlhf_core.recipe.round_settings import RoundSettings
+from rlhf_core.rounds.rivals import rival_identity
 from rlhf_core.runtime.hashing import digest
 from rlhf_pipeline.tasks.wiring.context import RoundContext
 
-TEST_KEYS = {"prompts", "allow_longer", "guards", "suites", "retention"}  # those of `gold` that bear on a test
+FURTHER_TESTS = ("suites", "retention", "benchmarks", "rivals")  # the keys of `gold` that add to the test
 # Where something lies is left out of keys: a stage's inputs say what it is, so moving a folder reruns nothing.
-_LOCATIONS = frozenset({"model", "function", "source", "sources", "from"})
+_LOCATIONS = frozenset({"model", "function", "source", "sources", "from", "include_path"})
 # So are settings that change no result.
 _OPERATIONAL = frozenset({"api_key_env", "concurrency", "timeout", "retries", "max_calls", "checkpoint_every"})
 # Inside these the keys are the user's own words, which may be any of the above and must all count.
-NAMED_SECTIONS = frozenset({"suites", "benchmarks", "criteria", "parts"})
+NAMED_SECTIONS = frozenset({"suites", "benchmarks", "rivals", "criteria", "parts"})
 USERS_DATA = frozenset(
     {
         "schema",
@@ -72,6 +74,16 @@ def generator_settings(recipe: Recipe) -> dict[str, Any]:
     """The identity of a plug-in generator. Empty for the built-in one."""
     name = recipe.hardware.generator
     return {"generator": GENERATORS.load(name).identity} if is_target(name) else {}
+
+
+def gold_test_settings(recipe: Recipe) -> dict[str, Any]:
+    """The keys of `gold` that bear on a test or a comparison. A rival counts by its identity, among the inputs."""
+    keys = {"prompts", "allow_longer", "guards", "suites", "retention"}
+    return recipe.gold.model_dump(mode="json", include=keys | ({"benchmarks"} if recipe.gold.benchmarks else set()))
+
+
+def rival_inputs(catalog: ModelCatalog, rivals: Mapping[str, AnyRival]) -> dict[str, str]:
+    return {f"rival_{name}": rival_identity(rival, catalog) for name, rival in rivals.items()}
 
 
 def guard_inputs(catalog: ModelCatalog, recipe: Recipe) -> dict[str, str]:

@@ -11,10 +11,10 @@ from rlhf_core.labelling.rubrics import same_words
 from rlhf_core.models.settings import Sampling
 from rlhf_core.recipe import Recipe
 from rlhf_core.recipe.round_settings import RoundSettings
+from rlhf_core.rounds.decision import Decision
 from rlhf_core.rounds.gold import models_that_teach
 from rlhf_core.rounds.setup import RoundPolicies, Setup
 from rlhf_core.runtime.hashing import digest
-from rlhf_core.stages.promote import Decision
 from rlhf_pipeline.artifacts.ledger.rounds import Ledger, Round, Trial
 from rlhf_pipeline.artifacts.runs.run import Run
 from rlhf_pipeline.artifacts.store.references import SWEEP
@@ -63,7 +63,7 @@ class Destination:
         return Registry(self.workspace)
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class RoundRefs(RoundPolicies):
     """The stored versions on which a round's stages build: its policies, and its split of the prompts."""
 
@@ -149,11 +149,10 @@ class RoundContext(Destination):
 
     def votes_on_test(self) -> int:
         """How many votes people have given on this round's final test, which another candidate would waste."""
-        judge = self.recipe.gold_judge
-        if judge is None or not judge.asks_people or not self.workspace.labels.exists():
+        if (judge := self.recipe.people_who_test) is None or not self.workspace.labels.exists():
             return 0
         queue = LabelQueue(self.workspace.labels)
-        if self.recipe.gold.judge:
+        if self.recipe.gold.judge or self.recipe.gold.confirm:
             return queue.votes_on_test(self.name, self.round)
         # It shares the collection's rubric. Unless a lead keeps the votes, a new one takes the round back to there.
         return queue.votes_on_test_under(self.name, self.round, judge.model_dump().get("rubric"))
@@ -182,6 +181,10 @@ class RoundContext(Destination):
     @property
     def test_seed_name(self) -> str:
         return "test"
+
+    @property
+    def asks_to_confirm(self) -> bool:
+        return self.recipe.gold.confirm is not None
 
     def conclude(self, decision: Decision) -> Decision:
         """The decision that goes into the ledger, given the test's."""
@@ -235,6 +238,11 @@ class SweepContext(RoundContext):
     def test_seed_name(self) -> str:
         """Other answers than the round that follows, which would otherwise inherit the sweep's luck."""
         return "sweep's test"
+
+    @property
+    def asks_to_confirm(self) -> bool:
+        """False, since only a promotion needs confirming."""
+        return False
 
     def conclude(self, decision: Decision) -> Decision:
         return decision.without_promotion()

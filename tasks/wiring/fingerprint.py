@@ -14,7 +14,13 @@ from rlhf_pipeline.artifacts.store.references import Reference, is_reference
 from rlhf_pipeline.artifacts.versions.data import imported_by_hand
 from rlhf_pipeline.artifacts.versions.models import WorkspaceCatalog
 from rlhf_pipeline.artifacts.versions.registry import Registry
-from rlhf_pipeline.tasks.wiring.cache_keys import essentials, generator_settings, guard_inputs, rows_identity
+from rlhf_pipeline.tasks.wiring.cache_keys import (
+    essentials,
+    generator_settings,
+    guard_inputs,
+    rival_inputs,
+    rows_identity,
+)
 
 # `sft` is among these because only a first round fine-tunes.
 _NO_BEARING = {"rounds", "experiment", "hardware", "storage", "schedule", "trust_remote_code", "sft", "approval"}
@@ -43,6 +49,9 @@ def fingerprint(registry: Registry, recipe: Recipe) -> str:
             identities.append(identify_judge(judge, catalog).identity)
     identities += [catalog.resolve(model).identity if model else None for model in models]
     identities += guard_inputs(catalog, recipe).values()
+    identities += rival_inputs(catalog, recipe.gold.rivals).values()
+    if recipe.gold.confirm:
+        identities.append(identify_judge(recipe.gold.confirm.judge, catalog).identity)
     files = [*recipe.reward.gate.benchmarks.values(), recipe.reward.steps, recipe.optimize.ptx]
     identities += [reading_identity(source) for source in files if source]
     if recipe.reward.bonus:

@@ -12,7 +12,7 @@ import numpy as np
 from scipy.special import expit
 
 from rlhf_core.data.records import Comparison
-from rlhf_core.evaluation.rewards.outcomes import Outcome, score_comparisons, scored_pairs
+from rlhf_core.evaluation.rewards.outcomes import Outcome, judge_comparisons, scored_pairs
 from rlhf_core.evaluation.statistics.intervals import FEW_FAMILIES, Estimate, estimate_rate
 from rlhf_core.judges.base import Comparer, Scorer
 from rlhf_core.reward.calibration import fit_temperature
@@ -92,7 +92,7 @@ def evaluate_scorer(
 
     Returns None if no pair has a winner. A scorer must give raw scores, since their gaps are read as log-odds.
     """
-    scores = score_comparisons(judge, comparisons, reporter)
+    scores = judge_comparisons(judge, comparisons, reporter).scores
     pairs = scored_pairs(comparisons, scores, families)
     return summarise([pair.outcome() for pair in pairs], has_scores=isinstance(judge, Scorer))
 

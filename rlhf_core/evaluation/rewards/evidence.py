@@ -17,7 +17,8 @@ from rlhf_core.data.solutions import Solution
 from rlhf_core.data.splits.families import family_of_each
 from rlhf_core.data.splits.sides import round_robin
 from rlhf_core.evaluation.rewards.accuracy import RewardReport, summarise
-from rlhf_core.evaluation.rewards.outcomes import ScoredPair, score_comparisons, scored_pairs
+from rlhf_core.evaluation.rewards.audit import JudgeAudit, audit_judge
+from rlhf_core.evaluation.rewards.outcomes import ScoredPair, Verdicts, judge_comparisons, scored_pairs
 from rlhf_core.evaluation.rewards.probes import Probe, ProbedAnswer
 from rlhf_core.evaluation.rewards.rewardbench import BenchScore, score_benchmark
 from rlhf_core.evaluation.rewards.slices import Slices, agreement, slice_pairs
@@ -84,6 +85,7 @@ class Measurement:
     histogram: Histogram
     bench: BenchScore  # by RewardBench's rules if the votes have its subsets; else plain accuracy, with no sections
     unscored: int = 0  # answers on which the judge abstained. Their pairs are left out
+    audit: JudgeAudit | None = None  # against the votes that no model gave, if there are any
 
 
 class RewardEvidence(BaseModel):
@@ -141,9 +143,15 @@ def measure(judge: Scorer | Comparer, votes: Votes, reporter: Reporter = SILENT)
 
     Returns None if no pair has a winner.
     """
-    scores = score_comparisons(judge, votes.comparisons, reporter)
+    verdicts = judge_comparisons(judge, votes.comparisons, reporter)
+    return measure_verdicts(verdicts, votes, has_scores=isinstance(judge, Scorer))
+
+
+def measure_verdicts(verdicts: Verdicts, votes: Votes, *, has_scores: bool) -> Measurement | None:
+    """The same, of what a judge has already said. One that only compares has no scores of its own."""
+    scores = verdicts.scores
     pairs = scored_pairs(votes.comparisons, scores, votes.families)
-    report = summarise([pair.outcome() for pair in pairs], has_scores=isinstance(judge, Scorer))
+    report = summarise([pair.outcome() for pair in pairs], has_scores=has_scores)
     if report is None:
         return None
 
@@ -160,7 +168,8 @@ def measure(judge: Scorer | Comparer, votes: Votes, reporter: Reporter = SILENT)
         mistakes=_mistakes(decided),
         histogram=_histogram(decided),
         bench=bench,
-        unscored=sum(row.count(None) for row in scores) if isinstance(judge, Scorer) else 0,
+        unscored=sum(row.count(None) for row in scores) if has_scores else 0,
+        audit=audit_judge(votes.comparisons, verdicts.votes, votes.families),
     )
 
 
@@ -190,7 +199,7 @@ def anchor_gaps(judge: Scorer | Comparer, anchors: Votes) -> list[float]:
 
     The anchor set is a fixed set of held-out votes, on which every version of a reward model is measured.
     """
-    scores = score_comparisons(judge, anchors.comparisons)
+    scores = judge_comparisons(judge, anchors.comparisons).scores
     pairs = scored_pairs(anchors.comparisons, scores, anchors.families)
     return [pair.outcome().gap for pair in pairs if pair.has_winner]
 

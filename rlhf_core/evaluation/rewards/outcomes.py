@@ -6,7 +6,7 @@ from itertools import cycle, islice
 from statistics import fmean
 from typing import NamedTuple
 
-from rlhf_core.data.records import Comparison, Response, Vote, as_json, prompt_text
+from rlhf_core.data.records import Comparison, Response, Vote, as_json, prompt_text, ranks_by_score
 from rlhf_core.judges.base import Comparer, Request, Score, Scorer
 from rlhf_core.runtime.hashing import digest
 from rlhf_core.runtime.reporter import SILENT, Reporter
@@ -146,10 +146,17 @@ def _pairs_of(comparison: Comparison, scores: Sequence[Score], family: Hashable)
     return list(pairs.values())
 
 
-def score_comparisons(
+class Verdicts(NamedTuple):
+    """What a judge has said of each comparison, both as scores and as votes."""
+
+    scores: Scores
+    votes: list[tuple[Vote, ...]]
+
+
+def judge_comparisons(
     judge: Scorer | Comparer, comparisons: Sequence[Comparison], reporter: Reporter = SILENT
-) -> Scores:
-    """Return a judge's score for every response of every comparison.
+) -> Verdicts:
+    """Have a judge score every response of every comparison, or vote on them.
 
     A judge that only compares gives each response its lead in points, so a tie or an abstention is no win. It can
     say nothing of a rating's lone response, which gets no score.
@@ -160,14 +167,19 @@ def score_comparisons(
             if comparison.share_good is None:
                 texts = tuple(response.whole_text for response in comparison.responses)
                 requests.append(Request(comparison.prompt, texts, comparison.extra))
-        leads = iter(scores_from_votes(judge, requests, reporter))
-        return [[*next(leads)] if comparison.share_good is None else [None] for comparison in comparisons]
+        given = iter(judge.compare(requests, reporter))
+        verdicts = Verdicts([], [next(given) if comparison.share_good is None else () for comparison in comparisons])
+        for comparison, votes in zip(comparisons, verdicts.votes, strict=True):
+            is_rating = comparison.share_good is not None
+            verdicts.scores.append([None] if is_rating else [*_leads(votes, len(comparison.responses))])
+        return verdicts
 
     for comparison in comparisons:
         for response in comparison.responses:
             requests.append(Request(comparison.prompt_of(response), (response.text,), comparison.extra))
-    scores = iter(score_once(judge, requests, reporter))
-    return [list(islice(scores, len(comparison.responses))) for comparison in comparisons]
+    remaining = iter(score_once(judge, requests, reporter))
+    scores = [list(islice(remaining, len(comparison.responses))) for comparison in comparisons]
+    return Verdicts(scores, [(Vote(ranks_by_score(row), "model"),) for row in scores])
 
 
 def score_once(
@@ -190,13 +202,16 @@ def score_once(
 
 
 def scores_from_votes(judge: Comparer, requests: Sequence[Request], reporter: Reporter) -> list[list[float]]:
-    """Have a judge vote on each request, and score each response +½ for every pair it wins and -½ for every loss."""
-    all_scores = []
-    for request, votes in zip(requests, judge.compare(requests, reporter), strict=True):
-        scores = [0.0] * len(request.responses)
-        for vote in votes:
-            for i, j, point in vote.points():
-                scores[i] += point - 0.5
-                scores[j] -= point - 0.5
-        all_scores.append(scores)
-    return all_scores
+    """Have a judge vote on each request, and score each response by its lead."""
+    verdicts = judge.compare(requests, reporter)
+    return [_leads(votes, len(request.responses)) for request, votes in zip(requests, verdicts, strict=True)]
+
+
+def _leads(votes: Sequence[Vote], responses: int) -> list[float]:
+    """Give each response +½ for every pair that it wins, and -½ for every loss."""
+    leads = [0.0] * responses
+    for vote in votes:
+        for i, j, point in vote.points():
+            leads[i] += point - 0.5
+            leads[j] -= point - 0.5
+    return leads

@@ -24,7 +24,7 @@ STANDARD_COLUMNS = ("subset", "source", "length", "policy", "annotator", "criter
 COMPUTED_COLUMNS = ("length", "policy")  # worked out here, so a column of the data with such a name is renamed
 LENGTH_SLICES = ("winner much shorter", "winner shorter", "similar", "winner longer", "winner much longer")
 LENGTH_RATIO_EDGES = (1 / 2, 1 / 1.1, 1.1, 2)  # between those slices: the winner's length over the loser's
-_ID_COLUMN = re.compile(r"(^|[\W_])(id|idx|index)$", re.IGNORECASE)
+ID_COLUMN = re.compile(r"(^|[\W_])(id|idx|index)$", re.IGNORECASE)
 
 Value = str | float
 VoteIndices = dict[int, set[int]]  # for the index of each pair in a slice, the indices of its votes that are in it
@@ -62,7 +62,7 @@ def slice_pairs(pairs: Sequence[ScoredPair]) -> Slices:
                 cells_by_column[column].append(_Cell(value, pair_index, vote_index))
 
     standard = [name for name in STANDARD_COLUMNS if name in cells_by_column]
-    others = [name for name in cells_by_column if name not in STANDARD_COLUMNS and not _ID_COLUMN.search(name)]
+    others = [name for name in cells_by_column if name not in STANDARD_COLUMNS and not ID_COLUMN.search(name)]
     slices: Slices = {}
     for column in standard + sorted(others):
         measured = _slice_column(pairs, column, cells_by_column[column])
@@ -84,7 +84,7 @@ def _columns_of(pair: ScoredPair, vote: Vote) -> Iterator[tuple[str, Value]]:
         column = f"{name} (column)" if name in COMPUTED_COLUMNS else name
         if isinstance(value, bool):
             yield column, str(value).lower()
-        elif _can_name_a_slice(value):
+        elif can_name_a_slice(value):
             yield column, value
 
     for model in {response.model for response in pair.responses} - {None}:
@@ -113,7 +113,7 @@ def _agreement_by_length(pairs: Sequence[ScoredPair], name: str) -> float | None
     return agreement(votes_by_pair)
 
 
-def _can_name_a_slice(value: object) -> bool:
+def can_name_a_slice(value: object) -> bool:
     """Return whether a value is a short text or a finite number."""
     if isinstance(value, str):
         return 0 < len(value) <= MAX_VALUE_LENGTH
@@ -123,7 +123,7 @@ def _can_name_a_slice(value: object) -> bool:
 def _slice_column(pairs: Sequence[ScoredPair], column: str, cells: Sequence[_Cell]) -> dict[str, Slice]:
     """Measure the slices of one column, and return them by name. Empty if the column holds ids or free text."""
     groups: defaultdict[str, VoteIndices] = defaultdict(lambda: defaultdict(set))
-    for name, cell in zip(_slice_names([cell.value for cell in cells]), cells, strict=True):
+    for name, cell in zip(slice_names([cell.value for cell in cells]), cells, strict=True):
         groups[name][cell.pair_index].add(cell.vote_index)
     is_free_text = column not in STANDARD_COLUMNS and len(groups) > max(MAX_DISTINCT_NUMBERS, len(pairs) / 3)
     if is_free_text:
@@ -142,7 +142,7 @@ def _slice_column(pairs: Sequence[ScoredPair], column: str, cells: Sequence[_Cel
     return slices
 
 
-def _slice_names(values: Sequence[Value]) -> list[str]:
+def slice_names(values: Sequence[Value]) -> list[str]:
     """Return the name of each value's slice: the value itself or, among many different numbers, its quarter."""
     numbers = [float(value) for value in values if not isinstance(value, str)]
     if len(numbers) < len(values) or len(set(numbers)) <= MAX_DISTINCT_NUMBERS:

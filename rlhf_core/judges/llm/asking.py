@@ -5,13 +5,12 @@ from dataclasses import dataclass
 from typing import NamedTuple, Protocol
 
 from rlhf_core.data.reasoning import without_reasoning
+from rlhf_core.data.records import Prompt, as_json
 from rlhf_core.errors import InputError
 from rlhf_core.judges.llm.calls import Budget
 from rlhf_core.judges.llm_settings import LanguageModel
 from rlhf_core.runtime.hashing import digest
 from rlhf_core.runtime.reporter import SILENT, Reporter
-
-_PROGRESS_LABEL = "Asking the judge"
 
 
 @dataclass(frozen=True)
@@ -19,7 +18,7 @@ class Call:
     """One question to a language model."""
 
     key: str  # a hash of all that decides the reply, which is stored under it
-    question: str
+    question: Prompt
     older_key: str | None = None  # of a call to an API: its key in format 1 of the log
 
 
@@ -54,18 +53,20 @@ class Asker:
     budget: Budget
     may_stop_early: bool = False  # collection makes do with what its budget bought; an evaluation cannot
 
-    def call(self, question: str, sample: int = 0) -> Call:
+    def call(self, question: Prompt, sample: int = 0) -> Call:
         """Prepare a question for `ask`. Each `sample` number gets a reply of its own to the same question."""
         settings = self.settings
-        key = digest(self.model, settings.sampling_temperature, settings.max_tokens, question, sample)
+        asked = as_json(question)
+        key = digest(self.model, settings.sampling_temperature, settings.max_tokens, asked, sample)
         if settings.extra_body:
             key = digest(key, settings.extra_body)
         if not settings.base_url:
             return Call(key, question)
-        return Call(digest(self.model, settings.request_fields, question, sample), question, older_key=key)
+        return Call(digest(self.model, settings.request_fields, asked, sample), question, older_key=key)
 
     def ask(self, calls: Iterable[Call], reporter: Reporter = SILENT) -> Replies:
         """Get the reply to each call. If the budget runs out, raise InputError or, with `may_stop_early`, omit some."""
+        role = self.settings.role
         distinct = {call.key: call for call in calls}
         self.budget.log.rename({call.older_key: key for key, call in distinct.items() if call.older_key})
         replies = self.budget.log.replies(list(distinct))
@@ -79,21 +80,21 @@ class Asker:
             else:
                 self.budget.log.store(call.key, reply)
                 replies[call.key] = reply
-            reporter.progress(_PROGRESS_LABEL, len(replies), len(distinct))
+            reporter.progress(f"Asking the {role}", len(replies), len(distinct))
 
         missing = [call for call in distinct.values() if call.key not in replies]
         if missing:
-            reporter.progress(_PROGRESS_LABEL, cached, len(distinct))
+            reporter.progress(f"Asking the {role}", cached, len(distinct))
             # Calls overtake each other. Those that the budget covers go first, or it might buy halves of pairs.
             covered = len(missing) if self.budget.limit is None else max(0, self.budget.limit - self.budget.spent)
             for calls_in_turn in filter(None, (missing[:covered], missing[covered:])):
                 self.backend.ask(calls_in_turn, self.budget, record)
-            reporter.progress(_PROGRESS_LABEL, len(distinct), len(distinct))
+            reporter.progress(f"Asking the {role}", len(distinct), len(distinct))
         if refusals:
-            reporter.say(f"  The judge refused {len(refusals):,} question(s), counted as unreadable: {refusals[0]}")
+            reporter.say(f"  The {role} refused {len(refusals):,} question(s), counted as unreadable: {refusals[0]}")
         unasked = len(distinct) - len(replies)
         if unasked:
-            message = f"`max_calls` left {unasked:,} of {len(distinct):,} questions to the judge unasked."
+            message = f"`max_calls` left {unasked:,} of {len(distinct):,} questions to the {role} unasked."
             if not self.may_stop_early:
                 raise InputError(f"{message} Raise it and run the command again; the replies so far are kept.")
             reporter.say(f"  {message}")

@@ -14,6 +14,8 @@ import openai
 from tenacity import AsyncRetrying, RetryCallState, retry_if_exception_type, stop_before_delay, wait_exponential
 
 from rlhf_core.credentials import HIDDEN, SHORTEST_SECRET, hide_secrets, remember_secrets
+from rlhf_core.data.records import Prompt
+from rlhf_core.data.tools import as_request
 from rlhf_core.errors import InputError, RlhfError, brief
 from rlhf_core.judges.llm.asking import Call, OnReply, Refused
 from rlhf_core.judges.llm.calls import Budget
@@ -44,7 +46,9 @@ class Endpoint:
         self._key_variable = _key_variable(settings)
         self._key = os.environ.get(self._key_variable, "").strip()
         if settings.api_key_env and not self._key:
-            raise InputError(f"The judge's key is missing: set the environment variable {self._key_variable}.")
+            raise InputError(
+                f"The {settings.role}'s key is missing: set the environment variable {self._key_variable}."
+            )
         if not re.fullmatch(r"[!-~]*", self._key):
             raise InputError(f"The key in {self._key_variable} has spaces or characters that no key has.")
         remember_secrets({"api_key": self._key})
@@ -97,7 +101,7 @@ class Endpoint:
                 # Raised only at the end, so that the other workers finish the calls that they have paid for.
                 self._failure = self._failure or error
 
-    async def _reply_to(self, client: openai.AsyncOpenAI, question: str) -> str | None:
+    async def _reply_to(self, client: openai.AsyncOpenAI, question: Prompt) -> str | None:
         """The reply to one question. None if the budget is spent or another worker has failed.
 
         If the server rejects it and does not say why, a harmless question is sent with the same settings. If that is
@@ -116,7 +120,7 @@ class Endpoint:
             ) from None
         raise Refused(cause)
 
-    async def _outwait_rate_limit(self, client: openai.AsyncOpenAI, question: str) -> str | None:
+    async def _outwait_rate_limit(self, client: openai.AsyncOpenAI, question: Prompt) -> str | None:
         """Send a question until no rate limit stops it. None if no more calls may be made."""
         retrying = AsyncRetrying(
             retry=retry_if_exception_type(openai.RateLimitError),
@@ -140,12 +144,12 @@ class Endpoint:
         while time.monotonic() < resume_at and not self._failure:
             await asyncio.sleep(min(seconds, POLL_SECONDS))
 
-    async def _post(self, client: openai.AsyncOpenAI, question: str) -> str | None:
+    async def _post(self, client: openai.AsyncOpenAI, question: Prompt) -> str | None:
         """The reply's text, or "" if it was cut off or filtered. None once another worker has failed."""
         if self._failure:
             return None
         fields = self._fields
-        body = {"messages": [{"role": "user", "content": question}], **fields}
+        body = {**as_request(question), **fields}
         try:
             response = await client.post("/chat/completions", body=body, cast_to=httpx2.Response)
         except openai.APITimeoutError:
@@ -203,7 +207,7 @@ class Endpoint:
     @property
     def _subject(self) -> str:
         """The words with which an error about this endpoint starts."""
-        return f"The judge at {self._settings.base_url}"
+        return f"The {self._settings.role} at {self._settings.base_url}"
 
 
 def _pause_after(state: RetryCallState) -> float:

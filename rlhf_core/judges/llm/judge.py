@@ -17,6 +17,9 @@ from rlhf_core.runtime.reporter import SILENT, Reporter
 _FIRST_WINS = ("A", "B")
 _SECOND_WINS = ("B", "A")
 _BOTH_TIE = ("tie", "tie")
+# A vote's reason has both replies, each after one of these.
+_IN_ORDER = "In this order: "
+_SWAPPED = "\n\nSwapped: "
 DEFAULT_CAP = LanguageModel.model_fields["max_tokens"].default
 
 
@@ -28,6 +31,13 @@ def judge_identity(settings: LanguageModel, model: str) -> str:
     if settings.base_url and settings.sets("max_tokens") and settings.max_tokens == DEFAULT_CAP:
         options["sends_cap"] = True  # an API is not sent the default unless it is given
     return f"{model} ({digest(options)[:8]})"
+
+
+def verdicts_behind(vote: Vote) -> list[Preferred | None]:
+    """What a language model said in each order, of a vote that `LLMComparer` gave. Empty for any other vote."""
+    if vote.reason is None or not vote.reason.startswith(_IN_ORDER):
+        return []
+    return [read_verdict(reply) for reply in vote.reason.removeprefix(_IN_ORDER).split(_SWAPPED, 1)]
 
 
 @dataclass(frozen=True)
@@ -105,7 +115,7 @@ class LLMComparer:
                 continue
             # Verdicts that contradict each other leave both in place 0, which is a tie.
             places = {ballot.first: int(verdicts == _SECOND_WINS), ballot.second: int(verdicts == _FIRST_WINS)}
-            reason = f"In this order: {in_order.strip()}\n\nSwapped: {swapped.strip()}"
+            reason = f"{_IN_ORDER}{in_order.strip()}{_SWAPPED}{swapped.strip()}"
             votes[ballot.request].append(vote_on_pair(requests[ballot.request], places, self.settings.model, reason))
         statistics.report(reporter)
         return [tuple(request_votes) for request_votes in votes]

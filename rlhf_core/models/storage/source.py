@@ -12,7 +12,7 @@ from rlhf_core.migrations import upgrade_notes
 from rlhf_core.models.storage.files import NOTES_FILE, model_files
 from rlhf_core.runtime.hashing import hash_files
 
-NOTES_FORMAT = 3
+NOTES_FORMAT = 4
 
 
 @dataclass(frozen=True)

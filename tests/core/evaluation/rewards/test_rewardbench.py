@@ -2,14 +2,14 @@ import math
 
 import pytest
 
-from rlhf_core.evaluation.rewards.outcomes import score_comparisons
+from rlhf_core.evaluation.rewards.outcomes import judge_comparisons
 from rlhf_core.evaluation.rewards.rewardbench import SECTIONS, VERSION_2_SUBSETS, score_benchmark
 from tests.core.data.reading import read, read_rows
 from tests.core.policy.training import Scoring
 
 
 def scored(comparisons, function):
-    return score_benchmark(comparisons, score_comparisons(Scoring(function), comparisons))
+    return score_benchmark(comparisons, judge_comparisons(Scoring(function), comparisons).scores)
 
 
 @pytest.fixture

@@ -1,0 +1,1 @@
+"""Where one policy is worse than another, and how its answers differ."""

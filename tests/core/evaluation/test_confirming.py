@@ -1,0 +1,78 @@
+"""The second judge's test, and rivals, through the code that decides a round."""
+
+import random
+from statistics import fmean
+
+import pytest
+
+from rlhf_core.data.splits.sides import SplitPrompt
+from rlhf_core.evaluation.authority import Word
+from rlhf_core.evaluation.promotion import (
+    Look,
+    Verdict,
+    decide,
+    decide_confirmation,
+    face_rivals,
+    plan_looks,
+    run_confirming_test,
+    run_sequential_test,
+)
+from rlhf_core.evaluation.statistics.intervals import Estimate
+from rlhf_core.judges.llm_settings import LLMJudge
+from rlhf_core.judges.settings import HumanJudge, MathJudge, ModelJudge, SumJudge
+
+PROMPTS = [SplitPrompt(str(number), side="test", family=str(number), in_pool=True) for number in range(512)]
+
+
+def voting(draw, win_rate):
+    points = [float(draw.random() < win_rate) for _ in PROMPTS]
+    return lambda count: Look(points[:count])
+
+
+def rate(test):
+    return Estimate(test.signs.wins / test.signs.prompts, 0, 1, test.signs.prompts, test.signs.prompts)
+
+
+def play(draw, by_gold, by_people, attempt=1):
+    """A round's outcome, and how many votes people gave in it."""
+    test = run_sequential_test(PROMPTS, plan_looks(256, 512), attempt, voting(draw, by_gold))
+    if (verdict := decide(test, rate(test), [], [])).outcome != "promoted":
+        return verdict.outcome, 0
+    test = run_confirming_test(PROMPTS, attempt, voting(draw, by_people))
+    return decide_confirmation("people", test, rate(test)).outcome, test.signs.prompts
+
+
+@pytest.mark.parametrize(
+    ("by_people", "confirmed", "votes"),
+    [(0.5, (0, 0.025), 104), (0.6, (0.54, 0.66), 146), (0.7, (0.98, 1), 70), (0.8, (0.995, 1), 36)],
+)
+def test_a_candidate_that_gold_favours_is_promoted_as_often_as_people_prefer_it(by_people, confirmed, votes):
+    draw = random.Random(0)
+    outcomes, counts = zip(*(play(draw, 0.8, by_people) for _ in range(1000)), strict=True)
+    assert set(outcomes) <= {"promoted", "not_confirmed"}
+    assert confirmed[0] <= outcomes.count("promoted") / len(outcomes) <= confirmed[1]
+    assert fmean(counts) == pytest.approx(votes, rel=0.07)
+
+
+def test_a_gold_that_is_fooled_every_week_promotes_under_five_times_in_a_hundred():
+    draw = random.Random(0)
+    quarters = [[play(draw, 0.8, 0.5, attempt)[0] for attempt in range(1, 14)] for _ in range(200)]
+    assert fmean("promoted" in outcomes for outcomes in quarters) < 0.05
+
+
+def test_only_a_clear_loss_to_a_rival_stops_a_promotion():
+    behind, lost = Estimate(0.45, 0.35, 0.55, 99, 99), Estimate(0.3, 0.2, 0.4, 99, 99)
+    assert face_rivals(Verdict("promoted", ""), {"a": behind}).outcome == "promoted"
+    verdict = face_rivals(Verdict("promoted", ""), {"a": behind, "b": lost})
+    assert verdict.outcome == "rival_better" and "rival b it wins 30.0%" in verdict.reason
+    assert face_rivals(Verdict("guard_failed", ""), {"b": lost}).outcome == "guard_failed"
+    assert face_rivals(Verdict("promoted", ""), {"a": Estimate(0.5, 0, 1, 0, 0)}).outcome == "gold_unreliable"
+
+
+def test_a_verdict_rests_on_people_a_checker_or_a_model_that_may_have_been_checked():
+    many, few = Estimate(0.6, 0.45, 0.7, 40, 40), Estimate(1, 0.4, 1, 3, 3)
+    mixed = SumJudge(parts={"a": {"judge": MathJudge()}, "b": {"judge": ModelJudge(model="m")}})
+    judges = [(HumanJudge(), None), (MathJudge(), many), (LLMJudge(model="m"), many), (LLMJudge(model="m"), few)]
+    words = [Word.of(*judge) for judge in [*judges, (mixed, None)]]
+    assert [word.authority for word in words] == ["people", "checker", "checked_model", *["unchecked_model"] * 2]
+    assert "60.0% (45.0% to 70.0%) of 40 votes, which chance could do" in str(words[2])
