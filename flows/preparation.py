@@ -5,7 +5,8 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 
 from rlhf_core.checks.sides import describe_split, require_prompts_for_training
-from rlhf_core.errors import WaitingForLabels
+from rlhf_core.errors import InputError, WaitingForLabels
+from rlhf_core.labelling.records import votes_would_be_lost
 from rlhf_core.recipe import Recipe
 from rlhf_core.recipe.ignored_keys import ignored_key_notes
 from rlhf_core.runtime.console import say
@@ -107,6 +108,11 @@ def store_inputs(context: RoundContext, imported: list[str], others: Sequence[st
 
 def check_training(context: RoundContext, inputs: StoredInputs) -> RoundContext:
     """Refuse a round that could not train. Returns it with the savings that it needs to fit this machine."""
+    if context.recipe.people_who_test is None and (votes := context.votes_on_test()):
+        raise InputError(
+            f"People have given {votes:,} vote(s) on this round's final test, and the recipe no longer asks them. Undo "
+            "that change until the round is finished, or press 'Allow a new test' in the lead's view of `rlhf label`."
+        )
     require_prompts_for_training(context.recipe, load_split(context.registry, inputs.prompts))
     try_hosted_judges(context)
     return check_fit(context, inputs.prompts, inputs.base)
@@ -145,6 +151,8 @@ def _original_policy(context: RoundContext, inputs: StoredInputs, imported: list
     """The original policy of the first round on this base model: that model, or its fine-tuned form."""
     recipe = context.recipe
     if (under_test := context.under_test()) and under_test.original:
+        if not have_one_base(context.registry, under_test.original, inputs.base):
+            raise votes_would_be_lost(context.votes_on_test())
         return under_test.original
     if recipe.sft and inputs.fine_tunes:
         sources = list(inputs.demonstrations)

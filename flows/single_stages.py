@@ -10,6 +10,7 @@ from rlhf_core.checks.compatibility import require_scalar, require_workable
 from rlhf_core.data.settings import PreferenceSource
 from rlhf_core.errors import InputError
 from rlhf_core.evaluation.rewards.ranking import rank_judges
+from rlhf_core.recipe.files import rival_in_file
 from rlhf_core.rounds.gold import trains_gold_judge
 from rlhf_core.runtime.console import say
 from rlhf_core.settings import describe_errors
@@ -22,8 +23,9 @@ from rlhf_pipeline.artifacts.versions.models import WorkspaceCatalog
 from rlhf_pipeline.artifacts.versions.registry import Registry
 from rlhf_pipeline.flows.locking import LockedRecipe
 from rlhf_pipeline.flows.preparation import announce_hardware, check_training, open_round, prepare, store_inputs
-from rlhf_pipeline.flows.recipes import find_judge_or_votes, find_rival
+from rlhf_pipeline.flows.recipes import find_judge_or_votes
 from rlhf_pipeline.flows.round import examine_reward, gather, make_reward, train_candidate
+from rlhf_pipeline.flows.standing import take_up_comparison
 from rlhf_pipeline.tasks.checks import check_start
 from rlhf_pipeline.tasks.collect import collect_preferences
 from rlhf_pipeline.tasks.compare import compare_policies
@@ -33,7 +35,8 @@ from rlhf_pipeline.tasks.revise import revise_answers
 from rlhf_pipeline.tasks.reward import adopt_reward
 from rlhf_pipeline.tasks.split import split_prompts
 from rlhf_pipeline.tasks.start import settle_lengths, store_base
-from rlhf_pipeline.tasks.wiring.context import Destination, RoundContext, RoundRefs
+from rlhf_pipeline.tasks.wiring.context import CompareContext, Destination, RoundContext, RoundRefs
+from rlhf_pipeline.tasks.wiring.live import try_in_prefect
 
 
 def sft(locked: LockedRecipe) -> dict[str, Any]:
@@ -51,15 +54,11 @@ def sft(locked: LockedRecipe) -> dict[str, Any]:
 
 def _settled_original(locked: LockedRecipe) -> str | None:
     """The original policy that finished rounds have had on the recipe's `policy.model`."""
-    context = _outside_rounds(locked)
+    recipe = locked.recipe
+    context = RoundContext(locked.workspace, recipe.name, recipe.experiment or recipe.name, recipe=recipe)
     if not context.ledger.finished():
         return None
     return settled_original(context.registry, context.ledger, store_base(context))
-
-
-def _outside_rounds(locked: LockedRecipe) -> RoundContext:
-    recipe = locked.recipe
-    return RoundContext(locked.workspace, recipe.name, recipe.experiment or recipe.name, recipe=recipe)
 
 
 def revise(locked: LockedRecipe) -> dict[str, Any]:
@@ -168,11 +167,13 @@ def _reward_to_optimize(
 
 def compare(locked: LockedRecipe, models: list[str]) -> dict[str, Any]:
     """Compare policies on the recipe's newest split, which is made first if there is none."""
-    context = _outside_rounds(locked)
+    recipe = locked.recipe
+    context = CompareContext(locked.workspace, recipe.name, recipe.experiment or recipe.name, recipe=recipe)
     announce_hardware(context)
+    try_in_prefect(lambda: take_up_comparison(context.workspace, context.name))
     stored = context.registry.versions(context.name, "prompts")
     prompts = stored[-1].ref if stored else split_prompts(context, import_preferences(context), [])
-    return compare_policies(context, {model: find_rival(model) for model in models}, prompts)
+    return compare_policies(context, {model: rival_in_file(model) for model in models}, prompts)
 
 
 def evaluate(

@@ -83,9 +83,7 @@ def _restate_waiting_runs(
     over = [] if outcome == AWAITING_APPROVAL else [AWAITING_APPROVAL, "blocked"]
     if outcome != WAITING or ends_waiting:
         over.append(WAITING)
-    states = {"name": {"any_": list(map(state_name, over))}}
-    wanted = filters.FlowRunFilter.model_validate({"tags": {"all_": [workspace.tag(name)]}, "state": states})
-    runs = client.read_flow_runs(flow_run_filter=wanted)
+    runs = [run for run in _runs_that_ended_in(client, workspace, name, over) if not _is_a_comparison(run)]
     for run in runs:
         if run.state_name == state_name(AWAITING_APPROVAL) and (entry := _round_played_by(workspace, run, rounds)):
             state = ended(entry.outcome, verdict(entry))
@@ -95,6 +93,26 @@ def _restate_waiting_runs(
             state = ended("continued", "It waited for people. A later run has taken its round up.")
         client.set_flow_run_state(run.id, state, force=True)
     return runs
+
+
+def take_up_comparison(workspace: Workspace, name: str) -> None:
+    """Show that the comparisons which ended waiting for labels wait no longer, since a new one has started."""
+    with get_client(sync_client=True) as client:
+        for run in filter(_is_a_comparison, _runs_that_ended_in(client, workspace, name, [WAITING])):
+            state = ended("continued", "It waited for people. A later comparison has taken its place.")
+            client.set_flow_run_state(run.id, state, force=True)
+
+
+def _runs_that_ended_in(
+    client: SyncPrefectClient, workspace: Workspace, name: str, outcomes: Sequence[str]
+) -> list[FlowRun]:
+    states = {"name": {"any_": list(map(state_name, outcomes))}}
+    wanted = filters.FlowRunFilter.model_validate({"tags": {"all_": [workspace.tag(name)]}, "state": states})
+    return client.read_flow_runs(flow_run_filter=wanted)
+
+
+def _is_a_comparison(run: FlowRun) -> bool:
+    return run.name.endswith(": compare")
 
 
 def _round_played_by(workspace: Workspace, run: FlowRun, rounds: Sequence[Round]) -> Round | None:

@@ -3,11 +3,15 @@
 from collections.abc import Mapping
 from typing import Any
 
+from rlhf_core.data.system_prompts import rows_with_other_default
+from rlhf_core.errors import WaitingForLabels
 from rlhf_core.evaluation.promotion import position_after
 from rlhf_core.evaluation.rival_settings import AnyRival, LocalRival
 from rlhf_core.judges.settings import JudgeSettings, ModelJudge
 from rlhf_core.rounds.gold import require_gold_to_compare, trains_gold_judge
 from rlhf_core.rounds.rivals import rival_identity
+from rlhf_core.runtime.atomic import atomic_path
+from rlhf_core.runtime.hashing import digest
 from rlhf_core.stages import compare
 from rlhf_core.stages.compare import CompareInput, prompts_new_to_all
 from rlhf_pipeline.artifacts.versions.data import load_split
@@ -42,6 +46,13 @@ def compare_policies(context: RoundContext, contenders: Mapping[str, AnyRival | 
     holdout = holdouts[-1].ref if holdouts else None
     gold = load_gold(context, holdout)
     assert gold is not None
+    identities = [
+        rival_identity(rival, setup.catalog) if rival else setup.catalog.resolve(name).identity
+        for name, rival in contenders.items()
+    ]
+    key = digest(identities, gold.judge.identity)[:8]
+    pin = context.work_folder / f"{key}.split"  # while people vote, a newer split must not bring other prompts
+    prompts = pin.read_text() if pin.exists() else prompts
     split = load_split(registry, prompts)
     models = [name for name, rival in contenders.items() if rival is None]
     rivals = {name: rival for name, rival in contenders.items() if rival}
@@ -49,14 +60,12 @@ def compare_policies(context: RoundContext, contenders: Mapping[str, AnyRival | 
     local = models + [rival.model for rival in rivals.values() if isinstance(rival, LocalRival)]
     trainings = known_trainings(registry, [*local, *context.borrowed_models(local)])
     rows = prompts_new_to_all(split, prompts, trainings, recipe.gold.prompts, rivals.values())
+    stored_system = registry.get(prompts).origin.details.get("system")
+    rows = rows_with_other_default(rows, stored_system, recipe.policy.system)
     context.ledger.require_no_test_under_way("a comparison")
 
     settings = {"gold": gold_test_settings(recipe)}
     settings |= sampling_settings(context) | length_settings(recipe)
-    identities = [
-        rival_identity(rival, setup.catalog) if rival else setup.catalog.resolve(name).identity
-        for name, rival in contenders.items()
-    ]
     inputs = in_one_role("policy", identities)
     inputs |= {"prompts": prompts, "gold": gold.judge.identity} | guard_inputs(setup.catalog, recipe)
     proxy: JudgeSettings | None = recipe.reward.judge
@@ -65,7 +74,7 @@ def compare_policies(context: RoundContext, contenders: Mapping[str, AnyRival | 
     if rewards:
         inputs["reward"] = rewards[-1]
         proxy = proxy or ModelJudge(model=rewards[-1])
-    judge = setup.load_judge(gold.judge)
+    judge = setup.load_judge(gold.judge, purpose=f"compare {key}")
     given = CompareInput(
         models=list(contenders),
         split=split,
@@ -88,4 +97,11 @@ def compare_policies(context: RoundContext, contenders: Mapping[str, AnyRival | 
         return result.as_json() | {"report": str(path)}
 
     context.ledger.record_comparison(position_after(split, rows, 0))
-    return comparing.carry_out(work)
+    try:
+        result = comparing.carry_out(work)
+    except WaitingForLabels:
+        with atomic_path(pin) as draft:
+            draft.write_text(prompts)
+        raise
+    pin.unlink(missing_ok=True)
+    return result

@@ -49,7 +49,7 @@ def split_prompts(context: RoundContext, imported: list[str], others: list[str])
         if reading:
             report_reading(reading, stage.reporter)
         extended = split.split_prompts(recipe, earlier, prompts, stage.output)
-        return stage.publish({"sides": side_sizes(extended)})
+        return stage.publish({"sides": side_sizes(extended), "system": recipe.policy.system})
 
     splitting = Stage(context, "split prompts", settings, inputs, "prompts")
     return splitting.version(work) if context.may_reuse_older_split else splitting.carry_out(work)

@@ -5,7 +5,9 @@ from pathlib import Path
 from typing import Any
 
 from rlhf_core.checks.start import require_policy
+from rlhf_core.errors import InputError
 from rlhf_core.models.settings import Sampling
+from rlhf_core.models.storage.files import have_the_same_weights
 from rlhf_core.rounds import lengths
 from rlhf_core.rounds.start import StartSample, sample_initial_answers, sampled_prompts
 from rlhf_pipeline.artifacts.versions.bases import earlier_bases
@@ -31,7 +33,17 @@ def store_base(context: RoundContext) -> str:
         pin_model(source, stage.output)
         return stage.publish({})
 
-    return storing.version(work, before=lambda: require_policy(context.setup, source))
+    def require_a_new_policy() -> None:
+        for base in earlier_bases(context.workspace, context.name):
+            if have_the_same_weights(source.folder, context.setup.catalog.resolve(base.ref).folder):
+                raise InputError(
+                    f"`policy.model` has the weights of {base.origin.settings['model']}, stored as {base.ref}, but is "
+                    "not the same in its other files or its revision. Restore it, or give the recipe a new `name`. "
+                    "`policy.serving` and `policy.system` change how a model is run."
+                )
+        require_policy(context.setup, source)
+
+    return storing.version(work, before=require_a_new_policy)
 
 
 @stage_task

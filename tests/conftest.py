@@ -71,6 +71,10 @@ def pytest_collection_modifyitems(config, items):
     items[:] = [item for item in items if not cannot_run(item)]
 
 
+def pytest_collection_finish():
+    gc.freeze()  # the libraries are imported, and later searches for garbage need not go through them
+
+
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
         pytest.skip("needs a CUDA GPU")

@@ -176,7 +176,7 @@ def _policy_evidence(rounds: list[Round]) -> list[str]:
     if entry.review:
         verdict += f" A reviewer {'approved' if entry.review.approved else 'rejected'} it on {entry.review.time[:10]}."
     if entry.rests_on:
-        verdict += f" {Word(entry.rests_on)}"
+        verdict += f" {Word(entry.rests_on, entry.agreement_with_people)}"
     verdict = "\n\n".join([verdict, *_further_figures(entry)])
     if entry.win_rate is None or not entry.win_rate_interval:
         return [verdict]
@@ -197,7 +197,7 @@ def _policy_evidence(rounds: list[Round]) -> list[str]:
 
 
 def _further_figures(entry: Round) -> Iterator[str]:
-    """Yield a sentence on each opponent and further test. Rivals and suites are numbered, to keep names private."""
+    """Yield a sentence on each opponent and further test. They are numbered, to keep their names private."""
     if entry.champion_win_rate is not None:
         yield f"Against the champion of its time it wins {entry.champion_win_rate:.1%}."
     if entry.confirm_win_rate is not None:
@@ -207,7 +207,7 @@ def _further_figures(entry: Round) -> Iterator[str]:
     for number, win_rate in enumerate(entry.rivals.values(), 1):
         yield f"Against its rival {number} it wins {win_rate:.1%}."
     tests = {f"its suite {number}": scores for number, scores in enumerate(entry.suites.values(), 1)}
-    tests |= {f"the benchmark {escape_markdown(name)}": scores for name, scores in entry.benchmarks.items()}
+    tests |= {f"its benchmark {number}": scores for number, scores in enumerate(entry.benchmarks.values(), 1)}
     for test, scores in tests.items():
         by_role = ", ".join(f"the {role} {score:z.2f}" for role, score in scores.items())
         yield f"On {test}: {by_role}."

@@ -9,6 +9,7 @@ from mlflow.entities import Run as MlflowRun
 
 from rlhf_core.data.export import vote_rows
 from rlhf_core.data.in_memory import comparisons_frame, ratings_frame
+from rlhf_core.data.preferences import TEST_COLUMN
 from rlhf_core.data.records import Comparison
 from rlhf_core.data.votes.gathering import VoteSet, gather
 from rlhf_core.labelling.queue import LabelQueue
@@ -22,7 +23,6 @@ from rlhf_pipeline.artifacts.versions.data import import_address, imported_by_ha
 from rlhf_pipeline.artifacts.versions.registry import Registry
 from rlhf_pipeline.artifacts.versions.vote_sources import whereabouts
 
-TEST_COLUMN = "test_of"
 OPTIMIZE_STAGE = "optimize"  # the title that is stored with its runs
 
 
@@ -48,10 +48,11 @@ def _peoples_tests(workspace: Workspace, name: str) -> dict[str | None, list[Com
     if not workspace.labels.exists():
         return {}
     queue = LabelQueue(workspace.labels)
-    return {
-        f"round {batch.round}" if batch.round else batch.purpose: list(queue.labelled(batch).values())
-        for batch in queue.tests(name)
-    }
+    tests: dict[str | None, list[Comparison]] = {}
+    for batch in queue.tests(name):
+        test = f"round {batch.round}" if batch.round else "compare"
+        tests.setdefault(test, []).extend(queue.labelled(batch).values())
+    return tests
 
 
 def ratings_table(workspace: Workspace, name: str) -> pd.DataFrame:

@@ -8,6 +8,7 @@ from rlhf_core.errors import InputError, RlhfError
 from rlhf_core.evaluation.advice import Diagnosis
 from rlhf_core.evaluation.authority import Authority
 from rlhf_core.evaluation.rewards.audit import JudgeAudit
+from rlhf_core.evaluation.statistics.intervals import Estimate
 from rlhf_core.recipe.round_settings import RoundSettings
 from rlhf_pipeline.artifacts.ledger.alias import move_alias
 from rlhf_pipeline.artifacts.ledger.events import Event, LedgerStore
@@ -59,6 +60,7 @@ class Round(BaseModel):
     confirm_prompts: int | None = None
     judge_audit: JudgeAudit | None = None  # how gold's verdicts on those prompts compare with people's
     rests_on: Authority | None = None  # on whose word the verdict rests
+    agreement_with_people: Estimate | None = None  # of that model, if it was checked
     approval: bool | tuple[str, ...] = False  # as the recipe had it
     review: Review | None = None
     run_id: str | None = None

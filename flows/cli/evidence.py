@@ -106,11 +106,11 @@ def compare(
     json: JsonOption = False,
 ) -> Output:
     """Have the recipe's gold judge compare policies on its test prompts, and write their report."""
+    from rlhf_core.recipe.files import rival_in_file
     from rlhf_pipeline.flows.launch import launch
-    from rlhf_pipeline.flows.recipes import find_rival
 
     for model in models:
-        find_rival(model)  # so that a mistake is reported before anything slow starts
+        rival_in_file(model)  # so that a mistake is reported before anything slow starts
     result = launch("compare", recipe, overrides, workspace, models=models)
     return Output(result, lambda console: _show_comparison(console, result))
 

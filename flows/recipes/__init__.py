@@ -3,12 +3,12 @@
 from collections.abc import Sequence
 from pathlib import Path
 
-from rlhf_core.data.formats.sources import SUFFIXES, require_source
+from rlhf_core.data.formats.sources import is_data_file, require_source
 from rlhf_core.data.settings import PreferenceSource
 from rlhf_core.errors import InputError
-from rlhf_core.evaluation.rival_settings import AnyRival
 from rlhf_core.judges.settings import FUNCTION, Automatic, FunctionJudge, ImplicitJudge, ModelJudge
-from rlhf_core.recipe import Recipe, load_judge_file, load_recipe, load_rival_file
+from rlhf_core.recipe import Recipe, load_recipe
+from rlhf_core.recipe.files import load_judge_file
 from rlhf_pipeline.artifacts.store.references import Reference, is_reference
 
 BUNDLED = {path.stem: path for path in Path(__file__).parent.glob("*.yaml")}
@@ -52,13 +52,8 @@ def find_judge(model: str, label: str | None) -> Automatic:
 
 def find_judge_or_votes(model: str, label: str | None) -> Automatic | PreferenceSource:
     """As `find_judge`, where the argument may also be a file of the votes that a judge has given."""
-    if not model.lower().removesuffix(".gz").endswith(SUFFIXES):
+    if not is_data_file(model):
         return find_judge(model, label)
     votes = PreferenceSource(source=str(Path(model).expanduser().absolute()), voters="model")
     require_source(votes)
     return votes
-
-
-def find_rival(model: str) -> AnyRival | None:
-    """The rival in the YAML file that an argument names. None if it names a policy."""
-    return load_rival_file(Path(model)) if model.endswith((".yaml", ".yml")) else None

@@ -55,7 +55,7 @@ def try_judges_and_texts(setup: Setup, policies: RoundPolicies, split: Split, sa
         score_each(setup.load_scorer(suite.judge), rows, answers[: len(rows)])
     ptx_corpus(recipe, split)
     for name, rival in recipe.gold.rivals.items():
-        try_rival(setup, name, rival, split.pool("test"))
+        try_rival(setup, name, rival, split)
 
     bonus = recipe.reward.bonus.judge if recipe.reward.bonus else None
     named = [recipe.reward.judge, bonus, recipe.gold_judge, recipe.judges.get("gold.confirm.judge")]

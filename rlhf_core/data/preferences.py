@@ -9,7 +9,7 @@ from typing import Any
 from rlhf_core.data.formats.sources import source_rows
 from rlhf_core.data.layouts.columns import Columns, find_columns
 from rlhf_core.data.layouts.feedback import edited_answer, thumbs
-from rlhf_core.data.layouts.fields import Fields
+from rlhf_core.data.layouts.fields import Fields, is_blank
 from rlhf_core.data.layouts.joining import Joiner, has_id
 from rlhf_core.data.layouts.label_studio import flatten_task, is_task, label_studio
 from rlhf_core.data.layouts.mapping import MappingCheck, as_names, with_nested_fields
@@ -25,6 +25,8 @@ from rlhf_core.data.votes.merging import merge_repeats
 
 # A layout is a function that reads one row. Its name is shown to the user, with spaces for underscores.
 RowLayout = Callable[[Fields], Comparison | Sequence[Comparison | ScoredAnswer]]
+
+TEST_COLUMN = "test_of"  # marks people's votes on tests, in a project's table of votes
 
 
 def read_preferences(settings: PreferenceSource, rows: PlacedRows | None = None) -> Reading[Comparison]:
@@ -99,6 +101,8 @@ class _RowParser:
     def parse(self, value: object) -> Sequence[Comparison | ScoredAnswer]:
         """Return the records in one row, or raise `BadRow`."""
         row = as_columns(value)
+        if not is_blank(row.get(TEST_COLUMN)):
+            raise BadRow(f"it is a vote on a test, and so trains nothing; to use it, remove `{TEST_COLUMN}`")
         if self._joiner:
             row = as_columns(self._joiner.completed(row))
         row = self._in_usual_columns(row, self._note)

@@ -26,6 +26,13 @@ def without_system(prompt: Prompt, only: str | None = None) -> Prompt:
     return kept[0].content if len(kept) == 1 and kept[0].role == "user" else kept
 
 
+def rows_with_other_default(rows: Iterable[R], old: str | None, new: str | None) -> list[R]:
+    """Rows that were given the default system prompt `old`, as they would be with `new`."""
+    if old and old != new:
+        rows = [replace(row, prompt=without_system(row.prompt, only=old)) for row in rows]
+    return rows_with_default_system(rows, new)
+
+
 def with_other_system(prompt: Prompt, system: str) -> Prompt:
     """The prompt with this system prompt in place of any that it has."""
     return with_default_system(without_system(prompt), system)

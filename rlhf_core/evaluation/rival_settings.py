@@ -18,6 +18,7 @@ class HostedRival(LanguageModel):
     system: str | None = Field(None, description=_SYSTEM)
 
     role: ClassVar[str] = "rival"
+    keeps_cut_replies: ClassVar[bool] = True  # its users get those too, and a policy's are judged as they stand
 
 
 class LocalRival(Section):

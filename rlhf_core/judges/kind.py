@@ -57,7 +57,7 @@ class JudgeContext:
     labels: Path | None = None  # the file of the labelling queue
     recipe_name: str = ""
     round: int = 0
-    purpose: str = "gold"  # or "collect"
+    purpose: str = "gold"  # or another of `Batch.purpose`
     excluded: tuple[str, ...] = ()  # the names whose votes the recipe withdraws
 
 

@@ -29,6 +29,7 @@ class LanguageModel(JudgeSettings):
 
     asks_a_language_model: ClassVar[bool] = True
     role: ClassVar[str] = "judge"  # what messages call it
+    keeps_cut_replies: ClassVar[bool] = False
 
     @property
     def sampling_temperature(self) -> float:

@@ -18,7 +18,7 @@ ROUNDS_SHOWN = 3
 _RECENT_BATCHES = """
 SELECT batches.*, text AS rubric FROM batches JOIN rubrics ON rubrics.id = rubric_id
 WHERE (?1 IS NULL OR name = ?1)
-  AND (NOT round OR round + ?2 > (SELECT max(round) FROM batches AS own WHERE own.name = batches.name))
+  AND (open OR round + ?2 > (SELECT max(round) FROM batches AS own WHERE own.name = batches.name))
 ORDER BY open DESC, name, round DESC, purpose DESC
 """
 _MARKS = """

@@ -10,7 +10,7 @@ from rlhf_core.judges.kind import Judge, JudgeContext, JudgeKind
 from rlhf_core.judges.settings import HumanJudge
 from rlhf_core.labelling.overview import overviews
 from rlhf_core.labelling.queue import LabelQueue
-from rlhf_core.labelling.records import COMPARE, Batch, BatchProgress, item_key
+from rlhf_core.labelling.records import Batch, BatchProgress, item_key
 from rlhf_core.models.storage.catalog import ModelCatalog
 from rlhf_core.runtime.reporter import SILENT, Reporter
 
@@ -78,5 +78,5 @@ class HumanKind(JudgeKind[HumanJudge]):
             raise InputError(
                 "People label through a workspace's queue. Use `kind: human` in a recipe, with `rlhf run`."
             )
-        batch = Batch(context.recipe_name, context.round, context.purpose if context.round else COMPARE)
+        batch = Batch(context.recipe_name, context.round, context.purpose)
         return People(LabelQueue(context.labels), batch, self.settings, context.excluded)

@@ -42,6 +42,7 @@ WHERE open AND (:name IS NULL OR name = :name)
 ORDER BY
   tallies.id IS (SELECT item FROM leases WHERE labeller = :who) DESC,  -- first, the item that this person already holds
   marked < asked DESC,  -- then those that lack marks, before those that only skips have completed
+  round = 0,  -- then a round's, before a comparison's
   batch,  -- then the oldest batch
   marked DESC,  -- then the item that is nearest to done
   key
@@ -52,6 +53,8 @@ INSERT INTO batches (name, round, purpose, rubric_id, votes, enough)
 VALUES (:name, :round, :purpose, :rubric_id, :votes, :enough)
 ON CONFLICT DO UPDATE SET rubric_id = :rubric_id, votes = :votes, enough = :enough, finished = 0 RETURNING id
 """
+# The rounds have one open batch, and the comparisons, which are in round 0, have another.
+_CLOSE_ITS_LIKE = "UPDATE batches SET open = 0 WHERE name = :name AND (round = 0) = (:round = 0)"
 _UPSERT_ITEM = """
 INSERT INTO items (batch, key, prompt, responses, extra, second_opinion, wanted) VALUES (?, ?, ?, ?, ?, ?, 1)
 ON CONFLICT DO UPDATE SET wanted = 1, superseded = 0, second_opinion = excluded.second_opinion
@@ -79,7 +82,7 @@ class LabelQueue(Database):
     def post(
         self, batch: Batch, settings: HumanJudge, requests: Mapping[str, Request], excluded: Sequence[str] = ()
     ) -> BatchProgress:
-        """Make these requests, by their item keys, the batch's items, and close the other batches of its rounds.
+        """Make these requests, by their item keys, the batch's items, and close the recipe's others of its kind.
 
         If the batch has enough votes already, it closes in the same transaction, so that no vote is accepted after the
         round has read its results. `excluded` are the people whom the recipe now excludes. Raises `InputError`, and
@@ -97,7 +100,7 @@ class LabelQueue(Database):
             if batch.purpose == "gold":
                 final_test.supersede(db, batch, batch_id, settings.rubric, has_new_items=not known.issuperset(requests))
             progress = progress_of(db, batch_id)
-            db.execute("UPDATE batches SET open = 0 WHERE name = ? AND round AND ?", (batch.name, batch.round))
+            db.execute(_CLOSE_ITS_LIKE, asdict(batch))
             db.execute("UPDATE batches SET open = ? WHERE id = ?", (not progress.ready, batch_id))
         return progress
 
@@ -117,7 +120,7 @@ class LabelQueue(Database):
         return comparisons
 
     def tests(self, name: str) -> list[Batch]:
-        """The recipe's batches whose votes train nothing: its final tests, and that of its comparisons."""
+        """The recipe's batches whose votes train nothing: its final tests, and its comparisons."""
         with self.transaction() as db:
             rows = db.execute("SELECT * FROM batches WHERE name = ? AND purpose != 'collect' ORDER BY id", (name,))
             return [batch_of(row) for row in rows]

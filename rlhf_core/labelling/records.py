@@ -11,7 +11,6 @@ from rlhf_core.errors import InputError
 from rlhf_core.judges.base import Request
 from rlhf_core.runtime.hashing import digest
 
-COMPARE = "compare"  # the purpose of the batch of `rlhf compare`, which is in round 0 and apart from the rounds' own
 RUBRIC_COLUMN = "labelling_rubric"  # among a stored vote's extra columns
 
 
@@ -29,7 +28,7 @@ class Batch:
 
     name: str  # of the recipe
     round: int
-    purpose: str  # "collect"; "gold", the round's final test; or `COMPARE`
+    purpose: str  # "collect"; "gold", the round's final test; or, in round 0, "compare" and a hash of who is compared
 
 
 @dataclass(frozen=True)

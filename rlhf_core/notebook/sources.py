@@ -11,7 +11,7 @@ from rlhf_core.models.storage.catalog import ModelCatalog
 from rlhf_core.models.storage.source import ModelSource
 from rlhf_core.notebook.arguments import validated
 from rlhf_core.notebook.models import LoadedPolicy
-from rlhf_core.recipe import load_rival_file
+from rlhf_core.recipe.files import rival_in_file
 
 Model = str | Path | LoadedPolicy  # a folder, a Hub id, or what `load_policy` or `train_policy` returned
 
@@ -64,8 +64,8 @@ def _contender(given: Model | Mapping[str, Any]) -> ModelSource | AnyRival:
         keys = {key: value.folder if isinstance(value, LoadedPolicy) else value for key, value in given.items()}
         keys = {key: str(value) if isinstance(value, Path) else value for key, value in keys.items()}
         return validated(cast("type[AnyRival]", Rival), keys)
-    if isinstance(given, str | Path) and str(given).endswith((".yaml", ".yml")):
-        return load_rival_file(Path(given))
+    if isinstance(given, str | Path) and (rival := rival_in_file(str(given))):
+        return rival
     return source_of(given)
 
 

@@ -3,20 +3,19 @@
 import os
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any, Literal, Self
+from typing import Literal, Self
 
-from pydantic import Field, TypeAdapter, ValidationError, field_validator, model_validator
+from pydantic import Field, ValidationError, field_validator, model_validator
 
 from rlhf_core.credentials import remember_secrets
 from rlhf_core.data.settings import PreferenceSettings, PromptSettings, Source, SplitSettings
 from rlhf_core.distributed.settings import HardwareSettings
 from rlhf_core.errors import InputError, require_format
-from rlhf_core.evaluation.rival_settings import AnyRival, Rival, StoredRival
+from rlhf_core.evaluation.rival_settings import StoredRival
 from rlhf_core.evaluation.settings import GateSettings, GoldSettings
 from rlhf_core.judges.llm_settings import ReviseSettings
 from rlhf_core.judges.settings import (
     AnyScorer,
-    Automatic,
     CollectSettings,
     GoldJudge,
     HoldoutJudge,
@@ -348,24 +347,5 @@ def load_recipe(path: Path, overrides: Sequence[str] = ()) -> Recipe:
     context = {"folder": path.resolve().parent, "overrides": [os.path.expandvars(text) for text in overrides]}
     try:
         return Recipe.model_validate(values, context=context)
-    except ValidationError as error:
-        raise InputError(f"{path}: {describe_errors(error)}") from None
-
-
-def load_judge_file(path: Path) -> Automatic:
-    """Read and check a YAML file with the keys of one judge, as they would stand in a recipe."""
-    return _load_section(path, Automatic, "judge")
-
-
-def load_rival_file(path: Path) -> AnyRival:
-    """The same, of a file with the keys of one rival."""
-    return _load_section(path, Rival, "rival")
-
-
-def _load_section(path: Path, section: Any, what: str) -> Any:
-    values = read_yaml(path, what)
-    remember_secrets(values)
-    try:
-        return TypeAdapter(section).validate_python(values, context={"folder": path.resolve().parent, "overrides": ()})
     except ValidationError as error:
         raise InputError(f"{path}: {describe_errors(error)}") from None

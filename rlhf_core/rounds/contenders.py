@@ -63,11 +63,17 @@ def as_its_files_say(setup: Setup, model: str, system: str | None = None) -> Con
 
 
 def in_round(setup: Setup, policies: RoundPolicies, model: str) -> Contender:
-    """One of a round's policies. A trained champion keeps the system prompt that it ships with."""
+    """One of a round's policies. The original and the candidate are run as the recipe says."""
     if model != policies.champion or model == policies.original:
         return as_in_recipe(setup, model)
     champion = as_its_files_say(setup, model) if policies.is_challenger else as_in_recipe(setup, model)
+    return with_its_own_system(setup, champion)
+
+
+def with_its_own_system(setup: Setup, contender: Contender) -> Contender:
+    """A trained policy keeps the system prompt that it ships with, or lacks one, whatever `policy.system` is now."""
+    if not read_notes(contender.source.folder, "policy"):
+        return contender
     system = setup.recipe.policy.system
-    is_trained = read_notes(champion.source.folder, "policy")
-    edit = partial(without_system, only=system) if system and is_trained else None
-    return replace(champion, sampling=champion.sampling.model_copy(update={"system": None}), edit_prompt=edit)
+    edit = partial(without_system, only=system) if system else None
+    return replace(contender, sampling=contender.sampling.model_copy(update={"system": None}), edit_prompt=edit)

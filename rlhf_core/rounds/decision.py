@@ -7,6 +7,7 @@ from rlhf_core.evaluation.authority import Authority, Word
 from rlhf_core.evaluation.policy_evidence import Confirmation
 from rlhf_core.evaluation.promotion import decide_confirmation
 from rlhf_core.evaluation.rewards.audit import JudgeAudit
+from rlhf_core.evaluation.statistics.intervals import Estimate
 
 
 @dataclass(frozen=True)
@@ -34,6 +35,7 @@ class Decision:
     confirm_prompts: int | None = None
     judge_audit: JudgeAudit | None = None  # of gold, against people's votes on those prompts
     rests_on: Authority | None = None
+    agreement_with_people: Estimate | None = None  # of the model on whose word it rests, if that was checked
 
     def after(self, confirmation: Confirmation) -> "Decision":
         """The decision once the judge of `gold.confirm` has had its say."""
@@ -53,7 +55,9 @@ class Decision:
         )
 
     def resting_on(self, word: Word) -> "Decision":
-        return replace(self, reason=f"{self.reason} {word}", rests_on=word.authority)
+        return replace(
+            self, reason=f"{self.reason} {word}", rests_on=word.authority, agreement_with_people=word.agreement
+        )
 
     def without_promotion(self) -> "Decision":
         """The same decision in a sweep, where a candidate that passes is only called better."""

@@ -139,7 +139,9 @@ class Matches:
     def _answers_of_rivals(self, prompts: Sequence[SplitPrompt]) -> dict[str, ScoredAnswers]:
         judge = self.contest.evaluator.judge
         return {
-            name: scored_by(judge, prompts, rival_answers(self.setup, name, rival, prompts, self.workdir))
+            name: scored_by(
+                judge, prompts, rival_answers(self.setup, name, rival, prompts, self.given.split, self.workdir)
+            )
             for name, rival in self.setup.recipe.gold.rivals.items()
         }
 

@@ -9,6 +9,7 @@ from pydantic import TypeAdapter
 from rlhf_core.data.demonstrations import read_demonstrations
 from rlhf_core.data.formats.sources import reading_identity
 from rlhf_core.data.records import Message, Prompt, PromptRow, as_messages
+from rlhf_core.data.splits.sides import Split
 from rlhf_core.data.system_prompts import with_other_system, without_system
 from rlhf_core.errors import InputError
 from rlhf_core.evaluation.rival_settings import AnyRival, HostedRival, LocalRival, StoredRival
@@ -44,14 +45,14 @@ def saved_answers(path: Path, answer: Callable[[], dict[int, str]]) -> dict[int,
 
 
 def rival_answers(
-    setup: Setup, name: str, rival: AnyRival, rows: Sequence[PromptRow], workdir: Workdir
+    setup: Setup, name: str, rival: AnyRival, rows: Sequence[PromptRow], split: Split, workdir: Workdir
 ) -> dict[int, str]:
-    """A rival's answers, by the index of their prompts. Raises InputError if it lacks many."""
+    """A rival's answers to these rows of the split's pool, by their index. Raises InputError if it lacks many."""
     prompts = [row.prompt for row in rows]
 
     def answer() -> dict[int, str]:
         if isinstance(rival, StoredRival):
-            answers = look_up_answers(rival, prompts)
+            answers = look_up_answers(rival, list(map(split.whole, prompts)))
         elif isinstance(rival, HostedRival):
             answers = _ask(setup, rival, prompts, workdir)
         else:
@@ -90,13 +91,15 @@ def look_up_answers(rival: StoredRival, prompts: Sequence[Prompt]) -> dict[int, 
 
 
 def _turns(prompt: Prompt) -> tuple[Message, ...]:
-    return tuple(Message(message.role, message.content.strip()) for message in as_messages(prompt))
+    """The prompt in a form that ignores how its file spaces words and ends lines."""
+    return tuple(Message(message.role, " ".join(message.content.split())) for message in as_messages(prompt))
 
 
-def try_rival(setup: Setup, name: str, rival: AnyRival, test_prompts: Sequence[PromptRow]) -> None:
+def try_rival(setup: Setup, name: str, rival: AnyRival, split: Split) -> None:
     """Raise InputError now for a rival that could not answer the round's test."""
+    test_prompts = split.pool("test")
     if isinstance(rival, StoredRival):
-        answers = look_up_answers(rival, [row.prompt for row in test_prompts])
+        answers = look_up_answers(rival, [split.whole(row.prompt) for row in test_prompts])
         _require_most(name, rival, len(answers), len(test_prompts))
     elif isinstance(rival, LocalRival):
         as_its_files_say(setup, rival.model, rival.system).load(setup.hardware).encode([test_prompts[0].prompt])
@@ -113,7 +116,7 @@ def _asker(setup: Setup, rival: HostedRival) -> Asker:
 
 
 def _ask(setup: Setup, rival: HostedRival, prompts: Sequence[Prompt], workdir: Workdir) -> dict[int, str]:
-    """A hosted model's answers, without those that were cut off or refused."""
+    """A hosted model's answers, without those that were empty or refused."""
     asker = _asker(setup, rival)
     calls = [asker.call(one if rival.system is None else with_other_system(one, rival.system)) for one in prompts]
     replies = asker.ask(calls, workdir.reporter).by_key
@@ -127,5 +130,5 @@ def _require_most(name: str, rival: AnyRival, answered: int, asked: int) -> None
     if isinstance(rival, StoredRival):
         remedy = "Its file must have the recipe's prompts, word for word, each with an answer."
     elif isinstance(rival, HostedRival):
-        remedy = "The others were cut off or refused. Raise its `max_tokens`."
+        remedy = "The others were refused, or empty. If it reasons first, raise its `max_tokens`."
     raise InputError(f"The rival {name} has an answer to only {answered:,} of {asked:,} test prompts. {remedy}")

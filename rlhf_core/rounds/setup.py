@@ -102,9 +102,9 @@ class Setup:
             excluded=self.recipe.preferences.exclude.annotators,
         )
 
-    def load_judge(self, judge: Judge) -> Scorer | Comparer:
+    def load_judge(self, judge: Judge, purpose: str = "gold") -> Scorer | Comparer:
         """Load a judge for any purpose but collecting. It may spend all of its `max_calls`."""
-        return load_judge(judge.settings, self.judge_context(judge.identity))
+        return load_judge(judge.settings, replace(self.judge_context(judge.identity), purpose=purpose))
 
     def load_labeller(self, judge: Judge, reserve: int) -> Scorer | Comparer:
         """Load the judge that votes on collected answers.

@@ -24,7 +24,7 @@ from rlhf_core.judges.base import Comparer, Scorer
 from rlhf_core.judges.settings import JudgeSettings
 from rlhf_core.reports.page import Page, Tone
 from rlhf_core.reports.policy_page import policy_page
-from rlhf_core.rounds.contenders import as_in_recipe
+from rlhf_core.rounds.contenders import as_in_recipe, with_its_own_system
 from rlhf_core.rounds.contest import enter, open_contest
 from rlhf_core.rounds.gold import doubts_that_count
 from rlhf_core.rounds.lengths import fit_prompts, settle_cap, settle_serving
@@ -96,20 +96,21 @@ def prompts_new_to_all(
 
 def compare_policies(setup: Setup, given: CompareInput, workdir: Workdir) -> Compared:
     """Have every policy and rival answer the prompts, and the judge compare every two of them."""
-    prompts = list(given.prompts)
+    split = Split(given.prompts)
     policies = given.policies
     if policies:
         setup = _with_common_limit(setup, given, workdir)
-        prompts = fit_prompts(setup, policies[0], Split(prompts)).pool("test")
+        split = fit_prompts(setup, policies[0], split)
+    prompts = split.pool("test")
     contest = open_contest(setup, given.split, prompts, gold=given.judge, proxy=given.proxy)
     rivals = {
-        name: scored_by(given.judge, prompts, rival_answers(setup, name, rival, prompts, workdir))
+        name: scored_by(given.judge, prompts, rival_answers(setup, name, rival, prompts, split, workdir))
         for name, rival in given.rivals.items()
     }
     entries = {}
     for number, model in enumerate(policies, 1):
         role = f"policy {number}"
-        policy, baseline = as_in_recipe(setup, model), as_in_recipe(setup, policies[0])
+        policy, baseline = (with_its_own_system(setup, as_in_recipe(setup, name)) for name in (model, policies[0]))
         entries[model] = enter(setup, contest, role, policy, baseline, setup.seed(f"test {role}"), workdir)
     sides = {model: entry.answers.scored for model, entry in entries.items()} | rivals
     pairs = [(later, earlier) for earlier, later in combinations(given.models, 2)]

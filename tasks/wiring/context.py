@@ -149,10 +149,11 @@ class RoundContext(Destination):
 
     def votes_on_test(self) -> int:
         """How many votes people have given on this round's final test, which another candidate would waste."""
-        if (judge := self.recipe.people_who_test) is None or not self.workspace.labels.exists():
+        if not self.workspace.labels.exists():
             return 0
         queue = LabelQueue(self.workspace.labels)
-        if self.recipe.gold.judge or self.recipe.gold.confirm:
+        judge = self.recipe.people_who_test
+        if judge is None or self.recipe.gold.judge or self.recipe.gold.confirm:
             return queue.votes_on_test(self.name, self.round)
         # It shares the collection's rubric. Unless a lead keeps the votes, a new one takes the round back to there.
         return queue.votes_on_test_under(self.name, self.round, judge.model_dump().get("rubric"))
@@ -197,6 +198,15 @@ class RoundContext(Destination):
 
 
 @dataclass(frozen=True, kw_only=True)
+class CompareContext(RoundContext):
+    """A comparison, which may wait for people while rounds finish and clear their own working files."""
+
+    @property
+    def folder_name(self) -> str:
+        return f"{self.name}+compare"
+
+
+@dataclass(frozen=True, kw_only=True)
 class SweepContext(RoundContext):
     """One combination of a sweep. It reads the recipe's versions, adds none to them, and promotes nothing."""
 
@@ -221,6 +231,10 @@ class SweepContext(RoundContext):
 
     def collected_votes(self) -> list[str]:
         return list(self.batches)
+
+    def votes_on_test(self) -> int:
+        """None: a sweep's candidates are its own."""
+        return 0
 
     def note_collected(self, ref: str) -> None:
         self.batches.append(ref)

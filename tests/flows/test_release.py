@@ -8,6 +8,7 @@ import pytest
 from selenium.webdriver import Keys
 from transformers import AutoTokenizer
 
+from rlhf_core import InputError, read_preferences
 from rlhf_core.labelling.queue import LabelQueue
 from rlhf_pipeline.artifacts.ledger.rounds import Ledger
 from rlhf_pipeline.flows.project import Project
@@ -83,6 +84,8 @@ def test_people_overrule_a_judge_and_their_votes_are_kept_apart(rlhf, recipe, se
     assert all(SYSTEM in request["messages"][0]["content"] for request in server.seen[1:])
     label(rlhf, best=min)
     assert "25 vote(s) on this round's final test" in rlhf("run", recipe, "--set=optimize.steps=2", code=2).err
+    assert "25 vote(s)" in rlhf("run", recipe, "--set=policy.model=other", code=2).err
+    assert "no longer asks them" in rlhf("run", recipe, "--set=gold.confirm=null", code=2).err
     assert "Unclear after 25 pairs" in rlhf("run", recipe, code=4).err
     label(rlhf, best=min)
     result = rlhf("run", recipe, "--json").json
@@ -94,6 +97,8 @@ def test_people_overrule_a_judge_and_their_votes_are_kept_apart(rlhf, recipe, se
     assert rlhf.flow_runs(NAME)[-1][1].name == "NotConfirmed"
     votes = Project(NAME, rlhf.workspace.root).votes()
     assert (len(votes), set(votes.test_of), set(votes.annotator)) == (50, {"round 1"}, {"Ann"})
+    with pytest.raises(InputError, match="a vote on a test"):
+        read_preferences(votes)
 
 
 def test_the_export_has_the_system_prompt_and_its_card_names_the_word(rlhf, tmp_path):
@@ -132,7 +137,7 @@ def test_a_new_base_with_other_tokens_challenges_and_a_rival_or_a_task_can_stop_
     assert entry["prompts"] == ledger.rounds()[0].prompts
 
     def served_architecture():
-        monkeypatch.setenv("MLFLOW_TRACKING_URI", rlhf.mlflow.tracking_uri)
+        monkeypatch.setenv("MLFLOW_TRACKING_URI", rlhf.workspace.database_uri)
         model = mlflow.pyfunc.load_model(f"models:/{NAME}.policy@champion")
         assert len(model.predict(["a film"])) == 1
         return json.loads((model._model_impl.policy.folder / "config.json").read_text())["model_type"]
@@ -143,12 +148,18 @@ def test_a_new_base_with_other_tokens_challenges_and_a_rival_or_a_task_can_stop_
 
 
 def test_people_judge_a_comparison_with_a_rival(rlhf, recipe):
-    (rival := recipe.with_name("rival.yaml")).write_text("answers: log.csv")
-    by_people = ["--set=gold.judge={kind: human}", "--set=gold.confirm=null", "--set=gold.prompts=10"]
+    rival = recipe.with_name("log.csv")
+    by_people = [
+        "--set=gold.judge={kind: human}",
+        "--set=gold.confirm=null",
+        "--set=gold.prompts=10",
+        "--set=policy.system=be blue",
+    ]
     command = ["compare", rival, f"{NAME}/policy@champion", "--recipe", recipe, *by_people, "--json"]
     rlhf(*command, code=4)
     queue = LabelQueue(rlhf.workspace.labels)
     while item := queue.next("Bo", NAME):
+        assert [turn["content"] for turn in item.prompt if turn["role"] == "system"] == ["be blue"]
         queue.mark(item.id, "Bo", [int(text == "bad") for text in item.answers])
     result = rlhf(*command).json
     assert (result["pairs"][0]["win_rate"], result["rests_on"], result["guards_unchecked"]) == (
@@ -156,6 +167,7 @@ def test_people_judge_a_comparison_with_a_rival(rlhf, recipe):
         "people",
         [str(rival)],
     )
+    assert [state.name for _, state in rlhf.flow_runs(NAME)[-2:]] == ["Continued", "Completed"]
     assert Project(NAME, rlhf.workspace.root).votes().test_of.value_counts()["compare"] == 10
 
 

@@ -3,6 +3,7 @@
 import json
 import math
 import os
+import shutil
 import signal
 import socket
 import subprocess
@@ -172,8 +173,9 @@ def test_finished_rounds_are_frozen(rlhf, recipe, result):
     assert rlhf("status", "loop", "--json").json["recipes"][0]["rounds"] == result["rounds"]
 
 
-def test_another_starting_model_needs_another_name(rlhf, recipe, tmp_path):
-    other = tiny.save(tmp_path / "other", tiny.model(seed=9))
+def test_the_same_weights_with_other_files_are_no_new_base(rlhf, recipe, tmp_path):
+    other = shutil.copytree(recipe.with_name("policy"), tmp_path / "other")
+    (other / "generation_config.json").write_text("{}")
     assert "new `name`" in rlhf("run", recipe, "--more", 1, "--set", f"policy.model={other}", code=2).err
     assert len(rlhf.refs("loop", "policy")) == 3
 

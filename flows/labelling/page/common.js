@@ -41,7 +41,7 @@ export function onSingleClick(button, action) {
 }
 
 export function batchTitle({ name, round, purpose }) {
-  if (purpose === "compare") return `${name}: a comparison of models`;
+  if (round === 0) return `${name}: a comparison of models`;
   return `${name}, round ${round}: ${purpose === "gold" ? "the final test" : "votes to learn from"}`;
 }
 

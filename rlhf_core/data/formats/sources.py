@@ -29,6 +29,11 @@ _ABOUT_THE_DATA = re.compile(r"(readme|licen[cs]e|notice|changelog|dataset_infos
 _DAMAGED_FILE_ERRORS = (OSError, EOFError, ValueError, KeyError, SyntaxError, zlib.error, zipfile.BadZipFile)
 
 
+def is_data_file(name: str) -> bool:
+    """Return whether a name ends as that of a file of rows does."""
+    return _suffix(Path(name)) in SUFFIXES
+
+
 def _suffix(path: Path) -> str:
     """Return a file's suffix in lower case, looking past any `.gz`."""
     return Path(path.name.lower().removesuffix(".gz")).suffix

@@ -149,7 +149,9 @@ def extend_split(
     pool_counts = Counter(row.side for row in kept if row.in_pool)
     other_counts = Counter(row.side for row in kept if not row.in_pool)
     added = []
-    for family in sorted(find_families(rows, settings.similarity, settings.by), key=family_name):
+    families = find_families(rows, settings.similarity, settings.by)
+    # Earlier families keep their order, since tests have used them from the first on.
+    for family in sorted(families, key=lambda family: (min(family[0], len(kept)), family_name(family))):
         placed = [kept[index] for index in family if index < len(kept) and kept[index].side != "aside"]
         unplaced = [rows[index] for index in family if index >= len(kept)]
         unplaced.sort(key=lambda row: repr(row.prompt))
@@ -199,4 +201,5 @@ def _most_underfilled_side(counts: Counter[Side], settings: SplitSettings, in_po
 
 
 def side_sizes(split: Split) -> Counter[Side]:
-    return Counter(row.side for row in split.prompts)
+    """Count each side's prompts. Validation and the test have a use only for those that policies answer."""
+    return Counter(row.side for row in split.prompts if row.in_pool or row.side not in ("validation", "test"))

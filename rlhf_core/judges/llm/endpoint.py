@@ -163,7 +163,7 @@ class Endpoint:
             # OpenAI's newer models take the cap by no other name.
             self._fields = {"max_completion_tokens" if key == "max_tokens" else key: fields[key] for key in fields}
             return await self._post(client, question)
-        return self._without_key(reply_text(response.json()))
+        return self._without_key(reply_text(response.json(), keep_if_cut=self._settings.keeps_cut_replies))
 
     def _key_header(self) -> dict[str, str]:
         """The header that carries the key. Azure, whose address alone may have a query, has a header of its own."""

@@ -52,7 +52,7 @@ def lasting_cause(status: int, body: str) -> Cause | None:
     return Cause.UNCLEAR if status in (400, 422) else None
 
 
-def reply_text(completion: Any) -> str:
+def reply_text(completion: Any, *, keep_if_cut: bool = False) -> str:
     """The text of a chat completion's JSON, or "" if it was cut off or filtered. Raises ValueError for other JSON."""
     try:
         choices = completion["choices"]
@@ -60,7 +60,7 @@ def reply_text(completion: Any) -> str:
             return ""
         choice = choices[0]
         finish_reason = str(choice.get("finish_reason")).lower()
-        if finish_reason.startswith(("length", "content_filter")):
+        if finish_reason.startswith("content_filter") or (finish_reason.startswith("length") and not keep_if_cut):
             return ""
         content = (choice.get("message") or {}).get("content") or ""
         if isinstance(content, list):  # typed parts, among which a reasoning model puts its thinking

@@ -1,5 +1,6 @@
 """Which of the files in a folder make up its model. Only those are hashed, stored and exported."""
 
+import filecmp
 import json
 import re
 from pathlib import Path
@@ -31,6 +32,14 @@ def model_files(folder: Path) -> list[Path]:
         files.update(path for pattern in _PATTERNS for path in model_folder.glob(pattern))
         files.update(_named_weights(model_folder), _custom_code(model_folder))
     return sorted(filter(Path.is_file, files))
+
+
+def have_the_same_weights(folder: Path, other: Path) -> bool:
+    """Whether two models' files of weights are the same, byte for byte."""
+    first, second = ([path for path in model_files(one) if path.suffix == ".safetensors"] for one in (folder, other))
+    return len(first) == len(second) and all(
+        filecmp.cmp(a, b, shallow=False) for a, b in zip(first, second, strict=True)
+    )
 
 
 def has_custom_code(folder: Path) -> bool:

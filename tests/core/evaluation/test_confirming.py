@@ -5,21 +5,27 @@ from statistics import fmean
 
 import pytest
 
-from rlhf_core.data.splits.sides import SplitPrompt
+from rlhf_core.data.records import PromptRow
+from rlhf_core.data.settings import SplitSettings
+from rlhf_core.data.splits.sides import Split, SplitPrompt, extend_split, side_sizes
+from rlhf_core.data.system_prompts import rows_with_default_system
 from rlhf_core.evaluation.authority import Word
 from rlhf_core.evaluation.promotion import (
     Look,
     Verdict,
     decide,
     decide_confirmation,
+    draw_test_prompts,
     face_rivals,
     plan_looks,
+    position_after,
     run_confirming_test,
     run_sequential_test,
 )
 from rlhf_core.evaluation.statistics.intervals import Estimate
 from rlhf_core.judges.llm_settings import LLMJudge
 from rlhf_core.judges.settings import HumanJudge, MathJudge, ModelJudge, SumJudge
+from tests import tiny
 
 PROMPTS = [SplitPrompt(str(number), side="test", family=str(number), in_pool=True) for number in range(512)]
 
@@ -76,3 +82,16 @@ def test_a_verdict_rests_on_people_a_checker_or_a_model_that_may_have_been_check
     words = [Word.of(*judge) for judge in [*judges, (mixed, None)]]
     assert [word.authority for word in words] == ["people", "checker", "checked_model", *["unchecked_model"] * 2]
     assert "60.0% (45.0% to 70.0%) of 40 votes, which chance could do" in str(words[2])
+
+
+def test_a_new_system_prompt_uses_up_no_more_test_prompts_than_a_test_takes():
+    rows = [PromptRow(text) for text in tiny.prompts(500)]
+    settings = SplitSettings(test=0.3)
+    split = extend_split(Split(), rows, [], settings, seed=0)
+    position = position_after(split, draw_test_prompts(split, split.pool("test"), 30, 30, 0).prompts, 0)
+    split = extend_split(split, rows_with_default_system(rows, "be red"), [], settings, seed=0)
+    position = position_after(split, draw_test_prompts(split, split.pool("test"), 30, 30, position).prompts, position)
+    assert (
+        side_sizes(split)["test"],
+        len(draw_test_prompts(split, split.pool("test"), 30, 999, position).prompts),
+    ) == (150, 90)

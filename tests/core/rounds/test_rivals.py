@@ -33,6 +33,8 @@ def test_a_hosted_model_gets_whole_conversations_under_its_own_system_prompt_and
     prompts = [*PROMPTS, [*turns, {"role": "assistant", "content": "so"}, {"role": "user", "content": "red"}]]
     with scripted_server() as server:
         server.reply = lambda question: "" if question == PROMPTS[0] else "good " * 5
+        cut_off = {"choices": [{"message": {"content": "good " * 5}, "finish_reason": "length"}]}
+        server.faults = [None] * 10 + [(200, {}, json.dumps(cut_off))] * 5
         hosted = {"base_url": server.url, "model": "big", "system": "be kind"}
         result = compare(policy, hosted, prompts=prompts)
         assert result.verdict.startswith("big, prompted rates highest, and clearly beats")
