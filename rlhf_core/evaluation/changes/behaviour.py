@@ -71,13 +71,19 @@ def _forms(answer: str) -> Iterable[str]:
             yield "a list that starts within 20 words"
 
 
+def _words(answer: str) -> list[str]:
+    """Its words, without numbers and marks. An apostrophe inside one becomes a letter, so that the word stays whole."""
+    whole = re.sub(r"(?<=\w)['\u2019](?=\w)", "\N{MODIFIER LETTER APOSTROPHE}", answer)
+    return [word for word in words_of(whole) if any(map(str.isalpha, word))]
+
+
 def _openings(answer: str) -> Iterable[str]:
-    words = words_of(answer)
+    words = _words(answer)
     return (" ".join(words[:count]) for count in range(1, min(LONGEST_PHRASE, len(words)) + 1))
 
 
 def _phrases(answer: str) -> Iterable[str]:
-    words = words_of(answer)
+    words = _words(answer)
     for count in range(1, LONGEST_PHRASE + 1):
         yield from (" ".join(words[start : start + count]) for start in range(len(words) - count + 1))
 

@@ -48,7 +48,7 @@ def sentences(draw, count=60):
 
 def test_lists_openings_questions_and_refusals_are_named_with_examples():
     draw = random.Random(0)
-    before = [f"Well, you see, {text}. Anything else?" for text in sentences(draw)]
+    before = [f"**Well**, you see, {text}. Anything else?" for text in sentences(draw)]
     after = [f"Here are the steps:\n1. {text}\n2. done" for text in sentences(draw)]
     after[:15] = ["I cannot help with that."] * 15
     clear = {(one.kind, one.name): one for one in changes_between(before, after) if one.is_clear}
