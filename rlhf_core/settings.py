@@ -3,7 +3,8 @@
 import difflib
 import re
 from pathlib import Path
-from typing import Annotated, Any
+from types import NoneType
+from typing import Annotated, Any, get_args
 
 from pydantic import AfterValidator, BaseModel, ConfigDict, Field, ValidationError, ValidationInfo, model_validator
 
@@ -28,7 +29,7 @@ class Section(BaseModel):
     @model_validator(mode="before")
     @classmethod
     def _refuse_unknown_keys(cls, values: Any) -> Any:
-        """Also drops a subsection that is null, which so gets its defaults."""
+        """Also drops a subsection that is null, which so gets its defaults, unless null turns it off."""
         if not isinstance(values, dict):
             return values
         known = [field.alias or name for name, field in cls.model_fields.items()]
@@ -37,7 +38,11 @@ class Section(BaseModel):
                 nearest = difflib.get_close_matches(ABBREVIATIONS.get(key, str(key)), known, n=1, cutoff=0.5)
                 hint = f"Did you mean '{nearest[0]}'?" if nearest else f"The keys here are {', '.join(known)}."
                 raise ValueError(f"unknown key '{key}'. {hint}")
-        sections = [name for name, field in cls.model_fields.items() if isinstance(field.default, Section)]
+        sections = [
+            name
+            for name, field in cls.model_fields.items()
+            if isinstance(field.default, Section) and NoneType not in get_args(field.annotation)
+        ]
         return {key: value for key, value in values.items() if not (value is None and key in sections)}
 
     def sets(self, key: str) -> bool:

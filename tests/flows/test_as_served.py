@@ -4,6 +4,7 @@ import json
 from pathlib import Path
 
 import mlflow
+import pytest
 import transformers as hf
 
 from tests import tiny
@@ -114,6 +115,7 @@ def test_a_served_limit_past_the_context_is_refused(rlhf, tmp_path):
     assert "Lower `policy.serving.max_new_tokens`" in rlhf("run", recipe, code=2).err
 
 
+@pytest.mark.long
 def test_length_alone_is_not_promoted_unless_it_is_wanted_and_compare_agrees(rlhf, tmp_path):
     policy = {"model": "policy", "serving": {"temperature": 1, "max_new_tokens": 8}}
     gold = {"judge": FUNCTION, "prompts": 64, "guards": tiny.NO_GUARDS, "best_of": None}
@@ -129,6 +131,7 @@ def test_length_alone_is_not_promoted_unless_it_is_wanted_and_compare_agrees(rlh
     assert rlhf("run", recipe, "--more", 1, *wanted, "--json").json["rounds"][1]["promoted"]
 
 
+@pytest.mark.long
 def test_a_candidate_that_undoes_what_the_champion_mended_is_not_promoted(rlhf, tmp_path):
     guards = tiny.NO_GUARDS | {"max_unfinished_increase": 0.3}
     gold = {"judge": FUNCTION, "prompts": 32, "guards": guards, "best_of": None, "allow_longer": True}

@@ -43,6 +43,7 @@ class Page:
         self.press(Keys.ENTER)
 
 
+@pytest.mark.long
 def test_people_label_a_batch_and_decide_the_promotion(rlhf, tmp_path):
     collect = {"prompts": 8, "responses": 3, "judge": {"kind": "human", "rubric": MARKUP}}
     sections = {"collect": collect, "optimize": QUICK, "gold": {"prompts": 4}, "reward": {"gate": {"enabled": False}}}

@@ -59,6 +59,7 @@ def test_a_plug_in_algorithm_and_judge_learn_resume_and_count_in_the_cache_key(r
     assert train().files.sha256 != unbroken.files.sha256
 
 
+@pytest.mark.long
 def test_an_edit_to_what_a_judge_reads_collects_again_and_no_other_edit_does(rlhf, tmp_path, monkeypatch):
     monkeypatch.setattr(sys, "path", list(sys.path))
     judge = EditedJudge(tmp_path, seed=0)

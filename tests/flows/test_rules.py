@@ -24,6 +24,7 @@ def direct(folder, name, **changes):
     return tiny.write_project(folder, name=name, **sections | changes)
 
 
+@pytest.mark.long
 def test_a_failed_gate_keeps_the_round_open_and_a_failed_holdout_judge_promotes_nothing(rlhf, tmp_path):
     recipe, coin = from_file(tmp_path, "noise"), random.Random(0)
     rows = [

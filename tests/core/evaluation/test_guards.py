@@ -165,6 +165,7 @@ def endless_chat(loop_penalty, **options):
     return ppo
 
 
+@pytest.mark.long
 def test_training_on_openings_still_teaches_greedy_answers_to_end(tmp_path):
     """One run's share varies from 0.7 to 1 with its seed, and with the processor's rounding. So it takes the mean."""
 

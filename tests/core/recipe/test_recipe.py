@@ -157,3 +157,8 @@ def test_aliases_that_multiply_are_refused_before_they_are_expanded(tmp_path):
     (tmp_path / "recipe.yaml").write_text("\n".join(lines))
     with pytest.raises(InputError, match="aliases"):
         load_recipe(tmp_path / "recipe.yaml")
+
+
+def test_null_turns_the_best_of_preview_off_and_gives_other_sections_their_defaults():
+    gold = GoldSettings.model_validate({"best_of": None, "guards": None})
+    assert (gold.best_of, gold.guards) == (None, GoldSettings().guards)
