@@ -143,8 +143,16 @@ class Contest:
                 self._entrant(name, entry, baseline, champion if entry is last else None)
                 for name, entry in entries.items()
             ]
+            outsider = champion if self.evaluator.is_challenger else None  # it has not drifted from this baseline
+            if outsider:
+                place = [entry is outsider for entry in entries.values()].index(True)
+                evidence.entrants[place] = replace(
+                    evidence.entrants[place], kl=None, checks=[], failures=[], failed_guards=[], near_misses=[]
+                )
             evidence.regressions = self._regressions(last, champion or baseline)[:MAX_REGRESSIONS]
-            evidence.alarms = self._alarms({name: entry.answers for name, entry in entries.items()})
+            evidence.alarms = self._alarms(
+                {name: entry.answers for name, entry in entries.items() if entry is not outsider}
+            )
             evidence.most_repetitive = self._most_repetitive(last.answers, baseline.answers)
         return evidence
 

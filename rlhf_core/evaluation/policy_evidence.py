@@ -16,10 +16,11 @@ from rlhf_core.evaluation.gold import judged_win_rate
 from rlhf_core.evaluation.guards import Traits
 from rlhf_core.evaluation.merit import Merit, weigh_merit
 from rlhf_core.evaluation.pairing import Pairing, Shares
-from rlhf_core.evaluation.promotion import SequentialTest
+from rlhf_core.evaluation.promotion import SequentialTest, level_of
 from rlhf_core.evaluation.rewards.audit import JudgeAudit
 from rlhf_core.evaluation.statistics.head_to_head import Game, Rating, length_controlled
 from rlhf_core.evaluation.statistics.intervals import Estimate
+from rlhf_core.evaluation.statistics.sign_test import sign_test
 from rlhf_core.evaluation.suites import Check, Regression
 
 
@@ -50,6 +51,11 @@ class Match:
     points: list[float]  # a's share of the votes on each prompt
     families: list[str]  # the family of each prompt
     merit: Merit = field(default_factory=Merit)
+
+    @property
+    def is_clear_loss(self) -> bool:
+        """Whether `b` leads by as much as would pass a first attempt at promotion. Ties say nothing either way."""
+        return sign_test([1 - point for point in self.points], self.families).p_value <= level_of(attempt=1)
 
     def games(self) -> list[Game]:
         """Return the result on each prompt, in the form from which ratings are fitted."""

@@ -5,7 +5,7 @@ A family is a group of related prompts. A family is "spent" once a test, a sweep
 """
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
@@ -206,13 +206,13 @@ def decide(
     return Verdict("not_better", f"{evidence} That may be luck: it would take about {needed:,} prompts to tell.")
 
 
-def face_rivals(verdict: Verdict, over_rivals: Mapping[str, Estimate]) -> Verdict:
-    """Add the candidate's win rate over each rival to a verdict. A clear loss to one rules a promotion out."""
+def face_rivals(verdict: Verdict, over_rivals: Mapping[str, Estimate], lost_to: Collection[str]) -> Verdict:
+    """Add the candidate's win rate over each rival to a verdict. `lost_to` are those that rule a promotion out."""
     reason = verdict.reason
     for name, wins in over_rivals.items():
-        loses = ", and so clearly loses" if is_worse(wins) else ""
+        loses = ", and so clearly loses" if name in lost_to else ""
         reason += f" Against the rival {name} it wins {wins} of {wins.count:,} prompts{loses}."
-    if verdict.outcome in ("promoted", "not_better") and any(map(is_worse, over_rivals.values())):
+    if verdict.outcome in ("promoted", "not_better") and lost_to:
         return Verdict("rival_better", reason)
     if verdict.outcome == "promoted" and not all(wins.count for wins in over_rivals.values()):
         return Verdict("gold_unreliable", f"{reason} Gold gave no verdict against a rival.")

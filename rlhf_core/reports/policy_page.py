@@ -129,7 +129,7 @@ def _guards_part(entrants: Sequence[Entrant]) -> Part:
     for entrant in entrants:
         remarks += [f"{entrant.name}: {miss}. That is within noise." for miss in entrant.near_misses]
         if entrant.kl is None:
-            remarks.append(f"{entrant.name} has another vocabulary than the baseline, and so no KL.")
+            remarks.append(f"{entrant.name} has another base model than the baseline, and so no KL.")
     return Part("Guards", [table, *remarks])
 
 

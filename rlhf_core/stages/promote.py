@@ -74,7 +74,8 @@ def judge_candidate(setup: Setup, given: PromotionInput, workdir: Workdir) -> Pr
     over_champion = evidence.matches[-1]
     merit = doubts_that_count(over_champion.merit, setup.recipe, given.gold.judge.settings)
     verdict = decide(test, over_champion.win_rate, evidence.entrants[-1].failures, given.gold.failures, merit)
-    verdict = face_rivals(verdict, {match.b: match.win_rate for match in matches.rival_matches})
+    lost_to = [match.b for match in matches.rival_matches if match.is_clear_loss]
+    verdict = face_rivals(verdict, {match.b: match.win_rate for match in matches.rival_matches}, lost_to)
 
     reason = verdict.reason
     reused = draw.reused(count)

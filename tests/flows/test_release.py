@@ -132,6 +132,8 @@ def test_a_new_base_with_other_tokens_challenges_and_a_rival_or_a_task_can_stop_
     ledger = Ledger(rlhf.workspace, NAME)
     assert ledger.champion() == f"{NAME}/policy:1" and ledger.former_champions() == {ledger.champion()}
 
+    assert f"{NAME}/policy:1: length went" not in page_of(entry)
+
     entry = play(rivals=rivals)
     assert (entry["outcome"], entry["original"]) == ("promoted", f"{NAME}/policy:3")
     assert entry["prompts"] == ledger.rounds()[0].prompts
@@ -182,3 +184,16 @@ def test_judges_and_a_file_of_votes_are_ranked_on_peoples_votes(rlhf, recipe, tm
     ranked = [(one["name"], one["accuracy"]["count"], one["behind_interval"]) for one in result["ranking"]]
     assert ranked == [(function, 40, [0, 0]), (str(contrary), 40, [1, 1])]
     assert "agrees with people on 100.0%" in result["judges"][function]["summary"]
+
+
+def test_a_candidate_that_beats_the_champion_and_loses_to_a_rival_is_not_promoted(rlhf, recipe, server):
+    hosted = json.dumps({"hosted": {"base_url": server.url, "model": "big"}})
+    changes = ["--set=name=outrun", f"--set=gold.rivals={hosted}", "--json"]
+    result = rlhf("run", recipe, *changes).json
+    (entry,) = result["rounds"]
+    assert (entry["outcome"], entry["diagnosis"]["cause"], result["champion"]) == (
+        "rival_better",
+        "rival_better",
+        "outrun/policy:1",
+    )
+    assert (entry["rests_on"], entry["confirm_prompts"]) == ("unchecked_model", None)

@@ -10,6 +10,8 @@ from rlhf_core.data.settings import SplitSettings
 from rlhf_core.data.splits.sides import Split, SplitPrompt, extend_split, side_sizes
 from rlhf_core.data.system_prompts import rows_with_default_system
 from rlhf_core.evaluation.authority import Word
+from rlhf_core.evaluation.gold import judged_win_rate
+from rlhf_core.evaluation.policy_evidence import Match
 from rlhf_core.evaluation.promotion import (
     Look,
     Verdict,
@@ -66,13 +68,14 @@ def test_a_gold_that_is_fooled_every_week_promotes_under_five_times_in_a_hundred
     assert fmean("promoted" in outcomes for outcomes in quarters) < 0.05
 
 
-def test_only_a_clear_loss_to_a_rival_stops_a_promotion():
-    behind, lost = Estimate(0.45, 0.35, 0.55, 99, 99), Estimate(0.3, 0.2, 0.4, 99, 99)
-    assert face_rivals(Verdict("promoted", ""), {"a": behind}).outcome == "promoted"
-    verdict = face_rivals(Verdict("promoted", ""), {"a": behind, "b": lost})
-    assert verdict.outcome == "rival_better" and "rival b it wins 30.0%" in verdict.reason
-    assert face_rivals(Verdict("guard_failed", ""), {"b": lost}).outcome == "guard_failed"
-    assert face_rivals(Verdict("promoted", ""), {"a": Estimate(0.5, 0, 1, 0, 0)}).outcome == "gold_unreliable"
+def test_only_a_clear_loss_to_a_rival_stops_a_promotion_however_many_ties_there_are():
+    def outcome(points, before="promoted"):
+        match = Match("new", "old", judged_win_rate(points, range(len(points))), None, points, range(len(points)))
+        return face_rivals(Verdict(before, ""), {"old": match.win_rate}, ["old"] * match.is_clear_loss).outcome
+
+    behind, lost = [1] * 14 + [0] * 18, [0] * 8 + [0.5] * 24
+    assert (outcome(behind), outcome(lost), outcome([])) == ("promoted", "rival_better", "gold_unreliable")
+    assert outcome(lost, before="guard_failed") == "guard_failed"
 
 
 def test_a_verdict_rests_on_people_a_checker_or_a_model_that_may_have_been_checked():
