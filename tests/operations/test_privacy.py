@@ -104,7 +104,7 @@ def test_an_export_holds_no_private_text(played, project):
         PRIVATE, project
     )
     assert not files_with(PRIVATE, exports) and not files_with("127.0.0.1", exports)
-    assert "It failed a guard or a suite" in (exports / "1/README.md").read_text()
+    assert "It failed a guard, a suite or a benchmark" in (exports / "1/README.md").read_text()
 
 
 def test_no_file_of_the_users_is_gone_or_changed(played, project):

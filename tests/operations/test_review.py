@@ -57,7 +57,10 @@ def test_a_review_and_a_failure_show_in_both_lists_and_reach_the_docs_webhook(tm
         assert field(browser, "Candidate").get_property("value") == "ship/policy:2"
         field(browser, "Candidate").send_keys(Keys.BACKSPACE, "1")  # as a form from an earlier round would have it
         stale = submit_review(browser, stack, "approve")
-        visit(browser, f"{prefect}/runs/flow-run/{stale.id}?tab=Logs", "This review is of ship/policy:1", "Nothing was")
+        eventually(lambda: stack.prefect.read_flow_run(stale.id).state.is_failed())
+        visit(
+            browser, f"{prefect}/runs/flow-run/{stale.id}?tab=Details", "This review is of ship/policy:1", "Nothing was"
+        )
         visit(browser, form, "ship/policy:2 is of round 1")
         wait_until_completed(stack, submit_review(browser, stack, "reject"))
         visit(browser, report, "policy.html", "Rejected: ship round 1")
