@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
+from rlhf_core.data.splits.sides import Split, SplitPrompt
 from rlhf_core.data.system_prompts import rows_with_other_default
 from rlhf_core.errors import WaitingForLabels
 from rlhf_core.evaluation.promotion import position_after
@@ -54,14 +55,8 @@ def compare_policies(context: RoundContext, contenders: Mapping[str, AnyRival | 
     pin = context.work_folder / f"{key}.split"  # while people vote, a newer split must not bring other prompts
     prompts = pin.read_text() if pin.exists() else prompts
     split = load_split(registry, prompts)
-    models = [name for name, rival in contenders.items() if rival is None]
     rivals = {name: rival for name, rival in contenders.items() if rival}
-    # A model from another recipe may have been trained on this one's test prompts.
-    local = models + [rival.model for rival in rivals.values() if isinstance(rival, LocalRival)]
-    trainings = known_trainings(registry, [*local, *context.borrowed_models(local)])
-    rows = prompts_new_to_all(split, prompts, trainings, recipe.gold.prompts, rivals.values())
-    stored_system = registry.get(prompts).origin.details.get("system")
-    rows = rows_with_other_default(rows, stored_system, recipe.policy.system)
+    rows = _prompts_for(context, contenders, split, prompts)
     context.ledger.require_no_test_under_way("a comparison")
 
     settings = {"gold": gold_test_settings(recipe)}
@@ -105,3 +100,18 @@ def compare_policies(context: RoundContext, contenders: Mapping[str, AnyRival | 
         raise
     pin.unlink(missing_ok=True)
     return result
+
+
+def _prompts_for(
+    context: RoundContext, contenders: Mapping[str, AnyRival | None], split: Split, ref: str
+) -> list[SplitPrompt]:
+    """The test prompts of the split `ref` that suit all the contenders, with the recipe's present system prompt."""
+    recipe = context.recipe
+    rivals = [rival for rival in contenders.values() if rival]
+    models = [name for name, rival in contenders.items() if rival is None]
+    models += [rival.model for rival in rivals if isinstance(rival, LocalRival)]
+    # A model from another recipe may have been trained on this one's test prompts.
+    trainings = known_trainings(context.registry, [*models, *context.borrowed_models(models)])
+    rows = prompts_new_to_all(split, ref, trainings, recipe.gold.prompts, rivals)
+    stored_system = context.registry.get(ref).origin.details.get("system")
+    return rows_with_other_default(rows, stored_system, recipe.policy.system)
