@@ -3,7 +3,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/.installed
 
-.PHONY: demo test test-operations test-long test-stand-in kills soak sglang-check vllm-check gpu-check check bench docs install lock
+.PHONY: demo test test-operations test-long test-stand-in circle ollama-check kills soak sglang-check vllm-check gpu-check check bench docs install lock
 
 demo: $(READY)
 	$(BIN)/rlhf run chat
@@ -11,7 +11,7 @@ demo: $(READY)
 test: $(READY)
 	$(BIN)/pytest --numprocesses 3 --dist loadfile -m 'not long' --ignore tests/operations
 
-# With whole servers. Those of deploy/ need PostgreSQL, `weed` and `docker-compose`: see docs/development.md.
+# With whole servers. Those of deploy/ need PostgreSQL, `weed` and `docker-compose`, and one needs `ollama`: see docs/development.md.
 test-operations: $(READY)
 	$(BIN)/pytest --numprocesses 3 --dist loadfile --no-loadscope-reorder -m 'not long' tests/operations
 
@@ -21,6 +21,13 @@ test-long: $(READY)
 # The tests marked `gpu`, on the CPU through tests/standin_gpu.
 test-stand-in: $(READY)
 	$(BIN)/pytest --numprocesses 2 -m gpu --stand-in
+
+circle: $(READY)
+	$(BIN)/python -m tests.operations.circle
+
+# SmolLM2 in a real Ollama, which must be on the PATH. CI does the same with tiny models.
+ollama-check: $(READY)
+	$(BIN)/python -m tests.operations.ollama
 
 kills: $(READY)
 	$(BIN)/python -m tests.operations.kills

@@ -35,7 +35,7 @@ _WITH_A_FIXED_RATE = {"optimize.epochs": 2, "optimize.gae_lambda": 0.95}
 _NOT_IN_THEIR_KEYS = {
     **dict.fromkeys(["harden", "overlap", "fold_system", "experts", "sees_reasoning", "allow_longer"], False),
     **dict.fromkeys(["kl_per_step", "quantize", "data_dir", "format", "good_from"]),
-    "reader": 2,  # the first `READER_VERSION`: an open round keeps the imports that it has
+    "reader": 3,  # today's `READER_VERSION`: an open round keeps the imports that it has
     **dict.fromkeys(["options", "extra_body", "chat_template_kwargs", "columns"], {}),  # noqa: RUF024
     "serving": Serving().model_dump(),
     "adam_eps": 1e-5,

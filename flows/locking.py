@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from contextvars import ContextVar
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 from prefect import Flow, get_client, tags
@@ -54,6 +55,9 @@ def lock_recipe(recipe: str, overrides: Sequence[str], folder: str | None) -> It
         from rlhf_pipeline.artifacts.store.lease import exclusive
         from rlhf_pipeline.artifacts.upkeep.repairs import check_store, with_stored_base
         from rlhf_pipeline.artifacts.upkeep.retention import note_retention
+        from rlhf_pipeline.flows.sources import recipe_in_workspace
+        from rlhf_pipeline.tasks.traces import copy_traces
+        from rlhf_pipeline.tasks.wiring.context import Destination
 
         workspace.keep_reserve()
         with exclusive(workspace, name), remote_code(trusted=settings.trust_remote_code), tags(tag):
@@ -65,7 +69,8 @@ def lock_recipe(recipe: str, overrides: Sequence[str], folder: str | None) -> It
             try_in_prefect(lambda: _claim(tag))
             token = _HELD.set(tag)
             try:
-                yield LockedRecipe(settings, workspace)
+                copy = partial(copy_traces, Destination(workspace, name, settings.experiment or name))
+                yield LockedRecipe(recipe_in_workspace(workspace, settings, copy), workspace)
             except Exception as error:
                 _show_failure(workspace, name, error)
                 raise

@@ -15,10 +15,16 @@ from rlhf_pipeline.artifacts.store.workspace import Workspace
 from rlhf_pipeline.artifacts.versions.data import imported_by_hand, load_comparisons, load_demonstrations
 from rlhf_pipeline.artifacts.versions.models import WorkspaceCatalog
 from rlhf_pipeline.artifacts.versions.registry import Registry
+from rlhf_pipeline.flows.sources import recipe_in_workspace, temporary_copier
 
 
 def plan_recipe(workspace: Workspace, recipe: Recipe, *, elsewhere: bool = False) -> Plan:
     """Check a recipe, estimate its memory and time, and count its judges' work. See `make_plan` for `elsewhere`."""
+    with temporary_copier(workspace) as copy:
+        return _plan(workspace, recipe_in_workspace(workspace, recipe, copy), elsewhere=elsewhere)
+
+
+def _plan(workspace: Workspace, recipe: Recipe, *, elsewhere: bool) -> Plan:
     registry = Registry(workspace)
     catalog = WorkspaceCatalog(registry)
     if recipe.reward.kind != "pairwise":  # such a recipe is for `rlhf train-reward` alone, which the plan notes

@@ -12,6 +12,7 @@ from prefect.client.schemas.responses import DeploymentResponse
 
 from rlhf_core.reports.page import escape_markdown
 from rlhf_pipeline.artifacts.ledger.rounds import Ledger, Round
+from rlhf_pipeline.artifacts.runs.live import live_finding
 from rlhf_pipeline.artifacts.runs.run import Run
 from rlhf_pipeline.artifacts.store.connection import is_empty
 from rlhf_pipeline.artifacts.store.links import prefect_link
@@ -32,24 +33,30 @@ def fill_review_forms(client: SyncPrefectClient, workspace: Workspace, name: str
         if pending and pending.policy and pending.run_id:
             report = Run(workspace, pending.run_id).report_link
             values = {"name": name, "candidate": pending.policy}
-            _fill(client, deployment, values, pending, report)
+            _fill(client, deployment, values, pending, report, live_finding(workspace, pending))
             # A shared form may since have been filled in for another recipe, so the link brings its own values.
             query = urlencode({"parameters": json.dumps(values)}, quote_via=quote)
             link = prefect_link(workspace, f"deployments/deployment/{deployment.id}/run?{query}")
         elif deployment.parameters.get("candidate", "").startswith(f"{name}/"):
-            _fill(client, deployment, {"candidate": ""}, None, "")
+            _fill(client, deployment, {"candidate": ""}, None)
     return link
 
 
 def _fill(
-    client: SyncPrefectClient, deployment: DeploymentResponse, values: dict[str, str], entry: Round | None, report: str
+    client: SyncPrefectClient,
+    deployment: DeploymentResponse,
+    values: dict[str, str],
+    entry: Round | None,
+    report: str = "",
+    live: str = "",
 ) -> None:
     """The form shows only plain text, so the link that can be clicked is on the deployment's own page."""
     in_the_form = NO_CANDIDATE
     on_the_page = "Approve or reject a candidate. A recipe's Summary says whether one awaits approval."
     if entry:
-        in_the_form = f"{entry.policy} is of round {entry.round}. {entry.reason} Its report: {report}"
-        about = escape_markdown(f"{entry.policy}, of round {entry.round}, awaits approval. {entry.reason}")
+        findings = f"{entry.reason} {live}".strip()
+        in_the_form = f"{entry.policy} is of round {entry.round}. {findings} Its report: {report}"
+        about = escape_markdown(f"{entry.policy}, of round {entry.round}, awaits approval. {findings}")
         on_the_page = f"{about} [Read its report]({report})"
     schema = deployment.parameter_openapi_schema or {}
     if "candidate" in schema.get("properties", {}):

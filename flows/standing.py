@@ -12,6 +12,7 @@ from prefect.runtime import flow_run
 from rlhf_core.reports.page import Table, escape_markdown, format_optional, markdown_table
 from rlhf_pipeline.artifacts.ledger.rounds import AWAITING_APPROVAL, WAITING, Ledger, Round
 from rlhf_pipeline.artifacts.runs.display import FLOW_RUN_TAG
+from rlhf_pipeline.artifacts.runs.live import live_finding
 from rlhf_pipeline.artifacts.runs.run import Run
 from rlhf_pipeline.artifacts.store.workspace import Workspace
 from rlhf_pipeline.flows.endings import ended, state_name
@@ -59,6 +60,7 @@ def _summary(workspace: Workspace, ledger: Ledger, note: str, form_link: str | N
     if pending := ledger.awaiting_approval():
         how = f"[review it]({form_link})" if form_link else "use `rlhf approve` or `rlhf reject`"
         paragraphs.append(f"{escape_markdown(pending.policy)} awaits approval. Read its report, and {how}.")
+        paragraphs.append(escape_markdown(live_finding(workspace, pending)))
     if rounds and rounds[-1].run_id:
         link = Run(workspace, rounds[-1].run_id).link
         paragraphs.append(f"[Round {rounds[-1].round} in MLflow, with its reports]({link})")

@@ -4,7 +4,8 @@ import json
 import statistics
 from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import partial
 from itertools import product
 from typing import Any
 
@@ -27,7 +28,9 @@ from rlhf_pipeline.artifacts.versions.registry import Registry
 from rlhf_pipeline.flows.locking import LockedRecipe
 from rlhf_pipeline.flows.recipes import find_recipe
 from rlhf_pipeline.flows.round import play_round
-from rlhf_pipeline.tasks.wiring.context import SweepContext
+from rlhf_pipeline.flows.sources import recipe_in_workspace
+from rlhf_pipeline.tasks.traces import copy_traces
+from rlhf_pipeline.tasks.wiring.context import Destination, SweepContext
 from rlhf_pipeline.tasks.wiring.fingerprint import fingerprint
 from rlhf_pipeline.tasks.wiring.live import link_both_ways, show_summary
 
@@ -93,6 +96,8 @@ def play_sweep(locked: LockedRecipe, planned: Sequence[Combination]) -> dict[str
     workspace = locked.workspace
     registry = Registry(workspace)
     Ledger(workspace, name).require_no_test_under_way("a sweep")
+    copy = partial(copy_traces, Destination(workspace, name, locked.recipe.experiment or name))
+    planned = [replace(one, recipe=recipe_in_workspace(workspace, one.recipe, copy)) for one in planned]
     for combination in planned:
         require_workable(WorkspaceCatalog(registry), combination.recipe)
     # Taken first, since that finds every missing file and model.

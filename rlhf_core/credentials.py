@@ -75,6 +75,11 @@ def hide_secrets(text: str) -> str:
     return _SECRET_SHAPES.sub(_hide_group, text)
 
 
+def secret_spans(text: str) -> list[tuple[int, int]]:
+    """The start and the end of each secret that shows by its shape."""
+    return [match.span(match.lastgroup or 0) for match in _SECRET_SHAPES.finditer(text)]
+
+
 def _hide_group(match: re.Match[str]) -> str:
     start, end = match.span(match.lastgroup or 0)
     return match.string[match.start() : start] + HIDDEN + match.string[end : match.end()]

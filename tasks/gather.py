@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from functools import cache
 
 from rlhf_core.data.records import Comparison
-from rlhf_core.data.settings import DroppedRows, Exclusions, PreferenceSource
+from rlhf_core.data.settings import MLFLOW, DroppedRows, Exclusions, PreferenceSource
 from rlhf_core.data.votes import gathering, withdrawal
 from rlhf_core.data.votes.gathering import VoteSet
 from rlhf_core.data.votes.withdrawal import is_named
@@ -128,6 +128,8 @@ def _parts(context: RoundContext, added: Sequence[str], earlier: str | None) -> 
 
 def _dropped_rows(context: RoundContext, address: str | None) -> DroppedRows | None:
     answers = context.recipe.preferences.dropped_rows
+    if address and address.startswith(MLFLOW):
+        return "delete"  # its copy keeps old traces, so a vote is lost only by being overridden or deleted
     return next((answers[name] for name in answers if address and is_named(address, name)), None)
 
 

@@ -20,7 +20,7 @@ from rlhf_pipeline.tasks.wiring.context import Destination, RoundContext
 from rlhf_pipeline.tasks.wiring.retries import stage_task
 from rlhf_pipeline.tasks.wiring.stage import OpenStage, Stage
 
-READER_VERSION = 2  # raise it when a file may read differently, so that the next round reads each again
+READER_VERSION = 3  # raise it when a file may read differently, so that the next round reads each again
 
 
 @stage_task

@@ -13,6 +13,7 @@ from pathlib import Path
 import httpx
 
 PROGRAMS = Path(sys.executable).parent
+ISOLATED = ["unshare", "-rn", "sh", "-c", 'ip link set lo up && exec "$@"', "sh"]  # a network with only loopback
 
 
 def eventually(look, seconds=240):
@@ -49,12 +50,12 @@ def serving(folder, program, *arguments, port=None, health="health", **environme
     command = [PROGRAMS / program, *arguments, "--host", "127.0.0.1", "--port", str(port)]
     environment = os.environ | environment | {"PATH": f"{PROGRAMS}{os.pathsep}{os.environ['PATH']}"}
     with running(log, command, cwd=folder, env=environment) as server:
-        eventually(lambda: server.poll() is not None or _answers(f"http://127.0.0.1:{port}/{health}"))
+        eventually(lambda: server.poll() is not None or answers(f"http://127.0.0.1:{port}/{health}"))
         assert server.poll() is None, log.read_text()
         yield f"http://127.0.0.1:{port}"
 
 
-def _answers(url):
+def answers(url):
     try:
         return httpx.get(url).is_success
     except httpx.TransportError:

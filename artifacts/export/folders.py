@@ -11,7 +11,7 @@ from huggingface_hub import HfApi
 from rlhf_core.errors import InputError, RlhfError, brief
 from rlhf_core.models.storage.adapter_folders import ADAPTER_FOLDER, base_of, merge_into_base
 from rlhf_core.models.storage.files import ADAPTER_CONFIG
-from rlhf_core.models.storage.source import copy_model, note_gate_failures
+from rlhf_core.models.storage.source import ModelSource, copy_model, note_gate_failures
 from rlhf_core.runtime.console import say
 from rlhf_pipeline.artifacts.export.card import default_gate_failures, model_card
 from rlhf_pipeline.artifacts.ledger.rounds import Ledger
@@ -49,6 +49,16 @@ def write_version(registry: Registry, version: Version, folder: Path, *, adapter
     if adapter:
         card = card.replace("library_name: transformers", "library_name: peft", 1) + ADAPTER_NOTE
     (folder / "README.md").write_text(card, encoding="utf-8")
+
+
+def add_modelfile(registry: Registry, version: Version, folder: Path) -> None:
+    """Make the folder into which a policy has been written one that Ollama takes."""
+    from rlhf_core.generation.ollama.modelfile import write_for_ollama  # slow to import
+    from rlhf_pipeline.artifacts.versions.served import served_model
+
+    write_for_ollama(
+        folder, served_model(registry, version, ModelSource(version.ref, folder, version.ref)), version.ref
+    )
 
 
 def _write_adapter(registry: Registry, stored: Path, base: str, folder: Path) -> None:

@@ -3,14 +3,19 @@
 import os
 from collections.abc import Callable
 from functools import cache
+from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any, cast
 
 from mlflow import MlflowClient
 from mlflow.exceptions import MlflowException
 from mlflow.store.artifact.artifact_repo import ArtifactRepository
 from mlflow.store.artifact.artifact_repository_registry import get_artifact_repository
+from mlflow.utils.file_utils import local_file_uri_to_path
+from mlflow.utils.uri import is_local_uri
 
 from rlhf_core.errors import InputError, RlhfError, brief
+from rlhf_core.runtime.atomic import atomic_path
 from rlhf_core.runtime.console import say
 from rlhf_pipeline.artifacts.store.database import prepare_database
 from rlhf_pipeline.artifacts.store.outages import PatientClient, patiently
@@ -67,6 +72,18 @@ def _connect(workspace: Workspace, uri: str, registry_uri: str) -> MlflowClient:
 def files_at(workspace: Workspace, location: str) -> ArtifactRepository:
     """Return MLflow's interface for listing, downloading and deleting the files under a storage location."""
     return get_artifact_repository(location, tracking_uri(workspace))
+
+
+def overwrite(workspace: Workspace, location: str, path: str, content: bytes) -> None:
+    """Replace one stored file under a storage location. A kill leaves the old file or the new."""
+    if is_local_uri(location, is_tracking_or_registry_uri=False):
+        with atomic_path(Path(local_file_uri_to_path(location), path)) as draft:
+            draft.write_bytes(content)
+        return
+    folder, _, name = path.rpartition("/")
+    with TemporaryDirectory() as temporary:
+        Path(temporary, name).write_bytes(content)
+        patiently(lambda: files_at(workspace, location).log_artifact(str(Path(temporary, name)), folder or None))
 
 
 def every_page(search: Callable[..., Any]) -> list[Any]:

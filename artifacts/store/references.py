@@ -6,7 +6,7 @@ from typing import Self
 
 from rlhf_core.errors import InputError
 
-KINDS = ("prompts", "demonstrations", "preferences", "reward", "policy")
+KINDS = ("traces", "prompts", "demonstrations", "preferences", "reward", "policy")
 SWEEP = "sweep"  # what sweeps make is stored under `NAME+sweep`
 # A recipe's by-products are stored under `NAME+PART`, which no recipe can be called.
 _PATTERN = re.compile(

@@ -24,7 +24,7 @@ _NEARLY_FULL = 2**20  # free bytes
 RESERVE = 2**22  # bytes; see `Workspace.keep_reserve`
 WORKERS_FOLDER = ".processes"  # in a recipe's work folder
 # What a workspace keeps at its top.
-_FOLDERS = "artifacts prefect work reports cache logs ledgers".split()
+_FOLDERS = "artifacts prefect work reports cache logs ledgers outbox".split()
 _OTHER_NAMES = "locks mlflow.* labels.db* judge-calls.db* workspace.json ports.json served.json reserve".split()
 _TIMESTAMP = re.compile(r"[12]\d{15}")  # a user's folder of that name would look like a cache key
 # What holds prompts and votes within those folders, for one that the user already has.
@@ -97,6 +97,10 @@ class Workspace:
     def judge_calls(self) -> Path:
         """The database of language-model judges' replies."""
         return self.root / "judge-calls.db"
+
+    def outbox(self, name: str) -> Path:
+        """Return the database of what `rlhf serve` has yet to log to MLflow."""
+        return self.root / "outbox" / f"{name}.db"
 
     def work(self, name: str) -> Path:
         """Return the folder for the checkpoints of a recipe's unfinished stages."""

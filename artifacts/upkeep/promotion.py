@@ -9,6 +9,7 @@ from rlhf_core.runtime.hashing import digest
 from rlhf_pipeline.artifacts.ledger.rounds import Ledger, Promotion, Review, Round
 from rlhf_pipeline.artifacts.migrations import upgrade_to_flavours
 from rlhf_pipeline.artifacts.runs.display import show_state
+from rlhf_pipeline.artifacts.runs.live import is_worse_live, live_finding
 from rlhf_pipeline.artifacts.runs.run import Run
 from rlhf_pipeline.artifacts.store.lease import exclusive
 from rlhf_pipeline.artifacts.store.references import Reference
@@ -39,6 +40,11 @@ def review(workspace: Workspace, name: str, by: str, reason: str, *, approved: b
                 "Nothing was decided. Read that one's report, and review it by its name."
             )
         _require_approver(entry, by, reason)
+        if approved and is_worse_live(workspace, entry):
+            raise InputError(
+                f"{live_finding(workspace, entry)} Nothing was decided. Reject it. To make it the champion all the "
+                "same, then use `rlhf promote`."
+            )
         if approved:
             registry.fetch(registry.get(entry.policy))  # checks its hash
         decision = Review(approved=approved, by=by.strip(), reason=reason.strip(), time=datetime.now(UTC).isoformat())
@@ -50,7 +56,7 @@ def review(workspace: Workspace, name: str, by: str, reason: str, *, approved: b
             run = Run(workspace, reviewed.run_id)
             run.tags({"rlhf.outcome": reviewed.outcome, "rlhf.reviewed_by": decision.by})
             run.metrics({"gold/promoted": approved}, step=1)
-            show_state(workspace, run.id, reviewed.outcome, *reviewed.explanation())
+            show_state(workspace, run.id, reviewed.outcome, *reviewed.explanation(), live_finding(workspace, entry))
     return reviewed
 
 

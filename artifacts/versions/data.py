@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from rlhf_core.credentials import hide_secrets
 from rlhf_core.data.demonstrations import winners
 from rlhf_core.data.parquet import (
     ANSWERS_FILE,
@@ -60,7 +61,11 @@ def imported_by_hand(registry: Registry, name: str) -> list[str]:
 def address_of(source: str, options: Mapping[str, Any]) -> str:
     """A source's full path or Hub id and, after a `#`, the part of it that is read."""
     location = str(Path(source).resolve()) if Path(source).exists() else source
-    part = "/".join(options[key] for key in ("sheet", "subset", "data_dir", "split") if options.get(key))
+    part = "/".join(
+        hide_secrets(options[key])
+        for key in ("sheet", "subset", "data_dir", "split", "tracking_uri")
+        if options.get(key)
+    )
     return f"{location}#{part}" if part else location
 
 

@@ -42,6 +42,12 @@ def temporary_copies(workspace: Workspace) -> Iterator[None]:
             remove(copy)
 
 
+def discard_copy(workspace: Workspace, folder: Path) -> None:
+    """Remove a model's folder if it is one of this process's copies."""
+    if workspace.root in _owned and folder.parent == _owned[workspace.root][0]:
+        remove(folder)
+
+
 def abandoned_copies(workspace: Workspace) -> list[Path]:
     """The folders of copies whose processes have been killed."""
     abandoned = []

@@ -16,7 +16,15 @@ from rlhf_core.errors import InputError, RlhfError, require_format
 from rlhf_core.runtime.atomic import atomic_path, remove
 from rlhf_pipeline.artifacts.ledger.alias import ALIAS, LONGEST_DESCRIPTION, deleted_champion
 from rlhf_pipeline.artifacts.ledger.rounds import Ledger
-from rlhf_pipeline.artifacts.store.connection import MISSING, connect, ensure_registered, every_page, files_at, is_empty
+from rlhf_pipeline.artifacts.store.connection import (
+    MISSING,
+    connect,
+    ensure_registered,
+    every_page,
+    files_at,
+    is_empty,
+    overwrite,
+)
 from rlhf_pipeline.artifacts.store.lease import require_lease
 from rlhf_pipeline.artifacts.store.links import mlflow_link
 from rlhf_pipeline.artifacts.store.loading_code import loading_code
@@ -28,6 +36,7 @@ from rlhf_pipeline.artifacts.versions.hashing import folder_hash
 FORMAT = 3
 EXPORTED_TAG = "rlhf.exported"
 REMOVED_TAG = "rlhf.weights_removed"
+FORMER_HASH_TAG = "rlhf.former_sha256"
 REGISTERED_TAG = "mlflow.modelVersions"  # on a logged model: where MLflow's page reads what it is registered as
 _JSON_TAGS = ("settings", "inputs", "details")  # the fields of `Origin` that are stored as JSON in a tag each
 
@@ -50,6 +59,7 @@ class Files:
     location: str  # its URI
     sha256: str
     model_id: str | None = None  # of its MLflow logged model, if it is a model
+    former_sha256: str | None = None  # while an erasure is replacing its file
 
 
 @dataclass(frozen=True)
@@ -186,6 +196,20 @@ class Registry:
         ref = Reference.parse(text)
         connect(self.workspace).set_model_version_tag(f"{ref.name}.{ref.kind}", str(ref.number), "rlhf.format", FORMAT)
 
+    def replace_files(self, version: Version, folder: Path) -> None:
+        """Overwrite a data set's one file with the one in `folder`. Only erasing a user may change a version.
+
+        The new hash is noted first, so that the version is whole whichever file a kill leaves.
+        """
+        ref = Reference.parse(version.ref)
+        tag = partial(connect(self.workspace).set_model_version_tag, f"{ref.name}.{ref.kind}", str(ref.number))
+        sha256 = folder_hash(folder)
+        tag(FORMER_HASH_TAG, folder_hash(self.fetch(version)))
+        tag("rlhf.sha256", sha256)
+        (file,) = folder.iterdir()
+        overwrite(self.workspace, version.files.location, file.name, file.read_bytes())
+        tag(FORMER_HASH_TAG, "")
+
     def note_export(self, text: str) -> None:
         """Record that a version has been written to a file, from which its contents may come back."""
         ref = Reference.parse(text)
@@ -245,7 +269,7 @@ class Registry:
 
 
 def _require_undamaged(version: Version, folder: Path, stored_at: Path | str) -> None:
-    if folder_hash(folder) != version.files.sha256:
+    if folder_hash(folder) not in (version.files.sha256, version.files.former_sha256):
         raise RlhfError(
             f"{version.ref} is damaged: the files in {stored_at} are missing or do not match its SHA-256. "
             "Restore them from a backup."
@@ -271,5 +295,5 @@ def _from_mlflow(stored: ModelVersion) -> Version:
     require_format(int(tags["rlhf.format"]), FORMAT, ref)
     fields = {field: json.loads(tags[f"rlhf.{field}"]) for field in _JSON_TAGS}
     origin = Origin(key=tags["rlhf.key"], run_id=stored.run_id or "", **fields)
-    files = Files(stored.source or "", tags["rlhf.sha256"], tags.get("rlhf.model_id"))
+    files = Files(stored.source or "", tags["rlhf.sha256"], tags.get("rlhf.model_id"), tags.get(FORMER_HASH_TAG))
     return Version(ref, origin, files, int(tags["rlhf.format"]), has_weights=REMOVED_TAG not in tags)

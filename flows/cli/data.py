@@ -1,6 +1,9 @@
 """The commands `data check`, `data import` and `data export`, which work on preference files."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import asdict, dataclass
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, Literal
 
@@ -16,7 +19,9 @@ if TYPE_CHECKING:
     from rlhf_core.data.description import Description, ShownRow
     from rlhf_core.data.settings import PreferenceSource
 
-FileArgument = Annotated[str, Parameter(help="A preference file, a folder of them, or a Hub data set.")]
+FileArgument = Annotated[
+    str, Parameter(help="A file of votes, a folder of them, a Hub data set or `mlflow:EXPERIMENT`.")
+]
 SHOWN_ANNOTATORS = 20
 LENGTH_BIAS_MARGIN = 0.15  # how far from half the longer answer's win rate may be before it is remarked on
 
@@ -43,6 +48,15 @@ class ReadingOptions:
     answers: Annotated[str | None, Parameter(help="A second file, with what was voted on.")] = None
     join: Annotated[str | None, Parameter(help="The id in both files, or `IN_VOTES=IN_ANSWERS`.")] = None
 
+    where: Annotated[
+        tuple[str, ...], Parameter(help="`COLUMN=VALUE`: keep only such rows. May be repeated, also for one column.")
+    ] = ()
+    feedback: Annotated[str | None, Parameter(help="The name of the feedback in a log. Default: people's.")] = None
+    redact: Annotated[
+        bool | None, Parameter(help="Give personal details stand-ins. Default: in logs.", negative="--no-redact")
+    ] = None
+    tracking_uri: Annotated[str | None, Parameter(help="The server of an `mlflow:` source.")] = None
+
     def source(self, file: str) -> "PreferenceSource":
         """Return the settings that a recipe would hold to read `file` with these options."""
         from pydantic import ValidationError
@@ -51,7 +65,8 @@ class ReadingOptions:
         from rlhf_core.settings import describe_errors
 
         settings: dict[str, Any] = {name: value for name, value in vars(self).items() if name != "column"}
-        settings["columns"] = _parse_columns(self.column)
+        settings["columns"] = _parse_pairs(self.column, "--column", "ROLE=NAME")
+        settings["where"] = _parse_pairs(self.where, "--where", "COLUMN=VALUE") or None
         settings["winner_values"] = _parse_winner_values(self.winner_values)
         try:
             return PreferenceSource(source=file, **settings)
@@ -62,15 +77,15 @@ class ReadingOptions:
 DEFAULT_READING = ReadingOptions()
 
 
-def _parse_columns(flags: tuple[str, ...]) -> dict[str, str | list[str]]:
-    """Turn `ROLE=NAME` flags into each role's column name, or its list of names if the role is repeated."""
-    names_by_role: dict[str, list[str]] = {}
+def _parse_pairs(flags: tuple[str, ...], option: str, form: str) -> dict[str, str | list[str]]:
+    """Turn `KEY=VALUE` flags into each key's value, or its list of values if the key is repeated."""
+    values_by_key: dict[str, list[str]] = {}
     for flag in flags:
-        role, equals, name = flag.partition("=")
+        key, equals, value = flag.partition("=")
         if not equals:
-            raise InputError(f"--column {role} is not of the form ROLE=NAME.")
-        names_by_role.setdefault(role.strip(), []).append(name)
-    return {role: names[0] if len(names) == 1 else names for role, names in names_by_role.items()}
+            raise InputError(f"{option} {key} is not of the form {form}.")
+        values_by_key.setdefault(key.strip(), []).append(value)
+    return {key: values[0] if len(values) == 1 else values for key, values in values_by_key.items()}
 
 
 def _parse_winner_values(flag: str | None) -> dict[str, str]:
@@ -95,8 +110,11 @@ def check(
     """Read and describe preferences. Nothing is stored."""
     from rlhf_core.data.description import describe, examples_of
     from rlhf_core.data.preferences import read_preferences
+    from rlhf_core.data.privacy.redaction import count_details, in_words
 
-    reading = read_preferences(reading_options.source(file))
+    with readable(reading_options.source(file), Workspace.at(workspace)) as source:
+        reading = read_preferences(source)
+    details = count_details(reading.records)
     description = describe(reading.records)
     examples = examples_of(reading.records)
 
@@ -106,15 +124,31 @@ def check(
         _show_examples(console, examples)
         for remark in reading.remarks():
             print_line(console, remark)
+        if details:
+            remedy = "`--redact` (in a recipe, `redact: true`) keeps them from the workspace and from judges"
+            print_line(console, f"Personal details: {in_words(details)}. {remedy}.")
 
     result = {
         **asdict(description),
         "examples": [asdict(example) for example in examples],
+        "personal_details": {kind.lower(): count for kind, count in details.items()},
         "skipped": len(reading.skipped),
         "skipped_rows": [asdict(row) for row in reading.skipped],
         "notes": reading.notes,
     }
     return Output(result, show)
+
+
+@contextmanager
+def readable(source: "PreferenceSource", workspace: Workspace) -> "Iterator[PreferenceSource]":
+    """Yield a source that can be read in the block. MLflow is slow to import, so only `mlflow:` brings it in."""
+    if source.experiment is None:
+        yield source
+        return
+    from rlhf_pipeline.flows.sources import in_workspace, temporary_copier
+
+    with temporary_copier(workspace) as copy:
+        yield in_workspace(workspace, source, copy)
 
 
 def _show_description(console: Console, description: "Description", skipped: int) -> None:
@@ -183,11 +217,14 @@ def import_file(
 
     # These are slow to import, so bad input is reported first.
     from rlhf_pipeline.artifacts.store.lease import exclusive
+    from rlhf_pipeline.flows.sources import in_workspace
     from rlhf_pipeline.tasks.imports import import_by_hand
+    from rlhf_pipeline.tasks.traces import copy_traces
     from rlhf_pipeline.tasks.wiring.context import Destination
 
     destination = Destination(Workspace.at(workspace), name, experiment=name)
     with exclusive(destination.workspace, name):
+        source = in_workspace(destination.workspace, source, partial(copy_traces, destination))
         ref = import_by_hand(destination, source)
     return Output.with_message({"ref": ref}, ref)
 

@@ -1,7 +1,8 @@
 """The commands `status`, `lineage` and `export`, which read what a workspace stores."""
 
+import shlex
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 from cyclopts import Parameter
 from rich.console import Console
@@ -28,6 +29,8 @@ def status(
 ) -> Output:
     """Show rounds, champions and the newest versions."""
     from rlhf_pipeline.artifacts.export.summary import labelling, summarise
+    from rlhf_pipeline.artifacts.ledger.rounds import Ledger
+    from rlhf_pipeline.artifacts.runs.live import live_finding
     from rlhf_pipeline.artifacts.upkeep.repairs import store_warnings
     from rlhf_pipeline.artifacts.versions.registry import Registry
 
@@ -40,8 +43,10 @@ def status(
             versions = registry.versions(recipe_name, kind)
             if versions:
                 newest.append(versions[-1].ref)
-        live = {"labelling": labelling(store, recipe_name), "warnings": store_warnings(store, recipe_name)}
-        summaries.append(summarise(store, recipe_name) | {"newest": newest} | live)
+        now = {"labelling": labelling(store, recipe_name), "warnings": store_warnings(store, recipe_name)}
+        pending = Ledger(store, recipe_name).awaiting_approval()
+        finding = live_finding(store, pending) if pending else ""
+        summaries.append(summarise(store, recipe_name) | {"newest": newest, "live": finding or None} | now)
 
     def show(console: Console) -> None:
         if not summaries:
@@ -50,6 +55,8 @@ def status(
             print_line(console, summary["name"])
             if summary["rounds"]:
                 show_rounds(console, summary)
+            if summary["live"]:
+                print_line(console, summary["live"])
             for warning in summary["warnings"]:
                 print_line(console, f"Warning: {warning}")
             for batch in summary["labelling"]:
@@ -120,6 +127,9 @@ def export(
     folder: Annotated[Path, Parameter(help="A new or empty folder.")],
     /,
     *,
+    file_format: Annotated[
+        Literal["transformers", "ollama"], Parameter(name="--format", help="`ollama` adds what `ollama create` needs.")
+    ] = "transformers",
     adapter: Annotated[bool, Parameter(help="Write only the LoRA adapter, for PEFT.")] = False,
     push: Annotated[str | None, Parameter(help="Also upload a model to this Hub repository, as OWNER/NAME.")] = None,
     public: Annotated[bool, Parameter(help="Let that repository be public.")] = False,
@@ -128,7 +138,7 @@ def export(
 ) -> Output:
     """Copy a version out. A model is a plain Hugging Face folder, with a model card."""
     from rlhf_core.runtime.atomic import atomic_path
-    from rlhf_pipeline.artifacts.export.folders import push_to_hub, write_version
+    from rlhf_pipeline.artifacts.export.folders import add_modelfile, push_to_hub, write_version
     from rlhf_pipeline.artifacts.versions.registry import Registry
 
     registry = Registry(Workspace.at(workspace))
@@ -136,12 +146,16 @@ def export(
     requested = Reference.parse(ref)
     if push and requested.kind not in ("policy", "reward"):
         raise InputError(f"`--push` is for models, and {ref} holds {requested.kind}.")
+    if file_format == "ollama" and (adapter or requested.kind != "policy"):
+        raise InputError("`--format ollama` is for a whole policy, and takes no `--adapter`.")
     target = folder.resolve()
     if target.exists() and (not target.is_dir() or any(target.iterdir()) or target == Path.cwd()):
         raise InputError(f"{folder} is in use. Export to a new folder, so that nothing is overwritten.")
     try:
         with atomic_path(target) as draft:
             write_version(registry, version, draft, adapter=adapter)
+            if file_format == "ollama":
+                add_modelfile(registry, version, draft)
     except OSError as error:
         raise InputError(f"{folder} could not be written ({brief(error)}).") from error
 
@@ -153,4 +167,6 @@ def export(
     was_trained = "step" in version.origin.details
     if requested.alias == "champion" and not was_trained:
         message += ". It is the original policy: nothing has been promoted"
+    if file_format == "ollama":
+        message += f". `ollama create {requested.name} -f {shlex.quote(str(target / 'Modelfile'))}` takes it in"
     return Output.with_message(result, message)

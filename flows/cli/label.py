@@ -3,19 +3,17 @@
 import hmac
 import os
 import secrets
-import socket
 from pathlib import Path
 from typing import Annotated
 from urllib.parse import quote
 
 from cyclopts import Parameter
 
-from rlhf_core.errors import InputError, brief
+from rlhf_core.errors import InputError
 from rlhf_core.runtime.console import plain_console, say
 from rlhf_pipeline.artifacts.store.workspace import Workspace
 from rlhf_pipeline.flows.cli.options import JsonOption, Output, WorkspaceOption
-
-SHORTEST_TOKEN = 16
+from rlhf_pipeline.flows.servers.listening import address_of, is_loopback, listen, secret_in
 
 
 def label(
@@ -42,7 +40,7 @@ def label(
         name = find_recipe(name).name
     queue = LabelQueue(store.labels)
     token = token_for(host)
-    listener = _listen(host, port)
+    listener = listen(host, port)
 
     waiting = queue.waiting(name)
     for batch, tally in waiting.items():
@@ -71,34 +69,11 @@ def token_for(host: str) -> str | None:
 
     It is RLHF_LABEL_TOKEN if that is set. Otherwise a random one is made, unless only this machine can reach `host`.
     """
-    from rlhf_pipeline.flows.labelling.app import is_loopback
-
-    token = os.environ.get("RLHF_LABEL_TOKEN")
-    if token:
-        if len(token) < SHORTEST_TOKEN or not token.isascii() or not token.isprintable() or " " in token:
-            raise InputError(f"RLHF_LABEL_TOKEN must be {SHORTEST_TOKEN} or more ASCII characters, with no spaces.")
-        return token
-    if is_loopback(host):
-        return None
-    return secrets.token_urlsafe(24)
-
-
-def _listen(host: str, port: int) -> socket.socket:
-    """Open the server's listening socket, or raise `InputError` with the reason."""
-    family = socket.AF_INET6 if ":" in host else socket.AF_INET
-    try:
-        return socket.create_server((host, port), family=family)
-    except (OSError, OverflowError) as error:
-        raise InputError(f"Cannot listen on {host}, port {port} ({brief(error)}). Give another `--port`.") from error
+    token = secret_in("RLHF_LABEL_TOKEN")
+    return token if token or is_loopback(host) else secrets.token_urlsafe(24)
 
 
 def _page_url(host: str, port: int, token: str | None, page: str = "") -> str:
     """Return the address that people open in their browsers."""
-    if host in ("0.0.0.0", "::"):  # these mean "every interface", which a browser cannot open
-        host = socket.gethostname()
-    elif ":" in host:
-        host = f"[{host}]"
-    url = f"http://{host}:{port}/{page}"
-    if token:
-        url += f"#token={quote(token)}"
-    return url
+    url = f"{address_of(host, port)}/{page}"
+    return f"{url}#token={quote(token)}" if token else url

@@ -15,7 +15,7 @@ from cyclopts import App, CycloptsError, Parameter
 from rlhf_core.errors import InputError, RlhfError, WaitingForLabels
 from rlhf_core.runtime.console import plain_console, say
 from rlhf_pipeline.artifacts.store.workspace import Workspace
-from rlhf_pipeline.flows.cli import data, evidence, inspect, label, loop, models, operate
+from rlhf_pipeline.flows.cli import data, erase, evidence, inspect, label, loop, models, operate, production
 from rlhf_pipeline.flows.cli.options import Output
 
 # At Python's default of 700, looking for garbage takes about a fifth of the time to import the libraries.
@@ -36,7 +36,7 @@ def build_app() -> App:
     groups: dict[str, Sequence[Callable[..., Output]]] = {
         "The loop": (operate.init, loop.plan, loop.run, loop.sweep),
         "Its stages": (loop.sft, loop.revise, loop.collect, loop.train_reward, loop.optimize),
-        "Serve": (operate.up, label.label),
+        "Serve": (operate.up, label.label, production.serve, production.live),
         "Models": (evidence.eval_reward, evidence.compare, models.score, models.generate),
         "What is stored": (inspect.status, inspect.lineage, inspect.export, operate.gc),
         "The champion": (operate.approve, operate.reject, operate.promote),
@@ -44,10 +44,11 @@ def build_app() -> App:
     for group, commands in groups.items():
         for order, command in enumerate(commands):
             app.command(command, group=group, sort_key=order)
-    data_commands = App("data", "Check, import and export preference files.", group="Data")
+    data_commands = App("data", "Check, import and export preferences, and erase a user.", group="Data")
     data_commands.command(data.check)
     data_commands.command(data.import_file, name="import")
     data_commands.command(data.export)
+    data_commands.command(erase.erase)
     app.command(data_commands)
     return app
 

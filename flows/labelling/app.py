@@ -4,7 +4,6 @@ It keeps nothing in memory: a vote is in the queue's file before it is acknowled
 """
 
 import hmac
-import ipaddress
 import secrets
 from collections.abc import Awaitable, Callable
 from dataclasses import asdict
@@ -33,6 +32,7 @@ from rlhf_pipeline.flows.labelling.bodies import (
     Skip,
 )
 from rlhf_pipeline.flows.labelling.markdown import as_html
+from rlhf_pipeline.flows.servers.listening import is_from_another_site, is_loopback
 
 MAX_BODY_BYTES = 2**16
 LEAD_ROUTES = "/api/lead/"
@@ -42,14 +42,6 @@ _SECURITY_HEADERS = {
     "Referrer-Policy": "same-origin",
     "Cache-Control": "no-store",
 }
-
-
-def is_loopback(host: str | None) -> bool:
-    """Whether a host name or address can only mean this machine."""
-    try:
-        return host == "localhost" or ipaddress.ip_address(host or "").is_loopback
-    except ValueError:
-        return False
 
 
 def create_app(
@@ -182,7 +174,7 @@ def _refusal(request: Request, token: str | None) -> Response | None:
         return _error(403, "Without a token, this server answers only to a loopback address.")
     if request.method in ("GET", "HEAD"):
         return None  # the page itself, which holds no data
-    if _is_from_another_site(request):
+    if is_from_another_site(headers):
         return _error(403, "Posts from other sites are refused.")
     authorization = headers.get("authorization", "")
     if token and not hmac.compare_digest(authorization.encode(), f"Bearer {token}".encode()):
@@ -194,17 +186,6 @@ def _refusal(request: Request, token: str | None) -> Response | None:
     if not length.isdecimal() or int(length) > MAX_BODY_BYTES:
         return _error(413, f"A request needs a length, of at most {MAX_BODY_BYTES:,} bytes.")
     return None
-
-
-def _is_from_another_site(request: Request) -> bool:
-    """Whether the browser says that another site's page sent the request.
-
-    Its own verdict comes first, since a proxy may have rewritten the host. It gives none over plain HTTP.
-    """
-    headers = request.headers
-    if "sec-fetch-site" in headers:
-        return headers["sec-fetch-site"] != "same-origin"
-    return "origin" in headers and headers["origin"].partition("://")[2] != headers.get("host")
 
 
 def _error(status: int, message: str) -> Response:

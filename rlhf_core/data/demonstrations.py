@@ -1,6 +1,6 @@
 """Reads demonstrations: answers for a model to imitate. A conversation gives one for each of the assistant's turns."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -17,11 +17,14 @@ from rlhf_core.data.layouts.fields import is_blank, parse_list
 from rlhf_core.data.layouts.messages import parse_messages
 from rlhf_core.data.layouts.prompt_parts import SYSTEM_COLUMNS, TOOL_COLUMNS
 from rlhf_core.data.layouts.thumbs import parse_thumb
+from rlhf_core.data.logs.records import Trace
+from rlhf_core.data.logs.votes import logged_votes
 from rlhf_core.data.prompts import PROMPT_COLUMNS, AnsweredPrompt, read_rows
 from rlhf_core.data.records import Comparison, Message, Response, as_messages
 from rlhf_core.data.rows import BadRow, Reading, as_columns, column_key, parse_text, plain_values, take_column
 from rlhf_core.data.settings import PromptSettings
 from rlhf_core.data.tools import tool_definitions, with_tools
+from rlhf_core.data.votes.merging import merge_repeats
 
 ANSWER_COLUMNS = ("chosen", "output", "response", "completion", "answer")
 EDITED_COLUMNS = tuple(EDITED_NAMES.split())
@@ -31,9 +34,22 @@ THUMB_COLUMNS = ("thumb", "thumbs", "thumbs_up", "liked", "kto_tag")
 def read_demonstrations(settings: PromptSettings) -> Reading[AnsweredPrompt]:
     """Read the demonstrations in a source of conversations, instructions with outputs, or preference pairs."""
     parse_row = partial(_parse_row, names_its_response="response" in settings.columns)
-    by_row = read_rows(settings, parse_row, ("messages", "conversations", *PROMPT_COLUMNS))
+    from_log = partial(_in_a_log, settings)
+    by_row = read_rows(settings, parse_row, ("messages", "conversations", *PROMPT_COLUMNS), from_log=from_log)
     demonstrations = [demonstration for row in by_row.records for demonstration in row]
     return Reading(by_row.source, demonstrations, by_row.skipped, by_row.notes)
+
+
+def _in_a_log(settings: PromptSettings, traces: Sequence[Trace], reading: Reading[Any]) -> list[list[AnsweredPrompt]]:
+    """Return a log's corrections, and the replies that are rated good and that nobody has corrected."""
+    votes = merge_repeats(logged_votes(traces, settings, reading))
+    corrected = {(trace.prompt, trace.reply) for trace in traces if any(one.is_correction for one in trace.feedback)}
+    answers = {}
+    for comparison in votes:
+        for answer in winners([comparison]):
+            if (answer.prompt, answer.response) not in corrected:
+                answers[answer.prompt, answer.response] = [replace(answer, extra=comparison.extra)]
+    return list(answers.values())
 
 
 def winners(comparisons: Iterable[Comparison]) -> list[AnsweredPrompt]:

@@ -1,13 +1,15 @@
 """Reads comparisons from rows of preferences, finding each row's layout from its column names."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
 from rlhf_core.data.formats.sources import source_rows
 from rlhf_core.data.layouts.columns import Columns, find_columns
+from rlhf_core.data.layouts.conditions import Conditions
 from rlhf_core.data.layouts.feedback import edited_answer, thumbs
 from rlhf_core.data.layouts.fields import Fields, is_blank
 from rlhf_core.data.layouts.joining import Joiner, has_id
@@ -18,9 +20,21 @@ from rlhf_core.data.layouts.public import in_usual_columns
 from rlhf_core.data.layouts.reply_trees import reply_tree, tree_in
 from rlhf_core.data.layouts.scored import ScoredAnswer, group_scored, scored_answer
 from rlhf_core.data.layouts.side_by_side import side_by_side
+from rlhf_core.data.logs.reading import copied_traces, read_traces, second_file, tool_of
+from rlhf_core.data.logs.votes import logged_votes
+from rlhf_core.data.privacy.screening import Screen
 from rlhf_core.data.records import Comparison, with_criterion
-from rlhf_core.data.rows import BadRow, PlacedRows, Reading, TableRow, as_columns, column_key, listed_columns
-from rlhf_core.data.settings import PreferenceSource, Source
+from rlhf_core.data.rows import (
+    BadRow,
+    PlacedRows,
+    Reading,
+    TableRow,
+    as_columns,
+    column_key,
+    listed_columns,
+    with_first,
+)
+from rlhf_core.data.settings import PreferenceSource
 from rlhf_core.data.votes.merging import merge_repeats
 
 # A layout is a function that reads one row. Its name is shown to the user, with spaces for underscores.
@@ -36,14 +50,42 @@ def read_preferences(settings: PreferenceSource, rows: PlacedRows | None = None)
     place of the source's files.
     """
     reading: Reading[Comparison] = Reading(settings.source)
+    comparisons: Iterable[Comparison]
+    if settings.experiment:
+        comparisons = logged_votes(copied_traces(settings), settings, reading)
+    else:
+        comparisons = _in_files(settings, rows, reading)
+    kept = (with_criterion(comparison, settings.criterion) for comparison in comparisons)
+    reading.records = merge_repeats(kept)
+    reading.require_records()
+    return reading
+
+
+def _in_files(
+    settings: PreferenceSource, rows: PlacedRows | None, reading: Reading[Comparison]
+) -> Iterable[Comparison]:
+    """Return the comparisons in a production log, or in rows of any layout."""
     parser = _RowParser(settings, reading.note)
     if rows is None:
         rows = source_rows(settings, parser.is_header, reading.note, parser.enter_file)
-    comparisons = _comparisons(rows, parser, reading, settings.good_from)
-    reading.records = merge_repeats(with_criterion(comparison, settings.criterion) for comparison in comparisons)
-    reading.require_records()
-    parser.mapping_check.require_all_seen(settings.source)
-    return reading
+    first, rows = with_first(rows)
+    first_answer, answers = with_first(second_file(settings, reading))
+    # A log's traces may have verdicts in columns or in a file of the user's own, and are then rows like any others.
+    has_own_verdicts = settings.columns or settings.answers or parser.finds_a_verdict(first)
+    if tool := tool_of([first, first_answer], with_feedback=bool(has_own_verdicts)):
+        if settings.columns or settings.join:
+            reading.note("A log's own fields say what is what, so `columns` and `join` are not used.")
+        return logged_votes(read_traces(tool, chain(rows, answers), settings, reading), settings, reading)
+
+    if settings.answers:
+        parser.join_to(answers)
+    screen = Screen(settings, is_a_log=tool_of([first, first_answer]) is not None)
+    comparisons = screen.comparisons(_comparisons(rows, parser, reading, settings.good_from))
+    parser.conditions.report(reading)
+    screen.report(reading)
+    if comparisons:
+        parser.mapping_check.require_all_seen(settings.source)
+    return comparisons
 
 
 def _comparisons(
@@ -78,7 +120,13 @@ class _RowParser:
         self.mapping_check = MappingCheck(settings.columns)
         self._noted_layouts: set[RowLayout] = set()
         self._plan_for = lru_cache(256)(self._make_plan)  # most files have the same columns in every row
-        self._joiner = _read_answers(settings, note) if settings.answers else None
+        self.conditions = Conditions(settings.where)
+        self._joiner: Joiner | None = None
+
+    def join_to(self, answers: PlacedRows) -> None:
+        """Complete each row from the rows of the second file, which holds what the votes are on."""
+        name = (self._settings.answers or "").rpartition("/")[2]
+        self._joiner = Joiner(name, answers, self._settings.join, self._note)
 
     def enter_file(self, within_folder: Path) -> None:
         """Give the votes that follow a source such as `votes/may/first.csv`, which starts with the folder's name."""
@@ -86,10 +134,14 @@ class _RowParser:
 
     def is_header(self, cells: Sequence[str]) -> bool:
         """Return whether these cells, taken as column names, fit a layout or hold the id to join by."""
-        if self._joiner:
+        if self._settings.answers:
             return has_id(cells, self._settings.join)
         row = self._in_usual_columns(dict.fromkeys(cells, "1"), note=lambda text: None)
         return self._plan_for(tuple(row)).layout is not None
+
+    def finds_a_verdict(self, row: object) -> bool:
+        """Return whether a row's column names show a verdict. Any prompt with an answer may be a ranked list."""
+        return isinstance(row, dict) and self._plan_for(tuple(row)).layout not in (None, ranked_list)
 
     def _in_usual_columns(self, row: dict[str, Any], note: Callable[[str], None]) -> dict[str, Any]:
         """Return the row with its nested fields or, if the user has said nothing of it, a public data set's columns."""
@@ -105,6 +157,8 @@ class _RowParser:
             raise BadRow(f"it is a vote on a test, and so trains nothing; to use it, remove `{TEST_COLUMN}`")
         if self._joiner:
             row = as_columns(self._joiner.completed(row))
+        if not self.conditions.are_met_by(row):
+            return []
         row = self._in_usual_columns(row, self._note)
         from_label_studio = is_task(row)
         if from_label_studio:
@@ -130,15 +184,6 @@ class _RowParser:
         if _missing_mapped_columns(names, self._settings):
             return _Plan(columns, None)
         return _Plan(columns, _choose_layout(columns, self._settings))
-
-
-def _read_answers(settings: PreferenceSource, note: Callable[[str], None]) -> Joiner:
-    """Read the second file, which holds what the source's votes are on."""
-    assert settings.answers is not None
-    id_column = settings.join and settings.join.rpartition("=")[2]
-    source = Source(source=settings.answers, encoding=settings.encoding)
-    rows = source_rows(source, lambda cells: has_id(cells, id_column), note)
-    return Joiner(settings.answers.rpartition("/")[2], rows, settings.join, note)
 
 
 def _choose_layout(columns: Columns, settings: PreferenceSource) -> RowLayout | None:

@@ -6,10 +6,15 @@ from dataclasses import dataclass
 from typing import Any, TypeVar
 
 from rlhf_core.data.formats.sources import source_rows
+from rlhf_core.data.layouts.conditions import Conditions
 from rlhf_core.data.layouts.conversations import parse_prompt
 from rlhf_core.data.layouts.mapping import MappingCheck, mapped_names, with_nested_fields, with_roles_as_names
 from rlhf_core.data.layouts.messages import parse_messages
 from rlhf_core.data.layouts.prompt_parts import with_row_parts
+from rlhf_core.data.logs.reading import copied_traces, read_traces, tool_of
+from rlhf_core.data.logs.records import Trace
+from rlhf_core.data.logs.votes import logged_prompts
+from rlhf_core.data.privacy.screening import Screen
 from rlhf_core.data.records import PromptRow
 from rlhf_core.data.rows import (
     BadRow,
@@ -21,6 +26,7 @@ from rlhf_core.data.rows import (
     parse_text,
     plain_values,
     take_column,
+    with_first,
 )
 from rlhf_core.data.settings import PromptSettings
 
@@ -40,7 +46,7 @@ class AnsweredPrompt(PromptRow):
 
 def read_prompts(settings: PromptSettings, rows: PlacedRows | None = None) -> Reading[PromptRow]:
     """Read a prompt from each row of a source. If `rows` is given, it is read in place of the source's files."""
-    return read_rows(settings, parse_prompt_row, rows=rows)
+    return read_rows(settings, parse_prompt_row, rows=rows, from_log=logged_prompts)
 
 
 def read_answers(settings: PromptSettings) -> Reading[AnsweredPrompt]:
@@ -58,10 +64,12 @@ def read_rows(
     parse: Callable[[Any, tuple[str, ...]], T],
     usual_names: tuple[str, ...] = PROMPT_COLUMNS,
     rows: PlacedRows | None = None,
+    from_log: Callable[[Sequence[Trace], Reading[T]], list[T]] | None = None,
 ) -> Reading[T]:
     """Make a record of each row of a source with `parse(row, names)`.
 
     `names` are those that the prompt's column may have: the one in the settings, or else `usual_names`.
+    `from_log` makes the records of a production log, where that is a possible source.
     """
     reading: Reading[T] = Reading(settings.source)
     names = (column_key(settings.column),) if settings.column else usual_names
@@ -69,11 +77,14 @@ def read_rows(
         names = ("prompt",)
     header_keys = {*names, *(column_key(name.partition(".")[0]) for name in mapped_names(settings.columns))}
     mapping_check = MappingCheck(settings.columns)
+    conditions = Conditions(settings.where)
 
     def is_header(cells: Sequence[str]) -> bool:
         return any(column_key(cell) in header_keys for cell in cells)
 
-    def parse_mapped(row: object) -> T:
+    def parse_mapped(row: object) -> T | None:
+        if not conditions.are_met_by(row):
+            return None
         if isinstance(row, dict) and settings.column and usual_names != TEXT_COLUMNS:
             _require_no_answer(settings.column, row)
         if settings.columns:
@@ -81,10 +92,17 @@ def read_rows(
             row = with_roles_as_names(as_columns(row), settings.columns)
         return parse(row, names)
 
-    if rows is None:
-        rows = source_rows(settings, is_header, reading.note)
-    parsed = reading.parse(rows, parse_mapped)
-    reading.records = [record for _, record in parsed]
+    first, rows = with_first(source_rows(settings, is_header, reading.note) if rows is None else rows)
+    tool = tool_of([first])
+    if from_log and settings.experiment:
+        reading.records = from_log(copied_traces(settings), reading)
+    elif from_log and tool and not (settings.column or settings.columns):
+        reading.records = from_log(read_traces(tool, rows, settings, reading), reading)
+    else:
+        screen = Screen(settings, is_a_log=tool is not None)
+        reading.records = screen.rows(record for _, record in reading.parse(rows, parse_mapped) if record is not None)
+        conditions.report(reading)
+        screen.report(reading)
     reading.require_records()
     mapping_check.require_all_seen(settings.source)
     return reading

@@ -13,6 +13,7 @@ from typing import Any, Literal
 
 Row = Mapping[str, Any]  # values by column name
 VoterKind = Literal["person", "model", "unknown"]
+SESSION_COLUMN = "trace_session"  # of a row from a production log. One session stays on one side of the split
 
 
 @dataclass(frozen=True, slots=True)

@@ -8,7 +8,7 @@ import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import lru_cache
-from itertools import islice
+from itertools import chain, islice
 from typing import Any, Generic, TypeVar
 
 from rlhf_core.data.records import Row
@@ -102,6 +102,16 @@ class Reading(Generic[T]):
         if len(self.skipped) > _SKIPPED_ROWS_SHOWN:
             summary += f"; and {len(self.skipped) - _SKIPPED_ROWS_SHOWN} more"
         return [*self.notes, summary]
+
+
+def with_first(rows: PlacedRows) -> tuple[object, PlacedRows]:
+    """Return the first row that can be read, or None, and all the rows."""
+    start = []
+    for place, row in islice(rows, MAX_SKIPPED_ROWS):
+        start.append((place, row))
+        if not isinstance(row, BadRow):
+            return row, chain(start, rows)
+    return None, chain(start, rows)
 
 
 def numbered(rows: Iterable[object]) -> PlacedRows:

@@ -1,11 +1,12 @@
 """The `prompts`, `preferences` and `split` sections of a recipe."""
 
+from pathlib import Path
 from typing import Any, Literal, Self
 
-from pydantic import Field, field_validator, model_validator
+from pydantic import Field, PrivateAttr, field_validator, model_validator
 
 from rlhf_core.data.records import VoterKind
-from rlhf_core.settings import Location, Section, Share
+from rlhf_core.settings import Location, Section, Share, is_none
 
 # The parts of a vote to which a user may map a column.
 ROLES = (
@@ -16,17 +17,62 @@ ROLES = (
 PROMPT_ROLES = ("prompt", "system", "input", "context", "tools", "response", "edited")
 MULTI_COLUMN_ROLES = ("winner", "prompt")
 DroppedRows = Literal["keep", "delete"]
+MLFLOW = "mlflow:"  # a source that starts so names an MLflow experiment
+Value = str | bool | int | float | None
 
 
 class Source(Section):
     """Where rows come from, and how to open it."""
 
-    source: Location = Field(description="The rows come from this file, folder of files or Hub data set.")
+    source: Location = Field(description="The rows come from this file, folder, Hub data set or `mlflow:EXPERIMENT`.")
     encoding: str | None = Field(None, description="Text is decoded with this. By default its bytes decide.")
     sheet: str | None = Field(None, description="This sheet of a workbook is read, or else the one with known columns.")
     subset: str | None = Field(None, description="This configuration of a Hub data set is read.")
     split: str = Field("train", description="This split of a Hub data set is read.")
     data_dir: str | None = Field(None, description="Only this folder of a Hub data set is read.")
+
+    where: dict[str, Value | tuple[Value, ...]] | None = Field(
+        None, exclude_if=is_none, description="Only rows with this value, or one of these, in each column are kept."
+    )
+    redact: bool | None = Field(
+        None, exclude_if=is_none, description="Personal details get stand-ins. By default they do in production logs."
+    )
+    feedback: str | None = Field(
+        None, exclude_if=is_none, description="A log's feedback of this name is used. By default it is people's."
+    )
+    tracking_uri: str | None = Field(
+        None, exclude_if=is_none, description="An `mlflow:` source is on this server, or else in the workspace's store."
+    )
+    _erased: frozenset[str] = PrivateAttr(frozenset())
+    _copy: Path | None = PrivateAttr(None)
+
+    @property
+    def experiment(self) -> str | None:
+        """The MLflow experiment that it names, if it names one."""
+        return self.source.removeprefix(MLFLOW) if self.source.startswith(MLFLOW) else None
+
+    @property
+    def erased(self) -> frozenset[str]:
+        """The pseudonyms of the users whose rows are left out."""
+        return self._erased
+
+    @property
+    def traces_file(self) -> Path | None:
+        """Where the traces of its experiment have been copied to."""
+        return self._copy
+
+    def in_workspace(self, erased: frozenset[str], traces_file: Path | None = None) -> Self:
+        """Return the source with what only a workspace knows of it."""
+        source = self.model_copy()
+        source._erased = erased
+        source._copy = traces_file
+        return source
+
+    @model_validator(mode="after")
+    def _server_of_an_experiment(self) -> Self:
+        if self.experiment == "" or (self.tracking_uri and self.experiment is None):
+            raise ValueError("a source in MLflow is written `mlflow:EXPERIMENT`, and only it takes a `tracking_uri`.")
+        return self
 
     @field_validator("encoding")
     @classmethod
@@ -44,6 +90,9 @@ class PromptSettings(Source):
     column: str | None = Field(None, description="This column holds the prompts. By default its name shows it.")
     columns: dict[str, str | tuple[str, ...]] = Field(
         {}, description=f"This maps roles to columns. The roles are {', '.join(PROMPT_ROLES)}."
+    )
+    good_from: float | None = Field(
+        None, exclude_if=is_none, description="A log's replies are demonstrations from this score up."
     )
 
     @model_validator(mode="after")

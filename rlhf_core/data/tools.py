@@ -76,10 +76,15 @@ class Chat:
 def as_request(prompt: Prompt) -> dict[str, Any]:
     """The prompt as the fields of a request to an OpenAI-compatible API, where a call's arguments are JSON text."""
     chat = as_chat(prompt)
-    for turn in chat.messages:
+    return {"messages": with_arguments_as_text(chat.messages)} | ({"tools": chat.tools} if chat.tools else {})
+
+
+def with_arguments_as_text(turns: list[dict[str, Any]]) -> list[dict[str, Any]]:
+    """The same turns, in which each call's arguments have been written as JSON."""
+    for turn in turns:
         for call in turn.get("tool_calls", ()):
             call["function"] = call["function"] | {"arguments": _as_json(call["function"].get("arguments", {}))}
-    return {"messages": chat.messages} | ({"tools": chat.tools} if chat.tools else {})
+    return turns
 
 
 def as_chat(prompt: Prompt) -> Chat:

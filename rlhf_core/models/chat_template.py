@@ -153,7 +153,7 @@ class ChatTemplate:
         return whole.removeprefix(before) if whole.startswith(before) else self._escape(answer) + end_of_turn
 
     def _render(self, messages: tuple[Message, ...], *, for_generation: bool) -> str:
-        turns, tools = self._as_turns(messages)
+        turns, tools = self.as_turns(messages)
         try:
             return self._apply(turns, tools, for_generation=for_generation)
         except (TemplateError, TypeError) as error:
@@ -177,7 +177,7 @@ class ChatTemplate:
             **self._options,
         )
 
-    def _as_turns(self, messages: tuple[Message, ...]) -> tuple[list[TemplateMessage], list[TemplateMessage]]:
+    def as_turns(self, messages: Prompt) -> tuple[list[TemplateMessage], list[TemplateMessage]]:
         """The turns and the tools' definitions for the template. What it has no place for is written as text."""
         chat = as_chat(messages)
         turns = chat.messages

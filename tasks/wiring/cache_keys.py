@@ -36,6 +36,7 @@ USERS_DATA = frozenset(
         "chat_template_kwargs",
         "exclude",
         "dropped_rows",
+        "where",
     }
 )
 

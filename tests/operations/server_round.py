@@ -23,8 +23,7 @@ from rlhf_core.models.storage.finding import find_model
 from rlhf_pipeline.flows import Project
 from tests import ROOT, tiny
 from tests.operations.kills import RLHF
-from tests.operations.test_clusters import ISOLATED
-from tests.servers import eventually
+from tests.servers import ISOLATED, eventually
 
 POLICY = "distilbert/distilgpt2"
 CLASSIFIER = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"

@@ -22,9 +22,8 @@ from rlhf_pipeline.artifacts.versions.registry import Registry
 from tests import ROOT, tiny
 from tests.operations.kills import RLHF
 from tests.operations.stack import alive
-from tests.servers import eventually
+from tests.servers import ISOLATED, eventually
 
-ISOLATED = ["unshare", "-rn", "sh", "-c", 'ip link set lo up && exec "$@"', "sh"]
 DEPLOY = ROOT / "deploy"
 FUNCTION = {"kind": "function", "function": "judge.py:score"}
 # So that a test has time to interrupt training.

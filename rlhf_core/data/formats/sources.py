@@ -83,12 +83,24 @@ def _skipped_files_note(folder: Path) -> str:
 
 def require_source(settings: Source) -> None:
     """Raise `InputError` if a local source has no data file. A Hub data set is not looked up."""
-    if not _is_hub_name(settings.source):
+    if not _is_hub_name(settings.source) and settings.experiment is None:
         source_files(Path(settings.source))
+
+
+def require_copy(settings: Source) -> Path:
+    """Return the file with the traces of an `mlflow:` source. Raise `InputError` where none is made."""
+    if settings.traces_file is None:
+        raise InputError(
+            f"{settings.source} can be read by `rlhf data check` and `rlhf data import`, and as a recipe's `prompts`, "
+            "`preferences.sources` or `sft.sources`. Here, give a file or the table of `mlflow.search_traces`."
+        )
+    return settings.traces_file
 
 
 def source_identity(settings: Source) -> str:
     """Return a hash of a source's content: of its files' bytes, or of a Hub data set's rows."""
+    if settings.experiment:
+        return f"sha256:{hash_file(require_copy(settings))}"
     answers = getattr(settings, "answers", None)
     if answers:
         parts = [
@@ -119,6 +131,9 @@ def source_rows(
     `is_header` tells a table's header from the titles above it, and `note` is called with what had to be assumed.
     `on_file` is called before the rows of each file in a folder, with its path from there.
     """
+    if settings.experiment:  # it has traces, and no rows
+        require_copy(settings)
+        return
     if _is_hub_name(settings.source):
         yield from _hub_rows(settings)
         return

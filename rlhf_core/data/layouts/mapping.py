@@ -43,11 +43,12 @@ def with_nested_fields(row: dict[str, Any], columns: ColumnMap) -> dict[str, Any
     paths = [name for name in mapped_names(columns) if "." in name and name not in row]
     if not paths:
         return row
-    found = {path: _field_at(row, path) for path in paths}
+    found = {path: field_at(row, path) for path in paths}
     return type(row)(row | {path: value for path, value in found.items() if value is not None})
 
 
-def _field_at(value: Any, path: str) -> Any:
+def field_at(value: Any, path: str) -> Any:
+    """Return what lies at a dotted path in nested objects and lists, or None."""
     for step in path.split("."):
         if isinstance(value, str):  # a table's cell may spell out an object
             with suppress(ValueError, RecursionError):

@@ -6,7 +6,7 @@ import unicodedata
 from collections import Counter
 from collections.abc import Collection, Iterator, Sequence
 
-from rlhf_core.data.records import Prompt, PromptRow, as_messages
+from rlhf_core.data.records import SESSION_COLUMN, Prompt, PromptRow, as_messages
 from rlhf_core.data.splits.near_duplicates import MOST_ALIKE, fewest_in_a_template, near_duplicates
 from rlhf_core.data.tools import TOOLS_ROLE
 from rlhf_core.errors import InputError
@@ -37,7 +37,8 @@ def find_families(rows: Sequence[PromptRow], similarity: float = 0.8, by: str | 
     """Return the families of the rows, each as a sorted list of indices.
 
     Two rows are in one family if their prompts are equal or overlap by at least `similarity`, if one conversation
-    starts with the other, or if they have the same value in the column `by`; and so are rows that such links join.
+    starts with the other, or if they have the same value in the column `by` or are of one logged session; and so are
+    rows that such links join.
     """
     from scipy.cluster.hierarchy import DisjointSet  # slow to import
 
@@ -47,6 +48,10 @@ def find_families(rows: Sequence[PromptRow], similarity: float = 0.8, by: str | 
     if by is not None:
         for one, other in _equal_in_column(rows, by):
             families.merge(one, other)
+    first_of_session: dict[str, int] = {}
+    for index, row in enumerate(rows):
+        if session := row.extra.get(SESSION_COLUMN):
+            families.merge(index, first_of_session.setdefault(str(session), index))
     return sorted(sorted(family) for family in families.subsets())
 
 
