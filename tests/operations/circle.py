@@ -32,7 +32,8 @@ RECIPE = {
         "serving": {"temperature": 0.7, "max_new_tokens": 160},
     },
     "preferences": {"sources": ["mlflow:shop"]},
-    "reward": {"model": "sentence-transformers/all-MiniLM-L6-v2"},
+    # One sentence is nearly always the shorter reply, so the reward cannot be asked to know it apart from length.
+    "reward": {"model": "sentence-transformers/all-MiniLM-L6-v2", "gate": {"length_balanced": False}},
     "optimize": {"steps": 14, "max_new_tokens": 80},
     "gold": {"every": 7, "prompts": 96, "validation_prompts": 32},
     "schedule": {"every": 20},
@@ -63,15 +64,11 @@ def play_circle(folder, recipe, before, after, likes, *options):
     with front(folder / "workspace", path, *options) as server:
         use(server, before, likes)
         with serving(folder, path, "--prefect-port", "0", "--mlflow-port", "0") as stack:
-
-            def ended():
-                return [
-                    run
-                    for run in stack.runs(f"rlhf/{recipe['name']}")
-                    if run.state.is_final() and run.state_name != "Skipped"
-                ]
-
-            first, *_ = eventually(ended, 3600)
+            deployment = f"rlhf-round/{recipe['name']}"
+            (first,) = eventually(lambda: [run for run in stack.runs(deployment) if run.name.endswith("round 1")])
+            stack.prefect.pause_deployment(first.deployment_id)  # later runs would take a core, only to be skipped
+            eventually(lambda: stack.prefect.read_flow_run(first.id).state.is_final(), 3600)
+            first = stack.prefect.read_flow_run(first.id)
             assert "auto-scheduled" in first.tags and first.state_name == "Promoted", first.state.message
         (played,) = Ledger(stack.workspace, recipe["name"]).rounds()
         eventually(lambda: server.lineup[0] == played.policy)
