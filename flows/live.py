@@ -11,8 +11,7 @@ from typing import Any
 from filelock import Timeout
 
 from rlhf_core.data.formats.sources import source_rows
-from rlhf_core.data.layouts.conditions import Conditions
-from rlhf_core.data.logs.reading import TOOLS, second_file, select, tool_of, traces_in
+from rlhf_core.data.logs.reading import TOOLS, log_conditions, second_file, select, tool_of, traces_in
 from rlhf_core.data.logs.records import Trace
 from rlhf_core.data.logs.verdicts import verdicts_in
 from rlhf_core.data.privacy.redaction import Redactor
@@ -48,10 +47,11 @@ def measure_live(
 ) -> LiveFindings:
     """Read a log, test each split of its traffic, and show the results on the rounds' runs. No text is kept.
 
+    A slice of the log is not shown there, since approval goes by what the run says.
     `champion` and `share` are for another server's log. `condition` is a filter of MLflow's on the traces.
     """
     reading: Reading[Any] = Reading(source.source)
-    conditions = Conditions(source.where)
+    conditions = log_conditions(source)
     logged = (
         _in_mlflow(workspace, source, reading, since, condition) if source.experiment else _in_files(source, reading)
     )
@@ -66,7 +66,9 @@ def measure_live(
     splits = live.splits_in(traces, champion or Ledger(workspace, name).champion(), share)
     tests = [live.live_test(split, verdicts) for split in splits]
     versions = live.figures_by_version(traces, verdicts)
-    note_live(workspace, name, [test.candidate for test in tests] if condition else versions, tests)
+    is_a_slice = since or source.where or (has_own_ratings and feedback != RATING)
+    if not is_a_slice:
+        note_live(workspace, name, [test.candidate for test in tests] if condition else versions, tests)
     return LiveFindings(versions, tests, [Redactor().text(remark) for remark in reading.remarks()])
 
 

@@ -23,7 +23,8 @@ def note_live(workspace: Workspace, name: str, versions: Sequence[VersionFigures
         run = Run(workspace, entry.run_id)
         figures = figures_of[entry.policy]
         run.metrics(_numbers(figures, "live/"), step=figures.replies + figures.ratings)
-        if test := test_of.get(entry.policy):
+        test = test_of.get(entry.policy)
+        if test and not (test.verdict == "undecided" and is_worse_live(workspace, entry)):  # as in another, shorter log
             counts = {f"live/{key}": getattr(test, key) for key in ("wins", "losses", "ties", "evidence")}
             step = sum(one.replies + one.ratings for one in (test.champion, test.candidate))
             run.metrics(counts | _numbers(test.champion, "live/champion_"), step=step)

@@ -17,10 +17,9 @@ from mlflow.entities import Assessment, TraceInfo
 from mlflow.exceptions import MlflowException
 from mlflow.tracing.client import TracingClient
 
-from rlhf_core.data.layouts.conditions import Conditions
 from rlhf_core.data.logs import mlflow_traces
 from rlhf_core.data.logs.copies import STAMP
-from rlhf_core.data.logs.reading import prepared, traces_in
+from rlhf_core.data.logs.reading import log_conditions, prepared, traces_in
 from rlhf_core.data.logs.records import Trace
 from rlhf_core.data.rows import Reading
 from rlhf_core.data.settings import Source
@@ -135,7 +134,7 @@ class Copy:
                     stamps[summary.trace_id] = stamp
                     yield summary
 
-        conditions = Conditions(source.where)
+        conditions = log_conditions(source)
         for trace in prepared(experiment.read(changed(), reading), source, conditions, reading):
             by_id[trace.id].append(replace(trace, attributes={STAMP: stamps[trace.id]}))
         traces = [trace for same in by_id.values() for trace in same]

@@ -155,10 +155,11 @@ def _log_feedback(client: TracingClient, feedback: LoggedFeedback) -> None:
     standing = (one for one in summary.assessments if one.valid is not False)
     earlier = next((one for one in standing if (one.name, one.source) == (feedback.name, source)), None)
     if feedback.name == CORRECTION:
-        correction = Expectation(feedback.name, feedback.value, source)
+        comment = {"comment": feedback.comment} if feedback.comment else None  # an expectation has no rationale
+        correction = Expectation(feedback.name, feedback.value, source, metadata=comment)
         if earlier is None:
             client.log_assessment(feedback.trace_id, correction)
-        elif earlier.value != feedback.value:
+        elif (earlier.value, earlier.metadata or None) != (feedback.value, comment):
             client.update_assessment(feedback.trace_id, earlier.assessment_id, correction)
     elif earlier is None or (earlier.value, earlier.rationale or None) != (feedback.value, feedback.comment):
         overridden = earlier.assessment_id if earlier else None

@@ -12,6 +12,7 @@ from rlhf_core.data.rows import BadRow
 
 # Some of MLflow's databases refuse a NUL, and what cannot be delivered would hold up all that follows it.
 AN_ID = r"^[^\x00-\x1f]{0,200}$"
+ROLES = ("system", "developer", "user", "assistant", "tool", "function")
 
 
 class ChatRequest(BaseModel):
@@ -38,6 +39,8 @@ class ChatRequest(BaseModel):
 
     def prompt(self) -> Prompt:
         """Return the conversation, or raise `BadRow`. Only text is taken, so no server is sent to fetch a picture."""
+        if any(message.get("role") not in ROLES for message in self.messages):
+            raise BadRow(f"each message's role must be one of {', '.join(ROLES)}")
         if self.messages[-1].get("role") == "assistant":
             raise BadRow("its last message is the assistant's, which leaves nothing to answer")
         return prompt_of(Span("", "", input=self.messages, tools=self.tools))

@@ -37,16 +37,23 @@ class Relay:
         self._client = httpx.AsyncClient(timeout=SECONDS_FOR_A_REPLY, limits=limits, trust_env=False)
 
     async def answer(self, request: ChatRequest, prompt: Prompt, session: str, user: str | None) -> Response:
-        """If the candidate's server fails before it has begun to reply, the champion answers."""
+        """If the candidate's server fails or refuses before it has begun to reply, the champion answers."""
+        refusal = None  # it counts against the candidate only if the champion takes the request
         for champion_only in (False, True):
             asked = Asked(prompt, session, user)
             async with AsyncExitStack() as held:
                 assignment = held.enter_context(self._lineup.assigned(session, champion_only=champion_only))
                 try:
                     upstream = await self._send(assignment, prompt, request, held)
+                    if refusal:
+                        await self._log(self._journal.log_failure, *refusal, "it refused the request")
                     if request.stream:
                         return _Stream(self._events(upstream, asked, assignment), held.pop_all())
                     return await self._whole(upstream, asked, assignment)
+                except HTTPException:
+                    if not assignment.is_candidate:
+                        raise
+                    refusal = (asked, assignment)
                 except (httpx.HTTPError, _ServerFailed) as error:
                     cause = await self._log_failure(asked, assignment, error)
             if not assignment.is_candidate:

@@ -149,11 +149,11 @@ def live_test(split: SharedTraffic, verdicts: Sequence[Verdict]) -> LiveTest:
     ids = {trace.id for trace in traces}
     ratings = [one for one in verdicts if one.trace.id in ids and one.good is not None]
 
-    leads = list(_leads(split.candidate, traces, ratings))
+    leads = list(_leads(split.candidate, ratings))
     outcomes = [lead > 0 for lead in leads if lead]
     wins, losses = sum(outcomes), len(outcomes) - sum(outcomes)
     champion, candidate = (_figures(version, traces, ratings) for version in (split.champion, split.candidate))
-    warnings = list(_warnings(champion, candidate, split.share, ratings))
+    warnings = [*_failures(split), *_warnings(champion, candidate, split.share, ratings)]
     if mixed := sum(len(versions) > 1 for versions in versions_of.values()):
         warnings.append(f"{mixed:,} session(s) met both versions, and are left out.")
     return LiveTest(
@@ -168,16 +168,14 @@ def live_test(split: SharedTraffic, verdicts: Sequence[Verdict]) -> LiveTest:
     )
 
 
-def _leads(candidate: str, traces: Sequence[Trace], ratings: Sequence[Verdict]) -> Iterator[float]:
+def _leads(candidate: str, ratings: Sequence[Verdict]) -> Iterator[float]:
     """Yield, for each pair of sessions, how far the candidate's share of good ratings is above the champion's.
 
-    A request that failed counts as a bad rating, since nobody rates a reply that never came.
+    Failed requests do not count. One outage fails many at once, which would outweigh the few replies that are rated.
     """
-    marks = [(one.feedback.time or one.trace.time, one.trace, bool(one.good)) for one in ratings]
-    marks += [(trace.time, trace, False) for trace in traces if trace.failed]
     sessions: defaultdict[tuple[str, bool], list[bool]] = defaultdict(list)
-    for _, trace, good in sorted(marks, key=lambda mark: mark[0]):
-        sessions[_session_of(trace), trace.model == candidate].append(good)
+    for rating in sorted(ratings, key=lambda one: one.feedback.time or one.trace.time):
+        sessions[_session_of(rating.trace), rating.trace.model == candidate].append(bool(rating.good))
     unpaired: dict[bool, list[float]] = {True: [], False: []}
     for (_, is_candidates), goods in sessions.items():
         if unpaired[not is_candidates]:
@@ -185,6 +183,15 @@ def _leads(candidate: str, traces: Sequence[Trace], ratings: Sequence[Verdict]) 
             yield lead if is_candidates else -lead
         else:
             unpaired[is_candidates].append(fmean(goods))
+
+
+def _failures(split: SharedTraffic) -> Iterator[str]:
+    """Yield a warning if the candidate fails far more often, also in sessions that the champion then answered."""
+    counts = Counter((trace.model == split.candidate, trace.failed) for trace in split.traces)
+    table = [[counts[is_candidates, True], counts[is_candidates, False]] for is_candidates in (True, False)]
+    if fisher_exact(table, alternative="greater").pvalue < ODD:
+        shares = [f"{failed:,} of {failed + answered:,}" for failed, answered in table]
+        yield f"{shares[0]} of the candidate's requests failed, but {shares[1]} of the champion's."
 
 
 def _warnings(

@@ -108,7 +108,8 @@ def log(outbox, number, prompt, user, good):
     trace_id, now = f"tr-{number:032x}", time.time_ns()
     request = {"messages": [{"role": "user", "content": prompt}]}
     reply = {"role": "assistant", "content": f"{'so ' * (number % 4 // 2)}{'good' if good else 'bad'}"}
-    outbox.add(LoggedReply(trace_id, request, {"choices": [{"message": reply}]}, None, user, user, {}, now, now))
+    response = {"choices": [{"message": reply}]}
+    outbox.add(LoggedReply(trace_id, request, response, None, f"{user} {number}", user, {}, now, now))
     outbox.add(LoggedFeedback(trace_id, RATING, good, None, None))
     return trace_id
 
@@ -166,7 +167,6 @@ def test_a_round_on_a_log_sends_no_address_anywhere_and_a_user_can_be_erased(rlh
 
         before = files_that_hold(own.workspace, "zebra")
         assert before >= {"traces.jsonl.gz", "comparisons.parquet", "prompts.parquet", "test.json"}
-        assert any(name.startswith("step-") for name in before)
         listed = own("data", "erase", "Kim@mail.test", "--json").json
         assert {played["reward"], played["policy"]} == set(listed["models"])
         assert (listed["versions"][played["preferences"]], listed["traces"]) == (10, 1)

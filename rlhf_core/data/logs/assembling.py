@@ -7,7 +7,7 @@ from dataclasses import fields, replace
 from typing import Any
 
 from rlhf_core.data.logs.records import Feedback, Span, Trace
-from rlhf_core.data.logs.turns import prompt_of, reply_of
+from rlhf_core.data.logs.turns import correction_of, prompt_of, reply_of
 from rlhf_core.data.reasoning import split_reply
 from rlhf_core.data.rows import BadRow, Skipped
 
@@ -26,6 +26,12 @@ def assemble(pieces: Iterable[tuple[str, Span | Feedback]], skipped: list[Skippe
             spans = requests[piece.trace_id]
             spans[piece.span_id] = _completed(piece, spans[piece.span_id]) if piece.span_id in spans else piece
 
+    for spans in requests.values():
+        # Of several steps that have no parent, none is the whole request.
+        parentless = [span for span in spans.values() if span.is_root and span.span_id]
+        if len(parentless) > 1:
+            spans |= {span.span_id: replace(span, is_root=False) for span in parentless}
+
     all_spans = [span for spans in requests.values() for span in spans.values()]
     by_id = {name: span for span in all_spans for name in (span.span_id, span.reply_id) if name}
     feedback: defaultdict[str, list[Feedback]] = defaultdict(list)
@@ -38,7 +44,8 @@ def assemble(pieces: Iterable[tuple[str, Span | Feedback]], skipped: list[Skippe
         elif one.span_id and not span:
             skipped.append(Skipped(place, "the log lacks the step of its trace that it is about"))
         else:
-            feedback[trace_id].append(replace(one, span_id=span.span_id if span and not span.is_root else None))
+            step = span.span_id if span and (span.is_model_call or not span.is_root) else None
+            feedback[trace_id].append(replace(one, span_id=step))
     for trace_id, spans in requests.items():
         yield from _traces_of(spans, feedback[trace_id])
 
@@ -69,10 +76,9 @@ def _answering_span(roots: Sequence[Span], calls: Sequence[Span]) -> Span | None
     A model's call has the system prompt and the history, which the request as a whole often lacks. But a request
     may make further calls, such as to check the reply or to title the chat, so the call must have given its output.
     """
-    for root in reversed(roots):
-        shown = _shown_text(root)
-        if shown:
-            return next((call for call in reversed(calls) if _shown_text(call) == shown), root)
+    for root in sorted(roots, key=lambda root: root.span_id):  # the trace's own row has no id, and so comes first
+        if shown := _shown_text(root):
+            return next(span for span in [*reversed(calls), *reversed(roots)] if _shown_text(span) == shown)
     # Calls for tools lead up to a reply. Of several replies, nothing says which one was shown.
     replies = [call for call in calls if "<tool_call>" not in _shown_text(call) and not call.failed]
     if len(replies) > 1:
@@ -117,5 +123,5 @@ def _with_text(feedback: Feedback) -> Feedback:
     if not feedback.is_correction:
         return feedback
     with suppress(BadRow):
-        return replace(feedback, value=reply_of(Span("", "", output=feedback.value)))
+        return replace(feedback, value=correction_of(feedback.value))
     return replace(feedback, value=None)

@@ -83,7 +83,7 @@ def _hexadecimal(span_id: str) -> str:
 def _feedback(trace_id: str, assessment: Row) -> Iterator[Feedback]:
     name = str(assessment.get("assessment_name"))
     verdict = fields_of(assessment.get("feedback") or assessment.get("expectation"))
-    value = verdict.get("value", fields_of(verdict.get("serialized_value")).get("value"))
+    value = verdict.get("value", decoded(fields_of(verdict.get("serialized_value")).get("value")))
     if value is None or ("expectation" in assessment and name not in CORRECTIONS):
         return
     source = fields_of(assessment.get("source"))
@@ -93,7 +93,7 @@ def _feedback(trace_id: str, assessment: Row) -> Iterator[Feedback]:
         value=value,
         by_person=source.get("source_type") == "HUMAN",
         voter=None if voter == "default" else voter,
-        reason=label(assessment.get("rationale")),
+        reason=label(assessment.get("rationale") or fields_of(assessment.get("metadata")).get("comment")),
         is_correction=name in CORRECTIONS,
         time=seconds(assessment.get("last_update_time")),
         trace_id=trace_id,

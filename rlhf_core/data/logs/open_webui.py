@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
@@ -74,8 +75,11 @@ def _beside(tree: Row, rated: str) -> tuple[Response, ...]:
     others = [
         one for key, one in tree.items() if key != rated and isinstance(one, dict) and one.get("parentId") == parent
     ]
-    finished = [one for one in others if one.get("done", True) and not one.get("error")]
-    responses = [Response(_text(one), label(one.get("selectedModelId") or one.get("model"))) for one in finished]
+    responses = []
+    for one in others:
+        if one.get("done", True) and not one.get("error"):
+            with suppress(BadRow):
+                responses.append(Response(_text(one), label(one.get("selectedModelId") or one.get("model"))))
     return tuple(response for response in responses if response.text)
 
 

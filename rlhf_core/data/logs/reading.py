@@ -13,7 +13,7 @@ from rlhf_core.data.logs import langfuse, langsmith, mlflow_traces, open_webui, 
 from rlhf_core.data.logs.assembling import assemble
 from rlhf_core.data.logs.copies import read_copy
 from rlhf_core.data.logs.records import Feedback, Span, Trace
-from rlhf_core.data.privacy.redaction import Redactor, redaction_note, safe_name
+from rlhf_core.data.privacy.redaction import Redactor, pseudonym, redaction_note, safe_name
 from rlhf_core.data.privacy.users import Users
 from rlhf_core.data.records import Row
 from rlhf_core.data.rows import BadRow, PlacedRows, Reading, column_key, plain_values
@@ -21,13 +21,15 @@ from rlhf_core.data.settings import Source
 
 # Each has `NAME`; `has_feedback(row)` and `has_spans(row)`, which know its rows; and `parse(row)`.
 TOOLS = (mlflow_traces, open_webui, opentelemetry, langsmith, langfuse)
+_OF_A_DATASET = ("instruction", "chosen", "rejected")  # no tool logs these, whatever ids stand beside them
+_IDS = ("user", "session", "voter")
 
 
 def tool_of(rows: Iterable[object], *, with_feedback: bool = False) -> ModuleType | None:
     """Return the module for the tool that wrote one of these rows, if it is known."""
     for row in rows:
         columns = {column_key(name): value for name, value in row.items()} if isinstance(row, dict) else {}
-        for tool in TOOLS:
+        for tool in TOOLS if columns.keys().isdisjoint(_OF_A_DATASET) else ():
             if tool.has_feedback(columns) or (tool.has_spans(columns) and not with_feedback):
                 return tool
     return None
@@ -51,7 +53,7 @@ def copied_traces(settings: Source) -> list[Trace]:
 def read_traces(tool: ModuleType, rows: PlacedRows, settings: Source, reading: Reading[Any]) -> list[Trace]:
     """Return the traces in a tool's rows. What is left out or assumed goes into `reading`."""
     reading.note(f"Layout: a log of {tool.NAME}.")
-    conditions = Conditions(settings.where)
+    conditions = log_conditions(settings)
     traces = list(prepared(traces_in(tool, rows, reading), settings, conditions, reading))
     conditions.report(reading)
     return traces
@@ -82,12 +84,25 @@ def prepared(
         reading.note(redaction_note(replaced))
 
 
+def log_conditions(settings: Source) -> Conditions:
+    """Return a source's `where`. A person or a session may be named by id or by pseudonym, whichever the log has."""
+    where = settings.where or {}
+    return Conditions({name: _with_pseudonyms(value) if name in _IDS else value for name, value in where.items()})
+
+
+def _with_pseudonyms(ids: Any) -> list[Any] | None:
+    given = ids if isinstance(ids, list) else [ids]
+    return None if ids is None else [*given, *(pseudonym(str(one)) for one in given)]
+
+
 def select(trace: Trace, conditions: Conditions) -> Trace | None:
     """Return the trace with the feedback that meets the conditions, or None if they leave it out."""
-    row: Row = {**trace.attributes, "model": trace.model, "session": trace.session, "user": trace.user}
+    row: Row = {**trace.attributes, "model": trace.model}
+    row |= {"session": _with_pseudonyms(trace.session), "user": _with_pseudonyms(trace.user)}
     if not trace.feedback:
         return trace if conditions.are_met_by(row) else None
-    kept = tuple(one for one in trace.feedback if conditions.are_met_by({**row, "voter": one.voter or trace.user}))
+    voters = {one.voter: _with_pseudonyms(one.voter or trace.user) for one in trace.feedback}
+    kept = tuple(one for one in trace.feedback if conditions.are_met_by({**row, "voter": voters[one.voter]}))
     return replace(trace, feedback=kept) if kept else None
 
 
@@ -102,6 +117,7 @@ def _redacted(trace: Trace, replaced: Counter[str]) -> Trace:
     redactor = Redactor(replaced)
     return replace(
         trace,
+        id=trace.id if trace.id.startswith("tr-") else str(safe_name(trace.id)),  # MLflow's own, by which it is updated
         prompt=trace.prompt and redactor.prompt(trace.prompt),
         reply=redactor.value(trace.reply),
         beside=tuple(map(redactor.response, trace.beside)),

@@ -15,11 +15,16 @@ from rlhf_core.data.layouts.scored import GOOD_FROM_HINT
 from rlhf_core.data.layouts.thumbs import parse_thumb
 from rlhf_core.data.logs.records import Feedback, Trace
 from rlhf_core.data.records import name_key
-from rlhf_core.data.rows import BadRow, Reading, Skipped
+from rlhf_core.data.rows import BadRow, Reading, Skipped, column_key
 from rlhf_core.errors import InputError
 
 FEWEST_OTHERS = 3  # with fewer other voters, there is no "rest" that one could outvote
-_NAMES_A_FAULT = re.compile(r"(?i)halluc|toxic|unsafe|harmful|offensive|incorrect|wrong|error|flag|report|dislike")
+# These are looked for at the start of each word of a feedback's name.
+_FAULT = re.compile(
+    r"(?<![a-z])(halluc|toxic|unsafe|harmful|offensive|incorrect|inaccura|wrong|error|flag|report|dislike|(thumbs?)?down"
+    r"|negative|bad|frustrat|complain|unhelpful|not_(help|use|good)|fail)"
+)
+_MERIT = re.compile(r"(?<![a-z])(like|(thumbs?)?up(?!d)|positive|quality|free|no_|non_|without|not_(?!help|use|good))")
 
 
 @dataclass(frozen=True, slots=True)
@@ -61,7 +66,7 @@ def _of_one_name(
     known = f"People gave: {_listed(by_people)}. Models, code or unknown sources gave: {_listed(by_others)}."
     choose = "`--feedback NAME` (in a recipe, the source's `feedback`)"
     if name is None:
-        if len(by_people) != 1 or _NAMES_A_FAULT.search(next(iter(by_people))):
+        if len(by_people) != 1 or _FAULT.search(column_key(next(iter(by_people)))):
             raise InputError(
                 f"{reading.source}: say which feedback tells a good reply from a bad, with {choose}. {known}"
             )
@@ -70,7 +75,8 @@ def _of_one_name(
         raise InputError(f"{reading.source} has no feedback called '{name}'. {known}")
     chosen = [(trace, one) for trace, one in given if one.name == name and one.by_person == (name in by_people)]
     whose = "people" if name in by_people else "models, code or unknown sources"
-    reading.note(f"Feedback: '{name}', from {whose}. {len(given) - len(chosen):,} other verdict(s) are not used.")
+    unused = f" {len(given) - len(chosen):,} other verdict(s) are not used." if len(chosen) < len(given) else ""
+    reading.note(f"Feedback: '{name}', from {whose}.{unused}")
     return chosen
 
 
@@ -87,9 +93,10 @@ def _as_thumbs(
     name = given[0][1].name
     numbers = [_number(one.value) for _, one in given]
     scale = {number for number in numbers if number is not None}
-    if good_from is None and not scale <= {-1, 0, 1}:
+    words = column_key(name)
+    if good_from is None and scale and (not scale <= {-1, 0, 1} or {"star", "stars"} & set(words.split("_"))):
         raise InputError(f"{reading.source}: '{name}' runs from {min(scale):g} to {max(scale):g}, so {GOOD_FROM_HINT}.")
-    is_a_fault = _NAMES_A_FAULT.search(name) is not None
+    is_a_fault = bool(_FAULT.search(words) and not _MERIT.search(words))  # unlike `no_errors` or `like_dislike`
     if is_a_fault:
         reading.note(f"'{name}' names a fault, so a reply that has it, or a high score in it, is bad.")
     for (trace, one), number in zip(given, numbers, strict=True):
@@ -102,7 +109,12 @@ def _as_thumbs(
         if good is None:
             reading.skipped.append(Skipped(f"trace {trace.id}", f"'{name}' is {one.value!r:.40}: neither good nor bad"))
         else:
-            yield trace, one, good != is_a_fault
+            yield trace, one, good != (is_a_fault and _says_whether(one.value, number))
+
+
+def _says_whether(value: Any, number: float | None) -> bool:
+    """Whether a value says that a reply has what its name says. `down`, `pass` and -1 mean the same under any name."""
+    return str(value).lower() in ("true", "false", "yes", "no") if number is None else number >= 0
 
 
 def _number(value: Any) -> float | None:

@@ -25,7 +25,8 @@ def logged_votes(
             verdicts.append(verdict)
     if not verdicts and not reading.skipped:
         raise InputError(
-            f"{reading.source} has no feedback yet. If that is in a second file, give it as `--answers FILE`."
+            f"{reading.source} has no feedback yet. If that is in a second file, give it as `--answers FILE`. "
+            "To read it as a table, name its columns with `--columns`."
         )
 
     rated = {(one.voter, one.trace.prompt, one.trace.reply) for one in verdicts if one.good is not None}

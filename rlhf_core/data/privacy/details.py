@@ -15,20 +15,28 @@ from rlhf_core.credentials import secret_spans
 REGIONS = ("US", "GB", "DE", "FR", "ES", "IT", "NL", "IN", "AU", "BR", "JP", "CN")
 
 _LETTERS = "0-9A-Za-z\u00c0-\u052f"  # not `\w`, which would take in the sentence around an address in Chinese
+_CHINESE = "\u3400-\u9fff"
 _EMAIL = re.compile(
-    rf"(?<!\\)[{_LETTERS}](?:[{_LETTERS}_.%+'-]{{0,63}})(?:@|%40)(?:[{_LETTERS}-]{{1,63}}\.){{1,8}}[A-Za-z]{{2,24}}"
+    rf"(?<!\\)[{_LETTERS}](?:[{_LETTERS}_.%+'-]|\\_){{0,63}}(?:@|%40)(?!\dx\.)"  # `logo@2x.png` is a picture
+    rf"(?:[{_LETTERS}-]{{1,63}}\.){{1,8}}[A-Za-z]{{2,24}}"
+    rf"|[{_CHINESE}]{{1,8}}@[{_CHINESE}]{{1,20}}\.(?:[A-Za-z]{{2,24}}|[{_CHINESE}]{{2}})"
 )
 _MANY_DIGITS = re.compile(r"[+(]{0,2}\d(?:[ \u00a0()./\u2010-\u2015-]{0,3}\d){6,40}")
 _DATE_OR_DECIMAL = re.compile(
     r"\(?(?:\d\d[./-]\d\d[./-]\d{4}|\d{4}-\d\d-\d\d|(?:19|20)\d\d-\d{4}|\d+\.\d+(?!\.))(?!\d)"
 )
 _CARD = re.compile(
-    r"(?<!\d)(?<!\d\.)[2-6]\d{3}(?P<gap>[ \u00a0-]?)(?:\d{4}(?P=gap)\d{4}(?P=gap)\d{4}|\d{6}(?P=gap)\d{4,5})(?!\d)"
+    r"(?<!\d)(?<!\d\.)[2-6]\d{3}(?P<gap>[ \u00a0.-]{0,3})(?:\d{4}(?P=gap)\d{4}(?P=gap)\d{4}|\d{6}(?P=gap)\d{4,5})(?!\d)"
 )
-_AMERICAN_PHONE = re.compile(r"(?<![0-9A-Za-z+-])(?:\+?1[ .-]?)?(?:\(\d{3}\) ?|\d{3}[ .-])\d{3}[ .-]\d{4}(?![\d-])")
+_AMERICAN_PHONE = re.compile(
+    r"(?<![0-9A-Za-z+-])(?:\+?1[ .-]?)?(?:\(\d{3}\) ?|[2-9]\d\d |\d{3}[.-])\d{3}[ .-]\d{4}(?![\d-])"
+)
 _SPEAKS_OF_A_PHONE = re.compile(
-    r"(?i)(?:phone|\btel\b|\bcall|mobile|\bcell\b|\btext me|whatsapp|\bsms\b|\bfax\b|\breach\b|my number)(?!.*order)"
+    r"(?i)(?:phone|\btel\b|\bcall|mobile|\bcell\b|\btext me|whatsapp|\bsms\b|\bfax\b|\breach\b|my number)"
 )
+_NAMES_ANOTHER_NUMBER = re.compile(r"(?i)\b(?:order|invoice|ticket|tracking|parcel)(?:\W+(?:number|no|id|is))*\W*$")
+_STARTS_AS_A_PHONE = re.compile(r"\(?\+|\(\d{1,5}\)|0\d*\D")
+_LIKE_A_TOKEN = re.compile(r"\d|(?=[A-Z]*[a-z])(?=[a-z]*[A-Z])[A-Za-z]{30}")
 _LONG_WORD = re.compile(r"(?:Bearer )?[!-~]{20,2048}")
 _REST_OF_A_KEY = re.compile(r"[\w+/=-]*", re.ASCII)
 _PRIVATE_KEY = re.compile(
@@ -80,9 +88,9 @@ def _phones(text: str) -> Iterator[Detail]:
     for match in _AMERICAN_PHONE.finditer(text):
         yield Detail("PHONE", *match.span(), re.sub(r"\D", "", match[0])[-10:])
     for run in _MANY_DIGITS.finditer(text):
-        has_its_form = run[0].startswith(("+", "(")) or (run[0].startswith("0") and not run[0].isdecimal())
-        is_called_so = _SPEAKS_OF_A_PHONE.search(text, max(0, run.start() - 30), run.start())
-        if _DATE_OR_DECIMAL.match(run[0]) or not (has_its_form or is_called_so):
+        before, after = text[max(0, run.start() - 60) : run.start()], text[run.end() : run.end() + 25]
+        is_called_so = _SPEAKS_OF_A_PHONE.search(f"{before} {after}") and not _NAMES_ANOTHER_NUMBER.search(before)
+        if _DATE_OR_DECIMAL.match(run[0]) or not (_STARTS_AS_A_PHONE.match(run[0]) or is_called_so):
             continue
         for region in REGIONS:
             phones = list(PhoneNumberMatcher(run[0], region, Leniency.POSSIBLE))
@@ -97,7 +105,7 @@ def _keys(text: str) -> Iterator[Detail]:
     for match in _PRIVATE_KEY.finditer(text):
         yield Detail("KEY", *match.span(), match[0])
     for word in _LONG_WORD.finditer(text):
-        if not any(map(str.isdigit, word[0])):
+        if not _LIKE_A_TOKEN.search(word[0]):
             continue
         spans = [*secret_spans(word[0])]
         for pattern in _key_patterns():

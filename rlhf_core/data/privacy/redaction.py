@@ -85,7 +85,7 @@ class Redactor:
         return replace(row, **texts, extra=self.columns(row.extra))
 
     def _messages(self, messages: tuple[Message, ...]) -> tuple[Message, ...]:
-        return tuple(Message(message.role, self.text(message.content)) for message in messages)
+        return tuple(Message(self.text(message.role), self.text(message.content)) for message in messages)
 
     def _vote(self, vote: Vote) -> Vote:
         self.replaced.update(detail.kind for detail in find_details(vote.voter or ""))

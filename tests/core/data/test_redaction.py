@@ -6,12 +6,25 @@ from rlhf_core.data.privacy.users import Users
 
 # The keys are put together here, so that no scanner takes this file for a leak.
 DETAILS = {
-    "EMAIL": ["kim@mail.test", "O'Hara+shop@sub.Mail.co.uk", "jürgen@bücher.de", "kim%40mail.test"],
+    "EMAIL": [
+        "kim@mail.test",
+        "O'Hara+shop@sub.Mail.co.uk",
+        "jürgen@bücher.de",
+        "kim%40mail.test",
+        "kim\\_lee@mail.test",
+    ],
     "PHONE": ["+1 415 555 0101", "(555) 123-4567", "415.555.0101", "020 7946 0958", "+4915123456789", "06 12 34 56 78"],
-    "CARD": ["4111 1111 1111 1111", "5555-5555-5555-4444", "378282246310005"],
+    "CARD": [
+        "4111 1111 1111 1111",
+        "5555-5555-5555-4444",
+        "378282246310005",
+        "4111.1111.1111.1111",
+        "4111  1111  1111  1111",
+    ],
     "KEY": [
         "sk-" + "aB3" * 12,
         "AKIA" + "IOSFODNN7EXAMPLE",
+        "hf_" + "aBc" * 11 + "d",
         "ghp_" + "a1" * 18,
         "xoxb-" + "1234567890-12345-abcdef",
         "-----BEGIN RSA " + "PRIVATE KEY-----\nMIIBOgIBAAJ/a+Z=\n-----END RSA PRIVATE KEY-----",
@@ -33,11 +46,19 @@ def test_each_kind_of_detail_is_replaced_and_nothing_around_it(kind, detail, sen
         "0.12345678 of 1,234,567 (2019-2024), with 3.14159265358979323.",
         "Parcel 4111111111111112 is at 192.168.100.200, with ISBN 978-3-16-148410-0.",
         "npm install lodash@4.17.21, and see https://example.com/docs/2024/page?id=12345678",
+        "(1234567 + 89) * 2 is not the sum of 100 200 3000, as logo@2x.png shows.",
         "Set API_KEY=your_key. It is commit 3f786850e387550fdab836ed7e6dc881de23001b.",
     ],
 )
 def test_what_a_conversation_needs_stays(text):
     assert Redactor().text(text) == text
+
+
+@pytest.mark.parametrize(
+    "text", ["{} is my phone", "call me about my order on {}", "my phone number, if you need it for delivery, is {}"]
+)
+def test_bare_digits_go_where_a_phone_is_spoken_of(text):
+    assert Redactor().text(text.format(4155550101)) == text.format("[PHONE_1]")
 
 
 def test_one_detail_has_one_stand_in_however_it_is_spelled_and_redacting_again_changes_nothing():

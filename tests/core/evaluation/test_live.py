@@ -49,13 +49,17 @@ def test_equal_versions_with_an_uneven_split_and_drifting_users():
     [
         ({"good": (0.45, 0.75)}, "better"),
         ({"good": (0.75, 0.45)}, "worse"),
-        ({"good": (0.7, 0.7), "fails": 0.5}, "worse"),
     ],
 )
 def test_a_real_difference_is_found(options, verdict):
     (test,) = looked_at(traffic(0, 400, **options))
-    assert (test.verdict, bool(test.warnings)) == (verdict, "fails" in options)  # what fails is not rated
+    assert (test.verdict, test.warnings) == (verdict, [])
     assert f"new is clearly {verdict} than old" in str(test)
+
+
+def test_failures_are_named_and_decide_nothing():
+    (test,) = looked_at(traffic(0, 2000, (0.7, 0.7), rated=(0.05, 0.05), fails=0.1))
+    assert (test.verdict, "of the candidate's requests failed, but 0 of" in str(test)) == ("undecided", True)
 
 
 def test_an_unfair_split_is_named():

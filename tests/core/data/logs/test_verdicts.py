@@ -5,6 +5,7 @@ from collections import Counter
 import pytest
 
 from rlhf_core.data.in_memory import preferences_from, prompts_from
+from rlhf_core.data.privacy.redaction import pseudonym
 from rlhf_core.data.records import PromptRow
 from rlhf_core.data.settings import SplitSettings
 from rlhf_core.data.splits.sides import Split, extend_split
@@ -74,3 +75,53 @@ def test_where_keeps_rows_of_a_log_or_of_any_table():
         prompts_from(table, where={"year": 1999})
     with pytest.raises(InputError, match="production logs"):
         preferences_from(table, feedback="thumb")
+
+
+@pytest.mark.parametrize(
+    ("name", "value", "good"),
+    [
+        ("thumbs_down", 1, False),
+        ("thumbsDown", -1, False),
+        ("user-frustration", 0, True),
+        ("not_helpful", True, False),
+        ("error_check", "pass", True),
+        ("no_hallucination", 1, True),
+        ("like_dislike", 1, True),
+        ("report_quality", 0, False),
+    ],
+)
+def test_a_name_that_speaks_of_a_fault_is_asked_about_and_read_as_it_is_meant(name, value, good):
+    rows = [trace(1), langfuse_score(1, value, name)]
+    with pytest.raises(InputError, match="--feedback"):
+        preferences_from(rows)
+    assert ratings(preferences_from(rows, feedback=name)) == {"reply 1": good}
+
+
+def test_one_star_is_no_thumb_up():
+    with pytest.raises(InputError, match=r"good.from"):
+        preferences_from([trace(1), langfuse_score(1, 1, "stars")])
+
+
+@pytest.mark.parametrize("logged", ["kim@mail.test", pseudonym("kim@mail.test")])
+@pytest.mark.parametrize("asked", ["kim@mail.test", pseudonym("kim@mail.test")])
+def test_where_finds_a_user_by_id_or_by_pseudonym(logged, asked):
+    rows = [trace(1, logged), langfuse_score(1, 1), trace(2), langfuse_score(2, 1)]
+    assert ratings(preferences_from(rows, where={"user": asked})) == {"reply 1": True}
+
+
+@pytest.mark.parametrize(
+    ("shown", "expected"), [("It ships.", {"It ships.": True, "Lamps": False}), (None, {"Lamps": False})]
+)
+def test_a_thumb_does_not_land_on_a_later_call_that_has_no_parent(shown, expected):
+    call = {"trace_id": "t1", "type": "GENERATION", "parent_observation_id": None}
+    answer = call | {"id": "a", "input": "Where is it?", "output": "It ships.", "start_time": 1}
+    title = call | {"id": "b", "input": "Title this chat", "output": "Lamps", "start_time": 2}
+    scores = [langfuse_score(1, 1), langfuse_score(1, 0, observation_id="b")]
+    assert ratings(preferences_from([trace(1, output=shown), answer, title, *scores])) == expected
+
+
+def test_a_dataset_with_ids_like_a_logs_is_no_log():
+    (row,) = prompts_from(
+        [{"id": 1, "project_id": 2, "instruction": "Translate", "input": "Hi", "output": "Salut"}]
+    ).records
+    assert row.prompt == "Translate\nHi"
