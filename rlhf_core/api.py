@@ -29,6 +29,7 @@ from rlhf_core.models.settings import PolicySettings, Sampling
 from rlhf_core.models.storage.adapter_folders import as_plain_model
 from rlhf_core.models.storage.source import ModelSource, note_gate_failures, read_notes
 from rlhf_core.notebook.arguments import function_scorer, prompt_rows, validated
+from rlhf_core.notebook.episodes import checked_environment
 from rlhf_core.notebook.folders import move_into_place, output_folder, temporary_workdir
 from rlhf_core.notebook.models import LoadedPolicy, LoadedReward
 from rlhf_core.notebook.sources import KnownModels, Model, contenders_in, source_of
@@ -128,6 +129,7 @@ def train_policy(
     prompts: object = None,
     reward: object = None,
     preferences: object = None,
+    environment: Keys = None,
     gate: Keys = None,
     seed: int = 0,
     hardware: Keys = None,
@@ -138,7 +140,8 @@ def train_policy(
     `reward` is a reward model, its folder, a function of (prompts, responses), or a judge's settings as a dictionary.
     The algorithms `dpo` and `kto` take `preferences` instead of `prompts` and `reward`. `keys` are settings of a
     recipe's `optimize` and `policy` sections, such as `steps`. A reward model that fails the gate raises `GateError`;
-    `gate` takes the settings of a recipe's `reward.gate`.
+    `gate` takes the settings of a recipe's `reward.gate`. With an `environment`, such as `{"tools": [function]}`, it
+    trains on whole conversations, and needs no `reward` if the environment has its own.
     Nothing here checks that the answers got better: `compare` does that.
     """
     revision = keys.pop("revision", None)
@@ -146,7 +149,9 @@ def train_policy(
     policy_keys = {key: keys.pop(key) for key in PolicySettings.model_fields if key in keys}
     policy = validated(PolicySettings, {"model": str(source.folder), **policy_keys})
     settings = validated(OptimizeSettings, keys)
-    _require_arguments(settings, {"prompts": prompts, "reward": reward, "preferences": preferences})
+    world = None if environment is None else checked_environment(environment, settings, _hardware(hardware))
+    any_reward = world if reward is None and world and world.has_reward else reward
+    _require_arguments(settings, {"prompts": prompts, "reward": any_reward, "preferences": preferences})
     if settings.unused_keys_note:
         say(f"Warning: {settings.unused_keys_note}")
     setup = _setup(seed, hardware, policy=policy, optimize=settings)
@@ -158,6 +163,7 @@ def train_policy(
 
     comparisons = [] if preferences is None else _comparisons(preferences)
     rows = prompt_rows(prompts) if settings.is_online else [PromptRow(vote.prompt) for vote in comparisons]
+    rows = world.offered_in(rows) if world else rows
     prompt_split = Split(_assign_all_to(rows_with_default_system(rows, policy.system), "train"))
     check_rendering(setup, policy.model, [row.prompt for row in prompt_split.prompts])
     reporter = RecordingReporter()
@@ -176,6 +182,7 @@ def train_policy(
             sample=sample,
             reward=judge,
             comparisons=comparisons,
+            environment=world.settings if world else None,
         )
         result = optimize.optimize(setup, given, workdir)
         move_into_place(as_plain_model(result.folder, source, workdir.folder), folder, workdir)

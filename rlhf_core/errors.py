@@ -44,6 +44,15 @@ def brief(error: BaseException) -> str:
     return f"{type(error).__name__}: {lines[0][:300]}" if lines else type(error).__name__
 
 
+def may_pass(error: BaseException) -> bool:
+    """Whether another library's error is one that a retry may get past.
+
+    It goes by name, so that those of Python, requests, httpx and the API clients all count without being imported.
+    """
+    names = {"ConnectionError", "TimeoutError", "Timeout", "TransportError", "APIConnectionError", "RateLimitError"}
+    return any(base.__name__ in names for base in type(error).__mro__)
+
+
 def cause_of(error: BaseException) -> str:
     """Return any error in words that may be stored and shown."""
     return str(error) if isinstance(error, RlhfError) else brief(error)

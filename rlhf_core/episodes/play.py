@@ -1,23 +1,29 @@
 """Having a policy play prompts out to episodes: for rollouts, collection, gold, suites and users alike."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
-from typing import Literal
+from functools import cache, partial
+from typing import Any, Literal, TypeVar
 
 from torch import nn
 
 from rlhf_core.data.records import Prompt
-from rlhf_core.episodes.types import Environment, Episode, Turn
+from rlhf_core.episodes.settings import MOST_TURNS
+from rlhf_core.episodes.types import Environment, Episode, Outage, Turn
+from rlhf_core.errors import PassingFault
 from rlhf_core.generation.generator import GenerationRequest
 from rlhf_core.generation.policy import Policy
 from rlhf_core.generation.samples import Sample, start_samples
+from rlhf_core.kernels.packing import Tokens
+from rlhf_core.runtime.console import say_once
 from rlhf_core.runtime.hashing import derive_seed
+from rlhf_core.runtime.time_limit import OwnThread
 
 # `training` samples from the whole softmax, up to the cap of training. `served` writes whole answers, as the exported
 # model will. `greedy` does the same at a temperature of 0.
 Mode = Literal["training", "served", "greedy"]
 UNMEASURED_LIMIT = 1024  # tokens of a served answer, for a model that names no limit and has been through no round
-MOST_TURNS = 8
+T = TypeVar("T")
 
 
 def play(
@@ -37,28 +43,103 @@ def play(
     `first` numbers the first prompt, so that a list played in parts gets the episodes that it would whole.
     `max_new_tokens` replaces the mode's limit on a turn. With a `value_head`, a turn holds its value at each token.
     `environments` has one for each prompt, or none. An episode goes on until its environment has nothing to say, a
-    reply is cut off, the context is full, or it has `max_turns` turns. Each turn keeps the very tokens that it sampled,
-    and reads the earlier ones through the chat template, as a served model does.
+    reply is cut off, the context is full, or it has `max_turns` turns. All episodes take each turn together.
     """
     served = {"training": None, "served": policy.token_choice, "greedy": policy.token_choice.greedy()}[mode]
     limit = max_new_tokens or _limit(policy, mode)
-    episodes = [Episode(prompt, ()) for prompt in prompts]
+    batch = _Batch(policy, prompts, environments, max_turns)
     seeds = [derive_seed(seed, first + row) for row in range(len(prompts))]
-    waiting = dict(enumerate(prompts))  # for each episode that goes on, what the policy is to answer
+    waiting = dict(enumerate(policy.encode(batch.begin())))  # for each episode that goes on, the tokens to answer
     while waiting:
-        rows = list(waiting)
-        tokens = policy.encode(list(waiting.values()))
-        samples = policy.sample(tokens, [seeds[row] for row in rows], limit, value_head, served)
+        samples = policy.sample(list(waiting.values()), [seeds[row] for row in waiting], limit, value_head, served)
+        waiting = batch.answer({row: as_turn(policy, sample) for row, sample in zip(waiting, samples, strict=True)})
+        for row in waiting:
+            seeds[row] = derive_seed(seeds[row], "next turn")
+    return batch.end()
+
+
+class _Batch:
+    """A batch of episodes so far. Their environments run side by side, in the first process alone."""
+
+    def __init__(
+        self, policy: Policy, prompts: Sequence[Prompt], environments: Sequence[Environment], max_turns: int
+    ) -> None:
+        self._policy = policy
+        self._environments = environments
+        self._max_turns = max_turns
+        self._episodes = [Episode(prompt, ()) for prompt in prompts]
+        self._outage = ""  # the cause of the latest
+
+    def begin(self) -> list[Prompt]:
+        """Return what the policy is to answer first. Where an environment is down, that is the prompt as it came."""
+        asked = {row: partial(one.begin, self._episodes[row].prompt) for row, one in enumerate(self._environments)}
+        for row, prompt in self._ask(asked).items():
+            self._change(row, prompt=prompt)
+        return [episode.prompt for episode in self._episodes]
+
+    def answer(self, turns: dict[int, Turn]) -> dict[int, Tokens]:
+        """Add a turn to each of these episodes. Return, for those that go on, the tokens that the policy reads next."""
+        asked = {}
+        for row, turn in turns.items():
+            episode = self._change(row, turns=(*self._episodes[row].turns, turn))
+            if episode.ending == "done" and not turn.finished:
+                self._change(row, ending="tokens")
+            elif episode.ending == "done" and self._environments:
+                asked[row] = partial(self._environments[row].respond, episode.messages)
+
         waiting = {}
-        for row, sample in zip(rows, samples, strict=True):
-            episode = Episode(prompts[row], (*episodes[row].turns, as_turn(policy, sample)))
-            if environments and sample.finished and len(episode.turns) < max_turns:
-                episode = _answered_by(environments[row], episode)
-            if episode.reply.observation and policy.room_after([episode.messages])[0] > 0:
-                waiting[row] = episode.messages
-                seeds[row] = derive_seed(seeds[row], "next turn")
-            episodes[row] = episode
-    return episodes
+        for row, seen in self._ask(asked).items():
+            turn = replace(
+                turns[row], text=seen.reply, observation=seen.messages, calls=seen.calls, failed_calls=seen.failed_calls
+            )
+            episode = self._change(row, turns=(*self._episodes[row].turns[:-1], turn))
+            if not seen.messages:
+                continue
+            if len(episode.turns) >= self._max_turns:
+                self._change(row, ending="turns")
+            elif tokens := self._policy.encode_after(turn.exchange, episode.messages):
+                waiting[row] = tokens
+            else:
+                self._change(row, ending="tokens")
+        return waiting
+
+    def end(self) -> list[Episode]:
+        """Return the episodes, each with its environment's reward."""
+        running = [row for row, _ in enumerate(self._environments) if self._episodes[row].ending != "outage"]
+        for row, reward in self._ask({row: self._environments[row].end for row in running}).items():
+            self._change(row, reward=reward)
+        if self._outage and all(episode.ending == "outage" for episode in self._episodes):
+            raise PassingFault(f"The environment was down in all {len(self._episodes)} episode(s). {self._outage}")
+        if self._outage:
+            say_once("  The environment is down in some episodes. They get no reward, and teach nothing.")
+        return self._episodes
+
+    def _ask(self, questions: Mapping[int, Callable[[], T]]) -> dict[int, T]:
+        """Return the answer of each episode's environment, and end those episodes in which it is down."""
+
+        def ask_all() -> dict[int, T | Outage]:
+            running = {row: _thread(row).start(question) for row, question in questions.items()}
+            errors = {row: outcome.exception() for row, outcome in running.items()}
+            return {row: error if isinstance(error, Outage) else running[row].result() for row, error in errors.items()}
+
+        answers = {}
+        for row, answer in self._policy.hardware.group.from_first(ask_all).items() if questions else ():
+            if isinstance(answer, Outage):
+                self._outage = str(answer)
+                self._change(row, ending="outage")
+            else:
+                answers[row] = answer
+        return answers
+
+    def _change(self, row: int, **fields: Any) -> Episode:
+        self._episodes[row] = replace(self._episodes[row], **fields)
+        return self._episodes[row]
+
+
+@cache
+def _thread(row: int) -> OwnThread:
+    """The thread that waits on this row's environment, in every batch. Starting one takes longer than most calls."""
+    return OwnThread()
 
 
 def start_playing(policy: Policy, prompts: Sequence[Prompt], seed: int) -> Callable[[], list[Turn]]:
@@ -79,9 +160,3 @@ def _limit(policy: Policy, mode: Mode) -> int:
     if mode == "training":
         return policy.sampling.max_new_tokens
     return policy.serving_limit or (UNMEASURED_LIMIT if policy.answers_end else policy.sampling.max_new_tokens)
-
-
-def _answered_by(environment: Environment, episode: Episode) -> Episode:
-    """The episode, with what the environment says to its last turn."""
-    last = replace(episode.reply, observation=tuple(environment.respond(episode.messages)))
-    return Episode(episode.prompt, (*episode.turns[:-1], last))

@@ -5,11 +5,17 @@ turn. The prompt with all its turns is an episode. With no environment, an episo
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import Protocol
+from dataclasses import dataclass, replace
+from typing import Literal, Protocol
+
+import torch
 
 from rlhf_core.data.records import Message, Prompt, as_messages
 from rlhf_core.generation.samples import Sample
+from rlhf_core.models.encoding import Exchange
+
+# Why an episode ended: nothing more was said, it reached the limit on turns or on tokens, or its environment was down.
+Ending = Literal["done", "turns", "tokens", "outage"]
 
 
 @dataclass(frozen=True)
@@ -18,6 +24,8 @@ class Turn(Sample):
 
     text: str
     observation: tuple[Message, ...] = ()  # what the environment said to it
+    calls: int = 0  # of tools
+    failed_calls: int = 0
 
 
 @dataclass(frozen=True)
@@ -26,6 +34,8 @@ class Episode:
 
     prompt: Prompt
     turns: tuple[Turn, ...]
+    ending: Ending = "done"
+    reward: float | None = None  # the environment's own, if it gives one
 
     @property
     def reply(self) -> Turn:
@@ -40,9 +50,58 @@ class Episode:
             messages += (Message("assistant", turn.text), *turn.observation)
         return messages
 
+    @property
+    def lead_up(self) -> Prompt:
+        """Everything before the last reply, which a judge reads as the prompt."""
+        return self.prompt if len(self.turns) == 1 else self.messages[: -1 - len(self.reply.observation)]
+
+    @property
+    def answer(self) -> Turn:
+        """All the turns as one, to learn from. Its response holds the policy's tokens and no others.
+
+        Its text is the last reply's. It is unfinished if a limit stopped the policy in its reply, or among its calls.
+        """
+        finished = self.reply.finished and self.ending != "tokens" and not (self.ending == "turns" and self.reply.calls)
+        if len(self.turns) == 1:
+            return replace(self.reply, finished=finished)
+        return Turn(
+            exchange=Exchange.of_turns([turn.exchange for turn in self.turns]),
+            finished=finished,
+            log_probs=torch.cat([turn.log_probs for turn in self.turns]),
+            entropies=torch.cat([turn.entropies for turn in self.turns]),
+            values=torch.cat([turn.values for turn in self.turns]),
+            policy_version=self.reply.policy_version,
+            text=self.reply.text,
+            calls=sum(turn.calls for turn in self.turns),
+            failed_calls=sum(turn.failed_calls for turn in self.turns),
+        )
+
+
+@dataclass(frozen=True)
+class Observation:
+    """What an environment makes of a reply."""
+
+    reply: str  # the reply as the conversation keeps it, with any calls in `<tool_call>` blocks
+    messages: tuple[Message, ...] = ()  # none ends the episode
+    calls: int = 0
+    failed_calls: int = 0
+
+
+class Outage(Exception):
+    """An environment is down. That says nothing of the policy, so its episode gets no reward, high or low."""
+
 
 class Environment(Protocol):
-    """Whatever answers the policy in one episode, such as its tools or a simulated user."""
+    """Whatever answers the policy in one episode, such as its tools or a simulated user.
 
-    def respond(self, messages: Sequence[Message]) -> Sequence[Message]:
-        """The messages that follow the policy's reply, which is the last of `messages`. No messages end the episode."""
+    Each method may raise `Outage`. Those of different episodes run at once, in threads.
+    """
+
+    def begin(self, prompt: Prompt) -> Prompt:
+        """Return the prompt with whatever the environment adds, such as the definitions of its tools."""
+
+    def respond(self, messages: Sequence[Message]) -> Observation:
+        """Answer the policy's reply, which is the last of `messages`."""
+
+    def end(self) -> float | None:
+        """Return the episode's reward, if the environment has one."""

@@ -196,6 +196,16 @@ class Policy:
         tokens_of = dict(zip(distinct, self.encoder.prompts(read), strict=True))
         return [tokens_of[prompt] for prompt in prompts]
 
+    def encode_after(self, turn: Exchange, messages: Prompt) -> Tokens:
+        """The tokens after which the policy next answers in a conversation whose last reply was `turn`.
+
+        There are none if the conversation has filled the context.
+        """
+        if len(as_messages(messages)[-1].content) > MOST_CHARACTERS_IN_A_TOKEN * self.context:
+            return ()  # tokenising a huge result would take long
+        tokens = self.encoder.carried_on(turn.prompt + turn.response, self.encode([messages])[0])
+        return tokens if len(tokens) < self.context else ()
+
     def room_after(self, prompts: Sequence[Prompt]) -> list[int]:
         """How many tokens of the context each prompt leaves for an answer."""
         return [self.context - len(tokens) for tokens in self.encode(prompts)]

@@ -25,7 +25,7 @@ from rlhf_core.kernels.head import Head, TokenLoss
 from rlhf_core.kernels.packing import Tokens
 from rlhf_core.models.decoding import CachedDecoding, Decoding, PaddedDecoding, PlainDecoding
 from rlhf_core.models.encoding import Exchange
-from rlhf_core.models.trunk import VERIFIED, VERIFIED_PADDED, Trunk
+from rlhf_core.models.trunk import VERIFIED, VERIFIED_PADDED, Trunk, sequences_of
 
 Path = Literal["fast", "plain", "row by row"]
 
@@ -102,7 +102,7 @@ class Decoder:
             if group.size == 1:
                 log_probs, values = self._measure(exchanges, value_head, instead)
                 return log_probs, values
-            sizes = [len(exchange.inputs) for exchange in exchanges]
+            sizes = [sum(map(len, sequences_of([exchange]))) for exchange in exchanges]
             # Each process scores its share of the exchanges, and all receive every result.
             scored = group.work_on_share(
                 sizes, lambda share: [self._measure(exchanges[share], value_head, instead).cpu()]
@@ -125,7 +125,7 @@ class Decoder:
                 output = self._plain_forward(exchange, instead)
                 yield output.log_probs, output.hidden
             return
-        parts = list(self.trunk.parts([exchange.inputs for exchange in exchanges]))
+        parts = list(self.hardware.micro_batches(self.trunk.costs([sequences_of([one]) for one in exchanges])))
         with self.trunk.opening_read_once([exchange.prompt for exchange in exchanges] if len(parts) > 1 else []):
             for part in parts:
                 hidden = self.trunk.response_hidden(exchanges[part])
@@ -185,6 +185,9 @@ class Decoder:
 
     def _plain_forward(self, exchange: Exchange, instead: int | None = None) -> _PlainOutput:
         """Score one response with the model's own forward."""
+        if exchange.later_prompts:
+            outputs = [self._plain_forward(turn, instead) for turn in exchange.turns]
+            return _PlainOutput(*map(torch.cat, zip(*outputs, strict=True)))
         inputs = self.trunk.tensor(exchange.inputs)[None]
         with self.trunk.running():
             output = self.model(input_ids=inputs, output_hidden_states=True, use_cache=False)

@@ -4,6 +4,7 @@ import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import accumulate
 from typing import Any
 
 from rlhf_core.data.records import Prompt
@@ -25,11 +26,44 @@ PROMPT_END_TOKENS = 24  # enough to hold the marker with which a prompt may open
 
 @dataclass(frozen=True)
 class Exchange:
-    """A prompt and one response to it, as token ids. An empty answer is its stop token."""
+    """A prompt and one response to it, as token ids. An empty answer is its stop token.
+
+    The response may be of several turns, end to end. What tools and users said between them is only in
+    `later_prompts`, so nothing that is computed for each response token, such as a loss or KL, ever counts it.
+    """
 
     prompt: Tokens
     response: Tokens
     loss_mask: tuple[bool, ...] | None = None  # for each token of the response, whether it is learned. Default: all
+    # For each turn after the first: where in the response it starts, and all the tokens after which it was written.
+    later_prompts: tuple[tuple[int, Tokens], ...] = ()
+
+    @classmethod
+    def of_turns(cls, turns: Sequence["Exchange"]) -> "Exchange":
+        starts = accumulate(len(turn.response) for turn in turns)
+        later_prompts = tuple((start, turn.prompt) for start, turn in zip(starts, turns[1:], strict=False))
+        return cls(turns[0].prompt, sum((turn.response for turn in turns), ()), later_prompts=later_prompts)
+
+    @property
+    def turns(self) -> list["Exchange"]:
+        """Each turn as an exchange of its own."""
+        starts = [(0, self.prompt), *self.later_prompts]
+        ends = [*(start for start, _ in self.later_prompts), len(self.response)]
+        return [Exchange(prompt, self.response[start:end]) for (start, prompt), end in zip(starts, ends, strict=True)]
+
+    @property
+    def sequences(self) -> list[tuple[Tokens, list[int]]]:
+        """What the model must read, each with the places in it that predict the response's tokens.
+
+        Turns that carry on from one another are one sequence. One whose history a template rewrote starts another.
+        """
+        sequences: list[tuple[Tokens, list[int]]] = []
+        for turn in self.turns:
+            places = list(range(len(turn.prompt) - 1, len(turn.inputs)))
+            if sequences and turn.prompt[: len(sequences[-1][0])] == sequences[-1][0]:
+                places = sequences.pop()[1] + places
+            sequences.append((turn.inputs, places))
+        return sequences
 
     @property
     def learned(self) -> tuple[bool, ...]:
@@ -38,7 +72,7 @@ class Exchange:
 
     @property
     def inputs(self) -> Tokens:
-        """The tokens that the model reads: all but the last, which is only predicted."""
+        """The tokens that the model reads for a single turn: all but the last, which is only predicted."""
         return self.prompt + self.response[:-1]
 
 
@@ -141,6 +175,21 @@ class Encoder:
         if with_response.startswith(prompt_end):
             return with_response[len(prompt_end) :]
         return self.decode(response)
+
+    def carried_on(self, earlier: Tokens, rendered: Tokens) -> Tokens:
+        """A conversation's `rendered` tokens, with its start in the very tokens that the policy read and wrote.
+
+        One text has many tokenisations, and `earlier` has the sampled one. If the template has changed that text, as
+        by dropping old reasoning, `rendered` is what a served model would read, and stays as it is.
+        """
+        if rendered[: len(earlier)] == earlier:
+            return rendered
+        # `earlier` ends with a stop token, where any two tokenisations meet.
+        ends = [index + 1 for index, token in enumerate(rendered) if token == earlier[-1]]
+        for end in ends[earlier.count(earlier[-1]) - 1 :][:1]:
+            if self._decode_all(rendered[:end]) == self._decode_all(earlier):
+                return earlier + rendered[end:]
+        return rendered
 
     def _decode_all(self, tokens: Sequence[int]) -> str:
         return self.tokenizer.decode(list(tokens), skip_special_tokens=False, clean_up_tokenization_spaces=False)

@@ -41,6 +41,11 @@ VERIFIED_PADDED = frozenset({"qwen3_5_text", "lfm2", "gpt_oss"})
 Computation = Callable[[Sequence[Exchange]], Tensor]
 
 
+def sequences_of(exchanges: Sequence[Exchange]) -> list[Tokens]:
+    """All that a model must read to score these exchanges."""
+    return [sequence for exchange in exchanges for sequence, _ in exchange.sequences]
+
+
 class Trunk:
     """Runs a decoder's layers.
 
@@ -119,7 +124,7 @@ class Trunk:
         Multiply each one's loss by its `weight`, which is 0 for a filler that only keeps the processes in step.
         The gradient is whole only once the loop has ended, since that of a shared opening is added last.
         """
-        passes = self.hardware.passes(self.costs([[exchange.inputs for exchange in item] for item in items]))
+        passes = self.hardware.passes(self.costs([sequences_of(item) for item in items]))
         prompts = [exchange.prompt for part in passes for item in items[part.rows] for exchange in item]
         with self.opening_read_once(prompts if len(passes) > 1 else []):
             yield from passes
@@ -149,12 +154,14 @@ class Trunk:
 
     def response_hidden(self, exchanges: Sequence[Exchange]) -> Tensor:
         """The hidden states [R, d] from which the response tokens were chosen."""
-        inputs = [exchange.inputs for exchange in exchanges]
+        inputs = []
         wanted: list[int] = []
-        end = 0
-        for exchange, sequence in zip(exchanges, inputs, strict=True):
-            end += len(sequence)
-            wanted += range(end - len(exchange.response), end)
+        start = 0
+        for exchange in exchanges:
+            for sequence, places in exchange.sequences:
+                inputs.append(sequence)
+                wanted += [start + place for place in places]
+                start += len(sequence)
         return self.hidden(inputs, wanted)
 
     def hidden(self, sequences: Sequence[Tokens], wanted: Sequence[int]) -> Tensor:

@@ -1,6 +1,6 @@
 """The policies and reward models that the Python API returns."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import closing
 from html import escape
 from pathlib import Path
@@ -19,6 +19,7 @@ from rlhf_core.models.settings import Serving
 from rlhf_core.models.storage.catalog import ModelCatalog
 from rlhf_core.models.storage.source import ModelSource
 from rlhf_core.notebook.arguments import every_prompt_row, texts, validated
+from rlhf_core.notebook.episodes import Conversation, conversations
 from rlhf_core.runtime.console import ConsoleReporter
 
 if TYPE_CHECKING:
@@ -97,17 +98,33 @@ class LoadedPolicy(Summarised):
     ) -> list[str]:
         """Write one answer to each prompt, by default as it is served. The same seed gives the same answers."""
         rows = every_prompt_row(prompts)
-        serving = validated(Serving, {"max_new_tokens": max_new_tokens, "temperature": temperature})
-        sampling = self.sampling.model_copy(update={"serving": serving})
-        if sampling != self._policy.sampling:
-            self._policy = Policy.load(self.source, sampling, self._hardware)
+        policy = self._served(max_new_tokens, temperature)
         answers: list[str] = []
         with closing(ConsoleReporter()) as reporter:
             for start in range(0, len(rows), ANSWERS_AT_ONCE):
                 reporter.progress("Answering", start, len(rows))
                 batch = [row.prompt for row in rows[start : start + ANSWERS_AT_ONCE]]
-                answers += [one.reply.text for one in play(self._policy, batch, seed, "served", first=start)]
+                answers += [one.reply.text for one in play(policy, batch, seed, "served", first=start)]
         return answers
+
+    def play(
+        self,
+        prompts: object,
+        environment: Mapping[str, Any],
+        *,
+        max_new_tokens: int | None = None,
+        temperature: float | None = None,
+        seed: int = 0,
+    ) -> list[Conversation]:
+        """Play each prompt out with the environment's tools and user, by default as the model is served."""
+        return conversations(self._served(max_new_tokens, temperature), every_prompt_row(prompts), environment, seed)
+
+    def _served(self, max_new_tokens: int | None, temperature: float | None) -> Policy:
+        serving = validated(Serving, {"max_new_tokens": max_new_tokens, "temperature": temperature})
+        sampling = self.sampling.model_copy(update={"serving": serving})
+        if sampling != self._policy.sampling:
+            self._policy = Policy.load(self.source, sampling, self._hardware)
+        return self._policy
 
 
 def _for_scoring(settings: HardwareSettings) -> Hardware:

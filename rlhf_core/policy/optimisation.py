@@ -4,12 +4,15 @@
 """
 
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import closing, nullcontext
 from dataclasses import dataclass
 from pathlib import Path
 
 from rlhf_core.data.records import Comparison, PromptRow
 from rlhf_core.data.splits.sides import SplitPrompt
 from rlhf_core.distributed.hardware import Hardware
+from rlhf_core.episodes.environment import Environments
+from rlhf_core.episodes.settings import EnvironmentSettings
 from rlhf_core.evaluation.gold import GoldEvaluator
 from rlhf_core.evaluation.settings import GuardSettings
 from rlhf_core.generation.policy import Policy
@@ -59,6 +62,7 @@ class Optimisation:
     stored_type: StoredType = "base"
     bonus_is_required: bool = False
     judges_in_background: bool = False  # whether the reward and the bonus may run in a thread, beside training
+    environment: EnvironmentSettings | None = None
 
     def __call__(
         self,
@@ -78,7 +82,7 @@ class Optimisation:
             beta = settings.method.implicit_reward_beta
             assert beta is not None
             proxy = ImplicitReward(policy, anchors.reference(settings), beta)
-        assert proxy is not None
+        environments = Environments(self.environment) if self.environment else None
 
         source: RolloutSource | OfflineSource
         if settings.is_online:
@@ -92,8 +96,10 @@ class Optimisation:
                 bonus=Bonus(bonus, self.bonus_weight, self.bonus_is_required) if bonus else None,
                 versions=self.versions,
                 judges_in_background=self.judges_in_background,
+                environments=environments,
             )
         else:
+            assert proxy is not None
             reference = anchors.reference(settings)
             source = OfflineSource(policy, reference, self.comparisons, settings, self.seed, reporter, proxy)
         objective = make_objective(source)
@@ -104,7 +110,8 @@ class Optimisation:
             reporter.say(f"  Mixing in {token_count:,} tokens of text.")
 
         validator = self._validator(policy, anchors, proxy, gold)
-        return train(objective, settings, validator, Checkpoints(self.folder, self.stored_type), reporter)
+        with closing(environments) if environments else nullcontext():
+            return train(objective, settings, validator, Checkpoints(self.folder, self.stored_type), reporter)
 
     def _load_policies(self, hardware: Hardware) -> tuple[Policy, Anchors]:
         """Load the policy to train, and only those frozen policies that the algorithm or gold will run."""
@@ -136,13 +143,13 @@ class Optimisation:
         return policy
 
     def _validator(
-        self, policy: Policy, anchors: Anchors, proxy: Scorer, gold: Scorer | Comparer | None
+        self, policy: Policy, anchors: Anchors, proxy: Scorer | None, gold: Scorer | Comparer | None
     ) -> Validator | None:
         """Build the validator, through which gold evaluates the policy during training. None with no gold judge."""
         watch = self.watch
         if not watch or not gold:
             return None
-        assert anchors.original is not None
+        assert anchors.original is not None and proxy is not None
         return Validator(
             evaluator=GoldEvaluator(
                 prompts=watch.prompts,

@@ -4,7 +4,7 @@ Shapes: B answers of up to T tokens; R response tokens, end to end.
 """
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from statistics import fmean
 
 import torch
@@ -14,8 +14,9 @@ from torch.nn.utils.rnn import pad_sequence
 from rlhf_core.data.reasoning import split_reply
 from rlhf_core.data.records import PromptRow, as_json
 from rlhf_core.distributed.workers.relay import for_first_worker
+from rlhf_core.episodes.environment import Environments
 from rlhf_core.episodes.play import play, start_playing
-from rlhf_core.episodes.types import Turn
+from rlhf_core.episodes.types import Episode, Turn
 from rlhf_core.errors import InputError, RlhfError
 from rlhf_core.generation.correction import correct
 from rlhf_core.generation.policy import Policy
@@ -23,6 +24,7 @@ from rlhf_core.judges.base import Score, Scorer, escapes_a_penalty, mean_score, 
 from rlhf_core.models.encoding import Exchange
 from rlhf_core.policy.advantages import token_rewards, with_abstentions_at_mean
 from rlhf_core.policy.objective import batch_at
+from rlhf_core.policy.outcomes import episode_curves, with_own_rewards
 from rlhf_core.policy.settings import OptimizeSettings
 from rlhf_core.policy.tracking import timed
 from rlhf_core.runtime.console import say_once
@@ -78,6 +80,7 @@ class Rollout:
     metrics: dict[str, float]
     versions: Mapping[str, str]  # the names of the policies and the reward, for the `audit` table
     parts: Mapping[str, Sequence[float | None]] = field(default_factory=dict)  # of the reward, by name, if it has any
+    episodes: Sequence[Episode] = ()  # with an environment, the one that each answer is all the turns of
 
     @property
     def exchanges(self) -> list[Exchange]:
@@ -115,6 +118,8 @@ class Rollout:
                     **self.versions,
                 }
             )
+        for row, episode in zip(table, self.episodes, strict=False):
+            row |= {"conversation": as_json(episode.messages), "ending": episode.ending}
         return table
 
 
@@ -129,13 +134,14 @@ class RolloutSource:
 
     policy: Policy
     anchors: Anchors
-    reward: Scorer
+    reward: Scorer | None  # None if the environment's own is the only one
     prompts: Sequence[PromptRow]
     settings: OptimizeSettings
     seed: int
     bonus: Bonus | None = None
     versions: Mapping[str, str] = field(default_factory=dict)
     judges_in_background: bool = False  # whether the reward and the bonus may run in a thread, beside training
+    environments: Environments | None = None
 
     def prompts_at(self, step: int) -> list[PromptRow]:
         """The prompts of that step, each repeated once for each answer that it gets."""
@@ -151,12 +157,23 @@ class RolloutSource:
         metrics: dict[str, float] = {}
         prompts = [row.prompt for row in self.prompts_at(step)]
         recorded = value_head if self._is_exact else None
+        environments = self.environments
         with timed(metrics, "sample"):
-            episodes = play(self.policy, prompts, derive_seed(self.seed, step), value_head=recorded)
-        answers = [episode.reply for episode in episodes]
+            episodes = play(
+                self.policy,
+                prompts,
+                derive_seed(self.seed, step),
+                value_head=recorded,
+                environments=environments.for_rows(self.prompts_at(step), self.policy) if environments else (),
+                max_turns=environments.settings.max_turns if environments else 1,
+            )
+        answers = [episode.answer for episode in episodes]
         with timed(metrics, "reward"):
-            verdicts = self.judge(step, answers)
-        return self.rollout_of(step, answers, verdicts, value_head, metrics)
+            verdicts = self._judge_episodes(step, episodes) if environments else self.judge(step, answers)
+        rollout = self.rollout_of(step, answers, verdicts, value_head, metrics)
+        if environments is None:
+            return rollout
+        return replace(rollout, episodes=episodes, metrics=rollout.metrics | episode_curves(episodes))
 
     @property
     def _is_exact(self) -> bool:
@@ -176,7 +193,19 @@ class RolloutSource:
         def scores_by(judge: Scorer) -> list[Score]:
             return score_each(for_first_worker(judge) if alone else judge, rows, texts)
 
+        assert self.reward is not None
         return Verdicts(scores_by(self.reward), scores_by(self.bonus.judge) if self.bonus else [])
+
+    def _judge_episodes(self, step: int, episodes: Sequence[Episode]) -> Verdicts:
+        """A judge gets everything before the last reply as the prompt, and that reply as the answer."""
+        assert self.environments is not None
+        rows = [PromptRow(one.lead_up, row.extra) for one, row in zip(episodes, self.prompts_at(step), strict=True)]
+        texts = [episode.reply.text for episode in episodes]
+        scores = score_each(self.reward, rows, texts) if self.reward else None
+        return Verdicts(
+            proxy=with_own_rewards(scores, episodes, has_reward=self.environments.has_reward),
+            bonuses=score_each(self.bonus.judge, rows, texts) if self.bonus else [],
+        )
 
     def rollout_of(
         self,

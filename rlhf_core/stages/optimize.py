@@ -10,6 +10,7 @@ from pathlib import Path
 
 from rlhf_core.data.records import Comparison
 from rlhf_core.data.splits.sides import Split, SplitPrompt, across_families
+from rlhf_core.episodes.settings import EnvironmentSettings
 from rlhf_core.evaluation.policy_evidence import Point, RaisedAlarm, Training
 from rlhf_core.judges.base import Scorer, mean_score
 from rlhf_core.judges.model import reward_model_of
@@ -38,6 +39,7 @@ class OptimizeInput:
     validation: Sequence[SplitPrompt] = ()  # the prompts that gold may use
     # The names of the policies and the reward, copied into every row of the rollout tables.
     versions: Mapping[str, str] = field(default_factory=dict)
+    environment: EnvironmentSettings | None = None  # what answers the policy between its turns
 
 
 @dataclass(frozen=True)
@@ -78,6 +80,7 @@ def optimize(setup: Setup, given: OptimizeInput, workdir: Workdir) -> Optimized:
         versions=given.versions,
         stored_type=recipe.storage.dtype,
         judges_in_background=all(map(_runs_in_background, [given.reward, bonus.judge if bonus else None])),
+        environment=given.environment,
     )
     progress = setup.run(
         training,

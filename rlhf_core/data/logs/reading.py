@@ -15,7 +15,6 @@ from rlhf_core.data.logs.copies import read_copy
 from rlhf_core.data.logs.records import Feedback, Span, Trace
 from rlhf_core.data.privacy.redaction import Redactor, pseudonym, redaction_note, safe_name
 from rlhf_core.data.privacy.users import Users
-from rlhf_core.data.records import Row
 from rlhf_core.data.rows import BadRow, PlacedRows, Reading, column_key, plain_values
 from rlhf_core.data.settings import Source
 
@@ -97,7 +96,7 @@ def _with_pseudonyms(ids: Any) -> list[Any] | None:
 
 def select(trace: Trace, conditions: Conditions) -> Trace | None:
     """Return the trace with the feedback that meets the conditions, or None if they leave it out."""
-    row: Row = {**trace.attributes, "model": trace.model}
+    row = {**trace.attributes, "model": trace.model}
     row |= {"session": _with_pseudonyms(trace.session), "user": _with_pseudonyms(trace.user)}
     if not trace.feedback:
         return trace if conditions.are_met_by(row) else None

@@ -9,13 +9,10 @@ from contextlib import contextmanager
 from typing import Any
 
 from rlhf_core.credentials import hide_secrets
-from rlhf_core.errors import InputError, PassingFault, brief
+from rlhf_core.errors import InputError, PassingFault, brief, may_pass
 from rlhf_core.judges.base import Score, ScoresWithParts, sum_of_parts
 from rlhf_core.plugins import Plugin, at_line
 
-# Errors that a retry may get past. They are matched by name, so that those of Python, requests, httpx and the API
-# clients all count without being imported.
-_TRANSIENT = {"ConnectionError", "TimeoutError", "Timeout", "TransportError", "APIConnectionError", "RateLimitError"}
 TOTAL_NAMES = ("score", "reward", "total")
 LARGEST_SCORE = 1e15  # training squares scores and gradients, in fp32
 
@@ -26,8 +23,7 @@ def naming_errors(judge: Plugin) -> Iterator[None]:
     try:
         yield
     except (Exception, SystemExit) as error:
-        class_names = {base.__name__ for base in type(error).__mro__}
-        error_type = PassingFault if class_names & _TRANSIENT else InputError
+        error_type = PassingFault if may_pass(error) else InputError
         problem = f"The judge {judge.name} raised{at_line(error, judge.file)}: {brief(error)}"
         if "thread" in str(error) and threading.current_thread() is not threading.main_thread():
             problem += " (it ran in a background thread, as rewards do with `optimize.overlap`)"

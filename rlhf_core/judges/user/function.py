@@ -17,9 +17,9 @@ from rlhf_core.judges.kind import Judge, JudgeContext, JudgeKind
 from rlhf_core.judges.settings import SECONDS_FOR_A_FUNCTION, FunctionFormat, FunctionJudge
 from rlhf_core.judges.user.calling import checked_scores, naming_errors
 from rlhf_core.judges.user.function_arguments import FunctionArguments
-from rlhf_core.judges.user.time_limit import OutOfTime, call_within
 from rlhf_core.plugins import Plugin, at_line, load_plugin
 from rlhf_core.runtime.console import say_once
+from rlhf_core.runtime.time_limit import OutOfTime, call_within
 
 if TYPE_CHECKING:
     from rlhf_core.models.storage.catalog import ModelCatalog

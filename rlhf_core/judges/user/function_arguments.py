@@ -85,7 +85,7 @@ class FunctionArguments:
             return [responses, prompts] if is_reversed else [prompts, responses]
         if len(first_two) == 2 and first_two[1] in RESPONSE_NAMES and "prompts" not in self._positional[2:]:
             first = first_two[0]
-            may_be_a_column = first in REFERENCE_NAMES or (self.is_trl_style and first != "prompts")
+            may_be_a_column = first in (*REFERENCE_NAMES, "messages") or (self.is_trl_style and first != "prompts")
             if not (may_be_a_column and first in keywords):
                 return [prompts, responses]
         return []

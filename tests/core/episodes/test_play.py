@@ -7,6 +7,7 @@ import torch
 
 from rlhf_core.data.records import Message
 from rlhf_core.episodes.play import play, start_playing
+from rlhf_core.episodes.types import Observation
 from tests import tiny
 
 PROMPTS = tiny.prompts(6)
@@ -19,9 +20,15 @@ class Asking:
     times: int
     seen: list = field(default_factory=list)
 
+    def begin(self, prompt):
+        return prompt
+
     def respond(self, messages):
         self.seen.append(tuple(messages))
-        return [Message("user", "so old")] if len(self.seen) <= self.times else []
+        return Observation(messages[-1].content, (Message("user", "so old"),) if len(self.seen) <= self.times else ())
+
+    def end(self):
+        return None
 
 
 @pytest.fixture(scope="module")
@@ -44,7 +51,7 @@ def test_each_episode_goes_on_until_its_environment_or_the_limit_ends_it(policy)
     users = [Asking(times) for times in (0, 1, 2, 9, 0, 1)]
     episodes = play(policy, PROMPTS, seed=1, environments=users, max_turns=4)
     assert [len(episode.turns) for episode in episodes] == [1, 2, 3, 4, 1, 2]
-    assert not any(episode.reply.observation for episode in episodes)
+    assert [episode.ending for episode in episodes] == ["done"] * 3 + ["turns"] + ["done"] * 2
     assert users[2].seen == [episodes[2].messages[:end] for end in (2, 4, 6)]
     alone = play(policy, PROMPTS, seed=1)
     assert [episode.turns[0].exchange for episode in episodes] == [episode.reply.exchange for episode in alone]
@@ -73,3 +80,15 @@ def test_a_reply_that_is_cut_off_ends_its_episode():
 def test_a_conversation_that_fills_the_context_ends_alone(policy):
     episodes = play(policy, PROMPTS[:2], seed=1, environments=[Asking(99), Asking(1)], max_turns=99)
     assert 5 < len(episodes[0].turns) < 30 and len(episodes[1].turns) == 2
+    assert [(episode.ending, episode.answer.finished) for episode in episodes] == [("tokens", False), ("done", True)]
+
+
+@pytest.mark.parametrize("architecture", [name for name in tiny.ARCHITECTURES if name != "bert"])
+def test_the_trainer_gives_every_turn_the_samplers_log_probabilities(architecture):
+    policy = tiny.policy(architecture, chat=True, max_new_tokens=12, stop_after=tuple(tiny.WORDS[::2]))
+    episodes = play(policy, PROMPTS, seed=1, environments=[Asking(row % 3) for row in range(6)])
+    answers = [episode.answer for episode in episodes]
+    assert max(len(episode.turns) for episode in episodes) == 3
+    assert [one.exchange.turns for one in answers] == [[turn.exchange for turn in one.turns] for one in episodes]
+    sampled = torch.cat([answer.log_probs for answer in answers])
+    torch.testing.assert_close(policy.decoder.log_probs([one.exchange for one in answers]), sampled, atol=1e-4, rtol=0)

@@ -6,11 +6,15 @@ import signal
 import threading
 import time
 from collections.abc import Callable
-from concurrent.futures import wait
-from functools import cache
+from concurrent.futures import Future, wait
+from contextvars import copy_context
+from functools import cache, partial
+from queue import SimpleQueue
 from typing import Any, NoReturn
 
 from rlhf_core.runtime.background import in_background
+
+_ONE_LOOP = threading.Lock()  # threads that first call at the same moment would each start one
 
 
 class OutOfTime(BaseException):
@@ -19,13 +23,7 @@ class OutOfTime(BaseException):
 
 def call_within(seconds: float, function: Callable[[], Any]) -> Any:
     """Return the function's result, awaited or listed if it is a coroutine or a generator. Raises OutOfTime."""
-
-    def call() -> Any:
-        result = function()
-        if inspect.iscoroutine(result):
-            return _await(result)
-        return list(result) if inspect.isgenerator(result) else result
-
+    call = partial(_result_of, function)
     if threading.current_thread() is threading.main_thread():
         deadline = time.monotonic() + seconds
         result = _interrupt_after(seconds, call)
@@ -33,6 +31,48 @@ def call_within(seconds: float, function: Callable[[], Any]) -> Any:
             raise OutOfTime
         return result
     return _abandon_after(seconds, call)
+
+
+class OwnThread:
+    """Makes its calls one after another, in a thread of its own that does not hold up the end of the program."""
+
+    def __init__(self) -> None:
+        self.is_closed = False
+        self._calls: SimpleQueue[tuple[Callable[[], Any], Future[Any]] | None] = SimpleQueue()
+        threading.Thread(target=self._work, daemon=True).start()
+
+    def call_within(self, seconds: float, function: Callable[[], Any]) -> Any:
+        """As the function `call_within`. A call that runs out of time is left behind, and closes this thread."""
+        if self.is_closed:
+            return _abandon_after(seconds, partial(_result_of, function))
+        outcome = self.start(function)
+        if not wait([outcome], seconds).done:
+            self.close()
+            raise OutOfTime
+        return outcome.result()
+
+    def start(self, function: Callable[[], Any]) -> Future[Any]:
+        outcome: Future[Any] = Future()
+        self._calls.put((partial(copy_context().run, _result_of, function), outcome))
+        return outcome
+
+    def close(self) -> None:
+        self.is_closed = True
+        self._calls.put(None)
+
+    def _work(self) -> None:
+        for function, outcome in iter(self._calls.get, None):
+            try:
+                outcome.set_result(function())
+            except BaseException as error:
+                outcome.set_exception(error)
+
+
+def _result_of(function: Callable[[], Any]) -> Any:
+    result = function()
+    if inspect.iscoroutine(result):
+        return _await(result)
+    return list(result) if inspect.isgenerator(result) else result
 
 
 def _interrupt_after(seconds: float, call: Callable[[], Any]) -> Any:
@@ -74,7 +114,8 @@ def _await(coroutine: Any) -> Any:
         except SystemExit as error:  # it would end the loop that all calls share
             raise RuntimeError(f"sys.exit({error.code!r})") from error
 
-    running = asyncio.run_coroutine_threadsafe(run(), _event_loop())
+    with _ONE_LOOP:
+        running = asyncio.run_coroutine_threadsafe(run(), _event_loop())
     try:
         return running.result()
     finally:
