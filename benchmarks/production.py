@@ -25,7 +25,7 @@ from rlhf_pipeline.flows.recipes import BUNDLED
 RLHF = Path(sys.executable).with_name("rlhf")
 QUESTIONS = BUNDLED["chat"].with_name("questions.txt").read_text().splitlines()
 RECIPE = "{name: shop, policy: {model: HuggingFaceTB/SmolLM2-135M-Instruct}, preferences: {sources: ['mlflow:shop']}}"
-PAIRS = 24
+PAIRS = 12
 
 
 def time_the_front(folder: Path) -> None:

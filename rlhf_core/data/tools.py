@@ -50,6 +50,17 @@ def with_tools(prompt: Prompt, definitions: list[dict[str, Any]]) -> Prompt:
     return (*messages[:place], Message(TOOLS_ROLE, _as_json(definitions)), *messages[place:])
 
 
+def with_only_tools(prompt: Prompt, definitions: list[dict[str, Any]]) -> tuple[Message, ...]:
+    """The prompt with these definitions in place of any that it has."""
+    others = tuple(message for message in as_messages(prompt) if message.role != TOOLS_ROLE)
+    return as_messages(with_tools(others, definitions))
+
+
+def without_calls(text: str) -> str:
+    """An assistant's text in which nothing is taken for a call, since a zero-width space breaks up each block."""
+    return text.replace("<tool_call>", "<\N{ZERO WIDTH SPACE}tool_call>") if _calls_in(text, turn_number=0) else text
+
+
 def with_calls(content: str, calls: Any) -> str:
     """An assistant's text, followed by a block for each call. `calls` is one or a list, in any API's form."""
     decoded = _decoded(calls)

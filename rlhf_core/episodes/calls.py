@@ -8,14 +8,15 @@ import json
 import re
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from rlhf_core.data.reasoning import Reply, split_reply
-from rlhf_core.data.records import Message
+from rlhf_core.data.records import Message, as_messages
 from rlhf_core.data.tools import with_calls, with_tools
 from rlhf_core.errors import InputError
 from rlhf_core.generation.policy import Policy
+from rlhf_core.models.chat_template import TemplateRefusal
 
 Definitions = Sequence[Mapping[str, Any]]  # of the tools, in OpenAI's form
 
@@ -37,6 +38,7 @@ class CallFormat:
     opening: str  # a pattern for what begins them
     closing: str  # what ends them, if anything but the next opening or the end of the reply does
     read: Callable[[str, Definitions], list[Call]]  # of the text between the two
+    keeps_text: bool = True  # whether the template has a place for what a reply says beside its calls
 
     def calls_in(self, answer: str, definitions: Definitions) -> tuple[str, list[Call]]:
         """Return the text beside the calls, and the calls. Raise `MalformedCall` if any cannot be read."""
@@ -53,12 +55,13 @@ class CallFormat:
             text += after
         if blocks and not calls:
             raise MalformedCall("it names no function")
-        return text.strip(), calls
+        return text.strip() if self.keeps_text else "", calls
 
 
 def _call(name: Any, arguments: Any) -> Call:
     if not (name and isinstance(name, str) and isinstance(arguments, dict)):
         raise ValueError("a call needs a name, and its arguments by name")
+    json.dumps([name, arguments], ensure_ascii=False).encode()  # raises for what no template can write
     return Call(name, arguments)
 
 
@@ -123,7 +126,7 @@ FORMATS = (
     CallFormat(r"\[TOOL_CALLS\]", "", _named_json_call),  # Mistral's later models
     CallFormat(r"<\|tool_call_start\|>", "<|tool_call_end|>", _python_calls),  # LFM2
     CallFormat(r"<\|tool_call\|>", "", _json_calls),  # Granite 3
-    CallFormat(r'\A\s*(?:<\|python_tag\|>)?(?=\{\s*"name"\s*:)', "", _json_calls),  # Llama 3
+    CallFormat(r'\A\s*(?:<\|python_tag\|>)?(?=\{\s*"name":\s*"[^"]*",\s*"parameters")', "", _json_calls),  # Llama 3
     CallFormat(r"(?:<\|channel\|>commentary)? ?to=functions\.", "", _named_json_call),  # gpt-oss
 )
 
@@ -137,10 +140,20 @@ def call_format_of(policy: Policy) -> CallFormat:
     prompt = with_tools((Message("user", "Hello"),), definitions)
     reply = Reply(with_calls("", vars(call)), reasoning="Any.")
     written = policy.response_text(policy.exchange(prompt, reply.text))
+    if policy.encoder.template.offers_tools_without_calls:
+        raise InputError(
+            f"{policy.encoder.tokenizer.name_or_path} cannot be given tools: its chat template lists them, but cannot "
+            "write a call. Use a newer template of that model."
+        )
+    called = (*as_messages(prompt), Message("assistant", replace(reply, answer=f"Looking. {reply.answer}").text))
+    keeps_text = False
+    with suppress(TemplateRefusal):
+        rendered = policy.encoder.template.prompt((*called, Message("tool", "Found.")))
+        keeps_text = "Found." in rendered.partition("Looking.")[2]
     for call_format in FORMATS:
         with suppress(MalformedCall):
             if call_format.calls_in(split_reply(written).answer, definitions)[1] == [call]:
-                return call_format
+                return replace(call_format, keeps_text=keeps_text)
     raise InputError(
         f"{policy.encoder.tokenizer.name_or_path} cannot be given tools: its chat template writes a call as "
         f"{written[:200]!r}, which is in no format that is known here."

@@ -9,6 +9,7 @@ import json
 import math
 import re
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from numbers import Real
@@ -17,9 +18,9 @@ from typing import Any, SupportsFloat
 from transformers.utils import DocstringParsingException, TypeHintParsingException, get_json_schema
 
 from rlhf_core.credentials import hide_secrets
-from rlhf_core.data.reasoning import split_reply
-from rlhf_core.data.records import Message, Prompt, PromptRow, Row, as_dicts, as_messages
-from rlhf_core.data.tools import TOOLS_ROLE, with_calls, with_tools
+from rlhf_core.data.reasoning import Reply, split_reply
+from rlhf_core.data.records import Message, Prompt, PromptRow, Row, as_dicts
+from rlhf_core.data.tools import with_calls, with_only_tools, without_calls
 from rlhf_core.episodes.calls import Call, CallFormat, MalformedCall, call_format_of
 from rlhf_core.episodes.settings import EnvironmentSettings
 from rlhf_core.episodes.types import Observation, Outage
@@ -27,7 +28,7 @@ from rlhf_core.errors import InputError, brief, may_pass
 from rlhf_core.generation.policy import Policy
 from rlhf_core.plugins import load_plugin
 from rlhf_core.runtime.console import say_once
-from rlhf_core.runtime.time_limit import OutOfTime, OwnThread
+from rlhf_core.runtime.time_limit import OutOfTime, OwnThread, call_within
 
 MOST_CALLS_IN_A_TURN = 16
 # These are tokens of their own in many vocabularies, without being among the special ones that are always escaped.
@@ -130,7 +131,7 @@ class ToolsAndUser:
     call_format: CallFormat | None  # None if there are no tools
 
     def begin(self, prompt: Prompt) -> Prompt:
-        messages = as_messages(with_tools(prompt, self.code.definitions))
+        messages = with_only_tools(prompt, self.code.definitions)
         if self.code.factory is None:
             return messages
         if self.seat.instance is None:
@@ -149,15 +150,17 @@ class ToolsAndUser:
         except MalformedCall as error:
             # Some templates refuse a tool's result that follows no call.
             problem = Message("user", _as_text({"error": f"The call cannot be read: {error}"}))
-            return Observation(written, (problem,), calls=1, failed_calls=1)
+            return Observation(without_calls(written), (problem,), calls=1, failed_calls=1)
         if not calls:
-            return Observation(written, self._user_says(messages))
-        outcomes = [self._run(call) for call in calls]
+            return Observation(without_calls(written), self._user_says(messages))
+        outcomes = [self._run(call) for call in calls if not self.seat.thread.is_closed]
+        answer = with_calls(without_calls(text), [vars(call) for call in calls])
         return Observation(
-            reply=replace(reply, answer=with_calls(text, [vars(call) for call in calls])).text,
+            reply=Reply(answer, reply.reasoning and without_calls(reply.reasoning)).text,
             messages=tuple(Message("tool", _as_text(result)) for result, _ in outcomes),
             calls=len(calls),
             failed_calls=sum(failed for _, failed in outcomes),
+            is_stuck=self.seat.thread.is_closed,
         )
 
     def end(self) -> float | None:
@@ -181,13 +184,15 @@ class ToolsAndUser:
         if call.name not in tools:
             return {"error": f"Tool {call.name} not found."}, True
         timeout = self.code.settings.timeout
+        within = self.seat.thread.call_within if call.name in self.code.methods else call_within
         try:
-            return self.seat.thread.call_within(timeout, partial(tools[call.name], **call.arguments)), False
+            return within(timeout, partial(tools[call.name], **call.arguments)), False
         except OutOfTime:
             say_once(f"  The tool {call.name} took over {timeout:g} s. The environment's `timeout` sets that limit.")
             return {"error": f"Tool {call.name} timed out."}, True
         except (Exception, SystemExit) as error:
-            if may_pass(error):
+            # Python's own `TimeoutError` is as likely the tool's limit on what the policy asked of it.
+            if may_pass(error) and not isinstance(error, TimeoutError):
                 raise Outage(f"The tool {call.name} raised {brief(error)}") from None
             say_once(f"  The tool {call.name} raised {type(error).__name__}. The policy is told, and may try again.")
             return {"error": hide_secrets(str(error))}, True
@@ -202,8 +207,7 @@ class ToolsAndUser:
 
     def _row(self) -> Row:
         """A copy of the row's columns, with its prompt as a list of messages."""
-        prompt = tuple(message for message in as_messages(self.row.prompt) if message.role != TOOLS_ROLE)
-        return copy.deepcopy(dict(self.row.extra)) | {"prompt": as_dicts(prompt)}
+        return copy.deepcopy(dict(self.row.extra)) | {"prompt": as_dicts(with_only_tools(self.row.prompt, []))}
 
     def _call(self, function: Callable[[], Any], what: str) -> Any:
         return _call_checked(self.seat, function, what, self.code.settings.timeout)
@@ -222,5 +226,7 @@ def _call_checked(seat: _Seat, function: Callable[[], Any], what: str, timeout: 
 
 def _as_text(result: Any) -> str:
     """Return a tool's result as text that cannot pass for the end of the result, for a call or for reasoning."""
-    text = json.dumps(result, ensure_ascii=False, default=str) if isinstance(result, dict | list) else str(result)
+    text = str(result)
+    with suppress(TypeError, ValueError):  # JSON has no place for some keys
+        text = json.dumps(result, ensure_ascii=False, default=str) if isinstance(result, dict | list) else text
     return _MARKERS.sub("<\N{ZERO WIDTH SPACE}", text.encode(errors="replace").decode())

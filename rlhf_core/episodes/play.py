@@ -7,14 +7,15 @@ from typing import Any, Literal, TypeVar
 
 from torch import nn
 
-from rlhf_core.data.records import Prompt
+from rlhf_core.data.records import Prompt, prompt_text
 from rlhf_core.episodes.settings import MOST_TURNS
 from rlhf_core.episodes.types import Environment, Episode, Outage, Turn
-from rlhf_core.errors import PassingFault
+from rlhf_core.errors import InputError, PassingFault
 from rlhf_core.generation.generator import GenerationRequest
 from rlhf_core.generation.policy import Policy
 from rlhf_core.generation.samples import Sample, start_samples
 from rlhf_core.kernels.packing import Tokens
+from rlhf_core.models.chat_template import TemplateRefusal
 from rlhf_core.runtime.console import say_once
 from rlhf_core.runtime.hashing import derive_seed
 from rlhf_core.runtime.time_limit import OwnThread
@@ -74,6 +75,11 @@ class _Batch:
         """Return what the policy is to answer first. Where an environment is down, that is the prompt as it came."""
         asked = {row: partial(one.begin, self._episodes[row].prompt) for row, one in enumerate(self._environments)}
         for row, prompt in self._ask(asked).items():
+            if self._policy.room_after([prompt])[0] <= 0:
+                raise InputError(
+                    f"With its tools and what `reset` returned, the prompt {prompt_text(prompt)[-60:]!r} fills the "
+                    f"{self._policy.context:,} tokens that the policy reads. Shorten them."
+                )
             self._change(row, prompt=prompt)
         return [episode.prompt for episode in self._episodes]
 
@@ -93,19 +99,31 @@ class _Batch:
                 turns[row], text=seen.reply, observation=seen.messages, calls=seen.calls, failed_calls=seen.failed_calls
             )
             episode = self._change(row, turns=(*self._episodes[row].turns[:-1], turn))
-            if not seen.messages:
-                continue
-            if len(episode.turns) >= self._max_turns:
+            if seen.is_stuck:
+                self._change(row, ending="timeout")
+            elif seen.messages and len(episode.turns) >= self._max_turns:
                 self._change(row, ending="turns")
-            elif tokens := self._policy.encode_after(turn.exchange, episode.messages):
+            elif seen.messages and (tokens := self._next_prompt(row)):
                 waiting[row] = tokens
-            else:
-                self._change(row, ending="tokens")
         return waiting
+
+    def _next_prompt(self, row: int) -> Tokens:
+        """Return the tokens that the policy reads next, or end the episode and return none."""
+        episode = self._episodes[row]
+        try:
+            tokens = self._policy.encode_after(episode.reply.exchange, episode.messages)
+        except TemplateRefusal:  # as some do of an empty reply
+            say_once("  The chat template refuses some conversations. `episode/ended/refused` counts them.")
+            self._change(row, ending="refused")
+            return ()
+        if not tokens:
+            self._change(row, ending="tokens")
+        return tokens
 
     def end(self) -> list[Episode]:
         """Return the episodes, each with its environment's reward."""
-        running = [row for row, _ in enumerate(self._environments) if self._episodes[row].ending != "outage"]
+        rows = range(len(self._environments))
+        running = [row for row in rows if self._episodes[row].ending not in ("outage", "timeout")]
         for row, reward in self._ask({row: self._environments[row].end for row in running}).items():
             self._change(row, reward=reward)
         if self._outage and all(episode.ending == "outage" for episode in self._episodes):

@@ -14,8 +14,9 @@ from rlhf_core.data.records import Message, Prompt, as_messages
 from rlhf_core.generation.samples import Sample
 from rlhf_core.models.encoding import Exchange
 
-# Why an episode ended: nothing more was said, it reached the limit on turns or on tokens, or its environment was down.
-Ending = Literal["done", "turns", "tokens", "outage"]
+# Why an episode ended: nothing more was said; it reached the limit on turns or on tokens; a call hung its environment;
+# the chat template refused what the policy had written; or its environment was down.
+Ending = Literal["done", "turns", "tokens", "timeout", "refused", "outage"]
 
 
 @dataclass(frozen=True)
@@ -59,9 +60,10 @@ class Episode:
     def answer(self) -> Turn:
         """All the turns as one, to learn from. Its response holds the policy's tokens and no others.
 
-        Its text is the last reply's. It is unfinished if a limit stopped the policy in its reply, or among its calls.
+        Its text is the last reply's. It is unfinished if something stopped the policy in its reply, or among its calls.
         """
-        finished = self.reply.finished and self.ending != "tokens" and not (self.ending == "turns" and self.reply.calls)
+        was_stopped = self.ending in ("tokens", "timeout", "refused") or (self.ending == "turns" and self.reply.calls)
+        finished = self.reply.finished and not was_stopped
         if len(self.turns) == 1:
             return replace(self.reply, finished=finished)
         return Turn(
@@ -85,6 +87,7 @@ class Observation:
     messages: tuple[Message, ...] = ()  # none ends the episode
     calls: int = 0
     failed_calls: int = 0
+    is_stuck: bool = False  # whether a call has hung the environment, which can then say nothing more
 
 
 class Outage(Exception):

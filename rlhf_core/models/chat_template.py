@@ -123,6 +123,11 @@ class ChatTemplate:
         written = self.prompt(turns)
         return [turn.role for turn in turns if turn.content not in written]
 
+    @property
+    def offers_tools_without_calls(self) -> bool:
+        """Whether it tells the model of tools in its own way, and yet has no way to write a call."""
+        return self._takes_definitions and not self._takes_tool_turns
+
     @cached_property
     def markers(self) -> Markers:
         """How this model marks its reasoning: by what its template or its added tokens mention."""

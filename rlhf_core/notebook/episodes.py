@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from rlhf_core.data.records import PromptRow, as_dicts
-from rlhf_core.data.tools import with_tools
+from rlhf_core.data.tools import with_only_tools
 from rlhf_core.distributed.settings import HardwareSettings
 from rlhf_core.episodes.environment import Environments
 from rlhf_core.episodes.play import play
@@ -40,7 +40,7 @@ class CheckedEnvironment:
 
     def offered_in(self, rows: Sequence[PromptRow]) -> list[PromptRow]:
         """The rows with the tools' definitions, so that their lengths are measured as the policy will read them."""
-        return [replace(row, prompt=with_tools(row.prompt, self.definitions)) for row in rows]
+        return [replace(row, prompt=with_only_tools(row.prompt, self.definitions)) for row in rows]
 
 
 def checked_environment(keys: object, training: OptimizeSettings, hardware: HardwareSettings) -> CheckedEnvironment:

@@ -13,7 +13,9 @@ def with_own_rewards(scores: Sequence[Score] | None, episodes: Sequence[Episode]
 
     An episode has no score if its environment was down, or if either of the two abstains.
     """
-    own = [episode.reward for episode in episodes]
+    # An environment that a call has hung cannot be asked. If that were an abstention, hanging it would beat failing.
+    lowest = min((episode.reward for episode in episodes if episode.reward is not None), default=None)
+    own = [lowest if episode.ending == "timeout" else episode.reward for episode in episodes]
     added = [one for one in (scores, own if has_reward else None) if one is not None]
     totals: list[Score] = []
     for row, episode in enumerate(episodes):

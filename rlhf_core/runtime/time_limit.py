@@ -43,8 +43,7 @@ class OwnThread:
 
     def call_within(self, seconds: float, function: Callable[[], Any]) -> Any:
         """As the function `call_within`. A call that runs out of time is left behind, and closes this thread."""
-        if self.is_closed:
-            return _abandon_after(seconds, partial(_result_of, function))
+        assert not self.is_closed
         outcome = self.start(function)
         if not wait([outcome], seconds).done:
             self.close()

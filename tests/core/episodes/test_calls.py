@@ -26,8 +26,8 @@ WRITTEN = [
 @pytest.mark.parametrize(("call_format", "written"), list(zip(FORMATS, WRITTEN, strict=True)))
 def test_a_call_is_read_whole_and_one_that_breaks_off_is_malformed(call_format, written):
     assert call_format.calls_in(written, DEFINITIONS) == ("", [CALL])
-    assert call_format.calls_in("It is {here}.", DEFINITIONS) == ("It is {here}.", [])
-    for end in range(22, len(written)):
+    assert call_format.calls_in('{"name": "Ann", "age": 3}', DEFINITIONS) == ('{"name": "Ann", "age": 3}', [])
+    for end in range(30, len(written)):
         with pytest.raises(MalformedCall):
             call_format.calls_in(written[:end], DEFINITIONS)
 

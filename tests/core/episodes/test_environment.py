@@ -9,7 +9,7 @@ import pytest
 import torch
 
 from rlhf_core.data.records import PromptRow
-from rlhf_core.data.tools import with_calls
+from rlhf_core.data.tools import as_chat, with_calls
 from rlhf_core.episodes.environment import Environments
 from rlhf_core.episodes.play import play
 from rlhf_core.episodes.settings import EnvironmentSettings
@@ -18,6 +18,7 @@ from rlhf_core.generation.policy import Policy
 from rlhf_core.generation.samples import Sample
 from rlhf_core.models.encoding import Exchange
 from rlhf_core.models.settings import Sampling
+from rlhf_core.policy.outcomes import with_own_rewards
 from tests import tiny
 from tests.core.models.test_chat_templates import bytes_tokenizer, turns
 
@@ -84,6 +85,8 @@ async def echo(text: str) -> str:
     await asyncio.sleep(0)
     if text == "fail":
         raise KeyError("no such thing")
+    if text == "slow":
+        raise TimeoutError("too slow")
     return text * 100_000 if text == "flood" else text
 
 
@@ -118,6 +121,9 @@ def test_a_class_and_a_user_take_a_conversation_to_its_reward():
     [
         (call("echo", text="fail"), "no such thing"),
         (call("echo", other=1), "unexpected keyword"),
+        (call("echo", text="slow"), "too slow"),
+        ('<tool_call>{"name": "echo", "arguments": {"text": "\\ud83d"}}</tool_call>', "cannot be read"),
+        ('<tool_call>{"name": "echo", "arguments": "x"}</tool_call>', "cannot be read"),
         (call("reset"), "Tool reset not found"),
         (call("hang"), "timed out"),
         ('<tool_call>{"name": </tool_call>', "cannot be read"),
@@ -133,7 +139,29 @@ def test_a_bad_call_goes_back_to_the_policy_as_an_error(reply, error):
 
 def test_a_call_in_the_reasoning_is_not_run():
     (episode,) = played([f"<think>\n{call('hang')}\n</think>\n\nNo need."], tools=[hang])
-    assert episode.answer.calls == 0
+    assert (episode.answer.calls, "tool_calls" in as_chat(episode.messages).messages[-1]) == (0, False)
+
+
+def test_hanging_the_environment_is_no_way_out_of_a_low_reward():
+    class Slow(Shop):
+        def look_up(self, number: int) -> dict:
+            """Find an order.
+
+            Args:
+                number: The order's.
+            """
+            return super().look_up(number) if self._order else NEVER.wait()
+
+    rows = [{"order": 0}, {"order": 7}, {"order": 8}]
+    episodes = played([call("look_up", number=7), "Done."], rows, factory=Slow, timeout=2)
+    assert (episodes[0].ending, episodes[0].answer.finished) == ("timeout", False)
+    assert with_own_rewards(None, episodes, has_reward=True) == [0, 1, 0]
+
+
+def test_a_reply_that_the_template_refuses_ends_only_its_episode():
+    template = turns("{{ m.content or raise_exception('empty') }}")
+    (episode,) = played([""], template=template, user=lambda messages, row: "Hello?")
+    assert (episode.ending, episode.answer.finished) == ("refused", False)
 
 
 def test_an_outage_is_no_reward_and_one_of_every_episode_is_a_fault():
