@@ -106,17 +106,9 @@ def main(folder):
     subprocess.run(
         [rlhf, "export", "chat/policy@latest", folder / "export", "--format", "ollama", *recipe[1:3]], check=True
     )
-    (folder / "ollama.yaml").write_text(f"{{base_url: 'http://{ADDRESS}/v1', model: exported}}")
-    compare = [
-        "env",
-        "HF_HUB_OFFLINE=1",
-        rlhf,
-        "compare",
-        recipe[0],
-        "chat/policy@latest",
-        folder / "ollama.yaml",
-        *recipe[1:],
-    ]
+    (folder / "ollama.yaml").write_text(f"{{base_url: 'http://{ADDRESS}/v1', model: exported, temperature: 0}}")
+    compare = ["env", "HF_HUB_OFFLINE=1", rlhf, "compare", "chat/policy@latest", folder / "ollama.yaml"]
+    compare += ["--recipe", *recipe]
     (theirs,) = ask_ollama([folder / "export"], then=compare)
     for ollama, plain in zip(theirs, ask_transformers(folder / "export"), strict=True):
         print(f"\n{len(plain['tokens'])} prompt tokens\nOllama: {ollama['reply']}\ntransformers: {plain['reply']}")

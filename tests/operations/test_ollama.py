@@ -28,11 +28,13 @@ WORDS = (
 
 def export(folder, architecture, digits):
     steps = [pre_tokenizers.Digits(individual_digits=True), pre_tokenizers.ByteLevel(add_prefix_space=False)]
-    if digits is not None:
+    if digits not in ("apart", "together"):
         split = pre_tokenizers.Split(Regex(WORDS % digits), "isolated")
         steps = [split, pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)]
     inner = Tokenizer(models.BPE())
     inner.pre_tokenizer, inner.decoder = pre_tokenizers.Sequence(steps), decoders.ByteLevel()
+    if digits == "together":
+        inner.pre_tokenizer = steps[1]
     special = ["<pad>", "<s>", "<|end|>", "<|start|>"]
     trainer = trainers.BpeTrainer(
         special_tokens=special, initial_alphabet=pre_tokenizers.ByteLevel.alphabet(), show_progress=False
@@ -57,7 +59,12 @@ def export(folder, architecture, digits):
 def test_ollama_reads_the_same_tokens_and_writes_the_same_answers(tmp_path):
     if not shutil.which("ollama") or subprocess.run([*ISOLATED, "true"], capture_output=True).returncode:
         pytest.skip("needs `ollama`, and a network of its own")
-    families = {"smollm": ("llama", None), "qwen3": ("qwen3", ""), "llama3": ("llama", "{1,3}")}
+    families = {
+        "smollm": ("llama", "apart"),
+        "resaved": ("llama", "together"),
+        "qwen3": ("qwen3", ""),
+        "llama3": ("llama", "{1,3}"),
+    }
     folders = [export(tmp_path / name, *family) for name, family in families.items()]
-    assert [(folder / "model.gguf").exists() for folder in folders] == [True, True, False]
+    assert [(folder / "model.gguf").exists() for folder in folders] == [True, True, True, False]
     assert ask_ollama(folders) == [ask_transformers(folder) for folder in folders]

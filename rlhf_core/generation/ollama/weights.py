@@ -44,7 +44,10 @@ def write_gguf(folder: Path, config: Any, path: Path, stop_token: int) -> bool:
 
 def _splitter(tokenizer: dict[str, Any]) -> str | None:
     """llama.cpp's name for how a tokenizer splits text into words."""
-    steps = (tokenizer.get("pre_tokenizer") or {}).get("pretokenizers", [])
+    splitter = tokenizer.get("pre_tokenizer") or {}
+    if splitter.get("type") == "ByteLevel" and splitter["use_regex"] and not splitter["add_prefix_space"]:
+        return "gpt-2"  # as transformers 5 saves SmolLM2's
+    steps = splitter.get("pretokenizers", [])
     kinds = [step["type"] for step in steps]
     if kinds == ["Digits", "ByteLevel"] and steps[0]["individual_digits"]:
         return "smollm"
