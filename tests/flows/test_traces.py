@@ -167,6 +167,7 @@ def test_a_round_on_a_log_sends_no_address_anywhere_and_a_user_can_be_erased(rlh
 
         before = files_that_hold(own.workspace, "zebra")
         assert before >= {"traces.jsonl.gz", "comparisons.parquet", "prompts.parquet", "test.json"}
+        assert any(name.startswith("step-") for name in before)
         listed = own("data", "erase", "Kim@mail.test", "--json").json
         assert {played["reward"], played["policy"]} == set(listed["models"])
         assert (listed["versions"][played["preferences"]], listed["traces"]) == (10, 1)
