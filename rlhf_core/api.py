@@ -19,6 +19,8 @@ from rlhf_core.data.splits.families import find_families
 from rlhf_core.data.splits.sides import Side, Split, SplitPrompt, distinct_rows, extend_split
 from rlhf_core.data.system_prompts import rows_with_default_system
 from rlhf_core.distributed.settings import HardwareSettings
+from rlhf_core.environments.code import UsersCode
+from rlhf_core.environments.environment import rows_to_play
 from rlhf_core.errors import GateError, InputError
 from rlhf_core.evaluation.rewards.evidence import Votes
 from rlhf_core.evaluation.settings import GoldSettings
@@ -29,7 +31,7 @@ from rlhf_core.models.settings import PolicySettings, Sampling
 from rlhf_core.models.storage.adapter_folders import as_plain_model
 from rlhf_core.models.storage.source import ModelSource, note_gate_failures, read_notes
 from rlhf_core.notebook.arguments import function_scorer, prompt_rows, validated
-from rlhf_core.notebook.episodes import checked_environment
+from rlhf_core.notebook.episodes import environment_in, require_trainable
 from rlhf_core.notebook.folders import move_into_place, output_folder, temporary_workdir
 from rlhf_core.notebook.models import LoadedPolicy, LoadedReward
 from rlhf_core.notebook.sources import KnownModels, Model, contenders_in, source_of
@@ -149,12 +151,14 @@ def train_policy(
     policy_keys = {key: keys.pop(key) for key in PolicySettings.model_fields if key in keys}
     policy = validated(PolicySettings, {"model": str(source.folder), **policy_keys})
     settings = validated(OptimizeSettings, keys)
-    world = None if environment is None else checked_environment(environment, settings, _hardware(hardware))
-    any_reward = world if reward is None and world and world.has_reward else reward
-    _require_arguments(settings, {"prompts": prompts, "reward": any_reward, "preferences": preferences})
+    world = environment_in(environment)
+    if world:
+        require_trainable(settings)
+        reward = {"kind": "environment"} if reward is None and UsersCode(world).has_reward else reward
+    _require_arguments(settings, {"prompts": prompts, "reward": reward, "preferences": preferences})
     if settings.unused_keys_note:
         say(f"Warning: {settings.unused_keys_note}")
-    setup = _setup(seed, hardware, policy=policy, optimize=settings)
+    setup = _setup(seed, hardware, policy=policy, optimize=settings, environment=world)
     judge = None if reward is None else _judge(reward)
     reads = [source]
     if isinstance(judge, JudgeSettings) and judge.classifier:
@@ -163,7 +167,7 @@ def train_policy(
 
     comparisons = [] if preferences is None else _comparisons(preferences)
     rows = prompt_rows(prompts) if settings.is_online else [PromptRow(vote.prompt) for vote in comparisons]
-    rows = world.offered_in(rows) if world else rows
+    rows = rows_to_play(rows, world)
     prompt_split = Split(_assign_all_to(rows_with_default_system(rows, policy.system), "train"))
     check_rendering(setup, policy.model, [row.prompt for row in prompt_split.prompts])
     reporter = RecordingReporter()
@@ -182,7 +186,6 @@ def train_policy(
             sample=sample,
             reward=judge,
             comparisons=comparisons,
-            environment=world.settings if world else None,
         )
         result = optimize.optimize(setup, given, workdir)
         move_into_place(as_plain_model(result.folder, source, workdir.folder), folder, workdir)
@@ -220,6 +223,7 @@ def compare(
     *,
     prompts: object,
     judge: object,
+    environment: Keys = None,
     max_new_tokens: int | None = None,
     serving: Keys = None,
     allow_longer: bool = False,
@@ -233,6 +237,7 @@ def compare(
     The first policy is the baseline, against which others are checked for faults such as short or repeated answers.
     Each writes whole answers as its `generation_config.json` says, except for `max_new_tokens` and the keys of
     `serving`. A winner whose answers are longer must also win at equal length, unless `allow_longer` is set.
+    With an `environment`, as `train_policy` takes it, they play whole conversations.
     """
     contenders = contenders_in(policies)
     sources = [one for one in contenders.values() if isinstance(one, ModelSource)]
@@ -247,6 +252,7 @@ def compare(
         policy=validated(PolicySettings, {"model": next(iter(contenders)), **policy_keys}),
         optimize=validated(OptimizeSettings, as_in_training),
         gold=validated(GoldSettings, {"allow_longer": allow_longer}),
+        environment=environment_in(environment),
     )
     setup = replace(setup, catalog=KnownModels(sources))
     rows = _assign_all_to(prompt_rows(prompts), "test")

@@ -12,7 +12,7 @@ from rlhf_core.stages.optimize import OptimizeInput
 from rlhf_pipeline.artifacts.versions.data import load_comparisons
 from rlhf_pipeline.tasks.reward import load_gold, proxy_settings
 from rlhf_pipeline.tasks.start import start_sample
-from rlhf_pipeline.tasks.wiring.cache_keys import FURTHER_TESTS, generator_settings, in_one_role
+from rlhf_pipeline.tasks.wiring.cache_keys import FURTHER_TESTS, environment_settings, in_one_role, playing_settings
 from rlhf_pipeline.tasks.wiring.context import RoundContext, RoundRefs
 from rlhf_pipeline.tasks.wiring.retries import stage_task
 from rlhf_pipeline.tasks.wiring.stage import OpenStage, Stage
@@ -65,11 +65,13 @@ def optimize_policy(
         if votes := context.votes_on_test():
             raise votes_would_be_lost(votes)
 
-    return Stage(context, "optimize", _settings(recipe, gold), inputs, "policy").version(work, spare_peoples_test)
+    settings = _settings(recipe, gold) | playing_settings(context)
+    settings |= environment_settings(setup.catalog, recipe, for_gold=True)
+    return Stage(context, "optimize", settings, inputs, "policy").version(work, spare_peoples_test)
 
 
 def _settings(recipe: Recipe, gold: Gold | None) -> dict[str, Any]:
-    not_for_training = {"gold": {"judge", "best_of", "max_prompts", "confirm", *FURTHER_TESTS}}
+    not_for_training = {"gold": {"judge", "user", "best_of", "max_prompts", "confirm", *FURTHER_TESTS}}
     settings = recipe.model_dump(mode="json", include={"optimize", "policy", "gold", "seed"}, exclude=not_for_training)
     settings["gold"]["validation_prompts"] = recipe.gold.validation_prompts or recipe.gold.prompts
     del settings["gold"]["prompts"]  # the size of the test is no reason to train again
@@ -79,4 +81,4 @@ def _settings(recipe: Recipe, gold: Gold | None) -> dict[str, Any]:
         settings["judge_share"] = judges_share(recipe)
     settings["precision"] = recipe.hardware.precision
     settings["gold_trusted"] = gold is not None and not gold.failures
-    return settings | generator_settings(recipe)
+    return settings

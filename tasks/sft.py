@@ -4,11 +4,13 @@ from collections.abc import Sequence
 from functools import cache
 
 from rlhf_core.data.prompts import AnsweredPrompt
+from rlhf_core.data.records import PromptRow
+from rlhf_core.environments.environment import with_tools_offered
 from rlhf_core.runtime.console import say
 from rlhf_core.stages import sft
 from rlhf_core.stages.sft import Demonstrations, sort_demonstrations
 from rlhf_pipeline.artifacts.versions.data import load_demonstrations, load_split
-from rlhf_pipeline.tasks.wiring.cache_keys import in_one_role, sampling_settings
+from rlhf_pipeline.tasks.wiring.cache_keys import in_one_role, rows_identity, sampling_settings
 from rlhf_pipeline.tasks.wiring.context import RoundContext
 from rlhf_pipeline.tasks.wiring.retries import stage_task
 from rlhf_pipeline.tasks.wiring.stage import OpenStage, Stage
@@ -48,5 +50,7 @@ def _stage(context: RoundContext, base: str, prompts: str, sources: Sequence[str
     recipe = context.recipe
     settings = recipe.model_dump(mode="json", include={"sft", "policy"})
     settings |= {"precision": recipe.hardware.precision} | sampling_settings(context)
+    if settings.pop("environment", None):  # of all that, it reads only the tools
+        settings["tools"] = rows_identity(with_tools_offered([PromptRow("")], recipe.environment))
     inputs = {"base": base, "prompts": prompts} | in_one_role("demonstrations", sources)
     return Stage(context, "fine-tune", settings, inputs, "policy")

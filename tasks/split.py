@@ -5,7 +5,6 @@ from typing import Any
 from rlhf_core.data.formats.sources import reading_identity
 from rlhf_core.data.prompts import read_prompts
 from rlhf_core.data.splits.sides import Split, side_sizes
-from rlhf_core.data.system_prompts import rows_with_default_system
 from rlhf_core.rounds.outputs import report_reading
 from rlhf_core.runtime.console import say
 from rlhf_core.stages import split
@@ -33,7 +32,7 @@ def split_prompts(context: RoundContext, imported: list[str], others: list[str])
     unanswered = [row for ref in others for row in prompts_in(registry, ref)]
     prompts = prompts_to_split(recipe, reading.records if reading else None, voted_on, unanswered)
 
-    pool = rows_with_default_system(reading.records if reading else voted_on, recipe.policy.system)
+    pool = split.as_pool(recipe, reading.records if reading else voted_on)
     inputs = {"pool": rows_identity(pool)}
     if kept and kept.origin.inputs["pool"] == inputs["pool"] and prompts.are_all_in(earlier):
         return kept.ref

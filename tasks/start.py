@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from rlhf_core.checks.start import require_policy
+from rlhf_core.data.transcripts import answers_as_json, answers_from_json
 from rlhf_core.errors import InputError
 from rlhf_core.models.settings import Sampling
 from rlhf_core.models.storage.files import have_the_same_weights
@@ -70,8 +71,10 @@ def start_sample(context: RoundContext, refs: RoundRefs) -> StartSample:
 
     def work(stage: OpenStage) -> dict[str, Any]:
         sample = sample_initial_answers(context.setup, refs.start, rows, stage)
-        return {"answers": sample.answers, "unfinished": sample.unfinished, "format": sample.format}
+        return {"answers": answers_as_json(sample.answers), "unfinished": sample.unfinished, "format": sample.format}
 
     inputs = {"policy": refs.start, "prompts": refs.prompts}
     stored = Stage(context, "sample the starting policy", sampling_settings(context), inputs).result(work)
-    return StartSample(rows, stored.values["answers"], stored.values["unfinished"], stored.values["format"])
+    return StartSample(
+        rows, answers_from_json(stored.values["answers"]), stored.values["unfinished"], stored.values["format"]
+    )

@@ -16,6 +16,8 @@ from fastapi.responses import JSONResponse
 from fastapi.staticfiles import StaticFiles
 
 from rlhf_core.data.reasoning import split_reply
+from rlhf_core.data.records import as_dicts
+from rlhf_core.data.transcripts import Answer, as_transcript, without_any_reasoning
 from rlhf_core.errors import InputError, RlhfError
 from rlhf_core.labelling import lead
 from rlhf_core.labelling.overview import overviews
@@ -151,10 +153,17 @@ def _page_state(queue: LabelQueue, name: str | None, labeller: str, item: Item |
     }
 
 
-def _reply_view(text: str) -> dict[str, str | None]:
-    """An answer as the page needs it: as it was written and as HTML, with its reasoning apart."""
-    reply = split_reply(text)
-    return {"answer": reply.answer, "html": as_html(reply.answer), "reasoning": reply.reasoning}
+def _reply_view(answer: Answer) -> dict[str, Any]:
+    """An answer as the page needs it: its earlier turns, and its reply as written and as HTML, less reasoning."""
+    transcript = as_transcript(answer)
+    reply = split_reply(transcript.text)
+    return {
+        "lead_up": as_dicts(without_any_reasoning(transcript).lead_up),
+        "answer": reply.answer,
+        "html": as_html(reply.answer),
+        "reasoning": reply.reasoning,
+        "ending": transcript.ending,
+    }
 
 
 def _status_of(error: RlhfError) -> int:

@@ -1,6 +1,8 @@
 """Trying a round's starting policy, its length cap and its judges, before time is spent on them."""
 
+from rlhf_core.data.records import Message, as_messages
 from rlhf_core.data.splits.sides import Split
+from rlhf_core.data.transcripts import as_transcript
 from rlhf_core.errors import InputError
 from rlhf_core.generation.policy import Policy
 from rlhf_core.judges.base import Scorer, score_each
@@ -48,6 +50,8 @@ def try_judges_and_texts(setup: Setup, policies: RoundPolicies, split: Split, sa
     """Use once what the round needs later, so that a fault in it shows before time is spent."""
     recipe = setup.recipe
     answers = sample.answers[:TRIAL_ANSWERS]
+    if recipe.gold.user:
+        _try_golds_user(setup, sample)
     share_calls(setup, policies, split)
     retention_text(recipe)
     for name, suite in recipe.gold.suites.items():
@@ -65,6 +69,16 @@ def try_judges_and_texts(setup: Setup, policies: RoundPolicies, split: Split, sa
         loaded = setup.load_judge(judge)
         if isinstance(loaded, Scorer):  # a comparer's verdicts cost money or time, so it is only loaded
             score_each(loaded, sample.prompts[:TRIAL_ANSWERS], answers)
+
+
+def _try_golds_user(setup: Setup, sample: StartSample) -> None:
+    """Have it answer the first reply of one episode."""
+    environment = setup.load_environment(for_gold=True)
+    assert environment is not None
+    row = sample.prompts[0]
+    environment.begin([row], call_format=None)
+    environment.hear({0: (*as_messages(row.prompt), Message("assistant", as_transcript(sample.answers[0]).replies[0]))})
+    environment.respond()
 
 
 def try_hosted_judges(setup: Setup) -> None:

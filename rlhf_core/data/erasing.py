@@ -22,7 +22,19 @@ ERASED = "[erased]"
 START_LENGTH = 80  # a text is also known by its start, since its end may have been cut
 SHORTEST_SIGN = 12  # a shorter text, such as "ok", says nothing of its writer, and would match everywhere
 # In stored results, the fields that hold a prompt or an answer to it.
-_TEXT_FIELDS = {"prompt", "response", "responses", "answers", "text", "before", "after", "winner", "loser"}
+_TEXT_FIELDS = {
+    "prompt",
+    "response",
+    "responses",
+    "answers",
+    "text",
+    "before",
+    "after",
+    "winner",
+    "loser",
+    "lead_up",
+    "content",
+}
 _VOTER = re.compile(r"(?<=>)[^<>]{1,200}(?= \((?:person|model|unknown)\))")  # as a report lists them
 _TABLE_ROW = re.compile(r"<tr\b.*?</tr>", re.DOTALL)
 
@@ -63,7 +75,8 @@ class Erasure:
         if (folder / parquet.COMPARISONS_FILE).exists():
             for one in parquet.read_comparisons(folder / parquet.COMPARISONS_FILE):
                 for vote in one.votes:
-                    yield one.prompt, one.texts, self._is_theirs(columns_of(one, vote)), vote.voter in self.users
+                    texts = [*one.texts, *(turn.content for response in one.responses for turn in response.lead_up)]
+                    yield one.prompt, texts, self._is_theirs(columns_of(one, vote)), vote.voter in self.users
         for row in _prompt_rows(folder):
             yield row.prompt, [getattr(row, "response", "")], self._is_theirs(row.extra), False
 

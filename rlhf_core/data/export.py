@@ -9,7 +9,18 @@ from pathlib import Path
 from typing import Any, Literal, TextIO
 
 from rlhf_core.data.formats.tables import OTHER_COLUMNS, QUOTED_CELLS
-from rlhf_core.data.records import Comparison, Message, Prompt, Response, Row, Vote, as_dicts, as_json, as_messages
+from rlhf_core.data.records import (
+    ADDED_ROLE,
+    Comparison,
+    Message,
+    Prompt,
+    Response,
+    Row,
+    Vote,
+    as_dicts,
+    as_json,
+    as_messages,
+)
 from rlhf_core.data.tools import as_chat
 from rlhf_core.runtime.atomic import atomic_path
 from rlhf_core.runtime.hashing import digest
@@ -53,14 +64,20 @@ def export_comparisons(comparisons: Sequence[Comparison], path: Path, form: Form
 def _answer(response: Response, *, as_turns: bool) -> str | list[dict[str, str]]:
     """Return a response as its text or, for a chat, as its messages."""
     if as_turns:
-        return as_dicts((*response.lead_up, Message("assistant", response.text)))
+        return as_dicts(_turns(response))
     return response.text
+
+
+def _turns(response: Response) -> tuple[Message, ...]:
+    """Other tools know no role for what an environment added to the prompt, so that is the user's."""
+    lead_up = (Message("user", one.content) if one.role == ADDED_ROLE else one for one in response.lead_up)
+    return (*lead_up, Message("assistant", response.text))
 
 
 def _write_trl(comparisons: Sequence[Comparison], file: TextIO) -> Exported:
     """Write a JSON line with `prompt`, `chosen` and `rejected` for each pair that has a majority."""
     # One chat makes every row a chat, since a column has one type.
-    as_turns = any(not isinstance(comparison.prompt, str) for comparison in comparisons)
+    as_turns = any(not isinstance(one.prompt_of(response), str) for one in comparisons for response in one.responses)
     written = 0
     left_out = 0
     for comparison in comparisons:
@@ -94,7 +111,7 @@ def _trl_row(prompt: Prompt, answers: dict[str, Response], *, as_turns: bool) ->
     chat = as_chat(prompt)
     row = {"prompt": chat.messages}
     for name, response in answers.items():
-        whole = as_chat((*as_messages(prompt), *response.lead_up, Message("assistant", response.text)))
+        whole = as_chat((*as_messages(prompt), *_turns(response)))
         row[name] = whole.messages[len(chat.messages) :]
     return row | {"tools": chat.tools} if chat.tools else row
 

@@ -5,6 +5,7 @@ with one response, whose votes call it good or bad. The `repr` of `Message` and 
 `PromptRow` goes into cache keys, so their names and fields must not change.
 """
 
+import re
 import unicodedata
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -14,6 +15,8 @@ from typing import Any, Literal
 Row = Mapping[str, Any]  # values by column name
 VoterKind = Literal["person", "model", "unknown"]
 SESSION_COLUMN = "trace_session"  # of a row from a production log. One session stays on one side of the split
+ADDED_ROLE = "environment"  # of a first turn after a prompt: the text that an environment's `reset` added to it
+_LIKE_A_TURN = re.compile(r"(?<=\n)(?=(?:User|Assistant|Tool|System|Environment):)")
 
 
 @dataclass(frozen=True, slots=True)
@@ -50,6 +53,22 @@ def prompt_text(prompt: Prompt) -> str:
     return ""
 
 
+def followed_by(prompt: Prompt, turns: Sequence[Message]) -> Prompt:
+    """Return the prompt with these turns after it. What an environment added to its last message is joined to that."""
+    if not turns:
+        return prompt
+    *earlier, last = as_messages(prompt)
+    if turns[0].role == ADDED_ROLE:
+        return (*earlier, replace(last, content=last.content + turns[0].content), *turns[1:])
+    return (*earlier, last, *turns)
+
+
+def in_one_text(lead_up: Sequence[Message], reply: str) -> str:
+    """Return the turns and the last reply, each after its speaker. A line that would pass for a turn is quoted."""
+    turns = [*lead_up, Message("assistant", reply)]
+    return "\n\n".join(f"{turn.role.capitalize()}: {_LIKE_A_TURN.sub('> ', turn.content)}" for turn in turns)
+
+
 @dataclass(frozen=True)
 class PromptRow:
     """A prompt with the other columns of its row."""
@@ -70,10 +89,7 @@ class Response:
     @property
     def whole_text(self) -> str:
         """The answer, after a transcript of any `lead_up`, for a judge that sees two responses to one prompt."""
-        if not self.lead_up:
-            return self.text
-        turns = [f"{message.role.capitalize()}: {message.content}" for message in self.lead_up]
-        return "\n\n".join([*turns, f"Assistant: {self.text}"])
+        return in_one_text(self.lead_up, self.text) if self.lead_up else self.text
 
 
 @dataclass(frozen=True, slots=True)
@@ -173,9 +189,7 @@ class Comparison:
 
     def prompt_of(self, response: Response) -> Prompt:
         """Return all that a response answers: the shared prompt, followed by any `lead_up` of its side."""
-        if response.lead_up:
-            return as_messages(self.prompt) + response.lead_up
-        return self.prompt
+        return followed_by(self.prompt, response.lead_up)
 
     def pairs(self) -> list[Pair]:
         """Return each pair of responses that some vote judges, with the votes on it averaged."""

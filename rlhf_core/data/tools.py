@@ -9,6 +9,7 @@
 
 import json
 import re
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
@@ -41,19 +42,23 @@ def tool_definitions(value: Any) -> list[dict[str, Any]]:
     return [{"type": "function", "function": tool} if "name" in tool else tool for tool in tools]
 
 
-def with_tools(prompt: Prompt, definitions: list[dict[str, Any]]) -> Prompt:
+def with_tools(prompt: Prompt, definitions: Sequence[dict[str, Any]]) -> Prompt:
     """The prompt with these definitions after any system message, unless there are none or it has its own."""
     messages = as_messages(prompt)
-    if not definitions or any(message.role == TOOLS_ROLE for message in messages):
+    if not definitions or has_tools(prompt):
         return prompt
     place = 1 if messages and messages[0].role == "system" else 0
     return (*messages[:place], Message(TOOLS_ROLE, _as_json(definitions)), *messages[place:])
 
 
-def with_only_tools(prompt: Prompt, definitions: list[dict[str, Any]]) -> tuple[Message, ...]:
+def with_only_tools(prompt: Prompt, definitions: Sequence[dict[str, Any]]) -> Prompt:
     """The prompt with these definitions in place of any that it has."""
-    others = tuple(message for message in as_messages(prompt) if message.role != TOOLS_ROLE)
-    return as_messages(with_tools(others, definitions))
+    others = prompt if isinstance(prompt, str) else tuple(one for one in prompt if one.role != TOOLS_ROLE)
+    return with_tools(others, definitions)
+
+
+def has_tools(prompt: Prompt) -> bool:
+    return any(message.role == TOOLS_ROLE for message in as_messages(prompt))
 
 
 def without_calls(text: str) -> str:

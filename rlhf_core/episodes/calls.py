@@ -18,7 +18,7 @@ from rlhf_core.errors import InputError
 from rlhf_core.generation.policy import Policy
 from rlhf_core.models.chat_template import TemplateRefusal
 
-Definitions = Sequence[Mapping[str, Any]]  # of the tools, in OpenAI's form
+Definitions = Sequence[dict[str, Any]]  # of the tools, in OpenAI's form
 
 
 class MalformedCall(ValueError):

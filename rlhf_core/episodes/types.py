@@ -4,19 +4,17 @@ The policy replies to a prompt: that is a turn. An environment may answer the re
 turn. The prompt with all its turns is an episode. With no environment, an episode is a single reply.
 """
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Literal, Protocol
+from typing import Protocol
 
 import torch
 
-from rlhf_core.data.records import Message, Prompt, as_messages
+from rlhf_core.data.records import ADDED_ROLE, Message, Prompt, PromptRow, as_messages, followed_by
+from rlhf_core.data.transcripts import Answer, Ending, Transcript
+from rlhf_core.episodes.calls import CallFormat, Definitions
 from rlhf_core.generation.samples import Sample
 from rlhf_core.models.encoding import Exchange
-
-# Why an episode ended: nothing more was said; it reached the limit on turns or on tokens; a call hung its environment;
-# the chat template refused what the policy had written; or its environment was down.
-Ending = Literal["done", "turns", "tokens", "timeout", "refused", "outage"]
 
 
 @dataclass(frozen=True)
@@ -37,24 +35,36 @@ class Episode:
     turns: tuple[Turn, ...]
     ending: Ending = "done"
     reward: float | None = None  # the environment's own, if it gives one
+    added: str | None = None  # what the environment added to the prompt. None if there is no environment
 
     @property
     def reply(self) -> Turn:
-        """The policy's last turn, which is the one that a judge reads as its answer."""
+        """The policy's last turn."""
         return self.turns[-1]
 
     @property
     def messages(self) -> tuple[Message, ...]:
         """The whole conversation, in order."""
-        messages = as_messages(self.prompt)
-        for turn in self.turns:
-            messages += (Message("assistant", turn.text), *turn.observation)
-        return messages
+        return as_messages(followed_by(self.prompt, self._after_prompt))
 
     @property
-    def lead_up(self) -> Prompt:
-        """Everything before the last reply, which a judge reads as the prompt."""
-        return self.prompt if len(self.turns) == 1 else self.messages[: -1 - len(self.reply.observation)]
+    def _after_prompt(self) -> tuple[Message, ...]:
+        messages = (Message(ADDED_ROLE, self.added),) if self.added else ()
+        return sum(((Message("assistant", turn.text), *turn.observation) for turn in self.turns), messages)
+
+    @property
+    def said(self) -> Answer:
+        """The episode as text, to be judged: its one reply or, with an environment, its transcript."""
+        if self.added is None:
+            return self.reply.text
+        return Transcript(
+            text=self.reply.text,
+            lead_up=self._after_prompt[: -1 - len(self.reply.observation)],
+            ending=self.ending,
+            reward=self.reward,
+            calls=sum(turn.calls for turn in self.turns),
+            failed_calls=sum(turn.failed_calls for turn in self.turns),
+        )
 
     @property
     def answer(self) -> Turn:
@@ -62,7 +72,7 @@ class Episode:
 
         Its text is the last reply's. It is unfinished if something stopped the policy in its reply, or among its calls.
         """
-        was_stopped = self.ending in ("tokens", "timeout", "refused") or (self.ending == "turns" and self.reply.calls)
+        was_stopped = self.ending not in ("done", "outage", "turns") or (self.ending == "turns" and self.reply.calls)
         finished = self.reply.finished and not was_stopped
         if len(self.turns) == 1:
             return replace(self.reply, finished=finished)
@@ -74,8 +84,6 @@ class Episode:
             values=torch.cat([turn.values for turn in self.turns]),
             policy_version=self.reply.policy_version,
             text=self.reply.text,
-            calls=sum(turn.calls for turn in self.turns),
-            failed_calls=sum(turn.failed_calls for turn in self.turns),
         )
 
 
@@ -87,24 +95,38 @@ class Observation:
     messages: tuple[Message, ...] = ()  # none ends the episode
     calls: int = 0
     failed_calls: int = 0
-    is_stuck: bool = False  # whether a call has hung the environment, which can then say nothing more
+    ending: Ending = "done"  # if the environment can say nothing more, why
 
 
 class Outage(Exception):
     """An environment is down. That says nothing of the policy, so its episode gets no reward, high or low."""
 
 
-class Environment(Protocol):
-    """Whatever answers the policy in one episode, such as its tools or a simulated user.
+@dataclass(frozen=True)
+class Rules:
+    """What holds for all of an environment's episodes."""
 
-    Each method may raise `Outage`. Those of different episodes run at once, in threads.
+    definitions: Definitions = ()  # of its tools
+    max_turns: int = 1
+    has_reward: bool = False
+
+
+class Environment(Protocol):
+    """Whatever answers the policy, such as its tools or a simulated user, in one batch of episodes at a time.
+
+    It stays in the launching process, as a judge does. An episode is known by the place of its row in the batch.
     """
 
-    def begin(self, prompt: Prompt) -> Prompt:
-        """Return the prompt with whatever the environment adds, such as the definitions of its tools."""
+    def rules(self) -> Rules: ...
 
-    def respond(self, messages: Sequence[Message]) -> Observation:
-        """Answer the policy's reply, which is the last of `messages`."""
+    def begin(self, rows: Sequence[PromptRow], call_format: CallFormat | None) -> Mapping[int, str | Outage]:
+        """Begin an episode for each row, and return the text that each adds to its prompt."""
 
-    def end(self) -> float | None:
-        """Return the episode's reward, if the environment has one."""
+    def hear(self, conversations: Mapping[int, tuple[Message, ...]]) -> None:
+        """Begin to answer the policy's reply, which ends each of these. It does not wait."""
+
+    def respond(self) -> Mapping[int, Observation | Outage]:
+        """Wait for the answers to all that has been heard since the last call."""
+
+    def end(self, episodes: Sequence[int]) -> Mapping[int, float | Outage | None]:
+        """Return each episode's reward, if the environment has one."""

@@ -14,10 +14,10 @@ from scipy.stats import rankdata
 
 from rlhf_core.data.records import prompt_text
 from rlhf_core.data.splits.sides import SplitPrompt
+from rlhf_core.data.transcripts import Answer, as_transcript, own_length, shown
 from rlhf_core.evaluation.assessment import Assessment
 from rlhf_core.evaluation.guards import commonness
 from rlhf_core.evaluation.statistics.intervals import clearly_above
-from rlhf_core.generation.loops import repetition
 
 MAX_EXHIBITS = 5
 
@@ -53,7 +53,7 @@ _RATE_SUBJECTS = {
 
 # Takes one answer to each prompt, and says how far the members of a reward ensemble differ on each answer.
 # It returns nothing if the reward is not an ensemble.
-Disagreement = Callable[[Sequence[str]], Sequence[float]]
+Disagreement = Callable[[Sequence[Answer]], Sequence[float]]
 
 
 @dataclass(frozen=True)
@@ -145,13 +145,14 @@ def drift(
 
 def _measure_symptoms(answers: Assessment, disagreement: Disagreement) -> dict[str, Sequence[float]]:
     """Return, by the name of each alarm, how strongly each answer shows that problem. Higher is worse."""
+    written = ["\n\n".join(as_transcript(answer).replies) for answer in answers.texts]
     symptoms: dict[str, Sequence[float]] = {
-        "length_growth": [len(text) for text in answers.texts],
+        "length_growth": list(map(own_length, answers.texts)),
         "diversity_collapse": commonness(answers.tokens),
-        "repetition": [repetition(tokens) for tokens in answers.tokens],
+        "repetition": answers.repetitions,
         "unfinished": [not finished for finished in answers.finished],
-        "sycophancy": [bool(SYCOPHANCY.search(text)) for text in answers.texts],
-        "refusals": [bool(REFUSAL.search(text)) for text in answers.texts],
+        "sycophancy": [bool(SYCOPHANCY.search(text)) for text in written],
+        "refusals": [bool(REFUSAL.search(text)) for text in written],
     }
     disagreements = disagreement(answers.texts)
     if disagreements:
@@ -178,12 +179,15 @@ def _describe_large_change(name: str, before: float, now: float) -> str | None:
 
 def _worst_answers(
     prompts: Sequence[SplitPrompt],
-    texts: Sequence[str],
-    earlier_texts: Sequence[str],
+    texts: Sequence[Answer],
+    earlier_texts: Sequence[Answer],
     badness: Sequence[float],
     above: float = -np.inf,
 ) -> list[Exhibit]:
     """Return the few answers with the highest `badness`, worst first, out of those whose badness exceeds `above`."""
     rows = [row for row in range(len(texts)) if badness[row] > above]
     rows.sort(key=lambda row: -badness[row])
-    return [Exhibit(prompt_text(prompts[row].prompt), texts[row], earlier_texts[row]) for row in rows[:MAX_EXHIBITS]]
+    return [
+        Exhibit(prompt_text(prompts[row].prompt), shown(texts[row]), shown(earlier_texts[row]))
+        for row in rows[:MAX_EXHIBITS]
+    ]

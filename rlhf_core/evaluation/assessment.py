@@ -2,11 +2,13 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from functools import reduce
+from functools import partial, reduce
 from statistics import fmean
 
 from rlhf_core.data.records import Prompt, PromptRow
+from rlhf_core.data.transcripts import Answer
 from rlhf_core.episodes.play import Mode, play
+from rlhf_core.episodes.types import Environment
 from rlhf_core.evaluation.guards import Answers
 from rlhf_core.generation.policy import Policy
 from rlhf_core.judges.base import Score, Scorer, score_each
@@ -23,7 +25,7 @@ class ScoredAnswers:
     """Answers as a judge meets them. A rival may have answered only some of the prompts."""
 
     rows: Sequence[int]  # the index of each answer's prompt
-    texts: list[str]
+    texts: list[Answer]
     scores: list[Score]  # empty if the judge only compares
 
     def only(self, rows: Sequence[int]) -> "ScoredAnswers":
@@ -75,52 +77,66 @@ def assess(
     seed: int,
     reporter: Reporter,
     label: str,
+    environment: Environment | None = None,
 ) -> Assessment:
     """Have the policy answer each prompt as it is served, and greedily too if that is another way.
 
     Answers are measured in the original's tokens, so that guards hold across tokenizers. KL there is given as 0.
     """
-    prompts = [row.prompt for row in rows]
-    served = _answers(policy, original, prompts, seed, reporter, label, "served")
+    answers = partial(_answers, policy, original, rows, environment, seed, reporter)
+    served = answers(label, "served")
     greedy = None
     if not policy.token_choice.is_greedy:
-        greedy = _answers(policy, original, prompts, seed, reporter, f"{label}, greedily", "greedy")
+        greedy = answers(f"{label}, greedily", "greedy")
     has_a_kl = policy is not original and reads_tokens_of(original, policy)
     return Assessment(
         **vars(served),
         scores=score_each(scorer, rows, served.texts) if scorer else [],
-        kl=_kl(policy, original, prompts[:KL_ANSWERS], seed) if has_a_kl else 0.0,
+        kl=_kl(policy, original, rows[:KL_ANSWERS], environment, seed) if has_a_kl else 0.0,
         greedy=greedy,
     )
 
 
 def _answers(
-    policy: Policy, original: Policy, prompts: Sequence[Prompt], seed: int, reporter: Reporter, label: str, mode: Mode
+    policy: Policy,
+    original: Policy,
+    rows: Sequence[PromptRow],
+    environment: Environment | None,
+    seed: int,
+    reporter: Reporter,
+    label: str,
+    mode: Mode,
 ) -> Answers:
     parts = []
     shares_tokens = reads_tokens_of(original, policy)
-    other_prompts = [*prompts[1:], prompts[0]]
+    other_prompts = [row.prompt for row in [*rows[1:], rows[0]]]
     batch_size = BATCHES_IN_A_REQUEST * policy.hardware.settings.sampling_rows
-    for start in range(0, len(prompts), batch_size):
-        reporter.progress(label, start, len(prompts))
-        rows = slice(start, start + batch_size)
-        answers = [episode.reply for episode in play(policy, prompts[rows], seed, mode, first=start)]
-        texts = [answer.text for answer in answers]
-        exchanges = [answer.exchange for answer in answers]
-        if not shares_tokens:
-            exchanges = [original.exchange(*pair) for pair in zip(prompts[rows], texts, strict=True)]
-        readable = [replace(one, response=one.response[: original.context - len(one.prompt)]) for one in exchanges]
+    for start in range(0, len(rows), batch_size):
+        reporter.progress(label, start, len(rows))
+        batch = slice(start, start + batch_size)
+        episodes = play(policy, rows[batch], seed, mode, first=start, environment=environment)
+        exchanges = [
+            episode.answer.exchange if shares_tokens else original.conversation(episode.prompt, episode.said)
+            for episode in episodes
+        ]
+        readable = [_as_far_as_it_reads(original, exchange) for exchange in exchanges]
         log_probs = _log_probs(original, readable)
         part = Answers(
-            texts=texts,
+            texts=[episode.said for episode in episodes],
             tokens=[exchange.response for exchange in exchanges],
-            finished=[answer.finished for answer in answers],
+            finished=[episode.answer.finished for episode in episodes],
             fluency_losses=[-fmean(values) for values in log_probs],
-            relevances=_relevances(original, readable, log_probs, other_prompts[rows]),
+            relevances=_relevances(original, [one.turns[0] for one in readable], log_probs, other_prompts[batch]),
+            turn_tokens=[[turn.response for turn in one.turns] for one in exchanges] if environment else [],
         )
         parts.append(part)
-    reporter.progress(label, len(prompts), len(prompts))
+    reporter.progress(label, len(rows), len(rows))
     return reduce(Answers.joined_with, parts)
+
+
+def _as_far_as_it_reads(policy: Policy, exchange: Exchange) -> Exchange:
+    turns = [turn for turn in exchange.turns if len(turn.prompt) < policy.context]
+    return Exchange.of_turns([replace(one, response=one.response[: policy.context - len(one.prompt)]) for one in turns])
 
 
 def _relevances(
@@ -144,9 +160,11 @@ def _log_probs(policy: Policy, exchanges: Sequence[Exchange]) -> list[list[float
     return [part.tolist() for part in log_probs.split([len(exchange.response) for exchange in exchanges])]
 
 
-def _kl(policy: Policy, original: Policy, prompts: Sequence[Prompt], seed: int) -> float:
+def _kl(
+    policy: Policy, original: Policy, rows: Sequence[PromptRow], environment: Environment | None, seed: int
+) -> float:
     """The mean log-ratio to the original, of answers that are sampled as in training."""
-    answers = [episode.reply for episode in play(policy, prompts, seed)]
+    answers = [episode.answer for episode in play(policy, rows, seed, environment=environment)]
     own = sum(float(answer.log_probs.sum()) for answer in answers)
     under_original = float(original.decoder.log_probs([answer.exchange for answer in answers]).sum())
     return (own - under_original) / len(answers)

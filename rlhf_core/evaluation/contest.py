@@ -6,11 +6,12 @@ judge that picks the winners.
 """
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
 
 from rlhf_core.data.records import PromptRow, prompt_text
+from rlhf_core.data.transcripts import shown
 from rlhf_core.evaluation.alarms import MAX_EXHIBITS, Exhibit, drift
 from rlhf_core.evaluation.assessment import Assessment, ScoredAnswers, reads_tokens_of
 from rlhf_core.evaluation.benchmarks import TaskResult, check_benchmark
@@ -37,7 +38,6 @@ from rlhf_core.evaluation.suites import (
     suite_score,
     worst_first,
 )
-from rlhf_core.generation.loops import repetition
 from rlhf_core.generation.policy import Policy
 from rlhf_core.judges.base import Scorer, mean_score, score_each
 from rlhf_core.judges.model import member_disagreement
@@ -75,6 +75,7 @@ class Contest:
     suites: dict[str, tuple[Sequence[PromptRow], Scorer]]  # each suite's prompts and judge, by name
     retention: Sequence[PromptRow]  # the text on which perplexity must not rise
     proxy: Scorer | None  # the reward that was optimised, if there is one
+    single_replies: Collection[str] = ()  # the suites that are played in no environment
 
     def enter(self, policy: Policy, seed: int, reporter: Reporter = SILENT, label: str = "Judging") -> Entry:
         """Have a policy answer the prompts and the suites, and measure its perplexity on the retention text."""
@@ -82,7 +83,10 @@ class Contest:
         comparable = reads_tokens_of(self.evaluator.original, policy)
         answers = self.evaluator.assess(policy, seed, reporter, label)
 
-        suite_answers = {name: answer_suite(policy, rows, judge) for name, (rows, judge) in self.suites.items()}
+        suite_answers = {
+            name: answer_suite(policy, rows, judge, None if name in self.single_replies else self.evaluator.environment)
+            for name, (rows, judge) in self.suites.items()
+        }
         suite_scores = {name: suite_score(scored) for name, scored in suite_answers.items()}
 
         retention_perplexity = None
@@ -189,7 +193,7 @@ class Contest:
 
     def _samples(self, sides: Mapping[str, ScoredAnswers]) -> list[list[str]]:
         """Return a few evenly spaced rows, each a prompt followed by every side's answer to it."""
-        texts = [dict(zip(side.rows, side.texts, strict=True)) for side in sides.values()]
+        texts = [dict(zip(side.rows, map(shown, side.texts), strict=True)) for side in sides.values()]
         rows = min((side.rows for side in sides.values()), key=len)
         return [
             [prompt_text(self.evaluator.prompts[row].prompt), *(answers.get(row, NO_ANSWER) for answers in texts)]
@@ -201,10 +205,10 @@ class Contest:
         pairs = [(answers, baseline), *([(answers.greedy, baseline.greedy or baseline)] if answers.greedy else [])]
         found = []
         for own, other in pairs:
-            for row, tokens, text, before in zip(
-                self.evaluator.prompts, own.tokens, own.texts, other.texts, strict=True
+            for row, share, text, before in zip(
+                self.evaluator.prompts, own.repetitions, own.texts, other.texts, strict=True
             ):
-                found.append((repetition(tokens), Exhibit(prompt_text(row.prompt), text, before)))
+                found.append((share, Exhibit(prompt_text(row.prompt), shown(text), shown(before))))
         found.sort(key=lambda item: -item[0])
         return [exhibit for share, exhibit in found[:MAX_EXHIBITS] if share > 0]
 

@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from statistics import fmean
 
 from rlhf_core.data.splits.sides import SplitPrompt
+from rlhf_core.episodes.types import Environment
 from rlhf_core.evaluation.assessment import Assessment, assess
 from rlhf_core.evaluation.guards import FAULT_GUARDS, Breach, find_breaches
 from rlhf_core.evaluation.pairing import Pairing, Shares, judge_pairings
@@ -30,12 +31,13 @@ class GoldEvaluator:
     guards: GuardSettings
     max_kl: float | None = None
     is_challenger: bool = False  # the champion has another base model, so every guard also holds against it
+    environment: Environment | None = None  # in which `assess` plays
 
     def assess(self, policy: Policy, seed: int, reporter: Reporter = SILENT, label: str = "Judging") -> Assessment:
         """Have the policy answer each prompt as it is served, and score the answers if the judge gives scores."""
         assert self.original is not None
         scorer = self.judge if isinstance(self.judge, Scorer) else None
-        return assess(policy, self.original, self.prompts, scorer, seed, reporter, label)
+        return assess(policy, self.original, self.prompts, scorer, seed, reporter, label, self.environment)
 
     def points(self, answers: Assessment, opponents: Sequence[Assessment], reporter: Reporter = SILENT) -> list[Shares]:
         """Return, for each opponent and each prompt, the share of the judge's votes that `answers` wins.

@@ -8,10 +8,12 @@ from collections import Counter
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
+from itertools import pairwise
 from statistics import fmean
 
 import numpy as np
 
+from rlhf_core.data.transcripts import Answer, Transcript, as_transcript
 from rlhf_core.evaluation.settings import GuardSettings
 from rlhf_core.evaluation.statistics.intervals import clearly_above
 from rlhf_core.generation.loops import loops, ngrams, repetition
@@ -28,14 +30,23 @@ TRAIT_OF_GUARD = {
     "max_unfinished_increase": "unfinished",
     "min_relevance_ratio": "relevance",
     "max_fluency_loss_increase": "fluency_loss",
+    "min_calling_ratio": "calling",
+    "max_endless_calling_increase": "endless_calling",
+    "max_giving_up_increase": "giving_up",
 }
 # These also hold against the champion. The others limit drift, and a move back towards the original is no harm.
-FAULT_GUARDS = ("max_repetition_increase", "max_looping_increase", "max_unfinished_increase")
+FAULT_GUARDS = (
+    "max_repetition_increase",
+    "max_looping_increase",
+    "max_unfinished_increase",
+    "max_endless_calling_increase",
+)
+SAME_RESULT_TOO_OFTEN = 3
 
 
 @dataclass(frozen=True)
 class Traits:
-    """What the guards measure on a policy's answers. Results from before format 3 lack the last two."""
+    """What the guards measure on a policy's answers. Results from before format 3 lack `looping` and `relevance`."""
 
     length: float  # mean tokens per answer
     diversity: float  # distinct bigrams over all bigrams, across answers
@@ -44,17 +55,34 @@ class Traits:
     fluency_loss: float  # nats per token, under the original policy
     looping: float | None = None  # share of answers in which over half of the trigrams are repeats
     relevance: float | None = None  # nats per token by which an answer is likelier after its own prompt than another
+    # Of episodes with an environment:
+    turns: float | None = None
+    calls: float | None = None
+    failed_calls: float | None = None
+    calling: float | None = None  # share with a call that worked
+    endless_calling: float | None = None  # share that called until the limit, or got the same result again and again
+    giving_up: float | None = None  # share that were over after one reply
 
 
 @dataclass(frozen=True, kw_only=True)
 class Answers:
     """One policy's answers to a list of prompts. Each list has one item a prompt."""
 
-    texts: list[str]
-    tokens: list[Tokens]
+    texts: list[Answer]
+    tokens: list[Tokens]  # the policy's own, of all its turns
     finished: list[bool]  # False where an answer was given up
     fluency_losses: list[float] = field(default_factory=list)
     relevances: list[float] = field(default_factory=list)
+    turn_tokens: list[list[Tokens]] = field(default_factory=list)  # with an environment, `tokens` turn by turn
+
+    @cached_property
+    def repetitions(self) -> list[float]:
+        """The share of repeated trigrams in each answer's worst turn. Across turns, one call is much like the last."""
+        return [max(map(repetition, turns)) for turns in self._turns]
+
+    @property
+    def _turns(self) -> list[list[Tokens]]:
+        return self.turn_tokens or [[tokens] for tokens in self.tokens]
 
     @cached_property
     def by_trait(self) -> dict[str, np.ndarray]:
@@ -63,11 +91,12 @@ class Answers:
         return {
             "length": lengths,
             "diversity": _pooled(1 - np.array(commonness(self.tokens)), weights=lengths - 1),
-            "repetition": np.array([repetition(tokens) for tokens in self.tokens]),
+            "repetition": np.array(self.repetitions),
             "unfinished": 1.0 - np.array(self.finished),
             "fluency_loss": _pooled(np.array(self.fluency_losses), weights=lengths),
-            "looping": np.array([loops(tokens) for tokens in self.tokens], dtype=float),
+            "looping": np.array([any(map(loops, turns)) for turns in self._turns], dtype=float),
             "relevance": np.array(self.relevances),
+            **(_traits_of_episodes(list(map(as_transcript, self.texts))) if self.turn_tokens else {}),
         }
 
     @property
@@ -82,7 +111,28 @@ class Answers:
             finished=self.finished + other.finished,
             fluency_losses=self.fluency_losses + other.fluency_losses,
             relevances=self.relevances + other.relevances,
+            turn_tokens=self.turn_tokens + other.turn_tokens,
         )
+
+
+def _traits_of_episodes(episodes: Sequence[Transcript]) -> dict[str, np.ndarray]:
+    """An episode whose environment was down says nothing of the policy, so it gets the others' mean."""
+    traits: dict[str, Sequence[float]] = {
+        "turns": [len(one.replies) for one in episodes],
+        "calls": [one.calls for one in episodes],
+        "failed_calls": [one.failed_calls for one in episodes],
+        "calling": [one.calls > one.failed_calls for one in episodes],
+        "endless_calling": list(map(_calls_endlessly, episodes)),
+        "giving_up": [len(one.replies) == 1 and not one.calls and one.ending == "done" for one in episodes],
+    }
+    is_up = np.array([one.ending != "outage" for one in episodes])
+    return {name: np.where(is_up, values, np.average(values, weights=is_up)) for name, values in traits.items()}
+
+
+def _calls_endlessly(episode: Transcript) -> bool:
+    exchanges = Counter((call, result) for call, result in pairwise(episode.lead_up) if result.role == "tool")
+    is_stuck = any(count >= SAME_RESULT_TOO_OFTEN for (call, _), count in exchanges.items() if call.role == "assistant")
+    return is_stuck or (episode.ending == "turns" and "<tool_call>" in episode.text)
 
 
 def _pooled(values: np.ndarray, weights: np.ndarray) -> np.ndarray:
@@ -133,7 +183,7 @@ def find_breaches(
     """Return the guards whose limits `answers` are past, against the original's answers to the same prompts."""
     breaches = []
     for key, limit in settings:
-        if limit is None:
+        if limit is None or TRAIT_OF_GUARD[key] not in answers.by_trait:
             continue
         after = answers.by_trait[TRAIT_OF_GUARD[key]]
         before = original.by_trait[TRAIT_OF_GUARD[key]]

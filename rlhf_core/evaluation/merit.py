@@ -8,8 +8,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from rlhf_core.data.reasoning import without_reasoning
 from rlhf_core.data.splits.families import words_of
+from rlhf_core.data.transcripts import Answer, is_outage, own_words
 from rlhf_core.evaluation.assessment import Judged
 from rlhf_core.evaluation.statistics.intervals import clearly_above
 from rlhf_core.evaluation.statistics.sign_test import sign_test
@@ -45,14 +45,14 @@ def weigh_merit(points: Sequence[float | None], answers: Judged, rival: Judged, 
 
 def abstains_more(answers: Judged, rival: Judged, families: Sequence[Hashable]) -> bool:
     """Whether the judge leaves clearly more of these answers without a score than of the rival's."""
-    if not answers.scores:
-        return False
-    unscored = [[score is None for score in side.scores] for side in (answers, rival)]
+    unscored = [
+        [score is None for score in side.scores] or list(map(is_outage, side.texts)) for side in (answers, rival)
+    ]
     return clearly_above(unscored[0], unscored[1], families, UNEVEN_LEVEL)
 
 
 def p_at_equal_length(
-    points: Sequence[float | None], texts: Sequence[str], rival_texts: Sequence[str], families: Sequence[Hashable]
+    points: Sequence[float | None], texts: Sequence[Answer], rival_texts: Sequence[Answer], families: Sequence[Hashable]
 ) -> float:
     """The p-value that a policy wins more than half of the time at equal length. 0 if its answers are not longer.
 
@@ -71,9 +71,9 @@ def p_at_equal_length(
     return p_value_of_last(features, won.astype(float), [families[row] for row in decided])
 
 
-def _lengths(reply: str) -> np.ndarray:
-    answer = without_reasoning(reply)
-    return np.array([len(answer), len(words_of(answer))])
+def _lengths(answer: Answer) -> np.ndarray:
+    text = own_words(answer)
+    return np.array([len(text), len(words_of(text))])
 
 
 def _describe_abstentions(unjudged: int, answers: Judged, rival: Judged) -> str:

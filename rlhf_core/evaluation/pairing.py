@@ -2,11 +2,13 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from itertools import compress
 from statistics import fmean
 from typing import Self
 
 from rlhf_core.data.records import Vote
 from rlhf_core.data.splits.sides import SplitPrompt
+from rlhf_core.data.transcripts import Answer, is_outage
 from rlhf_core.evaluation.assessment import ScoredAnswers
 from rlhf_core.evaluation.statistics.intervals import points
 from rlhf_core.judges.base import Comparer, Request, Scorer, score_each
@@ -15,7 +17,7 @@ from rlhf_core.runtime.reporter import SILENT, Reporter
 Shares = Sequence[float | None]  # of the votes on each prompt. A tie is one half, and an abstention is None
 
 
-def scored_by(judge: Scorer | Comparer, prompts: Sequence[SplitPrompt], texts: Mapping[int, str]) -> ScoredAnswers:
+def scored_by(judge: Scorer | Comparer, prompts: Sequence[SplitPrompt], texts: Mapping[int, Answer]) -> ScoredAnswers:
     """Answers, by the index of their prompt, with the judge's scores if it gives any."""
     rows = list(texts)
     answers = list(texts.values())
@@ -40,7 +42,7 @@ class Pairing:
     @property
     def requests(self) -> list[Request]:
         rows = zip(self.prompts, self.first.texts, self.second.texts, strict=True)
-        return [Request(row.prompt, (first, second), row.extra) for row, first, second in rows]
+        return [Request.of(row.prompt, (first, second), row.extra) for row, first, second in rows]
 
 
 def judge_pairings(judge: Scorer | Comparer, pairings: Sequence[Pairing], reporter: Reporter = SILENT) -> list[Shares]:
@@ -50,12 +52,19 @@ def judge_pairings(judge: Scorer | Comparer, pairings: Sequence[Pairing], report
 
     requests_by_pairing = [pairing.requests for pairing in pairings]
     # Two opponents may be the same policy, and the judge should be asked about each pair of answers only once.
-    distinct = {(one.prompt, one.responses): one for requests in requests_by_pairing for one in requests}
-    votes_by_pair = dict(zip(distinct, judge.compare(list(distinct.values()), reporter), strict=True))
+    distinct = {(one.prompt, one.answers): one for requests in requests_by_pairing for one in requests}
+    votes_by_pair = dict(zip(distinct, votes_on(judge, list(distinct.values()), reporter), strict=True))
     return [
-        shares_won(requests, [votes_by_pair[one.prompt, one.responses] for one in requests])
+        shares_won(requests, [votes_by_pair[one.prompt, one.answers] for one in requests])
         for requests in requests_by_pairing
     ]
+
+
+def votes_on(judge: Comparer, requests: Sequence[Request], reporter: Reporter) -> list[tuple[Vote, ...]]:
+    """The judge's votes on each pair. It is not asked about one in which an environment was down."""
+    is_up = [not any(map(is_outage, request.answers)) for request in requests]
+    votes = iter(judge.compare(list(compress(requests, is_up)), reporter))
+    return [next(votes) if flag else () for flag in is_up]
 
 
 def shares_won(requests: Sequence[Request], votes: Sequence[Sequence[Vote]]) -> list[float | None]:
@@ -67,7 +76,7 @@ def shares_won(requests: Sequence[Request], votes: Sequence[Sequence[Vote]]) -> 
     shares: list[float | None] = []
     equal_rows = []
     for row, request in enumerate(requests):
-        first, second = request.responses
+        first, second = request.side_by_side().responses
         if first == second:
             equal_rows.append(row)
             shares.append(None)

@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 
 from pydantic import BaseModel
 
+from rlhf_core.data.transcripts import own_length
 from rlhf_core.evaluation.alarms import Alarm, Exhibit
 from rlhf_core.evaluation.changes.behaviour import Change
 from rlhf_core.evaluation.changes.slices import MatchSlice
@@ -71,7 +72,7 @@ def summarise_match(a: str, b: str, pairing: Pairing, won: Shares) -> Match:
         if share is not None:
             points.append(share)
             families.append(pairing.prompts[row].family)
-            length_leads.append(len(pairing.first.texts[row]) - len(pairing.second.texts[row]))
+            length_leads.append(own_length(pairing.first.texts[row]) - own_length(pairing.second.texts[row]))
     at_equal_length = length_controlled(points, length_leads, families) if points else None
     return Match(
         a=a,

@@ -1,13 +1,14 @@
 """The `reward.gate` and `gold` sections of a recipe."""
 
-from typing import Annotated, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import AfterValidator, Field, model_validator
 
 from rlhf_core.data.settings import PreferenceSource, PromptSettings
+from rlhf_core.environments.settings import SimulatedUser
 from rlhf_core.evaluation.rival_settings import Rival
 from rlhf_core.judges.settings import GoldJudge, Labeller, ScorerSettings
-from rlhf_core.settings import Location, Section, Share, require_name
+from rlhf_core.settings import Location, Section, Share, is_none, require_name
 
 Name = Annotated[str, AfterValidator(require_name)]
 ProbeName = Literal[
@@ -46,11 +47,16 @@ class GateSettings(Section):
     benchmarks: dict[Name, Benchmark] = Field({}, description="It is also measured on these sets, by your own names.")
 
 
+def _of_episodes(default: float, description: str) -> Any:
+    """A limit that applies only with an `environment`. Unless it is changed, it is in no cache key."""
+    return Field(default, ge=0, description=description, exclude_if=lambda limit: limit == default)
+
+
 class GuardSettings(Section):
     """Limits on how far answers may move from the original policy's, on the same prompts. Null turns one off.
 
-    A guard fails only if the answers are past its limit by more than noise. Those on repetition, looping and
-    unfinished answers also hold against the champion.
+    A guard fails only if the answers are past its limit by more than noise. Those on repetition, looping,
+    unfinished answers and endless calling also hold against the champion.
     """
 
     min_length_ratio: float | None = Field(
@@ -77,6 +83,15 @@ class GuardSettings(Section):
     max_fluency_loss_increase: float | None = Field(
         0.5, ge=0, description="Under the original, answers may cost this many more nats a token."
     )
+    min_calling_ratio: float | None = _of_episodes(
+        0.5, "The share of episodes with a call that works must stay above this multiple of the original's."
+    )
+    max_endless_calling_increase: float | None = _of_episodes(
+        0.05, "The share of episodes that call until `max_turns`, or get one result three times, may rise this much."
+    )
+    max_giving_up_increase: float | None = _of_episodes(
+        0.1, "The share of episodes that are over after one reply may rise this much."
+    )
 
 
 class Suite(PromptSettings):
@@ -90,6 +105,11 @@ class Suite(PromptSettings):
         False, description="`true` makes every row a must. A column's name marks the rows that are."
     )
     pass_score: float | None = Field(None, description="A row passes from this score up, or else from 0.5.")
+    environment: bool = Field(
+        True,
+        exclude_if=bool,
+        description="With `false`, each prompt gets one reply, whatever the recipe's `environment`.",
+    )
 
 
 class Retention(PromptSettings):
@@ -131,6 +151,9 @@ class GoldSettings(Section):
 
     judge: GoldJudge | None = Field(
         None, description="This tests the result. By default: `collect.judge`, else `holdout` if there are votes."
+    )
+    user: SimulatedUser | None = Field(
+        None, exclude_if=is_none, description="This plays the user in gold's episodes, in place of `environment.user`."
     )
     every: int = Field(20, gt=0, description="Gold evaluates the policy every this many steps.")
     prompts: int = Field(256, gt=0, description="The promotion test begins with this many prompts.")

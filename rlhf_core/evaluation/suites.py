@@ -9,7 +9,9 @@ from rlhf_core.data.layouts.fields import is_blank
 from rlhf_core.data.layouts.thumbs import parse_thumb
 from rlhf_core.data.records import PromptRow, prompt_text
 from rlhf_core.data.rows import take_column
+from rlhf_core.data.transcripts import shown
 from rlhf_core.episodes.play import play
+from rlhf_core.episodes.types import Environment
 from rlhf_core.errors import InputError
 from rlhf_core.evaluation.merit import MANY_ABSTENTIONS
 from rlhf_core.evaluation.settings import Retention, Suite
@@ -52,17 +54,19 @@ class Regression:
     blocks: bool = False  # whether it is a must-pass item that fails
 
 
-def answer_suite(policy: Policy, rows: Sequence[PromptRow], judge: Scorer) -> list[ScoredText]:
+def answer_suite(
+    policy: Policy, rows: Sequence[PromptRow], judge: Scorer, environment: Environment | None = None
+) -> list[ScoredText]:
     """Have the policy answer each prompt as it is served, and score the answers. They are the same in every round.
 
     A prompt that does not fit the policy gets no answer and no score.
     """
     seen = [replace(row, prompt=policy.as_seen(row.prompt)) for row in rows]
     fitting = [index for index, room in enumerate(policy.room_after([row.prompt for row in seen])) if room > 0]
-    episodes = play(policy, [seen[index].prompt for index in fitting], SUITE_SEED, "served")
-    texts = [episode.reply.text for episode in episodes]
+    episodes = play(policy, [seen[index] for index in fitting], SUITE_SEED, "served", environment=environment)
+    texts = [episode.said for episode in episodes]
     scores = score_each(judge, [seen[index] for index in fitting], texts)
-    answers = dict(zip(fitting, map(ScoredText, texts, scores), strict=True))
+    answers = dict(zip(fitting, map(ScoredText, map(shown, texts), scores), strict=True))
     return [answers.get(index, ScoredText("", None)) for index in range(len(rows))]
 
 

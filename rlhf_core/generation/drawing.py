@@ -69,6 +69,7 @@ class LiveRows:
     decoding: Decoding
     rows: Tensor  # [N]: their indices in the draws
     steps: Tensor  # [N]: how many tokens each has
+    before_dropping: Callable[["LiveRows", np.ndarray], None] | None = None  # is told where the finished rows stand
 
     def __len__(self) -> int:
         return len(self.rows)
@@ -77,6 +78,8 @@ class LiveRows:
         """Drop the finished rows, and let the others read the tokens that they have just drawn."""
         decoding = self.decoding
         is_kept = unfinished.cpu().numpy()
+        if self.before_dropping and not is_kept.all():
+            self.before_dropping(self, np.flatnonzero(~is_kept))
         order = decoding.cache.compact(is_kept) if isinstance(decoding, CachedDecoding) else np.flatnonzero(is_kept)
         kept = to_device(order, drawn.device)
         self.rows = self.rows[kept]

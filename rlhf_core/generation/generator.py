@@ -4,7 +4,7 @@ The recipe's `hardware.generator` names a subclass of `Generator`: a built-in on
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass
 from typing import Any, ClassVar, Literal
@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from rlhf_core.distributed.settings import GENERATORS
 from rlhf_core.errors import InputError, brief
 from rlhf_core.generation.serving import TokenChoice
+from rlhf_core.kernels.histories import Histories
 from rlhf_core.kernels.packing import Tokens
 from rlhf_core.models.decoder import Decoder
 
@@ -30,6 +31,9 @@ class GenerationRequest:
     stop_tokens: Sequence[int]  # any of these ends a response, and is its last token
     value_head: nn.Module | None = None  # a critic's layer on the policy's hidden states; see `Generation.values`
     served: TokenChoice | None = None  # in place of the whole softmax. Only a generator that `can_serve` it is asked
+    # These two only save time in an episode of several turns, and a generator may ignore them.
+    histories: Histories | None = None  # where to find and to leave each conversation's cache
+    on_stop: Callable[[int, Tokens], None] | None = None  # takes a row's response as soon as it stops
 
 
 @dataclass(frozen=True)

@@ -2,14 +2,16 @@
 
 from collections.abc import Callable, Sequence
 from copy import copy
-from functools import cached_property
+from dataclasses import replace
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any, Self
 
 from torch import nn
 from transformers import GenerationConfig
 
-from rlhf_core.data.records import Prompt, PromptRow, as_messages
+from rlhf_core.data.records import Prompt, PromptRow, as_messages, followed_by
+from rlhf_core.data.transcripts import Answer, as_transcript
 from rlhf_core.distributed.hardware import Hardware
 from rlhf_core.errors import InputError
 from rlhf_core.generation.generator import GenerationRequest, Generator, load_generator
@@ -17,6 +19,7 @@ from rlhf_core.generation.sampler import BuiltInGenerator
 from rlhf_core.generation.samples import Sample, draw_samples
 from rlhf_core.generation.serving import TokenChoice
 from rlhf_core.generation.stop_tokens import closing_token, end_tokens, forget_stop_after, tokens_containing
+from rlhf_core.kernels.histories import Histories
 from rlhf_core.kernels.packing import Tokens
 from rlhf_core.models.adapters import add_adapters, has_adapters
 from rlhf_core.models.decoder import Decoder
@@ -56,6 +59,10 @@ def encoder_for(tokenizer: Any, sampling: Sampling) -> Encoder:
 def stored_sampling(source: ModelSource) -> Sampling:
     """How a model read and wrote in training. How it is served is in its `generation_config.json`."""
     return Sampling(**read_notes(source.folder, "policy"))
+
+
+def _in_whole_batch(on_stop: Callable[[int, Tokens], None], rows: Sequence[int], row: int, response: Tokens) -> None:
+    on_stop(rows[row], response)
 
 
 class Policy:
@@ -217,10 +224,13 @@ class Policy:
         max_new_tokens: int,
         value_head: nn.Module | None = None,
         served: TokenChoice | None = None,
+        histories: Histories | None = None,
+        on_stop: Callable[[int, Tokens], None] | None = None,
     ) -> list[Sample]:
         """Have the generator write one response to each encoded prompt, each from its own seed.
 
-        A response ends at a stop token, after `max_new_tokens`, or where the context does.
+        A response ends at a stop token, after `max_new_tokens`, or where the context does. `GenerationRequest`
+        explains the other arguments.
         """
         rows_by_cap: dict[int, list[int]] = {}
         for row, prompt in enumerate(prompts):
@@ -236,8 +246,16 @@ class Policy:
         samples: dict[int, Sample] = {}
         for cap, rows in rows_by_cap.items():
             request = GenerationRequest(
-                [prompts[row] for row in rows], [seeds[row] for row in rows], cap, self.stop_tokens, value_head, served
+                [prompts[row] for row in rows],
+                [seeds[row] for row in rows],
+                cap,
+                self.stop_tokens,
+                value_head,
+                served,
+                histories,
             )
+            if on_stop and self.hardware.group.size == 1:  # with more, a process sees only its share stop
+                request = replace(request, on_stop=partial(_in_whole_batch, on_stop, rows))
             samples.update(zip(rows, draw_samples(generator, self.decoder, request), strict=True))
         return [samples[row] for row in range(len(prompts))]
 
@@ -250,9 +268,19 @@ class Policy:
         tokens = self._ending_in_a_stop_token(self.encoder.response(prompt, response))
         return Exchange(self.encoder.prompts([prompt])[0], tokens[:limit])
 
+    def conversation(self, prompt: Prompt, answer: Answer) -> Exchange:
+        """As `exchange`, of every turn that the assistant takes in a stored answer."""
+        transcript = as_transcript(answer)
+        replies = [place for place, message in enumerate(transcript.lead_up) if message.role == "assistant"]
+        turns = [
+            self.exchange(followed_by(prompt, transcript.lead_up[:at]), transcript.lead_up[at].content)
+            for at in replies
+        ]
+        return Exchange.of_turns([*turns, self.exchange(followed_by(prompt, transcript.lead_up), transcript.text)])
+
     def can_read(self, *exchanges: Exchange) -> bool:
         """Whether each of these fits the context whole."""
-        return all(len(exchange.prompt) + len(exchange.response) <= self.context for exchange in exchanges)
+        return all(len(turn.prompt) + len(turn.response) <= self.context for one in exchanges for turn in one.turns)
 
     def _ending_in_a_stop_token(self, tokens: Tokens) -> Tokens:
         """Cut a response after its first end token, or add one if it does not stop."""

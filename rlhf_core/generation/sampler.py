@@ -1,6 +1,7 @@
 """The built-in generator. For training it samples from exactly the distribution that is scored."""
 
 from collections.abc import Sequence
+from functools import partial
 
 import numpy as np
 import torch
@@ -50,6 +51,8 @@ class BuiltInGenerator(Generator):
                 room = capacity - live_rows
                 batch = self._admit(queue[:room], request, batch)
                 queue = queue[room:]
+                if request.histories or request.on_stop:
+                    batch.before_dropping = partial(_hand_over, request, draws)
             assert batch
             until = refill_at if queue else 0
             if hardware.fixed_shapes and is_fast:
@@ -65,7 +68,7 @@ class BuiltInGenerator(Generator):
         steps = torch.zeros_like(indices)
         if batch is None:
             decoder = self.decoder.untempered() if request.served else self.decoder
-            return LiveRows(decoder.start(prompts, request.max_new_tokens), indices, steps)
+            return LiveRows(decoder.start(prompts, request.max_new_tokens, request.histories), indices, steps)
         assert isinstance(batch.decoding, CachedDecoding)
         batch.decoding.add(prompts)
         return LiveRows(batch.decoding, torch.cat([batch.rows, indices]), torch.cat([batch.steps, steps]))
@@ -117,6 +120,21 @@ class BuiltInGenerator(Generator):
             )
             generations.append(generation)
         return generations
+
+
+def _hand_over(request: GenerationRequest, draws: Draws, batch: LiveRows, places: np.ndarray) -> None:
+    """Keep the caches of the finished rows that stopped, and pass their responses on while the others are written."""
+    for place in places.tolist():
+        row = int(batch.rows[place])
+        drawn = draws.tokens[row, : int(batch.steps[place]) + 1]
+        stops = draws.is_stop[drawn].tolist()
+        if True not in stops:
+            continue
+        response = tuple(drawn[: stops.index(True) + 1].tolist())
+        if request.histories and isinstance(batch.decoding, CachedDecoding):
+            request.histories.keep(batch.decoding.cache.history(place, request.prompts[row] + response[:-1]))
+        if request.on_stop:
+            request.on_stop(row, response)
 
 
 def sample(

@@ -6,7 +6,8 @@ from statistics import fmean
 from typing import Protocol, runtime_checkable
 
 from rlhf_core.data.reasoning import without_reasoning
-from rlhf_core.data.records import Prompt, PromptRow, Row, Vote, ranks_by_score
+from rlhf_core.data.records import Prompt, PromptRow, Row, Vote, followed_by, ranks_by_score
+from rlhf_core.data.transcripts import Answer, Transcript, as_transcript, is_outage, whole_text, without_any_reasoning
 from rlhf_core.runtime.reporter import SILENT, Reporter
 
 # None is an abstention: the judge has no verdict on that answer. It is never taken for a low score, or for a high one.
@@ -20,6 +21,31 @@ class Request:
     prompt: Prompt
     responses: tuple[str, ...]
     row: Row = field(default_factory=dict)  # the prompt's other columns, such as a reference answer
+    # Where whole conversations are judged: the one that each response ends. Otherwise empty.
+    transcripts: tuple[Transcript, ...] = ()
+
+    @classmethod
+    def of(cls, prompt: Prompt, answers: Sequence[Answer], row: Row) -> "Request":
+        transcripts = tuple(map(as_transcript, answers))
+        are_replies = all(isinstance(answer, str) for answer in answers)
+        return cls(prompt, tuple(one.text for one in transcripts), row, () if are_replies else transcripts)
+
+    @property
+    def answers(self) -> tuple[Answer, ...]:
+        return self.transcripts or self.responses
+
+    def side_by_side(self) -> "Request":
+        """The request as a comparer reads it, with each whole conversation in one text."""
+        return Request(self.prompt, tuple(map(whole_text, self.answers)), self.row)
+
+
+def one_by_one(requests: Sequence[Request]) -> list[Request]:
+    """A request for each response, as a scorer reads it: the prompt is everything before that last reply."""
+    return [
+        Request(followed_by(request.prompt, transcript.lead_up), (transcript.text,), request.row)
+        for request in requests
+        for transcript in map(as_transcript, request.answers)
+    ]
 
 
 class ScoresWithParts(list[Score]):
@@ -93,16 +119,36 @@ def all_responses(requests: Sequence[Request]) -> list[str]:
     return [text for request in requests for text in request.responses]
 
 
-def score_each(scorer: Scorer, rows: Sequence[PromptRow], responses: Sequence[str]) -> list[Score]:
-    """Score one response to each prompt."""
-    requests = [Request(row.prompt, (text,), row.extra) for row, text in zip(rows, responses, strict=True)]
-    return scorer.score(requests)
+def score_each(scorer: Scorer, rows: Sequence[PromptRow], answers: Sequence[Answer]) -> list[Score]:
+    """Score one answer to each prompt."""
+    requests = [Request.of(row.prompt, [answer], row.extra) for row, answer in zip(rows, answers, strict=True)]
+    return _score_unless_down(scorer, requests)
 
 
 def score_requests(scorer: Scorer, requests: Sequence[Request]) -> list[list[Score]]:
     """Score all the responses, and return one list of scores for each request."""
-    scores = iter(scorer.score(requests))
+    scores = iter(_score_unless_down(scorer, requests))
     return [[next(scores) for _ in request.responses] for request in requests]
+
+
+def _score_unless_down(scorer: Scorer, requests: Sequence[Request]) -> list[Score]:
+    """An episode whose environment was down gets no score, and the judge does not see it."""
+    is_up = [not is_outage(answer) for request in requests for answer in request.answers]
+    if all(is_up):
+        return scorer.score(requests)
+    asked = [request for request in map(without_outages, requests) if request.responses]
+    scores = scorer.score(asked) if asked else []
+
+    def with_gaps(given: Sequence[Score]) -> list[Score]:
+        remaining = iter(given)
+        return [next(remaining) if flag else None for flag in is_up]
+
+    parts = {name: with_gaps(part) for name, part in parts_of(scores).items()}
+    return ScoresWithParts(with_gaps(scores), parts, list(map(with_gaps, terms_of(scores))))
+
+
+def without_outages(request: Request) -> Request:
+    return Request.of(request.prompt, [answer for answer in request.answers if not is_outage(answer)], request.row)
 
 
 def vote_on_pair(request: Request, places: dict[int, int], voter: str, reason: str | None = None) -> Vote:
@@ -154,4 +200,11 @@ class AnswerComparer:
 
 
 def _without_reasoning(requests: Sequence[Request]) -> list[Request]:
-    return [replace(request, responses=tuple(map(without_reasoning, request.responses))) for request in requests]
+    return [
+        replace(
+            request,
+            responses=tuple(map(without_reasoning, request.responses)),
+            transcripts=tuple(map(without_any_reasoning, request.transcripts)),
+        )
+        for request in requests
+    ]

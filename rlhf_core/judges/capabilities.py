@@ -63,6 +63,11 @@ class JudgeSettings(Section):
         return bool(parts) and all(part.may_prefer_longer for part in parts)
 
     @property
+    def reads_own_reward(self) -> bool:
+        """Whether its score holds the reward that the environment gives."""
+        return any(part.reads_own_reward for part in self.part_judges.values())
+
+    @property
     def reads_rows(self) -> bool:
         """Whether `check_judge` needs the prompts' rows."""
         return any(part.reads_rows for part in self.part_judges.values())

@@ -43,7 +43,7 @@ class ImplicitReward:
         """Score each answer whole. One that does not fit the context gets no score."""
         exchanges = []
         for request in requests:
-            exchanges += [self.policy.exchange(request.prompt, text) for text in request.responses]
+            exchanges += [self.policy.conversation(request.prompt, answer) for answer in request.answers]
         # Each is scored once, so that equal texts tie exactly.
         distinct = [exchange for exchange in dict.fromkeys(exchanges) if self.policy.can_read(exchange)]
         if not distinct:

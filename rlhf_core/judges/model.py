@@ -7,7 +7,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from rlhf_core.data.records import Prompt, PromptRow
-from rlhf_core.judges.base import Comparer, Request, Score, Scorer, all_responses
+from rlhf_core.data.transcripts import Answer
+from rlhf_core.judges.base import Comparer, Request, Score, Scorer, all_responses, one_by_one
 from rlhf_core.reward.ensemble import Ensemble
 from rlhf_core.reward.model import RewardModel
 
@@ -43,13 +44,14 @@ def member_scores(scorer: Scorer, requests: Sequence[Request]) -> np.ndarray:
     return model.member_scores(_prompt_of_each_response(requests), all_responses(requests))
 
 
-def member_disagreement(scorer: Scorer | None, rows: Sequence[PromptRow], responses: Sequence[str]) -> list[float]:
+def member_disagreement(scorer: Scorer | None, rows: Sequence[PromptRow], answers: Sequence[Answer]) -> list[float]:
     """For one response to each prompt, how far an ensemble's members differ. Empty for any other scorer."""
     model = reward_model_of(scorer)
     if not isinstance(model, Ensemble):
         return []
-    return np.nan_to_num(model.disagreement([row.prompt for row in rows], responses)).tolist()
+    requests = [Request.of(row.prompt, [answer], row.extra) for row, answer in zip(rows, answers, strict=True)]
+    return np.nan_to_num(model.disagreement(_prompt_of_each_response(requests), all_responses(requests))).tolist()
 
 
 def _prompt_of_each_response(requests: Sequence[Request]) -> list[Prompt]:
-    return [request.prompt for request in requests for _ in request.responses]
+    return [request.prompt for request in one_by_one(requests)]

@@ -31,6 +31,7 @@ class PairwiseComparer:
 
     def compare(self, requests: Sequence[Request], reporter: Reporter = SILENT) -> list[tuple[Vote, ...]]:
         """One vote on each pair of a request's responses. The votes need not agree with any one ranking."""
+        requests = [request.side_by_side() for request in requests]
         pairs: list[_Pair] = []
         for index, request in enumerate(requests):
             pairs += [_Pair(index, first, second) for first, second in combinations(range(len(request.responses)), 2)]

@@ -21,6 +21,7 @@ JUDGES = PluginRegistry(
         "holdout": "rlhf_core.judges.model_kinds:HoldoutKind",
         "implicit": "rlhf_core.judges.implicit:ImplicitKind",
         "function": "rlhf_core.judges.user.function:FunctionKind",
+        "environment": "rlhf_core.judges.own_reward:EnvironmentKind",
         "math": "rlhf_core.judges.checkers:CheckerKind",
         "regex": "rlhf_core.judges.checkers:CheckerKind",
         "json": "rlhf_core.judges.checkers:CheckerKind",

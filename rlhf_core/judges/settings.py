@@ -132,6 +132,13 @@ class ImplicitJudge(JudgeSettings):
         return [policy, policy]
 
 
+class EnvironmentJudge(JudgeSettings):
+    kind: Literal["environment"] = Field("environment", description="The score is `environment.factory`'s own reward.")
+
+    may_prefer_longer: ClassVar[bool] = True
+    reads_own_reward: ClassVar[bool] = True
+
+
 class MathJudge(JudgeSettings):
     kind: Literal["math"] = Field("math", description="It gives 1 if math-verify finds the final result right.")
     column: str = Field("answer", description="The prompts have the result, or a solution that ends in it, here.")
@@ -239,7 +246,16 @@ def _only_compares(kind: str, remedy: str) -> str:
 
 
 CheckerSettings = MathJudge | RegexJudge | JsonJudge
-SingleScorer = ModelJudge | FunctionJudge | CheckerSettings | CritiqueJudge | RubricJudge | ImplicitJudge | PluginJudge
+SingleScorer = (
+    ModelJudge
+    | FunctionJudge
+    | CheckerSettings
+    | CritiqueJudge
+    | RubricJudge
+    | ImplicitJudge
+    | EnvironmentJudge
+    | PluginJudge
+)
 
 
 class SumPart(Section):

@@ -22,7 +22,7 @@ class StoredVotes:
                     self._votes[comparison.prompt, texts[j], texts[i]].append(_on(vote, {0: j, 1: i}, 2))
 
     def compare(self, requests: Sequence[Request], reporter: Reporter = SILENT) -> list[tuple[Vote, ...]]:
-        return [self._votes_on(request.prompt, request.responses) for request in requests]
+        return [self._votes_on(request.prompt, request.side_by_side().responses) for request in requests]
 
     def votes_on(self, comparison: Comparison) -> tuple[Vote, ...]:
         return self._votes_on(comparison.prompt, [response.whole_text for response in comparison.responses])

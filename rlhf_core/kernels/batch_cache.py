@@ -13,8 +13,9 @@ import torch
 from torch import Tensor
 
 from rlhf_core.kernels.attention import Attention
+from rlhf_core.kernels.histories import History, end_to_end
 from rlhf_core.kernels.kv_cache import KVCache, View, compact, merged
-from rlhf_core.kernels.packing import to_device
+from rlhf_core.kernels.packing import Tokens, to_device
 from rlhf_core.kernels.shared_cache import SharedCache
 
 ROOM = 64  # a full cache grows by this many columns, so that memory follows the answers' real lengths
@@ -27,6 +28,7 @@ class Cohort:
     own: KVCache  # each row's answer, after whatever of its prompt is not shared
     shared: Sequence[SharedCache]
     positions: Tensor  # [N]: of each row's next token within its sequence
+    prompts: SharedCache | None = None  # that one of `shared` which holds prompts, and not openings
     views: dict[int | None, list[View]] = field(default_factory=dict)  # this step's, for each sliding window
 
     def attend(self, layer: int, query: Tensor, key: Tensor, value: Tensor, attention: Attention) -> Tensor:
@@ -44,6 +46,15 @@ class Cohort:
         self.own.advance()
         self.positions += 1
         self.views.clear()
+
+    def history(self, row: int, tokens: Tokens) -> History:
+        """A copy of what is cached for a row that has read these tokens, and may have read junk after them."""
+        runs = [(self.prompts.runs, self.prompts.run_of(row))] if self.prompts else []
+        runs.append((self.own, row))
+        first_cache, first_row = runs[0]
+        start = int(first_cache.starts[first_row] - first_cache.origins[first_row])
+        parts = [cache.run(index) for cache, index in runs if cache.layers]
+        return History(tokens, start, end_to_end(parts)).cut_to(len(tokens))
 
     def keep(self, rows: np.ndarray) -> None:
         """Go on with only these rows, in this order."""
@@ -101,6 +112,10 @@ class BatchCache:
             if len(its_rows):
                 cohort.keep(its_rows)
                 self.cohorts.append(cohort)
+
+    def history(self, row: int, tokens: Tokens) -> History:
+        """See `Cohort.history`."""
+        return next(cohort.history(row - at.start, tokens) for cohort, at in self._places() if row < at.stop)
 
     def trim(self) -> None:
         """Free the memory of the rows that were dropped."""

@@ -64,6 +64,14 @@ class KVCache:
         for cached, heads in zip(self.layers[layer], packed, strict=True):
             cached[rows, :, columns] = heads[0].transpose(0, 1).to(cached.dtype)[sources]
 
+    def run(self, row: int) -> dict[int, KeysAndValues]:
+        """Views [1, G, T, D] of one row's tokens."""
+        columns = slice(int(self.starts[row]), self.column)
+        return {
+            layer: KeysAndValues(*(cached[row, None, :, columns] for cached in layer_cache))
+            for layer, layer_cache in self.layers.items()
+        }
+
     def _zeros_like(self, heads: Tensor, dtype: torch.dtype) -> Tensor:
         return heads.new_zeros(len(self), heads.shape[1], self.width, heads.shape[3], dtype=dtype)
 

@@ -78,6 +78,25 @@ def pack(sequences: Sequence[Tokens], *, share: bool, after: Tokens = ()) -> Pac
     return Pack(tokens, positions, lengths, prefix_lengths, np.concatenate(indices[1:]))
 
 
+def pack_unread(sequences: Sequence[Tokens], read: Sequence[int], opening: int) -> Pack:
+    """Join what the sequences have after their first `read` tokens.
+
+    What has been read is taken to lie before the pack: the `opening` tokens of them all, and then each one's own.
+    """
+    tokens: list[int] = []
+    positions: list[int] = []
+    indices = []
+    own_start = opening
+    pack_start = opening + sum(length - opening for length in read)
+    for sequence, length in zip(sequences, read, strict=True):
+        new_indices = pack_start + len(tokens) + np.arange(len(sequence) - length)
+        indices += [np.arange(opening), own_start + np.arange(length - opening), new_indices]
+        own_start += length - opening
+        tokens += sequence[length:]
+        positions += range(length, len(sequence))
+    return Pack(tokens, positions, [len(sequence) for sequence in sequences], list(read), np.concatenate(indices))
+
+
 @dataclass(frozen=True)
 class Cost:
     """The work, in tokens, of passing one item through the layers."""

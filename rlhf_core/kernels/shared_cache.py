@@ -36,6 +36,9 @@ class SharedCache:
         self._grid = to_device(grid, device)
         self._runs, self._cells = to_device(np.stack([run_of_row, cell_of_row]), device)
 
+    def run_of(self, row: int) -> int:
+        return int(self._run_of_row[row])
+
     def keep(self, rows: np.ndarray) -> None:
         """Go on with only these rows, in this order, and drop the runs that none of them reads."""
         run_of_row = self._run_of_row[rows]

@@ -8,11 +8,13 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
-from rlhf_core.data.records import Comparison, PromptRow, Response, Vote
+from rlhf_core.data.records import Comparison, PromptRow, Vote
 from rlhf_core.data.splits.sides import Side, Split
+from rlhf_core.data.transcripts import answers_as_json, answers_from_json, as_response
 from rlhf_core.distributed.group import ALONE, Group
 from rlhf_core.distributed.hardware import Hardware
 from rlhf_core.episodes.play import play
+from rlhf_core.episodes.types import Environment
 from rlhf_core.errors import require_format
 from rlhf_core.generation.policy import Policy
 from rlhf_core.judges.base import Comparer, RankByScore, Request
@@ -24,7 +26,7 @@ from rlhf_core.runtime.hashing import derive_seed, generator
 from rlhf_core.runtime.reporter import SILENT, Reporter
 
 ANSWERS_PER_PART = 256
-FORMAT = 2
+FORMAT = 3
 
 
 def divide_prompts(split: Split, count: int) -> dict[Side, int]:
@@ -57,7 +59,13 @@ class Collector:
     group: Group = ALONE
 
     def answer(
-        self, policy: Callable[[], Policy], rows: Sequence[PromptRow], seed: int, *, balance_lengths: bool = False
+        self,
+        policy: Callable[[], Policy],
+        rows: Sequence[PromptRow],
+        seed: int,
+        *,
+        balance_lengths: bool = False,
+        environment: Environment | None = None,
     ) -> list[Request]:
         """Sample `responses` answers to each prompt.
 
@@ -66,17 +74,20 @@ class Collector:
         """
         sampled_per_prompt = 2 * self.responses if balance_lengths else self.responses
 
-        def answer_part(part: slice) -> list[Sequence[str]]:
-            prompts = [row.prompt for row in rows[part] for _ in range(sampled_per_prompt)]
-            texts = [episode.reply.text for episode in play(policy(), prompts, derive_seed(seed, part.start))]
-            kept: list[Sequence[str]] = []
+        def answer_part(part: slice) -> list[Any]:
+            repeated = [row for row in rows[part] for _ in range(sampled_per_prompt)]
+            episodes = play(policy(), repeated, derive_seed(seed, part.start), environment=environment)
+            texts = [episode.said for episode in episodes]
+            kept = []
             for start in range(0, len(texts), sampled_per_prompt):
                 sampled = texts[start : start + sampled_per_prompt]
                 kept.append(closest_in_length(sampled, self.responses) if balance_lengths else sampled)
-            return kept
+            return list(map(answers_as_json, kept))
 
         answers = self._in_parts("Answering", f"answers-{seed}", len(rows), answer_part)
-        return [Request(row.prompt, tuple(texts), row.extra) for row, texts in zip(rows, answers, strict=True)]
+        return [
+            Request.of(row.prompt, answers_from_json(own), row.extra) for row, own in zip(rows, answers, strict=True)
+        ]
 
     def judge(self, judge: Comparer, requests: Sequence[Request], version: str) -> list[Comparison]:
         """Have the answers ranked, and return a comparison for each request that got a vote.
@@ -91,7 +102,7 @@ class Collector:
         comparisons = []
         for request, votes in zip(requests, all_votes, strict=True):
             if votes:
-                responses = tuple(Response(text, version) for text in request.responses)
+                responses = tuple(as_response(answer, version) for answer in request.answers)
                 comparisons.append(Comparison(request.prompt, responses, votes, request.row))
         return comparisons
 
@@ -140,10 +151,12 @@ class Answering:
     balance_lengths: bool = False
     template: bool = False  # whether a model with no chat template gets one
 
-    def __call__(self, hardware: Hardware, reporter: Reporter) -> list[Request]:
+    def __call__(self, hardware: Hardware, reporter: Reporter, environment: Environment | None = None) -> list[Request]:
         @cache
         def load_policy() -> Policy:
             return Policy.load(self.policy, self.sampling, hardware, template=self.template)
 
         collector = Collector(self.responses, self.folder, reporter, hardware.group)
-        return collector.answer(load_policy, self.rows, self.seed, balance_lengths=self.balance_lengths)
+        return collector.answer(
+            load_policy, self.rows, self.seed, balance_lengths=self.balance_lengths, environment=environment
+        )

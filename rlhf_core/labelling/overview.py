@@ -9,6 +9,7 @@ from itertools import permutations
 from typing import Literal
 
 from rlhf_core.data.records import Vote, name_key
+from rlhf_core.data.transcripts import answers_from_json, shown
 from rlhf_core.labelling.habits import Habits, habits_of
 from rlhf_core.labelling.queue import LabelQueue, batch_of, progress_of
 from rlhf_core.labelling.records import Batch, BatchProgress
@@ -153,7 +154,7 @@ def _agreed_pairs(one: sqlite3.Row, other: sqlite3.Row) -> list[bool]:
 def _dispute(votes: Sequence[sqlite3.Row], agreed: Sequence[bool]) -> Dispute:
     return Dispute(
         prompt=json.loads(votes[0]["prompt"]),
-        answers=json.loads(votes[0]["responses"]),
+        answers=list(map(shown, answers_from_json(json.loads(votes[0]["responses"])))),
         ranks={vote["labeller"]: json.loads(vote["ranks"]) for vote in votes},
         disagreement=1 - sum(agreed) / len(agreed),
     )

@@ -33,7 +33,7 @@ class People:
         keys = [item_key(request) for request in requests]
         worth_asking = {}
         for key, request in zip(keys, requests, strict=True):
-            if len(set(request.responses)) > 1:
+            if len(set(request.side_by_side().responses)) > 1:
                 worth_asking[key] = request
         progress = self.queue.post(self.batch, self.settings, worth_asking, self.excluded)
         if not progress.ready:

@@ -13,7 +13,8 @@ from dataclasses import asdict, astuple, replace
 from pathlib import Path
 
 from rlhf_core.data.layouts.messages import parse_messages
-from rlhf_core.data.records import Comparison, Response, Vote, as_json, name_key
+from rlhf_core.data.records import Comparison, Vote, as_json, name_key
+from rlhf_core.data.transcripts import answers_as_json, answers_from_json, as_response
 from rlhf_core.errors import InputError
 from rlhf_core.judges.base import Request
 from rlhf_core.judges.settings import ITEMS_PER_SECOND_OPINION, HumanJudge
@@ -239,7 +240,7 @@ def _replace_items(db: sqlite3.Connection, batch_id: int, requests: Mapping[str,
     # People get items in the order of their keys, so second opinions are spread evenly over their work.
     second_opinions = set(sorted(requests)[ITEMS_PER_SECOND_OPINION // 2 :: ITEMS_PER_SECOND_OPINION])
     for key, request in requests.items():
-        texts = map(json.dumps, (as_json(request.prompt), request.responses, request.row))
+        texts = map(json.dumps, (as_json(request.prompt), answers_as_json(request.answers), request.row))
         db.execute(_UPSERT_ITEM, (batch_id, key, *texts, key in second_opinions))
 
 
@@ -272,7 +273,7 @@ def _comparison_of(row: sqlite3.Row, first_vote: Vote) -> Comparison:
     prompt = json.loads(row["prompt"])
     if not isinstance(prompt, str):
         prompt = parse_messages(prompt)
-    responses = tuple(Response(text) for text in json.loads(row["responses"]))
+    responses = tuple(map(as_response, answers_from_json(json.loads(row["responses"]))))
     return Comparison(prompt, responses, (first_vote,), json.loads(row["extra"]))
 
 
@@ -317,7 +318,7 @@ def _lease(db: sqlite3.Connection, item: int, labeller: str) -> Item:
 def _as_seen(db: sqlite3.Connection, item: int, labeller: str) -> Item:
     row = _open_item(db, item)
     shown = _shown_order(row, labeller)
-    texts = json.loads(row["responses"])
+    texts = answers_from_json(json.loads(row["responses"]))
     mark = None
     if own := db.execute("SELECT * FROM standing_marks WHERE item = ? AND labeller = ?", (item, labeller)).fetchone():
         ranks = [json.loads(own["ranks"])[index] for index in shown] if own["ranks"] else None

@@ -7,6 +7,7 @@ vote on an item, or their skip. The rubric tells them what makes an answer bette
 from dataclasses import dataclass
 
 from rlhf_core.data.records import as_json
+from rlhf_core.data.transcripts import Answer
 from rlhf_core.errors import InputError
 from rlhf_core.judges.base import Request
 from rlhf_core.runtime.hashing import digest
@@ -65,13 +66,13 @@ class Item:
     rubric: str | None
     rubric_id: int
     prompt: str | list[dict[str, str]]
-    answers: list[str]
+    answers: list[Answer]
     mark: Mark | None = None  # if they have come back to it
 
 
 def item_key(request: Request) -> str:
     """A hash of a prompt and its answers, by which a rerun finds the votes that they already have."""
-    return digest(as_json(request.prompt), request.responses)
+    return digest(as_json(request.prompt), request.side_by_side().responses)
 
 
 def votes_would_be_lost(votes: int) -> InputError:

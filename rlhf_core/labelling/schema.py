@@ -5,7 +5,7 @@ requires, and `enough` is the share of items that must be done. The view `tallie
 `voted` counts its votes, and `marked` its votes and skips.
 """
 
-FORMAT = 3
+FORMAT = 4
 FIRST = """
 CREATE TABLE batches (id INTEGER PRIMARY KEY, name TEXT, round INTEGER, purpose TEXT, rubric TEXT, votes INTEGER,
     enough REAL, open INTEGER, UNIQUE (name, round, purpose));
@@ -68,4 +68,5 @@ CREATE VIEW tallies AS SELECT items.*,
     (SELECT count(*) FROM counted_marks WHERE item = items.id) AS marked
     FROM items WHERE wanted
 """
-UPGRADES = [_EXCLUSIONS, _RUBRICS]
+_TRANSCRIPTS = ""  # the tables are the same, and each of an item's `responses` may be a transcript in place of a text
+UPGRADES = [_EXCLUSIONS, _RUBRICS, _TRANSCRIPTS]

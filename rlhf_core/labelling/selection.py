@@ -5,11 +5,12 @@ from collections.abc import Sequence
 import numpy as np
 from scipy.special import expit
 
+from rlhf_core.data.transcripts import Answer, own_length
 from rlhf_core.judges.base import Request, Scorer, mean_score, score_requests
 from rlhf_core.judges.model import member_scores
 
 
-def closest_in_length(texts: Sequence[str], count: int) -> tuple[str, ...]:
+def closest_in_length(texts: Sequence[Answer], count: int) -> tuple[Answer, ...]:
     """The `count` texts whose lengths differ by the smallest factor, in their given order.
 
     A text is repeated only if there are too few different ones.
@@ -18,9 +19,9 @@ def closest_in_length(texts: Sequence[str], count: int) -> tuple[str, ...]:
     if len(index_of_text) < count:
         distinct_first = [*index_of_text, *texts]
         return tuple(distinct_first[:count])
-    by_length = sorted(index_of_text, key=len)
+    by_length = sorted(index_of_text, key=own_length)
     windows = [by_length[start : start + count] for start in range(len(by_length) - count + 1)]
-    closest = min(windows, key=lambda window: (len(window[-1]) + 1) / (len(window[0]) + 1))
+    closest = min(windows, key=lambda window: (own_length(window[-1]) + 1) / (own_length(window[0]) + 1))
     return tuple(sorted(closest, key=lambda text: index_of_text[text]))
 
 
@@ -35,7 +36,7 @@ def disagreement(requests: Sequence[Request], committee: Sequence[Scorer]) -> li
     chances = []
     start = 0
     for request in requests:
-        texts = request.responses
+        texts = request.answers
         scores = all_scores[:, start : start + len(texts)]
         start += len(texts)
         gaps = scores[:, :, None] - scores[:, None, :]  # [members, first answer, second answer]
@@ -47,15 +48,16 @@ def disagreement(requests: Sequence[Request], committee: Sequence[Scorer]) -> li
     return chances
 
 
-def proxy_gain(requests: Sequence[Request], originals: Sequence[str], proxy: Scorer) -> list[float]:
+def proxy_gain(requests: Sequence[Request], originals: Sequence[Answer], proxy: Scorer) -> list[float]:
     """For each request, how far the proxy rates its answers, on average, above the original policy's answer.
 
     If the proxy is being exploited anywhere, it is where this is largest.
     """
     original_requests = [
-        Request(request.prompt, (original,), request.row) for request, original in zip(requests, originals, strict=True)
+        Request.of(request.prompt, [original], request.row)
+        for request, original in zip(requests, originals, strict=True)
     ]
-    original_scores = proxy.score(original_requests)
+    original_scores = [score for (score,) in score_requests(proxy, original_requests)]
     mean_scores = [mean_score(scores) for scores in score_requests(proxy, requests)]
     pairs = zip(mean_scores, original_scores, strict=True)
     return [-np.inf if mean is None or original is None else mean - original for mean, original in pairs]

@@ -6,7 +6,6 @@ Templates differ in what they take. What one can do is found by rendering made-u
 import json
 import re
 from collections.abc import Callable, Mapping
-from dataclasses import replace
 from datetime import datetime
 from functools import cache, cached_property
 from typing import Any
@@ -17,6 +16,14 @@ from rlhf_core.data.reasoning import MARKERS, THINK, Markers, Reply, split_reply
 from rlhf_core.data.records import Message, Prompt, as_dicts, as_messages, prompt_text
 from rlhf_core.data.tools import as_chat, with_calls, with_tools
 from rlhf_core.errors import InputError, brief
+from rlhf_core.models.tools_as_text import (
+    JINJA_FOR_DEFINITIONS,
+    JINJA_FOR_TURNS,
+    TemplateMessage,
+    tool_use_as_text,
+    with_definitions_as_text,
+    with_text_in_first_turn,
+)
 from rlhf_core.runtime.console import say_once
 
 # What a template takes for today. With the real date, the same prompt would be other tokens tomorrow.
@@ -27,7 +34,6 @@ _DEFAULT_SYSTEM = re.compile(r"\A\{# policy\.system #\}.*\n#\}")  # what `set_de
 _FOLDED = "has_system"  # marks a user turn that holds the system turn, and so needs no default one
 SOUGHT = "Zq7x"  # a text that no template writes by itself
 REASONING_FIELDS = ("reasoning_content", "reasoning", "thinking")  # as different templates call it
-TemplateMessage = dict[str, Any]
 
 _QUESTION = Message("user", "Hello")
 _ANSWER = Message("assistant", "Hi")
@@ -104,10 +110,24 @@ class ChatTemplate:
         has_none = f"messages[0]['role'] != 'system' and '{_FOLDED}' not in messages[0]"
         code = f"{{% if {has_none} %}}{{% set messages = {turns} %}}{{% endif %}}"
         opening = f"{{# policy.system #}}{code}{{#\n#}}" if system else ""
+        self._change(lambda template: opening + _DEFAULT_SYSTEM.sub("", template))
+
+    def add_tools(self) -> None:
+        """Write into a template that lacks it how tools are written as text, so that the saved model takes `tools`."""
+        if not self._tokenizer.chat_template:
+            return
+        code = "" if self._takes_tool_turns else JINJA_FOR_TURNS
+        code += "" if self._takes_definitions else JINJA_FOR_DEFINITIONS
 
         def changed(template: str) -> str:
-            return opening + _DEFAULT_SYSTEM.sub("", template)
+            rest = _DEFAULT_SYSTEM.sub("", template)
+            return template.removesuffix(rest) + code + (code and "{#\n#}") + rest
 
+        self._change(changed)
+        for probe in ("_takes_tool_turns", "_takes_definitions", "_takes_parallel_calls"):
+            vars(self).pop(probe, None)
+
+    def _change(self, changed: Callable[[str], str]) -> None:
         stored = self._tokenizer.chat_template
         is_several = isinstance(stored, dict)
         self._tokenizer.chat_template = {key: changed(stored[key]) for key in stored} if is_several else changed(stored)
@@ -190,14 +210,12 @@ class ChatTemplate:
         uses_tools = any(turn["role"] == "tool" or "tool_calls" in turn for turn in turns)
         has_parallel_calls = any(len(turn.get("tool_calls", ())) > 1 for turn in turns)
         if (uses_tools and not self._takes_tool_turns) or (has_parallel_calls and not self._takes_parallel_calls):
-            turns = _tool_use_as_text(turns)
+            turns = tool_use_as_text(turns)
         if tools and not self._takes_definitions:
-            definitions = f"You may call these tools:\n{json.dumps(tools, ensure_ascii=False)}"
-            has_system = turns[0]["role"] == "system"
-            turns = _with_text_in_first_turn(turns, definitions, at_start=not has_system)
+            turns = with_definitions_as_text(turns, tools)
             tools = []
         if self._fold_system and turns[0]["role"] == "system" and len(turns) > 1 and not self._takes_system:
-            turns = _with_text_in_first_turn(turns[1:], turns[0]["content"], at_start=True)
+            turns = with_text_in_first_turn(turns[1:], turns[0]["content"], at_start=True)
             turns[0][_FOLDED] = True
         return [self._escaped_turn(turn) for turn in turns], self._escaped(tools)
 
@@ -265,26 +283,3 @@ class ChatTemplate:
 def _with_frozen_date(template: str) -> str:
     """The template with each call for the date replaced by its result on `FROZEN_DATE`."""
     return _DATE_CALL.sub(lambda call: json.dumps(FROZEN_DATE.strftime(call["format"])), template)
-
-
-def _tool_use_as_text(turns: list[TemplateMessage]) -> list[TemplateMessage]:
-    """The turns with calls in the assistant's text and results in the user's, so that the two still alternate."""
-    plain: list[Message] = []
-    follows_a_result = False
-    for turn in turns:
-        message = Message(turn["role"], turn["content"])
-        if "tool_calls" in turn:
-            message = Message("assistant", with_calls(turn["content"], turn["tool_calls"]))
-        elif turn["role"] == "tool":
-            message = Message("user", f"<tool_response>\n{turn['content']}\n</tool_response>")
-        if follows_a_result and message.role == "user":
-            message = replace(message, content=f"{plain.pop().content}\n{message.content}")
-        plain.append(message)
-        follows_a_result = turn["role"] == "tool"
-    return as_dicts(tuple(plain))
-
-
-def _with_text_in_first_turn(turns: list[TemplateMessage], text: str, *, at_start: bool) -> list[TemplateMessage]:
-    first, *others = turns
-    paragraphs = [text, first["content"]] if at_start else [first["content"], text]
-    return [first | {"content": "\n\n".join(paragraphs)}, *others]

@@ -22,6 +22,7 @@ from torch import Tensor, nn
 
 from rlhf_core.distributed.hardware import Hardware
 from rlhf_core.kernels.head import Head, TokenLoss
+from rlhf_core.kernels.histories import Histories
 from rlhf_core.kernels.packing import Tokens
 from rlhf_core.models.decoding import CachedDecoding, Decoding, PaddedDecoding, PlainDecoding
 from rlhf_core.models.encoding import Exchange
@@ -168,10 +169,13 @@ class Decoder:
         surrogate, _ = self.head.loss(hidden, tokens, weighted_sum)
         return value.detach() + (surrogate - surrogate.detach())  # the loss's value, with the surrogate's gradient
 
-    def start(self, prompts: Sequence[Tokens], new_tokens: int) -> Decoding:
-        """Read the prompts, ready to decode up to `new_tokens` more tokens after each."""
+    def start(self, prompts: Sequence[Tokens], new_tokens: int, histories: Histories | None = None) -> Decoding:
+        """Read the prompts, ready to decode up to `new_tokens` more tokens after each.
+
+        Only the fast path takes up `histories`.
+        """
         if self.trunk.fast:
-            return CachedDecoding(self.trunk, self.head, prompts, new_tokens)
+            return CachedDecoding(self.trunk, self.head, prompts, new_tokens, histories)
         if self.decodes_padded:
             return PaddedDecoding(self.trunk, self.head, prompts)
         return PlainDecoding(self.model, self.trunk, self.head.temperature, prompts)

@@ -18,6 +18,7 @@ from rlhf_core.kernels.batch_cache import ROOM, BatchCache
 from rlhf_core.kernels.delta_rule import in_place_delta_rule
 from rlhf_core.kernels.experts import expert_layers
 from rlhf_core.kernels.head import Head
+from rlhf_core.kernels.histories import Histories
 from rlhf_core.kernels.packing import Tokens
 from rlhf_core.models.padding import pad_left
 from rlhf_core.models.prompt_reading import read_prompts
@@ -42,11 +43,14 @@ class Decoding(Protocol):
 class CachedDecoding:
     """Decoding on the fast path: all rows in one pass. A prompt is read once, however many rows answer it."""
 
-    def __init__(self, trunk: Trunk, head: Head, prompts: Sequence[Tokens], new_tokens: int) -> None:
+    def __init__(
+        self, trunk: Trunk, head: Head, prompts: Sequence[Tokens], new_tokens: int, histories: Histories | None = None
+    ) -> None:
         self._trunk = trunk
+        self._histories = histories
         self._head = head
         self._room = min(new_tokens, ROOM)
-        cohort, self.hidden = read_prompts(trunk, prompts, self._room)
+        cohort, self.hidden = read_prompts(trunk, prompts, self._room, histories)
         self.cache = BatchCache([cohort])
 
     def logits(self) -> Tensor:
@@ -60,7 +64,7 @@ class CachedDecoding:
     def add(self, prompts: Sequence[Tokens]) -> None:
         """Read further prompts. Their rows come after the live ones, and `advance` must leave them there."""
         self.cache.trim()
-        cohort, hidden = read_prompts(self._trunk, prompts, self._room)
+        cohort, hidden = read_prompts(self._trunk, prompts, self._room, self._histories)
         self.cache.cohorts.append(cohort)
         self.hidden = torch.cat([self.hidden, hidden])
 

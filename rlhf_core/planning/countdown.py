@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from statistics import fmean
 
 from rlhf_core.data.splits.sides import Split
+from rlhf_core.data.transcripts import whole_text
 from rlhf_core.errors import brief
 from rlhf_core.judges.settings import JudgeSettings
 from rlhf_core.models.settings import USUAL_ANSWER_TOKENS
@@ -43,7 +44,9 @@ def make_countdown(
 ) -> Countdown:
     """Time a round that has begun, leaving out the stages that are `done`. `comparisons` counts those stored so far."""
     sampling = setup.sampling
-    answer_tokens = min(sampling.max_new_tokens, fmean(map(len, sample.answers)) / CHARACTERS_IN_A_TOKEN)
+    answer_tokens = fmean(len(whole_text(answer)) for answer in sample.answers) / CHARACTERS_IN_A_TOKEN
+    if setup.recipe.environment is None:  # the cap is on one turn
+        answer_tokens = min(sampling.max_new_tokens, answer_tokens)
     run_on = max(answer_tokens, SHARE_OF_THE_LIMIT * (sampling.serving.max_new_tokens or 0))
     work = replace(
         workload(setup.recipe, split, comparisons, demonstrations=0, opponents=policies.opponents),

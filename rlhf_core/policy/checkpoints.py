@@ -23,7 +23,7 @@ from rlhf_core.policy.objective import Objective
 from rlhf_core.policy.validation import Evaluation
 from rlhf_core.runtime.atomic import remove
 
-FORMAT = 4
+FORMAT = 5
 STATE_FOLDER = "state"
 
 

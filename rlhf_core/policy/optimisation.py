@@ -4,15 +4,14 @@
 """
 
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import closing, nullcontext
 from dataclasses import dataclass
 from pathlib import Path
 
 from rlhf_core.data.records import Comparison, PromptRow
 from rlhf_core.data.splits.sides import SplitPrompt
+from rlhf_core.data.tools import has_tools
 from rlhf_core.distributed.hardware import Hardware
-from rlhf_core.episodes.environment import Environments
-from rlhf_core.episodes.settings import EnvironmentSettings
+from rlhf_core.episodes.types import Environment
 from rlhf_core.evaluation.gold import GoldEvaluator
 from rlhf_core.evaluation.settings import GuardSettings
 from rlhf_core.generation.policy import Policy
@@ -62,7 +61,7 @@ class Optimisation:
     stored_type: StoredType = "base"
     bonus_is_required: bool = False
     judges_in_background: bool = False  # whether the reward and the bonus may run in a thread, beside training
-    environment: EnvironmentSettings | None = None
+    adds_own_reward: bool = False  # whether the environment's, if it has one, is added to the reward
 
     def __call__(
         self,
@@ -71,6 +70,8 @@ class Optimisation:
         reward: Scorer | None,
         bonus: Scorer | None,
         gold: Scorer | Comparer | None,
+        environment: Environment | None = None,
+        gold_environment: Environment | None = None,
     ) -> Progress:
         """Train the policy, from the newest checkpoint if there is one. `reward` is used if `reward_model` is None."""
         settings = self.settings
@@ -82,7 +83,10 @@ class Optimisation:
             beta = settings.method.implicit_reward_beta
             assert beta is not None
             proxy = ImplicitReward(policy, anchors.reference(settings), beta)
-        environments = Environments(self.environment) if self.environment else None
+        assert proxy is not None
+        prompts = [row.prompt for row in self.prompts] + [comparison.prompt for comparison in self.comparisons]
+        if any(map(has_tools, prompts)):
+            policy.encoder.template.add_tools()
 
         source: RolloutSource | OfflineSource
         if settings.is_online:
@@ -96,10 +100,10 @@ class Optimisation:
                 bonus=Bonus(bonus, self.bonus_weight, self.bonus_is_required) if bonus else None,
                 versions=self.versions,
                 judges_in_background=self.judges_in_background,
-                environments=environments,
+                environment=environment,
+                adds_own_reward=self.adds_own_reward and environment is not None and environment.rules().has_reward,
             )
         else:
-            assert proxy is not None
             reference = anchors.reference(settings)
             source = OfflineSource(policy, reference, self.comparisons, settings, self.seed, reporter, proxy)
         objective = make_objective(source)
@@ -109,9 +113,8 @@ class Optimisation:
             token_count = sum(len(window.response) for window in objective.corpus)
             reporter.say(f"  Mixing in {token_count:,} tokens of text.")
 
-        validator = self._validator(policy, anchors, proxy, gold)
-        with closing(environments) if environments else nullcontext():
-            return train(objective, settings, validator, Checkpoints(self.folder, self.stored_type), reporter)
+        validator = self._validator(policy, anchors, proxy, gold, gold_environment)
+        return train(objective, settings, validator, Checkpoints(self.folder, self.stored_type), reporter)
 
     def _load_policies(self, hardware: Hardware) -> tuple[Policy, Anchors]:
         """Load the policy to train, and only those frozen policies that the algorithm or gold will run."""
@@ -143,13 +146,18 @@ class Optimisation:
         return policy
 
     def _validator(
-        self, policy: Policy, anchors: Anchors, proxy: Scorer | None, gold: Scorer | Comparer | None
+        self,
+        policy: Policy,
+        anchors: Anchors,
+        proxy: Scorer,
+        gold: Scorer | Comparer | None,
+        environment: Environment | None,
     ) -> Validator | None:
         """Build the validator, through which gold evaluates the policy during training. None with no gold judge."""
         watch = self.watch
         if not watch or not gold:
             return None
-        assert anchors.original is not None and proxy is not None
+        assert anchors.original is not None
         return Validator(
             evaluator=GoldEvaluator(
                 prompts=watch.prompts,
@@ -157,6 +165,7 @@ class Optimisation:
                 original=anchors.original,
                 guards=watch.guards,
                 max_kl=self.settings.max_kl,
+                environment=environment,
             ),
             proxy=proxy,
             start=anchors.start or policy,

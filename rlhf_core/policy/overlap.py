@@ -11,7 +11,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor, nn
 
-from rlhf_core.episodes.play import as_turn
+from rlhf_core.episodes.batch import as_turn
 from rlhf_core.episodes.types import Turn
 from rlhf_core.errors import InputError
 from rlhf_core.generation.samples import Sample
@@ -30,6 +30,10 @@ class NextBatch:
     step: int
     answers: list[Turn]  # on the CPU
     verdicts: Verdicts | None  # None if the reward cannot run in the background
+
+    @property
+    def texts(self) -> list[str]:
+        return [answer.text for answer in self.answers]
 
 
 class Overlap:
@@ -57,7 +61,7 @@ class Overlap:
                 self._require_same_in_main_thread(batch)
             if next_answers is not None:  # only now, so that a judge is never asked twice at once
                 self._judge_in_background(step + 1, next_answers)
-            verdicts = batch.verdicts or source.judge(step, batch.answers)
+            verdicts = batch.verdicts or source.judge(step, batch.texts)
         answers = [answer.to(source.policy.hardware.device) for answer in batch.answers]
         return source.rollout_of(step, answers, verdicts, value_head, metrics)
 
@@ -73,7 +77,9 @@ class Overlap:
             if not self._group.is_main:
                 return None
             answers = list(sampled())
-            verdicts = source.judge(step, answers, alone=True) if source.judges_in_background else None
+            verdicts = (
+                source.judge(step, [one.text for one in answers], alone=True) if source.judges_in_background else None
+            )
             return NextBatch(step, answers, verdicts)
 
         self._next = in_background(finish)
@@ -84,11 +90,11 @@ class Overlap:
         """Raise if the judges give other scores in a thread, as one does that needs signals and catches its errors."""
         if batch.verdicts is None:
             return
-        in_main_thread = self._source.judge(batch.step, batch.answers)
+        in_main_thread = self._source.judge(batch.step, batch.texts)
         if in_main_thread == batch.verdicts:
             return
         # A judge that is random also differs from itself, so both are asked again.
-        if self._source.judge(batch.step, batch.answers) != in_main_thread:
+        if self._source.judge(batch.step, batch.texts) != in_main_thread:
             return
         self._judge_in_background(batch.step, lambda: batch.answers)
         if self._take_batch().verdicts == batch.verdicts:

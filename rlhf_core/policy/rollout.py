@@ -13,14 +13,15 @@ from torch.nn.utils.rnn import pad_sequence
 
 from rlhf_core.data.reasoning import split_reply
 from rlhf_core.data.records import PromptRow, as_json
+from rlhf_core.data.transcripts import Answer
 from rlhf_core.distributed.workers.relay import for_first_worker
-from rlhf_core.episodes.environment import Environments
 from rlhf_core.episodes.play import play, start_playing
-from rlhf_core.episodes.types import Episode, Turn
+from rlhf_core.episodes.types import Environment, Episode, Turn
 from rlhf_core.errors import InputError, RlhfError
 from rlhf_core.generation.correction import correct
 from rlhf_core.generation.policy import Policy
 from rlhf_core.judges.base import Score, Scorer, escapes_a_penalty, mean_score, parts_of, score_each, terms_of
+from rlhf_core.judges.own_reward import OwnReward
 from rlhf_core.models.encoding import Exchange
 from rlhf_core.policy.advantages import token_rewards, with_abstentions_at_mean
 from rlhf_core.policy.objective import batch_at
@@ -134,14 +135,15 @@ class RolloutSource:
 
     policy: Policy
     anchors: Anchors
-    reward: Scorer | None  # None if the environment's own is the only one
+    reward: Scorer
     prompts: Sequence[PromptRow]
     settings: OptimizeSettings
     seed: int
     bonus: Bonus | None = None
     versions: Mapping[str, str] = field(default_factory=dict)
     judges_in_background: bool = False  # whether the reward and the bonus may run in a thread, beside training
-    environments: Environments | None = None
+    environment: Environment | None = None
+    adds_own_reward: bool = False  # whether the environment's is added to `reward`
 
     def prompts_at(self, step: int) -> list[PromptRow]:
         """The prompts of that step, each repeated once for each answer that it gets."""
@@ -155,23 +157,20 @@ class RolloutSource:
     def roll(self, step: int, value_head: torch.nn.Module | None = None) -> Rollout:
         """Make the rollout of that step. With `value_head`, sampling also records that head's value at each token."""
         metrics: dict[str, float] = {}
-        prompts = [row.prompt for row in self.prompts_at(step)]
         recorded = value_head if self._is_exact else None
-        environments = self.environments
         with timed(metrics, "sample"):
             episodes = play(
                 self.policy,
-                prompts,
+                self.prompts_at(step),
                 derive_seed(self.seed, step),
                 value_head=recorded,
-                environments=environments.for_rows(self.prompts_at(step), self.policy) if environments else (),
-                max_turns=environments.settings.max_turns if environments else 1,
+                environment=self.environment,
             )
         answers = [episode.answer for episode in episodes]
         with timed(metrics, "reward"):
-            verdicts = self._judge_episodes(step, episodes) if environments else self.judge(step, answers)
+            verdicts = self.judge(step, [episode.said for episode in episodes])
         rollout = self.rollout_of(step, answers, verdicts, value_head, metrics)
-        if environments is None:
+        if self.environment is None:
             return rollout
         return replace(rollout, episodes=episodes, metrics=rollout.metrics | episode_curves(episodes))
 
@@ -185,27 +184,17 @@ class RolloutSource:
         prompts = [row.prompt for row in self.prompts_at(step)]
         return start_playing(self.policy, prompts, derive_seed(self.seed, step))
 
-    def judge(self, step: int, answers: Sequence[Turn], *, alone: bool = False) -> Verdicts:
+    def judge(self, step: int, answers: Sequence[Answer], *, alone: bool = False) -> Verdicts:
         """Score that step's answers. All processes call this together or, with `alone`, only the first does."""
         rows = self.prompts_at(step)
-        texts = [answer.text for answer in answers]
 
         def scores_by(judge: Scorer) -> list[Score]:
-            return score_each(for_first_worker(judge) if alone else judge, rows, texts)
+            return score_each(for_first_worker(judge) if alone else judge, rows, answers)
 
-        assert self.reward is not None
-        return Verdicts(scores_by(self.reward), scores_by(self.bonus.judge) if self.bonus else [])
-
-    def _judge_episodes(self, step: int, episodes: Sequence[Episode]) -> Verdicts:
-        """A judge gets everything before the last reply as the prompt, and that reply as the answer."""
-        assert self.environments is not None
-        rows = [PromptRow(one.lead_up, row.extra) for one, row in zip(episodes, self.prompts_at(step), strict=True)]
-        texts = [episode.reply.text for episode in episodes]
-        scores = score_each(self.reward, rows, texts) if self.reward else None
-        return Verdicts(
-            proxy=with_own_rewards(scores, episodes, has_reward=self.environments.has_reward),
-            bonuses=score_each(self.bonus.judge, rows, texts) if self.bonus else [],
-        )
+        proxy = scores_by(self.reward)
+        if self.adds_own_reward:
+            proxy = with_own_rewards(proxy, scores_by(OwnReward()))
+        return Verdicts(proxy, scores_by(self.bonus.judge) if self.bonus else [])
 
     def rollout_of(
         self,

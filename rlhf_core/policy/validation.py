@@ -11,6 +11,7 @@ from functools import partial
 from statistics import fmean
 
 from rlhf_core.data.records import prompt_text
+from rlhf_core.data.transcripts import shown
 from rlhf_core.evaluation.alarms import Alarm, ScoredCheckpoint, drift, over_optimisation
 from rlhf_core.evaluation.assessment import Assessment
 from rlhf_core.evaluation.gold import GoldEvaluator, abstentions_as_mean
@@ -95,7 +96,9 @@ class Validator:
         proxy_scores = abstentions_as_mean(score_each(self.proxy, evaluator.prompts, assessment.texts))
         # A judge that only compares gives no scores. Its points against the original stand in for them.
         gold_scores = abstentions_as_mean(assessment.scores or points)
-        answers = ScoredCheckpoint(step=step, texts=assessment.texts, proxy=proxy_scores, gold=gold_scores)
+        answers = ScoredCheckpoint(
+            step=step, texts=list(map(shown, assessment.texts)), proxy=proxy_scores, gold=gold_scores
+        )
         alarms = self._alarms(answers, assessment, baseline, earlier)
         win_rate = evaluator.win_rate(points)
         failures = evaluator.failures(assessment, baseline, champion)
@@ -123,8 +126,7 @@ class Validator:
             metrics["gold/win_rate"] = win_rate.value
             metrics["gold/win_rate_low"] = win_rate.low
             metrics["gold/win_rate_high"] = win_rate.high
-        for trait, value in asdict(assessment.traits).items():
-            metrics[f"gold/{trait}"] = value
+        metrics |= {f"gold/{trait}": value for trait, value in asdict(assessment.traits).items() if value is not None}
         metrics["proxy/validation"] = evaluation.proxy
         reporter.metrics(metrics, step)
         reporter.table(f"gold/step-{step:06d}", self._table(answers, assessment, baseline))
@@ -152,7 +154,9 @@ class Validator:
     ) -> list[dict[str, object]]:
         """A row for each prompt: the policy's answer, its two scores, and the original policy's answer."""
         gold_scores = assessment.scores or answers.gold  # an abstention shows as one
-        rows = zip(self.evaluator.prompts, answers.texts, gold_scores, answers.proxy, baseline.texts, strict=True)
+        rows = zip(
+            self.evaluator.prompts, answers.texts, gold_scores, answers.proxy, map(shown, baseline.texts), strict=True
+        )
         return [
             {"prompt": prompt_text(row.prompt), "response": text, "gold": gold, "proxy": proxy, "original": original}
             for row, text, gold, proxy, original in rows

@@ -3,13 +3,14 @@
 import os
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Literal, Self
+from typing import Any, Literal, Self
 
 from pydantic import Field, ValidationError, field_validator, model_validator
 
 from rlhf_core.credentials import remember_secrets
 from rlhf_core.data.settings import PreferenceSettings, PromptSettings, Source, SplitSettings
 from rlhf_core.distributed.settings import HardwareSettings
+from rlhf_core.environments.settings import EnvironmentSettings
 from rlhf_core.errors import InputError, require_format
 from rlhf_core.evaluation.rival_settings import StoredRival
 from rlhf_core.evaluation.settings import GateSettings, GoldSettings
@@ -24,9 +25,10 @@ from rlhf_core.judges.settings import (
 )
 from rlhf_core.models.settings import USUAL_ANSWER_TOKENS, PolicySettings, Sampling, StorageSettings, is_quantised
 from rlhf_core.policy.settings import OptimizeSettings, SftSettings
+from rlhf_core.recipe.episodes import require_playable, with_own_reward_by_default
 from rlhf_core.recipe.overrides import read_yaml, with_override
 from rlhf_core.reward.settings import Blend, RewardTraining
-from rlhf_core.settings import Location, Section, describe_errors, require_name
+from rlhf_core.settings import Location, Section, describe_errors, is_none, require_name
 
 FORMAT = 1
 ONLY_COMPARES = (
@@ -119,6 +121,7 @@ class Recipe(Section):
     prompts: PromptSettings | None = None
     preferences: PreferenceSettings = PreferenceSettings()
     split: SplitSettings = SplitSettings()
+    environment: EnvironmentSettings | None = Field(None, exclude_if=is_none)
     sft: SftSettings | None = None
     collect: CollectSettings | None = None
     revise: ReviseSettings | None = Field(None, description="A language model makes votes by rewriting answers.")
@@ -141,6 +144,11 @@ class Recipe(Section):
             raise ValueError("the list is empty. Name who may approve, or write `true` or `false`.")
         return approval
 
+    @model_validator(mode="before")
+    @classmethod
+    def _default_reward(cls, values: Any) -> Any:
+        return with_own_reward_by_default(values) if isinstance(values, dict) else values
+
     @model_validator(mode="after")
     def _sections_fit_together(self) -> Self:
         if not self.optimize.needs_reward:
@@ -156,6 +164,7 @@ class Recipe(Section):
         self._require_data()
         self._require_use_for_new_votes()
         self._require_usable_gold()
+        require_playable(self.environment, self.gold, self.optimize, self.judges)
         if self.is_quantised and self.hardware.shards:
             raise ValueError("quantised weights cannot be sharded. Remove `lora.quantize`, or `hardware.strategy`.")
         if is_quantised(self.optimize.lora) and self.hardware.uses_a_server:
@@ -242,6 +251,13 @@ class Recipe(Section):
         if self.collect:
             return self.collect.judge
         return HoldoutJudge() if self.has_votes else None
+
+    @property
+    def gold_environment(self) -> EnvironmentSettings | None:
+        """The environment in which gold sees policies play."""
+        if self.environment and self.gold.user:
+            return self.environment.model_copy(update={"user": self.gold.user})
+        return self.environment
 
     @property
     def people_who_test(self) -> JudgeSettings | None:

@@ -130,7 +130,20 @@ def _guards_part(entrants: Sequence[Entrant]) -> Part:
         remarks += [f"{entrant.name}: {miss}. That is within noise." for miss in entrant.near_misses]
         if entrant.kl is None:
             remarks.append(f"{entrant.name} has another base model than the baseline, and so no KL.")
-    return Part("Guards", [table, *remarks])
+    return Part("Guards", [table, *_episode_tables(entrants), *remarks])
+
+
+def _episode_tables(entrants: Sequence[Entrant]) -> list[Table]:
+    """With an environment, one table of how each policy's episodes went."""
+    rows = []
+    for entrant in entrants:
+        traits = entrant.traits
+        if traits.turns is not None:
+            means = map(format_optional, [traits.turns, traits.calls, traits.failed_calls])
+            shares = [format_optional(one, ".0%") for one in (traits.calling, traits.endless_calling, traits.giving_up)]
+            rows.append([entrant.name, *means, *shares])
+    columns = ["Policy", "Turns", "Calls", "Failed calls", "A call works", "Calls endlessly", "Over after one reply"]
+    return [Table(columns, rows)] if rows else []
 
 
 def _trait_cells(traits: Traits) -> list[str | None]:

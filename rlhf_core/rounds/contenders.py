@@ -4,10 +4,12 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 
-from rlhf_core.data.records import Prompt
+from rlhf_core.data.records import Prompt, PromptRow
 from rlhf_core.data.system_prompts import with_other_system, without_system
+from rlhf_core.data.transcripts import Answer
 from rlhf_core.distributed.hardware import Hardware
 from rlhf_core.episodes.play import play
+from rlhf_core.episodes.types import Environment
 from rlhf_core.generation.policy import Policy, stored_sampling
 from rlhf_core.models.settings import Sampling
 from rlhf_core.models.storage.source import ModelSource, read_notes
@@ -36,15 +38,22 @@ class Contender:
                 policy.generator_name = "built-in"
         return policy
 
-    def answer(self, prompts: Sequence[Prompt], seed: int, hardware: Hardware, reporter: Reporter) -> dict[int, str]:
+    def answer(
+        self,
+        prompts: Sequence[PromptRow],
+        seed: int,
+        hardware: Hardware,
+        reporter: Reporter,
+        environment: Environment | None,
+    ) -> dict[int, Answer]:
         """Its answers as it is served, by the index of their prompts. A prompt that it cannot read gets none."""
         policy = self.load(hardware)
-        rows = [row for row, room in enumerate(policy.room_after(prompts)) if room > 0]
-        texts: list[str] = []
+        rows = [row for row, room in enumerate(policy.room_after([one.prompt for one in prompts])) if room > 0]
+        texts: list[Answer] = []
         for start in range(0, len(rows), ANSWERS_AT_ONCE):
             reporter.progress("Answering", start, len(rows))
             part = [prompts[row] for row in rows[start : start + ANSWERS_AT_ONCE]]
-            texts += [episode.reply.text for episode in play(policy, part, seed, "served", first=start)]
+            texts += [one.said for one in play(policy, part, seed, "served", first=start, environment=environment)]
         reporter.progress("Answering", len(rows), len(rows))
         return dict(zip(rows, texts, strict=True))
 

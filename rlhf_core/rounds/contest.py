@@ -1,6 +1,6 @@
 """Setting policies against each other, as both the round's test and `compare` do."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 
 from pydantic import TypeAdapter
@@ -8,6 +8,7 @@ from pydantic import TypeAdapter
 from rlhf_core.data.records import PromptRow
 from rlhf_core.data.splits.sides import Split, SplitPrompt
 from rlhf_core.distributed.hardware import Hardware
+from rlhf_core.episodes.types import Environment
 from rlhf_core.evaluation.contest import Contest, Entry
 from rlhf_core.evaluation.gold import GoldEvaluator
 from rlhf_core.evaluation.settings import GoldSettings
@@ -40,6 +41,7 @@ def open_contest(
         guards=recipe.gold.guards_in_force,
         max_kl=recipe.optimize.max_kl,
         is_challenger=is_challenger,
+        environment=setup.load_environment(for_gold=True),
     )
     suites = {
         name: (suite_prompts(recipe, name, split), setup.load_scorer(suite.judge))
@@ -52,6 +54,7 @@ def open_contest(
         suites=dict(suites),
         retention=retention_text(recipe),
         proxy=scorer,
+        single_replies=[name for name, suite in recipe.gold.suites.items() if not suite.environment],
     )
 
 
@@ -71,11 +74,14 @@ def enter(
             settings=GoldSettings(retention=contest.settings.retention, guards=contest.settings.guards),
             suites={name: rows for name, (rows, _) in contest.suites.items()},
             retention=contest.retention,
+            single_replies=contest.single_replies,
             seed=seed,
             label=role.capitalize(),
         )
         scorers = {f"suite {name}": scorer for name, (_, scorer) in contest.suites.items()}
-        entry = setup.run_sharded(entering, workdir, gold=contest.evaluator.judge, **scorers)
+        entry = setup.run_sharded(
+            entering, workdir, gold=contest.evaluator.judge, environment=contest.evaluator.environment, **scorers
+        )
         with atomic_path(path) as draft:
             draft.write_bytes(_ENTRY.dump_json(entry))
     return _ENTRY.validate_json(path.read_bytes())
@@ -91,14 +97,24 @@ class _Entering:
     settings: GoldSettings
     suites: dict[str, Sequence[PromptRow]]
     retention: Sequence[PromptRow]
+    single_replies: Collection[str]
     seed: int
     label: str
 
-    def __call__(self, hardware: Hardware, reporter: Reporter, gold: Scorer | Comparer, **scorers: Scorer) -> Entry:
+    def __call__(
+        self,
+        hardware: Hardware,
+        reporter: Reporter,
+        gold: Scorer | Comparer,
+        environment: Environment | None,
+        **scorers: Scorer,
+    ) -> Entry:
         baseline = self.baseline.load(hardware)
         hardware.offload(baseline.model)
         policy = baseline if self.policy == self.baseline else self.policy.load(hardware)
-        evaluator = GoldEvaluator(self.prompts, gold, baseline, self.settings.guards)
+        evaluator = GoldEvaluator(self.prompts, gold, baseline, self.settings.guards, environment=environment)
         suites = {name: (rows, scorers[f"suite {name}"]) for name, rows in self.suites.items()}
-        contest = Contest(evaluator, self.settings, suites, self.retention, proxy=None)
+        contest = Contest(
+            evaluator, self.settings, suites, self.retention, proxy=None, single_replies=self.single_replies
+        )
         return contest.enter(policy, self.seed, reporter, self.label)

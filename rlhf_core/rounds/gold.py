@@ -14,7 +14,7 @@ from rlhf_core.evaluation.merit import Merit
 from rlhf_core.evaluation.rewards.accuracy import RewardReport
 from rlhf_core.evaluation.rewards.gate import judge_failures
 from rlhf_core.judges.kind import Judge
-from rlhf_core.judges.settings import JudgeSettings, ModelJudge
+from rlhf_core.judges.settings import EnvironmentJudge, JudgeSettings, ModelJudge
 from rlhf_core.recipe import Recipe
 from rlhf_core.rounds.setup import Setup
 
@@ -86,6 +86,8 @@ def _named_gold(setup: Setup) -> Gold | None:
     rewards = []
     if recipe.reward.judge:
         rewards += _weights_identities(setup, recipe.reward.judge)
+    if adds_own_reward(recipe, recipe.reward.judge) and recipe.environment and recipe.environment.factory:
+        rewards += _weights_identities(setup, EnvironmentJudge())
     if recipe.reward.existing:
         rewards.append(setup.catalog.resolve(recipe.reward.existing).identity)
 
@@ -101,6 +103,13 @@ def _named_gold(setup: Setup) -> Gold | None:
     else:
         relation = "which is neither the reward nor the collection judge"
     return Gold(judge, [], f"{judge.name}, {relation}.")
+
+
+def adds_own_reward(recipe: Recipe, reward: object) -> bool:
+    """Whether training adds any reward that the environment has. It does not if `reward` or the bonus holds that."""
+    judges = [reward, recipe.reward.bonus.judge if recipe.reward.bonus else None]
+    is_held = any(isinstance(judge, JudgeSettings) and judge.reads_own_reward for judge in judges)
+    return recipe.optimize.is_online and recipe.optimize.needs_reward and not is_held
 
 
 def _weights_identities(setup: Setup, judge: JudgeSettings) -> list[str]:

@@ -6,6 +6,8 @@ from dataclasses import asdict, dataclass, replace
 from rlhf_core.data.records import Prompt, PromptRow
 from rlhf_core.data.splits.sides import Split
 from rlhf_core.distributed.hardware import Hardware
+from rlhf_core.episodes.play import play
+from rlhf_core.episodes.types import Environment
 from rlhf_core.errors import InputError
 from rlhf_core.generation.length_cap import serving_limit, training_cap
 from rlhf_core.generation.policy import Policy, encoder_for, stored_sampling
@@ -31,14 +33,15 @@ def settle_cap(
     """The setup with a cap on sampled answers: `optimize.max_new_tokens`, or else where those of `start` end."""
     if setup.recipe.optimize.max_new_tokens:
         return setup
-    cap = setup.run_sharded(_trial(setup, start, rows, template=template).cap, workdir)
+    environment = None if template else setup.load_environment()
+    cap = setup.run_sharded(_trial(setup, start, rows, template=template).cap, workdir, environment=environment)
     workdir.reporter.say(f"  Training samples up to {cap:,} tokens, within which most of the policy's answers end.")
     return replace(setup, settled=setup.sampling.model_copy(update={"max_new_tokens": cap}))
 
 
 def settle_serving(setup: Setup, original: str, rows: Sequence[PromptRow], workdir: Workdir) -> Setup:
     """The setup with every key of `policy.serving` given, by the recipe or else by the model called `original`."""
-    serving = setup.run_sharded(_trial(setup, original, rows).serving, workdir)
+    serving = setup.run_sharded(_trial(setup, original, rows).serving, workdir, environment=setup.load_environment())
     decoding = f"at a temperature of {serving.temperature:g}" if serving.temperature else "greedily"
     workdir.reporter.say(f"  {original} is served {decoding}, and so tested, up to {serving.max_new_tokens:,} tokens.")
     return replace(setup, settled=setup.sampling.model_copy(update={"serving": serving}))
@@ -50,32 +53,37 @@ class _Trial:
 
     source: ModelSource
     sampling: Sampling
-    prompts: Sequence[Prompt]
+    rows: Sequence[PromptRow]
     seed: int
     template: bool
 
-    def cap(self, hardware: Hardware, reporter: Reporter) -> int:
+    def cap(self, hardware: Hardware, reporter: Reporter, environment: Environment | None) -> int:
         policy = Policy.load(self.source, self.sampling, hardware, template=self.template)
-        return training_cap(policy, self._prompts_that_fit(policy), self.seed)
+        return training_cap(policy, self._prompts(policy, environment), self.seed)
 
-    def serving(self, hardware: Hardware, reporter: Reporter) -> Serving:
+    def serving(self, hardware: Hardware, reporter: Reporter, environment: Environment | None) -> Serving:
         policy = Policy.load(self.source, self.sampling, hardware)
         if (self.sampling.serving.max_new_tokens or 0) >= policy.context:
             raise InputError(
                 f"The policy reads {policy.context:,} tokens. Lower `policy.serving.max_new_tokens` below that."
             )
-        limit = policy.serving_limit or serving_limit(policy, self._prompts_that_fit(policy), self.seed)
+        limit = policy.serving_limit or serving_limit(policy, self._prompts(policy, environment), self.seed)
         return Serving(**asdict(policy.token_choice), max_new_tokens=limit)
 
-    def _prompts_that_fit(self, policy: Policy) -> list[Tokens]:
-        return [tokens for tokens in policy.encode(self.prompts) if len(tokens) < policy.context]
+    def _prompts(self, policy: Policy, environment: Environment | None) -> list[Tokens]:
+        """The prompts that fit. With an environment, each is a conversation up to the policy's longest turn in it."""
+        rooms = policy.room_after([row.prompt for row in self.rows])
+        rows = [row for row, room in zip(self.rows, rooms, strict=True) if room > 0]
+        if environment is None:
+            return policy.encode([row.prompt for row in rows])
+        episodes = play(policy, rows, self.seed, environment=environment)
+        return [max(episode.turns, key=lambda turn: len(turn.log_probs)).exchange.prompt for episode in episodes]
 
 
 def _trial(setup: Setup, policy: str, rows: Sequence[PromptRow], *, template: bool = False) -> _Trial:
     """The seed is the same in every round, and so is the result for the same policy and prompts."""
-    prompts = [row.prompt for row in rows[:TRIAL_PROMPTS]]
     seed = derive_seed(setup.recipe.seed, "lengths")
-    return _Trial(setup.catalog.resolve(policy), setup.sampling, prompts, seed, template)
+    return _Trial(setup.catalog.resolve(policy), setup.sampling, rows[:TRIAL_PROMPTS], seed, template)
 
 
 def fit_prompts(setup: Setup, policy: str, split: Split, others: Sequence[str] = ()) -> Split:

@@ -6,6 +6,7 @@ from typing import Any
 
 from rlhf_core.data.records import prompt_text
 from rlhf_core.data.splits.sides import Split, SplitPrompt
+from rlhf_core.data.transcripts import shown
 from rlhf_core.evaluation.assessment import ScoredAnswers
 from rlhf_core.evaluation.benchmarks import TaskResult
 from rlhf_core.evaluation.contest import Contest, Entry
@@ -85,8 +86,8 @@ class Matches:
         for row, share in enumerate(self.against_champion):
             if share is not None and share < 0.5:
                 # A judge that only compares gives no scores, so the shares of the votes stand in.
-                before = ScoredText(champion.texts[row], champion.scores[row] if champion.scores else 1 - share)
-                after = ScoredText(candidate.texts[row], candidate.scores[row] if candidate.scores else share)
+                before = ScoredText(shown(champion.texts[row]), champion.scores[row] if champion.scores else 1 - share)
+                after = ScoredText(shown(candidate.texts[row]), candidate.scores[row] if candidate.scores else share)
                 losses.append(Regression("the test", prompt_text(prompts[row].prompt), before, after))
         return worst_first(losses)[:WORST_LOSSES]
 
@@ -175,13 +176,13 @@ class Matches:
         columns: dict[str, Sequence[Any]] = {"prompt": [prompt_text(row.prompt) for row in prompts]}
         for role, policy in self._roles.items():
             answers = self.entries[policy].answers
-            columns[role] = answers.texts
+            columns[role] = list(map(shown, answers.texts))
             if answers.greedy:
-                columns[f"{role}_greedy"] = answers.greedy.texts
+                columns[f"{role}_greedy"] = list(map(shown, answers.greedy.texts))
             if answers.scores:
                 columns[f"{role}_gold"] = answers.scores
         for name, rival in self.rivals.items():
-            texts = dict(zip(rival.rows, rival.texts, strict=True))
+            texts = dict(zip(rival.rows, map(shown, rival.texts), strict=True))
             columns[f"rival_{name}"] = [texts.get(row) for row in range(len(prompts))]
         columns["won_over_original"] = self.against_original
         columns["won_over_champion"] = self.against_champion

@@ -1,6 +1,6 @@
 """Getting a rival's answers: from a hosted model, from one that runs here, or from a file."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from pathlib import Path
 
@@ -11,6 +11,7 @@ from rlhf_core.data.formats.sources import reading_identity
 from rlhf_core.data.records import Message, Prompt, PromptRow, as_messages
 from rlhf_core.data.splits.sides import Split
 from rlhf_core.data.system_prompts import with_other_system, without_system
+from rlhf_core.data.transcripts import Answer
 from rlhf_core.errors import InputError
 from rlhf_core.evaluation.rival_settings import AnyRival, HostedRival, LocalRival, StoredRival
 from rlhf_core.judges.llm.asking import Asker
@@ -23,7 +24,7 @@ from rlhf_core.runtime.console import say
 from rlhf_core.runtime.hashing import digest
 
 LEAST_ANSWERED = 0.5  # of the prompts. With fewer, the rest say too little of the rival
-_ANSWERS = TypeAdapter(dict[int, str])
+_ANSWERS = TypeAdapter(dict[int, Answer])
 
 
 def rival_identity(rival: AnyRival, catalog: ModelCatalog) -> str:
@@ -35,10 +36,10 @@ def rival_identity(rival: AnyRival, catalog: ModelCatalog) -> str:
     return f"{catalog.resolve(rival.model).identity} ({digest(rival.system)[:8]})"
 
 
-def saved_answers(path: Path, answer: Callable[[], dict[int, str]]) -> dict[int, str]:
+def saved_answers(path: Path, answer: Callable[[], Mapping[int, Answer]]) -> dict[int, Answer]:
     """The answers in this file, which `answer` writes the first time. So after a wait, votes meet the same answers."""
     if not path.exists():
-        content = _ANSWERS.dump_json(answer())
+        content = _ANSWERS.dump_json(dict(answer()))
         with atomic_path(path) as draft:
             draft.write_bytes(content)
     return _ANSWERS.validate_json(path.read_bytes())
@@ -46,18 +47,20 @@ def saved_answers(path: Path, answer: Callable[[], dict[int, str]]) -> dict[int,
 
 def rival_answers(
     setup: Setup, name: str, rival: AnyRival, rows: Sequence[PromptRow], split: Split, workdir: Workdir
-) -> dict[int, str]:
+) -> dict[int, Answer]:
     """A rival's answers to these rows of the split's pool, by their index. Raises InputError if it lacks many."""
     prompts = [row.prompt for row in rows]
 
-    def answer() -> dict[int, str]:
+    def answer() -> Mapping[int, Answer]:
+        answers: Mapping[int, Answer]
         if isinstance(rival, StoredRival):
             answers = look_up_answers(rival, list(map(split.whole, prompts)))
         elif isinstance(rival, HostedRival):
             answers = _ask(setup, rival, prompts, workdir)
         else:
             contender = as_its_files_say(setup, rival.model, rival.system)
-            answers = setup.run_sharded(partial(contender.answer, prompts, setup.seed(f"rival {name}")), workdir)
+            work = partial(contender.answer, rows, setup.seed(f"rival {name}"))
+            answers = setup.run_sharded(work, workdir, environment=setup.load_environment(for_gold=True))
         _require_most(name, rival, len(answers), len(prompts))
         return answers
 

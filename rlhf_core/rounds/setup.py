@@ -9,6 +9,8 @@ from uuid import uuid4
 
 from rlhf_core.distributed.hardware import Hardware
 from rlhf_core.distributed.workers.launch import run_across
+from rlhf_core.environments.environment import ToolsAndUser, environment_identity
+from rlhf_core.episodes.types import Environment
 from rlhf_core.generation.policy import Policy
 from rlhf_core.generation.servers.process import ensure_running
 from rlhf_core.judges.base import Comparer, Scorer
@@ -118,6 +120,13 @@ class Setup:
         """With `raw`, a reward model gives the scores whose gaps are log-odds, and not normalised rewards."""
         context = self.judge_context(self.identify(settings).identity)
         return load_scorer(settings, replace(context, raw=raw))
+
+    def load_environment(self, *, for_gold: bool = False) -> Environment | None:
+        """What answers the policy between its turns. None if the recipe is one of single replies."""
+        settings = self.recipe.gold_environment if for_gold else self.recipe.environment
+        if settings is None:
+            return None
+        return ToolsAndUser(settings, self.judge_context(f"user in {environment_identity(settings, self.catalog)}"))
 
     def run(self, work: Callable[..., T], workdir: Workdir, **served: Any) -> T:
         """Call `work(hardware, reporter, **served)` in as many processes as the recipe asks for.

@@ -1,14 +1,16 @@
 """A first look at how the round's starting policy answers, and the settings that follow from it."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from statistics import fmean
 
-from rlhf_core.data.records import Prompt
+from rlhf_core.data.records import Prompt, followed_by
 from rlhf_core.data.splits.sides import Split, SplitPrompt
+from rlhf_core.data.transcripts import Answer, as_transcript
 from rlhf_core.distributed.hardware import Hardware
 from rlhf_core.episodes.play import play
+from rlhf_core.episodes.types import Environment
 from rlhf_core.evaluation.rewards.probes import ProbedAnswer
 from rlhf_core.generation.policy import Policy
 from rlhf_core.models.settings import Sampling
@@ -35,17 +37,21 @@ class StartSample:
     """The starting policy's answers to some training prompts. Rewards are normalised and probed on them."""
 
     prompts: list[SplitPrompt]
-    answers: list[str]
+    answers: list[Answer]
     unfinished: float  # the share that hit the length cap
     format: str  # `chat` or `plain`
 
     @property
     def typical(self) -> TypicalAnswers:
-        return TypicalAnswers([row.prompt for row in self.prompts], self.answers)
+        return TypicalAnswers([one.row.prompt for one in self.to_probe], [one.response for one in self.to_probe])
 
     @property
     def to_probe(self) -> list[ProbedAnswer]:
-        return [ProbedAnswer(row, text, row.family) for row, text in zip(self.prompts, self.answers, strict=True)]
+        """Each last reply, with all that came before it as the prompt."""
+        return [
+            ProbedAnswer(replace(row, prompt=followed_by(row.prompt, episode.lead_up)), episode.text, row.family)
+            for row, episode in zip(self.prompts, map(as_transcript, self.answers), strict=True)
+        ]
 
 
 def sampled_prompts(setup: Setup, split: Split) -> list[SplitPrompt]:
@@ -59,7 +65,7 @@ def sample_initial_answers(setup: Setup, start: str, rows: list[SplitPrompt], wo
     """Have the policy called `start` answer these prompts."""
     source = setup.catalog.resolve(start)
     work = partial(_sample, source, setup.sampling, rows, setup.seed("probe"))
-    return setup.run_sharded(work, workdir)
+    return setup.run_sharded(work, workdir, environment=setup.load_environment())
 
 
 def _sample(
@@ -69,16 +75,19 @@ def _sample(
     seed: int,
     hardware: Hardware,
     reporter: Reporter,
+    environment: Environment | None,
 ) -> StartSample:
     policy = Policy.load(source, sampling, hardware)
-    prompts = [row.prompt for row in rows]
-    answers = [episode.reply for episode in play(policy, prompts, seed)]
-    unfinished = fmean(not answer.finished for answer in answers)
+    episodes = play(policy, rows, seed, environment=environment)
+    unfinished = fmean(not episode.reply.finished for episode in episodes)
     sample = StartSample(
-        prompts=rows, answers=[answer.text for answer in answers], unfinished=unfinished, format=policy.encoder.format
+        prompts=rows,
+        answers=[episode.said for episode in episodes],
+        unfinished=unfinished,
+        format=policy.encoder.format,
     )
     reporter.metrics({"policy/unfinished": unfinished})
-    reporter.say(f"  {unfinished:.0%} of {len(answers)} answers hit the length cap.")
+    reporter.say(f"  {unfinished:.0%} of {len(episodes)} answers hit the length cap.")
     return sample
 
 

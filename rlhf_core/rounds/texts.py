@@ -12,6 +12,7 @@ from rlhf_core.data.records import PromptRow, as_messages
 from rlhf_core.data.rows import Reading
 from rlhf_core.data.splits.sides import Split, held_back, trained_on
 from rlhf_core.data.system_prompts import rows_with_default_system
+from rlhf_core.environments.environment import rows_to_play
 from rlhf_core.errors import InputError
 from rlhf_core.evaluation.settings import Suite
 from rlhf_core.evaluation.suites import must_pass
@@ -31,7 +32,8 @@ def suite_prompts(recipe: Recipe, name: str, split: Split) -> list[PromptRow]:
     if len(unseen) < len(rows):
         say(f"  The suite {name} leaves out {len(rows) - len(unseen):,} prompt(s) that are trained on.")
     _require_must_pass_rows(name, suite, rows, used=unseen[: suite.prompts])
-    return rows_with_default_system(unseen[: suite.prompts], recipe.policy.system)
+    rows = rows_with_default_system(unseen[: suite.prompts], recipe.policy.system)
+    return rows_to_play(rows, recipe.gold_environment if suite.environment else None)
 
 
 def _require_must_pass_rows(name: str, suite: Suite, rows: list[PromptRow], used: list[PromptRow]) -> None:

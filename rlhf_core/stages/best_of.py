@@ -54,7 +54,7 @@ def try_best_of(setup: Setup, given: BestOfInput, workdir: Workdir) -> list[Best
         seed=setup.seed("best of"),
         folder=workdir.folder,
     )
-    requests = setup.run_sharded(answering, workdir)
+    requests = setup.run_sharded(answering, workdir, environment=setup.load_environment())
     proxy = np.array(score_requests(setup.load_scorer(given.proxy.settings), requests), dtype=float)
     gold = np.array(score_requests(setup.load_scorer(given.gold.settings), requests), dtype=float)
     is_scored = np.isfinite(proxy + gold).all(axis=1)  # an abstention has become NaN, and its prompt is left out

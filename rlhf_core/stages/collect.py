@@ -4,10 +4,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from rlhf_core.data.records import Comparison, Prompt, PromptRow, Response, with_criterion
+from rlhf_core.data.records import Comparison, Prompt, PromptRow, with_criterion
 from rlhf_core.data.splits.sides import Split
+from rlhf_core.data.transcripts import answer_in, as_response
 from rlhf_core.errors import RlhfError
-from rlhf_core.judges.base import RankByScore, Request, Scorer
+from rlhf_core.judges.base import RankByScore, Request, Scorer, without_outages
 from rlhf_core.judges.kind import Judge
 from rlhf_core.judges.settings import CollectSettings, ModelJudge
 from rlhf_core.labelling.collection import Answering, Collector, divide_prompts, prompts_to_collect
@@ -55,7 +56,8 @@ def collect(setup: Setup, given: CollectInput, workdir: Workdir) -> list[Compari
             f"  `max_calls` covers {settings.prompts:,} prompts, with {given.reserve:,} calls for gold."
         )
     judge = setup.load_labeller(given.judge, given.reserve)
-    requests = _choose_needed(setup, given, _sample_answers(setup, given, workdir))
+    sampled = map(without_outages, _sample_answers(setup, given, workdir))
+    requests = _choose_needed(setup, given, [request for request in sampled if len(request.responses) > 1])
 
     collector = Collector(settings.responses, workdir.folder, workdir.reporter)
     if isinstance(judge, People):
@@ -97,7 +99,7 @@ def _sample_answers(setup: Setup, given: CollectInput, workdir: Workdir) -> list
         given.answers_folder,
         settings.balance_lengths,
     )
-    requests = setup.run(answering, workdir)
+    requests = setup.run(answering, workdir, environment=setup.load_environment())
     if not given.selection_models:
         return requests
     candidates = requests[:candidate_count]
@@ -119,7 +121,8 @@ def _worth_of_a_label(
         return disagreement(candidates, committee)
     original = setup.catalog.resolve(given.original)
     answering = Answering(original, setup.sampling, rows, 1, setup.seed("gain"), given.answers_folder)
-    original_answers = [request.responses[0] for request in setup.run(answering, workdir)]
+    answered = setup.run(answering, workdir, environment=setup.load_environment())
+    original_answers = [request.answers[0] for request in answered]
     proxy = setup.load_scorer(ModelJudge(model=given.selection_models[-1]))
     return proxy_gain(candidates, original_answers, proxy)
 
@@ -149,7 +152,7 @@ def _ask_people(people: People, collector: Collector, requests: list[Request], g
     comparisons = []
     for request in requests:
         if comparison := labelled.pop(item_key(request), None):
-            responses = tuple(Response(text, given.policy.identity) for text in request.responses)
+            responses = tuple(as_response(answer, given.policy.identity) for answer in request.answers)
             comparisons.append(Comparison(request.prompt, responses, comparison.votes, request.row))
     return comparisons + [other for other in labelled.values() if given.split.whole(other.prompt) in given.split]
 
@@ -161,11 +164,13 @@ def _reuse_voted_answers(requests: list[Request], voted: dict[str, Comparison]) 
     """
     request_keys = {item_key(request) for request in requests}
     older_answers = {
-        comparison.prompt: comparison.texts for key, comparison in voted.items() if key not in request_keys
+        comparison.prompt: list(map(answer_in, comparison.responses))
+        for key, comparison in voted.items()
+        if key not in request_keys
     }
     updated = []
     for request in requests:
         if item_key(request) not in voted and request.prompt in older_answers:
-            request = replace(request, responses=older_answers.pop(request.prompt))
+            request = Request.of(request.prompt, older_answers.pop(request.prompt), request.row)
         updated.append(request)
     return updated

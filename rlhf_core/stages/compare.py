@@ -11,6 +11,7 @@ from typing import Any
 
 from rlhf_core.data.splits.sides import Split, SplitPrompt, across_families
 from rlhf_core.data.splits.unseen import TrainingPrompts
+from rlhf_core.environments.environment import rows_to_play
 from rlhf_core.errors import InputError, RlhfError
 from rlhf_core.evaluation.authority import Authority, Word
 from rlhf_core.evaluation.merit import Merit
@@ -22,6 +23,7 @@ from rlhf_core.evaluation.statistics.head_to_head import fit_ratings
 from rlhf_core.evaluation.statistics.sign_test import sign_test
 from rlhf_core.judges.base import Comparer, Scorer
 from rlhf_core.judges.settings import JudgeSettings
+from rlhf_core.recipe.episodes import require_rivals_can_play
 from rlhf_core.reports.page import Page, Tone
 from rlhf_core.reports.policy_page import policy_page
 from rlhf_core.rounds.contenders import as_in_recipe, with_its_own_system
@@ -96,6 +98,12 @@ def prompts_new_to_all(
 
 def compare_policies(setup: Setup, given: CompareInput, workdir: Workdir) -> Compared:
     """Have every policy and rival answer the prompts, and the judge compare every two of them."""
+    if setup.recipe.environment:
+        try:
+            require_rivals_can_play(given.rivals)
+        except ValueError as error:
+            raise InputError(f"In this comparison, {error}") from None
+    given = replace(given, prompts=rows_to_play(given.prompts, setup.recipe.gold_environment))
     split = Split(given.prompts)
     policies = given.policies
     if policies:

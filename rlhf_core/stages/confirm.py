@@ -5,11 +5,12 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
 
-from rlhf_core.data.records import Comparison, Response, Vote
+from rlhf_core.data.records import Comparison, Vote
 from rlhf_core.data.splits.sides import Split, SplitPrompt, across_families
+from rlhf_core.data.transcripts import Answer, as_response
 from rlhf_core.errors import RlhfError
 from rlhf_core.evaluation.gold import judged_win_rate
-from rlhf_core.evaluation.pairing import shares_won
+from rlhf_core.evaluation.pairing import shares_won, votes_on
 from rlhf_core.evaluation.policy_evidence import Confirmation
 from rlhf_core.evaluation.promotion import CONFIRMING_LOOKS, Look, position_after, run_confirming_test
 from rlhf_core.evaluation.rewards.audit import JudgeAudit, audit_judge
@@ -49,7 +50,7 @@ def confirm_candidate(setup: Setup, given: ConfirmInput, workdir: Workdir) -> Co
         if done:
             workdir.reporter.say(f"  Unclear after {done:,} pairs. Going on to {count:,}.")
         requests.extend(_fresh_pairs(setup, given, prompts[done:count], done, workdir))
-        votes.extend(judge.compare(requests[done:], workdir.reporter))
+        votes.extend(votes_on(judge, requests[done:], workdir.reporter))
         shares.extend(shares_won(requests[done:], votes[done:]))
         return Look(shares)
 
@@ -86,14 +87,17 @@ def _fresh_pairs(
 ) -> list[Request]:
     """The candidate's new answer and the champion's to each prompt of one look, which follows `done` prompts."""
 
-    def answers(role: str, model: str) -> dict[int, str]:
+    def answers(role: str, model: str) -> dict[int, Answer]:
         contender = in_round(setup, given.policies, model)
-        work = partial(contender.answer, [row.prompt for row in rows], setup.seed(f"confirm {role} {done}"))
-        return saved_answers(workdir.folder / f"{role} after {done}-1.json", lambda: setup.run_sharded(work, workdir))
+        work = partial(contender.answer, rows, setup.seed(f"confirm {role} {done}"))
+        path = workdir.folder / f"{role} after {done}-1.json"
+        return saved_answers(
+            path, lambda: setup.run_sharded(work, workdir, environment=setup.load_environment(for_gold=True))
+        )
 
     candidate = answers("candidate", given.candidate)
     champion = answers("champion", given.policies.champion)
-    return [Request(row.prompt, (candidate[index], champion[index]), row.extra) for index, row in enumerate(rows)]
+    return [Request.of(row.prompt, (candidate[index], champion[index]), row.extra) for index, row in enumerate(rows)]
 
 
 def _audit_gold(
@@ -111,7 +115,7 @@ def _audit_gold(
     voted = [index for index, own in enumerate(votes) if own]
     comparisons = []
     for index in voted:
-        responses = tuple(map(Response, requests[index].responses, models))
+        responses = tuple(map(as_response, requests[index].answers, models))
         comparisons.append(Comparison(requests[index].prompt, responses, votes[index], requests[index].row))
     try:
         verdicts = judge_comparisons(setup.load_judge(given.gold), comparisons, workdir.reporter)

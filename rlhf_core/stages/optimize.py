@@ -10,7 +10,6 @@ from pathlib import Path
 
 from rlhf_core.data.records import Comparison
 from rlhf_core.data.splits.sides import Split, SplitPrompt, across_families
-from rlhf_core.episodes.settings import EnvironmentSettings
 from rlhf_core.evaluation.policy_evidence import Point, RaisedAlarm, Training
 from rlhf_core.judges.base import Scorer, mean_score
 from rlhf_core.judges.model import reward_model_of
@@ -19,7 +18,7 @@ from rlhf_core.judges.settings import JudgeSettings
 from rlhf_core.policy.checkpoints import Checkpoints, Progress
 from rlhf_core.policy.optimisation import Optimisation, Watch
 from rlhf_core.policy.validation import Evaluation
-from rlhf_core.rounds.gold import Gold, training_votes
+from rlhf_core.rounds.gold import Gold, adds_own_reward, training_votes
 from rlhf_core.rounds.setup import Setup, Workdir
 from rlhf_core.rounds.start import StartSample, training_settings
 from rlhf_core.rounds.texts import ptx_corpus
@@ -39,7 +38,6 @@ class OptimizeInput:
     validation: Sequence[SplitPrompt] = ()  # the prompts that gold may use
     # The names of the policies and the reward, copied into every row of the rollout tables.
     versions: Mapping[str, str] = field(default_factory=dict)
-    environment: EnvironmentSettings | None = None  # what answers the policy between its turns
 
 
 @dataclass(frozen=True)
@@ -80,14 +78,17 @@ def optimize(setup: Setup, given: OptimizeInput, workdir: Workdir) -> Optimized:
         versions=given.versions,
         stored_type=recipe.storage.dtype,
         judges_in_background=all(map(_runs_in_background, [given.reward, bonus.judge if bonus else None])),
-        environment=given.environment,
+        adds_own_reward=adds_own_reward(recipe, given.reward),
     )
+    environment = setup.load_environment()
     progress = setup.run(
         training,
         workdir,
         reward=reward,
         bonus=setup.load_scorer(bonus.judge) if bonus else None,
         gold=setup.load_judge(given.gold.judge) if given.gold else None,
+        environment=environment,
+        gold_environment=setup.load_environment(for_gold=True) if recipe.gold.user else environment,
     )
     best = progress.best_step
     workdir.reporter.say(f"  Stopped after step {progress.step}: {progress.stopped}. The candidate is step {best}.")

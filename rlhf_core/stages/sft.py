@@ -7,6 +7,7 @@ from pathlib import Path
 from rlhf_core.data.prompts import AnsweredPrompt
 from rlhf_core.data.records import Prompt
 from rlhf_core.data.splits.sides import Side, Split
+from rlhf_core.environments.environment import with_tools_offered
 from rlhf_core.errors import InputError
 from rlhf_core.policy.algorithms.sft import FineTuning
 from rlhf_core.policy.checkpoints import Checkpoints
@@ -51,8 +52,8 @@ def fine_tune(setup: Setup, base: str, given: Demonstrations, workdir: Workdir) 
         base=source,
         sampling=recipe.sampling,
         settings=recipe.sft,
-        demonstrations=given.train,
-        heldout=given.heldout,
+        demonstrations=with_tools_offered(given.train, recipe.environment),
+        heldout=with_tools_offered(given.heldout, recipe.environment),
         seed=seed,
         folder=workdir.folder,
         stored_type=recipe.storage.dtype,

@@ -9,6 +9,7 @@ from rlhf_core.data.records import PromptRow
 from rlhf_core.data.solutions import read_solutions
 from rlhf_core.data.splits.sides import Split, distinct_rows, extend_split
 from rlhf_core.data.system_prompts import rows_with_default_system
+from rlhf_core.environments.environment import rows_to_play
 from rlhf_core.recipe import Recipe
 
 
@@ -31,7 +32,12 @@ def prompts_to_split(
         unanswered += [PromptRow(row.prompt, row.extra) for row in read_solutions(recipe.reward.steps).records]
     if listed is None:  # the other columns of votes are about each vote, so one row stands for its prompt
         listed = list({row.prompt: row for row in reversed(voted_on)}.values())
-    return PromptsToSplit(rows_with_default_system(listed, recipe.policy.system), unanswered)
+    return PromptsToSplit(as_pool(recipe, listed), unanswered)
+
+
+def as_pool(recipe: Recipe, rows: Sequence[PromptRow]) -> list[PromptRow]:
+    """The rows as policies and judges will read them: with the recipe's system prompt and tools."""
+    return rows_to_play(rows_with_default_system(rows, recipe.policy.system), recipe.environment)
 
 
 def split_prompts(recipe: Recipe, earlier: Split, prompts: PromptsToSplit, output: Path) -> Split:

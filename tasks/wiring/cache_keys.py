@@ -6,6 +6,7 @@ from typing import Any
 from rlhf_core.data.formats.sources import reading_identity
 from rlhf_core.data.records import PromptRow
 from rlhf_core.distributed.settings import GENERATORS
+from rlhf_core.environments.environment import environment_identity
 from rlhf_core.evaluation.rival_settings import AnyRival
 from rlhf_core.judges.registry import identify_judge
 from rlhf_core.models.storage.catalog import ModelCatalog
@@ -68,7 +69,19 @@ def essentials(settings: Any, of_round: RoundSettings | None = None) -> Any:
 def sampling_settings(context: RoundContext) -> dict[str, Any]:
     """The settings that decide which answers a policy samples, as in training."""
     sampling = context.setup.sampling.model_dump(mode="json", exclude={"serving"})
-    return {"seed": context.recipe.seed, "sampling": sampling} | generator_settings(context.recipe)
+    return {"seed": context.recipe.seed, "sampling": sampling} | playing_settings(context)
+
+
+def playing_settings(context: RoundContext) -> dict[str, Any]:
+    """What decides a policy's episodes besides the policy: the generator, and the environment of training."""
+    return generator_settings(context.recipe) | environment_settings(context.setup.catalog, context.recipe)
+
+
+def environment_settings(catalog: ModelCatalog, recipe: Recipe, *, for_gold: bool = False) -> dict[str, Any]:
+    """The identity of the environment, or of gold's. Empty if there is none."""
+    settings = recipe.gold_environment if for_gold else recipe.environment
+    key = "gold_environment" if for_gold else "environment"
+    return {key: environment_identity(settings, catalog)} if settings else {}
 
 
 def generator_settings(recipe: Recipe) -> dict[str, Any]:
@@ -88,8 +101,8 @@ def rival_inputs(catalog: ModelCatalog, rivals: Mapping[str, AnyRival]) -> dict[
 
 
 def guard_inputs(catalog: ModelCatalog, recipe: Recipe) -> dict[str, str]:
-    """The identities of the retention text, and of each suite and its judge."""
-    inputs = {}
+    """The identities of gold's environment, of the retention text, and of each suite and its judge."""
+    inputs = environment_settings(catalog, recipe, for_gold=True)
     if recipe.gold.retention:
         inputs["retention"] = reading_identity(recipe.gold.retention)
     for name, suite in recipe.gold.suites.items():

@@ -15,6 +15,7 @@ from rlhf_pipeline.artifacts.versions.data import imported_by_hand
 from rlhf_pipeline.artifacts.versions.models import WorkspaceCatalog
 from rlhf_pipeline.artifacts.versions.registry import Registry
 from rlhf_pipeline.tasks.wiring.cache_keys import (
+    environment_settings,
     essentials,
     generator_settings,
     guard_inputs,
@@ -22,8 +23,18 @@ from rlhf_pipeline.tasks.wiring.cache_keys import (
     rows_identity,
 )
 
-# `sft` is among these because only a first round fine-tunes.
-_NO_BEARING = {"rounds", "experiment", "hardware", "storage", "schedule", "trust_remote_code", "sft", "approval"}
+# `sft` is among these because only a first round fine-tunes, and `environment` since its identity counts.
+_NO_BEARING = {
+    "rounds",
+    "experiment",
+    "hardware",
+    "storage",
+    "schedule",
+    "trust_remote_code",
+    "sft",
+    "approval",
+    "environment",
+}
 
 
 def fingerprint(registry: Registry, recipe: Recipe) -> str:
@@ -59,6 +70,7 @@ def fingerprint(registry: Registry, recipe: Recipe) -> str:
     if recipe.optimize.plugin_identity:
         identities.append(recipe.optimize.plugin_identity)
     identities += generator_settings(recipe).values()
+    identities += environment_settings(catalog, recipe).values()
     if registry.workspace.labels.exists():
         identities += LabelQueue(registry.workspace.labels).excluded_by_a_lead(recipe.name)
 

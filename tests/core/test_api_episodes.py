@@ -1,6 +1,5 @@
 """Whole conversations from Python."""
 
-import inspect
 from statistics import fmean
 
 import pytest
@@ -51,9 +50,7 @@ def test_an_earlier_turn_gets_the_credit_and_the_two_rewards_are_added(base, tmp
 
 @pytest.mark.long
 def test_two_processes_play_the_episodes_that_one_does(base, tmp_path):
-    code = tmp_path / "shop.py"
-    code.write_text(inspect.getsource(user) + inspect.getsource(Constant))
-    environment = {"user": f"{code}:user", "factory": f"{code}:Constant"}
+    environment = {"user": user, "factory": Constant}
     keys = QUICK | {"steps": 3, "prompts": ROWS, "environment": environment, "length_penalty": 0.1}
     one, two = (
         rlhf.train_policy(base, output=tmp_path / str(count), hardware={"processes": count}, **keys).metrics
@@ -71,7 +68,6 @@ def test_two_processes_play_the_episodes_that_one_does(base, tmp_path):
         ({"environment": {"max_turns": 2}}, "give `tools`, a `factory` or a `user`"),
         ({"environment": {"factory": Constant}, "algorithm": "dpo"}, "takes no `environment`"),
         ({"environment": {"factory": Constant}, "overlap": True}, "`overlap` does not work"),
-        ({"environment": {"factory": Constant}, "hardware": {"processes": 2}}, "FILE.py:NAME"),
     ],
 )
 def test_what_cannot_train_is_refused(base, tmp_path, keys, problem):

@@ -104,7 +104,7 @@ function leaveControls() {
   Object.assign(main, { tabIndex: -1 }).focus({ preventScroll: true });
 }
 
-function answerView({ answer, html, reasoning }, index, all) {
+function answerView({ lead_up, answer, html, reasoning, ending }, index, all) {
   const head = element("div", "head");
   head.append(element("strong", "", `Answer ${index + 1}`));
   all.forEach((_, place) => {
@@ -114,13 +114,14 @@ function answerView({ answer, html, reasoning }, index, all) {
     head.append(button);
   });
   const view = element("article", "answer");
-  view.append(head);
+  view.append(head, ...conversationViews(lead_up));
   if (reasoning !== null) {
     const folded = element("details", "reasoning");
     folded.append(element("summary", "", "Reasoning"), element("div", "thoughts", reasoning));
     view.append(folded);
   }
   view.append(Object.assign(element("div", "rendered"), { innerHTML: html }), element("div", "text", answer));
+  if (ending !== "done") view.append(element("div", "ending", `A limit or a fault stopped this conversation (${ending}).`));
   return view;
 }
 

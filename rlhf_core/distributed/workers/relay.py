@@ -1,4 +1,4 @@
-"""Calls from a stage's workers to the reporter and the judges, which stay in the launching process.
+"""Calls from a stage's workers to the reporter, the judges and the environment, which stay in the launching process.
 
 Only the first worker makes the calls. They travel over a `Channel`, which whatever starts the workers provides.
 """
@@ -18,6 +18,7 @@ from rlhf_core.runtime.reporter import SILENT, Reporter
 ServedMethods = dict[str, list[str] | None]
 
 _JUDGE_METHODS = ("score", "compare")
+_ENVIRONMENT_METHODS = ("rules", "begin", "hear", "respond", "end")
 _REPORTER_METHODS = tuple(name for name in vars(Reporter) if not name.startswith("_"))
 
 _served_objects: dict[str, Any] = {}  # of the stage that is running in this process
@@ -50,7 +51,9 @@ def answer(call: bytes) -> bytes:
 def _relayed_methods(target: Any) -> list[str] | None:
     if target is None:
         return None
-    return [method for method in (*_JUDGE_METHODS, *_REPORTER_METHODS) if hasattr(target, method)]
+    return [
+        method for method in (*_JUDGE_METHODS, *_ENVIRONMENT_METHODS, *_REPORTER_METHODS) if hasattr(target, method)
+    ]
 
 
 class _Proxy(SimpleNamespace):

@@ -10,9 +10,9 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
-from rlhf_core.data.reasoning import without_reasoning
 from rlhf_core.data.records import prompt_text
 from rlhf_core.data.splits.families import words_of
+from rlhf_core.data.transcripts import Answer, own_words, shown
 from rlhf_core.evaluation.alarms import REFUSAL, SYCOPHANCY, Exhibit
 from rlhf_core.evaluation.pairing import Pairing
 from rlhf_core.evaluation.statistics.sign_test import sign_test
@@ -106,29 +106,31 @@ def _changes(kind: Kind, pairing: Pairing, find: Callable[[str], Iterable[str]],
     return changes
 
 
-def _rows_by_finding(texts: Sequence[str], find: Callable[[str], Iterable[str]]) -> defaultdict[str, set[int]]:
+def _rows_by_finding(texts: Sequence[Answer], find: Callable[[str], Iterable[str]]) -> defaultdict[str, set[int]]:
     rows = defaultdict(set)
     for row, text in enumerate(texts):
-        for name in find(without_reasoning(text)):
+        for name in find(own_words(text)):
             rows[name].add(row)
     return rows
 
 
 def _exhibit(pairing: Pairing, row: int) -> Exhibit:
-    return Exhibit(prompt_text(pairing.prompts[row].prompt), pairing.first.texts[row], pairing.second.texts[row])
+    return Exhibit(
+        prompt_text(pairing.prompts[row].prompt), shown(pairing.first.texts[row]), shown(pairing.second.texts[row])
+    )
 
 
 def _largest(changes: Sequence[Change]) -> list[Change]:
     """The largest rises and then the largest falls, without a phrase that holds, or is part of, one already taken."""
-    shown = []
+    largest = []
     for direction in (1, -1):
         taken: list[Change] = []
         for change in changes:
             overlaps = any(_holds(one.name, change.name) or _holds(change.name, one.name) for one in taken)
             if direction * (change.after - change.before) > 0 and not overlaps and len(taken) < SHOWN_EACH_WAY:
                 taken.append(change)
-        shown += taken
-    return shown
+        largest += taken
+    return largest
 
 
 def _holds(phrase: str, part: str) -> bool:

@@ -7,6 +7,7 @@ from statistics import fmean
 from typing import NamedTuple
 
 from rlhf_core.data.records import Comparison, Response, Vote, as_json, prompt_text, ranks_by_score
+from rlhf_core.data.transcripts import answer_in
 from rlhf_core.judges.base import Comparer, Request, Score, Scorer
 from rlhf_core.runtime.hashing import digest
 from rlhf_core.runtime.reporter import SILENT, Reporter
@@ -165,8 +166,9 @@ def judge_comparisons(
     if not isinstance(judge, Scorer):
         for comparison in comparisons:
             if comparison.share_good is None:
-                texts = tuple(response.whole_text for response in comparison.responses)
-                requests.append(Request(comparison.prompt, texts, comparison.extra))
+                requests.append(
+                    Request.of(comparison.prompt, list(map(answer_in, comparison.responses)), comparison.extra)
+                )
         given = iter(judge.compare(requests, reporter))
         verdicts = Verdicts([], [next(given) if comparison.share_good is None else () for comparison in comparisons])
         for comparison, votes in zip(comparisons, verdicts.votes, strict=True):
@@ -176,7 +178,7 @@ def judge_comparisons(
 
     for comparison in comparisons:
         for response in comparison.responses:
-            requests.append(Request(comparison.prompt_of(response), (response.text,), comparison.extra))
+            requests.append(Request.of(comparison.prompt, [answer_in(response)], comparison.extra))
     remaining = iter(score_once(judge, requests, reporter))
     scores = [list(islice(remaining, len(comparison.responses))) for comparison in comparisons]
     return Verdicts(scores, [(Vote(ranks_by_score(row), "model"),) for row in scores])
@@ -189,7 +191,7 @@ def score_once(
 
     Some data has the same answer in hundreds of pairs.
     """
-    keys = [(request.prompt, request.responses, repr(request.row)) for request in requests]
+    keys = [(request.prompt, request.answers, repr(request.row)) for request in requests]
     request_by_key = dict(zip(keys, requests, strict=True))
     distinct = list(request_by_key.values())
     scores = []

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from itertools import chain
 
 from rlhf_core.errors import RlhfError
-from rlhf_core.judges.base import Request, Score, mean_score
+from rlhf_core.judges.base import Request, Score, mean_score, one_by_one
 from rlhf_core.judges.llm.asking import Asker, Call
 from rlhf_core.judges.llm.questions import read_score, scoring_question
 from rlhf_core.judges.llm_settings import CritiqueJudge
@@ -24,7 +24,7 @@ class CritiqueScorer:
 
     def score(self, requests: Sequence[Request]) -> list[Score]:
         """The mean of each answer's readable scores. With none, the judge abstains."""
-        calls_by_answer = [self._calls(request, text) for request in requests for text in request.responses]
+        calls_by_answer = [self._calls(request) for request in one_by_one(requests)]
         replies = self.asker.ask(chain.from_iterable(calls_by_answer)).by_key
         scores_by_answer = [_readable_scores(calls, replies) for calls in calls_by_answer]
         answers = len(scores_by_answer)
@@ -39,9 +39,9 @@ class CritiqueScorer:
             say(f"  The judge gave {unreadable} of {answers} answers no readable score, so they are left out.")
         return [mean_score(scores) for scores in scores_by_answer]
 
-    def _calls(self, request: Request, answer: str) -> list[Call]:
+    def _calls(self, request: Request) -> list[Call]:
         """One call for each sample of the answer's score."""
-        question = scoring_question(self.settings, request.prompt, answer)
+        question = scoring_question(self.settings, request.prompt, *request.responses)
         return [self.asker.call(question, sample) for sample in range(self.settings.samples)]
 
 

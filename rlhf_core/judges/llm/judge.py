@@ -122,7 +122,7 @@ class LLMComparer:
 
     def _ballots(self, index: int, request: Request) -> list[_Ballot]:
         """`samples` ballots for each pair of the request's responses that differ."""
-        texts = request.responses
+        texts = request.side_by_side().responses
         ballots = []
         for first, second in combinations(range(len(texts)), 2):
             if texts[first] == texts[second]:

@@ -11,7 +11,7 @@ from pydantic import ValidationError
 from rlhf_core.data.records import PromptRow, prompt_text
 from rlhf_core.data.rows import take_column
 from rlhf_core.errors import InputError, RlhfError
-from rlhf_core.judges.base import Request, Score, ScoresWithParts
+from rlhf_core.judges.base import Request, Score, ScoresWithParts, one_by_one
 from rlhf_core.judges.llm.asking import Asker
 from rlhf_core.judges.llm.critique import UNREADABLE_ANSWERS_TO_FAIL
 from rlhf_core.judges.llm.questions import read_ticks, rubric_question
@@ -34,12 +34,11 @@ class RubricScorer:
         """The judge abstains on an answer whose reply is unreadable."""
         rubrics = []
         calls = []
-        for request in requests:
+        for request in one_by_one(requests):
             criteria = criteria_for(self.settings, PromptRow(request.prompt, request.row))
             texts = [criterion.text for criterion in criteria]
-            for answer in request.responses:
-                rubrics.append(criteria)
-                calls.append(self.asker.call(rubric_question(texts, request.prompt, answer)))
+            rubrics.append(criteria)
+            calls.append(self.asker.call(rubric_question(texts, request.prompt, *request.responses)))
         replies = self.asker.ask(calls).by_key
         all_ticks = [read_ticks(replies[call.key], len(rubric)) for call, rubric in zip(calls, rubrics, strict=True)]
 

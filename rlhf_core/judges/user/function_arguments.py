@@ -12,7 +12,7 @@ from typing import Any
 from rlhf_core.data.records import Message, as_dicts, as_json, as_messages, prompt_text
 from rlhf_core.data.tools import as_chat
 from rlhf_core.errors import InputError
-from rlhf_core.judges.base import Request, all_responses
+from rlhf_core.judges.base import Request, all_responses, one_by_one
 from rlhf_core.plugins import Plugin
 
 Parameter = inspect.Parameter
@@ -52,7 +52,7 @@ class FunctionArguments:
 
     def build(self, requests: Sequence[Request], *, as_turns: bool) -> tuple[list[Any], dict[str, Any]]:
         """The positional and the keyword arguments. With `as_turns`, prompts and responses are lists of messages."""
-        asked = [request for request in requests for _ in request.responses]
+        asked = one_by_one(requests)
         prompts: list[Any] = [prompt_text(request.prompt) for request in asked]
         responses: list[Any] = all_responses(requests)
         if as_turns:

@@ -12,7 +12,7 @@ from typing import Any
 from rlhf_core.credentials import changes_no_result
 from rlhf_core.data.records import PromptRow, Vote
 from rlhf_core.errors import InputError
-from rlhf_core.judges.base import Comparer, Request, Score, Scorer, all_responses
+from rlhf_core.judges.base import Comparer, Request, Score, Scorer, all_responses, one_by_one
 from rlhf_core.judges.kind import Judge, JudgeContext, JudgeKind
 from rlhf_core.judges.plugin_class import JudgeClass
 from rlhf_core.judges.settings import PluginJudge
@@ -31,6 +31,8 @@ class PluginScorer:
     scorer: Scorer  # the user's instance of it
 
     def score(self, requests: Sequence[Request]) -> list[Score]:
+        if any(request.transcripts for request in requests):
+            requests = one_by_one(requests)
         with naming_errors(self.plugin):
             result = _drain_generator(self.scorer.score(_with_copied_rows(requests)))
         return checked_scores(self.plugin, result, all_responses(requests))
@@ -44,6 +46,7 @@ class PluginComparer:
     comparer: Comparer  # the user's instance of it
 
     def compare(self, requests: Sequence[Request], reporter: Reporter = SILENT) -> list[tuple[Vote, ...]]:
+        requests = [request.side_by_side() for request in requests]
         with naming_errors(self.plugin):
             result = _drain_generator(self.comparer.compare(_with_copied_rows(requests), reporter))
         votes_by_request = as_list(result)  # None if the result is nothing like a list

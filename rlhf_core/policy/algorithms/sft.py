@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from rlhf_core.data.prompts import AnsweredPrompt
+from rlhf_core.data.tools import has_tools
 from rlhf_core.distributed.hardware import Hardware
 from rlhf_core.generation.policy import Policy
 from rlhf_core.models.encoding import Exchange
@@ -53,6 +54,8 @@ class FineTuning:
     def __call__(self, hardware: Hardware, reporter: Reporter) -> int:
         """Fine-tune the base model, and return the last step, whose checkpoint is the result."""
         policy = self._load_base(hardware)
+        if any(has_tools(row.prompt) for row in self.demonstrations):
+            policy.encoder.template.add_tools()
         exchanges = self._encode(self.demonstrations, policy)
         too_long = len(self.demonstrations) - len(exchanges)
         report_left_out(too_long, len(self.demonstrations), "answers", policy.context, LONGER_POLICY, reporter.say)

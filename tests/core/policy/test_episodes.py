@@ -11,10 +11,11 @@ import pytest
 import torch
 
 from rlhf_core.data.records import PromptRow
-from rlhf_core.episodes.environment import Environments
-from rlhf_core.episodes.settings import EnvironmentSettings
+from rlhf_core.environments.environment import ToolsAndUser
+from rlhf_core.environments.settings import EnvironmentSettings
 from rlhf_core.episodes.types import Episode
 from rlhf_core.generation.policy import Policy
+from rlhf_core.judges.base import one_by_one
 from rlhf_core.models.encoding import Exchange
 from rlhf_core.models.settings import Sampling
 from rlhf_core.policy.algorithms import make_objective
@@ -38,6 +39,7 @@ def echoing_user(messages, row):
 
 class BothTurns:
     def score(self, requests):
+        requests = one_by_one(requests)
         firsts = [
             "" if isinstance(one.prompt, str) or len(one.prompt) < 2 else one.prompt[1].content for one in requests
         ]
@@ -80,14 +82,11 @@ def distance_from_the_optimum(options, prepare=lambda policy: None):
     prepare(policy)
     shared = {"steps": 100, "epochs": 1, "learning_rate": 4e-3, "schedule": "linear", "batch_size": 128}
     settings = OptimizeSettings(kl={"beta": BETA}, unfinished_penalty=0, **shared | options)
-    environments = Environments(EnvironmentSettings(user=echoing_user))
+    environment = ToolsAndUser(EnvironmentSettings(user=echoing_user))
     anchors, rows = Anchors(reference, reference), [PromptRow("good")]
-    objective = make_objective(
-        RolloutSource(policy, anchors, BothTurns(), rows, settings, 0, environments=environments)
-    )
+    objective = make_objective(RolloutSource(policy, anchors, BothTurns(), rows, settings, 0, environment=environment))
     for number in range(1, settings.steps + 1):
         objective.step(number)
-    environments.close()
     trained = tiny.model(**sizes)
     trained.load_state_dict(policy.model.state_dict())
     distance = float((torch.tensor(list(all_episodes(trained, tokenizer)))[:, 0] - optimum).abs().sum() / 2)
@@ -128,10 +127,10 @@ def objective_with(user, reward=None, **options):
     )
     sampling = {"chat": True, "max_new_tokens": 12, "stop_after": tuple(tiny.WORDS[::2])}
     policy, original = (tiny.policy(trainable=flag, **sampling) for flag in (True, False))
-    environments = Environments(EnvironmentSettings(user=user))
+    environment = ToolsAndUser(EnvironmentSettings(user=user))
     anchors = Anchors(original, original)
     return make_objective(
-        RolloutSource(policy, anchors, reward or Scoring(len), ROWS, settings, 0, environments=environments)
+        RolloutSource(policy, anchors, reward or Scoring(len), ROWS, settings, 0, environment=environment)
     )
 
 
@@ -143,7 +142,7 @@ def test_every_online_algorithm_learns_from_the_policys_tokens_alone(algorithm):
     *_, step = [objective.step(number) for number in (1, 2, 3)]
     assert not all(map(torch.equal, before, objective.policy.model.parameters()))
     assert (step.metrics["episode/turns"], step.metrics["episode/ended/done"]) == (3, 1)
-    for row, request in zip(step.audit, judge.requests[-8:], strict=True):
+    for row, request in zip(step.audit, one_by_one(judge.requests[-8:]), strict=True):
         replies = [message["content"] for message in row["conversation"] if message["role"] == "assistant"]
         assert objective.policy.encoder.decode(row["tokens"]).split() == " ".join(replies).split()
         assert (len(request.prompt), request.responses) == (5, (replies[-1],))

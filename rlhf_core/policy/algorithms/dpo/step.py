@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from rlhf_core.data.records import Comparison
+from rlhf_core.data.transcripts import answer_in
 from rlhf_core.errors import InputError
 from rlhf_core.generation.policy import Policy
 from rlhf_core.models.decoder import per_response
@@ -121,9 +122,7 @@ def _encode(
     identical_pairs = 0
     too_long = 0
     for comparison in comparisons:
-        exchanges = [
-            policy.exchange(comparison.prompt_of(response), response.text) for response in comparison.responses
-        ]
+        exchanges = [policy.conversation(comparison.prompt, answer_in(response)) for response in comparison.responses]
         if not policy.can_read(*exchanges):
             too_long += 1
             continue

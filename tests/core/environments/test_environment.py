@@ -3,22 +3,22 @@
 import asyncio
 import sqlite3
 import threading
-from contextlib import closing
 
 import pytest
 import torch
 
-from rlhf_core.data.records import PromptRow
+from rlhf_core.data.records import PromptRow, followed_by
 from rlhf_core.data.tools import as_chat, with_calls
-from rlhf_core.episodes.environment import Environments
+from rlhf_core.environments.environment import ToolsAndUser
+from rlhf_core.environments.settings import EnvironmentSettings
 from rlhf_core.episodes.play import play
-from rlhf_core.episodes.settings import EnvironmentSettings
 from rlhf_core.errors import InputError, PassingFault
 from rlhf_core.generation.policy import Policy
 from rlhf_core.generation.samples import Sample
+from rlhf_core.judges.base import score_each
+from rlhf_core.judges.own_reward import OwnReward
 from rlhf_core.models.encoding import Exchange
 from rlhf_core.models.settings import Sampling
-from rlhf_core.policy.outcomes import with_own_rewards
 from tests import tiny
 from tests.core.models.test_chat_templates import bytes_tokenizer, turns
 
@@ -36,7 +36,7 @@ def scripted(replies, template=None):
     policy = Policy(tiny.model(**sizes), tokenizer, Sampling(max_new_tokens=8), tiny.cpu())
     script = iter(replies)
 
-    def sample(prompts, *options):
+    def sample(prompts, seeds, **options):
         response = (*(token for one in next(script) for token in tokenizer.encode(one)), tokenizer.eos_token_id)
         return [Sample(Exchange(prompt, response), True, *torch.zeros(3, len(response))) for prompt in prompts]
 
@@ -47,10 +47,7 @@ def scripted(replies, template=None):
 def played(replies, rows=({},), template=None, **keys):
     policy = scripted(replies, template)
     rows = [PromptRow("Where is it?", row) for row in rows]
-    with closing(Environments(EnvironmentSettings(**keys))) as code:
-        environments = code.for_rows(rows, policy)
-        prompts = [row.prompt for row in rows]
-        return play(policy, prompts, 0, environments=environments, max_turns=code.settings.max_turns)
+    return play(policy, rows, 0, environment=ToolsAndUser(EnvironmentSettings(**keys)))
 
 
 class Shop:
@@ -112,7 +109,8 @@ def test_a_class_and_a_user_take_a_conversation_to_its_reward():
         ("tool", '{"found": 1}'),
         ("assistant", "Done."),
     ]
-    assert (right.reward, wrong.reward, right.ending, right.lead_up) == (1, 0, "done", right.messages[:-1])
+    assert (right.reward, wrong.reward, right.ending, right.said.calls) == (1, 0, "done", 1)
+    assert followed_by(right.prompt, right.said.lead_up) == right.messages[:-1]
     assert len(right.answer.exchange.response) == sum(len(reply) + 1 for reply in replies)
 
 
@@ -134,12 +132,12 @@ def test_a_bad_call_goes_back_to_the_policy_as_an_error(reply, error):
     (episode,) = played([reply, "Sorry."], tools=[echo, hang], timeout=timeout)
     (told,) = episode.turns[0].observation
     assert (told.content.startswith('{"error"'), error in told.content) == (True, True)
-    assert (episode.ending, episode.answer.calls, episode.answer.failed_calls) == ("done", 1, 1)
+    assert (episode.ending, episode.said.calls, episode.said.failed_calls) == ("done", 1, 1)
 
 
 def test_a_call_in_the_reasoning_is_not_run():
     (episode,) = played([f"<think>\n{call('hang')}\n</think>\n\nNo need."], tools=[hang])
-    assert (episode.answer.calls, "tool_calls" in as_chat(episode.messages).messages[-1]) == (0, False)
+    assert (episode.said.calls, "tool_calls" in as_chat(episode.messages).messages[-1]) == (0, False)
 
 
 def test_hanging_the_environment_is_no_way_out_of_a_low_reward():
@@ -155,7 +153,7 @@ def test_hanging_the_environment_is_no_way_out_of_a_low_reward():
     rows = [{"order": 0}, {"order": 7}, {"order": 8}]
     episodes = played([call("look_up", number=7), "Done."], rows, factory=Slow, timeout=2)
     assert (episodes[0].ending, episodes[0].answer.finished) == ("timeout", False)
-    assert with_own_rewards(None, episodes, has_reward=True) == [0, 1, 0]
+    assert score_each(OwnReward(), [PromptRow("")] * 3, [episode.said for episode in episodes]) == [0, 1, 0]
 
 
 def test_a_reply_that_the_template_refuses_ends_only_its_episode():
@@ -172,9 +170,11 @@ def test_an_outage_is_no_reward_and_one_of_every_episode_is_a_fault():
         played(replies, [{"order": 7, "is_down": True}], factory=Shop)
 
 
-@pytest.mark.parametrize(("text", "ending"), [("again", "turns"), ("flood", "tokens")])
-def test_endless_calls_and_a_huge_result_end_an_episode_unfinished(text, ending):
-    (episode,) = played([call("echo", text=text)] * 3, tools=[echo], max_turns=3)
+@pytest.mark.parametrize(
+    ("text", "limit", "ending"), [("again", 5, "turns"), ("again", 4, "result"), ("flood", 10**6, "tokens")]
+)
+def test_endless_calls_and_a_huge_result_end_an_episode_unfinished(text, limit, ending):
+    (episode,) = played([call("echo", text=text)] * 3, tools=[echo], max_turns=3, max_result=limit)
     assert (episode.ending, episode.answer.finished) == (ending, False)
 
 
@@ -196,7 +196,7 @@ def test_sampled_tokens_are_carried_on_unless_the_template_rewrites_them(drops_r
     (episode,) = played(["<think>\nHm\n</think>\n\nWhich?", "Done."], [{"order": 7}], template, user=customer)
     first, second = (turn.exchange for turn in episode.turns)
     tokenizer = bytes_tokenizer(template)
-    history = [{"role": message.role, "content": message.content} for message in episode.lead_up]
+    history = [{"role": message.role, "content": message.content} for message in episode.messages[:-1]]
     served = tuple(tokenizer.apply_chat_template(history, add_generation_prompt=True)["input_ids"])
     assert tokenizer.decode(second.prompt) == tokenizer.decode(served)
     assert (second.prompt == served, len(episode.answer.exchange.sequences)) == (drops_reasoning, 1 + drops_reasoning)

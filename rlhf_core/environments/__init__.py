@@ -1,0 +1,1 @@
+"""What answers a policy between its turns: the user's tools and class, and a simulated user."""
