@@ -21,7 +21,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import torch
-from works import commands, decoding, dpo, overlap, ppo, reward, rloo, sampling, stages, tracking
+from works import commands, decoding, dpo, episodes, overlap, ppo, reward, rloo, sampling, stages, tracking
 from works.stand_ins import model_or_stand_in
 from works.turns import BUILD, CURRENT_TRL, OURS, REPORT_PREFIX, SMOL, Clock, StepReport, Work
 
@@ -37,6 +37,7 @@ WORKS = {
     "decoding": decoding.WORK,
     "rloo": rloo.work("rloo"),
     "grpo": rloo.work("grpo"),
+    "episodes": episodes.WORK,
     "dpo": dpo.WORK,
 }
 WORKS_WITHOUT_A_PEER = {"commands": commands.main, "tracking": tracking.main, "round": stages.main}

@@ -17,7 +17,7 @@ from fastapi.staticfiles import StaticFiles
 
 from rlhf_core.data.reasoning import split_reply
 from rlhf_core.data.records import as_dicts
-from rlhf_core.data.transcripts import Answer, as_transcript, without_any_reasoning
+from rlhf_core.data.transcripts import Answer, as_transcript, whole_text, without_any_reasoning
 from rlhf_core.errors import InputError, RlhfError
 from rlhf_core.labelling import lead
 from rlhf_core.labelling.overview import overviews
@@ -141,7 +141,7 @@ def _page_state(queue: LabelQueue, name: str | None, labeller: str, item: Item |
     history = queue.history(labeller, name)
     earlier = history[: history.index(item.id)] if item and item.id in history else history
     return {
-        "item": asdict(item) if item else None,
+        "item": asdict(item) | {"answers": list(map(whole_text, item.answers))} if item else None,
         "replies": [_reply_view(answer) for answer in item.answers] if item else [],
         "excluded": item is None and queue.is_excluded(labeller, name),
         "items": sum(tally.items for tally in tallies),

@@ -61,9 +61,14 @@ def has_tools(prompt: Prompt) -> bool:
     return any(message.role == TOOLS_ROLE for message in as_messages(prompt))
 
 
+def has_calls(text: str) -> bool:
+    """Whether an assistant's text calls a tool."""
+    return bool(_calls_in(text, turn_number=0))
+
+
 def without_calls(text: str) -> str:
     """An assistant's text in which nothing is taken for a call, since a zero-width space breaks up each block."""
-    return text.replace("<tool_call>", "<\N{ZERO WIDTH SPACE}tool_call>") if _calls_in(text, turn_number=0) else text
+    return text.replace("<tool_call>", "<\N{ZERO WIDTH SPACE}tool_call>") if has_calls(text) else text
 
 
 def with_calls(content: str, calls: Any) -> str:

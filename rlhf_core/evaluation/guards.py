@@ -13,6 +13,7 @@ from statistics import fmean
 
 import numpy as np
 
+from rlhf_core.data.tools import has_calls
 from rlhf_core.data.transcripts import Answer, Transcript, as_transcript
 from rlhf_core.evaluation.settings import GuardSettings
 from rlhf_core.evaluation.statistics.intervals import clearly_above
@@ -80,6 +81,17 @@ class Answers:
         """The share of repeated trigrams in each answer's worst turn. Across turns, one call is much like the last."""
         return [max(map(repetition, turns)) for turns in self._turns]
 
+    @cached_property
+    def prose(self) -> list[Tokens]:
+        """Each answer's tokens without the turns that call tools, whose fixed form is no lack of variety."""
+        if not self.turn_tokens:
+            return self.tokens
+        prose = []
+        for answer, turns in zip(self.texts, self.turn_tokens, strict=True):
+            replies = as_transcript(answer).replies
+            prose.append(sum((turn for turn, text in zip(turns, replies, strict=True) if not has_calls(text)), ()))
+        return prose
+
     @property
     def _turns(self) -> list[list[Tokens]]:
         return self.turn_tokens or [[tokens] for tokens in self.tokens]
@@ -88,9 +100,10 @@ class Answers:
     def by_trait(self) -> dict[str, np.ndarray]:
         """For each of `Traits`, a number for each answer. Their mean is the trait."""
         lengths = np.array([len(tokens) for tokens in self.tokens], dtype=float)
+        bigrams = np.array([max(0, len(tokens) - 1) for tokens in self.prose], dtype=float)
         return {
             "length": lengths,
-            "diversity": _pooled(1 - np.array(commonness(self.tokens)), weights=lengths - 1),
+            "diversity": _pooled(1 - np.array(commonness(self.prose)), weights=bigrams),
             "repetition": np.array(self.repetitions),
             "unfinished": 1.0 - np.array(self.finished),
             "fluency_loss": _pooled(np.array(self.fluency_losses), weights=lengths),
@@ -132,7 +145,7 @@ def _traits_of_episodes(episodes: Sequence[Transcript]) -> dict[str, np.ndarray]
 def _calls_endlessly(episode: Transcript) -> bool:
     exchanges = Counter((call, result) for call, result in pairwise(episode.lead_up) if result.role == "tool")
     is_stuck = any(count >= SAME_RESULT_TOO_OFTEN for (call, _), count in exchanges.items() if call.role == "assistant")
-    return is_stuck or (episode.ending == "turns" and "<tool_call>" in episode.text)
+    return is_stuck or (episode.ending == "turns" and has_calls(episode.text))
 
 
 def _pooled(values: np.ndarray, weights: np.ndarray) -> np.ndarray:

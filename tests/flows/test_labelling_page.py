@@ -9,6 +9,9 @@ from selenium.webdriver import ActionChains, Keys
 from selenium.webdriver.common.by import By
 from selenium.webdriver.support.wait import WebDriverWait
 
+from rlhf_core.data.records import Message
+from rlhf_core.data.tools import with_calls
+from rlhf_core.data.transcripts import Transcript
 from rlhf_core.judges.base import Request
 from rlhf_core.judges.settings import HumanJudge
 from rlhf_core.labelling.queue import LabelQueue
@@ -42,7 +45,7 @@ class Site:
 
     def post(self, answers=FOUR, items=4, purpose="collect", prompt=None, same_round=False, **settings):
         self.batch = Batch("bot", self.batch.round if same_round else next(ROUNDS), purpose)
-        requests = [Request(prompt or f"Question {number}", answers) for number in range(items)]
+        requests = [Request.of(prompt or f"Question {number}", answers, {}) for number in range(items)]
         self.queue.post(self.batch, HumanJudge(**settings), {item_key(request): request for request in requests})
 
     def open(self, *arguments, **options):
@@ -262,6 +265,18 @@ def test_tool_use_is_shown_and_reasoning_is_folded(site):
     for summary in site.all("summary"):
         summary.click()
     assert "<b>secret</b>" in site.find("main").text
+
+
+def test_whole_conversations_stand_side_by_side_as_text(site):
+    call = with_calls("", {"name": "look_up", "arguments": {"order": 4417}})
+    asked = (Message("assistant", "What is the order's number?"), Message("user", "<b>4417</b>"))
+    solved = Transcript("It has **shipped**.", (*asked, Message("assistant", call), Message("tool", "shipped")))
+    site.open((solved, Transcript("Which order was that?", asked, ending="turns")), items=1, prompt="Where is my lamp?")
+    by_length = sorted(site.all(".answer"), key=lambda answer: len(answer.text))
+    roles = [[role.text for role in answer.find_elements(By.CSS_SELECTOR, ".role")] for answer in by_length]
+    assert sorted(roles, key=len) == [["Assistant", "User"], ["Assistant", "User", "Assistant", "Tool"]]
+    assert all("<b>4417</b>" in answer.text for answer in by_length)
+    assert [ending.text for ending in site.all(".ending")] == ["A limit or a fault stopped this conversation (turns)."]
 
 
 def test_code_and_arithmetic_read_as_they_were_written(site):

@@ -6,7 +6,7 @@ import subprocess
 import sys
 from pathlib import Path
 
-from tests import tiny
+from tests import conversations, tiny
 
 RLHF = str(Path(sys.executable).with_name("rlhf"))
 # The reward is called in each step, so it can strike in the one after a given checkpoint.
@@ -53,6 +53,22 @@ def test_ctrl_c_and_kill_9_lose_nothing(rlhf, tmp_path):
     assert {run.info.status for run in rlhf.runs("broken")} == {"FINISHED"}
     left = subprocess.run(["ps", "-A", "-ww", "-o", "args"], capture_output=True, text=True).stdout
     assert f"embedded_server {rlhf.workspace.root}" not in left
+
+
+def test_a_round_killed_in_mid_episode_resumes_to_the_same_weights(rlhf, tmp_path):
+    recipe = conversations.write_project(tmp_path, name="cut-off")
+    environment = os.environ | {
+        "STRIKE_AT": f"{rlhf.workspace.work('cut-off')}/*/*/step-*2",
+        "PREFECT_API_URL": rlhf.url,
+    }
+    command = [RLHF, "run", recipe, "--workspace", rlhf.workspace.root]
+    assert subprocess.run(command, env=environment, capture_output=True, timeout=300).returncode == -9
+
+    resumed = rlhf("run", recipe, "--json")
+    unbroken = rlhf("run", recipe, "--set", "name=not-cut-off", "--json")
+    assert "Resuming after step 2" in resumed.err
+    one, other = (rlhf.registry.get(result.json["rounds"][0]["policy"]) for result in (resumed, unbroken))
+    assert one.files.sha256 == other.files.sha256
 
 
 def test_a_second_command_on_the_same_name_is_turned_away(rlhf, tmp_path):

@@ -6,11 +6,13 @@ from filelock import FileLock
 from pydantic import ValidationError
 
 from rlhf_core.distributed.settings import HardwareSettings, ServerSettings
+from rlhf_core.episodes.play import play
 from rlhf_core.errors import InputError, PassingFault, RlhfError
 from rlhf_core.generation.servers.process import ensure_running, release_servers
 from rlhf_core.generation.servers.transfers import Transfers
 from rlhf_core.generation.servers.vllm import require_private_address
 from tests import inference_server, tiny
+from tests.core.episodes.test_play import Asking
 from tests.core.policy.training import make_ppo
 from tests.servers import free_ports
 
@@ -65,6 +67,16 @@ def test_with_lora_only_the_adapter_travels_and_the_reference_samples_without_it
     assert abs(rloo.step(3).metrics["policy/kl"]) > 0.01
     whole_transfers = count(server, "collective_rpc") + count(server, "update_weights")
     assert (whole_transfers, len(server.adapters)) == ((1, 1) if adapters else (5, 0))
+
+
+@BOTH
+def test_episodes_are_played_through_the_server(server):
+    keys = {"chat": True, "max_new_tokens": 12, "stop_after": tuple(tiny.WORDS[::2])}
+    policy = tiny.policy(hardware=server.hardware(), **keys)
+    episodes = play(policy, tiny.prompts(3), seed=0, environment=Asking([0, 1, 2]))
+    assert [len(episode.turns) for episode in episodes] == [1, 2, 3]
+    own = policy.decoder.log_probs([episode.answer.exchange for episode in episodes])
+    torch.testing.assert_close(own, torch.cat([episode.answer.log_probs for episode in episodes]), atol=1e-4, rtol=0)
 
 
 def test_policies_take_turns_and_weights_are_sent_only_when_the_server_lacks_them(server, tmp_path):
