@@ -31,7 +31,7 @@ from rlhf_pipeline.artifacts.store.outages import patiently
 from rlhf_pipeline.artifacts.store.workspace import Workspace
 from rlhf_pipeline.artifacts.versions.registry import Files, Version
 
-RESULT_FORMAT = 4
+RESULT_FORMAT = 5
 ROLLOUTS_FOLDER = "rollouts"  # among a training run's artifacts, with one table for each step
 # MLflow's limits, in characters.
 LONGEST_PARAM = 6000

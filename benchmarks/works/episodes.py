@@ -36,6 +36,7 @@ PAGES = 3
 WORDS_ON_A_PAGE = 40
 SAMPLING = Sampling(max_new_tokens=48)
 DEMONSTRATIONS = 32
+ROWS_IN_A_PASS = 2  # of TRL's. With 8 it takes over 18 GB
 DRAW = random.Random(0)
 
 
@@ -121,8 +122,8 @@ def peer(model: str, clock: Clock) -> None:
     with TemporaryDirectory() as output:
         settings = trl.GRPOConfig(
             max_steps=1000,
-            per_device_train_batch_size=GROUP,
-            gradient_accumulation_steps=len(PROMPTS),
+            per_device_train_batch_size=ROWS_IN_A_PASS,
+            gradient_accumulation_steps=GROUP * len(PROMPTS) // ROWS_IN_A_PASS,
             num_generations=GROUP,
             max_completion_length=384,  # of a whole episode
             max_tool_calling_iterations=PAGES,
