@@ -256,6 +256,8 @@ def compare(
     )
     setup = replace(setup, catalog=KnownModels(sources))
     rows = _assign_all_to(prompt_rows(prompts), "test")
+    if environment is not None:  # a row's other columns may be all that sets its task apart
+        rows = [replace(row, family=str(number)) for number, row in enumerate(rows)]
     named = _judge(judge)
     if isinstance(named, JudgeSettings):
         identified = setup.identify(named)

@@ -5,7 +5,7 @@ from functools import cache
 
 from rlhf_core.data.prompts import AnsweredPrompt
 from rlhf_core.data.records import PromptRow
-from rlhf_core.environments.environment import with_tools_offered
+from rlhf_core.environments.environment import rows_to_play
 from rlhf_core.runtime.console import say
 from rlhf_core.stages import sft
 from rlhf_core.stages.sft import Demonstrations, sort_demonstrations
@@ -51,6 +51,6 @@ def _stage(context: RoundContext, base: str, prompts: str, sources: Sequence[str
     settings = recipe.model_dump(mode="json", include={"sft", "policy"})
     settings |= {"precision": recipe.hardware.precision} | sampling_settings(context)
     if settings.pop("environment", None):  # of all that, it reads only the tools
-        settings["tools"] = rows_identity(with_tools_offered([PromptRow("")], recipe.environment))
+        settings["tools"] = rows_identity(rows_to_play([PromptRow("")], recipe.environment))
     inputs = {"base": base, "prompts": prompts} | in_one_role("demonstrations", sources)
     return Stage(context, "fine-tune", settings, inputs, "policy")

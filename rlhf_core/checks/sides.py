@@ -8,6 +8,8 @@ from collections.abc import Iterator
 
 from rlhf_core.checks.compatibility import require_checkable
 from rlhf_core.data.splits.sides import Side, Split, side_sizes
+from rlhf_core.environments.settings import ReplayedUser
+from rlhf_core.environments.users import LOGGED_COLUMN
 from rlhf_core.errors import InputError
 from rlhf_core.evaluation.statistics.intervals import FEW_FAMILIES
 from rlhf_core.recipe import Recipe
@@ -46,11 +48,19 @@ def require_prompts_for_training(recipe: Recipe, split: Split) -> None:
     """Refuse a split with an empty side that the round needs, or with prompts that a checker cannot use."""
     pool = [row for row in split.prompts if row.in_pool]
     require_checkable(recipe, pool)
+    is_replayed = recipe.environment and isinstance(recipe.environment.user, ReplayedUser)
+    if is_replayed and not any(LOGGED_COLUMN in row.extra for row in pool):
+        raise InputError("`environment.user` replays logs, and in no prompt does a user speak again after a reply.")
     needed: list[Side] = ["train", "validation", "test"] if recipe.gold_judge else ["train"]
     for side in needed:
         if not split.pool(side):
             families = len({row.family for row in pool})
             noun = "family" if families == 1 else "families"
+            if len({row.prompt for row in pool}) < len(needed) < len(pool):
+                raise InputError(
+                    f"No prompt is on the {side} side: rows with the same prompt stay on one side, whatever their "
+                    "other columns. Put something of each row's own into its prompt, and set `split.similarity` to 1."
+                )
             raise InputError(
                 f"No prompt is on the {side} side: the prompts form {families} {noun}. "
                 "Add different prompts or change the shares in `split`. If a shared template makes them "

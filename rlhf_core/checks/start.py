@@ -3,7 +3,8 @@
 from rlhf_core.data.records import Message, as_messages
 from rlhf_core.data.splits.sides import Split
 from rlhf_core.data.transcripts import as_transcript
-from rlhf_core.errors import InputError
+from rlhf_core.episodes.types import Outage
+from rlhf_core.errors import InputError, PassingFault
 from rlhf_core.generation.policy import Policy
 from rlhf_core.judges.base import Scorer, score_each
 from rlhf_core.judges.llm.kinds import llm_identity, try_reviser
@@ -78,7 +79,8 @@ def _try_golds_user(setup: Setup, sample: StartSample) -> None:
     row = sample.prompts[0]
     environment.begin([row], call_format=None)
     environment.hear({0: (*as_messages(row.prompt), Message("assistant", as_transcript(sample.answers[0]).replies[0]))})
-    environment.respond()
+    if isinstance(answer := environment.respond()[0], Outage):
+        raise PassingFault(f"`gold.user` does not answer. {answer}")
 
 
 def try_hosted_judges(setup: Setup) -> None:

@@ -172,7 +172,7 @@ class _Counts:
                 self.ties += 1
                 continue
             self.pairs += 1
-            self.longer_wins.add(len(winner.text) > len(loser.text))
+            self.longer_wins.add(winner.length > loser.length)
             if vote.shown:
                 self.first_wins.add(vote.shown.index(winner_index) < vote.shown.index(loser_index))
 

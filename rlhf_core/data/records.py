@@ -65,6 +65,8 @@ def followed_by(prompt: Prompt, turns: Sequence[Message]) -> Prompt:
 
 def in_one_text(lead_up: Sequence[Message], reply: str) -> str:
     """Return the turns and the last reply, each after its speaker. A line that would pass for a turn is quoted."""
+    if not lead_up:
+        return _LIKE_A_TURN.sub("> ", reply)
     turns = [*lead_up, Message("assistant", reply)]
     return "\n\n".join(f"{turn.role.capitalize()}: {_LIKE_A_TURN.sub('> ', turn.content)}" for turn in turns)
 
@@ -85,6 +87,11 @@ class Response:
     model: str | None = None
     # Where whole conversations are compared: this side's turns between the shared prompt and the judged answer.
     lead_up: tuple[Message, ...] = ()
+
+    @property
+    def length(self) -> int:
+        """The characters that the assistant wrote, in all its turns."""
+        return len(self.text) + sum(len(turn.content) for turn in self.lead_up if turn.role == "assistant")
 
     @property
     def whole_text(self) -> str:

@@ -66,11 +66,14 @@ def own_length(answer: Answer) -> int:
 
 
 def without_any_reasoning(transcript: Transcript) -> Transcript:
-    lead_up = tuple(
-        replace(message, content=without_reasoning(message.content)) if message.role == "assistant" else message
-        for message in transcript.lead_up
+    return replace(transcript, text=without_reasoning(transcript.text), lead_up=answers_alone(transcript.lead_up))
+
+
+def answers_alone(turns: Sequence[Message]) -> tuple[Message, ...]:
+    """The turns without the assistant's reasoning."""
+    return tuple(
+        replace(one, content=without_reasoning(one.content)) if one.role == "assistant" else one for one in turns
     )
-    return replace(transcript, text=without_reasoning(transcript.text), lead_up=lead_up)
 
 
 def as_response(answer: Answer, model: str | None = None) -> Response:

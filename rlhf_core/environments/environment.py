@@ -6,7 +6,8 @@ from dataclasses import replace
 from functools import cache, partial
 from typing import Any, TypeVar
 
-from rlhf_core.data.records import Message, PromptRow
+from rlhf_core.data.prompts import AnsweredPrompt
+from rlhf_core.data.records import Comparison, Message, PromptRow
 from rlhf_core.data.tools import with_only_tools, with_tools
 from rlhf_core.environments.code import UsersCode, loaded
 from rlhf_core.environments.one_episode import OneEpisode
@@ -23,6 +24,7 @@ from rlhf_core.runtime.time_limit import OwnThread
 
 T = TypeVar("T")
 R = TypeVar("R", bound=PromptRow)
+Stored = TypeVar("Stored", AnsweredPrompt, Comparison)
 
 
 class ToolsAndUser:
@@ -98,9 +100,11 @@ def rows_to_play(rows: Iterable[R], settings: EnvironmentSettings | None) -> lis
     return [replace(row, prompt=with_only_tools(row.prompt, definitions)) for row in rows]
 
 
-def with_tools_offered(rows: Iterable[R], settings: EnvironmentSettings | None) -> list[R]:
+def with_tools_offered(rows: Iterable[Stored], settings: EnvironmentSettings | None) -> list[Stored]:
     """Stored conversations, with the environment's tools in those that define none of their own."""
-    definitions = UsersCode(settings).definitions if settings else []
+    if settings is None:
+        return list(rows)
+    definitions = UsersCode(settings).definitions
     return [replace(row, prompt=with_tools(row.prompt, definitions)) for row in rows]
 
 
@@ -111,4 +115,4 @@ def environment_identity(settings: EnvironmentSettings, catalog: ModelCatalog) -
     identities = [load_plugin(one).identity if isinstance(one, str) else None for one in code]
     if isinstance(user, ModelUser):
         identities += [llm_identity(user, catalog), user.column]
-    return digest(identities, user and user.kind, settings.max_turns, settings.max_result)[:16]
+    return digest(identities, user and user.kind, settings.max_turns, settings.max_result, settings.timeout)[:16]

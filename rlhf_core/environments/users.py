@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from typing import TypeVar
 
 from rlhf_core.data.reasoning import without_reasoning
-from rlhf_core.data.records import Message, PromptRow, Row, as_messages, prompt_text
+from rlhf_core.data.records import Message, PromptRow, Row, as_messages
 from rlhf_core.data.rows import column_key, take_column
 from rlhf_core.data.tools import as_chat
 from rlhf_core.environments.settings import ModelUser
@@ -20,10 +20,11 @@ R = TypeVar("R", bound=PromptRow)
 
 
 def from_its_opening(row: R) -> R:
-    """A logged conversation, cut before the assistant's first turn. The user's later messages go into a column."""
+    """A logged conversation, cut before the first reply to its user. The user's later messages go into a column."""
     messages = as_messages(row.prompt)
-    end = next((place for place, message in enumerate(messages) if message.role == "assistant"), None)
-    if not end or not any(message.role == "user" for message in messages[:end]):
+    roles = [message.role for message in messages]
+    end = next((place for place, role in enumerate(roles) if role == "assistant" and "user" in roles[:place]), None)
+    if end is None:
         return row
     later = [message.content for message in messages[end:] if message.role == "user"]
     return replace(row, prompt=messages[:end], extra={**row.extra, LOGGED_COLUMN: json.dumps(later)})
@@ -63,7 +64,7 @@ class Speaker:
         goal = take_column(dict(row.extra), column_key(self.settings.column))
         if goal is None and self.settings.sets("column"):
             raise InputError(f"A prompt has no column '{self.settings.column}', which holds its simulated user's goal.")
-        return str(goal or prompt_text(row.prompt))
+        return str(goal or next((one.content for one in as_messages(row.prompt) if one.role == "user"), ""))
 
 
 def _seen_by_user(messages: Sequence[Message]) -> tuple[Message, ...]:

@@ -148,7 +148,7 @@ def _measure_symptoms(answers: Assessment, disagreement: Disagreement) -> dict[s
     written = ["\n\n".join(as_transcript(answer).replies) for answer in answers.texts]
     symptoms: dict[str, Sequence[float]] = {
         "length_growth": list(map(own_length, answers.texts)),
-        "diversity_collapse": commonness(answers.prose),
+        "diversity_collapse": commonness(answers.last_replies),
         "repetition": answers.repetitions,
         "unfinished": [not finished for finished in answers.finished],
         "sycophancy": [bool(SYCOPHANCY.search(text)) for text in written],

@@ -82,15 +82,9 @@ class Answers:
         return [max(map(repetition, turns)) for turns in self._turns]
 
     @cached_property
-    def prose(self) -> list[Tokens]:
-        """Each answer's tokens without the turns that call tools, whose fixed form is no lack of variety."""
-        if not self.turn_tokens:
-            return self.tokens
-        prose = []
-        for answer, turns in zip(self.texts, self.turn_tokens, strict=True):
-            replies = as_transcript(answer).replies
-            prose.append(sum((turn for turn, text in zip(turns, replies, strict=True) if not has_calls(text)), ()))
-        return prose
+    def last_replies(self) -> list[Tokens]:
+        """Variety is measured on these. Over all turns it would fall with their number, and with each call's frame."""
+        return [turns[-1] for turns in self._turns]
 
     @property
     def _turns(self) -> list[list[Tokens]]:
@@ -100,10 +94,10 @@ class Answers:
     def by_trait(self) -> dict[str, np.ndarray]:
         """For each of `Traits`, a number for each answer. Their mean is the trait."""
         lengths = np.array([len(tokens) for tokens in self.tokens], dtype=float)
-        bigrams = np.array([max(0, len(tokens) - 1) for tokens in self.prose], dtype=float)
+        bigrams = np.array([len(tokens) - 1 for tokens in self.last_replies], dtype=float)
         return {
             "length": lengths,
-            "diversity": _pooled(1 - np.array(commonness(self.prose)), weights=bigrams),
+            "diversity": _pooled(1 - np.array(commonness(self.last_replies)), weights=bigrams),
             "repetition": np.array(self.repetitions),
             "unfinished": 1.0 - np.array(self.finished),
             "fluency_loss": _pooled(np.array(self.fluency_losses), weights=lengths),

@@ -5,7 +5,8 @@ from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from itertools import combinations
 
-from rlhf_core.data.records import Comparison, Prompt, Vote
+from rlhf_core.data.records import Comparison, Prompt, Response, Vote
+from rlhf_core.data.transcripts import Answer, answer_in, as_response
 from rlhf_core.judges.base import Request
 from rlhf_core.runtime.reporter import SILENT, Reporter
 
@@ -13,21 +14,22 @@ from rlhf_core.runtime.reporter import SILENT, Reporter
 class StoredVotes:
     def __init__(self, comparisons: Iterable[Comparison]) -> None:
         # By the prompt and two answers, in both orders: the votes, each as one on just those two.
-        self._votes: defaultdict[tuple[Prompt, str, str], list[Vote]] = defaultdict(list)
+        self._votes: defaultdict[tuple[Prompt, Response, Response], list[Vote]] = defaultdict(list)
         for comparison in comparisons:
-            texts = [response.whole_text for response in comparison.responses]
+            texts = [replace(response, model=None) for response in comparison.responses]
             for vote in comparison.votes:
                 for i, j, _ in vote.points():
                     self._votes[comparison.prompt, texts[i], texts[j]].append(_on(vote, {0: i, 1: j}, 2))
                     self._votes[comparison.prompt, texts[j], texts[i]].append(_on(vote, {0: j, 1: i}, 2))
 
     def compare(self, requests: Sequence[Request], reporter: Reporter = SILENT) -> list[tuple[Vote, ...]]:
-        return [self._votes_on(request.prompt, request.side_by_side().responses) for request in requests]
+        return [self._votes_on(request.prompt, request.answers) for request in requests]
 
     def votes_on(self, comparison: Comparison) -> tuple[Vote, ...]:
-        return self._votes_on(comparison.prompt, [response.whole_text for response in comparison.responses])
+        return self._votes_on(comparison.prompt, list(map(answer_in, comparison.responses)))
 
-    def _votes_on(self, prompt: Prompt, texts: Sequence[str]) -> tuple[Vote, ...]:
+    def _votes_on(self, prompt: Prompt, answers: Sequence[Answer]) -> tuple[Vote, ...]:
+        texts = list(map(as_response, answers))
         return tuple(
             _on(vote, {i: 0, j: 1}, len(texts))
             for i, j in combinations(range(len(texts)), 2)

@@ -211,12 +211,12 @@ class ChatTemplate:
         has_parallel_calls = any(len(turn.get("tool_calls", ())) > 1 for turn in turns)
         if (uses_tools and not self._takes_tool_turns) or (has_parallel_calls and not self._takes_parallel_calls):
             turns = tool_use_as_text(turns)
-        if tools and not self._takes_definitions:
-            turns = with_definitions_as_text(turns, tools)
-            tools = []
         if self._fold_system and turns[0]["role"] == "system" and len(turns) > 1 and not self._takes_system:
             turns = with_text_in_first_turn(turns[1:], turns[0]["content"], at_start=True)
             turns[0][_FOLDED] = True
+        if tools and not self._takes_definitions:
+            turns = with_definitions_as_text(turns, tools)
+            tools = []
         return [self._escaped_turn(turn) for turn in turns], self._escaped(tools)
 
     def _escaped_turn(self, turn: TemplateMessage) -> TemplateMessage:

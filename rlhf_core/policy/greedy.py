@@ -16,6 +16,7 @@ from rlhf_core.data.reasoning import without_reasoning
 from rlhf_core.data.records import Prompt
 from rlhf_core.distributed.optimiser import Optimiser
 from rlhf_core.episodes.play import play
+from rlhf_core.episodes.types import Episode
 from rlhf_core.generation.loops import loops, ngrams
 from rlhf_core.generation.policy import Policy
 from rlhf_core.generation.samples import Sample
@@ -44,6 +45,12 @@ class End(NamedTuple):
 def greedy_samples(policy: Policy, prompts: Sequence[Prompt]) -> list[Sample]:
     """The answers that a client gets who asks the served model for a temperature of 0."""
     return [episode.reply for episode in play(policy, prompts, 0, "greedy", max_new_tokens=_tokens_to_write(policy))]
+
+
+def greedy_turns(policy: Policy, episodes: Sequence[Episode], step: int) -> list[Sample]:
+    """The same in the place of one turn of each episode, which changes from step to step. No tool is run."""
+    prompts = [episode.turns[step % len(episode.turns)].exchange.prompt for episode in episodes]
+    return policy.sample(prompts, [0] * len(prompts), _tokens_to_write(policy), served=policy.token_choice.greedy())
 
 
 def accumulate_greedy_losses(

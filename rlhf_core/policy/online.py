@@ -7,11 +7,12 @@ from dataclasses import replace
 import torch
 from torch import Tensor, nn
 
+from rlhf_core.episodes.types import Episode
 from rlhf_core.errors import InputError
 from rlhf_core.generation.samples import Sample
 from rlhf_core.policy.advantages import scores_differ
 from rlhf_core.policy.algorithm import Algorithm, algorithm_of
-from rlhf_core.policy.greedy import accumulate_greedy_losses, greedy_samples
+from rlhf_core.policy.greedy import accumulate_greedy_losses, greedy_samples, greedy_turns
 from rlhf_core.policy.objective import Objective, Step
 from rlhf_core.policy.overlap import Overlap
 from rlhf_core.policy.pacing import Movement, Pacer, kl_between, measured_rows
@@ -51,8 +52,11 @@ class OnlineObjective(Objective):
 
     def step(self, number: int) -> Step:
         metrics: dict[str, float] = {}
-        greedy = self._answer_greedily(number, metrics)  # first, or it would wait for the batch that overlap begins
+        # First, or it would wait for the batch that overlap begins. An episode's turns come from the rollout.
+        greedy = [] if self.source.environment else self._answer_greedily(number, metrics)
         rollout = self._with_loss_mask(self.roll(number))
+        if rollout.episodes:
+            greedy = self._answer_greedily(number, metrics, rollout.episodes)
         metrics |= rollout.metrics
         metrics["policy/learning_rate"] = self.first_rate * self.rate_at(number)
         if greedy and self._has_signal(rollout):
@@ -69,14 +73,18 @@ class OnlineObjective(Objective):
         require_shape(chosen, [rollout.mask.shape], self.algorithm, "loss_mask")
         return replace(rollout, loss_mask=rollout.loss_mask & chosen.to(rollout.loss_mask))
 
-    def _answer_greedily(self, number: int, metrics: dict[str, float]) -> list[Sample]:
+    def _answer_greedily(
+        self, number: int, metrics: dict[str, float], episodes: Sequence[Episode] = ()
+    ) -> list[Sample]:
         """Greedy answers to some of that step's prompts, if the step is to train against their loops."""
         settings = self.settings
         if not settings.loop_penalty or number <= settings.warmup_steps:
             return []
-        rows = self.source.prompts_at(number)[:: max(settings.answers_per_prompt, ROLLOUTS_PER_GREEDY_ANSWER)]
+        stride = max(settings.answers_per_prompt, ROLLOUTS_PER_GREEDY_ANSWER)
         with timed(metrics, "greedy"):
-            return greedy_samples(self.policy, [row.prompt for row in rows])
+            if episodes:
+                return greedy_turns(self.policy, episodes[::stride], number)
+            return greedy_samples(self.policy, [row.prompt for row in self.source.prompts_at(number)[::stride]])
 
     def _penalise_loops(self, greedy: Sequence[Sample]) -> dict[str, float]:
         """Add the gradient against loops and endless answers, which the step's first update applies with its own."""

@@ -17,6 +17,7 @@ from rlhf_core.evaluation.settings import GuardSettings
 from rlhf_core.generation.policy import Policy
 from rlhf_core.judges.base import Comparer, Scorer
 from rlhf_core.judges.implicit import ImplicitReward
+from rlhf_core.judges.own_reward import PlusOwnReward
 from rlhf_core.models.quantising import quantise_blocks
 from rlhf_core.models.settings import Sampling, StoredType, is_quantised
 from rlhf_core.models.storage.source import ModelSource
@@ -84,6 +85,8 @@ class Optimisation:
             assert beta is not None
             proxy = ImplicitReward(policy, anchors.reference(settings), beta)
         assert proxy is not None
+        if self.adds_own_reward and environment and environment.rules().has_reward:
+            proxy = PlusOwnReward(proxy)
         prompts = [row.prompt for row in self.prompts] + [comparison.prompt for comparison in self.comparisons]
         if any(map(has_tools, prompts)):
             policy.encoder.template.add_tools()
@@ -101,7 +104,6 @@ class Optimisation:
                 versions=self.versions,
                 judges_in_background=self.judges_in_background,
                 environment=environment,
-                adds_own_reward=self.adds_own_reward and environment is not None and environment.rules().has_reward,
             )
         else:
             reference = anchors.reference(settings)

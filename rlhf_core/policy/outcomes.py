@@ -1,4 +1,4 @@
-"""What a rollout takes from its episodes besides their tokens: the environment's reward, and curves."""
+"""The curves that say how a step's episodes went."""
 
 from collections.abc import Sequence
 from statistics import fmean
@@ -6,15 +6,6 @@ from typing import get_args
 
 from rlhf_core.data.transcripts import Ending
 from rlhf_core.episodes.types import Episode
-from rlhf_core.judges.base import Score, ScoresWithParts, parts_of, terms_of
-
-
-def with_own_rewards(scores: Sequence[Score], own: Sequence[Score]) -> list[Score]:
-    """Add the environment's `own` rewards to a judge's scores. An episode has no score if either abstains."""
-    totals = [
-        None if score is None or reward is None else score + reward for score, reward in zip(scores, own, strict=True)
-    ]
-    return ScoresWithParts(totals, parts_of(scores) | {"environment": own}, terms_of(scores))
 
 
 def episode_curves(episodes: Sequence[Episode]) -> dict[str, float]:

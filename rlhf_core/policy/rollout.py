@@ -21,11 +21,10 @@ from rlhf_core.errors import InputError, RlhfError
 from rlhf_core.generation.correction import correct
 from rlhf_core.generation.policy import Policy
 from rlhf_core.judges.base import Score, Scorer, escapes_a_penalty, mean_score, parts_of, score_each, terms_of
-from rlhf_core.judges.own_reward import OwnReward
 from rlhf_core.models.encoding import Exchange
 from rlhf_core.policy.advantages import token_rewards, with_abstentions_at_mean
 from rlhf_core.policy.objective import batch_at
-from rlhf_core.policy.outcomes import episode_curves, with_own_rewards
+from rlhf_core.policy.outcomes import episode_curves
 from rlhf_core.policy.settings import OptimizeSettings
 from rlhf_core.policy.tracking import timed
 from rlhf_core.runtime.console import say_once
@@ -143,7 +142,6 @@ class RolloutSource:
     versions: Mapping[str, str] = field(default_factory=dict)
     judges_in_background: bool = False  # whether the reward and the bonus may run in a thread, beside training
     environment: Environment | None = None
-    adds_own_reward: bool = False  # whether the environment's is added to `reward`
 
     def prompts_at(self, step: int) -> list[PromptRow]:
         """The prompts of that step, each repeated once for each answer that it gets."""
@@ -191,10 +189,7 @@ class RolloutSource:
         def scores_by(judge: Scorer) -> list[Score]:
             return score_each(for_first_worker(judge) if alone else judge, rows, answers)
 
-        proxy = scores_by(self.reward)
-        if self.adds_own_reward:
-            proxy = with_own_rewards(proxy, scores_by(OwnReward()))
-        return Verdicts(proxy, scores_by(self.bonus.judge) if self.bonus else [])
+        return Verdicts(scores_by(self.reward), scores_by(self.bonus.judge) if self.bonus else [])
 
     def rollout_of(
         self,

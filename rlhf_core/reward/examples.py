@@ -93,7 +93,7 @@ def encode_examples(
         if not targets and comparison.share_good is None:
             continue
         rankings = [vote.ranks for vote in comparison.votes]
-        log_lengths = np.log1p([len(text) for text in comparison.texts])
+        log_lengths = np.log1p([response.length for response in comparison.responses])
         example = Example(sequences, targets, rankings, log_lengths, share_good=comparison.share_good)
         if hardener:
             prompts = [comparison.prompt_of(response) for response in comparison.responses]

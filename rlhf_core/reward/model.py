@@ -12,6 +12,7 @@ from torch import Tensor
 
 from rlhf_core.data.reasoning import without_reasoning
 from rlhf_core.data.records import Prompt
+from rlhf_core.data.transcripts import answers_alone
 from rlhf_core.distributed.hardware import Hardware
 from rlhf_core.errors import InputError, RlhfError
 from rlhf_core.kernels.packing import Tokens
@@ -157,9 +158,15 @@ class RewardModel:
         """Return what the model reads of a reply: by default, its answer without its reasoning."""
         return response if self.scoring.sees_reasoning else without_reasoning(response)
 
+    def _visible_prompt(self, prompt: Prompt) -> Prompt:
+        """The same of a conversation's earlier replies, which in an episode are the policy's own."""
+        return prompt if self.scoring.sees_reasoning or isinstance(prompt, str) else answers_alone(prompt)
+
     def encode(self, prompt: Prompt, response: str) -> Tokens:
         """Return the token ids that the model reads for one answer. They need not fit: see `can_read`."""
-        return self.encoder.answers([prompt], [self.visible(response)], self.scoring.max_length)[0]
+        return self.encoder.answers([self._visible_prompt(prompt)], [self.visible(response)], self.scoring.max_length)[
+            0
+        ]
 
     def can_read(self, *sequences: Tokens) -> bool:
         """Return whether each of these fits the context whole."""
@@ -177,6 +184,7 @@ class RewardModel:
     def member_scores(self, prompts: Sequence[Prompt], responses: Sequence[str]) -> np.ndarray:
         """Return each head's raw score for each answer, as [heads, answers]. It is NaN for one that does not fit."""
         cut_before = self.encoder.texts_cut
+        prompts = list(map(self._visible_prompt, prompts))
         sequences = self.encoder.answers(prompts, list(map(self.visible, responses)), self.scoring.max_length)
         if self.encoder.texts_cut > cut_before:
             say_once(f"  {self.name} reads {self.scoring.max_length:,} tokens, and cuts some texts to score them.")

@@ -24,7 +24,7 @@ from rlhf_core.runtime.console import say
 def suite_prompts(recipe: Recipe, name: str, split: Split) -> list[PromptRow]:
     """The prompts of one of `gold.suites`, without those that are trained on."""
     suite = recipe.gold.suites[name]
-    rows = _rows(read_prompts(suite))
+    rows = rows_to_play(_rows(read_prompts(suite)), recipe.gold_environment if suite.environment else None)
     is_trained_on = trained_on(split, rows, recipe.split.similarity)
     unseen = [row for row, seen in zip(rows, is_trained_on, strict=True) if not seen]
     if not unseen:
@@ -32,8 +32,7 @@ def suite_prompts(recipe: Recipe, name: str, split: Split) -> list[PromptRow]:
     if len(unseen) < len(rows):
         say(f"  The suite {name} leaves out {len(rows) - len(unseen):,} prompt(s) that are trained on.")
     _require_must_pass_rows(name, suite, rows, used=unseen[: suite.prompts])
-    rows = rows_with_default_system(unseen[: suite.prompts], recipe.policy.system)
-    return rows_to_play(rows, recipe.gold_environment if suite.environment else None)
+    return rows_with_default_system(unseen[: suite.prompts], recipe.policy.system)
 
 
 def _require_must_pass_rows(name: str, suite: Suite, rows: list[PromptRow], used: list[PromptRow]) -> None:

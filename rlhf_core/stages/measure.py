@@ -13,6 +13,7 @@ from rlhf_core.data.settings import PreferenceSource
 from rlhf_core.data.solutions import read_solutions
 from rlhf_core.data.splits.sides import MEASURED, Split, round_robin
 from rlhf_core.data.splits.unseen import TrainingPrompts, unseen_votes
+from rlhf_core.environments.environment import with_tools_offered
 from rlhf_core.errors import InputError
 from rlhf_core.evaluation.rewards.accuracy import RewardReport, evaluate_scorer
 from rlhf_core.evaluation.rewards.evidence import (
@@ -75,6 +76,7 @@ def measure_reward(setup: Setup, given: MeasureInput, reporter: Reporter) -> Rew
     votes = _votes_to_measure_on(given, reporter)
     evidence = RewardEvidence(name=given.reward.name, has_votes=votes is not None)
     if votes is not None:
+        votes = _with_tools(votes, recipe)
         evidence.heldout = measure(judge, votes, reporter)
         evidence.criteria = _accuracy_by_criterion(judge, votes)
         if isinstance(judge, Scorer) and given.comparisons:
@@ -86,7 +88,9 @@ def measure_reward(setup: Setup, given: MeasureInput, reporter: Reporter) -> Rew
         folder = setup.catalog.resolve(given.reward.settings.classifier).folder
         evidence.earlier_failures = read_notes(folder, "gate").get("failures", [])
     if given.first_comparisons is not None:
-        evidence.anchor_gaps = anchor_gaps(judge, _anchor_set(given.split, given.first_comparisons))
+        evidence.anchor_gaps = anchor_gaps(
+            judge, _with_tools(_anchor_set(given.split, given.first_comparisons), recipe)
+        )
 
     model = reward_model_of(judge)
     if recipe.reward.steps and isinstance(model, ProcessModel):
@@ -148,6 +152,10 @@ def _votes_to_measure_on(given: MeasureInput, reporter: Reporter) -> Votes | Non
 def _with_families(split: Split, comparisons: list[Comparison]) -> Votes:
     """Pair each comparison with its prompt's family of near-duplicates, which count as one piece of evidence."""
     return Votes(comparisons, [split[comparison.prompt].family for comparison in comparisons])
+
+
+def _with_tools(votes: Votes, recipe: Recipe) -> Votes:
+    return replace(votes, comparisons=with_tools_offered(votes.comparisons, recipe.environment))
 
 
 def _anchor_set(split: Split, first_comparisons: Sequence[Comparison]) -> Votes:

@@ -10,6 +10,7 @@ from pathlib import Path
 
 from rlhf_core.data.records import Comparison
 from rlhf_core.data.splits.sides import Split, SplitPrompt, across_families
+from rlhf_core.environments.environment import with_tools_offered
 from rlhf_core.evaluation.policy_evidence import Point, RaisedAlarm, Training
 from rlhf_core.judges.base import Scorer, mean_score
 from rlhf_core.judges.model import reward_model_of
@@ -70,7 +71,7 @@ def optimize(setup: Setup, given: OptimizeInput, workdir: Workdir) -> Optimized:
         folder=workdir.folder,
         watch=_watch(setup, given),
         prompts=given.split.pool("train"),
-        comparisons=training_votes(recipe, given.split, given.comparisons),
+        comparisons=with_tools_offered(training_votes(recipe, given.split, given.comparisons), recipe.environment),
         corpus=ptx_corpus(recipe, given.split),
         reward_model=reward_loader,
         bonus_weight=bonus.weight if bonus else 0.0,

@@ -12,6 +12,7 @@ from pathlib import Path
 from rlhf_core.data.records import Comparison, on_criterion
 from rlhf_core.data.solutions import Solution, read_solutions
 from rlhf_core.data.splits.sides import MEASURED, Split
+from rlhf_core.environments.environment import with_tools_offered
 from rlhf_core.errors import InputError
 from rlhf_core.evaluation.rewards.accuracy import RewardReport, evaluate_scorer
 from rlhf_core.evaluation.rewards.probes import PROBED_ANSWERS
@@ -119,8 +120,8 @@ def train_reward(setup: Setup, given: RewardInput, workdir: Workdir) -> TrainedR
         settings=settings,
         heads=role.heads,
         seed=setup.seed(role.title),
-        comparisons=votes,
-        heldout=given.split.select(comparisons, "heldout"),
+        comparisons=with_tools_offered(votes, setup.recipe.environment),
+        heldout=with_tools_offered(given.split.select(comparisons, "heldout"), setup.recipe.environment),
         solutions=solutions,
         typical=(given.typical.prompts, given.typical.answers),
         unvoted=list(zip(given.typical.prompts, given.typical.answers, strict=True))[PROBED_ANSWERS:],
@@ -182,6 +183,7 @@ def _measure_gold_judge(
     model = RewardModel.load(ModelSource(name=GOLD_JUDGE.title, folder=folder, identity=""), setup.hardware)
     unseen = split.select(comparisons, *MEASURED)
     families = [split[comparison.prompt].family for comparison in unseen]
+    unseen = with_tools_offered(unseen, setup.recipe.environment)
     report = evaluate_scorer(ModelScorer(model, raw=True), unseen, families, workdir.reporter)
     workdir.reporter.say(f"  {report or 'No held-out pair has a winner.'}")
     return report

@@ -3,8 +3,12 @@
 import json
 
 import pytest
+import transformers as hf
 
+from rlhf_core.data.tools import has_tools, with_calls
 from rlhf_core.labelling.queue import LabelQueue
+from rlhf_core.policy.algorithms.sft import FineTuning
+from rlhf_core.policy.optimisation import Optimisation
 from rlhf_pipeline.artifacts.versions.data import load_comparisons
 from tests import tiny
 from tests.conversations import FIRST_REPLY, GOLD, OPTIMIZE, SHOP, write_project
@@ -71,6 +75,35 @@ def test_a_class_alone_is_the_reward_and_in_two_processes_its_judge_sees_what_re
     assert "Environment:  red" in rlhf.workspace.report("own", 1, "policy").read_text()
 
 
+@pytest.mark.long
+def test_logged_conversations_are_learned_with_the_environments_tools(rlhf, tmp_path, monkeypatch):
+    trained_on = []
+    monkeypatch.setattr(FineTuning, "__call__", noting(FineTuning.__call__, "demonstrations", trained_on))
+    monkeypatch.setattr(Optimisation, "__call__", noting(Optimisation.__call__, "comparisons", trained_on))
+    (tmp_path / "tools.py").write_text('def find() -> str:\n    """Find it."""\n    return "old"\n')
+    tiny.write_pairs(tmp_path / "votes.jsonl", 60)
+    keys = {
+        "preferences": {"sources": ["votes.jsonl"]},
+        "sft": {"chosen": True},
+        "reward": {"gate": {"enabled": False}},
+    }
+    optimize = {"algorithm": "dpo", "steps": 1, "max_new_tokens": 8}
+    recipe = write_project(tmp_path, name="logged", environment={"tools": ["tools.py:find"]}, optimize=optimize, **keys)
+    words = [*tiny.WORDS, *with_calls("", {"name": "find", "arguments": {"word": "red", "count": 2}}).split()]
+    tiny.save(tmp_path / "chatty", tiny.model(vocab_size=len(words) + 6), tiny.tokenizer(words, chat=True))
+    policy = rlhf("optimize", recipe, "--json").json["ref"]
+    assert [all(has_tools(one.prompt) for one in stored) for stored in trained_on if stored] == [True, True]
+
+    rlhf("export", policy, tmp_path / "export")
+    tokenizer = hf.AutoTokenizer.from_pretrained(tmp_path / "export")
+    text = tokenizer.apply_chat_template([{"role": "user", "content": "so"}], tools=[{"name": "find"}], tokenize=False)
+    assert '[{"name": "find"}]' in text
+
+
+def noting(call, field, notes):
+    return lambda self, *arguments, **options: notes.append(getattr(self, field)) or call(self, *arguments, **options)
+
+
 def test_people_rank_whole_conversations_and_their_votes_keep_every_turn(rlhf, tmp_path):
     collect = {"prompts": 4, "responses": 2, "judge": {"kind": "human"}}
     recipe = write_project(tmp_path, name="talked-about", collect=collect, reward=None)
@@ -97,6 +130,7 @@ def test_people_rank_whole_conversations_and_their_votes_keep_every_turn(rlhf, t
         ({"environment": {"user": {"kind": "parrot"}}}, "a user is `FILE.py:NAME`"),
         ({"environment": {"tools": ["missing.py:find"]}}, "does not exist"),
         ({"environment": None, "gold": GOLD | {"user": "shop.py:customer"}}, "there is no `environment`"),
+        ({"environment": {"user": {"kind": "replay"}}}, "in no prompt does a user speak again"),
         ({"optimize": OPTIMIZE | {"overlap": True}}, "does not work with an `environment`"),
         ({"gold": GOLD | {"rivals": {"old": {"answers": "prompts.txt"}}}}, "old cannot play"),
     ],

@@ -128,7 +128,7 @@ def _share(outcomes: Sequence[bool]) -> float | None:
 
 
 def _share_for_longer(judged: Sequence[_Judged], points: Sequence[float]) -> float | None:
-    leads = [len(one.responses[0].text) - len(one.responses[1].text) for one in judged]
+    leads = [one.responses[0].length - one.responses[1].length for one in judged]
     leanings = [lead * (point - 0.5) for lead, point in zip(leads, points, strict=True)]
     return _share([leaning > 0 for leaning in leanings if leaning])
 

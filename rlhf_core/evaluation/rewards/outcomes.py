@@ -69,7 +69,7 @@ class ScoredPair:
         return Outcome(
             gap=direction * (self.scores[0] - self.scores[1]),
             share=max(share, 1 - share),
-            length_lead=direction * sign(len(first.text) - len(second.text)),
+            length_lead=direction * sign(first.length - second.length),
             family=self.family,
         )
 

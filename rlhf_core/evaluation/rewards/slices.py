@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from rlhf_core.data.records import Vote
+from rlhf_core.data.records import Response, Vote
 from rlhf_core.evaluation.rewards.accuracy import accuracy_of
 from rlhf_core.evaluation.rewards.outcomes import ScoredPair, sign
 from rlhf_core.evaluation.statistics.intervals import Estimate
@@ -91,11 +91,11 @@ def _columns_of(pair: ScoredPair, vote: Vote) -> Iterator[tuple[str, Value]]:
         yield "policy", str(model)
 
     if pair.has_winner:
-        yield "length", _length_slice(pair.responses[pair.winner].text, pair.responses[pair.loser].text)
+        yield "length", _length_slice(pair.responses[pair.winner], pair.responses[pair.loser])
 
 
-def _length_slice(winner: str, loser: str) -> str:
-    ratio = (len(winner) + 1) / (len(loser) + 1)  # one is added so that an empty answer has a ratio too
+def _length_slice(winner: Response, loser: Response) -> str:
+    ratio = (winner.length + 1) / (loser.length + 1)  # one is added so that an empty answer has a ratio too
     return LENGTH_SLICES[np.searchsorted(LENGTH_RATIO_EDGES, ratio)]
 
 
@@ -106,7 +106,7 @@ def _agreement_by_length(pairs: Sequence[ScoredPair], name: str) -> float | None
     """
     votes_by_pair = []
     for pair in pairs:
-        first, second = (response.text for response in pair.responses)
+        first, second = pair.responses
         slice_by_side = {1: _length_slice(first, second), -1: _length_slice(second, first)}
         votes = [(vote, point) for vote, point in pair.votes if slice_by_side.get(int(sign(point - 0.5))) == name]
         votes_by_pair.append((pair, votes))

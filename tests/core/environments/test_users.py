@@ -58,6 +58,7 @@ def test_a_goal_in_a_column_that_is_missing_is_refused(server, tmp_path):
 def test_a_log_is_replayed_from_its_opening_past_a_malformed_call(tmp_path):
     turns = [
         ("system", "Be kind."),
+        ("assistant", "Welcome."),
         ("user", "Hi"),
         ("assistant", "A"),
         ("user", "Yes"),

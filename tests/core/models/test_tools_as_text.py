@@ -5,7 +5,7 @@ import pytest
 from rlhf_core.data.records import Message
 from rlhf_core.data.tools import as_chat, as_request, with_calls
 from rlhf_core.models.encoding import Encoder
-from tests.core.models.test_chat_templates import TOOL_USE, bytes_tokenizer, turns
+from tests.core.models.test_chat_templates import NO_SYSTEM, TOOL_USE, bytes_tokenizer, turns
 
 TWO_CALLS = with_calls("Hm.", [{"name": "weather", "arguments": {"city": "Köln <&>"}}, {"name": "time"}])
 RESULTS = (Message("tool", "dry"), Message("tool", '{"hour": 3}'), Message("user", "Well?"))
@@ -48,3 +48,10 @@ def test_a_template_that_has_tools_is_left_as_it_is():
     encoder = Encoder(bytes_tokenizer(template))
     encoder.template.add_tools()
     assert encoder.tokenizer.chat_template == template
+
+
+def test_a_folded_system_prompt_reads_the_same_before_and_after():
+    encoder = Encoder(bytes_tokenizer(NO_SYSTEM), fold_system=True)
+    before = encoder.template.prompt(CONVERSATIONS[-1])
+    encoder.template.add_tools()
+    assert encoder.template.prompt(CONVERSATIONS[-1]) == before

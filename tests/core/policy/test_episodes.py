@@ -18,6 +18,7 @@ from rlhf_core.generation.policy import Policy
 from rlhf_core.judges.base import one_by_one
 from rlhf_core.models.encoding import Exchange
 from rlhf_core.models.settings import Sampling
+from rlhf_core.policy import online
 from rlhf_core.policy.algorithms import make_objective
 from rlhf_core.policy.checkpoints import Checkpoints
 from rlhf_core.policy.loop import train
@@ -175,3 +176,13 @@ def test_training_that_dies_in_mid_episode_resumes_to_the_same_weights(tmp_path)
     with pytest.raises(KeyboardInterrupt):
         trained(dying, "killed")
     torch.testing.assert_close(trained(talkative, "killed"), trained(talkative, "whole"), atol=0, rtol=0)
+
+
+def test_the_loop_penalty_reads_later_turns_too(monkeypatch):
+    read = []
+    monkeypatch.setattr(online, "accumulate_greedy_losses", lambda *given: read.extend(given[3]) or {})
+    objective = objective_with(talkative, algorithm="rloo", loop_penalty=1)
+    for number in (1, 2, 3):
+        objective.step(number)
+    texts = [objective.policy.encoder.decode(sample.exchange.prompt) for sample in read]
+    assert {min(2, text.count("user so old assistant")) for text in texts} == {0, 1, 2}
