@@ -57,7 +57,7 @@ def calling(results, **fields):
         (calling("a", failed_calls=1), ["min_calling_ratio"]),
         (Transcript("Try later."), ["min_calling_ratio", "max_giving_up_increase"]),
         (calling("aaa"), ["max_endless_calling_increase"]),
-        (calling("abc", text=CALL.content, ending="turns"), ["max_endless_calling_increase"]),
+        (calling("abc", text=CALL.content, ending="turns"), ["min_diversity_ratio", "max_endless_calling_increase"]),
     ],
 )
 def test_guards_catch_never_calling_endless_calling_and_giving_up(episode, guards):
@@ -127,7 +127,7 @@ def test_a_vote_on_conversations_is_found_again_and_its_lengths_count_every_repl
 
 def test_a_reward_model_skips_the_reasoning_of_earlier_turns_too(tmp_path):
     source = find_model(str(tiny.save(tmp_path, tiny.model())))
-    judge = ModelScorer(RewardModel.from_base(source, Scoring("plain"), tiny.cpu(), seed=0), raw=True)
+    judge = ModelScorer(RewardModel.from_base(source, Scoring("plain", None), tiny.cpu(), seed=0), raw=True)
     firsts = ["<think> good </think>so", "<think> bad </think>so", "very"]
     episodes = [Transcript("old", (Message("assistant", first), ASKED[1])) for first in firsts]
     one, other, third = scored_by(judge, ROWS[:1] * 3, dict(enumerate(episodes))).scores
