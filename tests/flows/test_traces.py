@@ -62,8 +62,8 @@ def own(tmp_path_factory, prefect_url):
     return Command(Workspace(tmp_path_factory.mktemp("traces") / "workspace"), prefect_url)
 
 
-def test_each_reading_takes_only_what_is_new_and_late_or_overridden_feedback(rlhf, own, monkeypatch):
-    rlhf.mlflow.create_experiment("app")
+def test_each_reading_takes_only_what_is_new_and_late_or_overridden_feedback(rlhf, own, monkeypatch, tmp_path):
+    rlhf.mlflow.create_experiment("app", artifact_location=(tmp_path / "app").as_uri())
     uri = rlhf.workspace.database_uri  # the application's server, which is not the workspace's
     fetched = []
     fetch = TracingClient.batch_get_traces
