@@ -34,21 +34,20 @@ class Attention:
     window: int | None  # a query sees only this many of the latest tokens, itself included
     softcap: float | None  # cap(x) = softcap · tanh(x / softcap)
 
-    def attend(self, query: Tensor, key: Tensor, value: Tensor, visible: Tensor | None) -> Tensor:
-        """The output [N, H, T, D]. `visible` is True where a query may see a key; None means causal.
+    def attend(self, query: Tensor, key: Tensor, value: Tensor, bias: Tensor | None) -> Tensor:
+        """The output [N, H, T, D]. `bias` is -inf where a query may not see a key; None means causal.
 
-        It is the caller that applies `window`, through `visible`.
+        It is the caller that applies `window`, through `bias`.
         """
         if self.softcap is None:
             grouped = query.shape[1] != key.shape[1]
             return functional.scaled_dot_product_attention(
-                query, key, value, visible, is_causal=visible is None, scale=self.scale, enable_gqa=grouped
+                query, key, value, bias, is_causal=bias is None, scale=self.scale, enable_gqa=grouped
             )
         scores = torch.tanh(query @ key.mT * (self.scale / self.softcap)) * self.softcap
-        if visible is None:
-            visible = torch.ones(scores.shape[-2:], dtype=torch.bool, device=scores.device).tril()
-        scores = scores.masked_fill(~visible, -torch.inf)
-        return scores.softmax(-1, dtype=torch.float32).to(value.dtype) @ value
+        if bias is None:
+            bias = causal_bias(query.shape[2], key.shape[2], window=None, like=scores)
+        return (scores + bias.to(scores.dtype)).softmax(-1, dtype=torch.float32).to(value.dtype) @ value
 
     def attend_with_log_sum(
         self, query: Tensor, key: Tensor, value: Tensor, bias: Tensor | None
@@ -84,6 +83,14 @@ class Attention:
             and torch.backends.cuda.is_flash_attention_available()
             and _is_ampere_or_newer(query.device)
         )
+
+
+def causal_bias(query_count: int, key_count: int, window: int | None, like: Tensor) -> Tensor:
+    """[queries, keys] for a sequence's last `query_count` tokens: 0 where a query may see a key, and -inf elsewhere."""
+    prefix_length = key_count - query_count
+    hidden = like.new_full((query_count, key_count), -torch.inf)
+    bias = hidden.triu(prefix_length + 1)
+    return bias if window is None else bias + hidden.tril(prefix_length - window)
 
 
 @cache

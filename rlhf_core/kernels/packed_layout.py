@@ -10,7 +10,8 @@ from itertools import accumulate
 import torch
 from torch import Tensor
 
-from rlhf_core.kernels.attention import Attention, KeysAndValues
+from rlhf_core.kernels.attention import Attention, KeysAndValues, causal_bias
+from rlhf_core.kernels.long_attention import attend_long, is_long
 from rlhf_core.kernels.openings import Opening
 from rlhf_core.kernels.packing import Pack, to_device
 
@@ -28,6 +29,7 @@ class PackedLayout:
     windows_seen: set[int | None] = field(default_factory=set)  # each layer adds its sliding window
     _token_indices: Tensor | None = None  # the pack's, once they are on the device
     _bounds: Tensor | None = None  # where each sequence's queries, and its keys, begin
+    _biases: dict[tuple[int, int, int | None], Tensor] = field(default_factory=dict)  # by queries, keys and window
 
     def attend(self, layer: int, query: Tensor, key: Tensor, value: Tensor, attention: Attention) -> Tensor:
         """One layer's attention output [1, T, H, D] for the pack's tokens."""
@@ -48,7 +50,7 @@ class PackedLayout:
         if value.is_cpu and value.dtype == torch.bfloat16:
             # On short sequences, fp32 takes a third of the time that bf16 takes.
             with torch.autocast("cpu", enabled=False):
-                output = self._attend_one_by_one(query.float(), key.float(), value.float(), attention)
+                output = self._attend_one_by_one(query.float(), key.float(), value.float(), attention, in_bf16=True)
                 return output.to(value.dtype)
         return self._attend_one_by_one(query, key, value, attention)
 
@@ -61,16 +63,34 @@ class PackedLayout:
             self._token_indices = to_device(self.pack.token_indices, heads.device)
         return by_token.index_select(0, self._token_indices)
 
-    def _attend_one_by_one(self, query: Tensor, key: Tensor, value: Tensor, attention: Attention) -> Tensor:
-        """Attend a sequence at a time. Keys and values cover whole sequences; queries leave out shared prefixes."""
+    def _attend_one_by_one(
+        self, query: Tensor, key: Tensor, value: Tensor, attention: Attention, *, in_bf16: bool = False
+    ) -> Tensor:
+        """Attend a sequence at a time. Keys and values cover whole sequences; queries leave out shared prefixes.
+
+        `in_bf16` says that these are fp32 copies on a CPU, whose products may be rounded.
+        """
         all_queries = query.squeeze(0).transpose(0, 1).split(self.pack.own_lengths)
         all_keys, all_values = (self._of_whole_sequences(heads).split(self.pack.lengths) for heads in (key, value))
         outputs = []
         for by_token in zip(all_queries, all_keys, all_values, strict=True):
             queries, keys, values = (heads.transpose(0, 1).unsqueeze(0) for heads in by_token)
-            visible = _visible_keys(queries.shape[2], keys.shape[2], attention.window, queries.device)
-            outputs.append(attention.attend(queries, keys, values, visible).transpose(1, 2))
+            if in_bf16 and is_long(queries, keys, attention):
+                output = attend_long(queries, keys, values, attention)
+            else:
+                output = attention.attend(queries, keys, values, self._bias(queries, keys, attention.window))
+            outputs.append(output.transpose(1, 2))
         return torch.cat(outputs, 1)
+
+    def _bias(self, queries: Tensor, keys: Tensor, window: int | None) -> Tensor | None:
+        """The bias for a sequence's last tokens, or None if it is just causal. All the layers share it."""
+        query_count, key_count = queries.shape[2], keys.shape[2]
+        if query_count == key_count <= (window or key_count):
+            return None
+        shape = (query_count, key_count, window)
+        if shape not in self._biases:
+            self._biases[shape] = causal_bias(*shape, like=queries)
+        return self._biases[shape]
 
     def _attend_with_flash(self, query: Tensor, key: Tensor, value: Tensor, attention: Attention) -> Tensor:
         """Attend over all the sequences in one GPU kernel, which takes a sequence's queries for its last tokens'."""
@@ -94,13 +114,3 @@ class PackedLayout:
             window_size_right=0,
         )
         return output.unsqueeze(0)
-
-
-def _visible_keys(query_count: int, key_count: int, window: int | None, device: torch.device) -> Tensor | None:
-    """The mask [queries, keys] for the last `query_count` tokens of a sequence, or None if it is just causal."""
-    prefix_length = key_count - query_count
-    window = window or key_count
-    if prefix_length == 0 and key_count <= window:
-        return None
-    causal = torch.ones(query_count, key_count, dtype=torch.bool, device=device).tril(prefix_length)
-    return causal.triu(prefix_length + 1 - window)

@@ -84,7 +84,7 @@ def converted_product(weight: Tensor, bias: Tensor | None, precision: Precision,
         return partial(nn.functional.linear, weight=weight, bias=bias)
     # This layout still serves when rows leave the batch as they finish.
     packed_weight = torch.ops.mkldnn._reorder_linear_weight(weight, rows)
-    return partial(_onednn_linear, packed_weight, bias)
+    return partial(onednn_linear, packed_weight, bias)
 
 
 @contextmanager
@@ -100,5 +100,6 @@ def converted_weights(model: nn.Module, precision: Precision, rows: int) -> Iter
         yield
 
 
-def _onednn_linear(weight: Tensor, bias: Tensor | None, inputs: Tensor) -> Tensor:
+def onednn_linear(weight: Tensor, bias: Tensor | None, inputs: Tensor) -> Tensor:
+    """A linear layer by oneDNN, which torch does not choose in fp32, though it is twice as fast on some CPUs."""
     return torch.ops.mkldnn._linear_pointwise(inputs.to(weight.dtype), weight, bias, "none", [], "")

@@ -9,7 +9,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from rlhf_core.generation import drawing
 from rlhf_core.generation.policy import Policy
-from rlhf_core.kernels import head, products
+from rlhf_core.kernels import head, long_attention, products
+from rlhf_core.kernels.attention import Attention
 from rlhf_core.kernels.head import TokenLoss
 from rlhf_core.models.decoder import Decoder
 from rlhf_core.models.encoding import Exchange
@@ -99,8 +100,12 @@ def test_a_model_that_does_something_unknown_to_its_logits_runs_row_by_row():
     torch.testing.assert_close(decoder.log_probs(EPISODES), expected.detach(), atol=1e-4, rtol=0)
 
 
+@pytest.mark.parametrize("long_from", [2, 384])
 @pytest.mark.parametrize("architecture", sorted(TUNED))
-def test_in_bf16_the_error_is_about_that_of_the_plain_forward_in_bf16(architecture, device, monkeypatch):
+def test_in_bf16_the_error_is_about_that_of_the_plain_forward_in_bf16(architecture, long_from, device, monkeypatch):
+    monkeypatch.setattr(long_attention, "FEWEST_KEYS", long_from)
+    monkeypatch.setattr(long_attention, "FEWEST_QUERIES", long_from)
+    monkeypatch.setattr(long_attention, "STRIP", 3)
     monkeypatch.setattr(head, "CHUNK_LOGITS", 300)
     monkeypatch.setattr(products, "STRIP_ROWS", 8)
     exact, rounded, fast = (tiny.model(f"wide-{architecture}", initializer_range=0.1).to(device) for _ in range(3))
@@ -122,6 +127,30 @@ def test_in_bf16_the_error_is_about_that_of_the_plain_forward_in_bf16(architectu
     scored.loss.backward()
     for truth, plain, ours in zip(plainly(exact), plainly(rounded), with_gradient(fast, scored.log_probs), strict=True):
         assert 0 < (ours - truth).norm() < 2 * (plain - truth).norm()
+
+
+@pytest.mark.parametrize("level", [0, 200], ids=["small scores", "large scores"])
+@pytest.mark.parametrize(("prefix", "window"), [(0, None), (43, None), (70, 50), (0, 200)])
+def test_long_attention_has_the_plain_output_and_gradient_to_the_rounding_of_bf16(prefix, window, level):
+    """Some families, such as Qwen 2.5, have scores so large that bf16 cannot hold their differences."""
+    torch.manual_seed(0)
+    query, key, value = (
+        torch.randn(1, heads, count, 16).bfloat16().float() for heads, count in [(6, 300 - prefix), (2, 300), (2, 300)]
+    )
+    query[..., 0] = 4
+    key[..., 0] = level
+    inputs = [part.requires_grad_() for part in (query, key, value)]
+    behind = torch.arange(prefix, 300)[:, None] - torch.arange(300)
+    visible = (behind >= 0) & (behind < (window or 300))
+    scores = (query @ key.repeat_interleave(3, 1).mT / 4).masked_fill(~visible, -torch.inf)
+    expected = scores.softmax(-1) @ value.repeat_interleave(3, 1)
+
+    attention = Attention(scale=0.25, window=window, softcap=None)
+    output = long_attention.attend_long(*inputs, attention).float()
+    assert (output - expected).norm() < 0.005 * expected.norm()
+    upstream = torch.randn_like(output)
+    for ours, exact in zip(*(torch.autograd.grad(one, inputs, upstream) for one in (output, expected)), strict=True):
+        assert (ours - exact)[..., 1:].norm() < 0.01 * exact[..., 1:].norm()
 
 
 @pytest.mark.parametrize("architecture", sorted(TUNED))
