@@ -89,7 +89,8 @@ def test_logged_conversations_are_learned_with_the_environments_tools(rlhf, tmp_
     }
     optimize = {"algorithm": "dpo", "steps": 1, "max_new_tokens": 8}
     recipe = write_project(tmp_path, name="logged", environment={"tools": ["tools.py:find"]}, optimize=optimize, **keys)
-    words = [*tiny.WORDS, *with_calls("", {"name": "find", "arguments": {"word": "red", "count": 2}}).split()]
+    # A template is tried on this call and on "Hi", so the tokenizer must be able to spell both.
+    words = [*tiny.WORDS, "Hi", *with_calls("", {"name": "find", "arguments": {"word": "red", "count": 2}}).split()]
     tiny.save(tmp_path / "chatty", tiny.model(vocab_size=len(words) + 6), tiny.tokenizer(words, chat=True))
     policy = rlhf("optimize", recipe, "--json").json["ref"]
     assert [all(has_tools(one.prompt) for one in stored) for stored in trained_on if stored] == [True, True]
