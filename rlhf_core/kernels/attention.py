@@ -88,9 +88,11 @@ class Attention:
 def causal_bias(query_count: int, key_count: int, window: int | None, like: Tensor) -> Tensor:
     """[queries, keys] for a sequence's last `query_count` tokens: 0 where a query may see a key, and -inf elsewhere."""
     prefix_length = key_count - query_count
-    hidden = like.new_full((query_count, key_count), -torch.inf)
-    bias = hidden.triu(prefix_length + 1)
-    return bias if window is None else bias + hidden.tril(prefix_length - window)
+    bias = like.new_full((query_count, key_count), -torch.inf).triu_(prefix_length + 1)
+    if window is not None:
+        is_too_old = torch.ones_like(bias, dtype=torch.bool).tril_(prefix_length - window)
+        bias.masked_fill_(is_too_old, -torch.inf)
+    return bias
 
 
 @cache
@@ -115,7 +117,7 @@ def _attend_by_layout(
         raise NotImplementedError("attention sinks cannot be packed")
     attention = Attention(
         scale=options.get("scaling") or query.shape[3] ** -0.5,
-        window=options.get("sliding_window"),
+        window=options.get("sliding_window") or None,
         softcap=options.get("softcap"),
     )
     layout: Layout = options["layout"]

@@ -57,7 +57,7 @@ class _Block:
         # Qwen sets a window for each layer, and Mistral one for all. Llama ignores any.
         has_one_window = attention.config.model_type == "mistral"
         window = getattr(attention.config if has_one_window else attention, "sliding_window", None)
-        self._attention = Attention(attention.scaling, window, softcap=None)
+        self._attention = Attention(attention.scaling, window or None, softcap=None)
         self._epsilon = block.input_layernorm.variance_epsilon
         self._attention_norm = block.input_layernorm.weight.float()
         self._mlp_norm = block.post_attention_layernorm.weight.float()

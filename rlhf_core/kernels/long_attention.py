@@ -78,7 +78,9 @@ class _LongAttention(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, *upstream: Tensor) -> tuple[Tensor | None, ...]:
         query, key, value = ctx.saved_tensors
-        rounded_query, rounded_key = query.bfloat16(), key.bfloat16()
+        rounded_query = query.bfloat16()
+        # What all keys share changes no weight, and so no query's gradient. In bf16 it would not cancel out.
+        rounded_key = (key - key.mean(1, keepdim=True)).bfloat16()
         d_query, d_key, d_value = (torch.zeros(part.shape) for part in (query, key, value))
         for queries, keys, weights in _strips(query, key, ctx.window):
             d_output = _by_key_head(upstream[0][:, queries], key)

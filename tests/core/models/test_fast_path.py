@@ -9,7 +9,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from rlhf_core.generation import drawing
 from rlhf_core.generation.policy import Policy
-from rlhf_core.kernels import head, long_attention, products
+from rlhf_core.kernels import head, long_attention, packed_layout, products
 from rlhf_core.kernels.attention import Attention
 from rlhf_core.kernels.head import TokenLoss
 from rlhf_core.models.decoder import Decoder
@@ -129,6 +129,23 @@ def test_in_bf16_the_error_is_about_that_of_the_plain_forward_in_bf16(architectu
         assert 0 < (ours - truth).norm() < 2 * (plain - truth).norm()
 
 
+@pytest.mark.parametrize("window", [None, 0])
+def test_only_a_long_sequence_in_bf16_is_attended_in_strips(window, monkeypatch):
+    """Some configurations write 0 for no window."""
+    lengths = []
+
+    def noting_the_length(query, *others):
+        lengths.append(query.shape[2])
+        return long_attention.attend_long(query, *others)
+
+    monkeypatch.setattr(packed_layout, "attend_long", noting_the_length)
+    model = tiny.model("mistral", sliding_window=window, max_position_embeddings=512)
+    decoder = Decoder(model, tiny.cpu(precision="bf16"))
+    lengths.clear()
+    log_probs = decoder.log_probs([Exchange((1, 6), (7, 8, 9) * 150), Exchange((1, 9), (7, 8))])
+    assert log_probs.isfinite().all() and len(lengths) == 2 and min(lengths) > 450  # once in each layer
+
+
 @pytest.mark.parametrize("level", [0, 200], ids=["small scores", "large scores"])
 @pytest.mark.parametrize(("prefix", "window"), [(0, None), (43, None), (70, 50), (0, 200)])
 def test_long_attention_has_the_plain_output_and_gradient_to_the_rounding_of_bf16(prefix, window, level):
@@ -150,7 +167,7 @@ def test_long_attention_has_the_plain_output_and_gradient_to_the_rounding_of_bf1
     assert (output - expected).norm() < 0.005 * expected.norm()
     upstream = torch.randn_like(output)
     for ours, exact in zip(*(torch.autograd.grad(one, inputs, upstream) for one in (output, expected)), strict=True):
-        assert (ours - exact)[..., 1:].norm() < 0.01 * exact[..., 1:].norm()
+        assert (ours - exact).norm() < 0.01 * exact.norm()
 
 
 @pytest.mark.parametrize("architecture", sorted(TUNED))
