@@ -12,7 +12,7 @@ from rlhf_pipeline.artifacts.store.workspace import Workspace
 from rlhf_pipeline.artifacts.upkeep import promotion
 from rlhf_pipeline.flows.endings import ended
 from rlhf_pipeline.flows.standing import show_standing
-from rlhf_pipeline.tasks.wiring.live import name_flow_run, try_in_prefect
+from rlhf_pipeline.tasks.wiring.prefect_ui import name_flow_run, try_in_prefect
 
 
 def review(workspace: Workspace, name: str, candidate: str, by: str, reason: str, *, approved: bool) -> State[Any]:

@@ -21,7 +21,7 @@ from rlhf_pipeline.flows.forms import (
     shown,
 )
 from rlhf_pipeline.flows.locking import LockedRecipe, is_scheduled, lock_recipe, run_locked, tidy_up
-from rlhf_pipeline.tasks.wiring.live import name_flow_run
+from rlhf_pipeline.tasks.wiring.prefect_ui import name_flow_run
 
 
 def named_flow(name: str, **options: Any) -> Callable[[Callable[..., Any]], Flow[..., Any]]:

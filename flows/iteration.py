@@ -19,7 +19,7 @@ from rlhf_pipeline.flows.preparation import open_round
 from rlhf_pipeline.flows.round import play_round
 from rlhf_pipeline.flows.standing import show_standing, verdict
 from rlhf_pipeline.tasks.wiring.fingerprint import fingerprint
-from rlhf_pipeline.tasks.wiring.live import name_flow_run, try_in_prefect
+from rlhf_pipeline.tasks.wiring.prefect_ui import name_flow_run, try_in_prefect
 
 ROUNDS_IN_A_NAME = 3
 

@@ -23,7 +23,7 @@ from rlhf_core.runtime.console import say
 from rlhf_pipeline.artifacts.store.workspace import Workspace
 from rlhf_pipeline.flows.endings import ended
 from rlhf_pipeline.flows.recipes import find_recipe
-from rlhf_pipeline.tasks.wiring.live import name_flow_run, try_in_prefect
+from rlhf_pipeline.tasks.wiring.prefect_ui import name_flow_run, try_in_prefect
 
 SECONDS_BETWEEN_TRIES = 5
 _HELD = ContextVar("locked_recipe", default="")  # the tag of the recipe whose lock this flow holds

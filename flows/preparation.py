@@ -27,7 +27,7 @@ from rlhf_pipeline.tasks.sft import fine_tune
 from rlhf_pipeline.tasks.split import split_prompts
 from rlhf_pipeline.tasks.start import store_base
 from rlhf_pipeline.tasks.wiring.context import RoundContext, RoundRefs
-from rlhf_pipeline.tasks.wiring.live import link_both_ways, try_in_prefect
+from rlhf_pipeline.tasks.wiring.prefect_ui import link_both_ways, try_in_prefect
 
 
 @contextmanager

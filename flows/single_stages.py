@@ -36,7 +36,7 @@ from rlhf_pipeline.tasks.reward import adopt_reward
 from rlhf_pipeline.tasks.split import split_prompts
 from rlhf_pipeline.tasks.start import settle_lengths, store_base
 from rlhf_pipeline.tasks.wiring.context import CompareContext, Destination, RoundContext, RoundRefs
-from rlhf_pipeline.tasks.wiring.live import try_in_prefect
+from rlhf_pipeline.tasks.wiring.prefect_ui import try_in_prefect
 
 
 def sft(locked: LockedRecipe) -> dict[str, Any]:

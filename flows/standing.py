@@ -17,7 +17,7 @@ from rlhf_pipeline.artifacts.runs.run import Run
 from rlhf_pipeline.artifacts.store.workspace import Workspace
 from rlhf_pipeline.flows.endings import ended, state_name
 from rlhf_pipeline.flows.review_form import fill_review_forms
-from rlhf_pipeline.tasks.wiring.live import artifact_key
+from rlhf_pipeline.tasks.wiring.prefect_ui import artifact_key
 
 
 def show_standing(workspace: Workspace, name: str, note: str = "", *, ends_waiting: bool = False) -> None:

@@ -32,7 +32,7 @@ from rlhf_pipeline.flows.sources import recipe_in_workspace
 from rlhf_pipeline.tasks.traces import copy_traces
 from rlhf_pipeline.tasks.wiring.context import Destination, SweepContext
 from rlhf_pipeline.tasks.wiring.fingerprint import fingerprint
-from rlhf_pipeline.tasks.wiring.live import link_both_ways, show_summary
+from rlhf_pipeline.tasks.wiring.prefect_ui import link_both_ways, show_summary
 
 FIXED = ("name", "experiment", "rounds", "schedule", "trust_remote_code")
 # The fields of a round that `--json` gives for each combination.

@@ -169,25 +169,9 @@ def train_policy(
     rows = prompt_rows(prompts) if settings.is_online else [PromptRow(vote.prompt) for vote in comparisons]
     rows = rows_to_play(rows, world)
     prompt_split = Split(_assign_all_to(rows_with_default_system(rows, policy.system), "train"))
-    check_rendering(setup, policy.model, [row.prompt for row in prompt_split.prompts])
     reporter = RecordingReporter()
     with temporary_workdir(reporter, beside=folder) as workdir:
-        setup = lengths.settle_cap(setup, policy.model, prompt_split.prompts, workdir)
-        setup = lengths.settle_serving(setup, policy.model, prompt_split.prompts, workdir)
-        prompt_split = lengths.fit_prompts(setup, policy.model, prompt_split)
-        sample = start.sample_initial_answers(setup, policy.model, start.sampled_prompts(setup, prompt_split), workdir)
-        check_length_cap(setup, sample)
-        if isinstance(judge, JudgeSettings) and judge.classifier:
-            _pass_gate(setup, validated(RewardSettings, {"judge": judge, "gate": gate}), prompt_split, sample)
-        given = optimize.OptimizeInput(
-            start=policy.model,
-            original=policy.model,
-            split=prompt_split,
-            sample=sample,
-            reward=judge,
-            comparisons=comparisons,
-        )
-        result = optimize.optimize(setup, given, workdir)
+        result = _optimize(setup, prompt_split, judge, comparisons, gate, workdir)
         move_into_place(as_plain_model(result.folder, source, workdir.folder), folder, workdir)
 
     metrics = reporter.training_steps()
@@ -196,6 +180,30 @@ def train_policy(
         if column in metrics:
             lines.append(f"{label}: {metrics[column].iloc[0]:z.2f} at first, {metrics[column].iloc[-1]:z.2f} at last.")
     return LoadedPolicy(source_of(output), setup.recipe.hardware, lines, metrics)
+
+
+def _optimize(
+    setup: Setup,
+    split: Split,
+    judge: JudgeSettings | Scorer | None,
+    comparisons: Sequence[Comparison],
+    gate: Keys,
+    workdir: Workdir,
+) -> optimize.Optimized:
+    """Take a round's steps from its checks to the end of training: settle lengths, sample, pass the gate, and train."""
+    model = setup.recipe.policy.model
+    check_rendering(setup, model, [row.prompt for row in split.prompts])
+    setup = lengths.settle_cap(setup, model, split.prompts, workdir)
+    setup = lengths.settle_serving(setup, model, split.prompts, workdir)
+    split = lengths.fit_prompts(setup, model, split)
+    sample = start.sample_initial_answers(setup, model, start.sampled_prompts(setup, split), workdir)
+    check_length_cap(setup, sample)
+    if isinstance(judge, JudgeSettings) and judge.classifier:
+        _pass_gate(setup, validated(RewardSettings, {"judge": judge, "gate": gate}), split, sample)
+    given = optimize.OptimizeInput(
+        start=model, original=model, split=split, sample=sample, reward=judge, comparisons=comparisons
+    )
+    return optimize.optimize(setup, given, workdir)
 
 
 def _require_arguments(settings: OptimizeSettings, given: dict[str, object]) -> None:

@@ -19,7 +19,7 @@ from rlhf_pipeline.artifacts.store.lease import lease_number, while_leased
 from rlhf_pipeline.artifacts.store.workspace import Workspace
 
 FORMAT = 5
-LONGEST_TAG = 5000  # characters, in PostgreSQL and MySQL
+LONGEST_EXPERIMENT_TAG = 5000  # characters, in PostgreSQL and MySQL
 
 # One stored JSON object. Besides "format" and "time", it is one of:
 #   {"round": NUMBER, "set": {FIELD: VALUE}}   sets some fields of a `Round`
@@ -52,9 +52,9 @@ class LedgerStore:
         # the key it then overwrites nothing.
         place = f"{len(self.events()) + 1:08d}.{lease_number(self._workspace, self._name):08d}"
         tags = {}
-        if len(content) > LONGEST_TAG:
-            for number, start in enumerate(range(0, len(content), LONGEST_TAG)):
-                tags[f"part.{place}.{number}"] = content[start : start + LONGEST_TAG]
+        if len(content) > LONGEST_EXPERIMENT_TAG:
+            for number, start in enumerate(range(0, len(content), LONGEST_EXPERIMENT_TAG)):
+                tags[f"part.{place}.{number}"] = content[start : start + LONGEST_EXPERIMENT_TAG]
             content = json.dumps({"format": FORMAT, "parts": len(tags)})
         self._write(tags | {f"event.{place}": content})
         self.save_copy()

@@ -35,7 +35,7 @@ RESULT_FORMAT = 5
 ROLLOUTS_FOLDER = "rollouts"  # among a training run's artifacts, with one table for each step
 # MLflow's limits, in characters.
 LONGEST_PARAM = 6000
-LONGEST_TAG = 8000
+LONGEST_RUN_TAG = 8000
 # MLflow's UI compares a table across runs only if this tag lists it. The tag has room for about a hundred.
 TABLES_TAG = "mlflow.loggedArtifacts"
 MOST_LISTED_TABLES = 100
@@ -67,7 +67,7 @@ class Run:
 
     def tags(self, tags: Mapping[str, str]) -> None:
         """Set tags on the run."""
-        self._client.log_batch(self.id, tags=[RunTag(key, value[:LONGEST_TAG]) for key, value in tags.items()])
+        self._client.log_batch(self.id, tags=[RunTag(key, value[:LONGEST_RUN_TAG]) for key, value in tags.items()])
 
     def tag(self, key: str) -> str | None:
         """Return the value that a tag had when this object was made."""

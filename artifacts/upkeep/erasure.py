@@ -19,7 +19,7 @@ from mlflow.tracing.client import TracingClient
 
 from rlhf_core.data.erasing import Erasure, turns_of
 from rlhf_core.data.logs.records import decoded
-from rlhf_core.data.privacy.users import Users
+from rlhf_core.data.privacy.screening import Users
 from rlhf_core.evaluation.live import CHAMPION_TAG
 from rlhf_core.judges.llm.calls import CallLog
 from rlhf_core.labelling.queue import LabelQueue

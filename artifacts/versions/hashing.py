@@ -27,16 +27,16 @@ def is_environment_file(path: Path) -> bool:
     return path.is_file() and path.read_bytes().startswith(ENVIRONMENT_HEADING.encode())
 
 
-def folder_hash(folder: Path) -> str:
-    """Return a folder's SHA-256. A process reads the files again only if one of them has been touched."""
+def cached_version_hash(folder: Path) -> str:
+    """Return `hash_version`. A process reads the files again only if one of them has been touched."""
     stats = {path: path.stat() for path in sorted(folder.rglob("*"))}
     if any(time.time() - stat.st_ctime < SECONDS_TO_SETTLE for stat in stats.values()):
         return hash_version(folder)
     file_states = tuple((path, stat.st_ino, stat.st_size, stat.st_ctime_ns) for path, stat in stats.items())
-    return _cached_folder_hash(folder, file_states)
+    return _hash_in_state(folder, file_states)
 
 
 @cache
-def _cached_folder_hash(folder: Path, file_states: object) -> str:
+def _hash_in_state(folder: Path, file_states: object) -> str:
     """Hash a folder. `file_states` is here only to be part of the cache's key."""
     return hash_version(folder)

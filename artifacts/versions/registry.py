@@ -31,7 +31,7 @@ from rlhf_pipeline.artifacts.store.loading_code import loading_code
 from rlhf_pipeline.artifacts.store.outages import patiently
 from rlhf_pipeline.artifacts.store.references import Reference, is_reference
 from rlhf_pipeline.artifacts.store.workspace import Workspace
-from rlhf_pipeline.artifacts.versions.hashing import folder_hash
+from rlhf_pipeline.artifacts.versions.hashing import cached_version_hash
 
 FORMAT = 3
 EXPORTED_TAG = "rlhf.exported"
@@ -203,8 +203,8 @@ class Registry:
         """
         ref = Reference.parse(version.ref)
         tag = partial(connect(self.workspace).set_model_version_tag, f"{ref.name}.{ref.kind}", str(ref.number))
-        sha256 = folder_hash(folder)
-        tag(FORMER_HASH_TAG, folder_hash(self.fetch(version)))
+        sha256 = cached_version_hash(folder)
+        tag(FORMER_HASH_TAG, cached_version_hash(self.fetch(version)))
         tag("rlhf.sha256", sha256)
         (file,) = folder.iterdir()
         overwrite(self.workspace, version.files.location, file.name, file.read_bytes())
@@ -259,7 +259,7 @@ class Registry:
         folder = self.workspace.root / "cache" / files.sha256
         store = files_at(self.workspace, files.location)
         with self.workspace.lock("cache"):
-            if folder_hash(folder) != files.sha256:
+            if cached_version_hash(folder) != files.sha256:
                 remove(folder)
                 with atomic_path(folder) as draft:
                     draft.mkdir()
@@ -269,7 +269,7 @@ class Registry:
 
 
 def _require_undamaged(version: Version, folder: Path, stored_at: Path | str) -> None:
-    if folder_hash(folder) not in (version.files.sha256, version.files.former_sha256):
+    if cached_version_hash(folder) not in (version.files.sha256, version.files.former_sha256):
         raise RlhfError(
             f"{version.ref} is damaged: the files in {stored_at} are missing or do not match its SHA-256. "
             "Restore them from a backup."

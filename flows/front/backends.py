@@ -3,7 +3,6 @@
 import json
 import os
 import socket
-import subprocess
 import sys
 import time
 from collections.abc import Sequence
@@ -21,10 +20,10 @@ from rlhf_core.data.tools import with_arguments_as_text
 from rlhf_core.errors import RlhfError
 from rlhf_core.generation.served_model import ServedModel
 from rlhf_core.kernels.precision import has_fast_bf16
+from rlhf_core.runtime.tether import last_words, start_tethered
 
 ServerKind = Literal["transformers", "vllm", "sglang"]
 SECONDS_TO_START = 1800
-QUOTED_LINES = 3
 _COMMANDS = {
     "transformers": ["transformers", "serve"],
     "vllm": ["vllm", "serve"],
@@ -60,7 +59,7 @@ class ServerChoice:
         ]
 
 
-class Backend:
+class VersionServer:
     """One version's server, which is started at once."""
 
     def __init__(self, version: str, model: ServedModel, server: ServerChoice, log: Path) -> None:
@@ -74,15 +73,8 @@ class Backend:
         self.url = f"http://127.0.0.1:{port}"
         programs = os.pathsep.join([os.environ.get("PATH", ""), str(Path(sys.executable).parent)])
         log.parent.mkdir(exist_ok=True)
-        with log.open("wb") as output:
-            self._process = subprocess.Popen(
-                [sys.executable, "-P", "-m", "rlhf_core.runtime.tether", *server.command(model.folder, port)],
-                env=_VARIABLES | os.environ | {"PATH": programs},
-                stdin=subprocess.PIPE,
-                stdout=output,
-                stderr=output,
-                start_new_session=True,  # Ctrl-C is for the front, which first lets its requests end
-            )
+        environment = _VARIABLES | os.environ | {"PATH": programs}
+        self._process = start_tethered(server.command(model.folder, port), environment, log)
 
     @property
     def is_running(self) -> bool:
@@ -104,9 +96,7 @@ class Backend:
                 self.stop()
                 raise RlhfError(f"The server of {self.version} does not answer ({reply.text[:300]}). See {self._log}.")
         self.stop()
-        lines = self._log.read_text(errors="replace").strip().splitlines()[-QUOTED_LINES:]
-        quoted = " / ".join(line[:300] for line in lines) or "it printed nothing"
-        raise RlhfError(f"The server of {self.version} did not start ({quoted}). See {self._log}.")
+        raise RlhfError(f"The server of {self.version} did not start ({last_words(self._log)}). See {self._log}.")
 
     def stop(self) -> None:
         assert self._process.stdin is not None

@@ -15,7 +15,7 @@ from rlhf_pipeline.artifacts.versions.merged_copies import discard_copy
 from rlhf_pipeline.artifacts.versions.models import resolve_model
 from rlhf_pipeline.artifacts.versions.registry import Registry
 from rlhf_pipeline.artifacts.versions.served import served_model
-from rlhf_pipeline.flows.front.backends import Backend, ServerChoice
+from rlhf_pipeline.flows.front.backends import ServerChoice, VersionServer
 from rlhf_pipeline.flows.front.journal import Journal
 from rlhf_pipeline.flows.front.lineup import Lineup
 from rlhf_pipeline.flows.live import measure_live, refresh_review_form
@@ -37,7 +37,7 @@ class Keeper:
         self._asked = asked
         self._ledger = Ledger(workspace, name)
         self._stopping = threading.Event()
-        self._backends: list[Backend] = []
+        self._backends: list[VersionServer] = []
         self._candidate: str | None = None  # the version that is to get a share, until it loses that
         self._finding = ""
         self._form_filled = -float("inf")
@@ -124,17 +124,17 @@ class Keeper:
                 self._finding, self._form_filled = str(test), time.monotonic()
                 refresh_review_form(self._workspace, self._name)
 
-    def _started(self, ref: str) -> Backend:
+    def _started(self, ref: str) -> VersionServer:
         say(f"Starting a server for {ref}.")
         registry = Registry(self._workspace)
         model = served_model(registry, registry.get(ref, "policy"), resolve_model(registry, ref), self._asked)
         log = self._workspace.root / "logs" / f"serve-{ref.replace('/', '-').replace(':', '-')}.log"
-        backend = Backend(ref, model, self._server, log)
+        backend = VersionServer(ref, model, self._server, log)
         self._backends = [*(one for one in self._backends if one.is_running), backend]
         backend.wait_until_ready(self._stopping)
         return backend
 
-    def _stop(self, backend: Backend) -> None:
+    def _stop(self, backend: VersionServer) -> None:
         backend.stop()
         if not any(one.is_running and one.model.folder == backend.model.folder for one in self._backends):
             discard_copy(self._workspace, backend.model.folder)

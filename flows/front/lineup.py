@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 from rlhf_core.evaluation.live import CANDIDATE_TAG, CHAMPION_TAG, SHARE_TAG
 from rlhf_core.runtime.hashing import derive_seed
-from rlhf_pipeline.flows.front.backends import Backend
+from rlhf_pipeline.flows.front.backends import VersionServer
 
 _LOTS = 1_000_000
 
@@ -17,7 +17,7 @@ _LOTS = 1_000_000
 class Assignment:
     """The server that is to answer a request, and the tags that say how it was chosen."""
 
-    backend: Backend
+    backend: VersionServer
     tags: dict[str, str]
     is_candidate: bool = False
 
@@ -25,9 +25,9 @@ class Assignment:
 class Lineup:
     """The champion's server and any candidate's. Requests use it on one thread while another changes it."""
 
-    def __init__(self, champion: Backend, share: float) -> None:
+    def __init__(self, champion: VersionServer, share: float) -> None:
         self.champion = champion
-        self.candidate: Backend | None = None
+        self.candidate: VersionServer | None = None
         self._share = share
         self._lock = threading.Lock()
 
@@ -43,7 +43,7 @@ class Lineup:
             with self._lock:
                 assignment.backend.busy -= 1
 
-    def _assignment(self, session: str, candidate: Backend | None) -> Assignment:
+    def _assignment(self, session: str, candidate: VersionServer | None) -> Assignment:
         """A hash keeps a session with its version, also across restarts. Each candidate gets other sessions."""
         tags = {CHAMPION_TAG: self.champion.version}
         if candidate is None:
@@ -53,13 +53,15 @@ class Lineup:
             return Assignment(candidate, tags, is_candidate=True)
         return Assignment(self.champion, tags)
 
-    def change(self, champion: Backend, candidate: Backend | None, stop: Callable[[Backend], None]) -> None:
+    def change(
+        self, champion: VersionServer, candidate: VersionServer | None, stop: Callable[[VersionServer], None]
+    ) -> None:
         """Send new requests to these. Any other server is stopped once its last request has ended."""
         with self._lock:
             leaving = [one for one in (self.champion, self.candidate) if one and one not in (champion, candidate)]
             self.champion, self.candidate = champion, candidate
 
-        def stop_when_idle(backend: Backend) -> None:
+        def stop_when_idle(backend: VersionServer) -> None:
             while backend.busy:
                 time.sleep(0.1)
             stop(backend)

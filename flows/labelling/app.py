@@ -25,10 +25,10 @@ from rlhf_core.labelling.queue import LabelQueue
 from rlhf_core.labelling.records import AlreadyVoted, Closed, Item
 from rlhf_pipeline.flows.labelling.bodies import (
     Ballot,
-    Decision,
     Exclusion,
     ItemChoice,
     Labeller,
+    LeadRequest,
     Release,
     Rewording,
     Skip,
@@ -108,7 +108,7 @@ def create_app(
 def _lead_routes(queue: LabelQueue, name: str | None) -> APIRouter:
     routes = APIRouter(prefix=LEAD_ROUTES.rstrip("/"))
 
-    def recipe_of(decision: Decision) -> str:
+    def recipe_of(decision: LeadRequest) -> str:
         if name not in (None, decision.name):
             raise InputError(f"This server is for {name} alone.")
         return decision.name

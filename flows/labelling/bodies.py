@@ -34,22 +34,22 @@ class Ballot(Skip):
     reason: str = Field("", max_length=10_000)
 
 
-class Decision(BaseModel):
+class LeadRequest(BaseModel):
     """The body of a lead's request about one recipe."""
 
     name: str = Field(max_length=80)
 
 
-class Exclusion(Decision, Labeller):
+class Exclusion(LeadRequest, Labeller):
     excluded: bool
 
 
-class Rewording(Decision):
+class Rewording(LeadRequest):
     old: Id
     new: Id
     kept: bool
 
 
-class Release(Decision):
+class Release(LeadRequest):
     round: Id
     released: bool

@@ -24,7 +24,7 @@ from rlhf_core.data.records import Comparison, Message, Response, as_messages
 from rlhf_core.data.rows import BadRow, Reading, as_columns, column_key, parse_text, plain_values, take_column
 from rlhf_core.data.settings import PromptSettings
 from rlhf_core.data.tools import tool_definitions, with_tools
-from rlhf_core.data.votes.merging import merge_repeats
+from rlhf_core.data.votes.identity import merge_repeats
 
 ANSWER_COLUMNS = ("chosen", "output", "response", "completion", "answer")
 EDITED_COLUMNS = tuple(EDITED_NAMES.split())

@@ -12,7 +12,7 @@ from typing import Any
 from rlhf_core.data import parquet
 from rlhf_core.data.logs.copies import TRACES_FILE, read_copy, write_copy
 from rlhf_core.data.logs.reading import without_users
-from rlhf_core.data.privacy.users import Users, columns_of, names_a_user
+from rlhf_core.data.privacy.screening import Users, columns_of, names_a_user
 from rlhf_core.data.records import Prompt, Row, as_messages
 from rlhf_core.data.splits.sides import Split
 from rlhf_core.data.tools import TOOLS_ROLE

@@ -9,15 +9,13 @@ from typing import Any
 
 from rlhf_core.data.formats.sources import source_rows
 from rlhf_core.data.layouts.columns import Columns, find_columns
-from rlhf_core.data.layouts.conditions import Conditions
 from rlhf_core.data.layouts.feedback import edited_answer, thumbs
 from rlhf_core.data.layouts.fields import Fields, is_blank
 from rlhf_core.data.layouts.joining import Joiner, has_id
 from rlhf_core.data.layouts.label_studio import flatten_task, is_task, label_studio
-from rlhf_core.data.layouts.mapping import MappingCheck, as_names, with_nested_fields
+from rlhf_core.data.layouts.mapping import Conditions, MappingCheck, as_names, with_nested_fields
 from rlhf_core.data.layouts.ordered import chosen_and_rejected, ranked_list
-from rlhf_core.data.layouts.public import in_usual_columns
-from rlhf_core.data.layouts.reply_trees import reply_tree, tree_in
+from rlhf_core.data.layouts.public import in_usual_columns, reply_tree, tree_in
 from rlhf_core.data.layouts.scored import ScoredAnswer, group_scored, scored_answer
 from rlhf_core.data.layouts.side_by_side import side_by_side
 from rlhf_core.data.logs.reading import copied_traces, read_traces, second_file, tool_of
@@ -35,7 +33,7 @@ from rlhf_core.data.rows import (
     with_first,
 )
 from rlhf_core.data.settings import PreferenceSource
-from rlhf_core.data.votes.merging import merge_repeats
+from rlhf_core.data.votes.identity import merge_repeats
 
 # A layout is a function that reads one row. Its name is shown to the user, with spaces for underscores.
 RowLayout = Callable[[Fields], Comparison | Sequence[Comparison | ScoredAnswer]]

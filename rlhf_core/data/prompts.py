@@ -6,9 +6,14 @@ from dataclasses import dataclass
 from typing import Any, TypeVar
 
 from rlhf_core.data.formats.sources import source_rows
-from rlhf_core.data.layouts.conditions import Conditions
 from rlhf_core.data.layouts.conversations import parse_prompt
-from rlhf_core.data.layouts.mapping import MappingCheck, mapped_names, with_nested_fields, with_roles_as_names
+from rlhf_core.data.layouts.mapping import (
+    Conditions,
+    MappingCheck,
+    mapped_names,
+    with_nested_fields,
+    with_roles_as_names,
+)
 from rlhf_core.data.layouts.messages import parse_messages
 from rlhf_core.data.layouts.prompt_parts import with_row_parts
 from rlhf_core.data.logs.reading import copied_traces, read_traces, tool_of

@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import lru_cache
 from itertools import chain, islice
-from typing import Any, Generic, TypeVar
+from typing import Any, Generic, TextIO, TypeVar
 
 from rlhf_core.data.records import Row
 from rlhf_core.errors import InputError
@@ -202,6 +202,15 @@ def too_long() -> BadSource:
     return BadSource(
         f"a row is longer than {MAX_ROW_CHARACTERS:,} characters. Look for an unclosed quote, or remove it."
     )
+
+
+def bounded_lines(text: TextIO) -> Iterator[str]:
+    """Yield a file's lines, raising `BadSource` at one that is past `MAX_ROW_CHARACTERS` without reading all of it."""
+    lines = iter(lambda: text.readline(MAX_ROW_CHARACTERS + 1), "")
+    for number, line in enumerate(lines, 1):
+        if len(line) > MAX_ROW_CHARACTERS:
+            raise BadSource(f"line {number}: {too_long()}")
+        yield line
 
 
 def listed_columns(names: Iterable[str]) -> str:

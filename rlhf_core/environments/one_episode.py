@@ -16,7 +16,7 @@ from rlhf_core.data.reasoning import Reply, split_reply
 from rlhf_core.data.records import Message, PromptRow, Row, as_dicts
 from rlhf_core.data.tools import with_calls, with_only_tools, without_calls
 from rlhf_core.environments.code import Seat, UsersCode
-from rlhf_core.episodes.calls import Call, CallFormat, MalformedCall
+from rlhf_core.episodes.calls import CallFormat, MalformedCall, ParsedCall
 from rlhf_core.episodes.types import Observation, Outage
 from rlhf_core.errors import InputError, brief, may_pass
 from rlhf_core.runtime.console import say_once
@@ -82,13 +82,13 @@ class OneEpisode:
             raise InputError(f"The environment's `get_reward` must return a number or None, not {reward!r:.60}.")
         return None if reward is None else float(reward)
 
-    def _calls_in(self, answer: str) -> tuple[str, list[Call]]:
+    def _calls_in(self, answer: str) -> tuple[str, list[ParsedCall]]:
         text, calls = self.call_format.calls_in(answer, self.code.definitions) if self.call_format else (answer, [])
         if len(calls) > MOST_CALLS_IN_A_TURN:
             raise MalformedCall(f"a reply may have {MOST_CALLS_IN_A_TURN} calls")
         return text, calls
 
-    def _run(self, call: Call) -> tuple[Any, bool]:
+    def _run(self, call: ParsedCall) -> tuple[Any, bool]:
         """Return a call's result, and whether it failed."""
         tools = {function.__name__: function for function in self.code.functions}
         tools |= {name: getattr(self.seat.instance, name) for name in self.code.methods}

@@ -26,7 +26,7 @@ class MalformedCall(ValueError):
 
 
 @dataclass(frozen=True)
-class Call:
+class ParsedCall:
     name: str
     arguments: dict[str, Any]
 
@@ -37,10 +37,10 @@ class CallFormat:
 
     opening: str  # a pattern for what begins them
     closing: str  # what ends them, if anything but the next opening or the end of the reply does
-    read: Callable[[str, Definitions], list[Call]]  # of the text between the two
+    read: Callable[[str, Definitions], list[ParsedCall]]  # of the text between the two
     keeps_text: bool = True  # whether the template has a place for what a reply says beside its calls
 
-    def calls_in(self, answer: str, definitions: Definitions) -> tuple[str, list[Call]]:
+    def calls_in(self, answer: str, definitions: Definitions) -> tuple[str, list[ParsedCall]]:
         """Return the text beside the calls, and the calls. Raise `MalformedCall` if any cannot be read."""
         text, *blocks = re.split(self.opening, answer)
         calls = []
@@ -58,27 +58,27 @@ class CallFormat:
         return text.strip() if self.keeps_text else "", calls
 
 
-def _call(name: Any, arguments: Any) -> Call:
+def _call(name: Any, arguments: Any) -> ParsedCall:
     if not (name and isinstance(name, str) and isinstance(arguments, dict)):
         raise ValueError("a call needs a name, and its arguments by name")
     json.dumps([name, arguments], ensure_ascii=False).encode()  # raises for what no template can write
-    return Call(name, arguments)
+    return ParsedCall(name, arguments)
 
 
-def _json_calls(body: str, definitions: Definitions) -> list[Call]:
+def _json_calls(body: str, definitions: Definitions) -> list[ParsedCall]:
     """`{"name": "f", "arguments": {"x": 1}}`, or a list of those."""
     value = json.loads(body)
     objects = [one if isinstance(one, dict) else {} for one in (value if isinstance(value, list) else [value])]
     return [_call(one.get("name"), one.get("arguments", one.get("parameters", {}))) for one in objects]
 
 
-def _named_json_call(body: str, definitions: Definitions) -> list[Call]:
+def _named_json_call(body: str, definitions: Definitions) -> list[ParsedCall]:
     """`f`, some markers, and `{"x": 1}`."""
     match = re.fullmatch(r"([\w.-]+)[^{]*(\{.*)", body, re.DOTALL)
     return [_call(match[1], json.loads(match[2]))] if match else []
 
 
-def _tagged_call(body: str, definitions: Definitions) -> list[Call]:
+def _tagged_call(body: str, definitions: Definitions) -> list[ParsedCall]:
     """`<function=f><parameter=x>1</parameter></function>`. Only the tool's definition says whether 1 is a number."""
     match = re.fullmatch(r"<function=([^>]+)>(.*)</function>", body, re.DOTALL)
     if not match:
@@ -99,7 +99,7 @@ def _json_or_python(text: str) -> Any:
     return ast.literal_eval(text.strip())  # a template may print `True`
 
 
-def _python_calls(body: str, definitions: Definitions) -> list[Call]:
+def _python_calls(body: str, definitions: Definitions) -> list[ParsedCall]:
     """`[f(x=1)]`. It is parsed, and never run."""
     calls = []
     for node in getattr(ast.parse(body, mode="eval").body, "elts", ()):
@@ -110,7 +110,7 @@ def _python_calls(body: str, definitions: Definitions) -> list[Call]:
     return calls
 
 
-def _gemma_call(body: str, definitions: Definitions) -> list[Call]:
+def _gemma_call(body: str, definitions: Definitions) -> list[ParsedCall]:
     """`call:f{x:<|"|>text<|"|>}`, which is JSON with bare keys and another mark for quoting."""
     pieces = body.removeprefix("call:").split('<|"|>')
     pieces[0::2] = [re.sub(r"([{,]\s*)([\w-]+)\s*:", r'\1"\2":', piece) for piece in pieces[0::2]]
@@ -133,7 +133,7 @@ FORMATS = (
 
 def call_format_of(policy: Policy) -> CallFormat:
     """Return the format that reads back a call as the policy's template writes it. Raise `InputError` if none does."""
-    call = Call("find", {"word": "red", "count": 2})
+    call = ParsedCall("find", {"word": "red", "count": 2})
     kinds = {"word": {"type": "string", "description": "Any."}, "count": {"type": "integer", "description": "Any."}}
     function = {"name": "find", "description": "Finds.", "parameters": {"type": "object", "properties": kinds}}
     definitions = [{"type": "function", "function": function}]

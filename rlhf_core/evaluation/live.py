@@ -13,7 +13,7 @@ from typing import Literal
 from scipy.stats import binomtest, fisher_exact
 
 from rlhf_core.data.logs.records import Trace
-from rlhf_core.data.logs.verdicts import Verdict
+from rlhf_core.data.logs.verdicts import LoggedVerdict
 from rlhf_core.evaluation.statistics.sequential import ENOUGH_EVIDENCE, direction, evidence
 
 # What `rlhf serve` tags its traces with. Only those of a split of the traffic have the last three.
@@ -82,13 +82,13 @@ def without_text(trace: Trace) -> Trace:
     return replace(trace, prompt=None, reply=None, model=trace.model or UNNAMED, attributes=attributes)
 
 
-def figures_by_version(traces: Sequence[Trace], verdicts: Sequence[Verdict]) -> list[VersionFigures]:
+def figures_by_version(traces: Sequence[Trace], verdicts: Sequence[LoggedVerdict]) -> list[VersionFigures]:
     """Return the figures of each version, in the order in which they first answered."""
     versions = dict.fromkeys(str(trace.model) for trace in sorted(traces, key=lambda trace: trace.time))
     return [_figures(version, traces, verdicts) for version in versions]
 
 
-def _figures(version: str, traces: Sequence[Trace], verdicts: Sequence[Verdict]) -> VersionFigures:
+def _figures(version: str, traces: Sequence[Trace], verdicts: Sequence[LoggedVerdict]) -> VersionFigures:
     own = [trace for trace in traces if trace.model == version]
     ratings = [one.good for one in verdicts if one.trace.model == version and one.good is not None]
     lengths = [float(trace.attributes[LENGTH_TAG]) for trace in own if LENGTH_TAG in trace.attributes]
@@ -140,7 +140,7 @@ def _mean_share(traces: Sequence[Trace]) -> float:
     return fmean({_session_of(trace): float(trace.attributes[SHARE_TAG]) for trace in traces}.values())
 
 
-def live_test(split: SharedTraffic, verdicts: Sequence[Verdict]) -> LiveTest:
+def live_test(split: SharedTraffic, verdicts: Sequence[LoggedVerdict]) -> LiveTest:
     """Test the candidate of a split. `verdicts` may also be on other traffic."""
     versions_of: defaultdict[str, set[str | None]] = defaultdict(set)
     for trace in split.traces:
@@ -168,7 +168,7 @@ def live_test(split: SharedTraffic, verdicts: Sequence[Verdict]) -> LiveTest:
     )
 
 
-def _leads(candidate: str, ratings: Sequence[Verdict]) -> Iterator[float]:
+def _leads(candidate: str, ratings: Sequence[LoggedVerdict]) -> Iterator[float]:
     """Yield, for each pair of sessions, how far the candidate's share of good ratings is above the champion's.
 
     Failed requests do not count. One outage fails many at once, which would outweigh the few replies that are rated.
@@ -195,7 +195,7 @@ def _failures(split: SharedTraffic) -> Iterator[str]:
 
 
 def _warnings(
-    champion: VersionFigures, candidate: VersionFigures, share: float | None, ratings: Sequence[Verdict]
+    champion: VersionFigures, candidate: VersionFigures, share: float | None, ratings: Sequence[LoggedVerdict]
 ) -> Iterator[str]:
     """Yield what would make the test unfair."""
     total = champion.sessions + candidate.sessions

@@ -15,7 +15,7 @@ from rlhf_core.distributed.workers.launch import require_devices
 from rlhf_core.errors import InputError
 from rlhf_core.judges.settings import JudgeSettings, ModelJudge
 from rlhf_core.models.quantising import require_bitsandbytes
-from rlhf_core.planning.sizing.changes import Change, changed, savings_that_fit, smallest_changes
+from rlhf_core.planning.sizing.changes import Override, changed, savings_that_fit, smallest_changes
 from rlhf_core.planning.sizing.disk import StageDisk, disk_by_stage, peak_disk
 from rlhf_core.planning.sizing.host import host_memory
 from rlhf_core.planning.sizing.machine import Machine, this_machine
@@ -40,7 +40,7 @@ class Memory:
     available: float  # the bytes that one process may use
     host_available: float | None  # None if there is no GPU, or it is not known
     sharers: int  # how many processes divide one device's memory
-    savings: Sequence[Change] = ()  # that the run takes by itself. The sizes above are with them
+    savings: Sequence[Override] = ()  # that the run takes by itself. The sizes above are with them
     changes: Sequence[str] = ()  # the smallest that would make it fit, as `--set` takes them
 
     @property

@@ -16,7 +16,7 @@ from rlhf_core.episodes.types import Turn
 from rlhf_core.errors import InputError
 from rlhf_core.generation.samples import Sample
 from rlhf_core.models.encoding import Exchange
-from rlhf_core.policy.rollout import Rollout, RolloutSource, Verdicts
+from rlhf_core.policy.rollout import BatchScores, Rollout, RolloutSource
 from rlhf_core.policy.tracking import timed
 from rlhf_core.runtime.background import in_background
 
@@ -29,7 +29,7 @@ CHECKED_STEPS = (1, 8, 64)
 class NextBatch:
     step: int
     answers: list[Turn]  # on the CPU
-    verdicts: Verdicts | None  # None if the reward cannot run in the background
+    verdicts: BatchScores | None  # None if the reward cannot run in the background
 
     @property
     def texts(self) -> list[str]:

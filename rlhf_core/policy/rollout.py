@@ -56,7 +56,7 @@ class Bonus:
 
 
 @dataclass(frozen=True)
-class Verdicts:
+class BatchScores:
     """What the judges made of a batch of answers."""
 
     proxy: list[Score]  # the reward's score of each
@@ -182,20 +182,20 @@ class RolloutSource:
         prompts = [row.prompt for row in self.prompts_at(step)]
         return start_playing(self.policy, prompts, derive_seed(self.seed, step))
 
-    def judge(self, step: int, answers: Sequence[Answer], *, alone: bool = False) -> Verdicts:
+    def judge(self, step: int, answers: Sequence[Answer], *, alone: bool = False) -> BatchScores:
         """Score that step's answers. All processes call this together or, with `alone`, only the first does."""
         rows = self.prompts_at(step)
 
         def scores_by(judge: Scorer) -> list[Score]:
             return score_each(for_first_worker(judge) if alone else judge, rows, answers)
 
-        return Verdicts(scores_by(self.reward), scores_by(self.bonus.judge) if self.bonus else [])
+        return BatchScores(scores_by(self.reward), scores_by(self.bonus.judge) if self.bonus else [])
 
     def rollout_of(
         self,
         step: int,
         answers: Sequence[Turn],
-        verdicts: Verdicts,
+        verdicts: BatchScores,
         value_head: torch.nn.Module | None,
         metrics: dict[str, float],
     ) -> Rollout:
@@ -248,7 +248,7 @@ class RolloutSource:
         )
 
     def _scores(
-        self, step: int, answers: Sequence[Turn], verdicts: Verdicts, metrics: dict[str, float]
+        self, step: int, answers: Sequence[Turn], verdicts: BatchScores, metrics: dict[str, float]
     ) -> tuple[Tensor, Tensor]:
         """Return a rollout's `scores` and `is_scored`, and add their means to `metrics`."""
         settings = self.settings

@@ -8,9 +8,27 @@ import signal
 import subprocess
 import sys
 import threading
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
+from pathlib import Path
 
 SECONDS_TO_STOP = 8
+QUOTED_LINES = 3
+
+
+def start_tethered(command: Sequence[str], environment: Mapping[str, str], log: Path) -> "subprocess.Popen[bytes]":
+    """Start a server that ends with this process, or when its `stdin` is closed. Ctrl-C does not reach it."""
+    tethered = [sys.executable, "-P", "-m", __name__, *command]
+    with log.open("wb") as output:
+        return subprocess.Popen(
+            tethered, env=environment, stdin=subprocess.PIPE, stdout=output, stderr=output, start_new_session=True
+        )
+
+
+def last_words(log: Path) -> str:
+    """The end of a server's log, on one line, for the error that says it did not start."""
+    lines = log.read_text(errors="replace").strip().splitlines()[-QUOTED_LINES:]
+    return " / ".join(line[:300] for line in lines) or "it printed nothing"
 
 
 def tether(command: list[str]) -> int:

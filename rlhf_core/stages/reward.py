@@ -21,9 +21,9 @@ from rlhf_core.models.storage.adapter_folders import as_plain_model
 from rlhf_core.models.storage.source import ModelSource, copy_model
 from rlhf_core.recipe import Recipe
 from rlhf_core.reward.ensemble import Ensemble, load_reward, member_folder
-from rlhf_core.reward.fitting import Fitting
 from rlhf_core.reward.model import RewardModel
 from rlhf_core.reward.settings import RewardTraining
+from rlhf_core.reward.training import Fitting
 from rlhf_core.rounds.gold import training_votes
 from rlhf_core.rounds.outputs import report_reading
 from rlhf_core.rounds.setup import Setup, Workdir

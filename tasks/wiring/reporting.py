@@ -8,7 +8,7 @@ from rlhf_core.reports.page import Page, escape_markdown
 from rlhf_core.runtime.atomic import atomic_path
 from rlhf_core.runtime.console import ConsoleReporter, say
 from rlhf_pipeline.artifacts.runs.run import Run
-from rlhf_pipeline.tasks.wiring.live import show_progress, show_summary
+from rlhf_pipeline.tasks.wiring.prefect_ui import show_progress, show_summary
 
 SECONDS_BETWEEN_UPDATES = 2
 

@@ -27,7 +27,7 @@ from rlhf_pipeline.artifacts.versions.flavours import add_flavours
 from rlhf_pipeline.artifacts.versions.registry import Files, Origin, Registry
 from rlhf_pipeline.tasks.wiring.cache_keys import essentials
 from rlhf_pipeline.tasks.wiring.context import Destination
-from rlhf_pipeline.tasks.wiring.live import link_back
+from rlhf_pipeline.tasks.wiring.prefect_ui import link_back
 from rlhf_pipeline.tasks.wiring.reporting import StageReporter, checkpoint_name
 
 T = TypeVar("T")

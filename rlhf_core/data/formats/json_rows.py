@@ -8,8 +8,16 @@ import json
 import re
 from typing import Any, TextIO
 
-from rlhf_core.data.formats.decoding import bounded_lines
-from rlhf_core.data.rows import MAX_ROW_CHARACTERS, BadRow, BadSource, PlacedRows, numbered, too_deep, too_long
+from rlhf_core.data.rows import (
+    MAX_ROW_CHARACTERS,
+    BadRow,
+    BadSource,
+    PlacedRows,
+    bounded_lines,
+    numbered,
+    too_deep,
+    too_long,
+)
 
 _CHARACTERS_EXAMINED = 2**20
 # An object whose first key is one of these, and holds a list, is only a wrapper around the rows.

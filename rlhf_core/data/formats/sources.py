@@ -1,6 +1,7 @@
 """Finds a source's files and reads their rows. A source is a file, a folder of files or a Hub data set."""
 
 import gzip
+import io
 import re
 import zipfile
 import zlib
@@ -8,10 +9,11 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import BinaryIO, TextIO, cast
 
-from rlhf_core.data.formats.decoding import bounded_lines, open_text
+import chardet
+
 from rlhf_core.data.formats.json_rows import json_rows
 from rlhf_core.data.formats.tables import csv_rows
-from rlhf_core.data.rows import BadSource, IsHeader, PlacedRows, numbered
+from rlhf_core.data.rows import BadSource, IsHeader, PlacedRows, bounded_lines, numbered
 from rlhf_core.data.settings import PreferenceSource, PromptSettings, Source
 from rlhf_core.errors import InputError, brief
 from rlhf_core.runtime.hashing import digest, hash_file
@@ -27,6 +29,11 @@ ALWAYS_UNPACKED_BYTES = 2**26
 _ABOUT_THE_DATA = re.compile(r"(readme|licen[cs]e|notice|changelog|dataset_infos?|dataset_dict)\b.*", re.IGNORECASE)
 # What the libraries for gzip, Parquet and workbooks raise on a damaged file.
 _DAMAGED_FILE_ERRORS = (OSError, EOFError, ValueError, KeyError, SyntaxError, zlib.error, zipfile.BadZipFile)
+_BYTES_EXAMINED = 2**24
+# Those in which Excel and Notepad save. Left to choose among all that it knows, chardet takes Windows-1252 text with
+# few accents for another Latin code page, and some of its letters change.
+_ENCODINGS = "utf-8 utf-8-sig utf-16 utf-16-le utf-16-be utf-32".split()
+_ENCODINGS += "cp1252 cp1251 cp1253 cp1255 cp1256 cp874 gb18030 big5 cp932 cp949".split()
 
 
 def is_data_file(name: str) -> bool:
@@ -188,7 +195,7 @@ def _file_rows(path: Path, settings: Source, is_header: IsHeader, note: Callable
 
             yield from sheet_rows(raw, settings.sheet, is_header, note)
         else:
-            with open_text(raw, settings.encoding, note) as text:
+            with _open_text(raw, settings.encoding, note) as text:
                 yield from _text_rows(text, suffix, is_header, note)
 
 
@@ -208,6 +215,25 @@ def _parquet_rows(raw: BinaryIO) -> PlacedRows:
 
     batches = pq.ParquetFile(raw).iter_batches(1024)
     return numbered(row for batch in batches for row in batch.to_pylist())
+
+
+def _open_text(raw: BinaryIO, encoding: str | None, note: Callable[[str], None]) -> TextIO:
+    """Open a binary file as text, in the given encoding or the one that chardet detects. A bad byte then raises."""
+    if encoding is None:
+        sample = raw.read(_BYTES_EXAMINED + 1)  # the extra byte tells chardet that it may end within a character
+        options = {"include_encodings": _ENCODINGS, "no_match_encoding": "utf-8", "compat_names": False}
+        encoding = chardet.detect(sample, max_bytes=_BYTES_EXAMINED, **options)["encoding"] or "utf-8"  # type: ignore[arg-type]
+        if not encoding.startswith("utf") and _is_mostly_utf8(sample):
+            encoding = "utf-8"  # so that it is refused at its damage: chardet would garble every accent in it
+        if not encoding.startswith("utf"):
+            note(f"It is not UTF-8, and was read as {encoding}. If its text looks wrong, give `--encoding`.")
+    raw.seek(0)
+    return io.TextIOWrapper(raw, "utf-8-sig" if encoding in ("utf-8", "utf8") else encoding, newline="")
+
+
+def _is_mostly_utf8(sample: bytes) -> bool:
+    text = sample.decode("utf-8", "replace")
+    return 2 * text.count("\ufffd") <= len(text) - len(text.encode("ascii", "ignore"))
 
 
 def _text_rows(text: TextIO, suffix: str, is_header: IsHeader, note: Callable[[str], None]) -> PlacedRows:

@@ -8,7 +8,6 @@ from dataclasses import dataclass, replace
 from itertools import chain, islice
 from typing import TextIO
 
-from rlhf_core.data.formats.decoding import bounded_lines
 from rlhf_core.data.rows import (
     MAX_ROW_CHARACTERS,
     BadRow,
@@ -16,6 +15,7 @@ from rlhf_core.data.rows import (
     IsHeader,
     PlacedRows,
     TableRow,
+    bounded_lines,
     column_key,
     too_long,
 )

@@ -7,14 +7,14 @@ from types import ModuleType
 from typing import Any
 
 from rlhf_core.data.formats.sources import require_copy, source_rows
-from rlhf_core.data.layouts.conditions import Conditions
 from rlhf_core.data.layouts.joining import has_id
+from rlhf_core.data.layouts.mapping import Conditions
 from rlhf_core.data.logs import langfuse, langsmith, mlflow_traces, open_webui, opentelemetry
 from rlhf_core.data.logs.assembling import assemble
 from rlhf_core.data.logs.copies import read_copy
 from rlhf_core.data.logs.records import Feedback, Span, Trace
 from rlhf_core.data.privacy.redaction import Redactor, pseudonym, redaction_note, safe_name
-from rlhf_core.data.privacy.users import Users
+from rlhf_core.data.privacy.screening import Users
 from rlhf_core.data.rows import BadRow, PlacedRows, Reading, column_key, plain_values
 from rlhf_core.data.settings import Source
 

@@ -28,7 +28,7 @@ _MERIT = re.compile(r"(?<![a-z])(like|(thumbs?)?up(?!d)|positive|quality|free|no
 
 
 @dataclass(frozen=True, slots=True)
-class Verdict:
+class LoggedVerdict:
     """One voter's word on one reply."""
 
     trace: Trace
@@ -39,7 +39,7 @@ class Verdict:
 
 def verdicts_in(
     traces: Sequence[Trace], name: str | None, good_from: float | None, reading: Reading[Any]
-) -> list[Verdict]:
+) -> list[LoggedVerdict]:
     """Return the verdicts that count, oldest first. `name` is the source's `feedback`."""
     given = [(trace, one) for trace in traces for one in trace.feedback]
     given.sort(key=lambda pair: pair[1].time or pair[0].time)
@@ -49,7 +49,7 @@ def verdicts_in(
     for trace, one, good in [*_as_thumbs(ratings, good_from, reading), *corrections]:
         voter = one.voter or trace.user or f"session {trace.session or trace.id}"
         reply = trace.id if trace.reply is None else (trace.prompt, trace.reply)
-        latest[name_key(voter), reply, one.is_correction] = Verdict(trace, one, voter, good)
+        latest[name_key(voter), reply, one.is_correction] = LoggedVerdict(trace, one, voter, good)
     if repeats := len(ratings) + len(corrections) - len(latest):
         reading.note(f"{repeats:,} verdict(s) do not count, saying nothing or being replaced by the voter's later one.")
     return _within_fair_shares(list(latest.values()), reading)
@@ -125,7 +125,7 @@ def _number(value: Any) -> float | None:
         return None
 
 
-def _within_fair_shares(verdicts: list[Verdict], reading: Reading[Any]) -> list[Verdict]:
+def _within_fair_shares(verdicts: list[LoggedVerdict], reading: Reading[Any]) -> list[LoggedVerdict]:
     """Keep each voter's earliest verdicts, up to their share.
 
     That is ten times what the median voter gave, or a tenth of what all others gave if that is more. It is never

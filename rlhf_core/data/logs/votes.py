@@ -6,7 +6,7 @@ from typing import Any
 
 from rlhf_core.data.layouts.scored import ScoredAnswer, group_scored
 from rlhf_core.data.logs.records import Trace
-from rlhf_core.data.logs.verdicts import Verdict, verdicts_in
+from rlhf_core.data.logs.verdicts import LoggedVerdict, verdicts_in
 from rlhf_core.data.records import SESSION_COLUMN, Comparison, PromptRow, Response, Row, Vote, VoterKind
 from rlhf_core.data.rows import Reading, Skipped
 from rlhf_core.data.settings import PreferenceSource, PromptSettings
@@ -65,7 +65,7 @@ def logged_prompts(traces: Sequence[Trace], reading: Reading[Any]) -> list[Promp
     return list(rows.values())
 
 
-def _vote(verdict: Verdict, settings: PreferenceSource | PromptSettings) -> Vote:
+def _vote(verdict: LoggedVerdict, settings: PreferenceSource | PromptSettings) -> Vote:
     """Return a vote for the first of two responses."""
     kind: VoterKind = getattr(settings, "voters", "unknown")
     if kind == "unknown":

@@ -12,8 +12,7 @@ from pathlib import PurePath
 from rlhf_core.data.records import Comparison, Vote
 from rlhf_core.data.settings import DroppedRows
 from rlhf_core.data.votes.corrections import find_changes
-from rlhf_core.data.votes.identity import Held, Opinion, VoteIndex, held_votes, may_be_the_same
-from rlhf_core.data.votes.merging import merge_repeats
+from rlhf_core.data.votes.identity import Held, Opinion, VoteIndex, held_votes, may_be_the_same, merge_repeats
 from rlhf_core.data.votes.renaming import ANY_SOURCE, Recogniser, Whereabouts, file_name
 
 

@@ -3,7 +3,6 @@
 import atexit
 import os
 import subprocess
-import sys
 import time
 from contextlib import suppress
 from dataclasses import dataclass
@@ -17,9 +16,9 @@ from rlhf_core.generation.servers.connection import Connection
 from rlhf_core.generation.servers.transfers import Transfers
 from rlhf_core.runtime.atomic import remove
 from rlhf_core.runtime.console import say
+from rlhf_core.runtime.tether import last_words, start_tethered
 
 SECONDS_FOR_A_HEALTH_CHECK = 30
-QUOTED_LINES = 3  # of the log of a server that ends too soon
 # A shell otherwise ends at once on SIGTERM, and the tether then kills a server that is still shutting down.
 WAIT_FOR_THE_SERVER = "trap 'exit 143' TERM"
 VARIABLES = {
@@ -86,15 +85,7 @@ def _start(settings: ServerSettings, command: str) -> None:
     clear_on_release(settings)
     log = transfers.folder / "server.log"
     say(f"  Starting the inference server. Its log is {log}.")
-    with log.open("wb") as output:
-        process = subprocess.Popen(
-            [sys.executable, "-P", "-m", "rlhf_core.runtime.tether", "sh", "-c", f"{WAIT_FOR_THE_SERVER}; {command}"],
-            env=VARIABLES | os.environ,
-            stdin=subprocess.PIPE,
-            stdout=output,
-            stderr=output,
-            start_new_session=True,  # Ctrl-C is for this process, which then ends the server
-        )
+    process = start_tethered(["sh", "-c", f"{WAIT_FOR_THE_SERVER}; {command}"], VARIABLES | os.environ, log)
     _started[settings.url] = Started(command, process, lock)
     try:
         _wait_until_healthy(settings, process, log)
@@ -108,10 +99,8 @@ def _wait_until_healthy(settings: ServerSettings, process: "subprocess.Popen[byt
     deadline = time.monotonic() + settings.start_timeout
     while not _is_healthy(settings):
         if process.poll() is not None:
-            lines = log.read_text(errors="replace").strip().splitlines() or ["it printed nothing"]
-            last_lines = " / ".join(line[:300] for line in lines[-QUOTED_LINES:])
             raise InputError(
-                f"`hardware.server.command` ended before it served ({last_lines}), with exit code "
+                f"`hardware.server.command` ended before it served ({last_words(log)}), with exit code "
                 f"{process.returncode}. See {log}."
             )
         if time.monotonic() > deadline:

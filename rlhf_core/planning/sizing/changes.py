@@ -21,7 +21,7 @@ SAVINGS = (*FLOORS, "hardware.gradient_checkpointing", "hardware.offload")
 
 
 @dataclass(frozen=True)
-class Change:
+class Override:
     key: str
     value: Any
     written: str  # the value as `--set` takes it
@@ -31,14 +31,14 @@ class Change:
         return f"{self.key}={self.written}"
 
 
-def savings_that_fit(recipe: Recipe, fits: Callable[[Recipe], bool], *, gpu: bool) -> list[Change] | None:
+def savings_that_fit(recipe: Recipe, fits: Callable[[Recipe], bool], *, gpu: bool) -> list[Override] | None:
     """The mildest savings with which the recipe `fits`, of those that a run takes by itself. None if none will do."""
     options = [change for change in _options(recipe, gpu=gpu) if _is_taken_unasked(change, recipe)]
     fitting = [_milder(recipe, list(chosen), fits) for chosen in _sets_of(options) if fits(changed(recipe, chosen))]
     return min(fitting, key=lambda changes: sum(_slowdown(change, recipe) for change in changes), default=None)
 
 
-def smallest_changes(recipe: Recipe, fits: Callable[[Recipe], bool], *, gpu: bool) -> list[Change] | None:
+def smallest_changes(recipe: Recipe, fits: Callable[[Recipe], bool], *, gpu: bool) -> list[Override] | None:
     """The cheapest changes that the user must make, after which the recipe `fits` with savings. None if none do."""
     options = list(_options(recipe, gpu=gpu))
     savings = [change for change in options if _is_taken_unasked(change, recipe)]
@@ -55,24 +55,24 @@ def smallest_changes(recipe: Recipe, fits: Callable[[Recipe], bool], *, gpu: boo
     return None
 
 
-def changed(recipe: Recipe, changes: Sequence[Change]) -> Recipe:
+def changed(recipe: Recipe, changes: Sequence[Override]) -> Recipe:
     return reduce(lambda section, change: _with_value(section, change.key, change.value), changes, recipe)
 
 
-def _is_taken_unasked(change: Change, recipe: Recipe) -> bool:
+def _is_taken_unasked(change: Override, recipe: Recipe) -> bool:
     return change.key in SAVINGS and not recipe.sets(change.key)
 
 
-def _sets_of(options: Sequence[Change]) -> list[tuple[Change, ...]]:
+def _sets_of(options: Sequence[Override]) -> list[tuple[Override, ...]]:
     return [chosen for count in range(len(options) + 1) for chosen in combinations(options, count)]
 
 
-def _slowdown(change: Change, recipe: Recipe) -> float:
+def _slowdown(change: Override, recipe: Recipe) -> float:
     """A rough measure of the time that a saving costs: 1 for each halving of a size, and 1.5 for any other."""
     return math.log2(attrgetter(change.key)(recipe) / change.value) if change.key in FLOORS else 1.5
 
 
-def _milder(recipe: Recipe, changes: list[Change], fits: Callable[[Recipe], bool]) -> list[Change]:
+def _milder(recipe: Recipe, changes: list[Override], fits: Callable[[Recipe], bool]) -> list[Override]:
     """Double, in turns, each size that was set to its floor, for as long as the recipe still fits."""
     growing = [index for index, change in enumerate(changes) if change.key in FLOORS]
     while growing:
@@ -86,21 +86,21 @@ def _milder(recipe: Recipe, changes: list[Change], fits: Callable[[Recipe], bool
     return changes
 
 
-def _options(recipe: Recipe, *, gpu: bool) -> Iterator[Change]:
+def _options(recipe: Recipe, *, gpu: bool) -> Iterator[Override]:
     hardware = recipe.hardware
     if not hardware.gradient_checkpointing:
-        yield Change("hardware.gradient_checkpointing", True, "true", SAME_RESULT)
+        yield Override("hardware.gradient_checkpointing", True, "true", SAME_RESULT)
     for key, floor in FLOORS.items():
         if attrgetter(key)(recipe) > floor:
-            yield Change(key, floor, str(floor), SAME_RESULT)
+            yield Override(key, floor, str(floor), SAME_RESULT)
     if hardware.world_size > 1 and not hardware.shards:
-        yield Change("hardware.strategy", "fsdp", "fsdp", SAME_RESULT)
+        yield Override("hardware.strategy", "fsdp", "fsdp", SAME_RESULT)
     if gpu and not hardware.offload and not hardware.shards:
-        yield Change("hardware.offload", True, "true", SAME_RESULT)
+        yield Override("hardware.offload", True, "true", SAME_RESULT)
     if hardware.world_size > 1 and hardware.gather_to_sample:
-        yield Change("hardware.gather_to_sample", False, "false", LAST_RESORT)
+        yield Override("hardware.gather_to_sample", False, "false", LAST_RESORT)
     if recipe.optimize.has_separate_critic:
-        yield Change("optimize.critic.kind", "shared", "shared", OTHER_TRAINING)
+        yield Override("optimize.critic.kind", "shared", "shared", OTHER_TRAINING)
 
     trained = {"optimize": recipe.optimize.lora}
     if recipe.reward.trains_a_model:
@@ -109,13 +109,13 @@ def _options(recipe: Recipe, *, gpu: bool) -> Iterator[Change]:
         trained["sft"] = recipe.sft.lora
     for section, lora in trained.items():
         if lora is None:
-            yield Change(f"{section}.lora", Lora(), "{}", OTHER_TRAINING)
+            yield Override(f"{section}.lora", Lora(), "{}", OTHER_TRAINING)
         if not is_quantised(lora):
             quantised = (lora or Lora()).model_copy(update={"quantize": "nf4"})
             yield _Quantising(f"{section}.lora", quantised, "nf4", LAST_RESORT)
 
 
-class _Quantising(Change):
+class _Quantising(Override):
     """It replaces the whole `lora` section here, and is one key of it for the user."""
 
     def __str__(self) -> str:

@@ -2,7 +2,7 @@ import pytest
 
 from rlhf_core.data.in_memory import preferences_from, prompts_from
 from rlhf_core.data.privacy.redaction import Redactor, count_details, pseudonym
-from rlhf_core.data.privacy.users import Users
+from rlhf_core.data.privacy.screening import Users
 
 # The keys are put together here, so that no scanner takes this file for a leak.
 DETAILS = {

@@ -3,7 +3,7 @@
 import pytest
 
 from rlhf_core.data.description import describe
-from rlhf_core.data.votes.merging import merge_repeats
+from rlhf_core.data.votes.identity import merge_repeats
 from tests.core.data.reading import read
 
 COUNTS = {

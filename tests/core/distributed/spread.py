@@ -15,8 +15,8 @@ from rlhf_core.errors import InputError
 from rlhf_core.judges.base import Request
 from rlhf_core.models.storage.finding import find_model
 from rlhf_core.policy.checkpoints import Checkpoints, Progress
-from rlhf_core.reward.fitting import Fitting
 from rlhf_core.reward.settings import RewardTraining
+from rlhf_core.reward.training import Fitting
 from tests import tiny
 from tests.core.policy.training import Scoring, make_dpo, make_ppo, make_sft, votes
 

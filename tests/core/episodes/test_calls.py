@@ -2,11 +2,11 @@
 
 import pytest
 
-from rlhf_core.episodes.calls import FORMATS, Call, MalformedCall
+from rlhf_core.episodes.calls import FORMATS, MalformedCall, ParsedCall
 
 KINDS = {"id": {"type": "string"}, "count": {"type": "integer"}, "all": {"type": "boolean"}}
 DEFINITIONS = [{"type": "function", "function": {"name": "find", "parameters": {"properties": KINDS}}}]
-CALL = Call("find", {"id": "007", "count": 2, "all": True})
+CALL = ParsedCall("find", {"id": "007", "count": 2, "all": True})
 ARGUMENTS = '{"id": "007", "count": 2, "all": true}'
 JSON = f'{{"name": "find", "arguments": {ARGUMENTS}}}'
 TAGS = "<parameter=id>\n007\n</parameter>\n<parameter=count>\n2\n</parameter>\n<parameter=all>\nTrue\n</parameter>"

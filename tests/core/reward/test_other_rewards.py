@@ -13,11 +13,11 @@ from rlhf_core.judges.settings import ModelJudge
 from rlhf_core.models.storage.finding import find_model
 from rlhf_core.reward import training
 from rlhf_core.reward.examples import encode_examples
-from rlhf_core.reward.fitting import Fitting
 from rlhf_core.reward.model import RewardModel, Scoring
 from rlhf_core.reward.pairwise import as_orders, both_orders
 from rlhf_core.reward.process import ProcessModel
 from rlhf_core.reward.settings import RewardTraining
+from rlhf_core.reward.training import Fitting
 from rlhf_core.runtime.reporter import SILENT, Reporter
 from tests import tiny
 from tests.core.policy.training import votes
