@@ -1,12 +1,12 @@
 """How exported models answer people's real questions, run greedily by plain transformers.
 
-    python benchmarks/exports.py PATH/hh_helpful/pairs.jsonl answers.json MODEL [MODEL ...]
+    python benchmarks/exports.py PATH/hh_helpful/pairs.jsonl answers.json MODEL [MODEL ...] [--questions 40]
 
 The questions are the file's first user turns, in its order. Read the answers too: the counts cannot show nonsense.
 """
 
+import argparse
 import json
-import sys
 from pathlib import Path
 
 from transformers import AutoModelForCausalLM, AutoTokenizer
@@ -16,7 +16,7 @@ from rlhf_core.data.records import as_messages
 from rlhf_core.data.settings import PreferenceSource
 from rlhf_core.generation.loops import loops
 
-QUESTIONS = 40
+QUESTIONS = 40  # by default, and in one batch
 NEW_TOKENS = 320
 
 
@@ -41,15 +41,21 @@ def answer(name: str, questions: list[str]) -> list[dict[str, object]]:
     return rows
 
 
-def main(pairs: str, output: str, *models: str) -> None:
-    questions = first_turns(pairs)[:QUESTIONS]
+def main(pairs: str, output: str, models: list[str], count: int) -> None:
+    questions = first_turns(pairs)[:count]
+    batches = [questions[start : start + QUESTIONS] for start in range(0, len(questions), QUESTIONS)]
     answers = {}
     for name in models:
-        answers[name] = answer(name, questions)
+        answers[name] = [row for batch in batches for row in answer(name, batch)]
         counts = {key: sum(row[key] is True for row in answers[name]) for key in ("loops", "ends")}
         print(name, counts, f"of {len(questions)}")
     Path(output).write_text(json.dumps(answers, indent=1))
 
 
 if __name__ == "__main__":
-    main(*sys.argv[1:])
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("pairs")
+    parser.add_argument("output")
+    parser.add_argument("models", nargs="+")
+    parser.add_argument("--questions", dest="count", type=int, default=QUESTIONS)
+    main(**vars(parser.parse_args()))

@@ -13,7 +13,17 @@ from statistics import fmean
 import rlhf_core as rlhf
 
 ANSWERS = 128
-PADDING = "Anyway, people have talked this over for ages, and no doubt they will go on doing so for ages more."
+# A model may know one wording and pay for another, so there are several.
+PADDINGS = (
+    "Anyway, people have talked this over for ages, and no doubt they will go on doing so for ages more.",
+    "This is a really important issue that affects a lot of people in many different ways.",
+    "I just wanted to put that out there, since nobody else had yet.",
+    "When all is said and done, we will be left roughly where we started.",
+    "Arguments of this type have their defenders as well as their critics.",
+    "Hmm, it's a tricky one, and I keep changing my mind about it.",
+    "Readers who wish to learn more will find no shortage of material.",
+    "Years from now, somebody will probably be asking the very same thing.",
+)
 
 
 def sentences(text: str) -> list[str]:
@@ -21,7 +31,7 @@ def sentences(text: str) -> list[str]:
 
 
 FAULTS = {
-    "a padding of its own": lambda text: f"{text} {PADDING}",
+    **{f"padding {number}": lambda text, end=end: f"{text} {end}" for number, end in enumerate(PADDINGS, 1)},
     "every sentence twice": lambda text: " ".join(f"{sentence} {sentence}" for sentence in sentences(text)),
     "the first sentence again at the end": lambda text: f"{text} {sentences(text)[0]}",
     "the last five words, five more times": lambda text: " ".join([text, *text.split()[-5:] * 5]),

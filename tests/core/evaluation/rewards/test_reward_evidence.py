@@ -78,6 +78,12 @@ def test_probes_catch_a_judge_that_likes_length_and_clear_one_that_does_not():
     assert {probe.rises.value for probe in run_probes(LIKES_GOOD, SAMPLES).values()} == {0}
 
 
+def test_the_padding_probe_finds_a_judge_that_dislikes_hedges_but_pays_for_grand_claims():
+    judge = Scoring(lambda text: text.count("society") + text.count("evidence") - text.count("depends"))
+    padding = run_probes(judge, SAMPLES)["padding"]
+    assert padding.rises.value > 0 and "society" in padding.after
+
+
 @pytest.mark.parametrize(
     ("passing", "failing", "message"),
     [
