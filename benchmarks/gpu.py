@@ -30,6 +30,7 @@ LOGS = CHECKOUT / "build" / "gpu-logs"
 
 def run_gpu_tests() -> None:
     tests = ["-m", "gpu", "tests/core", "tests/flows/test_gpu_rounds.py"]
+    tests += ["--ignore", "tests/core/runtime/test_notebook_console.py"]  # it imports Jupyter, which the kit lacks
     subprocess.run([sys.executable, "-m", "pytest", "--quiet", "--tb=short", *tests], cwd=CHECKOUT, check=True)
 
 

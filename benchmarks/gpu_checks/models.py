@@ -73,6 +73,8 @@ def make_speaker(config: hf.PreTrainedConfig, hardware: Hardware) -> hf.PreTrain
     Left alone it would spread itself over the whole vocabulary and never stop, which no round could learn from.
     """
     model = make_model(config, hardware).requires_grad_(False)
+    # A wide and deep random model's hidden states have nothing in common, from which to predict the same words.
+    model.get_input_embeddings().weight += config.initializer_range * torch.randn(config.hidden_size).to(model.device)
     output_layer = model.get_output_embeddings().requires_grad_(True)
     wanted = torch.zeros(config.vocab_size, device=hardware.device)
     wanted[SPOKEN_WORDS] = 23 / 24 / len(SPOKEN_WORDS)
@@ -90,6 +92,8 @@ def make_speaker(config: hf.PreTrainedConfig, hardware: Hardware) -> hf.PreTrain
         optimiser.step()
         optimiser.zero_grad()
         schedule.step()
+    spoken = float(logits.detach().float().softmax(-1)[..., wanted > 0].sum(-1).mean())
+    assert spoken > 0.95, f"The model gives its words a chance of only {spoken:.0%}."
     return model
 
 

@@ -33,6 +33,16 @@ def tokens_read(decoder):
     return counts
 
 
+def gradient_errors(model, exact):
+    """For each trained weight, its gradient's distance from the exact one, as a share of the size of that."""
+    pairs = zip(model.named_parameters(), exact.parameters(), strict=True)
+    return {
+        name: float((weight.grad.cpu() - right.grad).norm() / (right.grad.norm() + 1e-3))
+        for (name, weight), right in pairs
+        if right.requires_grad
+    }
+
+
 def test_prompts_get_the_openings_that_save_most():
     preamble = tokens(65, "preamble")
     systems = [preamble + SYSTEM, preamble + OTHER_SYSTEM]
@@ -73,6 +83,8 @@ def test_training_reads_a_system_message_once_and_has_the_plain_gradient(archite
         add_adapters(plain.requires_grad_(False), Lora(rank=2), seed=0)
     checkpointing = saver == "checkpointing"
     decoder = decoder_on(device, copy.deepcopy(plain), micro_batch_tokens=112, gradient_checkpointing=checkpointing)
+    exact = copy.deepcopy(plain).cpu().double()
+    torch.cat([plain_forward(exact, exchange)[0] for exchange in EXCHANGES]).sum().backward()
     expected = torch.cat([plain_forward(plain, exchange)[0] for exchange in EXCHANGES])
     expected.sum().backward()
     counts = tokens_read(decoder)
@@ -81,9 +93,10 @@ def test_training_reads_a_system_message_once_and_has_the_plain_gradient(archite
         decoder.loss(EXCHANGES[part.rows], TokenLoss(lambda at, log_probs, _: log_probs.sum())).loss.backward()
     assert len(counts) > 3
     assert counts[0] == len(SYSTEM) > sum(counts[1:]) - len(EXCHANGES)
-    for (name, ours), theirs in zip(decoder.model.named_parameters(), plain.parameters(), strict=True):
-        if theirs.requires_grad:
-            torch.testing.assert_close(ours.grad, theirs.grad, atol=5e-4, rtol=1e-3, msg=name)
+    # Gemma 4 rounds fifty times as much as GPT-2, so the plain forward's own error sets the tolerance.
+    plain_error = max(gradient_errors(plain, exact).values())
+    for name, error in gradient_errors(decoder.model, exact).items():
+        assert error < 4 * plain_error < 1e-3, name
 
     in_training = counts.copy()
     counts.clear()
