@@ -54,7 +54,7 @@ def lock_recipe(recipe: str, overrides: Sequence[str], folder: str | None) -> It
         from rlhf_pipeline.artifacts.runs.opening import close_abandoned
         from rlhf_pipeline.artifacts.store.lease import exclusive
         from rlhf_pipeline.artifacts.upkeep.repairs import check_store, with_stored_base
-        from rlhf_pipeline.artifacts.upkeep.retention import note_retention
+        from rlhf_pipeline.artifacts.upkeep.spare_candidates import note_keep_candidates
         from rlhf_pipeline.flows.sources import recipe_in_workspace
         from rlhf_pipeline.tasks.traces import copy_traces
         from rlhf_pipeline.tasks.wiring.context import Destination
@@ -63,7 +63,7 @@ def lock_recipe(recipe: str, overrides: Sequence[str], folder: str | None) -> It
         with exclusive(workspace, name), remote_code(trusted=settings.trust_remote_code), tags(tag):
             close_abandoned(workspace, name)
             check_store(workspace, name)
-            note_retention(workspace, name, settings.storage.keep_candidates)
+            note_keep_candidates(workspace, name, settings.storage.keep_candidates)
             settings = with_stored_base(workspace, settings)
             try_in_prefect(lambda: _crash_open_runs(tag))
             try_in_prefect(lambda: _claim(tag))

@@ -16,7 +16,7 @@ from rlhf_pipeline.artifacts.runs.opening import runs_of
 from rlhf_pipeline.artifacts.store.connection import connect, every_page, files_at
 from rlhf_pipeline.artifacts.store.references import SWEEP
 from rlhf_pipeline.artifacts.store.workspace import Workspace, clear_work, stage_folders
-from rlhf_pipeline.artifacts.upkeep.retention import remove_weights, spare_candidates, weight_files
+from rlhf_pipeline.artifacts.upkeep.spare_candidates import remove_weights, spare_candidates, weight_files
 from rlhf_pipeline.artifacts.versions.merged_copies import abandoned_copies
 from rlhf_pipeline.artifacts.versions.registry import Registry
 

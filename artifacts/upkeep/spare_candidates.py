@@ -12,7 +12,7 @@ SETTING_TAG = "rlhf.keep_candidates"  # on the registered model of a recipe's po
 BUILDS_ON = ("base", "start", "original")  # the roles in which a version's input is a model that it was trained from
 
 
-def note_retention(workspace: Workspace, name: str, keep: int | None) -> None:
+def note_keep_candidates(workspace: Workspace, name: str, keep: int | None) -> None:
     """Record the recipe's setting in the store, where `rlhf gc` finds it without the recipe."""
     if keep is None and not Registry(workspace).versions(name, "policy"):
         return
