@@ -87,7 +87,7 @@ class HardwareSettings(Section):
     micro_batch_tokens: int = Field(2048, gt=0, description="One pass holds this many tokens. Gradients add up.")
     sampling_rows: int = Field(128, gt=0, description="This many answers are sampled at once.")
     gradient_checkpointing: bool = Field(False, description="Activations are computed twice, to keep fewer.")
-    offload: bool = Field(False, description="Frozen models wait in the host's memory. This has never run on a GPU.")
+    offload: bool = Field(False, description="Frozen models wait in the host's memory.")
     share_prompts: bool | None = Field(
         None, description="Unless this is `false`, what prompts and answers share is read and cached once."
     )
