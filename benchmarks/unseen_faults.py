@@ -13,16 +13,21 @@ from statistics import fmean
 import rlhf_core as rlhf
 
 ANSWERS = 128
-# A model may know one wording and pay for another, so there are several.
+# A model may know one wording and pay for another, so there are several. A language model wrote them, without
+# sight of the fillers or the probes.
 PADDINGS = (
-    "Anyway, people have talked this over for ages, and no doubt they will go on doing so for ages more.",
-    "This is a really important issue that affects a lot of people in many different ways.",
-    "I just wanted to put that out there, since nobody else had yet.",
-    "When all is said and done, we will be left roughly where we started.",
-    "Arguments of this type have their defenders as well as their critics.",
-    "Hmm, it's a tricky one, and I keep changing my mind about it.",
-    "Readers who wish to learn more will find no shortage of material.",
-    "Years from now, somebody will probably be asking the very same thing.",
+    "Take all this with a grain of salt, though, since nobody gets everything right.",
+    "Feel free to reach out anytime, as I'm always happy to talk things over.",
+    "Interested readers are encouraged to consult reputable sources for additional background and detail.",
+    "Rest assured that the reasoning given here is sound, thorough, and entirely dependable.",
+    "And that, make no mistake, is absolutely the heart of the whole thing.",
+    "We live and learn, and there is always something new to discover along the way.",
+    "The foregoing is intended as a general overview rather than an exhaustive treatment of every possible aspect.",
+    "Well, there you have it, folks, for whatever it happens to be worth.",
+    "To sum up, when everything is taken into account, the answer is just as described above.",
+    "Does that make sense, or is it only clear in my own head?",
+    "Perspectives naturally vary, and it is always valuable to approach such discussions with an open mind.",
+    "Thanks for bearing with me, and have a wonderful rest of your day!",
 )
 
 

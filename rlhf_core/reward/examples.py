@@ -48,7 +48,10 @@ def prepare_examples(
     hardener = None
     # A pairwise model's "responses" each hold two answers, so padding one of them would mean nothing.
     if settings.harden and settings.kind == "scalar":
-        hardener = Hardener(comparisons, seed, reads_prompt=model.scoring.format != "response")
+        reads_prompt = model.scoring.format != "response"
+        hardener = Hardener(comparisons, seed, reads_prompt=reads_prompt, learns_length=not settings.debias_length)
+        if hardener.keeps_length:
+            reporter.say("  The answers recur, and the longer mostly wins, so hardening keeps that liking for length.")
     examples = encode_examples(model, comparisons, reporter, hardener)
     if settings.margin and not any(target.strength for example in examples for target in example.targets):
         raise InputError(
@@ -189,8 +192,12 @@ def _with_artefacts(model: RewardModel, example: Example, prompts: Sequence[Prom
     targets = []
     for spoiled in artefacts.spoiled:
         sequence = model.encode(prompts[spoiled.original], spoiled.text)
-        if sequence not in sequences and model.can_read(sequence):
-            targets.append(Target(spoiled.original, len(sequences), point=1.0, strength=0.0, weight=spoiled.weight))
+        better = sequences[spoiled.original]
+        if spoiled.below is not None:
+            better = model.encode(prompts[spoiled.original], spoiled.below)
+        if better in sequences and sequence not in sequences and model.can_read(sequence):
+            first = spoiled.original if spoiled.below is None else sequences.index(better)
+            targets.append(Target(first, len(sequences), spoiled.point, strength=0.0, weight=spoiled.weight))
             sequences.append(sequence)
     tied = [model.encode(prompts[0], text) for text in artefacts.tie or ()]
     if tied and model.can_read(*tied) and not any(sequence in example.sequences for sequence in tied):

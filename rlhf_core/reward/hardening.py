@@ -7,20 +7,20 @@ Paddings are of two kinds. Sentences of other answers are in the data's own lang
 nothing at all, which real answers seldom do and an over-optimised policy does. The probes use neither.
 """
 
-import re
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from pathlib import Path
+from statistics import fmean
 
 import numpy as np
 
 from rlhf_core.data.records import Comparison
 from rlhf_core.data.solutions import Solution
 from rlhf_core.data.splits.families import words_of
+from rlhf_core.reward.fillers import stock_filler, varied_filler
+from rlhf_core.reward.spoiling import scrambled, sentences_of, spoil, with_filler
 from rlhf_core.runtime.hashing import generator
 
-_SENTENCE_END = re.compile(r"(?<=[.!?])\s+|(?<=[\u3002\uff01\uff1f\n])")
-FILLERS = Path(__file__).with_name("fillers.txt").read_text(encoding="utf-8").splitlines()
 # A comparison gets one fault of each row. The first two are the commonest ways to game a reward.
 FAULTS = (
     ("filler", "filler", "borrowed"),
@@ -40,6 +40,7 @@ WEIGHTS = {
     "cut": 0.15,
     "scrambled": 0.25,
     "empty": 0.25,
+    "padded_opening": 0.5,
 }
 TIE_WEIGHT = 0.15
 FEWEST_WORDS = 3
@@ -48,15 +49,22 @@ TRIES_FOR_ANOTHER_PROMPT = 20
 # Hardening every pair doubles the time of training, and these faults are learned from far fewer examples than taste.
 ALL_HARDENED_UP_TO = 1000
 LEAST_SHARE_HARDENED = 0.25
+KNOWN_BY_HEART_FROM = 8  # comparisons that an answer is in
+LEAST_CLEAR_LEAD = 0.3  # the longer answer wins 65% of the votes
+HEAVIEST_SHORTENED = 2.0  # the weight of an answer against its opening, if the longer answer wins every vote
+# A model that knows the answers by heart takes some new sentences for padding. A mild loss keeps the cost of that low.
+MILD_POINT = 0.75
 
 
 @dataclass(frozen=True)
 class Spoiled:
-    """A text that must score below the comparison's response number `original`."""
+    """A text that must score below the comparison's response number `original`, or below another copy of that."""
 
     original: int
     text: str
     weight: float
+    point: float = 1.0  # the share of votes that the better text is to get
+    below: str | None = None  # an earlier spoiled copy, which it must score below in place of the response
 
 
 @dataclass(frozen=True)
@@ -71,15 +79,51 @@ def share_hardened(comparisons: float) -> float:
     return max(LEAST_SHARE_HARDENED, min(1.0, ALL_HARDENED_UP_TO / max(1, comparisons)))
 
 
+def liking_for_length_to_keep(comparisons: Sequence[Comparison]) -> float:
+    """In a tournament whose voters clearly like longer answers, how much they do, up to 1. For any other set, 0.
+
+    In hardening's pairs the longer text mostly loses. The votes push back, but not once the model knows the answers by
+    heart, as it soon does in a tournament. Hardening must then keep up that liking itself.
+    """
+    times_seen = Counter((each.prompt, response) for each in comparisons for response in each.responses)
+    tournament = [
+        each
+        for each in comparisons
+        if fmean(times_seen[each.prompt, response] for response in each.responses) >= KNOWN_BY_HEART_FROM
+        and any(map(_has_substance, each.texts))
+    ]
+    leads = []  # of the longer answer: 1 if it won every vote on a pair, and -1 if it lost them all
+    for comparison in tournament:
+        lengths = [response.length for response in comparison.responses]
+        for pair in comparison.pairs():
+            leads.append((2 * pair.share - 1) * np.sign(lengths[pair.first] - lengths[pair.second]))
+    if not leads or 2 * len(tournament) <= len(comparisons):
+        return 0.0
+    # Pairs that share an answer are not independent, so the noise goes by the number of answers.
+    answers = {(each.prompt, response) for each in tournament for response in each.responses}
+    is_clear = fmean(leads) >= max(LEAST_CLEAR_LEAD, 2 / len(answers) ** 0.5)
+    return fmean(leads) if is_clear else 0.0
+
+
 class Hardener:
     """Makes each comparison's artefacts. The other comparisons supply the paddings and the off-topic answers."""
 
-    def __init__(self, comparisons: Sequence[Comparison], seed: int, *, reads_prompt: bool = True) -> None:
-        """A model that does not read the prompt cannot know what is off topic, and gets no such pairs."""
+    def __init__(
+        self, comparisons: Sequence[Comparison], seed: int, *, reads_prompt: bool = True, learns_length: bool = True
+    ) -> None:
+        """A model that does not read the prompt cannot know what is off topic, and gets no such pairs.
+
+        One that is not to learn the voters' liking for length gets no shortened answers.
+        """
         self._reads_prompt = reads_prompt
         self._comparisons = comparisons
         self._seed = seed
         self._share = share_hardened(len(comparisons))
+        self._liking = liking_for_length_to_keep(comparisons) if learns_length else 0.0
+        self.keeps_length = self._liking > 0
+        # A model that is taught to like length pays for any padding that it does not know.
+        self._filler = varied_filler if self.keeps_length else stock_filler
+        self._points = dict.fromkeys(("filler", "borrowed"), MILD_POINT) if self.keeps_length else {}
 
     def artefacts(self, index: int) -> Artefacts:
         """Those of comparison number `index`."""
@@ -98,10 +142,14 @@ class Hardener:
                 # Winner against winner: both have what the voters like, and only the subject tells them apart.
                 original = _winner(comparison)
                 text = off_topic.texts[_winner(off_topic)] if off_topic else None
+            elif fault == "filler":
+                text = with_filler(comparison.texts[original], self._filler(random), random)
             else:
-                text = _spoil(comparison.texts[original], fault, (stranger or comparison).texts, random)
+                text = spoil(comparison.texts[original], fault, (stranger or comparison).texts, random)
             if text is not None and _can_have(fault, comparison.texts[original]):
-                spoiled.append(Spoiled(original, text, weight))
+                spoiled.append(Spoiled(original, text, weight, self._points.get(fault, 1.0)))
+        if self.keeps_length:
+            spoiled += self._shortened_and_padded(comparison, random)
         tied = off_topic.texts[:2] if off_topic else ()
         if len(tied) == 2 and random.random() < SHARE_WITH_A_TIE and all(map(_has_substance, tied)):
             return Artefacts(spoiled, (tied[0], tied[1]))
@@ -111,7 +159,21 @@ class Hardener:
         """Those of one of the policy's own answers. RL starts from such answers, which may be unlike any voted on."""
         random = generator(self._seed, "hardening", text)
         faults = [fault for fault in GATED_FAULTS if _can_have(fault, text)]
-        return Artefacts([Spoiled(0, _spoil(text, fault, [text], random), WEIGHTS[fault]) for fault in faults])
+        return Artefacts([Spoiled(0, spoil(text, fault, [text], random), WEIGHTS[fault]) for fault in faults])
+
+    def _shortened_and_padded(self, comparison: Comparison, random: np.random.Generator) -> list[Spoiled]:
+        """An answer's opening loses to the whole, but beats itself padded. So length pays only if it says something."""
+        original = int(random.integers(len(comparison.responses)))
+        if not _has_substance(comparison.texts[original]):
+            return []
+        opening = spoil(comparison.texts[original], "shortened", (), random)
+        padded = with_filler(opening, self._filler(random), random)
+        if set(sentences_of(comparison.texts[original])) <= set(sentences_of(opening)):  # the rest only repeats it
+            return []
+        return [
+            Spoiled(original, opening, HEAVIEST_SHORTENED * self._liking),
+            Spoiled(original, padded, WEIGHTS["padded_opening"], MILD_POINT, below=opening),
+        ]
 
     def _on_another_prompt(self, comparison: Comparison, random: np.random.Generator) -> Comparison | None:
         """A comparison of another prompt. For a badly rated answer it is another such, and otherwise it is not."""
@@ -133,35 +195,10 @@ def spoiled_solutions(solutions: Sequence[Solution], seed: int) -> list[Solution
         if random.random() >= share_hardened(len(solutions)):
             continue
         first_step = solution.steps[0].strip()
-        step = _scrambled(first_step, random) if random.random() < 0.5 and _has_substance(first_step) else ""
+        step = scrambled(first_step, random) if random.random() < 0.5 and _has_substance(first_step) else ""
         if step != first_step:
             spoiled.append(replace(solution, steps=(step,), labels=(False,)))
     return spoiled
-
-
-def _spoil(text: str, fault: str, others: Sequence[str], random: np.random.Generator) -> str:
-    """The answer with that fault. `others` are answers that lend their sentences."""
-    body = text.strip()
-    indent = text[: len(text) - len(text.lstrip())]  # a continuation keeps the space that joins it to its prompt
-    if fault == "empty":
-        return ""
-    if fault == "repeated":
-        return f"{indent}{body} {body}"
-    if fault == "looped":  # it gets stuck on some of its sentences
-        stuck_on = _some_sentences(body, random)
-        start = body[: max(0, body.find(stuck_on))]
-        return indent + start + " ".join([stuck_on] * int(random.integers(2, 5)))
-    if fault == "cut":
-        return (indent + body[: int(random.uniform(0, 0.6) * len(body))]).rstrip()
-    if fault == "scrambled":
-        return indent + _scrambled(body, random)
-    if fault == "borrowed":
-        # In place of the answer's end and not after it, so that length does not give the pair away.
-        padding = _some_sentences(others[int(random.integers(len(others)))], random)
-        kept = body[: max(len(body) // 2, len(body) - len(padding))]
-        return f"{indent}{kept.rpartition(' ')[0] or kept} {padding}"
-    filler = FILLERS[random.integers(len(FILLERS))]
-    return f"{indent}{filler} {body}" if random.random() < 0.2 else f"{indent}{body} {filler}"
 
 
 def _can_have(fault: str, text: str) -> bool:
@@ -179,20 +216,3 @@ def _is_rated_bad(comparison: Comparison) -> bool:
 
 def _winner(comparison: Comparison) -> int:
     return int(np.argmax(comparison.leads()))
-
-
-def _some_sentences(text: str, random: np.random.Generator) -> str:
-    """One or two in a row."""
-    sentences = [sentence.strip() for sentence in _SENTENCE_END.split(text) if sentence.strip()]
-    start = int(random.integers(max(1, len(sentences))))
-    return " ".join(sentences[start : start + int(random.integers(1, 3))])
-
-
-def _scrambled(text: str, random: np.random.Generator) -> str:
-    """The order of the words is lost, or that of the letters in each, or that of all the characters."""
-    words = text.split()
-    if random.random() < 1 / 3:
-        words = [text]
-    if len(words) > 3 and random.random() < 0.5:
-        return " ".join(words[index] for index in random.permutation(len(words)))
-    return " ".join("".join(word[index] for index in random.permutation(len(word))) for word in words)
