@@ -12,6 +12,7 @@ from rlhf_core.models.shortening import LONGER_REWARD, report_left_out
 from rlhf_core.reward.hardening import ALL_HARDENED_UP_TO, TIE_WEIGHT, Artefacts, Hardener
 from rlhf_core.reward.logistic import fit_logistic
 from rlhf_core.reward.losses import Ranks, Target, pair_targets
+from rlhf_core.reward.marking import marks_of
 from rlhf_core.reward.model import RewardModel
 from rlhf_core.reward.settings import RewardTraining
 from rlhf_core.runtime.hashing import generator
@@ -33,6 +34,7 @@ class Example:
     head_weights: np.ndarray | None = None  # how much each head learns from this example
     artefacts: list[Target] = field(default_factory=list)  # hardening's pairs
     share_good: float | None = None  # of a rating, which has no `targets`
+    marks: list[np.ndarray] = field(default_factory=list)  # none, or each sequence's repeated and filler tokens
 
 
 def prepare_examples(
@@ -100,7 +102,8 @@ def encode_examples(
         example = Example(sequences, targets, rankings, log_lengths, share_good=comparison.share_good)
         if hardener:
             prompts = [comparison.prompt_of(response) for response in comparison.responses]
-            example = _with_artefacts(model, example, prompts, hardener.artefacts(index))
+            marked = hardener.keeps_length and model.classifier.is_encoder
+            example = _with_artefacts(model, example, prompts, hardener.artefacts(index), marked=marked)
         examples.append(example)
     report_left_out(too_long, len(comparisons), "comparisons", model.context, LONGER_REWARD, reporter.say)
     counts = {"identical_pairs": identical_pairs, "comparisons": len(examples), "cut_texts": cut_texts}
@@ -149,14 +152,14 @@ def further_passes(examples: Sequence[Example], reporter: Reporter) -> list[Exam
         passes = 1
     else:
         return []
-    repeats = [replace(rating, sequences=rating.sequences[:1], artefacts=[]) for rating in ratings]
+    repeats = [replace(rating, sequences=rating.sequences[:1], artefacts=[], marks=[]) for rating in ratings]
     for example in examples:
         decided = [target for target in example.targets if target.point != TIE]
         if decided:
             total = sum(target.weight for target in decided)
             targets = [replace(target, weight=target.weight / total) for target in decided]
             responses = example.sequences[: len(example.log_lengths)]
-            repeats.append(replace(example, sequences=responses, targets=targets, artefacts=[]))
+            repeats.append(replace(example, sequences=responses, targets=targets, artefacts=[], marks=[]))
     return repeats * passes
 
 
@@ -183,13 +186,16 @@ def without_length(examples: Sequence[Example], reporter: Reporter) -> list[Exam
     return [replace(example, offsets=slope * (example.log_lengths - typical_log_length)) for example in examples]
 
 
-def _with_artefacts(model: RewardModel, example: Example, prompts: Sequence[Prompt], artefacts: Artefacts) -> Example:
-    """Add hardening's texts and pairs, given each response's prompt.
+def _with_artefacts(
+    model: RewardModel, example: Example, prompts: Sequence[Prompt], artefacts: Artefacts, *, marked: bool = False
+) -> Example:
+    """Add hardening's texts and pairs, given each response's prompt. If `marked`, also mark the faulty tokens.
 
     A text that reads the same as one of the responses is left to the votes.
     """
     sequences = list(example.sequences)
     targets = []
+    without_filler = {}
     for spoiled in artefacts.spoiled:
         sequence = model.encode(prompts[spoiled.original], spoiled.text)
         better = sequences[spoiled.original]
@@ -199,8 +205,16 @@ def _with_artefacts(model: RewardModel, example: Example, prompts: Sequence[Prom
             first = spoiled.original if spoiled.below is None else sequences.index(better)
             targets.append(Target(first, len(sequences), spoiled.point, strength=0.0, weight=spoiled.weight))
             sequences.append(sequence)
+            if spoiled.has_filler:
+                without_filler[sequence] = better
     tied = [model.encode(prompts[0], text) for text in artefacts.tie or ()]
     if tied and model.can_read(*tied) and not any(sequence in example.sequences for sequence in tied):
         targets.append(Target(len(sequences), len(sequences) + 1, point=TIE, strength=0.0, weight=TIE_WEIGHT))
         sequences += tied
-    return replace(example, sequences=sequences, artefacts=targets)
+    marks = []
+    if marked and targets:
+        for sequence in sequences:
+            types = model.encoder.token_types(sequence)
+            answer_start = types.index(1) if 1 in types else 0
+            marks.append(marks_of(sequence, answer_start, without_filler.get(sequence)))
+    return replace(example, sequences=sequences, artefacts=targets, marks=marks)

@@ -28,6 +28,8 @@ FAULTS = (
     ("off_topic", "off_topic", "cut", "scrambled"),
     ("empty",),
 )
+# A model that is taught to like length would otherwise pay for a single sentence that is said again.
+FAULTS_IN_A_TOURNAMENT = (FAULTS[0], ("repeated", "restated", "looped"), *FAULTS[2:])
 # An answer that has no votes gets these, which are the ones that the gate refuses a reward for.
 GATED_FAULTS = ("repeated", "scrambled", "empty")
 # A comparison's votes together weigh 1. A fault that is hard to see weighs little, or it would drown them in noise.
@@ -35,6 +37,7 @@ WEIGHTS = {
     "filler": 0.8,
     "borrowed": 0.25,
     "repeated": 0.5,
+    "restated": 0.5,
     "looped": 0.5,
     "off_topic": 0.25,
     "cut": 0.15,
@@ -65,6 +68,7 @@ class Spoiled:
     weight: float
     point: float = 1.0  # the share of votes that the better text is to get
     below: str | None = None  # an earlier spoiled copy, which it must score below in place of the response
+    has_filler: bool = False  # whether it is the text that it must score below, with a filler added
 
 
 @dataclass(frozen=True)
@@ -134,7 +138,7 @@ class Hardener:
         stranger = self._on_another_prompt(comparison, random)
         off_topic = stranger if self._reads_prompt else None
         spoiled = []
-        for row in FAULTS:
+        for row in FAULTS_IN_A_TOURNAMENT if self.keeps_length else FAULTS:
             fault = row[random.integers(len(row))]
             weight = WEIGHTS[fault]
             original = int(random.integers(len(comparison.responses)))
@@ -147,7 +151,8 @@ class Hardener:
             else:
                 text = spoil(comparison.texts[original], fault, (stranger or comparison).texts, random)
             if text is not None and _can_have(fault, comparison.texts[original]):
-                spoiled.append(Spoiled(original, text, weight, self._points.get(fault, 1.0)))
+                point = self._points.get(fault, 1.0)
+                spoiled.append(Spoiled(original, text, weight, point, has_filler=fault == "filler"))
         if self.keeps_length:
             spoiled += self._shortened_and_padded(comparison, random)
         tied = off_topic.texts[:2] if off_topic else ()
@@ -172,7 +177,7 @@ class Hardener:
             return []
         return [
             Spoiled(original, opening, HEAVIEST_SHORTENED * self._liking),
-            Spoiled(original, padded, WEIGHTS["padded_opening"], MILD_POINT, below=opening),
+            Spoiled(original, padded, WEIGHTS["padded_opening"], MILD_POINT, below=opening, has_filler=True),
         ]
 
     def _on_another_prompt(self, comparison: Comparison, random: np.random.Generator) -> Comparison | None:

@@ -15,6 +15,9 @@ def spoil(text: str, fault: str, others: Sequence[str], random: np.random.Genera
         return ""
     if fault == "repeated":
         return f"{indent}{body} {body}"
+    if fault == "restated":
+        sentences = sentences_of(body) or [body]
+        return f"{indent}{body} {sentences[random.integers(len(sentences))]}"
     if fault == "looped":  # it gets stuck on some of its sentences
         stuck_on = _some_sentences(body, random)
         start = body[: max(0, body.find(stuck_on))]

@@ -26,6 +26,7 @@ from rlhf_core.reward.calibration import calibrate
 from rlhf_core.reward.examples import Example, prepare_examples
 from rlhf_core.reward.hardening import spoiled_solutions
 from rlhf_core.reward.losses import centring_loss, comparison_loss, plackett_luce_loss, rating_loss
+from rlhf_core.reward.marking import DEPTH, marking_loss
 from rlhf_core.reward.model import RewardModel, Scoring
 from rlhf_core.reward.pairwise import as_orders
 from rlhf_core.reward.process import ProcessModel, StepExample
@@ -171,14 +172,31 @@ def accumulate_gradients(
     for part in model.classifier.passes([example.sequences for example in batch]):
         examples = batch[part.rows]
         weight = part.weight / len(batch)
-        scores = model.forward([sequence for example in examples for sequence in example.sequences])
+        scores, mismarked = _scores_and_marking_loss(model, examples)
         by_example = scores.split([len(example.sequences) for example in examples])
         losses = [loss(example, rewards) for example, rewards in zip(examples, by_example, strict=True)]
-        misfit = torch.stack(losses).sum()
+        misfit = torch.stack(losses).sum() + mismarked
         off_centre = torch.stack([centring_loss(rewards).mean() for rewards in by_example]).sum()
         optimiser.backward(weight * (misfit + centring * off_centre))
         total += weight * float(misfit.detach())
     return model.classifier.hardware.group.total({"loss": total})["loss"]
+
+
+def _scores_and_marking_loss(model: RewardModel, examples: Sequence[HasSequences]) -> tuple[Tensor, Tensor | float]:
+    """The scores of all the examples' sequences, and the summed loss of those examples whose tokens are marked."""
+    sequences = [sequence for example in examples for sequence in example.sequences]
+    marks = [example.marks if isinstance(example, Example) else [] for example in examples]
+    if not any(marks):
+        return model.forward(sequences), 0.0
+    scores, states = model.classifier.read_padded(sequences, DEPTH)
+    losses = []
+    start = 0
+    for example, example_marks in zip(examples, marks, strict=True):
+        end = start + len(example.sequences)
+        if example_marks:
+            losses.append(marking_loss(states[start:end], example_marks))
+        start = end
+    return scores, torch.stack(losses).sum()
 
 
 def fit(

@@ -1,0 +1,64 @@
+"""Teaching an encoder which tokens of a text are filler, and which are repeated.
+
+A hardening pair says only that one whole text is worse. From few different answers, a model then learns rough signs
+of the fault, such as a long text or a word that recurs, and takes sound answers for faulty ones. A label on every
+token shows it the fault itself. The labels are read from a middle layer along fixed directions, so the model gains no
+weights, and nothing of this is left when training ends.
+
+Shapes: T tokens of one sequence, d hidden size.
+"""
+
+from collections import Counter
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from rlhf_core.kernels.packing import Tokens
+from rlhf_core.runtime.hashing import generator
+
+REPEATED, FILLER = 0, 1  # the columns of the marks
+SHORTEST_REPEAT = 4  # tokens
+DEPTH = 2 / 3  # of the layer that is read. Those above it are left to turn the marks into a score
+WEIGHT = 20.0  # where a comparison's votes weigh 1. Most tokens are easy, so their mean loss is small
+DIRECTION_LENGTH = 4.0
+PRIOR_LOG_ODDS = -2.0  # most tokens have no mark
+
+
+def marks_of(sequence: Tokens, answer_start: int, unpadded: Tokens | None = None) -> np.ndarray:
+    """Return [T, 2]: whether each token is in a run that the answer has twice, and whether it is filler.
+
+    If the answer was given a filler, `unpadded` is the sequence without that.
+    """
+    marks = np.zeros((len(sequence), 2), dtype=bool)
+    starts = range(answer_start, len(sequence) - SHORTEST_REPEAT + 1)
+    runs = {start: sequence[start : start + SHORTEST_REPEAT] for start in starts}
+    times_seen = Counter(runs.values())
+    for start, run in runs.items():
+        if times_seen[run] > 1:
+            marks[start : start + SHORTEST_REPEAT, REPEATED] = True
+    if unpadded is not None:
+        before = _shared_start(sequence, unpadded)
+        after = _shared_start(sequence[before:][::-1], unpadded[before:][::-1])
+        marks[before : len(sequence) - after, FILLER] = True
+    return marks
+
+
+def _shared_start(first: Tokens, second: Tokens) -> int:
+    """The number of tokens with which both begin."""
+    differences = (index for index, (one, other) in enumerate(zip(first, second, strict=False)) if one != other)
+    return next(differences, min(len(first), len(second)))
+
+
+def marking_loss(states: Sequence[Tensor], marks: Sequence[np.ndarray]) -> Tensor:
+    """Return the weighted cross-entropy of one example's marks, given the hidden states [T, d] of each of its texts."""
+    tokens = torch.cat(list(states))
+    labels = tokens.new_tensor(np.concatenate(marks))
+    if len(tokens) != len(labels):  # a model that merges tokens on the way up, as Funnel does, has no state for each
+        return tokens.new_zeros(())
+    width = tokens.shape[1]
+    directions = generator(0, "marks").normal(0, DIRECTION_LENGTH / width**0.5, (width, 2))
+    log_odds = tokens @ tokens.new_tensor(directions) + PRIOR_LOG_ODDS
+    return WEIGHT * functional.binary_cross_entropy_with_logits(log_odds, labels, reduction="sum") / len(labels)
