@@ -5,7 +5,7 @@ from contextlib import AbstractContextManager, ExitStack, contextmanager, nullco
 from functools import partial
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from rlhf_core.kernels.forwards import forward_replaced
@@ -29,6 +29,23 @@ def blocks_of(model: nn.Module) -> nn.ModuleList:
 
 def count_parameters(module: nn.Module) -> int:
     return sum(parameter.numel() for parameter in module.parameters())
+
+
+@contextmanager
+def outputs_of_blocks(model: nn.Module) -> Iterator[list[Tensor]]:
+    """A list that gets the hidden states of each block as it runs.
+
+    transformers' own `output_hidden_states` gives nothing once FSDP2 has renamed the model's class.
+    """
+    outputs: list[Tensor] = []
+
+    def keep(block: nn.Module, inputs: Any, output: Any) -> None:
+        outputs.append(output if isinstance(output, Tensor) else output[0])
+
+    with ExitStack() as stack:
+        for block in blocks_of(model):
+            stack.enter_context(block.register_forward_hook(keep))
+        yield outputs
 
 
 @contextmanager

@@ -1,6 +1,8 @@
 """Running a sequence classifier, on an encoder or a decoder, so that its output does not depend on its batch."""
 
 from collections.abc import Sequence
+from contextlib import nullcontext
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -8,10 +10,19 @@ from torch import Tensor
 
 from rlhf_core.distributed.hardware import Hardware
 from rlhf_core.distributed.micro_batches import Pass
+from rlhf_core.kernels.blocks import outputs_of_blocks
 from rlhf_core.kernels.packing import Tokens, costs
 from rlhf_core.models.encoding import Encoder, Exchange
 from rlhf_core.models.padding import batches_of_similar_length, pad_right
 from rlhf_core.models.trunk import Trunk
+
+
+@dataclass(frozen=True)
+class Reading:
+    """What a classifier makes of some sequences, in fp32."""
+
+    logits: Tensor  # [sequences, classes]
+    states: list[Tensor]  # if they were asked for, each sequence's hidden states [tokens, width] at one layer
 
 
 class Classifier:
@@ -41,18 +52,10 @@ class Classifier:
             # In training, smaller passes would save nothing: all their activations are kept anyway.
             parts = [slice(None)] if training else self.trunk.parts(sequences)
             return torch.cat([self._packed_logits(self.trunk, sequences[part]) for part in parts])
-        return self.read_padded(sequences)[0]
+        return self.read_padded(sequences).logits
 
-    @property
-    def is_encoder(self) -> bool:
-        """Whether it is a single stack of layers in which each token sees the whole text, as BERT is."""
-        return self.trunk is None and not self.model.config.is_encoder_decoder
-
-    def read_padded(self, sequences: Sequence[Tokens], depth: float | None = None) -> tuple[Tensor, list[Tensor]]:
-        """The logits, from padded batches. With a `depth`, also each sequence's hidden states [tokens, width].
-
-        Those are of the layer that is that share of the way up.
-        """
+    def read_padded(self, sequences: Sequence[Tokens], depth: float | None = None) -> Reading:
+        """Read the sequences in padded batches. With a `depth`, keep the states from that share of the way up."""
         budget = 0 if self._pad_token is None else self.hardware.settings.micro_batch_tokens
         batches = list(batches_of_similar_length(sequences, budget))
         if self.hardware.sharded and torch.is_grad_enabled():
@@ -61,14 +64,14 @@ class Classifier:
         logits = []
         states = {}
         for batch in batches:
-            output = self._run_padded([sequences[index] for index in batch], with_states=depth is not None)
-            logits.append(output.logits.float().reshape(len(batch), -1))  # a model's own code may give [sequences]
+            with nullcontext([]) if depth is None else outputs_of_blocks(self.model) as layers:
+                logits.append(self._padded_logits([sequences[index] for index in batch]))
             if depth is not None:
-                layer = output.hidden_states[round(depth * (len(output.hidden_states) - 1))]
+                layer = layers[round(depth * len(layers)) - 1]
                 for index, row in zip(batch, layer.float().unbind(), strict=True):
                     states[index] = row[: len(sequences[index])]
         order = torch.tensor([index for batch in batches for index in batch]).argsort()
-        return torch.cat(logits)[order], [states[index] for index in sorted(states)]
+        return Reading(torch.cat(logits)[order], [states[index] for index in sorted(states)])
 
     def _probe(self, exchanges: Sequence[Exchange]) -> Tensor:
         """The output that `Trunk.speed_up` compares between the plain and the fast path."""
@@ -85,7 +88,7 @@ class Classifier:
         hidden = trunk.hidden(sequences, pooled)
         return head(hidden.to(head.weight.dtype)).float()
 
-    def _run_padded(self, sequences: Sequence[Tokens], *, with_states: bool) -> Any:
+    def _padded_logits(self, sequences: Sequence[Tokens]) -> Tensor:
         rows = {
             "input_ids": pad_right(sequences, self._pad_token or 0),
             "attention_mask": pad_right([[1] * len(sequence) for sequence in sequences], 0),
@@ -93,9 +96,9 @@ class Classifier:
         if getattr(self.model.config, "type_vocab_size", 0) > 1:
             rows["token_type_ids"] = pad_right([self.encoder.token_types(sequence) for sequence in sequences], 0)
         inputs = {name: torch.tensor(values, device=self.hardware.device) for name, values in rows.items()}
-        options = {"output_hidden_states": True} if with_states else {}
         with self.hardware.running(self.model):
-            return self.model(**inputs, **options)
+            logits = self.model(**inputs).logits
+        return logits.float().reshape(len(sequences), -1)  # a model with code of its own may give [sequences]
 
 
 def _pooled_position(sequence: Tokens, pad_token: int | None) -> int:

@@ -12,7 +12,7 @@ from rlhf_core.models.shortening import LONGER_REWARD, report_left_out
 from rlhf_core.reward.hardening import ALL_HARDENED_UP_TO, TIE_WEIGHT, Artefacts, Hardener
 from rlhf_core.reward.logistic import fit_logistic
 from rlhf_core.reward.losses import Ranks, Target, pair_targets
-from rlhf_core.reward.marking import marks_of
+from rlhf_core.reward.marking import ENCODERS, marks_of
 from rlhf_core.reward.model import RewardModel
 from rlhf_core.reward.settings import RewardTraining
 from rlhf_core.runtime.hashing import generator
@@ -102,7 +102,7 @@ def encode_examples(
         example = Example(sequences, targets, rankings, log_lengths, share_good=comparison.share_good)
         if hardener:
             prompts = [comparison.prompt_of(response) for response in comparison.responses]
-            marked = hardener.keeps_length and model.classifier.is_encoder
+            marked = hardener.keeps_length and model.classifier.model.config.model_type in ENCODERS
             example = _with_artefacts(model, example, prompts, hardener.artefacts(index), marked=marked)
         examples.append(example)
     report_left_out(too_long, len(comparisons), "comparisons", model.context, LONGER_REWARD, reporter.say)
@@ -196,6 +196,7 @@ def _with_artefacts(
     sequences = list(example.sequences)
     targets = []
     without_filler = {}
+    cut_before = model.encoder.texts_cut
     for spoiled in artefacts.spoiled:
         sequence = model.encode(prompts[spoiled.original], spoiled.text)
         better = sequences[spoiled.original]
@@ -212,9 +213,8 @@ def _with_artefacts(
         targets.append(Target(len(sequences), len(sequences) + 1, point=TIE, strength=0.0, weight=TIE_WEIGHT))
         sequences += tied
     marks = []
-    if marked and targets:
-        for sequence in sequences:
-            types = model.encoder.token_types(sequence)
-            answer_start = types.index(1) if 1 in types else 0
-            marks.append(marks_of(sequence, answer_start, without_filler.get(sequence)))
+    # A filler is found as the difference between two texts, which a cut would add to.
+    if marked and targets and model.encoder.texts_cut == cut_before:
+        unanswered = model.encode(prompts[0], "")
+        marks = [marks_of(sequence, unanswered, without_filler.get(sequence)) for sequence in sequences]
     return replace(example, sequences=sequences, artefacts=targets, marks=marks)

@@ -19,20 +19,26 @@ from torch.nn import functional
 from rlhf_core.kernels.packing import Tokens
 from rlhf_core.runtime.hashing import generator
 
+# Model types whose blocks give a state for each token, which sees the text on both sides of it.
+ENCODERS = frozenset(
+    {"albert", "bert", "deberta-v2", "distilbert", "electra", "modernbert", "mpnet", "roberta", "xlm-roberta"}
+)
 REPEATED, FILLER = 0, 1  # the columns of the marks
 SHORTEST_REPEAT = 4  # tokens
 DEPTH = 2 / 3  # of the layer that is read. Those above it are left to turn the marks into a score
 WEIGHT = 20.0  # where a comparison's votes weigh 1. Most tokens are easy, so their mean loss is small
 DIRECTION_LENGTH = 4.0
+LARGEST_STATE = 1.5  # as a root mean square. A normalised layer's is about 1
 PRIOR_LOG_ODDS = -2.0  # most tokens have no mark
 
 
-def marks_of(sequence: Tokens, answer_start: int, unpadded: Tokens | None = None) -> np.ndarray:
+def marks_of(sequence: Tokens, unanswered: Tokens, unpadded: Tokens | None = None) -> np.ndarray:
     """Return [T, 2]: whether each token is in a run that the answer has twice, and whether it is filler.
 
-    If the answer was given a filler, `unpadded` is the sequence without that.
+    `unanswered` is the sequence with an empty answer. If the answer was given a filler, `unpadded` is the sequence without that.
     """
     marks = np.zeros((len(sequence), 2), dtype=bool)
+    answer_start = _shared_start(sequence, unanswered)
     starts = range(answer_start, len(sequence) - SHORTEST_REPEAT + 1)
     runs = {start: sequence[start : start + SHORTEST_REPEAT] for start in starts}
     times_seen = Counter(runs.values())
@@ -56,8 +62,9 @@ def marking_loss(states: Sequence[Tensor], marks: Sequence[np.ndarray]) -> Tenso
     """Return the weighted cross-entropy of one example's marks, given the hidden states [T, d] of each of its texts."""
     tokens = torch.cat(list(states))
     labels = tokens.new_tensor(np.concatenate(marks))
-    if len(tokens) != len(labels):  # a model that merges tokens on the way up, as Funnel does, has no state for each
-        return tokens.new_zeros(())
+    # Where layers are not normalised, states can be so large that this loss would drown the votes.
+    sizes = tokens.square().mean(1, keepdim=True).sqrt()
+    tokens = tokens / (sizes / LARGEST_STATE).clamp(min=1)
     width = tokens.shape[1]
     directions = generator(0, "marks").normal(0, DIRECTION_LENGTH / width**0.5, (width, 2))
     log_odds = tokens @ tokens.new_tensor(directions) + PRIOR_LOG_ODDS

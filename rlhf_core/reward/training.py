@@ -172,7 +172,14 @@ def accumulate_gradients(
     for part in model.classifier.passes([example.sequences for example in batch]):
         examples = batch[part.rows]
         weight = part.weight / len(batch)
-        scores, mismarked = _scores_and_marking_loss(model, examples)
+        sequences = [sequence for example in examples for sequence in example.sequences]
+        if any(map(_marks, examples)):
+            reading = model.classifier.read_padded(sequences, DEPTH)
+            scores = reading.logits
+            mismarked = torch.stack(_marking_losses(examples, reading.states)).sum()
+        else:
+            scores = model.forward(sequences)
+            mismarked = scores.new_zeros(())
         by_example = scores.split([len(example.sequences) for example in examples])
         losses = [loss(example, rewards) for example, rewards in zip(examples, by_example, strict=True)]
         misfit = torch.stack(losses).sum() + mismarked
@@ -182,21 +189,20 @@ def accumulate_gradients(
     return model.classifier.hardware.group.total({"loss": total})["loss"]
 
 
-def _scores_and_marking_loss(model: RewardModel, examples: Sequence[HasSequences]) -> tuple[Tensor, Tensor | float]:
-    """The scores of all the examples' sequences, and the summed loss of those examples whose tokens are marked."""
-    sequences = [sequence for example in examples for sequence in example.sequences]
-    marks = [example.marks if isinstance(example, Example) else [] for example in examples]
-    if not any(marks):
-        return model.forward(sequences), 0.0
-    scores, states = model.classifier.read_padded(sequences, DEPTH)
+def _marks(example: HasSequences) -> list[np.ndarray]:
+    return example.marks if isinstance(example, Example) else []
+
+
+def _marking_losses(examples: Sequence[HasSequences], states: Sequence[Tensor]) -> list[Tensor]:
+    """The loss of each example that has marks, given the hidden states of all the examples' sequences."""
     losses = []
     start = 0
-    for example, example_marks in zip(examples, marks, strict=True):
+    for example in examples:
         end = start + len(example.sequences)
-        if example_marks:
-            losses.append(marking_loss(states[start:end], example_marks))
+        if _marks(example):
+            losses.append(marking_loss(states[start:end], _marks(example)))
         start = end
-    return scores, torch.stack(losses).sum()
+    return losses
 
 
 def fit(

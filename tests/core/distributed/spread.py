@@ -19,6 +19,7 @@ from rlhf_core.reward.settings import RewardTraining
 from rlhf_core.reward.training import Fitting
 from tests import tiny
 from tests.core.policy.training import Scoring, make_dpo, make_ppo, make_sft, votes
+from tests.core.reward.test_hardening import tournament
 
 ONCE = {"reward": Scoring(len), "epochs": 1, "max_grad_norm": 1e9}
 METHODS = {
@@ -56,7 +57,9 @@ class Everything:
             "processes": hardware.accelerator.num_processes,
         }
         results |= {name: self.two_steps(name, hardware) for name in METHODS}
-        return results | {name: self.reward_model(name, hardware, reporter) for name in ("llama", "bert")}
+        results |= {name: self.reward_model(name, name, votes(22), hardware, reporter) for name in ("llama", "bert")}
+        results["tournament"] = self.reward_model("tournament", "bert", tournament(9, (1, 0)), hardware, reporter)
+        return results
 
     def two_steps(self, name, hardware):
         """With a checkpoint between them. After one update, Adam's first moment is a tenth of the gradient."""
@@ -76,10 +79,10 @@ class Everything:
             "sharded": all(map(is_slice, blocks)),
         }
 
-    def reward_model(self, name, hardware, reporter):
+    def reward_model(self, name, architecture, comparisons, hardware, reporter):
         settings, folder = RewardTraining(batch_size=7, learning_rate=1e-3), self.folder / name
-        base, typical = find_model(str(self.bases / name)), (tiny.prompts(3), [" good", " bad", " so so"])
-        Fitting(base, settings, 1, 0, votes(22), [], [], typical, [], folder, folder / "output")(hardware, reporter)
+        base, typical = find_model(str(self.bases / architecture)), (tiny.prompts(3), [" good", " bad", " so so"])
+        Fitting(base, settings, 1, 0, comparisons, [], [], typical, [], folder, folder / "output")(hardware, reporter)
         return hardware.group.is_main and load_file(folder / "output/model.safetensors")
 
 

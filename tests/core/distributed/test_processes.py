@@ -110,7 +110,7 @@ def test_a_worker_waits_for_a_slow_one_at_their_first_meeting_as_at_any_other(fo
     assert run_across(settings, folder / "processes", spread.timeout_of_the_meeting, Listening()) == COLLECTIVE_TIMEOUT
 
 
-@pytest.mark.parametrize("base", ["llama", "bert"])
+@pytest.mark.parametrize("base", ["llama", "bert", "tournament"])
 def test_two_processes_give_the_reward_model_of_one(folder, alone, together, base):
     """By their scores: Adam makes a whole step of the rounding noise in a gradient that should be zero."""
     texts = tiny.tokenizer()(
@@ -120,7 +120,8 @@ def test_two_processes_give_the_reward_model_of_one(folder, alone, together, bas
         hf.AutoModelForSequenceClassification.from_pretrained(folder / name / base / "output")(**texts).logits
         for name in ("alone", together["strategy"])
     )
-    assert together[base].keys() == alone[base].keys() and (one[::2] > one[1::2]).all()
+    assert together[base].keys() == alone[base].keys()
+    assert base == "tournament" or (one[::2] > one[1::2]).all()  # a tournament's votes are not on these words
     torch.testing.assert_close(two, one, atol=1e-4, rtol=0)
 
 

@@ -1,12 +1,15 @@
 import numpy as np
 import pytest
 import torch
+import transformers as hf
 
 from rlhf_core.distributed.optimiser import Optimiser
+from rlhf_core.models.classifier import Classifier
+from rlhf_core.models.encoding import Encoder
 from rlhf_core.models.storage.finding import find_model
 from rlhf_core.reward import training
 from rlhf_core.reward.examples import prepare_examples
-from rlhf_core.reward.marking import DEPTH, FILLER, REPEATED, marking_loss, marks_of
+from rlhf_core.reward.marking import DEPTH, ENCODERS, FILLER, REPEATED, marking_loss, marks_of
 from rlhf_core.reward.model import RewardModel, Scoring
 from rlhf_core.reward.settings import RewardTraining
 from rlhf_core.runtime.reporter import SILENT
@@ -18,10 +21,10 @@ def marked(marks, column):
     return np.flatnonzero(marks[:, column]).tolist()
 
 
-def reward_model(folder, architecture="bert", **hardware):
+def reward_model(folder, architecture="bert", text_format="auto", max_length=128, **hardware):
     network = tiny.classifier(architecture, num_hidden_layers=3)
     source = find_model(str(tiny.save(folder, network)))
-    return RewardModel.from_base(source, Scoring("auto", 128), tiny.cpu(**hardware), seed=0)
+    return RewardModel.from_base(source, Scoring(text_format, max_length), tiny.cpu(**hardware), seed=0)
 
 
 def marked_examples(model, votes=None):
@@ -30,12 +33,15 @@ def marked_examples(model, votes=None):
 
 
 def test_both_copies_of_a_run_of_four_tokens_are_marked_and_shorter_runs_are_not():
-    assert marked(marks_of((1, 2, 3, 4, 9, 1, 2, 3, 4), 0), REPEATED) == [0, 1, 2, 3, 5, 6, 7, 8]
-    assert not marks_of((1, 2, 3, 9, 1, 2, 3, 8), 0).any()
+    assert marked(marks_of((1, 2, 3, 4, 9, 1, 2, 3, 4), ()), REPEATED) == [0, 1, 2, 3, 5, 6, 7, 8]
+    assert not marks_of((1, 2, 3, 9, 1, 2, 3, 8), ()).any()
 
 
-def test_an_answer_that_quotes_its_prompt_does_not_repeat_itself():
-    assert not marks_of((1, 2, 3, 4, 9, 1, 2, 3, 4), answer_start=5).any()
+@pytest.mark.parametrize("text_format", ["pair", "plain"])
+def test_an_answer_that_quotes_its_prompt_does_not_repeat_itself(tmp_path, text_format):
+    votes = tournament(9, (1, 0), prompt="the film is good. ")
+    first = marked_examples(reward_model(tmp_path, text_format=text_format), votes)[0]
+    assert not first.marks[0].any()  # the answer is the prompt's sentence
 
 
 @pytest.mark.parametrize(
@@ -47,7 +53,7 @@ def test_an_answer_that_quotes_its_prompt_does_not_repeat_itself():
     ],
 )
 def test_the_filler_is_what_was_added(padded, filler):
-    assert marked(marks_of(padded, 2, unpadded=(1, 5, 2, 3, 5)), FILLER) == filler
+    assert marked(marks_of(padded, (1, 5, 5), unpadded=(1, 5, 2, 3, 5)), FILLER) == filler
 
 
 def test_only_an_encoder_in_a_tournament_gets_marks(tmp_path):
@@ -57,16 +63,18 @@ def test_only_an_encoder_in_a_tournament_gets_marks(tmp_path):
     assert not marked_examples(reward_model(tmp_path / "decoder", "llama"))
 
 
-def test_a_text_without_its_marked_filler_is_the_one_that_beats_it(tmp_path):
+@pytest.mark.parametrize(("max_length", "fewest"), [(128, 36), (36, 4)])
+def test_a_text_without_its_marked_filler_is_the_one_that_beats_it(tmp_path, max_length, fewest):
     checked = 0
-    for example in marked_examples(reward_model(tmp_path), tournament(9, (1, 0), sentence="film is {}.")):
+    model = reward_model(tmp_path, max_length=max_length)
+    for example in marked_examples(model, tournament(9, (1, 0), sentence="film is {}.")):
         assert not any(marks[:, FILLER].any() for marks in example.marks[:2])
         for pair in example.artefacts:
             is_filler = example.marks[pair.second][:, FILLER]
             if is_filler.any():
                 assert tuple(np.array(example.sequences[pair.second])[~is_filler]) == example.sequences[pair.first]
                 checked += 1
-    assert checked > 36
+    assert checked > fewest
 
 
 @pytest.mark.parametrize("hardware", [{}, {"micro_batch_tokens": 4}, {"gradient_checkpointing": True}])
@@ -103,8 +111,24 @@ def test_training_teaches_the_marks(tmp_path):
 
     @torch.no_grad()
     def loss():
-        return sum(marking_loss(model.classifier.read_padded(e.sequences, DEPTH)[1], e.marks) for e in examples)
+        return sum(marking_loss(model.classifier.read_padded(e.sequences, DEPTH).states, e.marks) for e in examples)
 
     before = loss()
     training.train_reward_model(model, tournament(9, (1, 0)), RewardTraining(learning_rate=0.003), 0, tmp_path)
     assert loss() < before / 2
+
+
+@pytest.mark.parametrize("family", sorted(ENCODERS))
+def test_each_family_gives_the_states_that_transformers_does(family):
+    sizes = tiny.SIZES | {"num_hidden_layers": 3, "vocab_size": 32, "pad_token_id": 1 if family == "mpnet" else 0}
+    network = hf.AutoModelForSequenceClassification.from_config(hf.AutoConfig.for_model(family, **sizes))
+    classifier = Classifier(network, Encoder(tiny.tokenizer(), "plain"), tiny.cpu())
+    sequences = [(7, 8, 9, 10, 11), (12, 13)]
+    expected = [network(torch.tensor([each]), output_hidden_states=True).hidden_states[2][0] for each in sequences]
+    torch.testing.assert_close(classifier.read_padded(sequences, DEPTH).states, expected, atol=1e-4, rtol=1e-3)
+
+
+def test_large_states_cost_no_more_than_normalised_ones():
+    states = torch.randn(9, 32, generator=torch.Generator().manual_seed(0))
+    marks = [marks_of((1, 2, 3, 4, 9, 1, 2, 3, 4), ())]
+    torch.testing.assert_close(marking_loss([1000 * states], marks), marking_loss([3 * states], marks))
