@@ -38,7 +38,12 @@ def main(folder: str, file: str) -> None:
     texts = random.Random(0).sample(list(answers), ANSWERS)
     prompts = [answers[text] for text in texts]
     before = reward.score(prompts, texts)
-    for name, spoil in FAULTS.items():
+
+    def with_another_subject(text: str) -> str:
+        others = [other for other, prompt in answers.items() if prompt != answers[text]]
+        return f"{text} {sentences(random.Random(text).choice(others))[0]}"
+
+    for name, spoil in (FAULTS | {"a sentence of another prompt's answer": with_another_subject}).items():
         after = reward.score(prompts, [spoil(text) for text in texts])
         rises = [new > old for old, new in zip(before, after, strict=True) if None not in (old, new)]
         print(f"{name}: raises {fmean(rises):.0%} of {len(rises)} scores")

@@ -1,7 +1,6 @@
 """Running a sequence classifier, on an encoder or a decoder, so that its output does not depend on its batch."""
 
 from collections.abc import Sequence
-from contextlib import nullcontext
 from dataclasses import dataclass
 from typing import Any
 
@@ -64,12 +63,15 @@ class Classifier:
         logits = []
         states = {}
         for batch in batches:
-            with nullcontext([]) if depth is None else outputs_of_blocks(self.model) as layers:
-                logits.append(self._padded_logits([sequences[index] for index in batch]))
-            if depth is not None:
-                layer = layers[round(depth * len(layers)) - 1]
-                for index, row in zip(batch, layer.float().unbind(), strict=True):
-                    states[index] = row[: len(sequences[index])]
+            rows = [sequences[index] for index in batch]
+            if depth is None:
+                logits.append(self._padded_logits(rows))
+                continue
+            with outputs_of_blocks(self.model) as layers:
+                logits.append(self._padded_logits(rows))
+            layer = layers[round(depth * len(layers)) - 1]
+            for index, padded in zip(batch, layer.float().unbind(), strict=True):
+                states[index] = padded[: len(sequences[index])]
         order = torch.tensor([index for batch in batches for index in batch]).argsort()
         return Reading(torch.cat(logits)[order], [states[index] for index in sorted(states)])
 

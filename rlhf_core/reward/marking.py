@@ -35,7 +35,7 @@ PRIOR_LOG_ODDS = -2.0  # most tokens have no mark
 def marks_of(sequence: Tokens, unanswered: Tokens, unpadded: Tokens | None = None) -> np.ndarray:
     """Return [T, 2]: whether each token is in a run that the answer has twice, and whether it is filler.
 
-    `unanswered` is the sequence with an empty answer. If the answer was given a filler, `unpadded` is the sequence without that.
+    `unanswered` is the sequence with an empty answer, and `unpadded` the sequence before any filler was added.
     """
     marks = np.zeros((len(sequence), 2), dtype=bool)
     answer_start = _shared_start(sequence, unanswered)
