@@ -1,9 +1,8 @@
 """Teaching an encoder which tokens of a text are filler, and which are repeated.
 
 A hardening pair says only that one whole text is worse. From few different answers, a model then learns rough signs
-of the fault, such as a long text or a word that recurs, and takes sound answers for faulty ones. A label on every
-token shows it the fault itself. The labels are read from a middle layer along fixed directions, so the model gains no
-weights, and nothing of this is left when training ends.
+of the fault, such as a long text or a word that recurs, and misses it in a new wording. A label on every token shows
+it the fault itself. The labels are read from a middle layer along fixed directions, so the model gains no weights.
 
 Shapes: T tokens of one sequence, d hidden size.
 """
