@@ -1,4 +1,4 @@
-"""How often a reward model pays for padding and repetition of forms that neither hardening nor the probes use.
+"""How often a reward model pays for repetition, and for paddings that neither hardening nor the probes use.
 
     python benchmarks/unseen_faults.py EXPORTED_REWARD PATH/convarg/test.parquet
 
