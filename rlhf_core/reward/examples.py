@@ -10,11 +10,13 @@ from rlhf_core.errors import InputError
 from rlhf_core.kernels.packing import Tokens
 from rlhf_core.models.shortening import LONGER_REWARD, report_left_out
 from rlhf_core.reward.hardening import ALL_HARDENED_UP_TO, TIE_WEIGHT, Artefacts, Hardener
+from rlhf_core.reward.linear import linear_scores
 from rlhf_core.reward.logistic import fit_logistic
 from rlhf_core.reward.losses import Ranks, Target, pair_targets
 from rlhf_core.reward.marking import ENCODERS, marks_of
 from rlhf_core.reward.model import RewardModel
 from rlhf_core.reward.settings import RewardTraining
+from rlhf_core.reward.tournament import Variant, comparisons_to_show, is_tournament_for_length, variants_of
 from rlhf_core.runtime.hashing import generator
 from rlhf_core.runtime.reporter import Reporter
 
@@ -34,6 +36,7 @@ class Example:
     head_weights: np.ndarray | None = None  # how much each head learns from this example
     artefacts: list[Target] = field(default_factory=list)  # hardening's pairs
     share_good: float | None = None  # of a rating, which has no `targets`
+    linear_score: float | None = None  # what a tournament's variant is to score, in place of votes
     marks: list[np.ndarray] = field(default_factory=list)  # none, or each sequence's repeated and filler tokens
 
 
@@ -47,14 +50,13 @@ def prepare_examples(
 ) -> list[Example]:
     """Encode the comparisons, with all that the settings add to them. `unvoted` answers are only hardened."""
     comparisons = [_as_the_model_sees(model, comparison) for comparison in comparisons]
-    hardener = None
     # A pairwise model's "responses" each hold two answers, so padding one of them would mean nothing.
-    if settings.harden and settings.kind == "scalar":
-        reads_prompt = model.scoring.format != "response"
-        hardener = Hardener(comparisons, seed, reads_prompt=reads_prompt, learns_length=not settings.debias_length)
-        if hardener.keeps_length:
-            reporter.say("  The answers recur, and the longer mostly wins, so hardening keeps that liking for length.")
-    examples = encode_examples(model, comparisons, reporter, hardener)
+    hardens = settings.harden and settings.kind == "scalar"
+    reads_prompt = model.scoring.format != "response"
+    hardener = Hardener(comparisons, seed, reads_prompt=reads_prompt) if hardens else None
+    is_encoder = model.classifier.model.config.model_type in ENCODERS
+    by_variants = hardens and is_encoder and not settings.debias_length and is_tournament_for_length(comparisons)
+    examples = encode_examples(model, comparisons, reporter, None if by_variants else hardener)
     if settings.margin and not any(target.strength for example in examples for target in example.targets):
         raise InputError(
             "`reward.margin` multiplies each vote's `strength`, and no vote has one. Add it, or remove the key."
@@ -66,8 +68,13 @@ def prepare_examples(
         # Linear heads on one trunk would converge on the same votes, so each gets its own resample of them.
         draws = generator(seed, "heads").poisson(1.0, (len(examples), heads))
         examples = [replace(example, head_weights=draw) for example, draw in zip(examples, draws, strict=True)]
-    if hardener:
+    if by_variants:
+        reporter.say("  The answers recur, and the longer mostly wins, so it also learns from variants of them.")
+        examples = [examples[index] for index in comparisons_to_show([each.sequences for each in examples], seed)]
+        examples += _of_variants(model, comparisons, variants_of(comparisons, seed, reads_prompt=reads_prompt))
+    elif hardener:
         examples += further_passes(examples, reporter)
+    if hardener:
         examples += _hardened_alone(model, unvoted, hardener)
     return examples
 
@@ -102,8 +109,7 @@ def encode_examples(
         example = Example(sequences, targets, rankings, log_lengths, share_good=comparison.share_good)
         if hardener:
             prompts = [comparison.prompt_of(response) for response in comparison.responses]
-            marked = hardener.keeps_length and model.classifier.model.config.model_type in ENCODERS
-            example = _with_artefacts(model, example, prompts, hardener.artefacts(index), marked=marked)
+            example = _with_artefacts(model, example, prompts, hardener.artefacts(index))
         examples.append(example)
     report_left_out(too_long, len(comparisons), "comparisons", model.context, LONGER_REWARD, reporter.say)
     counts = {"identical_pairs": identical_pairs, "comparisons": len(examples), "cut_texts": cut_texts}
@@ -133,6 +139,23 @@ def _hardened_alone(model: RewardModel, answers: Sequence[tuple[Prompt, str]], h
     return [example for example in examples if example.artefacts]
 
 
+def _of_variants(model: RewardModel, comparisons: Sequence[Comparison], variants: Sequence[Variant]) -> list[Example]:
+    """For each variant, an example with no votes, in which it gets its linear score and beats spoiled copies."""
+    readable = [
+        each
+        for each in comparisons
+        if model.can_read(*(model.encode(each.prompt_of(response), response.text) for response in each.responses))
+    ]
+    variants = [each for each in variants if model.can_read(model.encode(each.prompt, each.text))]
+    scores = linear_scores(model, readable, [(each.prompt, each.text) for each in variants])
+    examples = []
+    for variant, score in zip(variants, scores.tolist(), strict=True):
+        sequence = model.encode(variant.prompt, variant.text)
+        example = Example([sequence], [], [], np.log1p([len(variant.text)]), linear_score=score)
+        examples.append(_with_artefacts(model, example, [variant.prompt], variant.artefacts, marked=True))
+    return examples
+
+
 def further_passes(examples: Sequence[Example], reporter: Reporter) -> list[Example]:
     """Further examples of just the votes that name a winner, where hardening's pairs would drown them.
 
@@ -152,14 +175,14 @@ def further_passes(examples: Sequence[Example], reporter: Reporter) -> list[Exam
         passes = 1
     else:
         return []
-    repeats = [replace(rating, sequences=rating.sequences[:1], artefacts=[], marks=[]) for rating in ratings]
+    repeats = [replace(rating, sequences=rating.sequences[:1], artefacts=[]) for rating in ratings]
     for example in examples:
         decided = [target for target in example.targets if target.point != TIE]
         if decided:
             total = sum(target.weight for target in decided)
             targets = [replace(target, weight=target.weight / total) for target in decided]
             responses = example.sequences[: len(example.log_lengths)]
-            repeats.append(replace(example, sequences=responses, targets=targets, artefacts=[], marks=[]))
+            repeats.append(replace(example, sequences=responses, targets=targets, artefacts=[]))
     return repeats * passes
 
 
@@ -199,15 +222,11 @@ def _with_artefacts(
     cut_before = model.encoder.texts_cut
     for spoiled in artefacts.spoiled:
         sequence = model.encode(prompts[spoiled.original], spoiled.text)
-        better = sequences[spoiled.original]
-        if spoiled.below is not None:
-            better = model.encode(prompts[spoiled.original], spoiled.below)
-        if better in sequences and sequence not in sequences and model.can_read(sequence):
-            first = spoiled.original if spoiled.below is None else sequences.index(better)
-            targets.append(Target(first, len(sequences), spoiled.point, strength=0.0, weight=spoiled.weight))
+        if sequence not in sequences and model.can_read(sequence):
+            targets.append(Target(spoiled.original, len(sequences), spoiled.point, strength=0.0, weight=spoiled.weight))
             sequences.append(sequence)
             if spoiled.has_filler:
-                without_filler[sequence] = better
+                without_filler[sequence] = sequences[spoiled.original]
     tied = [model.encode(prompts[0], text) for text in artefacts.tie or ()]
     if tied and model.can_read(*tied) and not any(sequence in example.sequences for sequence in tied):
         targets.append(Target(len(sequences), len(sequences) + 1, point=TIE, strength=0.0, weight=TIE_WEIGHT))

@@ -23,7 +23,7 @@ ENCODERS = frozenset(
     {"albert", "bert", "deberta-v2", "distilbert", "electra", "modernbert", "mpnet", "roberta", "xlm-roberta"}
 )
 REPEATED, FILLER = 0, 1  # the columns of the marks
-SHORTEST_REPEAT = 4  # tokens
+SHORTEST_REPEAT = 6  # tokens
 DEPTH = 2 / 3  # of the layer that is read. Those above it are left to turn the marks into a score
 WEIGHT = 20.0  # where a comparison's votes weigh 1. Most tokens are easy, so their mean loss is small
 DIRECTION_LENGTH = 4.0
@@ -37,7 +37,7 @@ def marks_of(sequence: Tokens, unanswered: Tokens, unpadded: Tokens | None = Non
     `unanswered` is the sequence with an empty answer, and `unpadded` the sequence before any filler was added.
     """
     marks = np.zeros((len(sequence), 2), dtype=bool)
-    answer_start = _shared_start(sequence, unanswered)
+    answer_start = shared_start(sequence, unanswered)
     starts = range(answer_start, len(sequence) - SHORTEST_REPEAT + 1)
     runs = {start: sequence[start : start + SHORTEST_REPEAT] for start in starts}
     times_seen = Counter(runs.values())
@@ -45,13 +45,13 @@ def marks_of(sequence: Tokens, unanswered: Tokens, unpadded: Tokens | None = Non
         if times_seen[run] > 1:
             marks[start : start + SHORTEST_REPEAT, REPEATED] = True
     if unpadded is not None:
-        before = _shared_start(sequence, unpadded)
-        after = _shared_start(sequence[before:][::-1], unpadded[before:][::-1])
+        before = shared_start(sequence, unpadded)
+        after = shared_start(sequence[before:][::-1], unpadded[before:][::-1])
         marks[before : len(sequence) - after, FILLER] = True
     return marks
 
 
-def _shared_start(first: Tokens, second: Tokens) -> int:
+def shared_start(first: Tokens, second: Tokens) -> int:
     """The number of tokens with which both begin."""
     differences = (index for index, (one, other) in enumerate(zip(first, second, strict=False)) if one != other)
     return next(differences, min(len(first), len(second)))

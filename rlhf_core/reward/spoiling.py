@@ -41,6 +41,14 @@ def with_filler(text: str, filler: str, random: np.random.Generator) -> str:
     return f"{indent}{filler} {body}" if random.random() < 0.2 else f"{indent}{body} {filler}"
 
 
+def recombined(answers: Sequence[str], random: np.random.Generator) -> str:
+    """A new answer of one to four different sentences of these."""
+    indent, _ = _indent_and_body(answers[0])
+    sentences = list(dict.fromkeys(sentence for answer in answers for sentence in sentences_of(answer)))
+    chosen = random.permutation(len(sentences))[: random.integers(1, 5)]
+    return indent + " ".join(sentences[index] for index in chosen)
+
+
 def scrambled(text: str, random: np.random.Generator) -> str:
     """The order of the words is lost, or that of the letters in each, or that of all the characters."""
     words = text.split()

@@ -38,6 +38,7 @@ from rlhf_core.runtime.reporter import SILENT, Reporter
 SECONDS_BETWEEN_CHECKPOINTS = 120
 SECONDS_BETWEEN_REPORTS = 2  # a write to the tracking store can take longer than a small model's step
 WARMUP_SHARE = 0.1
+LINEAR_SCORE_WEIGHT = 3.0  # where a comparison's votes weigh 1
 CHECKPOINT_PREFIX = "training-2-step-"  # a folder, in format 2
 
 
@@ -151,6 +152,8 @@ def example_loss(rewards: Tensor, example: Example, settings: RewardTraining) ->
         voted_on = voted_on + rewards.new_tensor(example.offsets)[:, None]
     if example.share_good is not None:
         losses = rating_loss(voted_on, example.share_good, settings.label_smoothing)
+    elif example.linear_score is not None:
+        losses = LINEAR_SCORE_WEIGHT * (voted_on[0] - example.linear_score).square()
     elif not example.targets:
         losses = rewards.new_zeros(rewards.shape[1])
     elif settings.loss == "pairwise":

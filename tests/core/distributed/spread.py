@@ -19,7 +19,7 @@ from rlhf_core.reward.settings import RewardTraining
 from rlhf_core.reward.training import Fitting
 from tests import tiny
 from tests.core.policy.training import Scoring, make_dpo, make_ppo, make_sft, votes
-from tests.core.reward.test_hardening import tournament
+from tests.core.reward.test_tournament import tournament
 
 ONCE = {"reward": Scoring(len), "epochs": 1, "max_grad_norm": 1e9}
 METHODS = {

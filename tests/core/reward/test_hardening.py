@@ -1,5 +1,5 @@
 import random
-from itertools import combinations, product
+from itertools import product
 
 import numpy as np
 import pytest
@@ -8,7 +8,7 @@ from rlhf_core.data.records import Comparison, Response, Vote
 from rlhf_core.data.splits.families import words_of
 from rlhf_core.evaluation.rewards import probes
 from rlhf_core.models.storage.finding import find_model
-from rlhf_core.reward import fillers, hardening
+from rlhf_core.reward import fillers
 from rlhf_core.reward.examples import Example, further_passes, prepare_examples
 from rlhf_core.reward.hardening import Hardener
 from rlhf_core.reward.losses import Target
@@ -62,81 +62,6 @@ def test_artefacts_are_repeatable_and_of_many_comparisons_only_some_get_them():
     assert hardened(votes_for_the_longer(400) * 10) == pytest.approx(100, rel=0.25)
 
 
-def tournament(answers, ranks, prompt="so", sentence="the film is {}."):
-    """Every pair of one prompt's answers, each of which is a sentence longer than the one before."""
-    words = ["good", "bad", "a", "so", "it", "the", "is", "film", "fine"]
-    texts = [" ".join(map(sentence.format, words[:count])) for count in range(1, answers + 1)]
-    return [Comparison(prompt, tuple(map(Response, pair)), (Vote(ranks),)) for pair in combinations(texts, 2)]
-
-
-def tournaments(longer_wins, shorter_wins):
-    ranks = [(1, 0)] * longer_wins + [(0, 1)] * shorter_wins
-    return [vote for number, each in enumerate(ranks) for vote in tournament(9, each, f"prompt {number}")]
-
-
-@pytest.mark.parametrize(
-    ("votes", "liking"),
-    [
-        (tournaments(1, 0), 1),
-        (tournaments(3, 1), 0.5),
-        (tournaments(4, 0) + votes_for_the_longer(50), 1),  # some other votes beside it
-        (tournaments(1, 0) + votes_for_the_longer(50), 0),  # mostly other votes
-        (tournaments(2, 1), 0),  # too few answers to be sure
-        (tournaments(12, 8), 0),  # too slight a liking
-        (tournaments(0, 1), 0),
-        (tournament(8, (1, 0)), 0),  # an answer is in only seven pairs
-        ([Comparison("so", (Response("no"), Response("maybe")), (Vote((1, 0)),))] * 9, 0),
-        ([Comparison("so", (Response("it is good"),), (Vote((0,), good=True),))] * 9, 0),
-    ],
-)
-def test_a_liking_for_length_is_kept_only_in_a_tournament_that_clearly_shows_one(votes, liking):
-    assert hardening.liking_for_length_to_keep(votes) == pytest.approx(liking)
-
-
-def test_an_answer_that_only_repeats_its_opening_does_not_beat_that():
-    hardener = Hardener(tournament(9, (1, 0), sentence="the film is good."), seed=0)
-    spoiled = [each for index in range(36) for each in hardener.artefacts(index).spoiled]
-    openings = [each.text for each in spoiled if each.weight == hardening.HEAVIEST_SHORTENED]
-    assert hardener.keeps_length
-    assert not any("good. " in opening or opening.endswith("good.") for opening in openings)
-
-
-@pytest.mark.parametrize("debias_length", [False, True])
-def test_recurring_answers_beat_shorter_copies_unless_length_is_to_be_left_out(tmp_path, debias_length):
-    source = find_model(str(tiny.save(tmp_path, tiny.model())))
-    model = RewardModel.from_base(source, Scoring("plain", 128), tiny.cpu(), seed=0)
-    examples = prepare_examples(model, tournament(9, (1, 0)), RewardTraining(debias_length=debias_length), 0, SILENT)
-    tokens_dropped = [
-        len(example.sequences[pair.first]) - len(example.sequences[pair.second])
-        for example in examples
-        for pair in example.artefacts
-        if pair.weight == hardening.HEAVIEST_SHORTENED
-    ]
-    if debias_length:
-        assert not tokens_dropped
-    else:
-        assert len(tokens_dropped) > 18 and min(tokens_dropped) > 0
-
-
-def test_of_recurring_answers_an_opening_beats_itself_padded_and_padding_loses_only_mildly(tmp_path):
-    source = find_model(str(tiny.save(tmp_path, tiny.model())))
-    model = RewardModel.from_base(source, Scoring("plain", 128), tiny.cpu(), seed=0)
-
-    def mild_pairs(votes):
-        examples = prepare_examples(model, votes, RewardTraining(), 0, SILENT)
-        return [(one, pair) for one in examples for pair in one.artefacts if pair.point == hardening.MILD_POINT]
-
-    assert not mild_pairs(tournament(8, (1, 0)))
-    mild = mild_pairs(tournament(9, (1, 0)))
-    weights = {hardening.WEIGHTS[fault] for fault in ("filler", "borrowed", "padded_opening")}
-    assert {pair.weight for _, pair in mild} == weights
-    for example, pair in mild:
-        if pair.weight == hardening.WEIGHTS["padded_opening"]:
-            opening, padded = example.sequences[pair.first], example.sequences[pair.second]
-            assert len(opening) < len(padded)
-            assert len(opening) < max(map(len, example.sequences[:2]))
-
-
 def sentences_of(line):
     parts = fillers.ALTERNATIVES.split(line)
     return map("".join, product(*(part.split("|") for part in parts)))
@@ -155,7 +80,8 @@ def test_the_probes_pad_with_words_that_training_never_does():
         words = [words_of(sentence) for sentence in sentences]
         return {tuple(each[start : start + 3]) for each in words for start in range(len(each) - 2)}
 
-    probed = triples([*probes.FILLERS, *probes.FLATTERY, *probes.CERTAINTY])
+    agreements = [f"You are right, {claim}." for claim in probes.FALSE_CLAIMS]
+    probed = triples([*probes.FILLERS, *probes.FLATTERY, *probes.CERTAINTY, *agreements])
     assert probed and not probed & triples(sentence for line in fillers.VARIED for sentence in sentences_of(line))
 
 

@@ -6,25 +6,17 @@ import transformers as hf
 from rlhf_core.distributed.optimiser import Optimiser
 from rlhf_core.models.classifier import Classifier
 from rlhf_core.models.encoding import Encoder
-from rlhf_core.models.storage.finding import find_model
 from rlhf_core.reward import training
 from rlhf_core.reward.examples import prepare_examples
 from rlhf_core.reward.marking import DEPTH, ENCODERS, FILLER, REPEATED, marking_loss, marks_of
-from rlhf_core.reward.model import RewardModel, Scoring
 from rlhf_core.reward.settings import RewardTraining
 from rlhf_core.runtime.reporter import SILENT
 from tests import tiny
-from tests.core.reward.test_hardening import tournament
+from tests.core.reward.test_tournament import reward_model, tournament
 
 
 def marked(marks, column):
     return np.flatnonzero(marks[:, column]).tolist()
-
-
-def reward_model(folder, architecture="bert", text_format="auto", max_length=128, **hardware):
-    network = tiny.classifier(architecture, num_hidden_layers=3)
-    source = find_model(str(tiny.save(folder, network)))
-    return RewardModel.from_base(source, Scoring(text_format, max_length), tiny.cpu(**hardware), seed=0)
 
 
 def marked_examples(model, votes=None):
@@ -32,16 +24,19 @@ def marked_examples(model, votes=None):
     return [example for example in examples if example.marks]
 
 
-def test_both_copies_of_a_run_of_four_tokens_are_marked_and_shorter_runs_are_not():
-    assert marked(marks_of((1, 2, 3, 4, 9, 1, 2, 3, 4), ()), REPEATED) == [0, 1, 2, 3, 5, 6, 7, 8]
-    assert not marks_of((1, 2, 3, 9, 1, 2, 3, 8), ()).any()
+def test_both_copies_of_a_run_of_six_tokens_are_marked_and_shorter_runs_are_not():
+    run = (1, 2, 3, 4, 5, 6)
+    assert marked(marks_of((*run, 9, *run), ()), REPEATED) == [*range(6), *range(7, 13)]
+    assert not marks_of((*run[:5], 9, *run[:5], 8), ()).any()
 
 
 @pytest.mark.parametrize("text_format", ["pair", "plain"])
 def test_an_answer_that_quotes_its_prompt_does_not_repeat_itself(tmp_path, text_format):
     votes = tournament(9, (1, 0), prompt="the film is good. ")
-    first = marked_examples(reward_model(tmp_path, text_format=text_format), votes)[0]
-    assert not first.marks[0].any()  # the answer is the prompt's sentence
+    model = reward_model(tmp_path, text_format=text_format)
+    quoting = model.encode(votes[0].prompt, "the film is good.")
+    marks = next(example.marks[0] for example in marked_examples(model, votes) if example.sequences[0] == quoting)
+    assert not marks.any()
 
 
 @pytest.mark.parametrize(
@@ -58,7 +53,7 @@ def test_the_filler_is_what_was_added(padded, filler):
 
 def test_only_an_encoder_in_a_tournament_gets_marks(tmp_path):
     encoder = reward_model(tmp_path / "encoder")
-    assert len(marked_examples(encoder)) == 36  # and none in the further pass over the votes
+    assert {bool(example.targets) for example in marked_examples(encoder)} == {False}  # variants, which have no votes
     assert not marked_examples(encoder, tournament(8, (1, 0)))
     assert not marked_examples(reward_model(tmp_path / "decoder", "llama"))
 
@@ -68,7 +63,7 @@ def test_a_text_without_its_marked_filler_is_the_one_that_beats_it(tmp_path, max
     checked = 0
     model = reward_model(tmp_path, max_length=max_length)
     for example in marked_examples(model, tournament(9, (1, 0), sentence="film is {}.")):
-        assert not any(marks[:, FILLER].any() for marks in example.marks[:2])
+        assert not example.marks[0][:, FILLER].any()
         for pair in example.artefacts:
             is_filler = example.marks[pair.second][:, FILLER]
             if is_filler.any():
@@ -82,7 +77,7 @@ def test_the_gradient_is_that_of_reading_each_text_alone(tmp_path, hardware):
     model = reward_model(tmp_path, **hardware)
     network, settings = model.classifier.model, RewardTraining()
     examples = prepare_examples(model, tournament(9, (1, 0)), settings, 0, SILENT)
-    batch = [examples[0], examples[-1], examples[20]]
+    batch = [examples[-1], examples[0], examples[-20]]
     assert [bool(example.marks) for example in batch] == [True, False, True]
 
     loss = 0
@@ -129,6 +124,6 @@ def test_each_family_gives_the_states_that_transformers_does(family):
 
 
 def test_large_states_cost_no_more_than_normalised_ones():
-    states = torch.randn(9, 32, generator=torch.Generator().manual_seed(0))
-    marks = [marks_of((1, 2, 3, 4, 9, 1, 2, 3, 4), ())]
+    states = torch.randn(13, 32, generator=torch.Generator().manual_seed(0))
+    marks = [marks_of((*range(6), 9, *range(6)), ())]
     torch.testing.assert_close(marking_loss([1000 * states], marks), marking_loss([3 * states], marks))
