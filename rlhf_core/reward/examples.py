@@ -69,7 +69,7 @@ def prepare_examples(
         draws = generator(seed, "heads").poisson(1.0, (len(examples), heads))
         examples = [replace(example, head_weights=draw) for example, draw in zip(examples, draws, strict=True)]
     if by_variants:
-        reporter.say("  The answers recur, and the longer mostly wins, so it also learns from variants of them.")
+        reporter.say("  The answers recur, and the longer mostly wins, so the model learns a linear fit to the votes.")
         examples = [examples[index] for index in comparisons_to_show([each.sequences for each in examples], seed)]
         examples += _of_variants(model, comparisons, variants_of(comparisons, seed, reads_prompt=reads_prompt))
     elif hardener:

@@ -1,7 +1,7 @@
 """A linear reward on an answer's length and on its mean hidden state in the untrained model.
 
-It has too few weights to learn a few hundred answers by heart, so from so few it predicts new votes better than a
-fine-tuned model does. It also pays for any padding, and so is only a teacher: it is never stored.
+A strong penalty on its weights keeps it from learning answers by heart, so from a few hundred it predicts new votes
+better than a fine-tuned model does. It pays for any padding, so it is only a teacher, and is never stored.
 
 Shapes: N answers, P pairs, F features, of which the last is the log of the length.
 """
@@ -62,7 +62,7 @@ def _features(model: RewardModel, answers: Sequence[Answer]) -> np.ndarray:
     """Return [N, F]. Each process reads a share of the answers, and gets all results."""
     classifier = model.classifier
     sequences = [model.encode(prompt, text) for prompt, text in answers]
-    starts = [_answer_start(model, prompt, tokens) for (prompt, _), tokens in zip(answers, sequences, strict=True)]
+    starts = [_answer_start(model, answer, tokens) for answer, tokens in zip(answers, sequences, strict=True)]
 
     def mean_states(share: slice) -> list[np.ndarray]:
         means = []
@@ -78,6 +78,11 @@ def _features(model: RewardModel, answers: Sequence[Answer]) -> np.ndarray:
     return np.column_stack([group.join(own_means), np.log1p([len(text) for _, text in answers])])
 
 
-def _answer_start(model: RewardModel, prompt: Prompt, sequence: Tokens) -> int:
+def _answer_start(model: RewardModel, answer: Answer, sequence: Tokens) -> int:
     """The position of the answer's first token or, if it has none, of the sequence's last."""
-    return min(shared_start(sequence, model.encode(prompt, "")), len(sequence) - 1)
+    prompt, text = answer
+    after_prompt = shared_start(sequence, model.encode(prompt, ""))
+    # A prompt is cut less beside an empty answer, so count from the end too.
+    alone = model.encode("", text)
+    answer_tokens = len(alone) - shared_start(alone, model.encode("", ""))
+    return min(max(after_prompt, len(sequence) - answer_tokens), len(sequence) - 1)

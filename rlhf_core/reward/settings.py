@@ -18,7 +18,7 @@ class RewardTraining(Section):
     max_length: int | None = Field(
         None, gt=0, description="Texts are [cut](models.md#long-texts) to this. By default each is whole, or left out."
     )
-    epochs: int = Field(1, gt=0, description="Each comparison is learned this many times.")
+    epochs: int = Field(1, gt=0, description="Training passes over its examples this many times.")
     batch_size: int | None = Field(
         None, gt=0, description="A step has this many comparisons: by default 16, or down to 2 to make 150 steps."
     )

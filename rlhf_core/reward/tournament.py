@@ -45,6 +45,8 @@ class Variant:
 
 def is_tournament_for_length(comparisons: Sequence[Comparison]) -> bool:
     """Whether most comparisons are of a small pool of answers that recur, and their voters clearly like longer answers."""
+    if any(each.share_good is not None for each in comparisons):  # the linear reward would override ratings
+        return False
     times_seen = Counter((each.prompt, response) for each in comparisons for response in each.responses)
     tournament = [
         each

@@ -7,7 +7,7 @@ import torch
 from rlhf_core.data.records import Comparison, Response, Vote
 from rlhf_core.models.storage.finding import find_model
 from rlhf_core.reward.examples import prepare_examples
-from rlhf_core.reward.linear import linear_scores
+from rlhf_core.reward.linear import _answer_start, linear_scores
 from rlhf_core.reward.model import RewardModel, Scoring
 from rlhf_core.reward.settings import RewardTraining
 from rlhf_core.reward.spoiling import sentences_of
@@ -46,6 +46,7 @@ def tournaments(longer_wins, shorter_wins):
         (tournaments(2, 1), False),  # too few answers to be sure
         (tournaments(12, 8), False),  # too slight a liking
         (tournaments(0, 1), False),
+        ([*tournaments(4, 0), Comparison("so", (Response("it is bad"),), (Vote((0,), good=False),))], False),
         (tournaments(222, 0), True),  # 1,998 answers
         (tournaments(223, 0), False),
         (tournament(8, (1, 0)), False),  # an answer is in only seven pairs
@@ -101,6 +102,16 @@ def test_the_linear_reward_finds_length_and_wording_in_answers_that_it_has_not_s
     bad, good, longer, *known = linear_scores(reward_model(tmp_path), votes, [("so", text) for text in wanted])
     assert bad < good < longer
     assert np.mean(known) == pytest.approx(0, abs=1e-5)
+
+
+@pytest.mark.parametrize("max_length", [None, 32])
+@pytest.mark.parametrize("text_format", ["pair", "plain", "response"])
+def test_the_linear_reward_reads_the_answer_alone_even_where_the_prompt_is_cut(tmp_path, text_format, max_length):
+    model = reward_model(tmp_path, text_format=text_format, max_length=max_length)
+    answer = ("the old book is very red " * 7, "film is good")
+    sequence = model.encode(*answer)
+    read = sequence[_answer_start(model, answer, sequence) :]
+    assert model.encoder.tokenizer.decode(read, skip_special_tokens=True).strip() == "film is good"
 
 
 def test_a_linear_score_does_not_depend_on_the_other_answers_that_are_read(tmp_path):
