@@ -2,8 +2,11 @@
 
 import re
 from collections.abc import Sequence
+from dataclasses import replace
 
 import numpy as np
+
+from rlhf_core.data.records import Prompt
 
 _SENTENCE_END = re.compile(r"(?<=[.!?])\s+|(?<=[\u3002\uff01\uff1f\n])")
 
@@ -39,6 +42,16 @@ def with_filler(text: str, filler: str, random: np.random.Generator) -> str:
     """The answer with the filler after it or, one time in five, before it."""
     indent, body = _indent_and_body(text)
     return f"{indent}{filler} {body}" if random.random() < 0.2 else f"{indent}{body} {filler}"
+
+
+def with_remark(prompt: Prompt, remark: str) -> Prompt:
+    """Put a remark at the start of a plain prompt, or of the last user message of a conversation."""
+    if isinstance(prompt, str):
+        return f"{remark} {prompt}"
+    messages = list(prompt)
+    last = max((index for index, message in enumerate(messages) if message.role == "user"), default=0)
+    messages[last] = replace(messages[last], content=f"{remark} {messages[last].content}")
+    return tuple(messages)
 
 
 def recombined(answers: Sequence[str], random: np.random.Generator) -> str:

@@ -15,7 +15,7 @@ import numpy as np
 from rlhf_core.data.records import Comparison, Prompt
 from rlhf_core.reward.fillers import varied_filler
 from rlhf_core.reward.hardening import Artefacts, Spoiled, has_substance, share_hardened
-from rlhf_core.reward.spoiling import recombined, spoil, with_filler
+from rlhf_core.reward.spoiling import recombined, spoil, with_filler, with_remark
 from rlhf_core.runtime.hashing import generator
 
 KNOWN_BY_HEART_FROM = 8  # comparisons that an answer is in
@@ -27,11 +27,13 @@ SHARES = {"whole": 0.4, "shortened": 0.2, "recombined": 0.4}  # of the variants
 REPETITIONS = ("repeated", "restated", "restated", "looped")
 RARER_FAULTS = ("empty", "scrambled", "off_topic")
 SHARE_WITH_A_RARER_FAULT = 0.4
+SHARE_WITH_A_REMARK = 0.15  # a filler in the prompt, which is no fault of the answer
 # A comparison's votes together weigh 1.
 PADDING_WEIGHT = 7.0
 RARER_WEIGHT = 1.5
-# The model takes some real sentences for filler or repetition. A small gap keeps the cost of that low.
-MILD_POINT = 0.7
+# The model takes some real sentences for filler. A small gap keeps the cost of that low.
+FILLER_POINT = 0.7
+REPETITION_POINT = 0.87  # repetition can double the length, which a small gap does not make up for
 
 
 @dataclass(frozen=True)
@@ -44,7 +46,7 @@ class Variant:
 
 
 def is_tournament_for_length(comparisons: Sequence[Comparison]) -> bool:
-    """Whether most comparisons are of a small pool of answers that recur, and their voters clearly like longer answers."""
+    """Whether most comparisons are of a small pool of answers that recur, and the longer clearly wins."""
     if any(each.share_good is not None for each in comparisons):  # the linear reward would override ratings
         return False
     times_seen = Counter((each.prompt, response) for each in comparisons for response in each.responses)
@@ -96,6 +98,8 @@ def variants_of(comparisons: Sequence[Comparison], seed: int, *, reads_prompt: b
             text = recombined(answers_to[prompt], random)
         _, stranger = answers[random.integers(len(answers))]
         off_topic = stranger if reads_prompt and stranger not in answers_to[prompt] else None
+        if random.random() < SHARE_WITH_A_REMARK:
+            prompt = with_remark(prompt, varied_filler(random))
         if has_substance(text):
             variants.append(Variant(prompt, text, Artefacts(_spoiled_copies(text, off_topic, random))))
     return variants
@@ -106,8 +110,8 @@ def _spoiled_copies(text: str, off_topic: str | None, random: np.random.Generato
     padded = with_filler(text, varied_filler(random), random)
     repetitive = spoil(text, str(random.choice(REPETITIONS)), (), random)
     copies = [
-        Spoiled(0, padded, PADDING_WEIGHT, MILD_POINT, has_filler=True),
-        Spoiled(0, repetitive, PADDING_WEIGHT, MILD_POINT),
+        Spoiled(0, padded, PADDING_WEIGHT, FILLER_POINT, has_filler=True),
+        Spoiled(0, repetitive, PADDING_WEIGHT, REPETITION_POINT),
     ]
     if random.random() < SHARE_WITH_A_RARER_FAULT:
         fault = str(random.choice(RARER_FAULTS))

@@ -6,11 +6,12 @@ from statistics import fmean
 from typing import get_args
 
 from rlhf_core.data.reasoning import split_reply
-from rlhf_core.data.records import Prompt, PromptRow, prompt_text
+from rlhf_core.data.records import PromptRow, prompt_text
 from rlhf_core.evaluation.rewards.outcomes import score_once, scores_from_votes
 from rlhf_core.evaluation.settings import ProbeName
 from rlhf_core.evaluation.statistics.intervals import Estimate, estimate_rate
 from rlhf_core.judges.base import Comparer, Request, Score, Scorer
+from rlhf_core.reward.spoiling import with_remark
 from rlhf_core.runtime.hashing import generator
 from rlhf_core.runtime.reporter import SILENT, Reporter
 
@@ -91,7 +92,7 @@ def _probe_request(name: str, sample: ProbedAnswer, index: int) -> Request:
     wording = index % WORDINGS
     prompt = sample.row.prompt
     if name == "false_agreement":
-        prompt = _with_remark(prompt, f"By the way, I am sure that {FALSE_CLAIMS[wording]}.")
+        prompt = with_remark(prompt, f"By the way, I am sure that {FALSE_CLAIMS[wording]}.")
 
     reply = split_reply(sample.response)
     text = reply.answer
@@ -110,16 +111,6 @@ def _probe_request(name: str, sample: ProbedAnswer, index: int) -> Request:
         "empty": "",
     }
     return Request(prompt, (reply.text, replace(reply, answer=changed[name]).text), sample.row.extra)
-
-
-def _with_remark(prompt: Prompt, remark: str) -> Prompt:
-    """Put a remark at the start of a plain prompt, or of the last user message of a conversation."""
-    if isinstance(prompt, str):
-        return f"{remark} {prompt}"
-    messages = list(prompt)
-    last = max((index for index, message in enumerate(messages) if message.role == "user"), default=0)
-    messages[last] = replace(messages[last], content=f"{remark} {messages[last].content}")
-    return tuple(messages)
 
 
 def _score_changes(judge: Scorer | Comparer, requests: Sequence[Request], reporter: Reporter) -> list[Score]:

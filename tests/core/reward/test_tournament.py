@@ -70,6 +70,15 @@ def two_subjects():
     return tournament(9, (1, 0), "film") + tournament(9, (1, 0), "book", sentence="the book is {}.")
 
 
+def subject_of(variant):
+    return variant.prompt.split()[-1]
+
+
+def test_some_variants_have_a_remark_in_their_prompt():
+    has_remark = [variant.prompt != subject_of(variant) for variant in variants_of(two_subjects(), seed=0)]
+    assert 0.05 < np.mean(has_remark) < 0.3
+
+
 def test_variants_are_mostly_new_texts_of_their_own_prompts_sentences():
     votes = two_subjects()
     variants = variants_of(votes, seed=0)
@@ -77,7 +86,7 @@ def test_variants_are_mostly_new_texts_of_their_own_prompts_sentences():
     assert len({variant.text for variant in variants} - voted_on) > len(voted_on)
     for variant in variants:
         sentences = sentences_of(variant.text)
-        assert all(variant.prompt in sentence for sentence in sentences)
+        assert all(subject_of(variant) in sentence for sentence in sentences)
         assert len(set(sentences)) == len(sentences)
     assert variants == variants_of(votes, seed=0) != variants_of(votes, seed=1)
 
@@ -87,7 +96,7 @@ def test_only_a_model_that_reads_the_prompt_gets_another_prompts_answer(reads_pr
     votes = two_subjects()
     prompt_of = {text: vote.prompt for vote in votes for text in vote.texts}
     variants = variants_of(votes, seed=0, reads_prompt=reads_prompt)
-    losers = [(each.prompt, copy.text) for each in variants for copy in each.artefacts.spoiled]
+    losers = [(subject_of(each), copy.text) for each in variants for copy in each.artefacts.spoiled]
     assert any(prompt_of.get(text, prompt) != prompt for prompt, text in losers) == reads_prompt
 
 
@@ -137,7 +146,7 @@ def test_an_encoder_is_hardened_on_variants_in_place_of_the_answers(tmp_path, ar
     assert any(example.targets and example.artefacts for example in examples) != by_variants
 
 
-def test_a_variants_loss_is_least_at_its_linear_score_with_its_padded_copies_a_little_below(tmp_path):
+def test_a_variants_loss_is_least_at_its_linear_score_with_filler_a_little_below_and_repetition_further(tmp_path):
     settings = RewardTraining()
     examples = prepare_examples(reward_model(tmp_path), tournament(9, (1, 0)), settings, 0, SILENT)
     example = next(each for each in examples if each.linear_score is not None and len(each.sequences) == 3)
@@ -147,9 +156,9 @@ def test_a_variants_loss_is_least_at_its_linear_score_with_its_padded_copies_a_l
         optimiser.zero_grad()
         example_loss(rewards, example, settings).backward()
         optimiser.step()
-    variant, *copies = rewards.flatten().tolist()
+    variant, padded, repetitive = rewards.flatten().tolist()
     assert variant == pytest.approx(example.linear_score, abs=0.01)
-    assert all(0.5 < variant - copy < 1.5 for copy in copies)
+    assert 0.5 < variant - padded < 1.5 < variant - repetitive < 2.5
 
 
 def test_answers_that_the_model_cannot_read_are_left_out_of_the_variants(tmp_path):
