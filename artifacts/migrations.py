@@ -6,6 +6,7 @@ The migrations of plain files are in `rlhf_core/migrations.py`.
 from contextlib import suppress
 from typing import Any
 
+from rlhf_core.data.formats.sources import READER_VERSION
 from rlhf_core.errors import RlhfError
 from rlhf_core.models.settings import Serving
 from rlhf_core.recipe import Recipe
@@ -35,7 +36,7 @@ _WITH_A_FIXED_RATE = {"optimize.epochs": 2, "optimize.gae_lambda": 0.95}
 _NOT_IN_THEIR_KEYS = {
     **dict.fromkeys(["harden", "overlap", "fold_system", "experts", "sees_reasoning", "allow_longer"], False),
     **dict.fromkeys(["kl_per_step", "quantize", "data_dir", "format", "good_from"]),
-    "reader": 3,  # today's `READER_VERSION`: an open round keeps the imports that it has
+    "reader": READER_VERSION,  # an open round keeps the imports that it has
     **dict.fromkeys(["options", "extra_body", "chat_template_kwargs", "columns"], {}),  # noqa: RUF024
     "serving": Serving().model_dump(),
     "adam_eps": 1e-5,

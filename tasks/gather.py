@@ -20,7 +20,7 @@ from rlhf_pipeline.artifacts.versions.data import (
     with_withdrawn,
 )
 from rlhf_pipeline.artifacts.versions.vote_sources import forerunners, gathered_imports, whereabouts
-from rlhf_pipeline.tasks.imports import recipe_file_stage
+from rlhf_pipeline.tasks.imports import file_stage
 from rlhf_pipeline.tasks.wiring.cache_keys import in_one_role
 from rlhf_pipeline.tasks.wiring.context import RoundContext
 from rlhf_pipeline.tasks.wiring.retries import stage_task
@@ -98,7 +98,7 @@ def _addresses(context: RoundContext, added: Sequence[str]) -> dict[str, str | N
     found = {ref: import_address(context.registry.get(ref)) for ref in added}
     files: list[PreferenceSource] = [one for one in context.recipe.preferences.sources if not is_reference(one.source)]
     for source in reversed(files):  # of two copies, the first is the source
-        ref = recipe_file_stage(context, source).stored_version()
+        ref = file_stage(context, source).stored_version()
         if ref in found:
             found[ref] = address_of(source.source, source.options)
     return found

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from rlhf_core.data.demonstrations import read_demonstrations
-from rlhf_core.data.formats.sources import reading_identity, source_identity
+from rlhf_core.data.formats.sources import READER_VERSION, reading_identity, source_identity
 from rlhf_core.data.preferences import read_preferences
 from rlhf_core.data.rows import Reading
 from rlhf_core.data.settings import PreferenceSource, PromptSettings
@@ -20,8 +20,6 @@ from rlhf_pipeline.tasks.wiring.context import Destination, RoundContext
 from rlhf_pipeline.tasks.wiring.retries import stage_task
 from rlhf_pipeline.tasks.wiring.stage import OpenStage, Stage
 
-READER_VERSION = 3  # raise it when a file may read differently, so that the next round reads each again
-
 
 @stage_task
 def import_preferences(context: RoundContext) -> list[str]:
@@ -31,32 +29,27 @@ def import_preferences(context: RoundContext) -> list[str]:
         if is_reference(source.source):
             refs.append(context.registry.get(source.source, "preferences").ref)
         else:
-            refs.append(_import(recipe_file_stage(context, source), partial(read_preferences, source)))
+            refs.append(_import(file_stage(context, source), partial(read_preferences, source)))
     return list(dict.fromkeys(refs))
 
 
 def import_by_hand(destination: Destination, source: PreferenceSource) -> str:
-    """For `rlhf data import`. A file that was last imported with other options replaces that version."""
-    stage = _file_stage(destination, source, None)
+    """For `rlhf data import`. A file that was last read with other options, or by an older reader, is read again."""
+    stage = file_stage(destination, source, None)
     earlier = newest_imports(destination.registry, destination.name).get(stage.inputs["file"])
-    if earlier and earlier.origin.settings["options"] == stage.settings["options"]:
+    if earlier and all(earlier.origin.settings.get(key) == stage.settings[key] for key in ("options", "reader")):
         stage = replace(stage, settings=earlier.origin.settings)  # which finds that version again
     elif earlier:
-        say(f"This replaces {earlier.ref}, which read the same file with other options.")
+        say(f"This replaces {earlier.ref}, which read the same file with other options, or in an earlier release.")
         stage = replace(stage, settings=stage.settings | {"replaces": earlier.ref})
     return _import(stage, partial(read_preferences, source))
 
 
-def recipe_file_stage(destination: Destination, source: PreferenceSource) -> Stage:
-    """The import of a file of preferences that a recipe lists."""
-    stage = _file_stage(destination, source, "files")
-    return replace(stage, settings=stage.settings | {"reader": READER_VERSION})
-
-
-def _file_stage(destination: Destination, source: PreferenceSource, part: str | None) -> Stage:
+def file_stage(destination: Destination, source: PreferenceSource, part: str | None = "files") -> Stage:
+    """The import of a file of preferences. One that a recipe lists is stored under `NAME+files`."""
     path = Path(source.source)
     location = str(path.resolve()) if path.exists() else source.source
-    settings = {"source": location, "options": json.dumps(source.options)}
+    settings = {"source": location, "options": json.dumps(source.options), "reader": READER_VERSION}
     selection = [source.options.get(key, "") for key in ("sheet", "subset", "split")]
     selection += [source.data_dir] if source.data_dir else []
     inputs = {"file": " ".join([source_identity(source), *selection]).strip()}
@@ -72,7 +65,7 @@ def import_demonstrations(context: RoundContext) -> list[str]:
 def _import_answers(context: RoundContext, source: PromptSettings) -> str:
     if is_reference(source.source):
         return context.registry.get(source.source, "demonstrations").ref
-    settings = {"source": source.source}
+    settings = {"source": source.source, "reader": READER_VERSION}
     inputs = {"file": reading_identity(source)}
     stage = Stage(context, "import demonstrations", settings, inputs, "demonstrations", every_round=False)
     return _import(stage, partial(read_demonstrations, source))

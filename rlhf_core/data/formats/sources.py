@@ -18,6 +18,7 @@ from rlhf_core.data.settings import PreferenceSource, PromptSettings, Source
 from rlhf_core.errors import InputError, brief
 from rlhf_core.runtime.hashing import digest, hash_file
 
+READER_VERSION = 3  # raise it when a file may read differently, so that no stored reading of it is used again
 SUFFIXES = (".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".parquet", ".xlsx", ".txt")
 # These data sets have no `train` split, and their published scores are on the split named here.
 BENCHMARK_SPLITS = {"allenai/reward-bench": "filtered", "allenai/reward-bench-2": "test"}
