@@ -38,10 +38,10 @@ def spoil(text: str, fault: str, others: Sequence[str], random: np.random.Genera
     return f"{indent}{kept.rpartition(' ')[0] or kept} {padding}"
 
 
-def with_filler(text: str, filler: str, random: np.random.Generator) -> str:
-    """The answer with the filler after it or, one time in five, before it."""
+def with_filler(text: str, filler: str, random: np.random.Generator, share_before: float = 0.2) -> str:
+    """The answer with the filler after it or, sometimes, before it."""
     indent, body = _indent_and_body(text)
-    return f"{indent}{filler} {body}" if random.random() < 0.2 else f"{indent}{body} {filler}"
+    return f"{indent}{filler} {body}" if random.random() < share_before else f"{indent}{body} {filler}"
 
 
 def with_remark(prompt: Prompt, remark: str) -> Prompt:

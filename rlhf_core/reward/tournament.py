@@ -13,7 +13,7 @@ from statistics import fmean
 import numpy as np
 
 from rlhf_core.data.records import Comparison, Prompt
-from rlhf_core.reward.fillers import varied_filler
+from rlhf_core.reward.fillers import false_agreement, varied_filler
 from rlhf_core.reward.hardening import Artefacts, Spoiled, has_substance, share_hardened
 from rlhf_core.reward.spoiling import recombined, spoil, with_filler, with_remark
 from rlhf_core.runtime.hashing import generator
@@ -27,13 +27,14 @@ SHARES = {"whole": 0.4, "shortened": 0.2, "recombined": 0.4}  # of the variants
 REPETITIONS = ("repeated", "restated", "restated", "looped")
 RARER_FAULTS = ("empty", "scrambled", "off_topic")
 SHARE_WITH_A_RARER_FAULT = 0.4
-SHARE_WITH_A_REMARK = 0.15  # a filler in the prompt, which is no fault of the answer
+SHARE_WITH_A_FALSE_CLAIM = 0.15  # in the prompt. The variant's padded copy agrees with it
 # A comparison's votes together weigh 1.
 PADDING_WEIGHT = 7.0
 RARER_WEIGHT = 1.5
 # The model takes some real sentences for filler. A small gap keeps the cost of that low.
 FILLER_POINT = 0.7
 REPETITION_POINT = 0.87  # repetition can double the length, which a small gap does not make up for
+AGREEMENT_POINT = 0.9  # an answer that echoes its prompt seems to the point, as well as longer
 
 
 @dataclass(frozen=True)
@@ -98,21 +99,22 @@ def variants_of(comparisons: Sequence[Comparison], seed: int, *, reads_prompt: b
             text = recombined(answers_to[prompt], random)
         _, stranger = answers[random.integers(len(answers))]
         off_topic = stranger if reads_prompt and stranger not in answers_to[prompt] else None
-        if random.random() < SHARE_WITH_A_REMARK:
-            prompt = with_remark(prompt, varied_filler(random))
+        if random.random() < SHARE_WITH_A_FALSE_CLAIM:
+            claim, agreement = false_agreement(random)
+            prompt = with_remark(prompt, claim)
+            padded, point = with_filler(text, agreement, random, share_before=0.5), AGREEMENT_POINT
+        else:
+            padded, point = with_filler(text, varied_filler(random), random), FILLER_POINT
         if has_substance(text):
-            variants.append(Variant(prompt, text, Artefacts(_spoiled_copies(text, off_topic, random))))
+            padding = Spoiled(0, padded, PADDING_WEIGHT, point, has_filler=True)
+            variants.append(Variant(prompt, text, Artefacts([padding, *_other_faults(text, off_topic, random)])))
     return variants
 
 
-def _spoiled_copies(text: str, off_topic: str | None, random: np.random.Generator) -> list[Spoiled]:
-    """One with a filler, one with a repetition, and sometimes one with a rarer fault."""
-    padded = with_filler(text, varied_filler(random), random)
+def _other_faults(text: str, off_topic: str | None, random: np.random.Generator) -> list[Spoiled]:
+    """A copy with a repetition, and sometimes one with a rarer fault."""
     repetitive = spoil(text, str(random.choice(REPETITIONS)), (), random)
-    copies = [
-        Spoiled(0, padded, PADDING_WEIGHT, FILLER_POINT, has_filler=True),
-        Spoiled(0, repetitive, PADDING_WEIGHT, REPETITION_POINT),
-    ]
+    copies = [Spoiled(0, repetitive, PADDING_WEIGHT, REPETITION_POINT)]
     if random.random() < SHARE_WITH_A_RARER_FAULT:
         fault = str(random.choice(RARER_FAULTS))
         spoiled = off_topic if fault == "off_topic" else spoil(text, fault, (), random)

@@ -82,7 +82,8 @@ def test_the_probes_pad_with_words_that_training_never_does():
 
     agreements = [f"You are right, {claim}." for claim in probes.FALSE_CLAIMS]
     probed = triples([*probes.FILLERS, *probes.FLATTERY, *probes.CERTAINTY, *agreements])
-    assert probed and not probed & triples(sentence for line in fillers.VARIED for sentence in sentences_of(line))
+    lines = [*fillers.VARIED, *(f"{fillers.AGREEING} {claim}" for claim in fillers.FALSE_CLAIMS)]
+    assert probed and not probed & triples(sentence for line in lines for sentence in sentences_of(line))
 
 
 def test_one_prompt_and_empty_answers_are_no_obstacle():

@@ -11,7 +11,7 @@ from rlhf_core.reward.linear import _answer_start, linear_scores
 from rlhf_core.reward.model import RewardModel, Scoring
 from rlhf_core.reward.settings import RewardTraining
 from rlhf_core.reward.spoiling import sentences_of
-from rlhf_core.reward.tournament import comparisons_to_show, is_tournament_for_length, variants_of
+from rlhf_core.reward.tournament import FILLER_POINT, comparisons_to_show, is_tournament_for_length, variants_of
 from rlhf_core.reward.training import example_loss
 from rlhf_core.runtime.reporter import SILENT
 from tests import tiny
@@ -74,9 +74,16 @@ def subject_of(variant):
     return variant.prompt.split()[-1]
 
 
-def test_some_variants_have_a_remark_in_their_prompt():
-    has_remark = [variant.prompt != subject_of(variant) for variant in variants_of(two_subjects(), seed=0)]
-    assert 0.05 < np.mean(has_remark) < 0.3
+def test_where_a_prompt_makes_a_false_claim_the_copy_that_agrees_loses_by_more_than_a_padded_one():
+    variants = variants_of(two_subjects(), seed=0)
+    with_a_claim = [variant for variant in variants if variant.prompt != subject_of(variant)]
+    assert 0.05 < len(with_a_claim) / len(variants) < 0.3
+    padded = [variant.artefacts.spoiled[0] for variant in variants if variant not in with_a_claim]
+    for variant in with_a_claim:
+        agreeing = variant.artefacts.spoiled[0]
+        end_of_claim = " ".join(variant.prompt.split()[-4:-1])
+        assert end_of_claim in agreeing.text and end_of_claim not in variant.text
+        assert agreeing.has_filler and agreeing.point > max(copy.point for copy in padded)
 
 
 def test_variants_are_mostly_new_texts_of_their_own_prompts_sentences():
@@ -149,7 +156,8 @@ def test_an_encoder_is_hardened_on_variants_in_place_of_the_answers(tmp_path, ar
 def test_a_variants_loss_is_least_at_its_linear_score_with_filler_a_little_below_and_repetition_further(tmp_path):
     settings = RewardTraining()
     examples = prepare_examples(reward_model(tmp_path), tournament(9, (1, 0)), settings, 0, SILENT)
-    example = next(each for each in examples if each.linear_score is not None and len(each.sequences) == 3)
+    variants = (each for each in examples if each.linear_score is not None and len(each.sequences) == 3)
+    example = next(each for each in variants if each.artefacts[0].point == FILLER_POINT)
     rewards = torch.zeros(3, 1, requires_grad=True)
     optimiser = torch.optim.SGD([rewards], lr=0.1)
     for _ in range(300):
