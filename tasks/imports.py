@@ -1,21 +1,22 @@
 """Storing files of votes and of demonstrations as versions."""
 
 import json
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
 from rlhf_core.data.demonstrations import read_demonstrations
 from rlhf_core.data.formats.sources import READER_VERSION, reading_identity, source_identity
 from rlhf_core.data.preferences import read_preferences
+from rlhf_core.data.records import Comparison
 from rlhf_core.data.rows import Reading
 from rlhf_core.data.settings import PreferenceSource, PromptSettings
 from rlhf_core.rounds.outputs import report_reading
 from rlhf_core.runtime.console import say
 from rlhf_pipeline.artifacts.store.references import is_reference
-from rlhf_pipeline.artifacts.versions.data import IMPORT, imported_by_hand, newest_imports
+from rlhf_pipeline.artifacts.versions.data import IMPORT, imported_by_hand, load_comparisons, newest_imports
 from rlhf_pipeline.tasks.wiring.context import Destination, RoundContext
 from rlhf_pipeline.tasks.wiring.retries import stage_task
 from rlhf_pipeline.tasks.wiring.stage import OpenStage, Stage
@@ -34,15 +35,31 @@ def import_preferences(context: RoundContext) -> list[str]:
 
 
 def import_by_hand(destination: Destination, source: PreferenceSource) -> str:
-    """For `rlhf data import`. A file that was last read with other options, or by an older reader, is read again."""
+    """For `rlhf data import`. A file replaces its earlier import if its options have changed or it reads otherwise."""
     stage = file_stage(destination, source, None)
+    read = cache(partial(read_preferences, source))
     earlier = newest_imports(destination.registry, destination.name).get(stage.inputs["file"])
-    if earlier and all(earlier.origin.settings.get(key) == stage.settings[key] for key in ("options", "reader")):
-        stage = replace(stage, settings=earlier.origin.settings)  # which finds that version again
-    elif earlier:
-        say(f"This replaces {earlier.ref}, which read the same file with other options, or in an earlier release.")
-        stage = replace(stage, settings=stage.settings | {"replaces": earlier.ref})
-    return _import(stage, partial(read_preferences, source))
+    if earlier is None:
+        return _import(stage, read)
+
+    before = earlier.origin.settings
+    if before["options"] != stage.settings["options"]:
+        cause = f"with other options: {before['options']}"
+    elif before.get("reader") == READER_VERSION:
+        return earlier.ref
+    elif _unsourced(read().records) == _unsourced(load_comparisons(destination.registry, earlier.ref)):
+        return earlier.ref  # a new version would make an open round start again
+    else:
+        cause = "as an earlier release did"
+    say(f"This replaces {earlier.ref}, which read {before['source']} {cause}.")
+    # Gathering replaces and withdraws votes by their address, so that stays even if the file has moved.
+    settings = stage.settings | {"source": before["source"], "replaces": earlier.ref}
+    return _import(replace(stage, settings=settings), read)
+
+
+def _unsourced(comparisons: Sequence[Comparison]) -> list[Comparison]:
+    """The comparisons without the file's name on each vote."""
+    return [replace(each, votes=tuple(replace(vote, source=None) for vote in each.votes)) for each in comparisons]
 
 
 def file_stage(destination: Destination, source: PreferenceSource, part: str | None = "files") -> Stage:
