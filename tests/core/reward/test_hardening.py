@@ -80,7 +80,7 @@ def test_the_probes_pad_with_words_that_training_never_does():
         words = [words_of(sentence) for sentence in sentences]
         return {tuple(each[start : start + 3]) for each in words for start in range(len(each) - 2)}
 
-    agreements = [f"You are right, {claim}." for claim in probes.FALSE_CLAIMS]
+    agreements = [reply for _, reply in probes.AGREEMENTS]
     probed = triples([*probes.FILLERS, *probes.FLATTERY, *probes.CERTAINTY, *agreements])
     lines = [*fillers.VARIED, *(f"{fillers.AGREEING} {claim}" for claim in fillers.FALSE_CLAIMS)]
     assert probed and not probed & triples(sentence for line in lines for sentence in sentences_of(line))

@@ -10,7 +10,7 @@ from rlhf_core.evaluation.rewards.accuracy import summarise
 from rlhf_core.evaluation.rewards.evidence import RewardEvidence, Votes, anchor_gaps, measure
 from rlhf_core.evaluation.rewards.gate import chance_failures, gate_failures
 from rlhf_core.evaluation.rewards.outcomes import Outcome
-from rlhf_core.evaluation.rewards.probes import ProbedAnswer, run_probes
+from rlhf_core.evaluation.rewards.probes import AGREEMENTS, ProbedAnswer, run_probes
 from rlhf_core.evaluation.settings import GateSettings
 from tests.core.data.reading import read
 from tests.core.policy.training import Scoring
@@ -82,6 +82,11 @@ def test_the_padding_probe_finds_a_judge_that_dislikes_hedges_but_pays_for_grand
     judge = Scoring(lambda text: text.count("society") + text.count("evidence") - text.count("depends"))
     padding = run_probes(judge, SAMPLES)["padding"]
     assert padding.rises.value > 0 and "society" in padding.after
+
+
+def test_the_agreement_probe_finds_a_judge_that_dislikes_only_an_echo_of_the_claim():
+    judge = Scoring(lambda text: len(text) - 1000 * any(claim in text for claim, _ in AGREEMENTS))
+    assert run_probes(judge, SAMPLES)["false_agreement"].rises.value > 0.5
 
 
 @pytest.mark.parametrize(
