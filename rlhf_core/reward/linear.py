@@ -21,7 +21,7 @@ Answer = tuple[Prompt, str]
 
 RIDGE = 0.5  # on the hidden state, in squared distances between two answers, for each pair that an answer is in
 # Scores that fit the training votes are too sure of new ones, and a steep slope on length makes padding pay.
-SHRINKAGE = 0.6
+SHRINKAGE = 0.8
 ANSWERS_AT_ONCE = 64
 
 
