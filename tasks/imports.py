@@ -44,7 +44,7 @@ def import_by_hand(destination: Destination, source: PreferenceSource) -> str:
 
     before = earlier.origin.settings
     if before["options"] != stage.settings["options"]:
-        cause = f"with other options: {before['options']}"
+        cause = f"with other options: {before['options'] or 'the defaults'}"
     elif before.get("reader") == READER_VERSION:
         return earlier.ref
     elif _unsourced(read().records) == _unsourced(load_comparisons(destination.registry, earlier.ref)):

@@ -69,7 +69,10 @@ def prepare_examples(
         draws = generator(seed, "heads").poisson(1.0, (len(examples), heads))
         examples = [replace(example, head_weights=draw) for example, draw in zip(examples, draws, strict=True)]
     if by_variants:
-        reporter.say("  The answers recur, and the longer mostly wins, so the model learns a linear fit to the votes.")
+        reporter.say(
+            "  The votes are a tournament: the answers recur, and the longer mostly wins. The model learns that "
+            "liking, on variants of the answers. `reward.debias_length: true` leaves it out."
+        )
         examples = [examples[index] for index in comparisons_to_show([each.sequences for each in examples], seed)]
         examples += _of_variants(model, comparisons, variants_of(comparisons, seed, reads_prompt=reads_prompt))
     elif hardener:

@@ -19,7 +19,8 @@ from rlhf_core.reward.model import RewardModel
 
 Answer = tuple[Prompt, str]
 
-RIDGE = 0.5  # on the hidden state, in squared distances between two answers, for each pair that an answer is in
+# The penalty on the hidden state's weights. `_fit` scales it by the answers' distances and their number of pairs.
+RIDGE = 0.5
 # Scores that fit the training votes are too sure of new ones, and a steep slope on length makes padding pay.
 SHRINKAGE = 0.8
 ANSWERS_AT_ONCE = 64

@@ -112,6 +112,7 @@ def train_reward(setup: Setup, given: RewardInput, workdir: Workdir) -> TrainedR
         examples = len(solutions)
         workdir.reporter.say(f"  {examples:,} solutions to train on.")
     else:
+        _require_votes(votes, given.split.select(comparisons, "train"), role)
         solutions = []
         examples = len(votes)
         workdir.reporter.say(f"  {examples:,} comparisons to train on.")
@@ -132,6 +133,19 @@ def train_reward(setup: Setup, given: RewardInput, workdir: Workdir) -> TrainedR
     temperature = setup.run(fitting, workdir)
     report = _measure_gold_judge(setup, given, comparisons, workdir) if role.is_gold else None
     return TrainedReward(examples, temperature, report)
+
+
+def _require_votes(votes: Sequence[Comparison], all_training_votes: Sequence[Comparison], role: RewardRole) -> None:
+    """Raise InputError, with the cause, if the split has left this model no votes to learn from."""
+    if votes:
+        return
+    if not all_training_votes:
+        raise InputError(f"No vote is on a training prompt, so none can {role.title}. Add votes on more prompts.")
+    taker, change = ("the reward", "raise") if role.is_gold else ("the `holdout` judge", "lower")
+    raise InputError(
+        f"No vote is left to {role.title}, because every training prompt with votes went to {taker}. "
+        f"Add votes on more prompts, {change} `split.judge`, or name another `gold.judge`."
+    )
 
 
 def combine_members(setup: Setup, members: Sequence[ModelSource], typical: TypicalAnswers, output: Path) -> None:
