@@ -52,8 +52,9 @@ def test_an_earlier_turn_gets_the_credit_and_the_two_rewards_are_added(base, tmp
 def test_two_processes_play_the_episodes_that_one_does(base, tmp_path):
     environment = {"user": user, "factory": Constant}
     keys = QUICK | {"steps": 3, "prompts": ROWS, "environment": environment, "length_penalty": 0.1}
+    exact = {"precision": "fp32"}  # in bf16, rounding depends on the batch, and can change a sampled token
     one, two = (
-        rlhf.train_policy(base, output=tmp_path / str(count), hardware={"processes": count}, **keys).metrics
+        rlhf.train_policy(base, output=tmp_path / str(count), hardware=exact | {"processes": count}, **keys).metrics
         for count in (1, 2)
     )
     for name in ("episode/turns", "policy/length", "proxy/score"):

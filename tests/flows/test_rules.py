@@ -71,9 +71,22 @@ def test_without_new_data_there_is_no_further_round(rlhf, tmp_path):
     assert rlhf.registry.get(rounds[1]["preferences"]).origin.details["votes"] == 420
 
 
+def write_varied_pairs(path, count):
+    """Answers of random words, of which the winner has a "good". From fewer words, a reward can be gamed."""
+    draws = random.Random(0)
+    others = [word for word in tiny.WORDS if word != "good"]
+    rows = []
+    for prompt in tiny.prompts(count):
+        chosen, rejected = draws.choices(others, k=4), draws.choices(others, k=4)
+        chosen[draws.randrange(4)] = "good"
+        rows.append({"prompt": prompt, "chosen": " " + " ".join(chosen), "rejected": " " + " ".join(rejected)})
+    path.write_text("".join(json.dumps(row) + "\n" for row in rows))
+    return path
+
+
 @pytest.mark.long
 def test_imported_votes_alone_make_a_round_that_learns_in_bf16(rlhf, tmp_path):
-    rlhf("data", "import", tiny.write_pairs(tmp_path / "pairs.jsonl", 400), "--name", "imported")
+    rlhf("data", "import", write_varied_pairs(tmp_path / "pairs.jsonl", 400), "--name", "imported")
     gold = {"judge": FUNCTION, "prompts": 64}
     sections = {"collect": None, "prompts": None, "reward": tiny.UNHARDENED, "gold": gold}
     recipe = tiny.write_project(tmp_path, name="imported", rounds=2, hardware={"precision": "bf16"}, **sections)
