@@ -51,7 +51,8 @@ def check_start(context: RoundContext, refs: RoundRefs) -> None:
 def start_countdown(context: RoundContext, refs: RoundRefs, imported: list[str]) -> countdown.Countdown:
     sample = start_sample(context, refs)
     earlier = context.last_preferences()
-    comparisons = sum(len(load_comparisons(context.registry, ref)) for ref in ([earlier] if earlier else imported))
+    stored = [earlier] if earlier else imported
+    comparisons = [comparison for ref in stored for comparison in load_comparisons(context.registry, ref)]
     entry = context.ledger.rounds()[-1]
     results = {"collect": entry.preferences, "train-reward": entry.reward_run_id, "optimize": entry.policy}
     done = [stage for stage, result in results.items() if result]  # by a round that is resumed

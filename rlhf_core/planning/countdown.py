@@ -1,15 +1,17 @@
 """Timing a recipe's models, to say how long each stage will take and how much of a round is left."""
 
 import math
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
 from statistics import fmean
 
+from rlhf_core.data.records import Comparison
 from rlhf_core.data.splits.sides import Split
 from rlhf_core.data.transcripts import whole_text
 from rlhf_core.errors import brief
 from rlhf_core.judges.settings import JudgeSettings
 from rlhf_core.models.settings import USUAL_ANSWER_TOKENS
+from rlhf_core.models.storage.loading import load_config
 from rlhf_core.planning.forecast import UNTIMED, Forecast, Workload
 from rlhf_core.planning.room import CHARACTERS_IN_A_TOKEN, typical_prompt_tokens
 from rlhf_core.planning.rough_speed import rough_speed
@@ -17,6 +19,7 @@ from rlhf_core.planning.sizing.machine import Machine
 from rlhf_core.planning.sizing.shapes import shape_of
 from rlhf_core.planning.timing import Speed, time_classifier, time_policy
 from rlhf_core.recipe import Recipe
+from rlhf_core.reward.tournament import can_learn_from_variants, is_tournament_for_length
 from rlhf_core.rounds.gold import trains_gold_judge
 from rlhf_core.rounds.setup import RoundPolicies, Setup
 from rlhf_core.rounds.start import StartSample, training_settings
@@ -40,9 +43,14 @@ class Countdown:
 
 
 def make_countdown(
-    setup: Setup, policies: RoundPolicies, split: Split, sample: StartSample, comparisons: int, done: Collection[str]
+    setup: Setup,
+    policies: RoundPolicies,
+    split: Split,
+    sample: StartSample,
+    comparisons: Sequence[Comparison],
+    done: Collection[str],
 ) -> Countdown:
-    """Time a round that has begun, leaving out the stages that are `done`. `comparisons` counts those stored so far."""
+    """Time a round that has begun, leaving out the stages that are `done`. `comparisons` are those stored so far."""
     sampling = setup.sampling
     answer_tokens = fmean(len(whole_text(answer)) for answer in sample.answers) / CHARACTERS_IN_A_TOKEN
     if setup.recipe.environment is None:  # the cap is on one turn
@@ -59,7 +67,9 @@ def make_countdown(
     return Countdown({stage: taken for stage, taken in seconds.items() if stage not in done})
 
 
-def workload(recipe: Recipe, split: Split, comparisons: int, demonstrations: int, opponents: int) -> Workload:
+def workload(
+    recipe: Recipe, split: Split, comparisons: Sequence[Comparison], demonstrations: int, opponents: int
+) -> Workload:
     """The sizes that a round's time depends on, if answers fill their limits. The candidate has `opponents`."""
     sampling = recipe.sampling
     prompt_tokens = typical_prompt_tokens(recipe, [row for row in split.prompts if row.in_pool])
@@ -73,7 +83,8 @@ def workload(recipe: Recipe, split: Split, comparisons: int, demonstrations: int
         penalises_loops=recipe.optimize.loop_penalty != 0,
         validation_prompts=validation,
         test_prompts=test,
-        comparisons=comparisons,
+        comparisons=len(comparisons),
+        is_tournament=is_tournament_for_length(comparisons),
         demonstrations=demonstrations,
         policies_tested=opponents + 1,
     )
@@ -110,17 +121,23 @@ def _forecast(setup: Setup, policy: str, work: Workload, elsewhere: Machine | No
             speeds[judge.classifier] = _classifier_speed(setup, judge.classifier, elsewhere)
         return speeds[judge.classifier]
 
+    by_variants = False
     if recipe.reward.judge:
         reward = judge_speed(recipe.reward.judge)
     elif recipe.reward.existing:
         reward = _classifier_speed(setup, recipe.reward.existing, elsewhere)
     elif recipe.optimize.needs_reward or trains_gold_judge(recipe):
-        reward = _classifier_speed(setup, recipe.reward.model or policy, elsewhere, trained=True)
+        base = recipe.reward.model or policy
+        reward = _classifier_speed(setup, base, elsewhere, trained=True)
+        model_type = load_config(base, setup.catalog.config_folders(base)[0]).model_type
+        by_variants = work.is_tournament and can_learn_from_variants(recipe.reward, model_type)
     else:
         reward = Speed(read=2 * policy_speed.read, train=0.0, update=0.0)  # an implicit reward reads with two policies
     labeller = judge_speed(recipe.collect.judge if recipe.collect else None)
     gold = reward if trains_gold_judge(recipe) else judge_speed(recipe.gold_judge)
-    return Forecast(recipe, work, policy=policy_speed, reward=reward, labeller=labeller, gold=gold)
+    return Forecast(
+        recipe, work, policy=policy_speed, reward=reward, labeller=labeller, gold=gold, by_variants=by_variants
+    )
 
 
 def _classifier_speed(setup: Setup, model: str, elsewhere: Machine | None, *, trained: bool = False) -> Speed:

@@ -10,10 +10,12 @@ from rlhf_core.policy.pacing import MEASURED_ANSWERS
 from rlhf_core.policy.settings import ROLLOUTS_PER_GREEDY_ANSWER
 from rlhf_core.recipe import Recipe
 from rlhf_core.reward.hardening import share_hardened
+from rlhf_core.reward.tournament import VARIANTS
 
 UNTIMED = Speed(0.0, 0.0, 0.0)  # for a judge that is a function, a checker, a language model or people
 # Hardening adds padded and repeated answers to the reward model's training. Probes test it on such answers.
 TEXTS_FROM_HARDENING = 4.25  # for each comparison
+TEXTS_FOR_A_VARIANT = 3.4  # in a tournament: itself and its spoiled copies. The few votes shown are not counted
 TEXTS_FOR_A_PROBED_ANSWER = 10
 # The loop penalty writes a quarter as many answers as a rollout, but a small batch saves less than that suggests.
 LOOP_BATCH_COST = 0.5
@@ -31,6 +33,7 @@ class Workload:
     validation_prompts: int  # on that side of the split
     test_prompts: int
     comparisons: int  # that exist before the round collects any
+    is_tournament: bool  # whether the same few answers recur in those, and the longer mostly wins
     demonstrations: int
     policies_tested: int
 
@@ -45,6 +48,7 @@ class Forecast:
     reward: Speed
     labeller: Speed  # the judge of collected answers
     gold: Speed
+    by_variants: bool  # whether the reward model is hardened on a tournament's variants
 
     def seconds(self) -> dict[str, float]:
         """The seconds of each stage that the recipe has, in order. The test counts only its first batch of prompts."""
@@ -111,7 +115,9 @@ class Forecast:
         trained_on = self.work.comparisons * (1 - split.heldout - split.validation - split.test)
         trained_on += collected * (1 - split.heldout)
         texts_per_comparison: float = responses
-        if settings.harden:
+        if self.by_variants:
+            texts_per_comparison = VARIANTS * TEXTS_FOR_A_VARIANT * share_hardened(trained_on)
+        elif settings.harden:
             texts_per_comparison += TEXTS_FROM_HARDENING * share_hardened(trained_on)
         steps = trained_on / settings.batch_size_for(int(trained_on))
         gradients = trained_on * texts_per_comparison * tokens * self.reward.train

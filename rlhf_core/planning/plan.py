@@ -90,7 +90,7 @@ def make_plan(
     work = workload(
         recipe,
         split,
-        comparisons=len(comparisons),
+        comparisons=comparisons,
         demonstrations=len(demonstrations),
         opponents=1 if first_round_only else 2,
     )

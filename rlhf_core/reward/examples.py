@@ -13,10 +13,16 @@ from rlhf_core.reward.hardening import ALL_HARDENED_UP_TO, TIE_WEIGHT, Artefacts
 from rlhf_core.reward.linear import linear_scores
 from rlhf_core.reward.logistic import fit_logistic
 from rlhf_core.reward.losses import Ranks, Target, pair_targets
-from rlhf_core.reward.marking import ENCODERS, marks_of
+from rlhf_core.reward.marking import marks_of
 from rlhf_core.reward.model import RewardModel
 from rlhf_core.reward.settings import RewardTraining
-from rlhf_core.reward.tournament import Variant, comparisons_to_show, is_tournament_for_length, variants_of
+from rlhf_core.reward.tournament import (
+    Variant,
+    can_learn_from_variants,
+    comparisons_to_show,
+    is_tournament_for_length,
+    variants_of,
+)
 from rlhf_core.runtime.hashing import generator
 from rlhf_core.runtime.reporter import Reporter
 
@@ -54,8 +60,8 @@ def prepare_examples(
     hardens = settings.harden and settings.kind == "scalar"
     reads_prompt = model.scoring.format != "response"
     hardener = Hardener(comparisons, seed, reads_prompt=reads_prompt) if hardens else None
-    is_encoder = model.classifier.model.config.model_type in ENCODERS
-    by_variants = hardens and is_encoder and not settings.debias_length and is_tournament_for_length(comparisons)
+    model_type = model.classifier.model.config.model_type
+    by_variants = can_learn_from_variants(settings, model_type) and is_tournament_for_length(comparisons)
     examples = encode_examples(model, comparisons, reporter, None if by_variants else hardener)
     if settings.margin and not any(target.strength for example in examples for target in example.targets):
         raise InputError(

@@ -15,6 +15,8 @@ import numpy as np
 from rlhf_core.data.records import Comparison, Prompt
 from rlhf_core.reward.fillers import false_agreement, varied_filler
 from rlhf_core.reward.hardening import Artefacts, Spoiled, has_substance, share_hardened
+from rlhf_core.reward.marking import ENCODERS
+from rlhf_core.reward.settings import RewardTraining
 from rlhf_core.reward.spoiling import recombined, spoil, with_filler, with_remark
 from rlhf_core.runtime.hashing import generator
 
@@ -46,11 +48,18 @@ class Variant:
     artefacts: Artefacts
 
 
+def can_learn_from_variants(settings: RewardTraining, model_type: str) -> bool:
+    """Whether this model, with these settings, is hardened on variants if its votes are a tournament."""
+    return settings.harden and settings.kind == "scalar" and not settings.debias_length and model_type in ENCODERS
+
+
 def is_tournament_for_length(comparisons: Sequence[Comparison]) -> bool:
     """Whether most comparisons are of a small pool of answers that recur, and the longer clearly wins."""
     if any(each.share_good is not None for each in comparisons):  # the linear reward would override ratings
         return False
     times_seen = Counter((each.prompt, response) for each in comparisons for response in each.responses)
+    if len(times_seen) > LARGEST_POOL:
+        return False
     tournament = [
         each
         for each in comparisons
@@ -66,7 +75,7 @@ def is_tournament_for_length(comparisons: Sequence[Comparison]) -> bool:
         return False
     # Pairs that share an answer are not independent, so the noise goes by the number of answers.
     answers = {(each.prompt, response) for each in tournament for response in each.responses}
-    return len(times_seen) <= LARGEST_POOL and fmean(leads) >= max(LEAST_CLEAR_LEAD, 2 / len(answers) ** 0.5)
+    return fmean(leads) >= max(LEAST_CLEAR_LEAD, 2 / len(answers) ** 0.5)
 
 
 def comparisons_to_show(answers: Sequence[Sequence[Hashable]], seed: int) -> list[int]:

@@ -6,6 +6,8 @@ import torch
 
 from rlhf_core.data.records import Comparison, Response, Vote
 from rlhf_core.models.storage.finding import find_model
+from rlhf_core.planning.plan import make_plan
+from rlhf_core.recipe import load_recipe
 from rlhf_core.reward.examples import prepare_examples
 from rlhf_core.reward.linear import _answer_start, linear_scores
 from rlhf_core.reward.model import RewardModel, Scoring
@@ -13,6 +15,7 @@ from rlhf_core.reward.settings import RewardTraining
 from rlhf_core.reward.spoiling import sentences_of
 from rlhf_core.reward.tournament import FILLER_POINT, comparisons_to_show, is_tournament_for_length, variants_of
 from rlhf_core.reward.training import example_loss
+from rlhf_core.rounds.setup import Setup
 from rlhf_core.runtime.reporter import SILENT
 from tests import tiny
 from tests.core.reward.test_hardening import votes_for_the_longer
@@ -175,3 +178,16 @@ def test_answers_that_the_model_cannot_read_are_left_out_of_the_variants(tmp_pat
     examples = prepare_examples(model, [*tournament(9, (1, 0)), too_long], RewardTraining(), 0, SILENT)
     assert any(example.linear_score is not None for example in examples)
     assert all(model.can_read(*example.sequences) for example in examples)
+
+
+@pytest.mark.parametrize(("architecture", "by_variants"), [("bert", True), ("llama", False)])
+def test_the_plan_counts_the_time_that_variants_take(tmp_path, architecture, by_variants):
+    tiny.save(tmp_path / "base", tiny.classifier(architecture))
+    described = {"device": "cuda", "memory": 80}  # so that the times follow from sizes, and not from a clock
+    sections = {"collect": None, "preferences": {"sources": ["unused.csv"]}, "hardware": described}
+    setup = Setup(load_recipe(tiny.write_project(tmp_path, reward={"model": "base"}, **sections)))
+    longer_wins, shorter_wins = (
+        make_plan(setup, votes, [], first_round_only=True, elsewhere=True).seconds["train-reward"]
+        for votes in (tournaments(20, 0), tournaments(0, 20))
+    )
+    assert longer_wins > shorter_wins if by_variants else longer_wins == shorter_wins
